@@ -1,0 +1,1 @@
+"""The router: HTTP in, text in and out, routing, launchers and metrics."""

@@ -1,0 +1,38 @@
+"""The cache's settings, as checked values that can cross a process boundary."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+WritePolicy = Literal["write_through", "write_through_selective", "write_back"]
+PrefetchPolicy = Literal["auto", "best_effort", "wait_complete", "timeout"]
+
+
+class StoreTuning(Struct, frozen=True, kw_only=True):
+    """The keys of the extra config that every backend shares."""
+
+    batch_size: int = 16  # pages in one fetch or put
+    threads: int = 2  # lookups, fetches and puts that a rank has under way at once, of each kind
+    timeout_s: float = 5.0  # a call that takes longer has its sidecar killed
+    max_queued_reads: int = 1024  # lookups and fetches waiting for a thread; further requests skip the store
+    max_queued_writes: int = 65536  # pages waiting to be put; further ones are dropped
+    max_write_rate: int = 0  # bytes a second that a replica puts; 0 is no cap
+    prefetch_threshold: int = 0  # tokens; a shorter run is recomputed
+    prefetch_timeout_base: float = 1.0  # the `timeout` policy waits this many seconds...
+    prefetch_timeout_per_ki_token: float = 0.25  # ...and this many more for each 1,024 tokens
+
+
+class StoreConfig(Struct, frozen=True, kw_only=True):
+    backend: str
+    settings: dict[str, Any] = {}  # the backend's own; may hold secrets
+    tuning: StoreTuning = StoreTuning()
+
+
+class CacheConfig(Struct, frozen=True, kw_only=True):
+    enabled: bool = True  # False turns every tier off
+    page_size: int = 64
+    host_ratio: float = 2.0  # host pool over device pool; 0 keeps only a staging area for the store
+    host_size_bytes: int | None = None  # of a replica; overrides the ratio
+    write_policy: WritePolicy = "write_through"
+    prefetch_policy: PrefetchPolicy = "auto"
+    store: StoreConfig | None = None

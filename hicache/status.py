@@ -1,0 +1,56 @@
+"""What the cache reports about itself."""
+
+from msgspec import Struct
+
+TRANSFER_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0)
+
+
+class CachedTokens(Struct):
+    """How many tokens of a prompt each tier supplied."""
+
+    device: int = 0
+    host: int = 0
+    storage: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.device + self.host + self.storage
+
+
+class PoolStatus(Struct, frozen=True):
+    """In pages: `free + cached + in_use == total`."""
+
+    total: int
+    free: int
+    cached: int
+    in_use: int
+
+
+class StoreStatus(Struct, frozen=True):
+    backend: str
+    up: bool
+    last_error: str | None
+
+
+class TransferTotals(Struct):
+    size_bytes: int = 0
+    seconds: float = 0.0
+    buckets: list[int] = []  # transfers in each of `TRANSFER_BUCKETS_S` and beyond the last; not cumulative
+
+
+class Counters(Struct):
+    """Totals since the replica started."""
+
+    evicted_tokens: dict[str, int] = {}  # by tier
+    transfers: dict[str, TransferTotals] = {}  # by direction: offload, load, put, fetch
+    storage_errors: dict[str, int] = {}  # by reason
+    dropped_writes: dict[str, int] = {}  # pages, by reason
+    skipped_fetches: dict[str, int] = {}  # requests, by reason
+
+
+class CacheStatus(Struct, frozen=True, kw_only=True):
+    device: PoolStatus
+    host: PoolStatus
+    pending_transfers: int  # under way, or queued for a store that is up
+    store: StoreStatus | None
+    counters: Counters

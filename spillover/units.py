@@ -1,0 +1,31 @@
+"""Byte sizes as people write and read them."""
+
+import math
+import re
+
+from spillover.errors import ConfigError
+
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|(b))?", re.IGNORECASE)
+_PREFIXES = "kmgt"
+
+
+def parse_size(value: object, key: str, *, bare_unit_bytes: int = 1) -> int:
+    """Bytes in `512MiB`, `40 GB` or `4g`. A bare number counts `bare_unit_bytes`. `key` names the setting."""
+    if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf:
+        return int(value * bare_unit_bytes)
+    match = _SIZE.fullmatch(value.strip()) if isinstance(value, str) and len(value) < 64 else None
+    if match is None:
+        raise ConfigError(f"{key}: {value!r} is not a size; write it like 512MiB or 40GB")
+    number, prefix, binary, plain_bytes = match.groups()
+    if prefix:
+        unit_bytes = (1024 if binary else 1000) ** (_PREFIXES.index(prefix.lower()) + 1)
+    else:
+        unit_bytes = 1 if plain_bytes else bare_unit_bytes
+    return int(float(number) * unit_bytes)
+
+
+def format_size(size_bytes: float) -> str:
+    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if size_bytes >= 1024**power:
+            return f"{size_bytes / 1024**power:.1f} {unit}"
+    return f"{size_bytes:.0f} B"

@@ -1,0 +1,1 @@
+"""A replica: its scheduler, and the ranks that run the model."""

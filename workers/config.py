@@ -1,0 +1,29 @@
+"""A replica's settings, as checked values that can cross a process boundary. None means fitted to the machine."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from spillover.hicache.config import CacheConfig
+
+
+class ReplicaConfig(Struct, frozen=True, kw_only=True):
+    model: str  # a hub name or a folder
+    revision: str = "main"
+    load_format: Literal["auto", "dummy"] = "auto"
+    random_seed: int = 0  # of dummy weights
+    context_length: int | None = None
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    attention_backend: Literal["auto", "triton", "cpu", "torch"] = "auto"
+    tp_size: int = 1
+    replicas_on_machine: int = 1  # how many share this machine's memory and cores
+
+    max_total_tokens: int | None = None
+    mem_fraction_static: float = 0.88
+    chunked_prefill_size: int | None = None
+    max_running_requests: int | None = None
+    plans_in_flight: int = 2
+
+    cache: CacheConfig = CacheConfig()

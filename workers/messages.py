@@ -1,0 +1,128 @@
+"""All that a replica is told (commands) and all that it says (events). Token ids only: text is the caller's job."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from spillover.hicache.config import StoreConfig
+from spillover.hicache.status import CachedTokens, CacheStatus
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    max_tokens: int
+    seed: int  # 0 <= seed < 2**64; the noise at a position is a function of the two
+    temperature: float = 1.0
+    top_k: int = 0  # 0 is no limit
+    top_p: float = 1.0
+    ignore_eos: bool = False
+    stop_token_ids: tuple[int, ...] = ()
+    logprobs: int | None = None  # report the chosen token's, and this many of the likeliest
+
+
+class Generate(Struct, frozen=True, kw_only=True, tag=True):
+    """Answered by outputs, the last of which has a finish reason."""
+
+    request_id: str  # unique among unfinished requests
+    prompt: list[int]
+    sampling: Sampling
+    tenant: str = ""
+    cache_salt: str = ""
+    no_store: bool = False  # may read the cache, but leaves nothing in any tier
+
+
+class Abort(Struct, frozen=True, tag=True):
+    """Ignored if the request has finished."""
+
+    request_id: str
+
+
+class Call(Struct, frozen=True, tag=True):
+    """A command that is answered by one `Reply`."""
+
+    call_id: str
+
+
+class Inspect(Call, frozen=True):
+    """Asks only for the status."""
+
+
+class Flush(Call, frozen=True):
+    """Once pending writes have landed, evicts every page that no request is using."""
+
+    device_only: bool = False
+
+
+class SetStore(Call, frozen=True):
+    """Attaches a store, in place of any other, or detaches with None. One that fails its self-test is not attached."""
+
+    store: StoreConfig | None
+
+
+class ClearStore(Call, frozen=True):
+    """Removes all of Spillover's objects from the store."""
+
+
+Command = Generate | Abort | Inspect | Flush | SetStore | ClearStore
+
+
+class Logprobs(Struct, frozen=True, array_like=True):
+    """The model's own, before temperature and truncation. Always finite."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+class Output(Struct, frozen=True, array_like=True):
+    request_id: str
+    token: int | None  # None with `abort`; with `stop` it is the token that stopped the request
+    logprobs: Logprobs | None = None
+    finish_reason: FinishReason | None = None
+    cached: CachedTokens | None = None  # with the first token
+    queue_time_s: float | None = None  # with the first token
+    error: str | None = None  # with `abort`, if the replica refused the request
+
+
+class Outputs(Struct, frozen=True, tag=True):
+    outputs: list[Output]
+
+
+class ReplicaStatus(Struct, frozen=True, kw_only=True):
+    running: int
+    waiting: int
+    num_preemptions: int
+    cache: CacheStatus
+
+
+class Reply(Struct, frozen=True, tag=True):
+    call_id: str
+    status: ReplicaStatus
+    error: str | None = None
+
+
+class Stopped(Struct, frozen=True, tag=True):
+    """The replica's last event. Unfinished requests and calls get no other answer."""
+
+    reason: str
+
+
+Event = Outputs | Reply | Stopped
+
+
+class ReplicaInfo(Struct, frozen=True, kw_only=True):
+    """What a replica turned out to be, once loaded."""
+
+    root: bytes  # of its page names
+    pids: list[int]  # one per rank
+    device: str
+    dtype: str
+    vocab_size: int
+    context_length: int  # prompt and output together: the model's limit, or the device pool's if that is less
+    page_size: int
+    bytes_per_token: int  # of KV, in the store
+    device_tokens: int
+    device_bytes: int
+    host_tokens: int
+    host_bytes: int
+    host_is_staging: bool  # the host pool only serves transfers to and from the store
