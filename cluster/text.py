@@ -1,0 +1,190 @@
+"""Text in and out: prompts to token ids, and generated tokens to text that is safe to show as it arrives."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers.decoders import DecodeStream
+
+from spillover.errors import ConfigError, RequestError
+
+_REPLACEMENT = "\ufffd"
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_CONTEXT_TOKENS = 8  # enough to hold a whole character, even one spelt as four byte tokens
+
+
+class Tokenizer:
+    """A model's tokenizer and chat template. Nothing changes it once built, so threads may share it."""
+
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoTokenizer  # Takes seconds, which a caller with only token ids is spared.
+
+        try:
+            self._reference: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.backend: tokenizers.Tokenizer = self._reference.backend_tokenizer
+        except Exception as error:  # Each file format fails in a way of its own.
+            raise ConfigError(f"cannot load a tokenizer from {folder}: {_first_line(error)}") from error
+
+        added = self.backend.get_added_tokens_decoder()
+        if self.backend.get_vocab_size() <= len(added):  # With no files, transformers builds an empty one.
+            raise ConfigError(f"cannot load a tokenizer from {folder}: it has no tokenizer.json")
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self._added_ids = frozenset(added)
+        self._decoders = _decoder_types(self.backend)
+        # transformers switches off any saved truncation and padding on first use, which must not race with a decode.
+        self.encode("")
+
+    def encode(self, text: str) -> list[int]:
+        check_unicode(text, "prompt")
+        return list(self._reference.encode(text, verbose=False))
+
+    def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
+        """The conversation, followed by the opening of the assistant's turn."""
+        if not self._reference.chat_template:
+            raise RequestError("this model has no chat template; send it a plain prompt instead")
+        if not isinstance(messages, list | tuple) or not messages:
+            raise RequestError("messages must be a list of at least one message")
+        for index, message in enumerate(messages):
+            if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+                raise RequestError(f"messages[{index}] must be an object with a role")
+        _check_nested_unicode(messages, "messages")
+        try:
+            return list(
+                self._reference.apply_chat_template(
+                    messages, add_generation_prompt=True, return_dict=False, tokenizer_kwargs={"verbose": False}
+                )
+            )
+        except Exception as error:  # A template is a program, and fails however it likes on what it did not expect.
+            raise RequestError(f"the model's chat template refused these messages: {_first_line(error)}") from error
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds to the text, which may be part of a character. An id in the padding adds nothing."""
+        piece = self.backend.id_to_token(token_id)
+        if piece is None:
+            return b""
+        if token_id in self._added_ids:
+            return piece.encode()
+        if "ByteLevel" in self._decoders:
+            return b"".join(_BYTE_LEVEL_ALPHABET.get(char) or char.encode() for char in piece)
+        if "ByteFallback" in self._decoders and (byte := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        return piece.replace("\u2581", " ").encode()
+
+    def token_text(self, token_id: int) -> str:
+        """A token's label. Parts of characters are escaped, so that different tokens keep different labels."""
+        return self.token_bytes(token_id).decode(errors="backslashreplace")
+
+
+class TextStream:
+    """Turns one request's tokens into text, holding back half a character and whatever may become a stop string.
+
+    Special tokens are not shown. Nothing from the start of a stop string onward is ever returned.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = ()) -> None:
+        self.stopped = False
+        self._tokenizer = tokenizer
+        self._stop = stop
+        self._decoder = self._decoder_after(prompt_ids)
+        self._undecoded: list[int] = []
+        self._held = ""
+
+    def push(self, token: int) -> str:
+        if self.stopped or token in self._tokenizer.special_ids:
+            return ""
+        self._undecoded.append(token)
+        try:
+            text = self._decoder.step(self._tokenizer.backend, token)
+        except Exception:
+            # A stray byte makes a byte-fallback decoder rewrite text that it already gave out, and it raises a bare
+            # Exception. Take the bytes as they are and start afresh.
+            self._decoder = self._decoder_after(self._undecoded)
+            text = self._take_undecoded()
+        if text is None:
+            return ""
+        self._undecoded.clear()
+        return self._release(text)
+
+    def finish(self) -> str:
+        """The text that was held back. A character that was cut short ends it as U+FFFD."""
+        if self.stopped:
+            return ""
+        text = self._release(self._take_undecoded())
+        text, self._held = text + self._held, ""
+        return text
+
+    def _decoder_after(self, token_ids: Sequence[int]) -> DecodeStream:
+        """A decoder that knows it is in mid-text, and so keeps a leading space.
+
+        Its context must be whole characters: given any other, it would repeat that context as output.
+        """
+        tail = list(token_ids[-_CONTEXT_TOKENS:])
+        for end in range(len(tail), 0, -1):
+            for start in reversed(range(end)):
+                text = self._tokenizer.backend.decode(tail[start:end], skip_special_tokens=False)
+                if text and _REPLACEMENT not in text:
+                    return DecodeStream(ids=tail[start:end], skip_special_tokens=False)
+        return DecodeStream(skip_special_tokens=False)
+
+    def _take_undecoded(self) -> str:
+        tokens, self._undecoded = self._undecoded, []
+        return b"".join(map(self._tokenizer.token_bytes, tokens)).decode(errors="replace")
+
+    def _release(self, new_text: str) -> str:
+        if not self._stop:
+            return new_text
+        text = self._held + new_text
+        if matches := [start for stop in self._stop if (start := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(matches)]
+        cut = next(i for i in range(len(text) + 1) if any(stop.startswith(text[i:]) for stop in self._stop))
+        self._held = text[cut:]
+        return text[:cut]
+
+
+def check_unicode(text: str, name: str) -> None:
+    """JSON can spell half of a surrogate pair, which no tokenizer or message format accepts."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"{name} is not valid Unicode: it has the lone surrogate U+{ord(text[error.start]):04X}"
+        ) from None
+
+
+def _check_nested_unicode(value: object, name: str) -> None:
+    unchecked = [value]
+    while unchecked:
+        match unchecked.pop():
+            case str(text):
+                check_unicode(text, name)
+            case dict(mapping):
+                unchecked += [*mapping, *mapping.values()]
+            case list(items) | tuple(items):
+                unchecked += items
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _decoder_types(backend: tokenizers.Tokenizer) -> frozenset[str]:
+    """The names of the decoder's steps, which only its serialized form lists."""
+    if backend.decoder is None:
+        return frozenset()
+    decoder = json.loads(backend.decoder.__getstate__())
+    return frozenset(step["type"] for step in decoder.get("decoders", [decoder]))
+
+
+def _byte_level_alphabet() -> dict[str, bytes]:
+    """Byte-level BPE spells a visible Latin-1 byte as itself, and the other bytes, in order, from U+0100."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and chr(byte) != " "]
+    others = [byte for byte in range(256) if byte not in visible]
+    spelling = {chr(byte): byte for byte in visible} | {chr(256 + index): byte for index, byte in enumerate(others)}
+    return {char: bytes([byte]) for char, byte in spelling.items()}
+
+
+_BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
