@@ -1,0 +1,230 @@
+"""A folder of files, one per object, that several processes share under one cap.
+
+Readers take no lock. A writer takes the store's lock twice, briefly: to evict and claim room, and to publish what it
+has written in between. A claim is a file in `incoming/` that names its size and stays locked while its writer lives,
+so unfinished writes count against the cap, and the next writer sweeps up after a dead one.
+
+Nothing is kept open between calls, so the folder may vanish at any time.
+"""
+
+import errno
+import fcntl
+import os
+import re
+import secrets
+import sqlite3
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import accumulate
+from typing import NamedTuple
+
+from spillover.errors import ConfigError
+from spillover.storage_backends.file_index import NUM_SHARDS, Index, object_path, remove, shard_objects
+from spillover.storage_backends.interface import Settings, StorageBackend
+from spillover.storage_backends.settings import parse_text, read_settings
+from spillover.units import parse_size
+
+_INCOMING_NAME = re.compile(r"(?P<claim>[0-9a-f]{16}-(?P<size>\d+))(\.\d+)?")  # a claim, or a part written under it
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+
+
+class _Write(NamedTuple):
+    key: str
+    buffer: memoryview
+    used_ns: int
+    needs_bytes: int  # of this object and all before it in the call, without which it is useless
+
+
+class FileBackend(StorageBackend):
+    @classmethod
+    def check(cls, settings: Settings) -> Settings:
+        cache_home = os.environ.get("XDG_CACHE_HOME", "")
+        default = f"{cache_home if os.path.isabs(cache_home) else '~/.cache'}/spillover/store"
+        return read_settings("file", settings, path=(_parse_folder, default), max_size=(_parse_cap, "10GiB"))
+
+    @classmethod
+    def capacity_bytes(cls, settings: Settings) -> int:
+        return int(cls.check(settings)["max_size"])
+
+    def __init__(self, settings: Settings, memory: memoryview) -> None:
+        settings = self.check(settings)
+        self._max_bytes: int = settings["max_size"]
+        self._folder = f"{settings['path']}/spillover-v1"  # `path` may hold other people's files.
+        self._incoming = f"{self._folder}/incoming"
+        with _unless_full():
+            self._make_folders()
+
+    def path_of(self, key: str) -> str:
+        return object_path(self._folder, key)
+
+    def exists(self, keys: Sequence[str]) -> list[bool]:
+        return [os.access(self.path_of(key), os.F_OK) for key in keys]
+
+    def batch_get(self, keys: Sequence[str], buffers: Sequence[memoryview]) -> list[int | None]:
+        return list(map(_read, map(self.path_of, keys), buffers, _use_times(keys)))
+
+    def batch_set(self, keys: Sequence[str], buffers: Sequence[memoryview], *, replace: bool = False) -> list[bool]:
+        writes = map(_Write, keys, buffers, _use_times(keys), accumulate(map(len, buffers)))
+        if wanted := [write for write in writes if replace or not _touch(self.path_of(write.key), write.used_ns)]:
+            with _unless_full(), suppress(FileNotFoundError), ExitStack() as cleanup:
+                self._store(wanted, cleanup)
+        return self.exists(keys)
+
+    def clear(self) -> None:
+        with self._lock():
+            self._sweep()
+            for shard in range(NUM_SHARDS):
+                for _, entry in shard_objects(self._folder, shard):
+                    remove(entry.path)
+            Index.discard(self._folder)
+
+    def _store(self, writes: list[_Write], cleanup: ExitStack) -> None:
+        with self._lock():
+            room_bytes = self._max_bytes - self._sweep()
+            writes = [write for write in writes if write.needs_bytes <= room_bytes]
+            claimed_bytes = sum(len(write.buffer) for write in writes)
+            self._update_index(lambda index: index.evict_to(room_bytes - claimed_bytes))
+            claim = f"{self._incoming}/{secrets.token_hex(8)}-{claimed_bytes}"
+            cleanup.enter_context(_locked(claim))
+            parts = {f"{claim}.{number}": write for number, write in enumerate(writes)}
+            cleanup.callback(lambda: [remove(path) for path in (*parts, claim)])
+
+        written: dict[str, _Write] = {}
+        with _unless_full():
+            for part, write in parts.items():
+                _write(part, write.buffer, write.used_ns)
+                written[part] = write
+
+        with self._lock():
+            rows = [(write.key, len(write.buffer), write.used_ns) for write in written.values()]
+            if short_bytes := claimed_bytes - sum(size_bytes for _, size_bytes, _ in rows):
+                # The disk filled before the cap did. Old objects still give way, or the store would never change again.
+                self._update_index(lambda index: index.evict_to(index.size_bytes - short_bytes))
+            self._update_index(lambda index: index.add(rows))
+            for part, write in written.items():
+                _publish(part, self.path_of(write.key))
+                del parts[part]
+            cleanup.close()  # Under the lock, or the next writer would count these bytes twice.
+
+    def _sweep(self) -> int:
+        """Removes what dead writers left. Returns the bytes that live ones have claimed."""
+        names = [name for name in map(_INCOMING_NAME.fullmatch, os.listdir(self._incoming)) if name]
+        claims = {name["claim"]: int(name["size"]) for name in names}
+        live = {claim for claim in claims if _is_locked(f"{self._incoming}/{claim}")}
+        for name in names:
+            if name["claim"] not in live:
+                remove(f"{self._incoming}/{name[0]}")
+        return sum(claims[claim] for claim in live)
+
+    def _update_index(self, update: Callable[[Index], None], *, may_rebuild: bool = True) -> None:
+        try:
+            with closing(Index(self._folder)) as index:
+                index.prepare()
+                update(index)
+        except sqlite3.DatabaseError as error:
+            code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+            if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN):
+                raise OSError(errno.ENOSPC, str(error)) from error  # A spent quota or no inodes give the last two.
+            if not may_rebuild:
+                raise
+            Index.discard(self._folder)
+            self._update_index(update, may_rebuild=False)
+
+    @contextmanager
+    def _lock(self) -> Iterator[None]:
+        if not os.path.isdir(self._incoming):
+            self._make_folders()
+        with _locked(f"{self._folder}/lock"):
+            yield
+
+    def _make_folders(self) -> None:
+        for folder in (os.path.dirname(self._folder), self._folder, self._incoming):
+            os.makedirs(folder, 0o700, exist_ok=True)
+
+
+def _parse_folder(value: object, name: str) -> str:
+    path = os.path.abspath(os.path.expanduser(parse_text(value, name)))
+    if not value or (os.path.exists(path) and not os.path.isdir(path)):
+        raise ConfigError(f"{name} must be a folder, and {value!r} is not")
+    return path
+
+
+def _parse_cap(value: object, name: str) -> int:
+    if size_bytes := parse_size(value, name):
+        return size_bytes
+    raise ConfigError(f"{name} must be more than 0; to have no store, choose the backend 'none'")
+
+
+def _use_times(keys: Sequence[str]) -> range:
+    """Earlier keys count as more recent, so that a prefix is evicted from its end."""
+    now_ns = time.time_ns()
+    return range(now_ns, now_ns - len(keys), -1)
+
+
+def _touch(path: str, used_ns: int) -> bool:
+    try:
+        os.utime(path, ns=(used_ns, used_ns))
+    except FileNotFoundError:
+        return False
+    except PermissionError:  # Only a file's owner may choose the time.
+        os.utime(path)
+    return True
+
+
+def _read(path: str, buffer: memoryview, used_ns: int) -> int | None:
+    try:
+        fd = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+    size_bytes = 0  # An unreadable file counts as damaged, so that it is replaced.
+    try:
+        size_bytes = os.readv(fd, [buffer, bytearray(1)])  # The spare byte shows up a file that is too long.
+        os.utime(fd, ns=(used_ns, used_ns))
+    except OSError:
+        pass
+    finally:
+        os.close(fd)
+    return size_bytes
+
+
+def _write(path: str, buffer: memoryview, used_ns: int) -> None:
+    with open(path, "xb", buffering=0) as file:
+        while buffer:
+            buffer = buffer[file.write(buffer) :]
+        os.utime(file.fileno(), ns=(used_ns, used_ns))
+
+
+def _publish(part: str, path: str) -> None:
+    try:
+        os.rename(part, path)
+    except FileNotFoundError:
+        with suppress(FileExistsError):
+            os.mkdir(os.path.dirname(path))
+        os.rename(part, path)
+
+
+@contextmanager
+def _locked(path: str) -> Iterator[None]:
+    """`flock` excludes threads as well as processes, and ends with its holder."""
+    with open(path, "ab", buffering=0) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def _is_locked(path: str) -> bool:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (BlockingIOError, FileNotFoundError) as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+@contextmanager
+def _unless_full() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
