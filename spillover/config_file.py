@@ -1,0 +1,104 @@
+"""Reads settings written in YAML or JSON, however an editor saved them.
+
+YAML's own typing misreads what people write (`0123456` is octal, `no` is false, `1.10` is 1.1), so it is not used. A
+top-level value stays text, and means what it would as a flag. Further in, only JSON's literals have a type.
+Messages give a line and never quote it, since it may hold a secret.
+"""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from spillover.errors import ConfigError
+
+_MAX_FILE_BYTES = 1 << 20
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+_NULLS = ("", "~", "null")
+_BOOLEANS = {"true": True, "false": False}
+_CURLY_QUOTES = tuple("\u2018\u2019\u201c\u201d\u201e")
+
+
+def read_file(path: str, *, typed: bool = False) -> dict[str, Any]:
+    """The mapping in a file. See `parse`."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > _MAX_FILE_BYTES:
+        raise ConfigError(f"{path} is over 1 MiB, too large to be a config file")
+    # Bytes in a legacy encoding do no harm in a comment; a value that has them is refused later.
+    return parse(data.decode(json.detect_encoding(data), errors="replace"), path, typed=typed)
+
+
+def parse(text: str, source: str, *, typed: bool = False) -> dict[str, Any]:
+    """The mapping in `text`, with underscores for the dashes in its keys and without the keys that have no value.
+
+    `source` names the text in messages. With `typed`, the top level is read like the levels further in.
+    """
+    text = text.replace("\xa0", " ").expandtabs()  # YAML indents with plain spaces only.
+    try:
+        documents = [node for node in yaml.compose_all(text, yaml.BaseLoader) if not _is_null(node)]
+        if not documents:
+            return {}
+        if len(documents) > 1:
+            raise _refusal(documents[1], "a second document starts here; keep one")
+        if not isinstance(documents[0], yaml.MappingNode):
+            raise _refusal(documents[0], 'expected settings, like `name: value` or {"name": "value"}')
+        return _mapping(documents[0], typed)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{source}{line}: {error.problem}") from None
+    except (yaml.YAMLError, UnicodeError):
+        raise ConfigError(f"{source} is not YAML or JSON text") from None
+    except RecursionError:
+        raise ConfigError(f"{source} is nested too deeply") from None
+
+
+def _mapping(node: yaml.MappingNode, typed: bool) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key_node, value_node in node.value:
+        if not isinstance(key_node, yaml.ScalarNode):
+            raise _refusal(key_node, "a key must be a name")
+        key = _text(key_node).strip().removeprefix("--").replace("-", "_")
+        if key in values:
+            raise _refusal(key_node, f"{key_node.value} is given twice")
+        values[key] = _value(value_node, typed)
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _value(node: yaml.Node, typed: bool) -> Any:
+    if isinstance(node, yaml.MappingNode):
+        return _mapping(node, typed=True)
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(item, typed) for item in node.value]
+    if _is_null(node):
+        return None
+    text = _text(node)
+    if typed and _is_unquoted(node):
+        return json.loads(text) if _NUMBER.fullmatch(text) else _BOOLEANS.get(text.lower(), text)
+    return text
+
+
+def _text(node: yaml.Node) -> str:
+    if "\ufffd" in node.value:
+        raise _refusal(node, "this is not UTF-8; save the file as UTF-8")
+    if _is_unquoted(node) and node.value.startswith(_CURLY_QUOTES):
+        raise _refusal(node, 'curly quotes are not quotes here; use "')
+    # JSON escapes a character past U+FFFF as two surrogates, which YAML leaves apart.
+    return str(node.value.encode("utf-16", "surrogatepass").decode("utf-16"))
+
+
+def _is_unquoted(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.ScalarNode) and node.style is None
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return _is_unquoted(node) and node.value.lower() in _NULLS
+
+
+def _refusal(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)

@@ -1,0 +1,264 @@
+"""Every option, once: its name, type, default and help, and the configuration that the options compose.
+
+The flags, the keys of a config file and the keywords of `Engine` are all derived from these tables.
+"""
+
+import difflib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from spillover import config_file
+from spillover.cluster.config import RouterPolicy, ServerConfig
+from spillover.errors import ConfigError
+from spillover.hicache.config import CacheConfig, PrefetchPolicy, StoreConfig, WritePolicy
+from spillover.units import parse_size
+from spillover.workers.config import ReplicaConfig
+
+ALIASES = {
+    "model_path": "model",
+    "tensor_parallel_size": "tp_size",
+    "tp": "tp_size",
+    "data_parallel_size": "dp_size",
+    "dp": "dp_size",
+}
+_EXTRA_CONFIG = "hicache_storage_backend_extra_config"
+
+
+def _unambiguous_integer(value: object) -> object:
+    """Left alone, pydantic reads True as 1, and a European's 8.000 as 8."""
+    if isinstance(value, bool) or (isinstance(value, str) and re.search(r"[.,]\d{3}", value)):
+        raise ValueError("should be a whole number, in digits alone")
+    return value
+
+
+def _page_size(value: int) -> int:
+    if not 4 <= value <= 1024 or value & (value - 1):
+        raise ValueError("should be a power of two from 4 to 1024")
+    return value
+
+
+def _host_size_bytes(value: object) -> int | None:
+    """As in SGLang, a bare number is GB, and 0 leaves it to the ratio."""
+    return parse_size(value, "hicache-size", bare_unit_bytes=10**9) or None
+
+
+def _extra_config(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {key: os.fspath(item) if isinstance(item, os.PathLike) else item for key, item in value.items()}
+    if not isinstance(value, str):
+        return value
+    if value.startswith("@"):
+        return config_file.read_file(value[1:], typed=True)
+    return config_file.parse(value, dashed(_EXTRA_CONFIG), typed=True)
+
+
+def _always_on(value: bool) -> bool:
+    if not value:
+        raise ValueError("is always on")
+    return value
+
+
+def _metric_name(value: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", value):
+        raise ValueError("should be letters, digits and underscores, and not start with a digit")
+    return value
+
+
+Integer = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_unambiguous_integer)]
+Count = Annotated[Integer, Field(ge=1)]
+Name = Annotated[str, Field(min_length=1)]
+AlwaysOn = Annotated[bool, AfterValidator(_always_on)]
+
+
+def _option(default: Any, text: str) -> Any:
+    return Field(default, description=text)
+
+
+_DEFAULT = ReplicaConfig(model="")
+_SERVER = ServerConfig(replica=_DEFAULT, served_model_name="")
+
+
+class ReplicaOptions(BaseModel):
+    """What a server and an `Engine` share."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, str_strip_whitespace=True)
+
+    model: Name = Field(description="a name on the Hugging Face hub, or a folder")
+    revision: Name = _option(_DEFAULT.revision, "the hub's branch, tag or commit")
+    load_format: Literal["auto", "dummy"] = _option("auto", "dummy makes random weights from the config alone")
+    random_seed: Integer = _option(_DEFAULT.random_seed, "the seed of dummy weights")
+    context_length: Count | None = _option(None, "most tokens in a prompt and its output (default: the model's)")
+
+    device: Literal["auto", "cpu", "cuda"] = _option("auto", "auto is cuda if there is a GPU")
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = _option(
+        "auto", "auto is float32 on a CPU and the checkpoint's on a GPU"
+    )
+    kv_cache_dtype: Literal["auto"] = _option("auto", "auto is the model's dtype")
+    attention_backend: Literal["auto", "triton", "cpu", "torch"] = _option(
+        "auto", "auto is the fastest for the device; torch is the plain reference"
+    )
+    tp_size: Count = _option(_DEFAULT.tp_size, "ranks that a replica's model is split over")
+
+    max_total_tokens: Count | None = _option(None, "tokens in a replica's device pool (default: fitted to memory)")
+    mem_fraction_static: Annotated[float, Field(gt=0, le=1)] = _option(
+        _DEFAULT.mem_fraction_static, "share of a GPU's memory for the weights and the device pool"
+    )
+    page_size: Annotated[Integer, AfterValidator(_page_size)] = _option(
+        _DEFAULT.cache.page_size, "tokens in a page: a power of two from 4 to 1024"
+    )
+    chunked_prefill_size: Count | None = _option(None, "most tokens computed in one step (default: fitted)")
+    max_running_requests: Count | None = _option(None, "most requests that a replica runs at once (default: fitted)")
+    disable_overlap_schedule: bool = _option(False, "plan each step only after the one before has finished")
+
+    disable_radix_cache: bool = _option(False, "turn every tier of the cache off")
+    radix_eviction_policy: Literal["lru"] = _option("lru", "which pages leave a full pool first")
+    hicache_ratio: Annotated[float, Field(ge=0, le=1e6)] = _option(
+        _DEFAULT.cache.host_ratio, "host pool over device pool; 0 keeps only a staging area for the store"
+    )
+    hicache_size: Annotated[int | None, BeforeValidator(_host_size_bytes)] = _option(
+        None, "a replica's host pool, like 512MiB or 40GB, in place of the ratio; a bare number is GB"
+    )
+    hicache_write_policy: WritePolicy = _option(_DEFAULT.cache.write_policy, "when a page is copied to lower tiers")
+    hicache_storage_backend: Name = _option("file", "the store: file, mooncake, valkey, s3, a plug-in's name, or none")
+    hicache_storage_backend_extra_config: Annotated[dict[str, Any], BeforeValidator(_extra_config)] = _option(
+        {}, "the store's settings, as JSON or as @FILE"
+    )
+    hicache_storage_prefetch_policy: PrefetchPolicy = _option(
+        _DEFAULT.cache.prefetch_policy, "how long a request waits for the store; auto goes by measured cost"
+    )
+
+    enable_hierarchical_cache: AlwaysOn = _option(True, "always on; accepted for SGLang's launch lines")
+    enable_cache_report: AlwaysOn = _option(True, "always on; accepted for SGLang's launch lines")
+
+    @classmethod
+    def compose(cls, *sources: Mapping[str, Any]) -> Self:
+        """Checks options from several sources, of which the later win. None leaves an option unset."""
+        values: dict[str, Any] = {}
+        for source in sources:
+            values |= cls._by_name(source)
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise ConfigError(_explain(error.errors()[0])) from None
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [*cls.model_fields, *(alias for alias, name in ALIASES.items() if name in cls.model_fields)]
+
+    @classmethod
+    def _by_name(cls, source: Mapping[str, Any]) -> dict[str, Any]:
+        keys: dict[str, str] = {}
+        for key in source:
+            name = ALIASES.get(key, key)
+            if name not in cls.model_fields:
+                raise unknown_option(key, cls.names())
+            if name in keys:
+                raise ConfigError(f"{dashed(keys[name])} and {dashed(key)} are the same option; give one")
+            keys[name] = key
+        return {name: source[key] for name, key in keys.items() if source[key] is not None}
+
+    def replica_config(self, replicas_on_machine: int = 1) -> ReplicaConfig:
+        return ReplicaConfig(
+            model=self.model,
+            revision=self.revision,
+            load_format=self.load_format,
+            random_seed=self.random_seed,
+            context_length=self.context_length,
+            device=self.device,
+            dtype=self.dtype,
+            attention_backend=self.attention_backend,
+            tp_size=self.tp_size,
+            replicas_on_machine=replicas_on_machine,
+            max_total_tokens=self.max_total_tokens,
+            mem_fraction_static=self.mem_fraction_static,
+            chunked_prefill_size=self.chunked_prefill_size,
+            max_running_requests=self.max_running_requests,
+            plans_in_flight=1 if self.disable_overlap_schedule else _DEFAULT.plans_in_flight,
+            cache=CacheConfig(
+                enabled=not self.disable_radix_cache,
+                page_size=self.page_size,
+                host_ratio=self.hicache_ratio,
+                host_size_bytes=self.hicache_size,
+                write_policy=self.hicache_write_policy,
+                prefetch_policy=self.hicache_storage_prefetch_policy,
+                store=self.store_config(),
+            ),
+        )
+
+    def store_config(self) -> StoreConfig | None:
+        from spillover.hicache.attach import store_config  # Not needed for --help.
+
+        if self.disable_radix_cache:
+            return None
+        return store_config(self.hicache_storage_backend, self.hicache_storage_backend_extra_config)
+
+
+class EngineOptions(ReplicaOptions):
+    skip_tokenizer_init: bool = _option(False, "token ids in and out")
+
+
+class ServeOptions(ReplicaOptions):
+    host: Name = _option(_SERVER.host, "the address to listen on")
+    port: Annotated[Integer, Field(le=65535)] = _option(_SERVER.port, "the port to listen on; 0 takes any free one")
+    served_model_name: Name | None = _option(None, "the model's name in the API (default: MODEL as typed)")
+
+    dp_size: Count = _option(_SERVER.dp_size, "replicas")
+    ray_address: Name | None = _option(
+        None, "run on Ray: auto, an address, or local to start Ray here (default: child processes)"
+    )
+    router_policy: RouterPolicy = _option(_SERVER.router_policy, "how a request's replica is picked")
+    max_queued_requests: Count | None = _option(
+        None, "requests that may wait at a replica before more get a 429 (default: 1024)"
+    )
+
+    metrics_prefix: Annotated[str, AfterValidator(_metric_name)] = _option(
+        _SERVER.metrics_prefix, "of the metrics' names; sglang keeps existing dashboards"
+    )
+    enable_metrics: AlwaysOn = _option(True, "always on; accepted for SGLang's launch lines")
+
+    def server_config(self) -> ServerConfig:
+        from spillover.hicache.attach import public_settings
+
+        replica = self.replica_config(replicas_on_machine=self.dp_size)
+        store = replica.cache.store
+        return ServerConfig(
+            replica=replica,
+            served_model_name=self.served_model_name or self.model,
+            host=self.host,
+            port=self.port,
+            dp_size=self.dp_size,
+            ray_address=None if self.ray_address == "none" else self.ray_address,
+            router_policy=self.router_policy,
+            max_queued_requests=self.max_queued_requests,
+            metrics_prefix=self.metrics_prefix,
+            options=self.model_dump() | {_EXTRA_CONFIG: public_settings(store) if store else {}},
+        )
+
+
+def dashed(name: str) -> str:
+    return name.replace("_", "-")
+
+
+def unknown_option(name: str, valid: Iterable[str]) -> ConfigError:
+    """Names the nearest valid option: one that `name` is the start of, or else the most alike."""
+    valid = list(valid)
+    candidates = [option for option in valid if option.startswith(name.lower())] or valid
+    nearest = difflib.get_close_matches(name.lower(), candidates, n=1, cutoff=0)[0]
+    return ConfigError(f"unknown option {name}; the nearest is {nearest}")
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    name = error["loc"][0]
+    cause = error.get("ctx", {}).get("error")
+    if isinstance(cause, ConfigError):
+        return str(cause)
+    if error["type"] == "missing":
+        return "no model given; name one on the Hugging Face hub, or a folder"
+    if name == _EXTRA_CONFIG:  # Its value may hold secrets.
+        return f"{dashed(name)} should be a mapping from names to values"
+    problem = cause or re.sub(r"^(Input|String) |, unable to parse.*|, got .*", "", error["msg"])
+    return f"{dashed(name)} {problem}, not {error['input']!r}"
