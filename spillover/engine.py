@@ -1,0 +1,334 @@
+"""`Engine`: one replica as a Python object, with no server.
+
+The scheduler's thread only sorts events into queues. Each caller turns its own tokens into text on its own thread.
+"""
+
+import atexit
+import os
+import queue
+import secrets
+import threading
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from msgspec.structs import replace
+
+from spillover import children
+from spillover.cluster.generation import Delta, Generation, SamplingParams
+from spillover.cluster.text import Tokenizer
+from spillover.errors import ReplicaError, RequestError
+from spillover.hicache.attach import store_services
+from spillover.hicache.config import StoreConfig
+from spillover.hicache.status import CachedTokens
+from spillover.options import EngineOptions
+from spillover.workers.checkpoint import locate
+from spillover.workers.config import ReplicaConfig
+from spillover.workers.messages import (
+    Abort,
+    ClearStore,
+    Event,
+    FinishReason,
+    Flush,
+    Inspect,
+    Logprobs,
+    Output,
+    Outputs,
+    ReplicaInfo,
+    ReplicaStatus,
+    Reply,
+    SetStore,
+    Stopped,
+)
+from spillover.workers.rendezvous import spawn_rank
+from spillover.workers.replica import Replica
+
+Prompt = str | Sequence[int]
+_Inbox = queue.SimpleQueue[Output | Reply | Stopped]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """A finished request."""
+
+    text: str
+    token_ids: list[int]  # with the token that stopped the request, which `text` leaves out
+    logprobs: list[Logprobs] | None  # one for each token, if asked for
+    finish_reason: FinishReason
+    prompt_tokens: int
+    cached: CachedTokens
+
+
+class Engine:
+    """A model with all its cache tiers. Requests from several threads are batched together.
+
+    `options` are those of `spillover serve` that describe a replica, spelt with underscores. An engine holds its
+    memory and processes until `close`, the end of its `with` block, or the interpreter's exit.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        checked = EngineOptions.compose({"model": os.fspath(model)}, options)
+        config = checked.replica_config()
+        folder = locate(config.model, config.revision, weights=False)
+        self._tokenizer = None if checked.skip_tokenizer_init else Tokenizer(folder)
+        self._model = config.model
+        self._mail = _Mail()
+        self._store_lock = threading.Lock()
+
+        with ExitStack() as resources:
+            self._store_services = resources.enter_context(ExitStack())
+            store = self._store_services.enter_context(store_services(config.cache.store))
+            self._replica = self._start_replica(replace(config, cache=replace(config.cache, store=store)), resources)
+            self._resources = resources.pop_all()
+        atexit.register(self.close)
+
+    def _start_replica(self, config: ReplicaConfig, resources: ExitStack) -> Replica:
+        rendezvous = secrets.token_hex(16)
+        ranks: list[children.Child] = []
+        resources.callback(children.stop, ranks)
+        for rank in range(1, config.tp_size):
+            ranks.append(spawn_rank(config, rank, rendezvous, gpu=rank))
+        return resources.enter_context(closing(Replica(config, self._mail.deliver, rendezvous=rendezvous)))
+
+    def close(self) -> None:
+        """Stops the replica. Calls that are waiting, and later ones, raise ReplicaError."""
+        self._mail.deliver(Stopped("the engine is closed"))
+        with self._store_lock:
+            self._resources.close()
+        atexit.unregister(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    @property
+    def info(self) -> ReplicaInfo:
+        """The device, dtype, context length and pool sizes that the options came to."""
+        return self._replica.info
+
+    def generate(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        tenant: str = "",
+        cache_salt: str = "",
+        no_store: bool = False,
+    ) -> Completion:
+        """Continues a prompt of text or token ids.
+
+        Only requests with the same `tenant` and `cache_salt` share pages. With `no_store`, a request may read the
+        cache but leaves nothing in it.
+        """
+        return self._complete([self._generation(prompt, params, tenant, cache_salt, no_store)])[0]
+
+    def generate_batch(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        tenant: str = "",
+        cache_salt: str = "",
+        no_store: bool = False,
+    ) -> list[Completion]:
+        """Runs prompts together, with the same `params` or one for each. If any is invalid, none is run."""
+        if isinstance(prompts, str):
+            raise RequestError("prompts must be a list; for one prompt, call generate")
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise RequestError(f"there are {len(prompts)} prompts but {len(each)} params")
+        generations = []
+        for index, prompt in enumerate(prompts):
+            try:
+                generations.append(self._generation(prompt, each[index], tenant, cache_salt, no_store))
+            except RequestError as error:
+                raise RequestError(f"prompts[{index}]: {error}") from None
+        return self._complete(generations)
+
+    def chat(
+        self,
+        messages: list[dict[str, Any]],
+        params: SamplingParams | None = None,
+        *,
+        tenant: str = "",
+        cache_salt: str = "",
+        no_store: bool = False,
+    ) -> Completion:
+        """The assistant's next turn, through the model's chat template."""
+        prompt = self._need_tokenizer().encode_chat(messages)
+        return self.generate(prompt, params, tenant=tenant, cache_salt=cache_salt, no_store=no_store)
+
+    def stream(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        tenant: str = "",
+        cache_salt: str = "",
+        no_store: bool = False,
+    ) -> Generator[Delta, None, None]:
+        """A delta for each token. The request is checked now, starts at the first `next`, and is aborted by `close`."""
+        generation = self._generation(prompt, params, tenant, cache_salt, no_store)
+
+        def deltas() -> Generator[Delta, None, None]:
+            with closing(self._run([generation])) as run:
+                for _, delta in run:
+                    yield delta
+
+        return deltas()
+
+    def status(self) -> ReplicaStatus:
+        """The queues, the pools and the store, now."""
+        return self._call(Inspect(_new_id()))
+
+    def flush_cache(self, tier: Literal["all", "device"] = "all") -> None:
+        """Once pending writes have landed, empties both pools, or only the device's. The store keeps its pages."""
+        if tier not in ("all", "device"):
+            raise RequestError(f"tier must be 'all' or 'device', not {tier!r}")
+        self._call(Flush(_new_id(), device_only=tier == "device"))
+
+    def attach_store(self, backend: str, extra_config: Mapping[str, Any] | str | None = None) -> None:
+        """Uses this store in place of any other. If it fails its self-test, raises ReplicaError."""
+        options = {"hicache_storage_backend": backend, "hicache_storage_backend_extra_config": extra_config}
+        self._set_store(EngineOptions.compose({"model": self._model}, options).store_config())
+
+    def detach_store(self) -> None:
+        """Goes on with the device and host pools alone."""
+        self._set_store(None)
+
+    def clear_store(self) -> None:
+        """Removes all of Spillover's objects from the store, those of other models and replicas too."""
+        self._call(ClearStore(_new_id()))
+
+    def _need_tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError("this engine was started with skip_tokenizer_init, so it takes only token ids")
+        return self._tokenizer
+
+    def _generation(
+        self, prompt: Prompt, params: SamplingParams | None, tenant: str, cache_salt: str, no_store: bool
+    ) -> Generation:
+        return Generation(
+            self._tokenizer,
+            self.info,
+            self._need_tokenizer().encode(prompt) if isinstance(prompt, str) else prompt,
+            SamplingParams() if params is None else params,
+            tenant=tenant,
+            cache_salt=cache_salt,
+            no_store=no_store,
+        )
+
+    def _complete(self, generations: Sequence[Generation]) -> list[Completion]:
+        deltas: dict[Generation, list[Delta]] = {generation: [] for generation in generations}
+        with closing(self._run(generations)) as run:
+            for generation, delta in run:
+                deltas[generation].append(delta)
+        return [_completion(generation, deltas[generation]) for generation in generations]
+
+    def _run(self, generations: Sequence[Generation]) -> Generator[tuple[Generation, Delta], None, None]:
+        """Sends requests and yields their deltas as they come. However it ends, it leaves none of them running."""
+        unfinished = {generation.command.request_id: generation for generation in generations}
+        with self._mail.inbox(list(unfinished)) as inbox:
+            try:
+                for generation in generations:
+                    self._replica.send(generation.command)
+                while unfinished:
+                    output = _receive(inbox)
+                    assert isinstance(output, Output)
+                    if output.request_id not in unfinished:  # Sent before our abort arrived.
+                        continue
+                    generation = unfinished[output.request_id]
+                    delta = generation.take(output)
+                    if delta.finish_reason:
+                        if not output.finish_reason:
+                            self._replica.send(Abort(output.request_id))
+                        del unfinished[output.request_id]
+                    yield generation, delta
+            finally:
+                for request_id in unfinished:
+                    self._replica.send(Abort(request_id))
+
+    def _call(self, call: Inspect | Flush | SetStore | ClearStore) -> ReplicaStatus:
+        with self._mail.inbox([call.call_id]) as inbox:
+            self._replica.send(call)
+            reply = _receive(inbox)
+        assert isinstance(reply, Reply)
+        if reply.error is not None:
+            raise ReplicaError(reply.error)
+        return reply.status
+
+    def _set_store(self, store: StoreConfig | None) -> None:
+        """The old store's services stop only once the replica has let go of it."""
+        with self._store_lock, ExitStack() as services:
+            self._call(SetStore(_new_id(), services.enter_context(store_services(store))))
+            self._store_services.close()
+            self._store_services.enter_context(services.pop_all())
+
+
+class _Mail:
+    """Sorts the replica's events into the inboxes of those who wait for them."""
+
+    def __init__(self) -> None:
+        # Reentrant, because the garbage collector may close a dropped stream on a thread that holds it.
+        self._lock = threading.RLock()
+        self._inboxes: dict[str, _Inbox] = {}
+        self._stopped: Stopped | None = None
+
+    @contextmanager
+    def inbox(self, ids: Sequence[str]) -> Iterator[_Inbox]:
+        """One queue for all that is addressed to these requests or calls."""
+        inbox = _Inbox()
+        with self._lock:
+            if self._stopped:
+                raise ReplicaError(self._stopped.reason)
+            self._inboxes.update(dict.fromkeys(ids, inbox))
+        try:
+            yield inbox
+        finally:
+            with self._lock:
+                for address in ids:
+                    del self._inboxes[address]
+
+    def deliver(self, event: Event) -> None:
+        with self._lock:
+            match event:
+                case Outputs():
+                    for output in event.outputs:
+                        self._put(output.request_id, output)
+                case Reply():
+                    self._put(event.call_id, event)
+                case Stopped() if self._stopped is None:
+                    self._stopped = event
+                    for address in list(self._inboxes):
+                        self._put(address, event)
+
+    def _put(self, address: str, message: Output | Reply | Stopped) -> None:
+        if inbox := self._inboxes.get(address):
+            inbox.put(message)
+
+
+def _receive(inbox: _Inbox) -> Output | Reply:
+    message = inbox.get()
+    if isinstance(message, Stopped):
+        raise ReplicaError(message.reason)
+    return message
+
+
+def _new_id() -> str:
+    return secrets.token_hex(16)
+
+
+def _completion(generation: Generation, deltas: list[Delta]) -> Completion:
+    assert generation.finish_reason is not None
+    logprobs = [delta.logprobs for delta in deltas if delta.logprobs is not None]
+    return Completion(
+        text="".join(delta.text for delta in deltas),
+        token_ids=[delta.token for delta in deltas if delta.token is not None],
+        logprobs=None if generation.command.sampling.logprobs is None else logprobs,
+        finish_reason=generation.finish_reason,
+        prompt_tokens=generation.prompt_tokens,
+        cached=generation.cached,
+    )
