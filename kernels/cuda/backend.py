@@ -1,0 +1,58 @@
+"""The Triton backend: attention, the KV write and the page copies. The other kernels are the reference's."""
+
+import threading
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from spillover.errors import ConfigError
+from spillover.kernels.cuda import page_copy
+from spillover.kernels.cuda.decode import attend_decodes
+from spillover.kernels.cuda.kv_write import write_kv
+from spillover.kernels.cuda.prefill import attend_prefills
+from spillover.kernels.reference import AttentionBatch, TorchKernels
+
+# Triton's interpreter keeps the running program's index in a global, and page copies come from other threads.
+_INTERPRETER_LOCK = threading.Lock()
+
+
+class TritonKernels(TorchKernels):
+    """Launches on the calling thread's current stream. With TRITON_INTERPRET=1 it also runs, slowly, on the CPU."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        if device.type == "cpu" and dtype == torch.bfloat16:
+            raise ConfigError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32 or float16")
+        super().__init__(device, dtype)
+        # The interpreter runs one program at a time; two pretended SMs make it split a small batch as a GPU would.
+        self.num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+
+    def write_kv(self, k: Tensor, v: Tensor, kv: Tensor, slots: Tensor) -> None:
+        with self._launching():
+            write_kv(k, v, kv, slots)
+
+    def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, scale: float) -> Tensor:
+        out = q.new_empty(q.shape)
+        with self._launching():
+            if batch.num_decodes > 0:
+                attend_decodes(q, kv, out, batch, scale, self.num_sms)
+            if batch.num_decodes < len(batch.seq_lens):
+                attend_prefills(q, kv, out, batch, scale)
+        return out
+
+    def offload_pages(self, device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
+        with self._launching():
+            page_copy.offload_pages(device_kv, host_kv, device_pages, host_pages)
+
+    def load_pages(self, device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
+        with self._launching():
+            page_copy.load_pages(device_kv, host_kv, device_pages, host_pages)
+
+    def clone_pages(self, device_kv: Tensor, source_pages: Tensor, target_pages: Tensor) -> None:
+        """Pages are copied in no order, so none may be both a source and a target."""
+        with self._launching():
+            page_copy.clone_pages(device_kv, source_pages, target_pages, self.num_sms)
+
+    def _launching(self) -> AbstractContextManager[object]:
+        # Triton launches on the thread's current device, wherever the tensors lie, and a new thread starts on device 0.
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else _INTERPRETER_LOCK

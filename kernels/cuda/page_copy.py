@@ -1,0 +1,115 @@
+"""Copies whole pages between pools, changing the layout on the way, with no staging buffer.
+
+Both layouts keep a *run*, the [token, dim] of one head's K or V in one layer, contiguous, so one kernel serves every
+direction. It addresses the host pool directly: Triton's launcher asks the driver for each pointer's device address,
+which memory has once it is registered with `cudaHostRegister`, and raises ValueError for any other CPU tensor.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+TILE_BYTES = 16 * 1024
+NUM_WARPS = 8
+# PCIe, not the SMs, limits a host copy. This many tiles in flight cover 50 GB/s at 5 microseconds a round trip, and
+# leave the rest of the GPU to the forward pass.
+NUM_HOST_PROGRAMS = 16
+CLONE_PROGRAMS_PER_SM = 4
+
+
+def offload_pages(device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
+    _copy(_in_host_order(device_kv), host_kv, device_pages, host_pages, NUM_HOST_PROGRAMS)
+
+
+def load_pages(device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
+    _copy(host_kv, _in_host_order(device_kv), host_pages, device_pages, NUM_HOST_PROGRAMS)
+
+
+def clone_pages(device_kv: Tensor, source_pages: Tensor, target_pages: Tensor, num_sms: int) -> None:
+    pool = _in_host_order(device_kv)
+    _copy(pool, pool, source_pages, target_pages, CLONE_PROGRAMS_PER_SM * num_sms)
+
+
+def _in_host_order(device_kv: Tensor) -> Tensor:
+    return device_kv.permute(3, 1, 0, 2, 4, 5)
+
+
+def _copy(source: Tensor, target: Tensor, source_pages: Tensor, target_pages: Tensor, max_programs: int) -> None:
+    """Both pools are indexed [head, page, layer, K/V, token, dim]."""
+    num_heads, _, num_layers, num_halves, page_size, dim = source.shape
+    num_runs = len(source_pages) * num_heads * num_layers * num_halves
+    if num_runs == 0:
+        return
+    run_size = page_size * dim
+    tile_size = TILE_BYTES // source.element_size()
+    block = min(tile_size, triton.next_power_of_2(run_size))
+    block_runs = tile_size // block
+    # Triton vectorises only over strides divisible by 16 elements, which a short trailer spoils. Counting strides in
+    # a compile-time unit tells it what does divide them.
+    strides = source.stride()[:4] + target.stride()[:4]
+    unit = math.gcd(16, *strides)
+    _copy_runs[(min(max_programs, triton.cdiv(num_runs, block_runs)),)](
+        source,
+        target,
+        source_pages,
+        target_pages,
+        num_runs,
+        num_layers,
+        *(stride // unit for stride in strides),
+        STRIDE_UNIT=unit,
+        NUM_HEADS=num_heads,
+        NUM_HALVES=num_halves,
+        RUN_SIZE=run_size,
+        BLOCK_RUNS=block_runs,
+        BLOCK=block,
+        num_warps=NUM_WARPS,
+    )
+
+
+@triton.jit(  # type: ignore[untyped-decorator]
+    do_not_specialize=["num_runs", "num_layers"], do_not_specialize_on_alignment=["source_pages", "target_pages"]
+)
+def _copy_runs(
+    source: tl.tensor,
+    target: tl.tensor,
+    source_pages: tl.tensor,
+    target_pages: tl.tensor,
+    num_runs: tl.tensor,
+    num_layers: tl.tensor,
+    source_head_stride: tl.tensor,
+    source_page_stride: tl.tensor,
+    source_layer_stride: tl.tensor,
+    source_half_stride: tl.tensor,
+    target_head_stride: tl.tensor,
+    target_page_stride: tl.tensor,
+    target_layer_stride: tl.tensor,
+    target_half_stride: tl.tensor,
+    STRIDE_UNIT: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    NUM_HALVES: tl.constexpr,
+    RUN_SIZE: tl.constexpr,
+    BLOCK_RUNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    for first_run in range(tl.program_id(0) * BLOCK_RUNS, num_runs, tl.num_programs(0) * BLOCK_RUNS):
+        # Runs are numbered as the host lays out a page, so that neighbouring programs touch neighbouring host memory.
+        runs = first_run + tl.arange(0, BLOCK_RUNS)
+        real = runs < num_runs
+        half = (runs % NUM_HALVES).to(tl.int64)
+        layer = (runs // NUM_HALVES % num_layers).to(tl.int64)
+        head = (runs // (NUM_HALVES * num_layers) % NUM_HEADS).to(tl.int64)
+        pair = runs // (NUM_HALVES * num_layers * NUM_HEADS)
+
+        source_page = tl.load(source_pages + pair, mask=real, other=0).to(tl.int64)
+        target_page = tl.load(target_pages + pair, mask=real, other=0).to(tl.int64)
+        in_source = head * source_head_stride + layer * source_layer_stride + half * source_half_stride
+        in_target = head * target_head_stride + layer * target_layer_stride + half * target_half_stride
+        source_runs = source + (source_page * source_page_stride + in_source) * STRIDE_UNIT
+        target_runs = target + (target_page * target_page_stride + in_target) * STRIDE_UNIT
+
+        for first_column in range(0, RUN_SIZE, BLOCK):
+            columns = (first_column + tl.arange(0, BLOCK))[None, :]
+            mask = real[:, None] & (columns < RUN_SIZE)
+            tl.store(target_runs[:, None] + columns, tl.load(source_runs[:, None] + columns, mask=mask), mask=mask)
