@@ -1,0 +1,11 @@
+"""Float32 kernels for the CPU, compiled by Numba so that no C compiler is needed.
+
+backend.py     checks tensors and hands their addresses to the kernels
+matmul.py      linear layers over weights packed once
+attention.py   paged attention
+rowwise.py     norm, activation and RoPE
+pages.py       KV writes and page copies
+tile.py        the register-blocked product under `matmul` and `attention`
+simd.py        a vector type, sized for the host
+jit.py         compiles a function into a kernel, caches it and runs it on torch's threads
+"""

@@ -1,0 +1,179 @@
+"""The CPU backend. Kernels see only addresses, so every dtype, shape and stride is checked here first.
+
+A decode step makes some 300 of these calls, each on a few kilobytes: the checks stay clear of torch's dispatcher.
+"""
+
+import torch
+from torch import Tensor
+
+from spillover.kernels.cpu import attention, matmul, pages, rowwise
+from spillover.kernels.cpu.jit import compile_kernel
+from spillover.kernels.cpu.simd import WIDTH
+from spillover.kernels.reference import AttentionBatch, Linear, TorchKernels
+
+SPANS_PER_THREAD = 3  # long enough to stream weights, and short enough to even out the threads
+
+
+def _mismatch(tensor: Tensor, layout: str, dtype: torch.dtype, shape: tuple[int, ...]) -> ValueError:
+    return ValueError(
+        f"expected {dtype} {list(shape)} on the CPU, {layout}; "
+        f"got {tensor.dtype} {list(tensor.shape)} on {tensor.device} with strides {tensor.stride()}"
+    )
+
+
+def _address(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> int:
+    if tensor.dtype is dtype and tensor.shape == shape and tensor.is_contiguous() and tensor.is_cpu:
+        return tensor.data_ptr()
+    raise _mismatch(tensor, "contiguous", dtype, shape)
+
+
+def _address_and_stride(tensor: Tensor, shape: tuple[int, int, int]) -> tuple[int, int]:
+    """Of [tokens, heads, dim] with any token stride."""
+    if tensor.dtype is torch.float32 and tensor.shape == shape and tensor.is_cpu:
+        token_stride, head_stride, dim_stride = tensor.stride()
+        if dim_stride == 1 and (head_stride == shape[2] or shape[1] == 1):
+            return tensor.data_ptr(), token_stride
+    raise _mismatch(tensor, "contiguous within a token", torch.float32, shape)
+
+
+def _pool_arguments(pool: Tensor, page_ids: Tensor, count: int, like: Tensor) -> tuple[int, ...]:
+    """One side of a page copy. `pool` is [layer, page, K/V, head, token, dim], and may differ from `like` in pages."""
+    layers, _, _, heads, page_size, dim = like.shape
+    shape = (layers, pool.shape[1], 2, heads, page_size, dim)
+    if not (pool.dtype is like.dtype and pool.shape == shape and pool.is_cpu and pool[:1, :1, 0, :1].is_contiguous()):
+        raise _mismatch(pool, "contiguous from the tokens on", like.dtype, shape)
+    byte_strides = (stride * pool.element_size() for stride in pool.stride()[:4])
+    return pool.data_ptr(), _address(page_ids, (count,), torch.int32), pool.shape[1], *byte_strides
+
+
+def _in_device_order(host_kv: Tensor) -> Tensor:
+    return host_kv.permute(2, 1, 3, 0, 4, 5)
+
+
+class CpuKernels(TorchKernels):
+    """Holds no state between calls, so any thread may call any method at any time."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self._num_threads = torch.get_num_threads()
+        self._add_rms_norm = compile_kernel(rowwise.add_rms_norm)
+        self._silu_mul = compile_kernel(rowwise.silu_mul)
+        self._rope = compile_kernel(rowwise.rope)
+        self._attention = compile_kernel(attention.attention)
+        self._write_kv = compile_kernel(pages.write_kv)
+        self._copy_pages = compile_kernel(pages.copy_pages)
+
+    def _rowwise_threads(self, tokens: int) -> int:
+        # All or one: OpenMP ends and restarts threads when the size of its team changes.
+        return self._num_threads if tokens > rowwise.TASK_TOKENS else 1
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        width, depth = weight.shape
+        if not weight.numel():
+            return super().linear(weight, bias)
+        panels = matmul.pack_weight(weight.detach().cpu())
+        kernel = compile_kernel(matmul.matmul_bfloat16 if panels.dtype is torch.bfloat16 else matmul.matmul_float32)
+        num_panels, padded_width = len(panels), len(panels) * WIDTH
+        padded_bias = torch.zeros(padded_width, dtype=torch.float32, device="cpu")
+        if bias is not None:
+            padded_bias[:width] = bias.detach()
+        num_threads = self._num_threads
+        spans = min(num_panels, num_threads * SPANS_PER_THREAD)
+
+        def forward(x: Tensor) -> Tensor:
+            x = x.contiguous()
+            tokens = x.shape[0]
+            source = _address(x, (tokens, depth))
+            out = x.new_empty(tokens, padded_width)
+            weights, biases = panels.data_ptr(), padded_bias.data_ptr()
+            kernel(num_threads, out.data_ptr(), source, weights, biases, tokens, depth, num_panels, spans)
+            return out if width == padded_width else out[:, :width].contiguous()
+
+        return forward
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        x = x.contiguous()
+        tokens, hidden = shape = x.shape
+        out = torch.empty_like(x)
+        inputs = _address(x, shape), _address(residual, shape), _address(weight, (hidden,))
+        self._add_rms_norm(self._rowwise_threads(tokens), out.data_ptr(), *inputs, tokens, hidden, eps)
+        return out
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        gate_up = gate_up.contiguous()
+        tokens, both = gate_up.shape
+        width = both // 2
+        source = _address(gate_up, (tokens, 2 * width))
+        out = gate_up.new_empty(tokens, width)
+        self._silu_mul(self._rowwise_threads(tokens), out.data_ptr(), source, tokens, width)
+        return out
+
+    def rope(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
+        tokens, heads, dim = x.shape
+        num_positions = cos_sin.shape[0]
+        self._rope(
+            self._rowwise_threads(tokens),
+            *_address_and_stride(x, (tokens, heads, dim // 2 * 2)),
+            _address(positions, (tokens,), torch.int32),
+            _address(cos_sin, (num_positions, dim)),
+            *(num_positions, tokens, heads, dim),
+        )
+
+    def write_kv(self, k: Tensor, v: Tensor, kv: Tensor, slots: Tensor) -> None:
+        num_pages, _, heads, page_size, dim = kv.shape
+        tokens = k.shape[0]
+        self._write_kv(
+            1,
+            *_address_and_stride(k, (tokens, heads, dim)),
+            *_address_and_stride(v, (tokens, heads, dim)),
+            _address(slots, (tokens,), torch.int32),
+            tokens,
+            _address(kv, (num_pages, 2, heads, page_size, dim)),
+            *(num_pages, heads, page_size, dim),
+        )
+
+    def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, scale: float) -> Tensor:
+        num_pages, _, kv_heads, page_size, dim = kv.shape
+        if dim > attention.MAX_DIM:
+            return super().attention(q, kv, batch, scale)
+        tokens, heads, _ = q.shape
+        group = heads // kv_heads
+        num_seqs = batch.seq_lens.shape[0]
+        max_rows, max_pages = batch.page_table.shape
+        out = q.new_empty(tokens, heads, dim)
+        self._attention(
+            self._num_threads,
+            out.data_ptr(),
+            *_address_and_stride(q, (tokens, group * kv_heads, dim)),
+            *(tokens, group, scale),
+            _address(kv, (num_pages, 2, kv_heads, page_size, dim)),
+            *(num_pages, kv_heads, page_size, dim, num_seqs),
+            _address(batch.query_starts, (num_seqs + 1,), torch.int32),
+            _address(batch.seq_lens, (num_seqs,), torch.int32),
+            _address(batch.rows, (num_seqs,), torch.int32),
+            _address(batch.page_table, (max_rows, max_pages), torch.int32),
+            *(max_rows, max_pages),
+        )
+        return out
+
+    def offload_pages(self, device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
+        self._copy(device_kv, device_pages, _in_device_order(host_kv), host_pages)
+
+    def load_pages(self, device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
+        self._copy(_in_device_order(host_kv), host_pages, device_kv, device_pages)
+
+    def clone_pages(self, device_kv: Tensor, source_pages: Tensor, target_pages: Tensor) -> None:
+        if set(source_pages.tolist()).isdisjoint(target_pages.tolist()):
+            self._copy(device_kv, source_pages, device_kv, target_pages)
+        else:  # every source must be read before any target is written
+            super().clone_pages(device_kv, source_pages, target_pages)
+
+    def _copy(self, source: Tensor, source_pages: Tensor, target: Tensor, target_pages: Tensor) -> None:
+        layers, _, _, heads, page_size, dim = source.shape
+        count = len(source_pages)
+        self._copy_pages(
+            1,
+            *(count, layers, heads, page_size * dim * source.element_size()),
+            *_pool_arguments(source, source_pages, count, like=source),
+            *_pool_arguments(target, target_pages, count, like=source),
+        )

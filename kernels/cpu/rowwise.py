@@ -1,0 +1,63 @@
+"""Kernels that treat each token by itself. They are plain loops, which LLVM vectorises; a task is a few tokens."""
+
+import math
+
+from numpy import float32
+
+from spillover.kernels.cpu.jit import Floats, Ints, Team, ceil_div, jit, reject, tasks
+from spillover.kernels.cpu.simd import exp
+
+TASK_TOKENS = 16
+
+
+@jit
+def add_rms_norm(
+    team: Team, out: Floats, x: Floats, residual: Floats, weight: Floats, tokens: int, hidden: int, eps: float
+) -> None:
+    for task in tasks(team, ceil_div(tokens, TASK_TOKENS)):
+        for token in range(task * TASK_TOKENS, min((task + 1) * TASK_TOKENS, tokens)):
+            row = token * hidden
+            squares = float32(0)
+            for i in range(row, row + hidden):
+                total = residual[i] + x[i]
+                residual[i] = total
+                squares += total * total
+            scale = float32(1 / math.sqrt(squares / hidden + eps))
+            for i in range(hidden):
+                out[row + i] = residual[row + i] * scale * weight[i]
+
+
+@jit
+def silu_mul(team: Team, out: Floats, gate_up: Floats, tokens: int, width: int) -> None:
+    for task in tasks(team, ceil_div(tokens, TASK_TOKENS)):
+        for token in range(task * TASK_TOKENS, min((task + 1) * TASK_TOKENS, tokens)):
+            gate = gate_up + token * 2 * width
+            for i in range(width):
+                out[token * width + i] = gate[i] / (float32(1) + exp(-gate[i])) * gate[width + i]
+
+
+@jit
+def rope(
+    team: Team,
+    x: Floats,
+    token_stride: int,
+    positions: Ints,
+    cos_sin: Floats,
+    num_positions: int,
+    tokens: int,
+    heads: int,
+    dim: int,
+) -> None:
+    half = dim // 2
+    for task in tasks(team, ceil_div(tokens, TASK_TOKENS)):
+        for token in range(task * TASK_TOKENS, min((task + 1) * TASK_TOKENS, tokens)):
+            if not 0 <= positions[token] < num_positions:
+                reject(team)
+                return
+            cos = cos_sin + positions[token] * dim
+            sin = cos + half
+            for head in range(heads):
+                a = x + (token * token_stride + head * dim)
+                b = a + half
+                for i in range(half):
+                    a[i], b[i] = a[i] * cos[i] - b[i] * sin[i], b[i] * cos[i] + a[i] * sin[i]

@@ -1,0 +1,231 @@
+"""Each CPU kernel against the reference."""
+
+import dataclasses
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from spillover.kernels.cpu.backend import CpuKernels
+from spillover.kernels.reference import AttentionBatch, TorchKernels
+
+reference = TorchKernels(torch.device("cpu"), torch.float32)
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    return CpuKernels(torch.device("cpu"), torch.float32)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def strided_heads(tokens, heads, dim):
+    """Heads in the middle of a wider row, as in a fused QKV projection."""
+    return torch.randn(tokens, heads + 3, dim)[:, 1 : heads + 1]
+
+
+def assert_identical(actual, expected):
+    assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("width", "depth"), [(1, 1), (64, 32), (101, 37), (259, 2100)])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_linear_matches_for_any_number_of_tokens(kernels, dtype, width, depth, has_bias):
+    weight = (torch.randn(width, depth + 2) / depth**0.5).to(dtype)[:, 1:-1]
+    bias = torch.randn(width).to(dtype) if has_bias else None
+    actual, expected = kernels.linear(weight, bias), reference.linear(weight, bias)
+    for tokens in [*range(10), 75]:
+        x = torch.randn(tokens, depth + 5)[:, :depth]
+        assert_close(actual(x), expected(x), rtol=1e-5, atol=2e-5)
+        assert actual(x).is_contiguous()
+
+
+@pytest.mark.parametrize("shape", [(0, 8), (8, 0)])
+def test_linear_accepts_an_empty_shard(kernels, shape):
+    assert_identical(kernels.linear(torch.ones(shape))(torch.ones(3, shape[1])), torch.zeros(3, shape[0]))
+
+
+def test_linear_widens_bfloat16_exactly(kernels):
+    weight = torch.randn(70, 40).bfloat16()
+    assert_identical(kernels.linear(weight)(torch.eye(40)), weight.float().T)
+
+
+def test_linear_gives_a_token_the_same_bits_in_any_batch(kernels):
+    layer, x = kernels.linear(torch.randn(96, 200).bfloat16()), torch.randn(21, 200)
+    assert_identical(torch.cat([layer(row) for row in x.split(1)]), layer(x))
+
+
+@pytest.mark.parametrize(("tokens", "hidden"), [(0, 32), (1, 576), (3, 7), (50, 100)])
+def test_add_rms_norm_matches_and_updates_the_residual(kernels, tokens, hidden):
+    x, residual, weight = torch.randn(tokens, hidden), torch.randn(tokens, hidden), torch.randn(hidden)
+    expected_residual = residual.clone()
+    expected = reference.add_rms_norm(x, expected_residual, weight, 0.01)
+    assert_close(kernels.add_rms_norm(x, residual, weight, 0.01), expected)
+    assert_identical(residual, expected_residual)
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(0, 8), (1, 1536), (3, 5), (50, 99)])
+def test_silu_mul_matches(kernels, tokens, width):
+    gate_up = 4 * torch.randn(tokens, 2 * width)
+    assert_close(kernels.silu_mul(gate_up), reference.silu_mul(gate_up))
+
+
+def test_silu_is_accurate_over_the_whole_range_and_keeps_nan(kernels):
+    gate = torch.cat([torch.linspace(-120, 120, 20001), torch.tensor([-1e4, 1e30, torch.inf, torch.nan])])
+    gate_up = torch.cat([gate, torch.ones_like(gate)])[None]
+    expected = reference.silu_mul(gate_up.double()).float()
+    assert_close(kernels.silu_mul(gate_up), expected, rtol=4e-7, atol=1e-30, equal_nan=True)
+
+
+@pytest.mark.parametrize(("tokens", "heads", "dim"), [(1, 12, 64), (5, 1, 8), (40, 3, 24)])
+def test_rope_rotates_only_its_view(kernels, tokens, heads, dim):
+    actual = torch.randn(tokens, heads + 2, dim)
+    expected = actual.clone()
+    positions, cos_sin = torch.randint(100, (tokens,), dtype=torch.int32), torch.randn(100, dim)
+    kernels.rope(actual[:, 1:-1], positions, cos_sin)
+    reference.rope(expected[:, 1:-1], positions, cos_sin)
+    assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(("heads", "page_size", "dim"), [(3, 64, 64), (1, 4, 8), (2, 16, 24)])
+def test_write_kv_touches_only_its_slots(kernels, heads, page_size, dim):
+    actual = torch.randn(6, 2, heads, page_size, dim)
+    expected = actual.clone()
+    k, v, slots = strided_heads(19, heads, dim), torch.randn(19, heads, dim), torch.randperm(6 * page_size)[:19].int()
+    kernels.write_kv(k, v, actual, slots)
+    reference.write_kv(k, v, expected, slots)
+    assert_identical(actual, expected)
+
+
+def attention_inputs(sequences, heads=4, kv_heads=2, page_size=4, dim=32):
+    """`sequences` holds (new tokens, length). Pages and rows are shuffled, and whatever is unused is poisoned."""
+    query_lens, seq_lens = zip(*sequences, strict=True)
+    page_counts = [-(-length // page_size) for length in seq_lens]
+    kv = torch.full((sum(page_counts) + 2, 2, kv_heads, page_size, dim), torch.nan)
+    page_table = torch.full((len(sequences) + 1, max(page_counts) + 1), 2**30, dtype=torch.int32)
+    rows = torch.randperm(len(page_table))[:-1].int()
+    for row, length, pages in zip(rows, seq_lens, torch.randperm(len(kv))[2:].int().split(page_counts), strict=True):
+        page_table[row, : len(pages)] = pages
+        slots = (pages[:, None] * page_size + torch.arange(page_size)).flatten()[:length]
+        reference.write_kv(*torch.randn(2, length, kv_heads, dim), kv, slots)
+    starts = ints([0, *itertools.accumulate(query_lens)])
+    batch = AttentionBatch(starts, ints(seq_lens), rows, page_table, ints([]), 0, max(query_lens), max(seq_lens))
+    return strided_heads(sum(query_lens), heads, dim), kv, batch
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "page_size", "dim"),
+    [(9, 3, 64, 64), (2, 2, 4, 8), (4, 2, 16, 16), (5, 1, 4, 24), (11, 1, 100, 32), (2, 1, 1, 128)],
+)
+@pytest.mark.parametrize("scale", [0.1, 3.0], ids=["flat", "peaked"])
+def test_attention_matches_on_a_mixed_batch(kernels, heads, kv_heads, page_size, dim, scale):
+    sequences = [(1, 1), (1, 64), (1, 65), (1, 203), (70, 70), (8, 150), (1, 7), (2, 2), (33, 128)]
+    inputs = attention_inputs(sequences, heads, kv_heads, page_size, dim)
+    assert_close(kernels.attention(*inputs, scale), reference.attention(*inputs, scale), rtol=0, atol=1e-4 * scale)
+
+
+def pools(dtype=torch.float32):
+    """A device pool, a host pool, and the buffer that holds the host pool's pages and their trailers."""
+    layers, heads, page_size, dim = 3, 2, 4, 8
+    buffer = torch.randn(heads, 7, layers * 2 * page_size * dim + 5).to(dtype)
+    host = buffer[..., :-5].unflatten(-1, (layers, 2, page_size, dim))
+    return torch.randn(layers, 5, 2, heads, page_size, dim).to(dtype), host, buffer
+
+
+@pytest.mark.parametrize("method", ["offload_pages", "load_pages"])
+@pytest.mark.parametrize("layers", [slice(None), slice(1, 2), slice(1, 3)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_page_copies_spare_trailers_and_other_layers(kernels, method, layers, dtype):
+    results = []
+    for backend in (kernels, reference):
+        torch.manual_seed(0)
+        device, host, buffer = pools(dtype)
+        getattr(backend, method)(device[layers], host[:, :, layers], ints([4, 0, 2]), ints([1, 6, 3]))
+        results.append((device, buffer))
+    assert_identical(*results)
+
+
+@pytest.mark.parametrize(("sources", "targets"), [([], []), ([3, 3, 0], [1, 4, 2]), ([0, 1], [1, 2])])
+def test_clone_pages_matches(kernels, sources, targets):
+    actual, _, _ = pools()
+    expected = actual.clone()
+    kernels.clone_pages(actual[1:], ints(sources), ints(targets))
+    reference.clone_pages(expected[1:], ints(sources), ints(targets))
+    assert_identical(actual, expected)
+
+
+def test_threads_may_run_kernels_at_the_same_time(kernels):
+    layer, x = kernels.linear(torch.randn(256, 64).bfloat16()), torch.randn(40, 64)
+    inputs = attention_inputs([(1, 50), (20, 40)])
+
+    def step(_):
+        return layer(x), kernels.attention(*inputs, 0.2)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert_identical(list(pool.map(step, range(30))), [step(0)] * 30)
+
+
+MALFORMED = {
+    "linear width": lambda k: k.linear(torch.ones(4, 8))(torch.ones(2, 7)),
+    "linear dtype": lambda k: k.linear(torch.ones(4, 8))(torch.ones(2, 8).half()),
+    "linear device": lambda k: k.linear(torch.ones(4, 8))(torch.ones(2, 8, device="meta")),
+    "strided residual": lambda k: k.add_rms_norm(torch.ones(2, 8), torch.ones(8, 2).T, torch.ones(8), 0.1),
+    "short norm weight": lambda k: k.add_rms_norm(torch.ones(2, 8), torch.ones(2, 8), torch.ones(4), 0.1),
+    "odd gate_up": lambda k: k.silu_mul(torch.ones(2, 7)),
+    "int64 positions": lambda k: k.rope(torch.ones(1, 2, 8), torch.tensor([0]), torch.ones(4, 8)),
+    "strided heads": lambda k: k.rope(torch.ones(1, 2, 16)[..., :8], ints([0]), torch.ones(4, 8)),
+    "too few slots": lambda k: k.write_kv(*torch.ones(2, 3, 2, 8), pools()[0][0], ints([0])),
+    "uneven groups": lambda k: k.attention(*attention_inputs([(1, 5)], heads=3), 1.0),
+    "unequal layers": lambda k: k.load_pages(pools()[0][:1], pools()[1], ints([0]), ints([0])),
+    "unequal dtypes": lambda k: k.offload_pages(pools()[0], pools(torch.bfloat16)[1], ints([0]), ints([0])),
+    "unequal page lists": lambda k: k.clone_pages(pools()[0], ints([0, 1]), ints([2])),
+}
+
+
+@pytest.mark.parametrize("call", MALFORMED.values(), ids=MALFORMED)
+def test_a_malformed_tensor_raises(kernels, call):
+    with pytest.raises(ValueError, match="expected"):
+        call(kernels)
+
+
+OUT_OF_RANGE = {
+    "position": lambda k, i: k.rope(torch.ones(1, 2, 8), i, torch.ones(20, 8)),
+    "slot": lambda k, i: k.write_kv(*torch.ones(2, 1, 2, 8), pools()[0][0], i),
+    "source page": lambda k, i: k.offload_pages(*pools()[:2], i, ints([0])),
+    "target page": lambda k, i: k.offload_pages(*pools()[:2], ints([0]), i),
+}
+
+
+@pytest.mark.parametrize("call", OUT_OF_RANGE.values(), ids=OUT_OF_RANGE)
+@pytest.mark.parametrize("index", [-1, 20])
+def test_an_index_out_of_range_raises(kernels, call, index):
+    with pytest.raises(IndexError):
+        call(kernels, ints([index]))
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("query_starts", [0, 3]),
+        ("query_starts", [-1, 1]),
+        ("seq_lens", [1]),
+        ("seq_lens", [9]),
+        ("seq_lens", [99]),
+        ("rows", [2]),
+        ("page_table", [[-1, 0], [-1, 0]]),
+    ],
+)
+def test_attention_rejects_metadata_that_leads_outside_its_tensors(kernels, field, value):
+    q, kv, batch = attention_inputs([(2, 6)])
+    with pytest.raises(IndexError):
+        kernels.attention(q, kv, dataclasses.replace(batch, **{field: ints(value)}), 1.0)
