@@ -1,0 +1,189 @@
+"""Mooncake's own programs: the master, which knows where objects are, and the owner, whose memory holds them.
+
+The owner stands apart from the ranks so that pages outlive them. A program that dies is started again on its ports.
+"""
+
+import os
+import re
+import socket
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
+from tempfile import TemporaryFile
+
+from spillover import children
+from spillover.errors import ConfigError
+from spillover.storage_backends.interface import Settings
+from spillover.units import format_size
+
+LOOPBACK = "127.0.0.1"
+
+_START_TIMEOUT_S = 120.0  # Registering a large segment with an RDMA card is slow.
+_WATCH_INTERVAL_S = 1.0
+_MAX_LOG_BYTES = 1 << 20
+
+Address = tuple[str, int]
+
+
+class Daemon:
+    """A program that is ready once it listens on `address`. Its output is kept only to explain a failure."""
+
+    def __init__(self, argv: Sequence[str], address: Address) -> None:
+        self._argv = argv
+        self.address = address
+
+    def __enter__(self) -> "Daemon":
+        self._log = TemporaryFile("a+b", buffering=0)
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        children.stop([self.child])
+        self._log.close()
+
+    def start(self) -> None:
+        self._log.truncate(0)
+        self.child = children.spawn(self._argv, output=self._log)
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + _START_TIMEOUT_S
+        while not is_listening(self.address):
+            if self.child.poll() is not None or time.monotonic() > deadline:
+                self._log.seek(0)
+                cause = last_complaints(self._log.read()) or f"exit status {self.child.returncode}"
+                raise ConfigError(f"{os.path.basename(self._argv[0])} did not start: {cause}")
+            time.sleep(0.02)
+
+    def tend(self) -> None:
+        if self.child.poll() is not None:
+            self.start()
+        elif os.fstat(self._log.fileno()).st_size > _MAX_LOG_BYTES:
+            self._log.truncate(0)
+
+
+@contextmanager
+def run_services(settings: Settings) -> Iterator[Settings]:
+    """Runs what checked `settings` ask of this machine, and gives them back with the addresses filled in."""
+    settings = dict(settings)
+    with ExitStack() as stack:
+        daemons = []
+        if not settings["master_server_address"]:
+            daemons.append(master := stack.enter_context(master_daemon()))
+            master.wait_until_ready()
+            settings["master_server_address"] = f"{LOOPBACK}:{master.address[1]}"
+        if settings["global_segment_size"]:
+            owner, segment = owner_daemon(settings)
+            daemons.append(stack.enter_context(owner))
+            settings["preferred_segment"] = settings["preferred_segment"] or segment
+            if master_may_answer(settings):  # Otherwise we serve without the store, and the owner joins it later.
+                owner.wait_until_ready()
+        stack.enter_context(_tended(daemons))
+        yield settings
+
+
+def master_daemon(*flags: str) -> Daemon:
+    rpc_port, metrics_port = free_ports(2)
+    argv = [
+        _program("mooncake_master"),
+        f"--rpc_address={LOOPBACK}",
+        f"--rpc_port={rpc_port}",
+        f"--metrics_host={LOOPBACK}",
+        f"--metrics_port={metrics_port}",
+        *flags,
+    ]
+    return Daemon(argv, (LOOPBACK, rpc_port))
+
+
+def owner_daemon(settings: Settings) -> tuple[Daemon, str]:
+    """An owner, and the name of its segment."""
+    size_bytes = settings["global_segment_size"]
+    if size_bytes > (machine_bytes := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise ConfigError(
+            f"the mooncake store's global_segment_size is {format_size(size_bytes)}, "
+            f"but this machine has {format_size(machine_bytes)} of memory"
+        )
+    host = local_hostname(settings)
+    segment_port, service_port = free_ports(2)
+    segment = f"{host}:{segment_port}"
+    argv = [
+        _program("mooncake_client"),
+        f"--host={segment}",
+        f"--port={service_port}",
+        f"--global_segment_size={size_bytes}",
+        f"--master_server_address={settings['master_server_address']}",
+        f"--metadata_server={settings['metadata_server']}",
+        f"--protocol={settings['protocol']}",
+        f"--device_names={settings['device_name']}",
+        "--start_offload_rpc_server=false",
+    ]
+    return Daemon(argv, (host, service_port)), segment
+
+
+def local_hostname(settings: Settings) -> str:
+    """The variables come first, as in SGLang: machines share their settings, and each has its own name."""
+    if name := os.getenv("MOONCAKE_LOCAL_HOSTNAME") or os.getenv("LOCAL_HOSTNAME") or settings["local_hostname"]:
+        return str(name)
+    if master := split_address(settings["master_server_address"]):
+        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.connect(master)  # Sends nothing; picks the interface that faces the master.
+            return str(probe.getsockname()[0])
+    return socket.gethostname()
+
+
+def split_address(address: str) -> Address | None:
+    """None for all but `host:port`, such as the `etcd://` address of a replicated master."""
+    match = re.fullmatch(r"(?:([\w.-]+)|\[([\w:.%]+)\]):(\d{1,5})", address, re.ASCII)
+    return (match[1] or match[2], int(match[3])) if match and 0 < int(match[3]) < 65536 else None
+
+
+def master_may_answer(settings: Settings) -> bool:
+    address = split_address(settings["master_server_address"])
+    return address is None or is_listening(address)
+
+
+def is_listening(address: Address) -> bool:
+    with suppress(OSError), socket.create_connection(address, timeout=2):
+        return True
+    return False
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        listeners = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in listeners]
+
+
+def last_complaints(log: bytes) -> str:
+    """The end of a Mooncake log, without what a healthy start prints too, and without passwords."""
+    routine = re.compile(r"^I\d{4} |^\s*@|InitGoogleLogging|Local segment descriptor not found|^\s*$")
+    lines = [line for line in log.decode(errors="replace").splitlines() if not routine.search(line)]
+    text = "; ".join(re.sub(r"^[WEF]\d{4} .*?\] ", "", line) for line in lines[-4:])
+    return re.sub(r"://\S*@", "://", text)
+
+
+def _program(name: str) -> str:
+    """Found without importing the package, which would start a Go runtime and its signal handlers in this process."""
+    package = find_spec("mooncake")
+    assert package is not None
+    assert package.origin is not None
+    return os.path.join(os.path.dirname(package.origin), name)
+
+
+@contextmanager
+def _tended(daemons: Sequence[Daemon]) -> Iterator[None]:
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(_WATCH_INTERVAL_S):
+            for daemon in daemons:
+                daemon.tend()
+
+    watcher = threading.Thread(target=watch, name="mooncake-services", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
