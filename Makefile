@@ -1,0 +1,48 @@
+# Each target does its own set-up, which runs again only when the dependencies change.
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+SEEDS ?= 10000
+PYTHON ?= python3
+
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt --editable
+SERVE_EXTRAS := $(if $(shell command -v nvidia-smi),[cuda])
+GPU_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+
+.PHONY: serve test lint test-gpu simulate
+
+serve: .venv/.serve-installed
+	exec $(BIN)/spillover serve "$(MODEL)" $(ARGS)
+
+test: lint
+	scripts/install-servers.sh
+	$(BIN)/python -m pytest
+
+lint: .venv/.dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p spillover
+	$(BIN)/lint-imports
+
+# Installs nothing, so that it runs offline. Without the check, a machine with no GPU would pass by skipping.
+test-gpu:
+	@$(GPU_PYTHON) -c 'import sys, importlib.util; sys.exit(not (importlib.util.find_spec("torch") and __import__("torch").cuda.is_available()))' \
+		|| { echo "make test-gpu needs an NVIDIA GPU and a CUDA build of torch; $(GPU_PYTHON) sees no CUDA device." >&2; exit 1; }
+	$(GPU_PYTHON) -m pytest tests/gpu
+
+simulate: .venv/.dev-installed
+	$(BIN)/python -m tests.simulation.run $(SEEDS)
+
+.venv/.serve-installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) ".$(SERVE_EXTRAS)"
+	@touch $@
+
+.venv/.dev-installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) ".[dev,mooncake-cpu,valkey,s3]"
+	@touch $@
+
+# pip comes last, so a set-up that failed half way is tried again.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Spillover needs Python 3.11 or newer; name one, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
