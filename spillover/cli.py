@@ -1,28 +1,15 @@
-"""The command line: flags derived from the table of options, and errors as one line with no traceback."""
+"""The `spillover` command: runs what the flags ask for, and ends with one line and no traceback if it cannot."""
 
-import argparse
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Literal, NoReturn, get_args, get_origin
 
-from spillover import __version__, config_file
 from spillover.errors import ConfigError, SpilloverError
-from spillover.options import ALIASES, ServeOptions, dashed, unknown_option
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        """In place of a screenful of usage."""
-        raise ConfigError(f"{message}; see {self.prog} --help")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        config = serve_options(sys.argv[1:] if argv is None else argv).server_config()
-        from spillover.cluster.serve import serve  # Slow to import, so a mistake in the options is reported first.
-
-        serve(config)
+        _run(sys.argv[1:] if argv is None else argv)
     except SpilloverError as error:
         print(f"spillover: {error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
@@ -31,57 +18,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def serve_options(argv: Sequence[str]) -> ServeOptions:
-    """The options that `spillover serve ...` asks for, in its config file and its flags."""
-    arguments, unknown = _parser().parse_known_args(argv)
-    for argument in unknown:
-        if argument.startswith("-"):
-            raise unknown_option(argument.partition("=")[0], map(_flag, [*ServeOptions.names(), "config", "help"]))
-    if unknown:
-        raise ConfigError(f"unexpected argument {unknown[0]!r}; serve takes one model, and a switch takes no value")
+def _run(argv: Sequence[str]) -> None:
+    """Imports as it goes, so that Ctrl-C is quiet from the start and a mistake in the options is reported at once."""
+    from spillover.flags import serve_options
 
-    flags = {name: value for name, value in vars(arguments).items() if name in ServeOptions.model_fields}
-    if arguments.MODEL is not None and flags.setdefault("model", arguments.MODEL) != arguments.MODEL:
-        raise ConfigError(f"two models given: {arguments.MODEL!r} and {flags['model']!r}")
-    from_file = {} if arguments.config is None else config_file.read_file(arguments.config)
-    return ServeOptions.compose(from_file, flags)
+    config = serve_options(argv).server_config()
 
+    from spillover.cluster.serve import serve
 
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="spillover",
-        description="Serves language models with a KV cache that spills to host memory and a shared store.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--version", action="version", version=f"spillover {__version__}")
-    serve = parser.add_subparsers(metavar="COMMAND", required=True).add_parser(
-        "serve",
-        help="serve a model over an OpenAI-compatible API",
-        usage="spillover serve MODEL [options]",
-        epilog="example: spillover serve HuggingFaceTB/SmolLM2-135M-Instruct --hicache-size 4GiB",
-        allow_abbrev=False,
-    )
-    serve.add_argument("MODEL", nargs="?", help=ServeOptions.model_fields["model"].description)
-    serve.add_argument("--config", metavar="FILE", help="a YAML or JSON file of these options; flags win over it")
-    for name in ServeOptions.model_fields:
-        _add_flag(serve, name)
-    return parser
-
-
-def _add_flag(parser: argparse.ArgumentParser, name: str) -> None:
-    """A flag only collects text. The table checks it, as it does a config file's."""
-    field = ServeOptions.model_fields[name]
-    flags = [_flag(name), *(_flag(alias) for alias, target in ALIASES.items() if target == name)]
-    text = field.description or ""
-    if field.annotation is bool:
-        parser.add_argument(*flags, action="store_true", default=argparse.SUPPRESS, help=text)
-        return
-    if isinstance(field.default, str | int | float):
-        text += f" (default: {field.default})"
-    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-    metavar = "|".join(choices) or ("NUMBER" if field.annotation is float else name.rpartition("_")[2].upper())
-    parser.add_argument(*flags, default=argparse.SUPPRESS, metavar=metavar, help=text)
-
-
-def _flag(name: str) -> str:
-    return f"--{dashed(name)}"
+    serve(config)

@@ -39,7 +39,9 @@ def parse(text: str, source: str, *, typed: bool = False) -> dict[str, Any]:
 
     `source` names the text in messages. With `typed`, the top level is read like the levels further in.
     """
-    text = text.replace("\xa0", " ").expandtabs()  # YAML indents with plain spaces only.
+    mixed_indents = re.search(r"^\t", text, re.MULTILINE) and re.search(r"^ ", text, re.MULTILINE)
+    # YAML indents with plain spaces only, and does not know the comments that editors allow in JSON.
+    text = re.sub(r"^ *//", "#", text.replace("\xa0", " ").expandtabs(), flags=re.MULTILINE)
     try:
         documents = [node for node in yaml.compose_all(text, yaml.BaseLoader) if not _is_null(node)]
         if not documents:
@@ -51,7 +53,8 @@ def parse(text: str, source: str, *, typed: bool = False) -> dict[str, Any]:
         return _mapping(documents[0], typed)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{source}{line}: {error.problem}") from None
+        hint = " (some lines are indented with tabs and some with spaces)" if mixed_indents else ""
+        raise ConfigError(f"{source}{line}: {error.problem}{hint}") from None
     except (yaml.YAMLError, UnicodeError):
         raise ConfigError(f"{source} is not YAML or JSON text") from None
     except RecursionError:

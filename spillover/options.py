@@ -28,9 +28,15 @@ ALIASES = {
 _EXTRA_CONFIG = "hicache_storage_backend_extra_config"
 
 
-def _unambiguous_integer(value: object) -> object:
-    """Left alone, pydantic reads True as 1, and a European's 8.000 as 8."""
-    if isinstance(value, bool) or (isinstance(value, str) and re.search(r"[.,]\d{3}", value)):
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _no_separators(value: object) -> object:
+    """Left alone, pydantic reads a European's 8.000 as 8."""
+    if isinstance(value, str) and re.search(r"[.,]\d{3}", value):
         raise ValueError("should be a whole number, in digits alone")
     return value
 
@@ -68,7 +74,7 @@ def _metric_name(value: str) -> str:
     return value
 
 
-Integer = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_unambiguous_integer)]
+Integer = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_boolean), BeforeValidator(_no_separators)]
 Count = Annotated[Integer, Field(ge=1)]
 Name = Annotated[str, Field(min_length=1)]
 AlwaysOn = Annotated[bool, AfterValidator(_always_on)]
@@ -104,7 +110,7 @@ class ReplicaOptions(BaseModel):
     tp_size: Count = _option(_DEFAULT.tp_size, "ranks that a replica's model is split over")
 
     max_total_tokens: Count | None = _option(None, "tokens in a replica's device pool (default: fitted to memory)")
-    mem_fraction_static: Annotated[float, Field(gt=0, le=1)] = _option(
+    mem_fraction_static: Annotated[float, Field(gt=0, le=1), BeforeValidator(_not_boolean)] = _option(
         _DEFAULT.mem_fraction_static, "share of a GPU's memory for the weights and the device pool"
     )
     page_size: Annotated[Integer, AfterValidator(_page_size)] = _option(
@@ -116,7 +122,7 @@ class ReplicaOptions(BaseModel):
 
     disable_radix_cache: bool = _option(False, "turn every tier of the cache off")
     radix_eviction_policy: Literal["lru"] = _option("lru", "which pages leave a full pool first")
-    hicache_ratio: Annotated[float, Field(ge=0, le=1e6)] = _option(
+    hicache_ratio: Annotated[float, Field(ge=0, le=10**6), BeforeValidator(_not_boolean)] = _option(
         _DEFAULT.cache.host_ratio, "host pool over device pool; 0 keeps only a staging area for the store"
     )
     hicache_size: Annotated[int | None, BeforeValidator(_host_size_bytes)] = _option(

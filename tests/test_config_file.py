@@ -39,6 +39,7 @@ def read(tmp_path, data):
             ]
         ),
         f"---\n{YAML}---\n".encode(),
+        f"// exported\n{JSON}".encode(),
         JSON.replace("4\n", "4,\n").encode(),
     ],
 )
@@ -72,6 +73,7 @@ def test_only_json_literals_are_typed_further_in():
         (b"port: 1\n---\nport: 2", "line 3: a second document"),
         (b"[a]: 1", "line 1: a key must be a name"),
         (b"a: 1\n  b: 2", "line 2"),
+        (b"x:\n\ta: 1\n  b: 2", "line 3: .*tabs"),
         ("\nname: café".encode("cp1252"), "line 2: this is not UTF-8"),
         ("name: \u201cx\u201d".encode(), "line 1: curly quotes"),
         (b"PK\x03\x04", "not YAML or JSON"),
