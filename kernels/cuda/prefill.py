@@ -14,14 +14,15 @@ from torch import Tensor
 from spillover.kernels.cuda.attention import LOG2_E, Tiling, attend, launch_options
 from spillover.kernels.reference import AttentionBatch
 
-# Sized to spill no register and to fit the 99 KiB of shared memory of the smallest supported cards. True float32 has
-# no tensor cores and keeps its operands in registers, hence its small tiles.
+# Chosen from the compiler's output, not from timings: no register spills, and shared memory within the 99 KiB of the
+# smallest supported cards. The page lookup takes half the pipeline's stages, so K and V are double-buffered only from
+# five on. True float32 has no tensor cores, hence its small tiles.
 TILINGS = {
-    (2, 64): Tiling(rows=128, keys=64, num_warps=8, num_stages=3),
-    (2, 128): Tiling(rows=128, keys=64, num_warps=8, num_stages=3),
+    (2, 64): Tiling(rows=128, keys=64, num_warps=8, num_stages=5),
+    (2, 128): Tiling(rows=128, keys=32, num_warps=8, num_stages=5),
     (2, 256): Tiling(rows=64, keys=32, num_warps=8, num_stages=2),
     (4, 64): Tiling(rows=32, keys=32, num_warps=8, num_stages=2),
-    (4, 128): Tiling(rows=32, keys=16, num_warps=8, num_stages=2),
+    (4, 128): Tiling(rows=32, keys=32, num_warps=8, num_stages=2),
     (4, 256): Tiling(rows=16, keys=16, num_warps=8, num_stages=2),
 }
 

@@ -1,0 +1,155 @@
+"""What the Triton backend's launches compile to for real cards, at real shapes, with no GPU.
+
+The backend is called as the engine calls it, on meta tensors. Triton binds, specialises and compiles each launch as it
+would on the card; only the launch itself is left out.
+"""
+
+import re
+import subprocess
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from spillover.kernels.cuda.backend import TritonKernels
+from spillover.kernels.reference import AttentionBatch
+
+pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="TRITON_INTERPRET turns the compiler off")
+
+# Per block. An A100 allows 163 KiB, but sm_86 and sm_89, which get the same tiles, allow 99.
+SHARED_LIMIT_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+NUM_PAGES = 8192
+TRAILER_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Model:
+    dtype: torch.dtype
+    heads: int
+    kv_heads: int
+    dim: int
+    layers: int = 32
+    page_size: int = 64
+
+
+LLAMA = Model(torch.bfloat16, heads=32, kv_heads=8, dim=128)
+MODELS = {
+    "Llama-3-8B": LLAMA,
+    "Llama-3-8B, pages of 16": replace(LLAMA, page_size=16),
+    "SmolLM2-135M": Model(torch.float32, heads=9, kv_heads=3, dim=64, layers=30),
+    "Qwen2.5-0.5B": Model(torch.float16, heads=14, kv_heads=2, dim=64, layers=24),
+    "Gemma-2-9B": Model(torch.bfloat16, heads=16, kv_heads=8, dim=256, layers=42),
+}
+
+
+@pytest.fixture(params=SHARED_LIMIT_BYTES, ids="sm_{}".format)
+def card(request, monkeypatch):
+    """Pretends to be a card, and collects each kernel's compiled variants by name."""
+    arch = request.param
+    variants = defaultdict(set)
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{arch}",  # the key of Triton's caches, kept apart from any real device's
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", arch, 32),
+    )
+    run = triton.JITFunction.run
+
+    def compile_only(kernel, *args, grid, warmup, **kwargs):
+        variants[kernel.__name__].add(run(kernel, *args, grid=grid, warmup=True, **kwargs))
+
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    return SimpleNamespace(arch=arch, variants=variants)
+
+
+def ids(count, offset):
+    return torch.empty(offset + count, dtype=torch.int32, device="meta")[offset:]
+
+
+def device_pool(model):
+    shape = (model.layers, NUM_PAGES, 2, model.kv_heads, model.page_size, model.dim)
+    return torch.empty(shape, dtype=model.dtype, device="meta")
+
+
+def run_step(model, num_decodes=2, num_prefills=2, query_len=100, offset=0):
+    kernels = TritonKernels(torch.device("meta"), model.dtype)
+    kernels.num_sms = 108
+    num_seqs, num_tokens = num_decodes + num_prefills, num_decodes + num_prefills * query_len
+    qkv = torch.empty(num_tokens, model.heads + 2 * model.kv_heads, model.dim, dtype=model.dtype, device="meta")
+    q, k, v = qkv.split([model.heads, model.kv_heads, model.kv_heads], dim=1)
+    batch = AttentionBatch(
+        query_starts=ids(num_seqs + 1, offset),
+        seq_lens=ids(num_seqs, offset),
+        rows=ids(num_seqs, offset),
+        page_table=ids(512 * 128, offset).view(512, 128),
+        slots=ids(num_tokens, offset),
+        num_decodes=num_decodes,
+        max_query_len=query_len,
+        max_seq_len=query_len,
+    )
+    kv = device_pool(model)[offset]
+    kernels.write_kv(k, v, kv, batch.slots)
+    kernels.attention(q, kv, batch, model.dim**-0.5)
+
+
+def run_copies(model, num_pages=5, layers=slice(None), offset=0):
+    kernels = TritonKernels(torch.device("meta"), model.dtype)
+    page_shape = (model.layers, 2, model.page_size, model.dim)
+    payload = torch.Size(page_shape).numel()
+    stride = payload + TRAILER_BYTES // model.dtype.itemsize
+    host = torch.empty(model.kv_heads, 4 * NUM_PAGES, stride, dtype=model.dtype, device="meta")
+    device_kv, host_kv = device_pool(model)[layers], host[..., :payload].unflatten(-1, page_shape)[:, :, layers]
+    pages = ids(num_pages, offset)
+    kernels.offload_pages(device_kv, host_kv, pages, pages)
+    kernels.load_pages(device_kv, host_kv, pages, pages)
+    kernels.clone_pages(device_kv, pages, pages)
+
+
+def resource_usage(kernel, folder):
+    """The cubin's own account, such as {"REG": 128, "STACK": 0, "SHARED": 1024, "LOCAL": 0}."""
+    cubin = folder / "kernel.cubin"
+    cubin.write_bytes(kernel.asm["cubin"])
+    report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    return {name: int(amount) for name, amount in re.findall(r"\b([A-Z]+):(\d+)", report)}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_kernel_fits_the_card_without_spilling(card, name, tmp_path):
+    run_step(MODELS[name])
+    run_copies(MODELS[name])
+    assert set(card.variants) == {"_write_kv", "_decode", "_merge", "_prefill", "_copy_runs"}
+    for kernel in set().union(*card.variants.values()):
+        usage = resource_usage(kernel, tmp_path)
+        assert usage["STACK"] == usage["LOCAL"] == 0, kernel.name
+        assert kernel.metadata.shared <= SHARED_LIMIT_BYTES[card.arch], kernel.name
+
+
+def test_no_batch_shape_or_transfer_size_compiles_again(card):
+    run_step(LLAMA)
+    run_copies(LLAMA)
+    first = {name: set(variants) for name, variants in card.variants.items()}
+    for offset, count in enumerate([1, 3, 16, 256]):
+        run_step(LLAMA, num_decodes=count, num_prefills=0, offset=offset)
+        run_step(LLAMA, num_decodes=0, num_prefills=count, query_len=count, offset=offset)
+        run_step(LLAMA, num_decodes=count, num_prefills=count, query_len=1, offset=offset)
+        run_copies(LLAMA, num_pages=count, layers=slice(offset, offset + count), offset=offset)
+    assert card.variants == first
+
+
+def test_only_16_bit_attention_uses_tensor_cores(card):
+    for name, expected in [("Llama-3-8B", True), ("SmolLM2-135M", False)]:
+        card.variants.clear()
+        run_step(MODELS[name])
+        for kernel in card.variants["_decode"] | card.variants["_prefill"]:
+            assert bool(re.search(r"\b(mma\.sync|wgmma\.mma_async)", kernel.asm["ptx"])) == expected, name
+
+
+def test_pools_are_written_16_bytes_at_a_time_despite_the_trailer(card):
+    run_step(LLAMA)
+    run_copies(LLAMA)
+    for kernel in card.variants["_copy_runs"] | card.variants["_write_kv"]:
+        assert set(re.findall(r"st\.global\S*", kernel.asm["ptx"])) == {"st.global.v4.b32"}, kernel.name
