@@ -36,3 +36,7 @@ class CacheConfig(Struct, frozen=True, kw_only=True):
     write_policy: WritePolicy = "write_through"
     prefetch_policy: PrefetchPolicy = "auto"
     store: StoreConfig | None = None
+
+    @property
+    def host_is_staging(self) -> bool:
+        return (self.host_ratio if self.host_size_bytes is None else self.host_size_bytes) == 0

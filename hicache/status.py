@@ -1,5 +1,8 @@
 """What the cache reports about itself."""
 
+from copy import deepcopy
+from typing import Self
+
 from msgspec import Struct
 
 TRANSFER_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0)
@@ -46,6 +49,9 @@ class Counters(Struct):
     storage_errors: dict[str, int] = {}  # by reason
     dropped_writes: dict[str, int] = {}  # pages, by reason
     skipped_fetches: dict[str, int] = {}  # requests, by reason
+
+    def snapshot(self) -> Self:
+        return deepcopy(self)
 
 
 class CacheStatus(Struct, frozen=True, kw_only=True):

@@ -1,0 +1,89 @@
+"""From what a user writes about a store to a checked `StoreConfig`, and what a machine must run for it. No torch."""
+
+import difflib
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+
+from spillover.errors import ConfigError
+from spillover.hicache.config import StoreConfig, StoreTuning
+from spillover.storage_backends.registry import backend_class
+from spillover.units import parse_size
+
+_LIMITS = {
+    "batch_size": (1, 1024),
+    "threads": (1, 64),
+    "timeout_s": (0.01, 3600),
+    "max_queued_reads": (1, math.inf),
+    "max_queued_writes": (1, math.inf),
+}
+_SECRET_KEY = re.compile(r"password|secret|token|credential|key", re.IGNORECASE)
+_URL_SECRET = re.compile(r"(?<=://).*(?=@)|(?<=password=)[^&]*", re.DOTALL)
+
+
+def store_config(backend: str, extra: Mapping[str, Any]) -> StoreConfig | None:
+    """`extra` mixes the backend's own keys with the tuning keys that all backends share."""
+    settings = {str(key).replace("-", "_"): value for key, value in extra.items()}
+    if len(settings) < len(extra):
+        raise ConfigError("the store's extra config has a key twice, spelt with dashes and with underscores")
+    if backend == "none":
+        return None
+    given = {key: settings.pop(key) for key in StoreTuning.__struct_fields__ if key in settings}
+    tuning = StoreTuning(**{key: _tuning_value(key, value) for key, value in given.items() if value is not None})
+    backend_type = backend_class(backend)
+    try:
+        checked = backend_type.check(settings)
+    except ConfigError as error:
+        for key in settings:  # The backend cannot suggest the keys that it never sees.
+            if close := difflib.get_close_matches(key, StoreTuning.__struct_fields__, n=1, cutoff=0.8):
+                raise ConfigError(f"unknown store setting {key!r}; did you mean {close[0]!r}?") from error
+        raise
+    return StoreConfig(backend=backend, settings=dict(checked), tuning=tuning)
+
+
+@contextmanager
+def store_services(store: StoreConfig | None) -> Iterator[StoreConfig | None]:
+    """Runs this machine's share of the store, and gives the config with which its replicas reach it."""
+    if store is None:
+        yield None
+        return
+    with backend_class(store.backend).services(store.settings) as settings:
+        yield msgspec.structs.replace(store, settings=dict(settings))
+
+
+def store_capacity_bytes(store: StoreConfig) -> int | None:
+    return backend_class(store.backend).capacity_bytes(store.settings)
+
+
+def public_settings(store: StoreConfig) -> dict[str, Any]:
+    """The backend's settings and the tuning, with secrets masked."""
+    return {key: _masked(key, value) for key, value in store.settings.items()} | msgspec.structs.asdict(store.tuning)
+
+
+def _tuning_value(key: str, value: object) -> Any:
+    if key == "max_write_rate":
+        return parse_size(value.removesuffix("/s") if isinstance(value, str) else value, key)
+    kind = StoreTuning.__annotations__[key]
+    low, high = _LIMITS.get(key, (0, math.inf))
+    try:
+        number = msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError:
+        number = math.nan
+    if not low <= number <= min(high, 2**62):
+        span = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
+        raise ConfigError(f"{key}: expected a {'whole ' if kind is int else ''}number {span}, not {value!r}")
+    return number
+
+
+def _masked(key: str, value: Any) -> Any:
+    if value and _SECRET_KEY.search(key):
+        return "***"
+    if isinstance(value, Mapping):
+        return {inner_key: _masked(inner_key, inner) for inner_key, inner in value.items()}
+    if isinstance(value, list):
+        return [_masked(key, item) for item in value]
+    return _URL_SECRET.sub("***", value) if isinstance(value, str) else value

@@ -1,0 +1,65 @@
+"""The pages that should go to the store and have not yet, oldest first.
+
+An entry pins nothing, so a slow store never costs the pools a page: a page that leaves both pools before its turn is
+dropped, and counted.
+"""
+
+from collections import OrderedDict
+from itertools import islice
+
+from spillover.hicache.clock import Clock
+from spillover.hicache.link import StoreLink
+from spillover.hicache.status import Counters
+from spillover.hicache.transfers import tally
+from spillover.hicache.tree import Node
+
+# A prefix that always hits locally is never read from the store, which would evict it and strand all that follows.
+# So a page in use is offered again now and then; the store skips it if it still has it.
+_REFRESH_S = 60.0
+
+
+class Backlog:
+    def __init__(self, link: StoreLink, counters: Counters, clock: Clock) -> None:
+        self._link = link
+        self._counters = counters
+        self._clock = clock
+        self._nodes: OrderedDict[Node, None] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._nodes
+
+    def add(self, node: Node) -> None:
+        """Queues a whole page behind the pages before it, without which it could never be fetched."""
+        if self._link.store is None:
+            return
+        limit = self._link.tuning.max_queued_writes
+        if len(self._nodes) >= limit:
+            if self._is_wanted(node):
+                tally(self._counters.dropped_writes, "queue_full")
+            return
+        chain = []
+        while node.parent is not None and self._is_wanted(node):
+            chain.append(node)
+            node = node.parent
+        room = limit - len(self._nodes)
+        self._nodes.update(dict.fromkeys(chain[::-1][:room]))
+        if len(chain) > room:
+            tally(self._counters.dropped_writes, "queue_full", len(chain) - room)
+
+    def first(self, num_pages: int) -> list[Node]:
+        return list(islice(self._nodes, num_pages))
+
+    def remove(self, node: Node) -> None:
+        del self._nodes[node]
+
+    def drop(self, node: Node, reason: str) -> None:
+        if node in self._nodes:
+            del self._nodes[node]
+            tally(self._counters.dropped_writes, reason)
+
+    def _is_wanted(self, node: Node) -> bool:
+        is_stored = node.stored_at >= max(self._link.trusted_since, self._clock.now - _REFRESH_S)
+        return not is_stored and not node.is_hole and node not in self._nodes

@@ -1,0 +1,250 @@
+"""The cache as the scheduler sees it: a lease on pages for each request. Pure: no torch, threads or clock.
+
+A lease's life:
+
+    open     on arrival. Names the prompt's pages, and starts looking for missing ones in the store.
+    match    once admitted, until it says DONE. Takes cached pages from whichever tier has them.
+    grow     before each step, for the tokens that it will compute
+    confirm  after each step. Publishes the pages that are now whole, which are never written again.
+    close    once no step can touch its pages. They stay cached.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from itertools import takewhile
+
+from spillover.hicache.backlog import Backlog
+from spillover.hicache.clock import Clock
+from spillover.hicache.config import CacheConfig
+from spillover.hicache.link import StoreLink
+from spillover.hicache.names import TOKEN_BYTES, chain_seed, pack_tokens
+from spillover.hicache.pool import Page
+from spillover.hicache.prefetch import PrefetchPolicy
+from spillover.hicache.reader import Reader, Search
+from spillover.hicache.status import CachedTokens, CacheStatus
+from spillover.hicache.tiers import Tiers
+from spillover.hicache.transfers import Ledger, Transfer
+from spillover.hicache.tree import Node
+from spillover.hicache.writer import Writer
+
+# A step waits, layer by layer, for a load up to this size: about 10 ms of PCIe. A larger one parks its request.
+MAX_OVERLAPPED_LOAD_BYTES = 256 << 20
+
+
+class Match(Enum):
+    DONE = auto()
+    WAITING = auto()  # for a transfer, or for another request that is computing the next page
+    NO_ROOM = auto()
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    tokens: list[int]  # the request's own list, which grows
+    path: list[Node]  # the root, then a node for each whole page; the last is pinned
+    search: Search
+    publishes: bool
+    pages: list[Page] = field(default_factory=list)  # on the device, all held
+    cached: CachedTokens = field(default_factory=CachedTokens)
+    is_matched: bool = False
+    load_id: int = 0  # the last load that fills one of `pages`
+    num_confirmed: int = 0  # tokens; 0 until a step of its own has finished
+    num_published: int = 0  # pages
+
+
+class Cache:
+    def __init__(
+        self, config: CacheConfig, root: bytes, device_pages: int, host_pages: int, ledger: Ledger, clock: Clock
+    ) -> None:
+        self.page_size = config.page_size
+        self.link = StoreLink(config.store, ledger, clock)
+        backlog = Backlog(self.link, ledger.counters, clock)
+        self.tiers = Tiers(config, device_pages, host_pages, backlog, ledger, clock)
+        self.policy = PrefetchPolicy(config, self.link, clock)
+        self.enabled = config.enabled
+        self._root = root
+        self._ledger = ledger
+        self._tree = self.tiers.tree
+        self._reader = Reader(config.page_size, self.tiers, self.policy, self.link, ledger, clock)
+        self._writer = Writer(self.tiers, backlog, self.link, ledger, clock)
+
+    def open(self, tokens: list[int], tenant: str, cache_salt: str, no_store: bool) -> Lease:
+        path = [self._tree.root(chain_seed(self._root, tenant, cache_salt))]
+        if self.enabled:
+            packed, size = pack_tokens(tokens), self.page_size * TOKEN_BYTES
+            for end in range(size, len(packed) + 1, size):
+                path.append(self._tree.child(path[-1], packed[end - size : end]))
+        self._tree.pin(path[-1])
+        return Lease(tokens, path, self._reader.begin(path[1:]), publishes=self.enabled and not no_store)
+
+    def num_pages_to_admit(self, lease: Lease) -> int:
+        """Device pages that its known tokens need, besides those that running requests already hold."""
+        shared = self._run(lease, lambda node: node.device is not None and node.device.holds > 0)
+        return -(-len(lease.tokens) // self.page_size) - len(shared)
+
+    def num_pages_readable(self, lease: Lease) -> int:
+        return len(self._run(lease, lambda node: node.is_readable))
+
+    def match(self, lease: Lease) -> Match:
+        """Extends the lease over cached pages. Once DONE, `lease.cached.total` tokens need no computing."""
+        while not lease.is_matched:
+            if nodes := self._run(lease, lambda node: node.device is not None):
+                self._share(lease, nodes)
+            elif nodes := self._run(lease, lambda node: node.is_readable and node.device is None):
+                if not self._load(lease, nodes):
+                    return Match.NO_ROOM
+            elif self._should_wait(lease):
+                return Match.WAITING
+            elif not self._finish_matching(lease):
+                return Match.NO_ROOM
+        if lease.load_id in self.tiers.loads:
+            num_pages = sum(size for load_id, size in self.tiers.loads.items() if load_id <= lease.load_id)
+            if num_pages * self._ledger.page_bytes > MAX_OVERLAPPED_LOAD_BYTES:
+                return Match.WAITING
+        return Match.DONE
+
+    def grow(self, lease: Lease, num_tokens: int) -> bool:
+        """Makes room for `num_tokens` in all. False if the pages are not to be had yet."""
+        num_pages = -(-num_tokens // self.page_size) - len(lease.pages)
+        if num_pages > 0:
+            if (pages := self.tiers.allocate(num_pages)) is None:
+                return False
+            lease.pages += pages
+        return True
+
+    def confirm(self, lease: Lease, num_tokens: int) -> None:
+        """Every rank has written the KV of the first `num_tokens`."""
+        lease.num_confirmed = num_tokens
+        while lease.publishes and lease.num_published < num_tokens // self.page_size:
+            index = lease.num_published
+            if index + 1 == len(lease.path):
+                self._extend_path(lease, lease.tokens[index * self.page_size : (index + 1) * self.page_size])
+            self._publish(lease.path[index + 1], lease.pages[index])
+            lease.num_published += 1
+
+    def close(self, lease: Lease) -> None:
+        self._reader.end(lease.search)
+        if lease.publishes and lease.num_confirmed % self.page_size:
+            self._publish_tail(lease)
+        for index in reversed(range(max(len(lease.pages), len(lease.path) - 1))):
+            if index < len(lease.pages):
+                self.tiers.device.release(lease.pages[index])
+            if index + 1 < len(lease.path):
+                node = lease.path[index + 1]
+                self.tiers.touch(node)
+                if node.computed_by is lease:
+                    node.computed_by = None
+        self._tree.unpin(lease.path[-1])
+
+    def take_transfers(self) -> list[Transfer]:
+        """Starts what is due, and returns all that the ranks have not yet been told."""
+        self.link.tick()
+        self._reader.tick()
+        if not self._reader.has_queued_fetches:
+            self._writer.tick()
+        self.tiers.tick()
+        return self._ledger.take_outbox()
+
+    @property
+    def num_pending_writes(self) -> int:
+        return self.tiers.num_copies + self._writer.num_pending
+
+    def status(self) -> CacheStatus:
+        return CacheStatus(
+            device=self.tiers.device.status(),
+            host=self.tiers.host.status(),
+            pending_transfers=self.num_pending_writes + self._reader.num_pending,
+            store=self.link.status(),
+            counters=self._ledger.counters.snapshot(),
+        )
+
+    def _run(self, lease: Lease, wanted: Callable[[Node], bool]) -> list[Node]:
+        """The lease's next nodes, while they are wanted. The last token's page is never shared: it must be written."""
+        end = (len(lease.tokens) - 1) // self.page_size
+        return list(takewhile(wanted, lease.path[len(lease.pages) + 1 : end + 1]))
+
+    def _share(self, lease: Lease, nodes: list[Node]) -> None:
+        for node in nodes:
+            assert node.device is not None
+            self.tiers.device.hold(node.device)
+            self._take(lease, node, node.device, from_host=False)
+            if node.device.arriving:
+                lease.load_id = next(reversed(self.tiers.loads))
+
+    def _load(self, lease: Lease, nodes: list[Node]) -> bool:
+        sources = [node.host for node in nodes if node.host is not None]
+        for page in sources:  # Making room on the device may write back, which evicts from the host pool.
+            self.tiers.host.hold(page)
+        targets = self.tiers.allocate(len(nodes))
+        if targets is not None:
+            lease.load_id = self.tiers.load("load", sources, targets)
+            for node, page in zip(nodes, targets, strict=True):
+                node.device, page.node = page, node
+                self._take(lease, node, page, from_host=True)
+        for page in reversed(sources):
+            self.tiers.host.release(page)
+        return targets is not None
+
+    def _take(self, lease: Lease, node: Node, page: Page, from_host: bool) -> None:
+        lease.pages.append(page)
+        lease.num_published += 1
+        self._credit(lease, node, self.page_size, from_host)
+        if lease.publishes:
+            self.tiers.use(node)
+
+    def _credit(self, lease: Lease, node: Node, num_tokens: int, from_host: bool) -> None:
+        if self._reader.claim(lease.search, node):
+            lease.cached.storage += num_tokens
+        elif from_host:
+            lease.cached.host += num_tokens
+        else:
+            lease.cached.device += num_tokens
+
+    def _should_wait(self, lease: Lease) -> bool:
+        index = len(lease.pages)
+        if index + 1 == len(lease.path) or (node := lease.path[index + 1]).is_readable:
+            return False
+        if node.computed_by is not None or (node.host is not None and node.host.arriving == "offload"):
+            return True
+        return self._reader.pursue(lease.search, index)
+
+    def _finish_matching(self, lease: Lease) -> bool:
+        """Starts the first private page as a copy of the closest cached one, and claims the pages left to compute."""
+        index = len(lease.pages)
+        if not self.grow(lease, index * self.page_size + 1):
+            return False
+        rest = lease.tokens[index * self.page_size : min((index + 1) * self.page_size, len(lease.tokens) - 1)]
+        source, num_tokens = self._tree.closest_child(lease.path[index], pack_tokens(rest))
+        if source is not None:
+            page = source.device or source.host
+            assert page is not None
+            lease.load_id = self.tiers.load("clone" if source.device else "load", [page], lease.pages[-1:])
+            self._credit(lease, source, num_tokens, from_host=source.device is None)
+        self._reader.end(lease.search)
+        if lease.publishes:
+            for node in lease.path[index + 1 :]:
+                node.computed_by = node.computed_by or lease
+        lease.is_matched = True
+        return True
+
+    def _extend_path(self, lease: Lease, tokens: list[int]) -> None:
+        lease.path.append(self._tree.child(lease.path[-1], pack_tokens(tokens)))
+        self._tree.pin(lease.path[-1])
+        self._tree.unpin(lease.path[-2])
+
+    def _publish(self, node: Node, page: Page) -> None:
+        if node.device is None:  # Otherwise another request got there first, and this page stays private.
+            node.device, page.node = page, node
+        node.computed_by = None
+        self.tiers.use(node)
+
+    def _publish_tail(self, lease: Lease) -> None:
+        index = lease.num_published
+        tokens = lease.tokens[index * self.page_size : lease.num_confirmed]
+        packed = pack_tokens(tokens)
+        node, num_tokens = self._tree.closest_child(lease.path[index], packed)
+        if node is None or num_tokens < len(tokens):
+            node = self._tree.child(lease.path[index], packed)
+        if node.tokens == packed:  # Otherwise a longer page holds all of these tokens.
+            self._publish(node, lease.pages[index])
+        self.tiers.touch(node)

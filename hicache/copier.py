@@ -1,0 +1,97 @@
+"""Runs a rank's page copies beside its forward pass: loads on one thread and stream, offloads on another.
+
+Neither waits for the forward pass. The scheduler offloads only pages whose steps have finished, and loads only into
+pages that no step uses. The one dependency runs the other way: a step may wait for a load, layer by layer.
+"""
+
+import queue
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+
+from spillover.hicache.memory import KVMemory
+from spillover.hicache.transfers import Copy, Done
+from spillover.kernels.reference import TorchKernels
+
+
+class LayerGate:
+    """Lets a step into each layer of the device pool once a load has filled it."""
+
+    def __init__(self, num_layers: int) -> None:
+        self._issued = [threading.Event() for _ in range(num_layers)]
+        self._copied: list[torch.cuda.Event | None] = [None] * num_layers
+
+    def open(self, layers: range, copied: torch.cuda.Event | None) -> None:
+        for layer in layers:
+            self._copied[layer] = copied
+            self._issued[layer].set()
+
+    def wait(self, layer: int) -> None:
+        """On CUDA the thread waits only until the copy is issued; the stream waits for it to finish."""
+        self._issued[layer].wait()
+        if (copied := self._copied[layer]) is not None:
+            copied.wait()
+
+
+class Copier:
+    def __init__(
+        self,
+        memory: KVMemory,
+        kernels: TorchKernels,
+        report: Callable[[Done], None],
+        start_thread: Callable[[str, Callable[[], None]], None],
+    ) -> None:
+        self._memory = memory
+        self._kernels = kernels
+        self._report = report
+        self._num_layers = len(memory.device_kv)
+        self._gates: dict[int, LayerGate] = {}
+        self._loads: queue.SimpleQueue[Copy | None] = queue.SimpleQueue()
+        self._offloads: queue.SimpleQueue[Copy | None] = queue.SimpleQueue()
+        start_thread("loads", lambda: self._serve(self._loads))
+        start_thread("offloads", lambda: self._serve(self._offloads))
+
+    def submit(self, copy: Copy) -> None:
+        if copy.kind == "offload":
+            self._offloads.put(copy)
+        else:
+            self._gates[copy.id] = LayerGate(self._num_layers)
+            self._loads.put(copy)
+
+    def gate(self, load_id: int) -> LayerGate | None:
+        """None if the load has finished. Loads run in order, so the gate stands for all earlier ones too."""
+        return self._gates.get(load_id)
+
+    def close(self) -> None:
+        self._loads.put(None)
+        self._offloads.put(None)
+
+    def _serve(self, copies: queue.SimpleQueue[Copy | None]) -> None:
+        device = self._kernels.device
+        stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        with torch.cuda.stream(stream) if stream is not None else nullcontext():
+            for copy in iter(copies.get, None):
+                sources, targets = torch.tensor([copy.sources, copy.targets], dtype=torch.int32).to(device)
+                if copy.kind == "offload":
+                    self._kernels.offload_pages(self._memory.device_kv, self._memory.host_kv, sources, targets)
+                else:
+                    self._load(copy, sources, targets, stream)
+                if stream is not None:
+                    stream.synchronize()
+                self._gates.pop(copy.id, None)
+                self._report(Done(copy.id, len(copy.sources)))
+
+    def _load(self, copy: Copy, sources: torch.Tensor, targets: torch.Tensor, stream: torch.cuda.Stream | None) -> None:
+        # Groups of 1, 1, 2, 4... layers: the step starts after one layer, and there are few launches.
+        start = 0
+        while start < self._num_layers:
+            end = min(max(1, 2 * start), self._num_layers)
+            device_kv = self._memory.device_kv[start:end]
+            if copy.kind == "clone":
+                self._kernels.clone_pages(device_kv, sources, targets)
+            else:
+                self._kernels.load_pages(device_kv, self._memory.host_kv[:, :, start:end], targets, sources)
+            self._gates[copy.id].open(range(start, end), stream.record_event() if stream is not None else None)
+            start = end

@@ -1,0 +1,70 @@
+"""A rank's host pool as bytes, and the stored object that each head of each page is. No torch.
+
+    pool     [head, page, object], then one object of scratch for the self-test
+    object   [layer, K/V, token, dim], then a 64-byte trailer
+    trailer  magic (4), format version (u32), payload size (u64), XXH3-128 of key and payload (16), zeros
+
+An object is one pointer and one length, so the store reads and writes the pool in place.
+"""
+
+import struct
+
+import xxhash
+from msgspec import Struct
+
+from spillover.hicache.names import FORMAT_VERSION
+
+_MAGIC = b"SPKV"
+_TRAILER = struct.Struct("<4sIQ16s32x")
+TRAILER_BYTES = _TRAILER.size
+
+
+class HeadShare(Struct, frozen=True):
+    """A KV head that a rank holds. With more ranks than heads, several hold it, and take turns to put it."""
+
+    head: int
+    holder: int = 0
+    num_holders: int = 1
+
+    def writes(self, name: bytes) -> bool:
+        return int.from_bytes(name[:4]) % self.num_holders == self.holder
+
+
+class HostLayout(Struct, frozen=True, kw_only=True):
+    root: bytes
+    heads: list[HeadShare]
+    num_pages: int
+    payload_bytes: int
+
+    @property
+    def object_bytes(self) -> int:
+        return self.payload_bytes + TRAILER_BYTES
+
+    @property
+    def size_bytes(self) -> int:
+        return (len(self.heads) * self.num_pages + 1) * self.object_bytes
+
+    def object(self, pool: memoryview, local_head: int, page: int) -> memoryview:
+        start = (local_head * self.num_pages + page) * self.object_bytes
+        return pool[start : start + self.object_bytes]
+
+    def scratch(self, pool: memoryview) -> memoryview:
+        return self.object(pool, len(self.heads), 0)
+
+
+def seal(key: str, stored: memoryview) -> None:
+    stored[-TRAILER_BYTES:] = _trailer(key, stored[:-TRAILER_BYTES])
+
+
+def unseal(stored: memoryview) -> None:
+    stored[-TRAILER_BYTES:] = bytes(TRAILER_BYTES)
+
+
+def is_intact(key: str, stored: memoryview) -> bool:
+    return stored[-TRAILER_BYTES:] == _trailer(key, stored[:-TRAILER_BYTES])
+
+
+def _trailer(key: str, payload: memoryview) -> bytes:
+    checksum = xxhash.xxh3_128(key.encode())
+    checksum.update(payload)
+    return _TRAILER.pack(_MAGIC, FORMAT_VERSION, len(payload), checksum.digest())

@@ -1,0 +1,120 @@
+"""The scheduler's view of the store: which one is attached, and the circuit breaker that says whether to use it.
+
+A store is down after a timeout, a crash or a run of errors. While it is down nothing is asked of it but a self-test,
+repeated with backoff, so requests lose no time to it.
+"""
+
+import math
+from collections.abc import Callable
+
+from spillover.hicache.clock import Clock
+from spillover.hicache.config import StoreConfig, StoreTuning
+from spillover.hicache.status import StoreStatus
+from spillover.hicache.transfers import Clear, Connect, Done, Fetch, Ledger, Lookup, Put, tally
+
+_ERRORS_TO_TRIP = 3
+_FIRST_RETRY_S = 0.25
+_LAST_RETRY_S = 4.0
+
+
+class StoreLink:
+    def __init__(self, store: StoreConfig | None, ledger: Ledger, clock: Clock) -> None:
+        self.store = store
+        self.up = False
+        self.last_error: str | None = None
+        self.trusted_since = -math.inf  # what the store held before this moment may be gone
+        self._ledger = ledger
+        self._clock = clock
+        self._connection = 0  # counts attempts, so that a late failure is not blamed on a newer one
+        self._errors_in_a_row = 0
+        self._retry_at = -math.inf
+        self._retry_s = _FIRST_RETRY_S
+
+    @property
+    def tuning(self) -> StoreTuning:
+        return self.store.tuning if self.store else StoreTuning()
+
+    @property
+    def is_connecting(self) -> bool:
+        return not self.up and self._retry_at == math.inf
+
+    def tick(self) -> None:
+        if self.store is not None and not self.up and self._clock.reached(self._retry_at):
+            self._connect(self.store, self._reconnected)
+
+    def call(self, call: Lookup | Fetch | Put | Clear, on_done: Callable[[Done], None]) -> None:
+        connection = self._connection
+
+        def finish(done: Done) -> None:
+            if connection == self._connection:
+                self._judge(done)
+            on_done(done)
+
+        self._ledger.start(call, finish)
+
+    def attach(self, store: StoreConfig | None, on_done: Callable[[str | None], None]) -> None:
+        """Switches store, or stays with the old one and gives `on_done` the reason."""
+
+        def finish(done: Done) -> None:
+            if done.failure:
+                if self.store is None:
+                    self._connect(None, lambda _: None)  # Some rank's new sidecar may have passed.
+                self._retry_at = -math.inf
+                on_done(f"the store failed its self-test: {done.detail}")
+            else:
+                self.store, self.last_error = store, None
+                self._come_up()
+                on_done(None)
+
+        self._connect(store, finish)
+
+    def clear(self, on_done: Callable[[str | None], None]) -> None:
+        def finish(done: Done) -> None:
+            self.trusted_since = self._clock.now
+            on_done(f"the store could not be cleared: {done.detail}" if done.failure else None)
+
+        if self.up:
+            self.call(Clear(), finish)
+        else:
+            on_done("no store is attached" if self.store is None else f"the store is down: {self.last_error}")
+
+    def status(self) -> StoreStatus | None:
+        return StoreStatus(self.store.backend, self.up, self.last_error) if self.store else None
+
+    def _connect(self, store: StoreConfig | None, on_done: Callable[[Done], None]) -> None:
+        self.up = False
+        self._retry_at = math.inf
+        self._connection += 1
+        connection = self._connection
+        self._ledger.start(Connect(store), lambda done: on_done(done) if connection == self._connection else None)
+
+    def _reconnected(self, done: Done) -> None:
+        self._note(done)
+        if done.failure in (None, "full"):  # A full store can still be read.
+            self._come_up()
+        else:
+            self._go_down()
+
+    def _judge(self, done: Done) -> None:
+        self._note(done)
+        self._errors_in_a_row = self._errors_in_a_row + 1 if done.failure == "error" else 0
+        if done.failure in ("timeout", "crashed") or self._errors_in_a_row >= _ERRORS_TO_TRIP:
+            if self.up:
+                self._go_down()
+        elif done.failure is None:
+            self._retry_s = _FIRST_RETRY_S
+
+    def _note(self, done: Done) -> None:
+        if done.failure:
+            self.last_error = done.detail
+            tally(self._ledger.counters.storage_errors, done.failure)
+
+    def _come_up(self) -> None:
+        self.up = self.store is not None
+        self.trusted_since = self._clock.now
+        self._errors_in_a_row = 0
+
+    def _go_down(self) -> None:
+        self.up = False
+        self._retry_at = self._clock.now + self._retry_s
+        self._retry_s = min(2 * self._retry_s, _LAST_RETRY_S)

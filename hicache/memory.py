@@ -1,0 +1,76 @@
+"""The memory behind a rank's page ids: the device pool, and the host pool that its sidecar also maps."""
+
+import math
+import mmap
+import os
+from dataclasses import dataclass
+
+import torch
+
+from spillover.errors import ConfigError
+from spillover.hicache.layout import HeadShare, HostLayout
+from spillover.hicache.numa import prefer_node_of_gpu
+from spillover.units import format_size
+
+
+@dataclass(frozen=True)
+class KVShape:
+    """One head of one page."""
+
+    num_layers: int
+    page_size: int
+    head_dim: int
+    dtype: torch.dtype
+
+    @property
+    def dims(self) -> tuple[int, int, int, int]:
+        return (self.num_layers, 2, self.page_size, self.head_dim)
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.dims) * self.dtype.itemsize
+
+
+class KVMemory:
+    def __init__(
+        self,
+        shape: KVShape,
+        heads: list[HeadShare],
+        root: bytes,
+        device: torch.device,
+        device_pages: int,
+        host_pages: int,
+    ) -> None:
+        layers, planes, tokens, dim = shape.dims
+        # [layer, page, K/V, head, token, dim]
+        self.device_kv = torch.empty(
+            layers, device_pages, planes, len(heads), tokens, dim, dtype=shape.dtype, device=device
+        )
+
+        # A memfd needs no room in /dev/shm, and goes with the last process that maps it.
+        self.layout = HostLayout(root=root, heads=heads, num_pages=host_pages, payload_bytes=shape.size_bytes)
+        self.host_fd = os.memfd_create("spillover-host-pool")
+        os.ftruncate(self.host_fd, self.layout.size_bytes)
+        flat = torch.frombuffer(mmap.mmap(self.host_fd, self.layout.size_bytes), dtype=shape.dtype)
+        stride = self.layout.object_bytes // shape.dtype.itemsize
+        # [head, page, layer, K/V, token, dim]
+        self.host_kv = flat.as_strided(
+            (len(heads), host_pages, *shape.dims),
+            (host_pages * stride, stride, planes * tokens * dim, tokens * dim, dim, 1),
+        )
+        self._pinned_at = flat.data_ptr() if device.type == "cuda" else None
+        if self._pinned_at is not None:
+            self._pin(self._pinned_at, device)
+
+    def close(self) -> None:
+        if self._pinned_at is not None:
+            torch.cuda.cudart().cudaHostUnregister(self._pinned_at)
+        os.close(self.host_fd)
+
+    def _pin(self, address: int, device: torch.device) -> None:
+        card = torch.cuda.get_device_properties(device)
+        pci_address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+        prefer_node_of_gpu(pci_address, address, self.layout.size_bytes)
+        if status := int(torch.cuda.cudart().cudaHostRegister(address, self.layout.size_bytes, 0)):
+            size = format_size(self.layout.size_bytes)
+            raise ConfigError(f"could not pin {size} of host pool (CUDA error {status}); lower --hicache-size")

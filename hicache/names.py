@@ -1,0 +1,42 @@
+"""Page names. A name says what a page holds, so pages with equal names are interchangeable anywhere.
+
+    root  = BLAKE3(format version, numerics epoch, page size, all that determines the model's KV)
+    seed  = BLAKE3(root, tenant, cache salt)
+    name  = BLAKE3(the previous page's name or the seed, the page's token ids)
+
+Stored pages are found by these names: a change here strands them, and needs a new format version.
+"""
+
+import json
+import struct
+from collections.abc import Mapping, Sequence
+
+from blake3 import blake3
+
+FORMAT_VERSION = 1
+NUMERICS_EPOCH = 1  # Raise it with the fix of a bug that made KV wrong, so that the wrong pages are never read.
+TOKEN_BYTES = 4
+
+
+def chain_root(model: Mapping[str, object], page_size: int) -> bytes:
+    """`model` is all that determines KV, as JSON values: digests of the weights, configuration and dtypes."""
+    identity = {"format": FORMAT_VERSION, "epoch": NUMERICS_EPOCH, "page_size": page_size, "model": model}
+    return blake3(json.dumps(identity, sort_keys=True, separators=(",", ":")).encode()).digest()
+
+
+def chain_seed(root: bytes, tenant: str, cache_salt: str) -> bytes:
+    # Keyed, so that no choice of salt makes a seed equal to some page's name.
+    return blake3(json.dumps([tenant, cache_salt], separators=(",", ":")).encode(), key=root).digest()
+
+
+def pack_tokens(tokens: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(tokens)}I", *tokens)
+
+
+def page_name(previous: bytes, packed_tokens: bytes) -> bytes:
+    return blake3(previous + packed_tokens).digest()
+
+
+def object_key(root: bytes, name: bytes, head: int) -> str:
+    """Where the store keeps one KV head of a page. `head` counts across all ranks."""
+    return f"{root[:16].hex()}/{name.hex()}/{head}"

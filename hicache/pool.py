@@ -1,0 +1,95 @@
+"""The page ids of one tier, and the fence on their reuse.
+
+An id is free only when no request holds the page, no node owns it and no transfer can touch it. Pages that only a
+node owns are idle, and wait in eviction order. Requests release their pages tail first, so a page is never colder
+than its descendants and eviction goes leaf first, in O(1).
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Literal
+
+from spillover.hicache.status import PoolStatus
+from spillover.hicache.tree import Node
+
+
+class Page:
+    __slots__ = ("arriving", "holds", "id", "node", "transfers")
+
+    def __init__(self, page_id: int) -> None:
+        self.id = page_id
+        self.node: Node | None = None  # None while it is private to a request, and once it is evicted
+        self.holds = 1
+        self.transfers = 0  # unlike a hold, a transfer leaves the page's place in the eviction order alone
+        self.arriving: Literal["offload", "load", "fetch"] | None = None
+
+
+class Pool:
+    def __init__(self, num_pages: int) -> None:
+        self.num_pages = num_pages
+        self.num_draining = 0  # pages that will be free when their transfers end
+        self._free = list(reversed(range(num_pages)))
+        self._idle: OrderedDict[Page, None] = OrderedDict()
+
+    @property
+    def num_free(self) -> int:
+        return len(self._free)
+
+    @property
+    def num_available(self) -> int:
+        """Pages that can be had without taking any from a request."""
+        return len(self._free) + self.num_draining + len(self._idle)
+
+    def take(self) -> Page:
+        """A free page, held once."""
+        return Page(self._free.pop())
+
+    def hold(self, page: Page) -> None:
+        if not page.holds:
+            del self._idle[page]
+        page.holds += 1
+
+    def release(self, page: Page) -> None:
+        page.holds -= 1
+        if page.holds:
+            return
+        if page.node is None:
+            self._retire(page)
+        else:
+            self._idle[page] = None
+
+    def disown(self, page: Page) -> None:
+        page.node = None
+        if not page.holds:
+            del self._idle[page]
+            self._retire(page)
+
+    def begin_transfer(self, page: Page) -> None:
+        page.transfers += 1
+
+    def end_transfer(self, page: Page) -> None:
+        page.transfers -= 1
+        if not page.transfers and not page.holds and page.node is None:
+            self.num_draining -= 1
+            self._free.append(page.id)
+
+    def touch(self, page: Page) -> None:
+        if page in self._idle:
+            self._idle.move_to_end(page)
+
+    def demote(self, page: Page) -> None:
+        if page in self._idle:
+            self._idle.move_to_end(page, last=False)
+
+    def coldest_first(self) -> Iterator[Page]:
+        return iter(self._idle)
+
+    def status(self) -> PoolStatus:
+        free, cached = len(self._free), len(self._idle)
+        return PoolStatus(self.num_pages, free, cached, self.num_pages - free - cached)
+
+    def _retire(self, page: Page) -> None:
+        if page.transfers:
+            self.num_draining += 1
+        else:
+            self._free.append(page.id)

@@ -1,0 +1,85 @@
+"""Whether a request should use the store, and how long it may wait for it.
+
+best_effort    takes what arrived while the request was queued, and never waits
+wait_complete  waits until the fetch ends or fails
+timeout        waits for a fixed time, plus a time for each token
+auto           fetches only what is quicker to fetch than to compute, by speeds measured as it runs
+"""
+
+import math
+
+from spillover.hicache.clock import Clock
+from spillover.hicache.config import CacheConfig
+from spillover.hicache.link import StoreLink
+
+_HALF_LIFE_S = 2.0
+_SAMPLE_DECAY = 0.9
+_NEGLIGIBLE_S = 0.02  # a cost this small is paid without comparing, since measurements this small are mostly noise
+_LOOKUP_SHARE = 0.05  # of its prefill time, that a request spends on a lookup even if lookups rarely hit
+_GRACE_S = 0.25
+_PROBE_INTERVAL_S = 10.0
+
+
+class Average:
+    """A ratio of two sums in which recent samples weigh most."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.updated_at = -math.inf
+        self._clock = clock
+        self._total = self._weight = 0.0
+
+    def add(self, total: float, weight: float = 1.0) -> None:
+        kept = _SAMPLE_DECAY * 0.5 ** ((self._clock.now - self.updated_at) / _HALF_LIFE_S)
+        self._total = kept * self._total + total
+        self._weight = kept * self._weight + weight
+        self.updated_at = self._clock.now
+
+    def value(self, default: float) -> float:
+        return self._total / self._weight if self._weight else default
+
+
+class PrefetchPolicy:
+    def __init__(self, config: CacheConfig, link: StoreLink, clock: Clock) -> None:
+        self.prefill_s_per_token = Average(clock)
+        self._name = config.prefetch_policy
+        self._page_size = config.page_size
+        self._link = link
+        self._clock = clock
+        self.forget_store()
+
+    def forget_store(self) -> None:
+        self.fetch_s_per_page = Average(self._clock)
+        self.lookup_s = Average(self._clock)
+        self.lookup_hit_share = Average(self._clock)
+
+    def awaits_lookup(self, num_pages: int) -> bool:
+        compute_s = self._compute_s(num_pages)
+        if self._name != "auto" or compute_s == math.inf:
+            return True
+        saving_s = self.lookup_hit_share.value(1.0) * max(0.0, compute_s - self._fetch_s(num_pages))
+        return self.lookup_s.value(0.0) <= _NEGLIGIBLE_S + _LOOKUP_SHARE * compute_s + saving_s
+
+    def awaits_fetch(self, num_pages: int, num_pages_ahead: int) -> bool:
+        fetch_s = self._fetch_s(num_pages + num_pages_ahead)
+        return self._name != "auto" or fetch_s <= max(_NEGLIGIBLE_S, self._compute_s(num_pages))
+
+    @property
+    def wants_probe(self) -> bool:
+        """A store that was found slow is timed again now and then, on a fetch that nothing waits for."""
+        return self._clock.now - self.fetch_s_per_page.updated_at >= _PROBE_INTERVAL_S
+
+    def patience_s(self, num_pages: int) -> float:
+        if self._name == "best_effort":
+            return 0.0
+        if self._name == "wait_complete":
+            return math.inf
+        if self._name == "auto" and (compute_s := self._compute_s(num_pages)) < math.inf:
+            return compute_s + _GRACE_S
+        tuning = self._link.tuning
+        return tuning.prefetch_timeout_base + tuning.prefetch_timeout_per_ki_token * num_pages * self._page_size / 1024
+
+    def _compute_s(self, num_pages: int) -> float:
+        return self.prefill_s_per_token.value(math.inf) * max(1, num_pages) * self._page_size
+
+    def _fetch_s(self, num_pages: int) -> float:
+        return self.fetch_s_per_page.value(0.0) * num_pages

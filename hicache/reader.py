@@ -1,0 +1,231 @@
+"""Brings a request's missing pages from the store into the host pool: a lookup, then fetches.
+
+Both start while the request is still queued. A request that gives up frees only itself: a fetch under way keeps its
+host pages until every rank has answered, and what it brings is cached like any other page.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+
+from spillover.hicache.clock import Clock
+from spillover.hicache.link import StoreLink
+from spillover.hicache.pool import Page
+from spillover.hicache.prefetch import PrefetchPolicy
+from spillover.hicache.tiers import Tiers
+from spillover.hicache.transfers import Done, Fetch, Ledger, Lookup, tally
+from spillover.hicache.tree import Node
+
+
+@dataclass(eq=False, slots=True)
+class Search:
+    """One request's dealings with the store, which is thought to hold `nodes[start:end]`."""
+
+    nodes: list[Node]
+    start: float = math.inf
+    end: int = 0
+    asking: bool = False
+    over: bool = False
+    waiting_since: float | None = None
+    fetched: dict[Node, Page] = field(default_factory=dict)  # held until they are loaded
+
+
+@dataclass(slots=True)
+class _Batch:
+    search: Search
+    start: int
+    pages: list[Page]
+
+
+class Reader:
+    def __init__(
+        self, page_size: int, tiers: Tiers, policy: PrefetchPolicy, link: StoreLink, ledger: Ledger, clock: Clock
+    ) -> None:
+        self._page_size = page_size
+        self._tiers = tiers
+        self._policy = policy
+        self._link = link
+        self._ledger = ledger
+        self._clock = clock
+        self._lookups: deque[Search] = deque()
+        self._batches: deque[_Batch] = deque()
+        self._num_lookups = self._num_fetches = 0  # under way
+        self._num_pages_coming = 0
+        self._timed_until = 0.0
+
+    @property
+    def num_pending(self) -> int:
+        return len(self._lookups) + len(self._batches) + self._num_lookups + self._num_fetches
+
+    @property
+    def has_queued_fetches(self) -> bool:
+        return bool(self._batches)
+
+    def begin(self, nodes: list[Node]) -> Search:
+        search = Search(nodes)
+        first_hole = next((index for index, node in enumerate(nodes) if node.is_hole), None)
+        if first_hole is not None and self._link.up:
+            self._ask(search, first_hole)
+        return search
+
+    def pursue(self, search: Search, index: int) -> bool:
+        """An admitted request needs page `index` next, and no pool has it. Returns whether it should wait."""
+        if search.over or self._link.store is None:
+            return False
+        if not self._link.up:
+            self._give_up(search, "store_down")
+        elif search.nodes[index].is_hole and not search.asking:
+            if index < search.start:
+                self._ask(search, index)
+            elif index >= search.end:
+                return False
+            elif not self._reserve(search, index, self._tiers.host.num_pages) and search.fetched:
+                self._give_up(search, "host_full")  # Waiting for host pages while holding some could deadlock.
+        if search.waiting_since is None:
+            search.waiting_since = self._clock.now
+        num_pages = (search.end or len(search.nodes)) - int(min(index, search.start))
+        if search.asking and not self._policy.awaits_lookup(num_pages):
+            self._give_up(search, "slower")
+        elif self._clock.reached(search.waiting_since + self._policy.patience_s(num_pages)):
+            self._give_up(search, "deadline")
+        return not search.over
+
+    def claim(self, search: Search, node: Node) -> bool:
+        """Lets go of a host page whose load has begun. Returns whether it was fetched for this request."""
+        page = search.fetched.pop(node, None)
+        if page is not None:
+            self._tiers.host.release(page)
+        return page is not None
+
+    def end(self, search: Search) -> None:
+        search.over = True
+        for page in reversed(search.fetched.values()):
+            self._tiers.host.release(page)
+            self._tiers.settle(page)
+        search.fetched.clear()
+        for batch in [batch for batch in self._batches if batch.search is search]:
+            self._batches.remove(batch)
+            self._land(batch, Done(0))
+
+    def tick(self) -> None:
+        threads = self._link.tuning.threads
+        while self._lookups and (self._num_lookups < threads or not self._link.up):
+            search = self._lookups.popleft()
+            if self._link.up:
+                self._start_lookup(search)
+            else:
+                search.asking = False
+        while self._batches and (self._num_fetches < threads or not self._link.up):
+            batch = self._batches.popleft()
+            if self._link.up:
+                self._start_fetch(batch)
+            else:
+                self._land(batch, Done(0))
+
+    def _ask(self, search: Search, index: int) -> None:
+        tuning = self._link.tuning
+        if (len(search.nodes) - index) * self._page_size < tuning.prefetch_threshold:
+            self._give_up(search, "below_threshold")
+        elif len(self._lookups) + len(self._batches) >= tuning.max_queued_reads:
+            self._give_up(search, "queue_full")
+        else:
+            search.start, search.end, search.asking = index, 0, True
+            self._lookups.append(search)
+
+    def _start_lookup(self, search: Search) -> None:
+        start, started_at = int(search.start), self._clock.now
+        names = [node.name for node in search.nodes[start:]]
+
+        def finish(done: Done) -> None:
+            self._num_lookups -= 1
+            search.asking, search.end = False, start + done.num_pages
+            if done.failure:
+                self._give_up(search, done.failure)
+                return
+            self._policy.lookup_s.add(self._clock.now - started_at)
+            self._policy.lookup_hit_share.add(done.num_pages, len(names))
+            if done.num_pages and not search.over:
+                self._decide(search, start)
+
+        self._num_lookups += 1
+        self._link.call(Lookup(names), finish)
+
+    def _decide(self, search: Search, start: int) -> None:
+        num_pages = search.end - start
+        missing = [index for index in range(start, search.end) if search.nodes[index].is_hole]
+        if num_pages * self._page_size < self._link.tuning.prefetch_threshold:
+            self._give_up(search, "below_threshold")
+        elif not missing:
+            return
+        elif self._policy.awaits_fetch(len(missing), self._num_pages_coming):
+            # The request may be far back in the queue, so it leaves half of the pool to those that are running.
+            host = self._tiers.host
+            self._reserve(search, missing[0], host.num_available - (host.num_pages + 1) // 2)
+        else:
+            self._give_up(search, "slower")
+            if self._policy.wants_probe and not self._num_pages_coming:
+                probe = Search(search.nodes, end=search.end, over=True)
+                self._reserve(probe, missing[0], self._link.tuning.batch_size)
+
+    def _reserve(self, search: Search, start: int, max_pages: int) -> bool:
+        """Finds host pages for the run of holes at `start` and queues their fetches. Returns whether it found any."""
+        pages = []
+        for node in search.nodes[start : min(search.end, start + max(0, max_pages))]:
+            if not node.is_hole or (page := self._tiers.reserve_host(node, "fetch")) is None:
+                break
+            pages.append(page)
+        for page in reversed(pages):
+            assert page.node is not None
+            if search.over:
+                self._tiers.host.release(page)
+            else:
+                search.fetched[page.node] = page
+        tuning = self._link.tuning
+        size = max(1, min(tuning.batch_size, math.ceil(len(pages) / tuning.threads)))
+        self._batches.extend(_Batch(search, start + i, pages[i : i + size]) for i in range(0, len(pages), size))
+        self._num_pages_coming += len(pages)
+        return bool(pages)
+
+    def _start_fetch(self, batch: _Batch) -> None:
+        started_at = self._clock.now
+        if not self._num_fetches:
+            self._timed_until = started_at
+
+        def finish(done: Done) -> None:
+            self._num_fetches -= 1
+            self._ledger.record("fetch", done.num_pages, self._clock.now - started_at)
+            if done.num_pages:  # Fetches overlap, so each is charged only the time since the last one ended.
+                self._policy.fetch_s_per_page.add(self._clock.now - self._timed_until, done.num_pages)
+            self._timed_until = self._clock.now
+            self._land(batch, done)
+
+        nodes = batch.search.nodes[batch.start : batch.start + len(batch.pages)]
+        self._num_fetches += 1
+        self._link.call(Fetch([node.name for node in nodes], [page.id for page in batch.pages]), finish)
+
+    def _land(self, batch: _Batch, done: Done) -> None:
+        """Publishes the verified run of a batch, and discards the rest."""
+        search, gap = batch.search, batch.start + done.num_pages
+        self._num_pages_coming -= len(batch.pages)
+        if done.num_pages < len(batch.pages):
+            search.end = min(search.end, gap)
+        if done.failure == "damaged":  # Damage rarely stops at one page, and the later ones went unchecked.
+            for node in search.nodes[gap:]:
+                node.overwrite, node.stored_at = True, -math.inf
+        for index, page in enumerate(batch.pages, batch.start):
+            node = search.nodes[index]
+            self._tiers.host.end_transfer(page)
+            if index < gap:
+                page.arriving = None
+                if not node.overwrite:
+                    node.stored_at = self._clock.now
+                if search.over:
+                    self._tiers.settle(page)
+            else:
+                self.claim(search, node)
+                self._tiers.discard_host(page)
+
+    def _give_up(self, search: Search, reason: str) -> None:
+        if not search.over:
+            search.over = True
+            tally(self._ledger.counters.skipped_fetches, reason)

@@ -1,0 +1,73 @@
+"""The process in which a rank's store client and checksums run. It maps the host pool, and imports no torch.
+
+Store clients can hold the GIL for a minute, hang or crash. Here that costs only this process, which its rank kills.
+
+    python -m spillover.hicache.sidecar SOCKET_FD POOL_FD
+"""
+
+import mmap
+import os
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from spillover.hicache.channel import Channel
+from spillover.hicache.layout import HostLayout
+from spillover.hicache.store import PageStore
+from spillover.hicache.transfers import Clear, Connect, Done, Fetch, Lookup, Put
+from spillover.storage_backends.registry import backend_class
+
+_NO_ROOM = "the store has no room"
+
+
+def serve(connection: socket.socket, pool_fd: int) -> None:
+    channel: Channel[tuple[HostLayout, Connect]] = Channel(connection, tuple[HostLayout, Connect])
+    layout, connect = next(iter(channel))
+    assert connect.store is not None
+    pool = memoryview(mmap.mmap(pool_fd, layout.size_bytes))
+    try:
+        store = PageStore(backend_class(connect.store.backend)(connect.store.settings, pool), layout, pool)
+        channel.send(Done(connect.id) if store.self_test() else Done(connect.id, 0, "full", _NO_ROOM))
+    except Exception as error:
+        channel.send(_failed(connect.id, error))
+        return
+
+    calls: Channel[Lookup | Fetch | Put | Clear] = Channel(connection, Lookup | Fetch | Put | Clear)
+    # The scheduler bounds each of the three kinds of call, so none ever waits for a thread.
+    threads = ThreadPoolExecutor(3 * connect.store.tuning.threads + 1)
+    for call in calls:
+        threads.submit(lambda call: calls.send(_answer(store, call)), call)
+    threads.shutdown()
+    store.backend.close()
+
+
+def _answer(store: PageStore, call: Lookup | Fetch | Put | Clear) -> Done:
+    try:
+        match call:
+            case Lookup():
+                return Done(call.id, store.exists(call.names))
+            case Fetch():
+                num_pages, damaged = store.batch_get(call.names, call.host_pages)
+                if damaged:
+                    return Done(call.id, num_pages, "damaged", "a stored page failed its check")
+                return Done(call.id, num_pages)
+            case Put():
+                num_pages = store.batch_set(call.names, call.host_pages, overwrite=call.overwrite)
+                if num_pages < len(call.names):
+                    return Done(call.id, num_pages, "full", _NO_ROOM)
+                return Done(call.id, num_pages)
+            case Clear():
+                store.backend.clear()
+                return Done(call.id)
+    except Exception as error:
+        return _failed(call.id, error)
+
+
+def _failed(call_id: int, error: Exception) -> Done:
+    text = f"{type(error).__name__}: {error}".splitlines()[0][:300]
+    return Done(call_id, 0, "error", text.encode(errors="replace").decode())
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))
+    os._exit(0)  # A client's own threads and destructors must not hold the exit up.

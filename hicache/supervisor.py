@@ -1,0 +1,132 @@
+"""A rank's hold on its sidecar: passes calls on, and answers each exactly once, whatever becomes of the process.
+
+A call that outlasts its deadline has the sidecar killed. Its failure is reported only once the process is gone,
+because until then it could still write to the host pool.
+"""
+
+import math
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from spillover import children
+from spillover.hicache.channel import Channel
+from spillover.hicache.layout import HostLayout
+from spillover.hicache.transfers import Clear, Connect, Done, Failure, StoreCall
+
+_START_S = 20.0
+_START_S_PER_GIB = 1.0  # registering memory with a network card is slow
+_CLEAR_S = 600.0
+
+
+class Supervisor:
+    def __init__(self, layout: HostLayout, pool_fd: int, report: Callable[[Done], None]) -> None:
+        self._layout = layout
+        self._pool_fd = pool_fd
+        self._report = report
+        self._sidecar: _Sidecar | None = None
+        self._calls: queue.SimpleQueue[StoreCall | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="store-calls", daemon=True)
+        self._thread.start()
+
+    def submit(self, call: StoreCall) -> None:
+        """Never blocks."""
+        self._calls.put(call)
+
+    def close(self) -> None:
+        self._calls.put(None)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        for call in iter(self._calls.get, None):
+            if isinstance(call, Connect):
+                self._connect(call)
+            elif self._sidecar is None:
+                self._report(Done(call.id, 0, "crashed", "the store's sidecar is not running"))
+            else:
+                self._sidecar.call(call)
+        if self._sidecar is not None:
+            self._sidecar.stop()
+
+    def _connect(self, connect: Connect) -> None:
+        if self._sidecar is not None:
+            self._sidecar.stop()
+            self._sidecar = None
+        if connect.store is None:
+            self._report(Done(connect.id))
+            return
+        try:
+            self._sidecar = _Sidecar(connect, self._layout, self._pool_fd, self._report)
+        except OSError as error:
+            self._report(Done(connect.id, 0, "crashed", f"the store's sidecar could not start: {error}"))
+
+
+class _Sidecar:
+    """One process. A thread relays its answers; another enforces deadlines, even while a send to it is blocked."""
+
+    def __init__(self, connect: Connect, layout: HostLayout, pool_fd: int, report: Callable[[Done], None]) -> None:
+        assert connect.store is not None
+        self._timeout_s = connect.store.tuning.timeout_s
+        self._report = report
+        self._changed = threading.Condition()
+        start_s = _START_S + _START_S_PER_GIB * layout.size_bytes / 2**30
+        self._deadlines = {connect.id: time.monotonic() + max(start_s, self._timeout_s)}
+        self._wake_at = math.inf
+        self._fate: tuple[Failure, str] = ("crashed", "the store's sidecar ended unexpectedly")
+        self._is_gone = False
+
+        ours, theirs = socket.socketpair()
+        with theirs:
+            fds = (theirs.fileno(), pool_fd)
+            self._process = children.spawn_module("spillover.hicache.sidecar", *map(str, fds), pass_fds=fds)
+        self._channel: Channel[Done] = Channel(ours, Done)
+        self._relay = threading.Thread(target=self._relay_answers, name="store-answers", daemon=True)
+        self._relay.start()
+        threading.Thread(target=self._watch_deadlines, name="store-deadlines", daemon=True).start()
+        self._channel.send((layout, connect))
+
+    def call(self, call: StoreCall) -> None:
+        deadline = time.monotonic() + (_CLEAR_S if isinstance(call, Clear) else self._timeout_s)
+        with self._changed:
+            if self._is_gone:
+                self._report(Done(call.id, 0, *self._fate))
+                return
+            self._deadlines[call.id] = deadline
+            if deadline < self._wake_at:
+                self._changed.notify()
+        self._channel.send(call)
+
+    def stop(self) -> None:
+        self._kill("superseded", "the store was detached or reconnected")
+        self._relay.join()
+
+    def _kill(self, failure: Failure, detail: str) -> None:
+        self._fate = (failure, detail)
+        self._process.kill()
+        self._channel.hang_up()  # A process that the client forked may still hold the other end.
+
+    def _relay_answers(self) -> None:
+        for done in self._channel:
+            with self._changed:
+                del self._deadlines[done.id]
+            self._report(done)
+        self._process.kill()
+        self._process.wait()
+        self._channel.close()
+        with self._changed:
+            self._is_gone = True
+            self._changed.notify()
+            for call_id in self._deadlines:
+                self._report(Done(call_id, 0, *self._fate))
+
+    def _watch_deadlines(self) -> None:
+        with self._changed:
+            while not self._is_gone:
+                now = time.monotonic()
+                self._wake_at = min(self._deadlines.values(), default=math.inf)
+                if now >= self._wake_at:
+                    self._kill("timeout", "the store did not answer in time")
+                    return
+                self._changed.wait(None if self._wake_at == math.inf else self._wake_at - now)

@@ -1,0 +1,187 @@
+"""The device and host pools under the tree: what is evicted, and when a page is offloaded or loaded.
+
+    write_through            a page is offloaded as soon as it is computed
+    write_through_selective  ...as soon as a second request uses it
+    write_back               ...when the device evicts it; host copies of device pages go first, so capacities add up
+
+A page that is offloaded also joins the store's backlog. Pages own no memory here, only ids.
+"""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from spillover.hicache.backlog import Backlog
+from spillover.hicache.clock import Clock
+from spillover.hicache.config import CacheConfig
+from spillover.hicache.names import TOKEN_BYTES
+from spillover.hicache.pool import Page, Pool
+from spillover.hicache.transfers import Copy, Done, Ledger, tally
+from spillover.hicache.tree import Node, RadixTree
+
+
+class Tiers:
+    def __init__(
+        self, config: CacheConfig, device_pages: int, host_pages: int, backlog: Backlog, ledger: Ledger, clock: Clock
+    ) -> None:
+        self.tree = RadixTree()
+        self.device = Pool(device_pages)
+        self.host = Pool(host_pages)
+        self.loads: dict[int, int] = {}  # pages in each load or clone under way, by id, oldest first
+        self._num_copies = 0
+        self._backlog = backlog
+        self._ledger = ledger
+        self._clock = clock
+        self._whole_page_bytes = config.page_size * TOKEN_BYTES
+        self._host_is_staging = config.host_is_staging
+        self._writes_back = config.write_policy == "write_back"
+        self._uses_to_keep = 2 if config.write_policy == "write_through_selective" else 0
+        self._offloads: list[tuple[Page, Page]] = []  # gathered into one copy by `tick`
+
+    @property
+    def num_copies(self) -> int:
+        return self._num_copies + bool(self._offloads)
+
+    def tick(self) -> None:
+        if self._offloads:
+            sources, targets = zip(*self._offloads, strict=True)
+            self._offloads = []
+            self._copy("offload", sources, targets)
+
+    def allocate(self, num_pages: int) -> list[Page] | None:
+        """Private device pages, or None if they are not to be had yet."""
+        if num_pages > self.device.num_available:
+            return None
+        self.make_room(num_pages)
+        return [self.device.take() for _ in range(num_pages)] if num_pages <= self.device.num_free else None
+
+    def make_room(self, num_pages: int) -> None:
+        """Evicts until this many device pages are free or draining, or none is left to evict."""
+        while self.device.num_free + self.device.num_draining < num_pages:
+            page = next(self.device.coldest_first(), None)
+            if page is None:
+                return
+            self._evict_from_device(page)
+
+    def keep_headroom(self, num_pages: int) -> None:
+        """An eviction that writes back frees its page only later, so it starts before a decode needs the page."""
+        if self._writes_back:
+            self.make_room(min(num_pages, self.device.num_pages // 16))
+
+    def empty_device(self) -> None:
+        self.make_room(self.device.num_pages)
+
+    def empty_host(self) -> None:
+        for page in [page for page in self.host.coldest_first() if not page.transfers]:
+            self._evict_from_host(page)
+
+    def use(self, node: Node) -> None:
+        """A request has computed or hit this node, which is on the device."""
+        node.uses += 1
+        if not self._writes_back and node.uses >= self._uses_to_keep:
+            if not self._host_is_staging:  # A staging area is filled only as the store can take the pages.
+                self.offload(node)
+            self._queue_put(node)
+
+    def touch(self, node: Node) -> None:
+        if node.device is not None:
+            self.device.touch(node.device)
+        if node.host is not None and not (self._writes_back and node.device is not None):
+            self.host.touch(node.host)
+
+    def reserve_host(self, node: Node, arriving: Literal["offload", "fetch"]) -> Page | None:
+        """Gives the node a host page, held once and waiting for its contents."""
+        if not self.host.num_free:
+            victim = next((page for page in self.host.coldest_first() if not page.transfers), None)
+            if victim is None:
+                return None
+            self._evict_from_host(victim)
+        page = node.host = self.host.take()
+        page.node, page.arriving = node, arriving
+        self.host.begin_transfer(page)
+        return page
+
+    def offload(self, node: Node) -> None:
+        """Starts copying the node to the host pool, unless it is there or there is no room."""
+        if node.host is None and node.device is not None and (target := self.reserve_host(node, "offload")):
+            self.host.release(target)
+            self.device.begin_transfer(node.device)
+            self._offloads.append((node.device, target))
+
+    def load(self, kind: Literal["load", "clone"], sources: Sequence[Page], targets: Sequence[Page]) -> int:
+        """Starts filling device pages from the host pool or from other device pages. Returns the load's id."""
+        for source, target in zip(sources, targets, strict=True):
+            (self.host if kind == "load" else self.device).begin_transfer(source)
+            self.device.begin_transfer(target)
+            target.arriving = "load"
+        load_id = self._copy(kind, sources, targets)
+        self.loads[load_id] = len(targets)
+        return load_id
+
+    def settle(self, page: Page) -> None:
+        """A host page has served a load or a put. Where the policy does not want it kept, it goes first."""
+        node = page.node
+        if node is None or node in self._backlog:
+            return
+        if self._host_is_staging and not page.holds and not page.transfers:
+            self.discard_host(page)
+        elif self._writes_back and node.device is not None:
+            self.host.demote(page)
+
+    def discard_host(self, page: Page) -> None:
+        node = page.node
+        assert node is not None
+        node.host = None
+        self.host.disown(page)
+        self._forget_if_gone(node)
+
+    def _evict_from_host(self, page: Page) -> None:
+        self._count_eviction("host", page)
+        self.discard_host(page)
+
+    def _evict_from_device(self, page: Page) -> None:
+        node = page.node
+        assert node is not None
+        self._count_eviction("device", page)
+        if node.uses >= self._uses_to_keep:
+            if self._writes_back:
+                self._queue_put(node)
+                if node.host is not None:
+                    self.host.touch(node.host)
+            if not self._host_is_staging or node in self._backlog:
+                self.offload(node)
+        node.device = None
+        self.device.disown(page)
+        self._forget_if_gone(node)
+
+    def _queue_put(self, node: Node) -> None:
+        if len(node.tokens) == self._whole_page_bytes:
+            self._backlog.add(node)
+
+    def _forget_if_gone(self, node: Node) -> None:
+        if node.is_hole:
+            self._backlog.drop(node, "evicted")
+            self.tree.prune(node)
+
+    def _count_eviction(self, tier: str, page: Page) -> None:
+        assert page.node is not None
+        tally(self._ledger.counters.evicted_tokens, tier, len(page.node.tokens) // TOKEN_BYTES)
+
+    def _copy(self, kind: Literal["offload", "load", "clone"], sources: Sequence[Page], targets: Sequence[Page]) -> int:
+        source_pool = self.host if kind == "load" else self.device
+        target_pool = self.host if kind == "offload" else self.device
+        started_at = self._clock.now
+
+        def finish(done: Done) -> None:
+            self._num_copies -= 1
+            self.loads.pop(done.id, None)
+            for source, target in zip(sources, targets, strict=True):
+                target.arriving = None
+                source_pool.end_transfer(source)
+                target_pool.end_transfer(target)
+                if kind == "load":
+                    self.settle(source)
+            if kind != "clone":
+                self._ledger.record(kind, len(targets), self._clock.now - started_at)
+
+        self._num_copies += 1
+        return self._ledger.start(Copy(kind, [page.id for page in sources], [page.id for page in targets]), finish)

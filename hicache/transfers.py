@@ -1,0 +1,118 @@
+"""What the cache asks of the ranks, and the ledger of what they have yet to answer.
+
+Every rank gets every transfer, does its own heads' share, and answers with exactly one `Done`, after which it no
+longer touches the pages. A transfer is over when all ranks have answered.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Literal
+
+from msgspec import Struct
+
+from spillover.hicache.config import StoreConfig
+from spillover.hicache.status import TRANSFER_BUCKETS_S, Counters, TransferTotals
+
+# Not all of these are the store's fault: `superseded` calls were cut short by a new `Connect`.
+Failure = Literal["damaged", "full", "error", "timeout", "crashed", "superseded"]
+
+
+class Operation(Struct, tag=True, kw_only=True):
+    id: int = 0  # set by the ledger; rises
+
+
+class Copy(Operation):
+    """Loads and clones (device to device) finish in the order they were sent, and so do offloads."""
+
+    kind: Literal["offload", "load", "clone"]
+    sources: list[int]
+    targets: list[int]
+
+
+class Connect(Operation):
+    """Replaces the rank's sidecar with one for this store, and runs its self-test. None leaves it without one."""
+
+    store: StoreConfig | None
+
+
+class Lookup(Operation):
+    names: list[bytes]
+
+
+class Fetch(Operation):
+    names: list[bytes]
+    host_pages: list[int]
+
+
+class Put(Operation):
+    names: list[bytes]
+    host_pages: list[int]
+    overwrite: bool
+
+
+class Clear(Operation):
+    pass
+
+
+StoreCall = Connect | Lookup | Fetch | Put | Clear
+Transfer = Copy | StoreCall
+
+
+class Done(Struct, tag=True):
+    id: int
+    num_pages: int = 0  # the leading run that was found, verified or stored
+    failure: Failure | None = None
+    detail: str = ""
+
+
+@dataclass(slots=True)
+class _Pending:
+    on_done: Callable[[Done], None]
+    answers: list[Done] = field(default_factory=list)
+
+
+class Ledger:
+    def __init__(self, num_ranks: int, page_bytes: int) -> None:
+        self.page_bytes = page_bytes
+        self.counters = Counters()
+        self._num_ranks = num_ranks
+        self._ids = count(1)
+        self._pending: dict[int, _Pending] = {}
+        self._outbox: list[Transfer] = []
+
+    def start(self, transfer: Transfer, on_done: Callable[[Done], None]) -> int:
+        transfer.id = next(self._ids)
+        self._pending[transfer.id] = _Pending(on_done)
+        self._outbox.append(transfer)
+        return transfer.id
+
+    def take_outbox(self) -> list[Transfer]:
+        outbox, self._outbox = self._outbox, []
+        return outbox
+
+    def report(self, done: Done) -> None:
+        """Takes one rank's answer. The outcome is that of the rank that fared worst."""
+        pending = self._pending[done.id]
+        pending.answers.append(done)
+        if len(pending.answers) == self._num_ranks:
+            del self._pending[done.id]
+            worst = max(pending.answers, key=lambda answer: _SEVERITY.index(answer.failure))
+            num_pages = min(answer.num_pages for answer in pending.answers)
+            pending.on_done(Done(done.id, num_pages, worst.failure, worst.detail))
+
+    def record(self, direction: str, num_pages: int, seconds: float) -> None:
+        totals = self.counters.transfers.get(direction)
+        if totals is None:
+            totals = self.counters.transfers[direction] = TransferTotals(buckets=[0] * (len(TRANSFER_BUCKETS_S) + 1))
+        totals.size_bytes += num_pages * self.page_bytes
+        totals.seconds += seconds
+        totals.buckets[bisect_left(TRANSFER_BUCKETS_S, seconds)] += 1
+
+
+_SEVERITY = (None, "full", "damaged", "superseded", "error", "timeout", "crashed")
+
+
+def tally(counts: dict[str, int], reason: str, amount: int = 1) -> None:
+    counts[reason] = counts.get(reason, 0) + amount

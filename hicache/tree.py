@@ -1,0 +1,102 @@
+"""The radix tree: one node for each page of tokens, whichever tiers hold its KV.
+
+A node with no KV in either pool is a hole. It stays only while a request's path runs through it or it has
+descendants, and the store or a recompute may fill it. A node with fewer tokens than a page is the tail of a finished
+request: it has no children, and never goes to the store.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from spillover.hicache.names import TOKEN_BYTES, page_name
+
+if TYPE_CHECKING:
+    from spillover.hicache.pool import Page
+
+_MAX_HOLES_SKIPPED = 64
+_by_tokens = attrgetter("tokens")
+
+
+class Node:
+    __slots__ = (
+        "children", "computed_by", "device", "host", "name", "overwrite", "parent", "pins", "stored_at", "tokens", "uses",
+    )  # fmt: skip
+
+    def __init__(self, parent: Node | None, tokens: bytes, name: bytes) -> None:
+        self.parent = parent
+        self.tokens = tokens  # packed
+        self.name = name
+        self.children: list[Node] = []  # sorted by tokens, so the closest match is a neighbour
+        self.pins = 0
+        self.uses = 0
+        self.device: Page | None = None
+        self.host: Page | None = None
+        self.computed_by: object = None  # the lease that others should wait for
+        self.stored_at = -math.inf  # when the store was last known to have it
+        self.overwrite = False  # the store's copy may be damaged
+
+    @property
+    def is_hole(self) -> bool:
+        return self.device is None and self.host is None
+
+    @property
+    def is_readable(self) -> bool:
+        """A device page counts even while it loads, since a step can wait for a load."""
+        return self.device is not None or (self.host is not None and self.host.arriving is None)
+
+
+class RadixTree:
+    def __init__(self) -> None:
+        self.roots: dict[bytes, Node] = {}  # one for each tenant and salt, by seed
+
+    def root(self, seed: bytes) -> Node:
+        if seed not in self.roots:
+            self.roots[seed] = Node(None, b"", seed)
+        return self.roots[seed]
+
+    def child(self, parent: Node, tokens: bytes) -> Node:
+        """Finds the child, or adds it as a hole, which the caller must pin or fill."""
+        index = bisect_left(parent.children, tokens, key=_by_tokens)
+        if index == len(parent.children) or parent.children[index].tokens != tokens:
+            parent.children.insert(index, Node(parent, tokens, page_name(parent.name, tokens)))
+        return parent.children[index]
+
+    def closest_child(self, parent: Node, tokens: bytes) -> tuple[Node | None, int]:
+        """The readable child that shares the most leading tokens, and how many."""
+        best, best_len = None, 0
+        index = bisect_left(parent.children, tokens, key=_by_tokens)
+        after = parent.children[index : index + _MAX_HOLES_SKIPPED]
+        before = parent.children[max(0, index - _MAX_HOLES_SKIPPED) : index][::-1]
+        for side in (after, before):
+            node = next((node for node in side if node.is_readable), None)
+            if node is not None and (shared_len := _shared_len(node.tokens, tokens)) > best_len:
+                best, best_len = node, shared_len
+        return best, best_len
+
+    def pin(self, node: Node) -> None:
+        """Keeps the node and its ancestors in the tree. Their pages can still be evicted."""
+        node.pins += 1
+
+    def unpin(self, node: Node) -> None:
+        node.pins -= 1
+        self.prune(node)
+
+    def prune(self, node: Node) -> None:
+        """Removes the node and its ancestors, as far as nothing needs them."""
+        while node.is_hole and not node.children and not node.pins:
+            if node.parent is None:
+                del self.roots[node.name]
+                return
+            siblings = node.parent.children
+            del siblings[bisect_left(siblings, node.tokens, key=_by_tokens)]
+            node = node.parent
+
+
+def _shared_len(a: bytes, b: bytes) -> int:
+    size = min(len(a), len(b))
+    difference = int.from_bytes(a[:size]) ^ int.from_bytes(b[:size])
+    return (size - (difference.bit_length() + 7) // 8) // TOKEN_BYTES

@@ -1,0 +1,13 @@
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache_folder(tmp_path_factory):
+    """Keeps the default store out of the user's own cache folder, while downloaded models stay where they are."""
+    with pytest.MonkeyPatch.context() as patch:
+        user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME") or os.path.join(user_cache, "huggingface"))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield

@@ -1,0 +1,105 @@
+"""Finds a model's files, on disk or on the hub, and says what is in them. No torch."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from spillover.errors import ConfigError
+
+ARCHITECTURES = ("LlamaForCausalLM",)
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
+_INDEX = "model.safetensors.index.json"
+
+
+def locate(model: str, revision: str = "main", *, weights: bool) -> Path:
+    """The model's folder. A model that cannot be served is refused before its weights are downloaded."""
+    is_local = os.path.isdir(os.path.expanduser(model))
+    folder = Path(model).expanduser() if is_local else _download(model, revision, _SMALL_FILES)
+    config = read_json(folder / "config.json")
+    architectures = config.get("architectures") or [config.get("model_type", "an unnamed architecture")]
+    if not any(name in ARCHITECTURES for name in architectures):
+        raise ConfigError(
+            f"{model} is {architectures[0]}, which is not supported; supported: {', '.join(ARCHITECTURES)}"
+        )
+    if config.get("quantization_config"):
+        raise ConfigError(f"{model} is quantised, which is not supported; use its 16-bit or 32-bit weights")
+    if weights:
+        if not is_local:  # By commit, in case the branch has just moved.
+            folder = _download(model, folder.name, _WEIGHT_FILES)
+        weight_files(folder)
+    return folder
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ConfigError(f"{path} is not a JSON object")
+    return value
+
+
+def weight_files(folder: Path) -> list[Path]:
+    names = ["model.safetensors"]
+    if not (folder / names[0]).exists() and (folder / _INDEX).exists():
+        names = sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values())) or names
+    for name in names:
+        if not (folder / name).is_file():
+            raise ConfigError(f"{folder} has no {name}; only safetensors weights are supported")
+    return [folder / name for name in names]
+
+
+def weight_digests(folder: Path) -> list[str]:
+    """The SHA-256 of each weight file, which is what names the model in the cache."""
+    with ThreadPoolExecutor(8) as threads:
+        return list(threads.map(_digest, weight_files(folder)))
+
+
+def _digest(path: Path) -> str:
+    path = path.resolve()
+    if path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name):  # The hub names a file by its digest.
+        return path.name
+    stat = path.stat()
+    # Copying tools restore mtime, but cannot restore ctime.
+    identity = f"{stat.st_dev}-{stat.st_ino}-{stat.st_size}-{stat.st_mtime_ns}-{stat.st_ctime_ns}"
+    memo = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "spillover", "digests", identity)
+    with contextlib.suppress(OSError, ValueError):
+        if re.fullmatch("[0-9a-f]{64}", remembered := memo.read_text()):
+            return remembered
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    with contextlib.suppress(OSError):
+        memo.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        memo.parent.mkdir(exist_ok=True)
+        memo.write_text(digest)
+    return digest
+
+
+def _download(model: str, revision: str, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    if model.startswith((".", "/", "~")):
+        raise ConfigError(f"model {model!r} is not a folder")
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+    except errors.HFValidationError:
+        raise ConfigError(f"model {model!r} is neither a folder nor a hub name such as owner/model") from None
+    except errors.GatedRepoError:
+        raise ConfigError(f"model {model!r} is gated: ask for access on its hub page, and set HF_TOKEN") from None
+    except errors.RevisionNotFoundError:
+        raise ConfigError(f"model {model!r} has no revision {revision!r}") from None
+    except errors.RepositoryNotFoundError:
+        raise ConfigError(f"model {model!r} is not a folder, and is not on the hub or needs HF_TOKEN") from None
+    except Exception as error:
+        cause = str(error.__cause__ or error).strip().splitlines() or [type(error).__name__]
+        raise ConfigError(f"model {model!r} is not a folder, and could not be downloaded: {cause[0]}") from None

@@ -1,0 +1,152 @@
+"""A replica's whole mind as one state machine: commands and ranks' answers in, events and ranks' work out.
+
+Pure, with time as an argument, so the real replica and the simulator drive the very same code.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from spillover.hicache.cache import Cache
+from spillover.hicache.clock import Clock
+from spillover.hicache.config import CacheConfig
+from spillover.hicache.transfers import Done, Ledger, Transfer
+from spillover.workers.messages import (
+    Abort,
+    ClearStore,
+    Command,
+    Event,
+    Flush,
+    Generate,
+    Inspect,
+    Output,
+    Outputs,
+    ReplicaInfo,
+    ReplicaStatus,
+    Reply,
+    SetStore,
+)
+from spillover.workers.plans import StepDone, StepPlan
+from spillover.workers.scheduler import Limits, Scheduler
+
+_FLUSH_WAIT_S = 30.0  # Under steady traffic some write is always pending.
+
+
+@dataclass
+class Turn:
+    to_ranks: list[Transfer | StepPlan]  # in order, to every rank
+    events: list[Event]
+    alarm: float  # take another turn by then, even if nothing has arrived
+
+
+class Core:
+    def __init__(self, config: CacheConfig, info: ReplicaInfo, limits: Limits, eos_token_ids: frozenset[int]) -> None:
+        self._info = info
+        self._clock = Clock()
+        self._ledger = Ledger(len(info.pids), info.bytes_per_token * info.page_size)
+        device_pages, host_pages = info.device_tokens // info.page_size, info.host_tokens // info.page_size
+        self.cache = Cache(config, info.root, device_pages, host_pages, self._ledger, self._clock)
+        self.scheduler = Scheduler(self.cache, limits, eos_token_ids, self._clock)
+        self._step_answers: dict[int, list[StepDone]] = {}
+        self._admin: deque[Iterator[None]] = deque()  # run one at a time; each yields while it waits
+        self._outputs: list[Output] = []
+        self._replies: list[Reply] = []
+
+    def turn(self, now: float, inbox: list[Command | StepDone | Done]) -> Turn:
+        self._clock.set(now)
+        for message in inbox:
+            self._take(message)
+        self._run_admin()
+        plans = list(iter(self.scheduler.plan, None))
+        # Transfers go first: a step may wait for a load.
+        to_ranks = [*self.cache.take_transfers(), *plans]
+        events: list[Event] = [Outputs(self._outputs), *self._replies] if self._outputs else [*self._replies]
+        self._outputs, self._replies = [], []
+        return Turn(to_ranks, events, self._clock.alarm)
+
+    def status(self) -> ReplicaStatus:
+        return ReplicaStatus(
+            running=len(self.scheduler.running) + len(self.scheduler.leaving),
+            waiting=len(self.scheduler.waiting),
+            num_preemptions=self.scheduler.num_preemptions,
+            cache=self.cache.status(),
+        )
+
+    def _take(self, message: Command | StepDone | Done) -> None:
+        match message:
+            case StepDone():
+                self._take_step_answer(message)
+            case Done():
+                self._ledger.report(message)
+            case Generate():
+                if error := self._refusal(message):
+                    self._outputs.append(Output(message.request_id, None, finish_reason="abort", error=error))
+                else:
+                    self.scheduler.add(message)
+            case Abort():
+                self._outputs += self.scheduler.abort(message.request_id)
+            case Inspect():
+                self._reply(message.call_id)
+            case Flush():
+                self._admin.append(self._flush(message))
+            case SetStore():
+                self._admin.append(self._set_store(message))
+            case ClearStore():
+                self._admin.append(self._await(message.call_id, self.cache.link.clear))
+
+    def _take_step_answer(self, done: StepDone) -> None:
+        answers = self._step_answers.setdefault(done.id, [])
+        answers.append(done)
+        if len(answers) == len(self._info.pids):
+            del self._step_answers[done.id]
+            self._outputs += self.scheduler.finish_step(max(answers, key=lambda answer: len(answer.tokens)))
+
+    def _refusal(self, command: Generate) -> str | None:
+        """Callers check requests, with better messages. This keeps one that slipped through from felling the rest."""
+        prompt, sampling, info = command.prompt, command.sampling, self._info
+        if command.request_id in self.scheduler.requests:
+            return "the request id is in use"
+        if not prompt or min(prompt) < 0 or max(prompt) >= info.vocab_size:
+            return f"the prompt must be one or more token ids from 0 to {info.vocab_size - 1}"
+        if not 1 <= sampling.max_tokens <= info.context_length - len(prompt):
+            return f"{len(prompt)} + {sampling.max_tokens} tokens do not fit a context of {info.context_length}"
+        return None
+
+    def _run_admin(self) -> None:
+        while self._admin:
+            try:
+                next(self._admin[0])
+            except StopIteration:
+                self._admin.popleft()
+            else:
+                return
+
+    def _flush(self, call: Flush) -> Iterator[None]:
+        deadline = self._clock.now + _FLUSH_WAIT_S
+        yield from self._writes_landing(deadline)
+        self.cache.tiers.empty_device()
+        yield from self._writes_landing(deadline)  # Eviction may have written back.
+        if not call.device_only:
+            self.cache.tiers.empty_host()
+        self._reply(call.call_id)
+
+    def _writes_landing(self, deadline: float) -> Iterator[None]:
+        while (self.cache.num_pending_writes or self.scheduler.leaving) and not self._clock.reached(deadline):
+            yield
+
+    def _set_store(self, call: SetStore) -> Iterator[None]:
+        if not self.cache.enabled:
+            self._reply(call.call_id, "the cache is disabled (--disable-radix-cache), so it can have no store")
+            return
+        yield from self._await(call.call_id, lambda on_done: self.cache.link.attach(call.store, on_done))
+        self.cache.policy.forget_store()
+
+    def _await(self, call_id: str, start: Callable[[Callable[[str | None], None]], None]) -> Iterator[None]:
+        errors: list[str | None] = []
+        start(errors.append)
+        while not errors:
+            yield
+        self._reply(call_id, errors[0])
+
+    def _reply(self, call_id: str, error: str | None = None) -> None:
+        self._replies.append(Reply(call_id, self.status(), error))

@@ -1,0 +1,1 @@
+"""Model families, each a short file over the shared layers."""

@@ -1,0 +1,82 @@
+"""Tensor parallelism: which part of each dimension a rank owns, and the collectives that join the parts.
+
+Nothing needs to divide evenly. Query heads follow their KV head; with more ranks than KV heads, several ranks hold
+one KV head and split its query heads.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from spillover.hicache.layout import HeadShare
+
+
+def split(size: int, num_parts: int, index: int) -> range:
+    """The earlier parts are the larger."""
+    base, extra = divmod(size, num_parts)
+    start = index * base + min(index, extra)
+    return range(start, start + base + (index < extra))
+
+
+def split_heads(num_heads: int, num_kv_heads: int, num_ranks: int, rank: int) -> tuple[range, list[HeadShare]]:
+    """A rank's query heads and KV heads."""
+    group = num_heads // num_kv_heads
+    if num_ranks <= num_kv_heads:
+        kv_heads = split(num_kv_heads, num_ranks, rank)
+        return range(kv_heads.start * group, kv_heads.stop * group), [HeadShare(head) for head in kv_heads]
+    head = next(head for head in range(num_kv_heads) if rank in split(num_ranks, num_kv_heads, head))
+    holders = split(num_ranks, num_kv_heads, head)
+    share = HeadShare(head, holders.index(rank), len(holders))
+    queries = split(group, share.num_holders, share.holder)
+    return range(head * group + queries.start, head * group + queries.stop), [share]
+
+
+@dataclass(frozen=True)
+class Group:
+    """The ranks of one replica. It is not torch's default group, so a process can hold several replicas."""
+
+    rank: int = 0
+    size: int = 1
+    backend: "dist.ProcessGroupGloo | dist.ProcessGroupNCCL | None" = None
+
+    @classmethod
+    def join(cls, store: dist.Store, rank: int, size: int, device: torch.device) -> "Group":
+        if device.type == "cuda":
+            return cls(rank, size, dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options()))
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        options._threads = 1
+        return cls(rank, size, dist.ProcessGroupGloo(store, rank, size, options))
+
+    def part(self, size: int) -> slice:
+        part = split(size, self.size, self.rank)
+        return slice(part.start, part.stop)
+
+    def sum(self, x: Tensor) -> Tensor:
+        """In place."""
+        if self.backend is not None:
+            self.backend.allreduce([x]).wait()  # type: ignore[union-attr]
+        return x
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        """Rank 0's value, in place."""
+        if self.backend is not None:
+            self.backend.broadcast([x]).wait()  # type: ignore[union-attr]
+        return x
+
+    def concatenate(self, x: Tensor, size: int) -> Tensor:
+        """[tokens, this rank's part of size] -> [tokens, size]"""
+        if self.backend is None:
+            return x
+        widths = [len(split(size, self.size, rank)) for rank in range(self.size)]
+        padded = torch.nn.functional.pad(x, (0, widths[0] - x.shape[1])).contiguous()
+        parts = [torch.empty_like(padded) for _ in widths]
+        self.backend.allgather([parts], [padded]).wait()  # type: ignore[union-attr]
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
+
+    def abort(self) -> None:
+        """Frees a rank that waits in a collective for one that has died."""
+        if self.backend is not None:
+            self.backend.abort()  # type: ignore[union-attr]

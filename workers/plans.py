@@ -1,0 +1,66 @@
+"""What the scheduler and its ranks say to each other: first the start-up handshake, then steps and transfers."""
+
+from msgspec import Struct
+
+from spillover.hicache.transfers import Clear, Connect, Copy, Done, Fetch, Lookup, Put
+from spillover.workers.messages import Logprobs, Sampling
+
+# Stands for the token that this row's previous step sampled, which may not have reached the scheduler yet.
+LAST_SAMPLED = -1
+
+
+class Chunk(Struct, array_like=True):
+    """One request's part of a step. Its size does not grow with the request's context: ranks keep the page table."""
+
+    row: int  # of the page table
+    start: int  # the position of the first token
+    tokens: list[int]
+    first_new_page: int
+    new_pages: list[int]  # written into the row from `first_new_page` on
+    sampling: Sampling | None  # None if the chunk ends before the request's last token
+
+
+class StepPlan(Struct, tag=True):
+    id: int
+    chunks: list[Chunk]
+    load_id: int = 0  # each layer waits for this load
+
+
+class StepDone(Struct, tag=True):
+    """Every rank sends one. Rank 0's has an entry for each chunk that samples."""
+
+    id: int
+    tokens: list[int] = []
+    logprobs: list[Logprobs | None] = []
+
+
+class Hello(Struct, tag=True):
+    rank: int
+    pid: int
+
+
+class Join(Struct, tag=True):
+    port: int  # of torch.distributed's rendezvous, on loopback
+
+
+class Loaded(Struct, tag=True):
+    max_device_pages: int | None  # that fit its GPU; None on a CPU
+
+
+class Allocate(Struct, tag=True):
+    root: bytes
+    device_pages: int
+    host_pages: int
+
+
+class Ready(Struct, tag=True):
+    pass
+
+
+class Failed(Struct, tag=True):
+    reason: str
+    is_config_error: bool = False
+
+
+ToRank = StepPlan | Copy | Connect | Lookup | Fetch | Put | Clear | Join | Allocate
+FromRank = StepDone | Done | Hello | Loaded | Ready | Failed

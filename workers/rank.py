@@ -1,0 +1,195 @@
+"""One rank: a model shard, its pools and its sidecar. It does as the scheduler says, and decides nothing.
+
+Steps, loads, offloads and store calls each have a thread, so transfers are answered while a step runs. Rank 0 lives
+in the scheduler's process; the others run as
+
+    python -m spillover.workers.rank CONFIG_FD RANK RENDEZVOUS GPU
+"""
+
+import logging
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from spillover.errors import ConfigError
+from spillover.hicache.copier import Copier
+from spillover.hicache.memory import KVMemory
+from spillover.hicache.supervisor import Supervisor
+from spillover.hicache.transfers import Copy
+from spillover.kernels.backends import select_kernels
+from spillover.workers.config import ReplicaConfig
+from spillover.workers.messages import Sampling
+from spillover.workers.metadata import StepMetadata
+from spillover.workers.models.layers import Shard
+from spillover.workers.models.llama import Llama
+from spillover.workers.models.weights import CheckpointWeights, RandomWeights, Weights
+from spillover.workers.parallel import Group
+from spillover.workers.plans import Allocate, Chunk, Failed, FromRank, Join, Loaded, Ready, StepDone, StepPlan, ToRank
+from spillover.workers.rendezvous import connect_to_scheduler
+from spillover.workers.runner import Runner
+from spillover.workers.setup import Setup
+
+_CLOSE_S = 2.0
+
+logger = logging.getLogger("spillover")
+
+
+class Rank:
+    def __init__(self, setup: Setup, rank: int, report: Callable[[FromRank], None]) -> None:
+        self._setup = setup
+        self._rank = rank
+        self._report = report
+        self._is_closed = False
+        self._group = Group()
+        self._memory: KVMemory | None = None
+        self._copier: Copier | None = None
+        self._supervisor: Supervisor | None = None
+        self._threads: list[threading.Thread] = []
+        self._work: queue.SimpleQueue[StepPlan | Join | Allocate | None] = queue.SimpleQueue()
+        self._results: queue.SimpleQueue[Callable[[], StepDone] | None] = queue.SimpleQueue()
+        self._start_thread("steps", self._serve)
+        self._start_thread("results", self._report_results)
+
+    def send(self, message: ToRank) -> None:
+        """Never blocks."""
+        if isinstance(message, StepPlan | Join | Allocate):
+            self._work.put(message)
+        elif isinstance(message, Copy):
+            assert self._copier is not None
+            self._copier.submit(message)
+        else:
+            assert self._supervisor is not None
+            self._supervisor.submit(message)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._work.put(None)
+        self._results.put(None)
+        if self._copier is not None:
+            self._copier.close()
+        if self._supervisor is not None:
+            self._supervisor.close()
+        deadline = time.monotonic() + _CLOSE_S
+        for thread in self._threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+        self._group.abort()
+        if self._memory is not None and not any(thread.is_alive() for thread in self._threads):
+            self._memory.close()
+        self._memory = self._copier = self._supervisor = None
+
+    def _serve(self) -> None:
+        work = iter(self._work.get, None)
+        if not isinstance(join := next(work, None), Join):
+            return
+        shard = self._join(join)
+        model = Llama(shard, self._setup.context_length)
+        self._report(Loaded(self._pages_that_fit()))
+
+        if not isinstance(allocate := next(work, None), Allocate):
+            return
+        runner, copier = self._allocate(allocate, model, shard)
+        self._report(Ready())
+
+        for plan in work:
+            if self._is_closed:
+                return
+            assert isinstance(plan, StepPlan)
+            result = runner.start(plan, copier.gate(plan.load_id))
+            if self._setup.device.type == "cuda":  # The next step is issued while the device runs this one.
+                self._results.put(result)
+            else:
+                self._report(result())
+
+    def _report_results(self) -> None:
+        for result in iter(self._results.get, None):
+            self._report(result())
+
+    def _join(self, join: Join) -> Shard:
+        setup, config = self._setup, self._setup.config
+        torch.set_num_threads(setup.num_threads)
+        kernels = select_kernels(config.attention_backend, setup.device, setup.dtype)
+        if config.tp_size > 1:
+            store = dist.TCPStore("127.0.0.1", join.port, is_master=False)
+            self._group = Group.join(store, self._rank, config.tp_size, setup.device)
+        is_dummy = config.load_format == "dummy"
+        weights: Weights = (
+            RandomWeights(config.random_seed, setup.device) if is_dummy else CheckpointWeights(setup.folder)
+        )
+        return Shard(setup.spec.architecture, weights, kernels, self._group)
+
+    def _pages_that_fit(self) -> int | None:
+        setup = self._setup
+        if setup.device.type != "cuda":
+            return None
+        torch.cuda.empty_cache()
+        free_bytes, total_bytes = torch.cuda.mem_get_info(setup.device)
+        room_bytes = free_bytes - (1 - setup.config.mem_fraction_static) * total_bytes
+        return int(room_bytes // (setup.kv_shape.size_bytes * len(setup.kv_heads(self._rank))))
+
+    def _allocate(self, allocate: Allocate, model: Llama, shard: Shard) -> tuple[Runner, Copier]:
+        setup, heads = self._setup, self._setup.kv_heads(self._rank)
+        memory = KVMemory(
+            setup.kv_shape, heads, allocate.root, setup.device, allocate.device_pages, allocate.host_pages
+        )
+        self._memory = memory
+        metadata = StepMetadata(setup.limits, setup.context_length, setup.kv_shape.page_size, setup.device)
+        runner = Runner(model, metadata, memory.device_kv, self._group)
+        # Kernels are compiled on first use, and that should not be a user's request.
+        for num_tokens in (min(3, setup.limits.step_tokens, setup.context_length), 1):
+            chunk = Chunk(0, 0, [0] * num_tokens, 0, [0], Sampling(max_tokens=1, seed=0, top_p=0.5, logprobs=1))
+            runner.start(StepPlan(0, [chunk]), None)()
+        self._copier = Copier(memory, shard.kernels, self._report, self._start_thread)
+        self._supervisor = Supervisor(memory.layout, memory.host_fd, self._report)
+        return runner, self._copier
+
+    def _start_thread(self, name: str, target: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                if self._setup.device.type == "cuda":
+                    torch.cuda.set_device(self._setup.device)
+                with torch.inference_mode():
+                    target()
+            except Exception as error:
+                if not self._is_closed:
+                    self._report(failure(self._rank, error))
+
+        thread = threading.Thread(target=run, name=f"rank-{name}", daemon=True)
+        self._threads.append(thread)
+        thread.start()
+
+
+def failure(rank: int, error: Exception) -> Failed:
+    if isinstance(error, ConfigError):
+        return Failed(str(error), is_config_error=True)
+    if isinstance(error, torch.OutOfMemoryError):
+        return Failed(f"rank {rank} ran out of GPU memory; raise --tp-size, or lower --mem-fraction-static", True)
+    logger.error("rank %d failed", rank, exc_info=error)
+    return Failed(f"rank {rank} failed: {type(error).__name__}: {error}")
+
+
+def run_rank(config: ReplicaConfig, rank: int, rendezvous: str, gpu: int) -> None:
+    """Serves as rank 1 or above until the scheduler closes or dies."""
+    channel = connect_to_scheduler(rendezvous, rank)
+    try:
+        worker = Rank(Setup.resolve(config, gpu), rank, channel.send)
+    except Exception as error:
+        channel.send(failure(rank, error))
+    else:
+        for message in channel:
+            worker.send(message)
+        worker.close()
+    channel.close()
+
+
+if __name__ == "__main__":
+    with open(int(sys.argv[1]), "rb") as config_file:
+        replica_config = msgspec.msgpack.decode(config_file.read(), type=ReplicaConfig)
+    run_rank(replica_config, int(sys.argv[2]), sys.argv[3], int(sys.argv[4]))
+    os._exit(0)  # A step may still be stuck in a collective.

@@ -1,0 +1,205 @@
+"""A running replica: rank 0, the links to the other ranks, and the thread that gives the pure core its turns."""
+
+import logging
+import math
+import os
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch.distributed as dist
+
+from spillover.errors import ConfigError, ReplicaError
+from spillover.hicache.channel import Channel
+from spillover.hicache.transfers import Done
+from spillover.workers.config import ReplicaConfig
+from spillover.workers.core import Core
+from spillover.workers.messages import Abort, Command, Event, Flush, ReplicaInfo, Reply, Stopped
+from spillover.workers.plans import Allocate, Failed, FromRank, Hello, Join, Loaded, Ready, StepDone, ToRank
+from spillover.workers.rank import Rank, failure
+from spillover.workers.rendezvous import accept_ranks
+from spillover.workers.setup import Setup
+from spillover.workers.sizing import PoolSizes
+
+_STORE_WAIT_S = 10.0  # A store that has not answered by then is connected to in the background.
+_CLOSE_WAIT_S = 5.0
+_CLOSING = Flush("closing", device_only=True)
+
+Answer = TypeVar("Answer", Loaded, Ready)
+
+logger = logging.getLogger("spillover")
+
+
+class Replica:
+    """The constructor returns once the replica can serve. `emit` is called on the scheduler's thread.
+
+    The caller starts ranks 1 and above, with the same `rendezvous`.
+    """
+
+    def __init__(
+        self,
+        config: ReplicaConfig,
+        emit: Callable[[Event], None],
+        *,
+        rendezvous: str = "",
+        gpu: int = 0,
+        progress: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self._emit = emit
+        self._inbox: queue.SimpleQueue[Command | FromRank] = queue.SimpleQueue()
+        self._ranks: list[Rank | Channel[FromRank]] = []
+        self._store_is_settled = threading.Event()
+        self._store_was_up: bool | None = None
+        self._meeting_point: dist.TCPStore | None = None
+        try:
+            setup = Setup.resolve(config, gpu)
+            self.info = self._start_ranks(setup, rendezvous, progress)
+        except BaseException:
+            self._close_ranks()
+            raise
+        self._core = Core(config.cache, self.info, setup.limits, setup.spec.eos_token_ids)
+        self._thread = threading.Thread(target=self._serve, name="scheduler", daemon=True)
+        self._thread.start()
+        if config.cache.store is not None:
+            progress(f"testing the {config.cache.store.backend} store")
+            self._store_is_settled.wait(_STORE_WAIT_S)
+
+    def send(self, command: Command) -> None:
+        """From any thread. Never blocks."""
+        self._inbox.put(command)
+
+    def close(self) -> None:
+        """Aborts unfinished requests, gives pending writes a moment to land, and stops."""
+        self._inbox.put(_CLOSING)
+        self._thread.join(_CLOSE_WAIT_S)
+        self._inbox.put(Failed("the replica was closed"))
+        self._thread.join()
+
+    def _start_ranks(self, setup: Setup, rendezvous: str, progress: Callable[[str], None]) -> ReplicaInfo:
+        config = setup.config
+        if setup.device.type == "cpu":  # Refuse before loading anything. On a GPU only part of the sum is known yet.
+            setup.pool_sizes(None)
+        elif config.max_total_tokens or config.cache.host_size_bytes:
+            setup.pool_sizes(max(1, (config.max_total_tokens or 0) // config.cache.page_size))
+
+        self._ranks.append(Rank(setup, 0, self._inbox.put))
+        pids = [os.getpid()]
+        for hello, channel in accept_ranks(rendezvous, config.tp_size):
+            pids.append(hello.pid)
+            self._ranks.append(channel)
+            threading.Thread(target=self._relay, args=(hello, channel), name="rank-link", daemon=True).start()
+
+        progress("loading weights and kernels")
+        self._meeting_point = _meeting_point() if config.tp_size > 1 else None
+        self._send_to_ranks(Join(self._meeting_point.port if self._meeting_point else 0))
+        root = setup.root()
+        fits = [loaded.max_device_pages for loaded in self._gather(Loaded) if loaded.max_device_pages is not None]
+        sizes = setup.pool_sizes(min(fits, default=None))
+
+        progress("allocating pools and warming up")
+        self._send_to_ranks(Allocate(root, sizes.device_pages, sizes.host_pages))
+        self._gather(Ready)
+        return _describe(setup, sizes, root, pids)
+
+    def _gather(self, kind: type[Answer]) -> list[Answer]:
+        answers = []
+        for _ in self._ranks:
+            answer = self._inbox.get()
+            if isinstance(answer, Failed):
+                raise (ConfigError if answer.is_config_error else ReplicaError)(answer.reason)
+            assert isinstance(answer, kind)
+            answers.append(answer)
+        return answers
+
+    def _relay(self, hello: Hello, channel: Channel[FromRank]) -> None:
+        for message in channel:
+            self._inbox.put(message)
+        self._inbox.put(Failed(f"rank {hello.rank} (process {hello.pid}) has died"))
+
+    def _serve(self) -> None:
+        try:
+            reason = self._take_turns()
+        except Exception as error:
+            reason = failure(0, error).reason
+        self._store_is_settled.set()
+        self._emit(Stopped(reason))
+        self._close_ranks()
+
+    def _take_turns(self) -> str:
+        """Returns why the replica has stopped."""
+        alarm = -math.inf
+        while True:
+            inbox: list[Command | StepDone | Done] = []
+            for message in self._receive(alarm):
+                if isinstance(message, Failed):
+                    return message.reason
+                assert not isinstance(message, Hello | Loaded | Ready)
+                if message is _CLOSING:
+                    inbox += map(Abort, self._core.scheduler.requests)
+                inbox.append(message)
+            turn = self._core.turn(time.monotonic(), inbox)
+            alarm = turn.alarm
+            for work in turn.to_ranks:
+                self._send_to_ranks(work)
+            for event in turn.events:
+                if isinstance(event, Reply) and event.call_id == _CLOSING.call_id:
+                    return "the replica was closed"
+                self._emit(event)
+            self._watch_store()
+
+    def _receive(self, alarm: float) -> list[Command | FromRank]:
+        """Waits for a message or the alarm, and returns all that has arrived."""
+        try:
+            first = self._inbox.get(timeout=None if alarm == math.inf else max(0.0, alarm - time.monotonic()))
+        except queue.Empty:
+            return []
+        return [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]
+
+    def _watch_store(self) -> None:
+        link = self._core.cache.link
+        if link.store is None or link.is_connecting or link.up == self._store_was_up:
+            return
+        if not link.up:
+            logger.warning("the %s store is down, so prefixes are recomputed: %s", link.store.backend, link.last_error)
+        elif self._store_was_up is not None:
+            logger.warning("the %s store is back", link.store.backend)
+        self._store_was_up = link.up
+        self._store_is_settled.set()
+
+    def _send_to_ranks(self, message: ToRank) -> None:
+        for rank in reversed(self._ranks):  # Rank 0 last: once it runs, it competes for this process.
+            rank.send(message)
+
+    def _close_ranks(self) -> None:
+        while self._ranks:
+            self._ranks.pop().close()
+        self._meeting_point = None
+
+
+def _meeting_point() -> dist.TCPStore:
+    """Given only a port, torch would listen on every interface."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def _describe(setup: Setup, sizes: PoolSizes, root: bytes, pids: list[int]) -> ReplicaInfo:
+    cache, architecture = setup.config.cache, setup.spec.architecture
+    return ReplicaInfo(
+        root=root,
+        pids=pids,
+        device=setup.device.type,
+        dtype=setup.dtype_name,
+        vocab_size=architecture.vocab_size,
+        context_length=min(setup.context_length, sizes.device_pages * cache.page_size),
+        page_size=cache.page_size,
+        bytes_per_token=setup.kv_shape.size_bytes * architecture.num_kv_heads // cache.page_size,
+        device_tokens=sizes.device_pages * cache.page_size,
+        device_bytes=sizes.device_pages * setup.page_bytes,
+        host_tokens=sizes.host_pages * cache.page_size,
+        host_bytes=sizes.host_pages * setup.page_bytes,
+        host_is_staging=cache.host_is_staging,
+    )

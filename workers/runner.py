@@ -1,0 +1,50 @@
+"""Runs step plans on one rank's model shard. On CUDA a step is only issued here; nothing in it waits for the device."""
+
+from collections.abc import Callable
+
+import torch
+
+from spillover.hicache.copier import LayerGate
+from spillover.workers.metadata import StepMetadata
+from spillover.workers.models.layers import StepInput
+from spillover.workers.models.llama import Llama
+from spillover.workers.parallel import Group
+from spillover.workers.plans import StepDone, StepPlan
+from spillover.workers.sampler import Samples, sample
+
+
+class Runner:
+    def __init__(self, model: Llama, metadata: StepMetadata, device_kv: torch.Tensor, group: Group) -> None:
+        self._model = model
+        self._metadata = metadata
+        self._kv = device_kv.unbind()
+        self._is_cuda = device_kv.is_cuda
+        self._group = group
+
+    def start(self, plan: StepPlan, gate: LayerGate | None) -> Callable[[], StepDone]:
+        """Returns a function that waits for the step to finish, and gives its result."""
+        step = self._metadata.prepare(plan)
+        hidden = self._model(StepInput(step.tokens, step.positions, step.batch, self._kv, gate))
+
+        params = [chunk.sampling for chunk in plan.chunks if chunk.sampling is not None]
+        samples: Samples | None = None
+        if params:
+            logits = self._model.embedding.logits(hidden.index_select(0, step.sampled_tokens))
+            if self._group.rank == 0:
+                positions = [chunk.start + len(chunk.tokens) for chunk in plan.chunks if chunk.sampling is not None]
+                samples = sample(logits, params, positions)
+                tokens = samples.tokens.int()
+                samples = samples.start_copy_to_host()
+            else:
+                tokens = torch.empty_like(step.sampled_rows)
+            self._metadata.last_sampled[step.sampled_rows] = self._group.broadcast(tokens)
+        finished = torch.cuda.current_stream().record_event() if self._is_cuda else None
+
+        def result() -> StepDone:
+            if finished is not None:
+                finished.synchronize()
+            if samples is None:
+                return StepDone(plan.id)
+            return StepDone(plan.id, samples.tokens.tolist(), samples.read_logprobs(params))
+
+        return result

@@ -1,0 +1,94 @@
+"""Logits to tokens, on the device and with no state.
+
+Sampling is Gumbel-max, with noise that is a hash of (seed, position, token). A request therefore draws the same
+tokens in any batch, after preemption and on any replica, and a rounding error changes a draw only at a near-tie.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from spillover.workers.messages import Logprobs, Sampling
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
+
+
+@dataclass(frozen=True)
+class Samples:
+    tokens: Tensor  # [rows]
+    logprobs: tuple[Tensor, Tensor, Tensor] | None  # the chosen [rows]; the top values and tokens [rows, most asked]
+
+    def start_copy_to_host(self) -> "Samples":
+        """On CUDA the result is valid only once the stream has reached this point."""
+        if self.logprobs is None:
+            return Samples(self.tokens.to("cpu", non_blocking=True), None)
+        tokens, chosen, values, top = (x.to("cpu", non_blocking=True) for x in (self.tokens, *self.logprobs))
+        return Samples(tokens, (chosen, values, top))
+
+    def read_logprobs(self, params: Sequence[Sampling]) -> list[Logprobs | None]:
+        if self.logprobs is None:
+            return [None] * len(params)
+        rows = zip(params, *(x.tolist() for x in self.logprobs), strict=True)
+        return [
+            None if p.logprobs is None else Logprobs(chosen, list(zip(top, values, strict=True))[: p.logprobs])
+            for p, chosen, values, top in rows
+        ]
+
+
+def sample(logits: Tensor, params: Sequence[Sampling], positions: Sequence[int]) -> Samples:
+    """`logits` is [rows, vocabulary]. `positions` are those of the tokens to be drawn."""
+    logits = logits.float()
+    tokens = logits.argmax(-1)
+    if rows := [row for row, p in enumerate(params) if p.temperature > 0]:
+        index = _upload(rows, torch.int64, logits)
+        tokens[index] = _draw(logits[index], [params[row] for row in rows], [positions[row] for row in rows])
+    asked = [p.logprobs for p in params if p.logprobs is not None]
+    if not asked:
+        return Samples(tokens, None)
+    logprobs = logits.log_softmax(-1).nan_to_num_(_LOWEST_LOGPROB).clamp_(min=_LOWEST_LOGPROB)
+    values, top = logprobs.topk(min(max(asked), logits.shape[1]))
+    return Samples(tokens, (logprobs.gather(1, tokens.unsqueeze(1)).squeeze(1), values, top))
+
+
+def _draw(logits: Tensor, params: Sequence[Sampling], positions: Sequence[int]) -> Tensor:
+    vocab_size = logits.shape[1]
+    temperatures = _upload([p.temperature for p in params], torch.float32, logits).unsqueeze(1)
+    scores = (logits - logits.amax(-1, keepdim=True)) / temperatures.clamp(min=1e-30)
+    top_ks = [min(p.top_k or vocab_size, vocab_size) for p in params]
+    if min(top_ks) < vocab_size or any(p.top_p < 1 for p in params):
+        scores, candidates = scores.topk(max(top_ks))
+        scores = _truncate(scores, top_ks, [p.top_p for p in params])
+    else:
+        candidates = torch.arange(vocab_size, device=logits.device).expand_as(scores)
+    seeds = _upload([p.seed - 2**64 * (p.seed >> 63) for p in params], torch.int64, logits)
+    streams = _mix(_mix(seeds) + _upload(positions, torch.int64, logits))
+    bits = _mix(streams.unsqueeze(1) + candidates) & (2**52 - 1)
+    # Near 0, where float32 is dense, so the rare large noise that lets an unlikely token win is not rounded away.
+    uniform = ((bits.float() + 0.5) * 2.0**-52).clamp_(max=1 - 2.0**-24)
+    winners = (scores - (-torch.log1p(-uniform)).log()).argmax(-1, keepdim=True)
+    return candidates.gather(1, winners).squeeze(1)
+
+
+def _truncate(scores: Tensor, top_ks: Sequence[int], top_ps: Sequence[float]) -> Tensor:
+    """Applies top-k, then top-p, to scores in descending order. The first always stays."""
+    ranks = torch.arange(scores.shape[1], device=scores.device)
+    scores = scores.masked_fill(ranks >= _upload(top_ks, torch.int64, scores).unsqueeze(1), -torch.inf)
+    probabilities = scores.softmax(-1)
+    mass_before = probabilities.cumsum(-1) - probabilities
+    limits = _upload([top_p if top_p < 1 else torch.inf for top_p in top_ps], torch.float32, scores)
+    return scores.masked_fill((mass_before >= limits.unsqueeze(1)) & (ranks > 0), -torch.inf)
+
+
+def _mix(x: Tensor) -> Tensor:
+    """SplitMix64's step and finaliser, in signed arithmetic."""
+    x = x * (0x9E3779B97F4A7C15 - 2**64) + 1
+    x = (x ^ ((x >> 30) & (2**34 - 1))) * (0xBF58476D1CE4E5B9 - 2**64)
+    x = (x ^ ((x >> 27) & (2**37 - 1))) * (0x94D049BB133111EB - 2**64)
+    return x ^ ((x >> 31) & (2**33 - 1))
+
+
+def _upload(values: Sequence[float], dtype: torch.dtype, beside: Tensor) -> Tensor:
+    """From pinned memory, since a copy from any other would wait for the stream."""
+    return torch.tensor(values, dtype=dtype, pin_memory=beside.is_cuda).to(beside.device, non_blocking=True)

@@ -1,0 +1,122 @@
+"""A config with nothing left to decide: the model's files and shape, the device, the dtype and the limits.
+
+Every rank resolves the same config to the same values, before anything large is loaded.
+"""
+
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+
+from spillover.errors import ConfigError
+from spillover.hicache.layout import HeadShare
+from spillover.hicache.memory import KVShape
+from spillover.hicache.names import chain_root
+from spillover.workers.checkpoint import locate, weight_digests
+from spillover.workers.config import ReplicaConfig
+from spillover.workers.models.spec import ModelSpec, read_spec
+from spillover.workers.parallel import split_heads
+from spillover.workers.scheduler import Limits
+from spillover.workers.sizing import PoolSizes, memory_limit_bytes, size_pools
+
+_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
+_RUNNING_REQUESTS = {"cpu": 64, "cuda": 256}
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: ReplicaConfig
+    folder: Path
+    spec: ModelSpec
+    device: torch.device
+    dtype: torch.dtype
+    context_length: int
+    limits: Limits
+
+    @classmethod
+    def resolve(cls, config: ReplicaConfig, gpu: int) -> "Setup":
+        device = _device(config, gpu)
+        folder = locate(config.model, config.revision, weights=config.load_format != "dummy")
+        spec = read_spec(folder)
+        if config.tp_size > spec.architecture.num_heads:
+            raise ConfigError(
+                f"--tp-size {config.tp_size} is more than the model's {spec.architecture.num_heads} heads"
+            )
+        context_length = config.context_length or spec.context_length
+        if context_length > spec.context_length:
+            raise ConfigError(f"--context-length {context_length} is more than the model's {spec.context_length}")
+        default_dtype = spec.dtype if device.type == "cuda" else torch.float32
+        dtype = default_dtype if config.dtype == "auto" else getattr(torch, config.dtype)
+        limits = Limits(
+            step_tokens=config.chunked_prefill_size or _STEP_TOKENS[device.type],
+            running_requests=config.max_running_requests or _RUNNING_REQUESTS[device.type],
+            plans_in_flight=config.plans_in_flight,
+        )
+        return cls(config, folder, spec, device, dtype, context_length, limits)
+
+    @property
+    def kv_shape(self) -> KVShape:
+        architecture = self.spec.architecture
+        return KVShape(architecture.num_layers, self.config.cache.page_size, architecture.head_dim, self.dtype)
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def page_bytes(self) -> int:
+        """Over all ranks, which may hold a head more than once."""
+        return self.kv_shape.size_bytes * sum(len(self.kv_heads(rank)) for rank in range(self.config.tp_size))
+
+    @property
+    def num_threads(self) -> int:
+        """This rank's share of the physical cores."""
+        if os.environ.get("OMP_NUM_THREADS", "").isdigit():
+            return max(1, int(os.environ["OMP_NUM_THREADS"]))
+        return max(1, _num_cores() // (self.config.replicas_on_machine * self.config.tp_size))
+
+    def kv_heads(self, rank: int) -> list[HeadShare]:
+        architecture = self.spec.architecture
+        return split_heads(architecture.num_heads, architecture.num_kv_heads, self.config.tp_size, rank)[1]
+
+    def pool_sizes(self, gpu_pages: int | None) -> PoolSizes:
+        return size_pools(
+            self.config,
+            page_bytes=self.page_bytes,
+            weight_bytes=self.spec.architecture.num_parameters * min(self.dtype.itemsize, self.spec.dtype.itemsize),
+            context_length=self.context_length,
+            gpu_pages=gpu_pages,
+            memory_bytes=memory_limit_bytes(),
+        )
+
+    def root(self) -> bytes:
+        """Covers all that the KV depends on, and nothing else: not the model's name or path, nor the TP size."""
+        if self.config.load_format == "dummy":  # The same seed draws other numbers on other hardware and versions.
+            hardware = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
+            weights = [f"seed {self.config.random_seed} on {hardware}, torch {torch.__version__}"]
+        else:
+            weights = weight_digests(self.folder)
+        model = {
+            "weights": weights,
+            "architecture": asdict(self.spec.architecture),
+            "dtype": self.dtype_name,
+            "kv_dtype": self.dtype_name,
+        }
+        return chain_root(model, self.config.cache.page_size)
+
+
+def _device(config: ReplicaConfig, gpu: int) -> torch.device:
+    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    needed = max(gpu + 1, config.tp_size * config.replicas_on_machine)
+    if needed > (found := torch.cuda.device_count()):
+        raise ConfigError(f"--tp-size and --dp-size ask for {needed} GPU{'s' * (needed > 1)}, but torch sees {found}")
+    return torch.device("cuda", gpu)
+
+
+def _num_cores() -> int:
+    """Hyperthreads share a core's arithmetic, so they count once."""
+    cpus = os.sched_getaffinity(0)
+    siblings = [Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in cpus]
+    return len({path.read_text() if path.exists() else path for path in siblings})

@@ -1,0 +1,89 @@
+"""How large a replica's pools are, and the refusal, with its arithmetic, when they cannot fit."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from spillover.errors import ConfigError
+from spillover.units import format_size
+from spillover.workers.config import ReplicaConfig
+
+_CPU_POOL_SHARE = 0.1  # of the machine's memory, for all replicas' device pools when no size is given
+_CPU_POOL_CONTEXTS = 2
+_STAGING_BYTES = 256 << 20
+_MIN_HOST_PAGES = 4
+
+
+@dataclass(frozen=True)
+class PoolSizes:
+    device_pages: int
+    host_pages: int
+
+
+def size_pools(
+    config: ReplicaConfig,
+    *,
+    page_bytes: int,
+    weight_bytes: int,
+    context_length: int,
+    gpu_pages: int | None,
+    memory_bytes: int,
+) -> PoolSizes:
+    """`page_bytes` is over all ranks. `gpu_pages` is what fits the fullest GPU, or None on a CPU."""
+    page_size, replicas = config.cache.page_size, config.replicas_on_machine
+    if config.max_total_tokens is not None:
+        device_pages = config.max_total_tokens // page_size
+        if device_pages < 1:
+            raise ConfigError(f"--max-total-tokens {config.max_total_tokens} is less than a page of {page_size} tokens")
+    elif gpu_pages is None:
+        affordable = int(_CPU_POOL_SHARE * memory_bytes / replicas / page_bytes)
+        device_pages = max(1, min(affordable, -(-_CPU_POOL_CONTEXTS * context_length // page_size)))
+    else:
+        device_pages = max(1, gpu_pages)
+    if gpu_pages is not None and device_pages > gpu_pages:
+        raise ConfigError(
+            f"a device pool of {device_pages * page_size:,} tokens does not fit: beside the weights, "
+            f"--mem-fraction-static {config.mem_fraction_static} leaves room for {max(0, gpu_pages) * page_size:,}"
+        )
+
+    host_pages = _host_pages(config, device_pages, page_bytes)
+    needs = {"host pool": host_pages * page_bytes}
+    if gpu_pages is None:
+        needs |= {"device pool": device_pages * page_bytes, "weights": weight_bytes}
+    if (total_bytes := replicas * sum(needs.values())) > memory_bytes:
+        terms = " + ".join(f"{format_size(size)} {name}" for name, size in needs.items())
+        raise ConfigError(
+            f"not enough memory: {replicas} replica{'s' * (replicas > 1)} x ({terms}) = {format_size(total_bytes)}, but "
+            f"this machine allows {format_size(memory_bytes)}; lower --hicache-size, --hicache-ratio or "
+            "--max-total-tokens"
+        )
+    return PoolSizes(device_pages, host_pages)
+
+
+def _host_pages(config: ReplicaConfig, device_pages: int, page_bytes: int) -> int:
+    cache = config.cache
+    if not cache.enabled:
+        return 0
+    if cache.host_is_staging:
+        return max(_MIN_HOST_PAGES, min(device_pages, _STAGING_BYTES // page_bytes))
+    if cache.host_size_bytes is None:
+        return max(1, int(cache.host_ratio * device_pages))
+    if cache.host_size_bytes < page_bytes:
+        size, page = format_size(cache.host_size_bytes), format_size(page_bytes)
+        raise ConfigError(f"--hicache-size {size} is less than one page, which takes {page}")
+    return cache.host_size_bytes // page_bytes
+
+
+def memory_limit_bytes(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """The machine's memory, or the tightest limit of a cgroup that we are in."""
+    limits = [psutil.virtual_memory().total]
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        top, name = (cgroups / "memory", "memory.limit_in_bytes") if controllers else (cgroups, "memory.max")
+        own = Path(path.lstrip("/"))
+        files = [top / folder / name for folder in (own, *own.parents)]
+        limits += [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdigit()]
+    return min(limits)
