@@ -7,5 +7,6 @@ rowwise.py     norm, activation and RoPE
 pages.py       KV writes and page copies
 tile.py        the register-blocked product under `matmul` and `attention`
 simd.py        a vector type, sized for the host
-jit.py         compiles a function into a kernel, caches it and runs it on torch's threads
+team.py        runs a kernel on several threads
+jit.py         compiles and caches
 """

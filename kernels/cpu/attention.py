@@ -5,13 +5,17 @@ all of them. There are two ways to fill a vector, and neither transposes K or V 
 
     prefill   a lane per query: scores = K @ Q^T and out^T = V^T @ weights, so the softmax never crosses lanes
     decode    too few queries for that, so lanes run along the head's dimension, and along the keys for the softmax
+
+Pages lie apart, so the hardware cannot guess what comes next: the work on a block's keys prefetches its values, and
+the work on its values prefetches the next keys.
 """
 
 import math
 from typing import Any, NamedTuple
 
-from spillover.kernels.cpu.jit import Floats, Ints, Team, ceil_div, jit, reject, tasks
+from spillover.kernels.cpu.jit import Floats, Ints, ceil_div, jit
 from spillover.kernels.cpu.simd import (
+    TILE_ROWS,
     WIDTH,
     exp,
     lane_max,
@@ -23,6 +27,7 @@ from spillover.kernels.cpu.simd import (
     store,
     where_less,
 )
+from spillover.kernels.cpu.team import Team, reject, tasks
 from spillover.kernels.cpu.tile import product
 
 BLOCK_KEYS = 64  # a multiple of WIDTH
@@ -90,7 +95,9 @@ def _prefill(head: Head, first: int) -> None:
     position, end = 0, context + (first + lanes - 1) // group + 1
     while position < end:
         keys, count = _key_block(head, position, end)
-        product((weights, WIDTH), (zeros, 0), (keys, dim, 1), (queries, WIDTH), count, dim)
+        values = keys + head.values_offset
+        next_keys, _ = _key_block(head, min(position + count, end - 1), end)
+        product((weights, WIDTH), (zeros, 0), (keys, dim, 1), (queries, WIDTH), count, dim, (values, dim, TILE_ROWS))
         old_peak = peak
         for key in range(count):
             score = where_less(load(own_tokens), position + key - context, -math.inf, load(weights + key * WIDTH))
@@ -103,7 +110,9 @@ def _prefill(head: Head, first: int) -> None:
             store(weights + key * WIDTH, weight)
             total = total + weight
         _rescale(sums, dim, decay)
-        product((sums, WIDTH), (sums, WIDTH), (keys + head.values_offset, 1, dim), (weights, WIDTH), dim, count)
+        product(
+            (sums, WIDTH), (sums, WIDTH), (values, 1, dim), (weights, WIDTH), dim, count, (next_keys, count, TILE_ROWS)
+        )
         position += count
 
     store(totals, total)
@@ -131,9 +140,8 @@ def _decode(head: Head) -> None:
         next_keys, _ = _key_block(head, min(position, head.seq_len - 1), head.seq_len)
         _fill(weights, group * BLOCK_KEYS // WIDTH, -math.inf)
         for key in range(count):
-            for i in range(key * dim, (key + 1) * dim, WIDTH):
-                prefetch(values + i)
-                prefetch(next_keys + i)
+            for i in range(0, dim, WIDTH):
+                prefetch(values + (key * dim + i))
             for query in range(group):
                 dot = splat(0.0)
                 for i in range(0, dim, WIDTH):
@@ -151,7 +159,8 @@ def _decode(head: Head) -> None:
             peaks[query], totals[query] = peak, totals[query] * decay + lane_sum(total)
             _rescale(out + query * dim, dim // WIDTH, splat(decay))
         for i in range(0, dim, WIDTH):
-            product((out + i, dim), (out + i, dim), (weights, BLOCK_KEYS, 1), (values + i, dim), group, count)
+            sums = (out + i, dim)
+            product(sums, sums, (weights, BLOCK_KEYS, 1), (values + i, dim), group, count, (next_keys + i, 0, dim))
 
     for query in range(group):
         _rescale(out + query * dim, dim // WIDTH, splat(1 / totals[query]))

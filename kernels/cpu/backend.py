@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from spillover.kernels.cpu import attention, matmul, pages, rowwise
-from spillover.kernels.cpu.jit import compile_kernel
 from spillover.kernels.cpu.simd import WIDTH
+from spillover.kernels.cpu.team import Helpers, compile_kernel, helpers_for
 from spillover.kernels.reference import AttentionBatch, Linear, TorchKernels
 
 SPANS_PER_THREAD = 3  # long enough to stream weights, and short enough to even out the threads
@@ -51,11 +51,13 @@ def _in_device_order(host_kv: Tensor) -> Tensor:
 
 
 class CpuKernels(TorchKernels):
-    """Holds no state between calls, so any thread may call any method at any time."""
+    """Prepare layers from one thread. After that, any thread may run any kernel at any time."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self._num_threads = torch.get_num_threads()
+        self._helpers = helpers_for(self._num_threads)
+        self._packer = matmul.Packer()
         self._add_rms_norm = compile_kernel(rowwise.add_rms_norm)
         self._silu_mul = compile_kernel(rowwise.silu_mul)
         self._rope = compile_kernel(rowwise.rope)
@@ -63,22 +65,20 @@ class CpuKernels(TorchKernels):
         self._write_kv = compile_kernel(pages.write_kv)
         self._copy_pages = compile_kernel(pages.copy_pages)
 
-    def _rowwise_threads(self, tokens: int) -> int:
-        # All or one: OpenMP ends and restarts threads when the size of its team changes.
-        return self._num_threads if tokens > rowwise.TASK_TOKENS else 1
+    def _rowwise_helpers(self, tokens: int) -> Helpers | None:
+        return self._helpers if tokens > rowwise.TASK_TOKENS else None
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         width, depth = weight.shape
         if not weight.numel():
             return super().linear(weight, bias)
-        panels = matmul.pack_weight(weight.detach().cpu())
+        panels = self._packer.pack(weight.detach().cpu())
         kernel = compile_kernel(matmul.matmul_bfloat16 if panels.dtype is torch.bfloat16 else matmul.matmul_float32)
         num_panels, padded_width = len(panels), len(panels) * WIDTH
         padded_bias = torch.zeros(padded_width, dtype=torch.float32, device="cpu")
         if bias is not None:
             padded_bias[:width] = bias.detach()
-        num_threads = self._num_threads
-        spans = min(num_panels, num_threads * SPANS_PER_THREAD)
+        spans = min(num_panels, self._num_threads * SPANS_PER_THREAD)
 
         def forward(x: Tensor) -> Tensor:
             x = x.contiguous()
@@ -86,7 +86,7 @@ class CpuKernels(TorchKernels):
             source = _address(x, (tokens, depth))
             out = x.new_empty(tokens, padded_width)
             weights, biases = panels.data_ptr(), padded_bias.data_ptr()
-            kernel(num_threads, out.data_ptr(), source, weights, biases, tokens, depth, num_panels, spans)
+            kernel(self._helpers, out.data_ptr(), source, weights, biases, tokens, depth, num_panels, spans)
             return out if width == padded_width else out[:, :width].contiguous()
 
         return forward
@@ -96,7 +96,7 @@ class CpuKernels(TorchKernels):
         tokens, hidden = shape = x.shape
         out = torch.empty_like(x)
         inputs = _address(x, shape), _address(residual, shape), _address(weight, (hidden,))
-        self._add_rms_norm(self._rowwise_threads(tokens), out.data_ptr(), *inputs, tokens, hidden, eps)
+        self._add_rms_norm(self._rowwise_helpers(tokens), out.data_ptr(), *inputs, tokens, hidden, eps)
         return out
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
@@ -105,14 +105,14 @@ class CpuKernels(TorchKernels):
         width = both // 2
         source = _address(gate_up, (tokens, 2 * width))
         out = gate_up.new_empty(tokens, width)
-        self._silu_mul(self._rowwise_threads(tokens), out.data_ptr(), source, tokens, width)
+        self._silu_mul(self._rowwise_helpers(tokens), out.data_ptr(), source, tokens, width)
         return out
 
     def rope(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
         tokens, heads, dim = x.shape
         num_positions = cos_sin.shape[0]
         self._rope(
-            self._rowwise_threads(tokens),
+            self._rowwise_helpers(tokens),
             *_address_and_stride(x, (tokens, heads, dim // 2 * 2)),
             _address(positions, (tokens,), torch.int32),
             _address(cos_sin, (num_positions, dim)),
@@ -123,7 +123,7 @@ class CpuKernels(TorchKernels):
         num_pages, _, heads, page_size, dim = kv.shape
         tokens = k.shape[0]
         self._write_kv(
-            1,
+            None,
             *_address_and_stride(k, (tokens, heads, dim)),
             *_address_and_stride(v, (tokens, heads, dim)),
             _address(slots, (tokens,), torch.int32),
@@ -142,7 +142,7 @@ class CpuKernels(TorchKernels):
         max_rows, max_pages = batch.page_table.shape
         out = q.new_empty(tokens, heads, dim)
         self._attention(
-            self._num_threads,
+            self._helpers,
             out.data_ptr(),
             *_address_and_stride(q, (tokens, group * kv_heads, dim)),
             *(tokens, group, scale),
@@ -172,7 +172,7 @@ class CpuKernels(TorchKernels):
         layers, _, _, heads, page_size, dim = source.shape
         count = len(source_pages)
         self._copy_pages(
-            1,
+            None,
             *(count, layers, heads, page_size * dim * source.element_size()),
             *_pool_arguments(source, source_pages, count, like=source),
             *_pool_arguments(target, target_pages, count, like=source),

@@ -5,7 +5,8 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 
-from spillover.kernels.cpu.jit import Bytes, Floats, Ints, Team, jit, primitive, reject
+from spillover.kernels.cpu.jit import Bytes, Floats, Ints, jit, primitive
+from spillover.kernels.cpu.team import Team, reject
 
 
 @primitive

@@ -4,8 +4,9 @@ import math
 
 from numpy import float32
 
-from spillover.kernels.cpu.jit import Floats, Ints, Team, ceil_div, jit, reject, tasks
+from spillover.kernels.cpu.jit import Floats, Ints, ceil_div, jit
 from spillover.kernels.cpu.simd import exp
+from spillover.kernels.cpu.team import Team, reject, tasks
 
 TASK_TOKENS = 16
 

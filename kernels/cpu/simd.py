@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from spillover.kernels.cpu.jit import CPU_FEATURES, Pointer, primitive
+from spillover.kernels.cpu.jit import CPU_FEATURES, Pointer, emit_call, primitive
 
 # TILE_ROWS vectors of sums, one vector of weights and a broadcast input must fit in the registers together.
 if "+avx512f" in CPU_FEATURES:  # 32 registers of 16 lanes
@@ -40,11 +40,6 @@ register_model(VectorType)(lambda manager, type_: models.PrimitiveModel(manager,
 
 
 # Emitters: these run at compile time, on LLVM values.
-
-
-def emit_call(builder: Any, name: str, result: Any, *args: Any, fastmath: tuple[str, ...] = ()) -> Any:
-    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, [a.type for a in args]), name)
-    return builder.call(function, args, fastmath=fastmath)
 
 
 def emit_load(builder: Any, pointer: Any, type_: Any = VECTOR) -> Any:

@@ -28,13 +28,10 @@ from spillover.kernels.cpu.simd import (
 Vectors: TypeAlias = tuple[Any, int]  # a matrix of WIDTH adjacent columns: pointer, row stride
 Matrix: TypeAlias = tuple[Any, int, int]  # pointer, row stride, column stride
 
-# Hardware prefetchers stop at every 4 KiB boundary, and a small batch does little but wait for weights.
-PREFETCH_ROWS = 48
-
 
 def interleave_halves(b: Tensor) -> Tensor:
     """Orders bfloat16 rows [..., WIDTH] as the product expects: columns i and i + WIDTH / 2 share a 32-bit word."""
-    return b.unflatten(-1, (2, WIDTH // 2)).transpose(-1, -2).flatten(-2)
+    return b.reshape(*b.shape[:-1], 2, WIDTH // 2).transpose(-1, -2).flatten(-2)
 
 
 def _emit_load_bfloats(builder: Any, pointer: Any) -> Any:
@@ -45,7 +42,8 @@ def _emit_load_bfloats(builder: Any, pointer: Any) -> Any:
     return builder.bitcast(builder.shuffle_vector(*halves, ir.VectorType(I32, WIDTH)(list(range(WIDTH)))), VECTOR)
 
 
-def _emit_tile(builder: Any, out: Any, start: Any, a: Any, b: Any, depth: Any, num_rows: int, bfloat: bool) -> None:
+def _emit_tile(builder: Any, args: Any, num_rows: int, bfloat: bool) -> None:
+    out, start, a, b, _, depth, ahead = args
     index = depth.type
 
     def address(matrix: Any, *indices: Any) -> Any:
@@ -57,7 +55,7 @@ def _emit_tile(builder: Any, out: Any, start: Any, a: Any, b: Any, depth: Any, n
     rows = [index(row) for row in range(num_rows)]
     sums = [cgutils.alloca_once_value(builder, emit_load(builder, address(start, row))) for row in rows]
     with cgutils.for_range(builder, depth) as step:
-        emit_prefetch(builder, address(b, builder.add(step.index, index(PREFETCH_ROWS))), WIDTH * (2 if bfloat else 4))
+        emit_prefetch(builder, address(ahead, step.index), WIDTH * (2 if bfloat else 4))
         b_row = (_emit_load_bfloats if bfloat else emit_load)(builder, address(b, step.index))
         for row, total in zip(rows, sums, strict=True):
             factor = emit_splat(builder, builder.load(address(a, row, step.index)))
@@ -67,22 +65,26 @@ def _emit_tile(builder: Any, out: Any, start: Any, a: Any, b: Any, depth: Any, n
 
 
 @primitive
-def _tile(typing: Any, out: Any, start: Any, a: Any, b: Any, num_rows: Any, depth: Any) -> Any:
+def _tile(typing: Any, out: Any, start: Any, a: Any, b: Any, num_rows: Any, depth: Any, ahead: Any) -> Any:
     """Registers cannot be indexed, so each possible number of rows gets a loop of its own."""
     bfloat = b[0].dtype == types.uint16
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        out, start, a, b, num_rows, depth = args
+        num_rows = args[4]
         for count in range(1, TILE_ROWS + 1):
             with builder.if_then(builder.icmp_signed("==", num_rows, num_rows.type(count))):
-                _emit_tile(builder, out, start, a, b, depth, count, bfloat)
+                _emit_tile(builder, args, count, bfloat)
 
-    return types.none(out, start, a, b, types.int64, types.int64), emit
+    return types.none(out, start, a, b, types.int64, types.int64, ahead), emit
 
 
 @jit
-def product(out: Vectors, start: Vectors, a: Matrix, b: Vectors, num_rows: int, depth: int) -> None:
-    """out [rows, WIDTH] = start [rows, WIDTH] + a [rows, depth] @ b [depth, WIDTH]. `start` may be `out`."""
+def product(out: Vectors, start: Vectors, a: Matrix, b: Vectors, num_rows: int, depth: int, ahead: Matrix) -> None:
+    """out [rows, WIDTH] = start [rows, WIDTH] + a [rows, depth] @ b [depth, WIDTH]. `start` may be `out`.
+
+    Step i of the tile that begins at row r prefetches from `ahead[r, i]`, so that memory is read at an even pace
+    under the arithmetic.
+    """
     for row in range(0, num_rows, TILE_ROWS):
         _tile(
             (out[0] + row * out[1], out[1]),
@@ -91,4 +93,5 @@ def product(out: Vectors, start: Vectors, a: Matrix, b: Vectors, num_rows: int, 
             b,
             min(TILE_ROWS, num_rows - row),
             depth,
+            (ahead[0] + row * ahead[1], ahead[2]),
         )

@@ -1,0 +1,204 @@
+"""Runs a kernel on a team: the calling thread, and whichever helper threads turn up in time.
+
+Every member runs the same function and takes numbered `tasks` until none is left. The caller waits only for helpers
+that have joined, and whoever waits yields its core. A server shares its cores with a router and other ranks, and a
+step has some 150 parallel calls: OpenMP's barrier, which spins until *every* thread has arrived, then costs a time
+slice a call. Numba's `prange` uses that barrier, or a pool that aborts when two engines enter it at once.
+"""
+
+import ctypes
+import functools
+import inspect
+import struct
+import threading
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.imputils import RefType, iternext_impl
+from numba.extending import lower_builtin, models, register_model
+
+from spillover.kernels.cpu.jit import Pointer, compile_c, emit_call, primitive
+
+# A kernel's first parameter. It points to 8-byte words: these two, and then the kernel's other arguments.
+Team: TypeAlias = Any
+NEXT_TASK, REJECTED = range(2)
+
+# The words of the board on which a call is offered to the helpers. SERIAL is odd while they may join.
+SERIAL, JOINED, KERNEL, TEAM = range(4)
+
+IDLE_YIELDS = 4000  # a millisecond or two: helpers stay awake through a step, and sleep when the engine does
+PATIENT_YIELDS = 400
+
+_WORD, _INT = ir.IntType(64), ir.IntType(32)
+
+
+class _Tasks(types.SimpleIteratorType):  # type: ignore[misc]
+    """Holds the address of NEXT_TASK, and the number of tasks."""
+
+
+register_model(_Tasks)(
+    lambda manager, type_: models.PrimitiveModel(manager, type_, ir.LiteralStructType([_WORD.as_pointer(), _WORD]))
+)
+
+
+def _emit_word(builder: Any, team: Any, index: int) -> Any:
+    return builder.gep(builder.bitcast(team, _WORD.as_pointer()), [_WORD(index)])
+
+
+@lower_builtin("iternext", _Tasks)  # type: ignore[untyped-decorator]
+@iternext_impl(RefType.UNTRACKED)  # type: ignore[untyped-decorator]
+def _emit_next_task(context: Any, builder: Any, signature: Any, args: Any, result: Any) -> None:
+    counter, count = cgutils.unpack_tuple(builder, args[0], 2)
+    task = builder.atomic_rmw("add", counter, _WORD(1), "monotonic")
+    result.set_valid(builder.icmp_signed("<", task, count))
+    result.yield_(task)
+
+
+@primitive
+def tasks(typing: Any, team: Any, count: Any) -> Any:
+    """Like `range(count)`, but each number goes to one thread only, the first to ask. One such loop per kernel."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.pack_struct(builder, [_emit_word(builder, args[0], NEXT_TASK), args[1]])
+
+    return _Tasks("spillover.tasks", types.int64)(team, types.int64), emit
+
+
+@primitive
+def reject(typing: Any, team: Any) -> Any:
+    """Makes the call raise IndexError. Kernels check the indices that lie in tensors, which is slow from Python."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(_WORD(1), _emit_word(builder, args[0], REJECTED))
+
+    return types.none(team), emit
+
+
+@primitive
+def _atomic_add(typing: Any, word: Any, amount: Any) -> Any:
+    return types.int64(word, types.int64), lambda context, builder, _, args: builder.atomic_rmw("add", *args, "seq_cst")
+
+
+@primitive
+def _atomic_load(typing: Any, word: Any) -> Any:
+    return types.int64(word), lambda context, builder, _, args: builder.load_atomic(*args, "seq_cst", align=8)
+
+
+@primitive
+def _call(typing: Any, address: Any, argument: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.call(builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [_WORD]).as_pointer()), args[1:])
+
+    return types.none(types.int64, types.int64), emit
+
+
+@primitive
+def _yield_core(typing: Any) -> Any:
+    return types.int32(), lambda context, builder, _, args: emit_call(builder, "sched_yield", _INT)
+
+
+@primitive
+def _nap(typing: Any) -> Any:
+    return types.int32(), lambda context, builder, _, args: emit_call(builder, "usleep", _INT, _INT(1))
+
+
+def _lead(board: Any) -> None:
+    _atomic_add(board + SERIAL, 1)
+    _call(board[KERNEL], board[TEAM])
+    _atomic_add(board + SERIAL, 1)
+    waits = 0
+    while _atomic_load(board + JOINED):
+        waits += 1
+        if waits < PATIENT_YIELDS:
+            _yield_core()
+        else:  # the helper may have lost its core, and the system moves it to this one only if this one is idle
+            _nap()
+
+
+def _help(board: Any) -> None:
+    finished, idle = 0, 0
+    while idle < IDLE_YIELDS:
+        serial = _atomic_load(board + SERIAL)
+        if serial % 2 == 0 or serial == finished:
+            idle += 1
+            _yield_core()
+            continue
+        # Join first and look again after: either the caller sees this helper and waits, or the helper sees it is late.
+        _atomic_add(board + JOINED, 1)
+        if _atomic_load(board + SERIAL) == serial:
+            _call(board[KERNEL], board[TEAM])
+        _atomic_add(board + JOINED, -1)
+        finished, idle = serial, 0
+
+
+class Helpers:
+    """Threads that last as long as the process and help one call at a time. Any other caller works alone."""
+
+    def __init__(self, count: int) -> None:
+        self._lead = compile_c("lead", _lead, Pointer(types.int64))
+        self._help = compile_c("help", _help, Pointer(types.int64))
+        self._board = (ctypes.c_int64 * 4)()
+        self._busy = threading.Lock()
+        self._alarms: list[threading.Lock] = []  # one for each sleeping helper
+        for number in range(count):
+            threading.Thread(target=self._serve, args=(number,), name=f"kernels-{number}", daemon=True).start()
+
+    def _serve(self, number: int) -> None:
+        if number == 0:
+            # After each torch operation, OpenMP's threads spin for milliseconds on the cores that the helpers need,
+            # unless OpenMP counts more threads than cores. One parallel fill here leaves it an idle team to count.
+            torch.ones(1 << 20, device="cpu")
+        alarm = threading.Lock()
+        alarm.acquire()
+        while True:
+            self._alarms.append(alarm)
+            alarm.acquire()
+            self._help(self._board)
+
+    def try_run(self, kernel_address: int, team: Any) -> bool:
+        if not self._busy.acquire(blocking=False):
+            return False
+        try:
+            while self._alarms:
+                self._alarms.pop().release()
+            self._board[KERNEL], self._board[TEAM] = kernel_address, ctypes.addressof(team)
+            self._lead(self._board)
+        finally:
+            self._busy.release()
+        return True
+
+
+@functools.cache
+def helpers_for(num_threads: int) -> Helpers | None:
+    """Engines in one process share their helpers, as they share the cores."""
+    return Helpers(num_threads - 1) if num_threads > 1 else None
+
+
+@functools.cache
+def compile_kernel(body: Callable[..., None]) -> Callable[..., None]:
+    """Compiles the `@jit` function `body(team, *args)`, or loads it from disk. Returns `run(helpers, *args)`."""
+    hints = [parameter.annotation for parameter in inspect.signature(body).parameters.values()][1:]
+    scalars = {int: types.int64, float: types.float64}
+    fields = [types.int64, types.int64, *(scalars.get(hint) or hint.__metadata__[0] for hint in hints)]
+    pack = struct.Struct("16x" + "".join("d" if hint is float else "q" for hint in hints)).pack_into
+    new_team = ctypes.c_int64 * len(fields)
+
+    def entry(team: Team) -> None:
+        body(team, *team[0][2:])
+
+    run_alone = compile_c(body.__name__, entry, types.CPointer(types.Tuple(fields)))
+    address = run_alone.compiled.address
+
+    def run(helpers: Helpers | None, *args: float) -> None:
+        team = new_team()
+        pack(team, 0, *args)
+        if not (helpers and helpers.try_run(address, team)):
+            run_alone(team)
+        if team[REJECTED]:
+            raise IndexError(f"{body.__name__}: an index is out of range")
+
+    return run
