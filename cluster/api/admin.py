@@ -1,0 +1,137 @@
+"""The operator's routes: inspecting the server, flushing its cache, and managing the store. Names are SGLang's."""
+
+import asyncio
+from typing import Any, Literal
+
+from fastapi import APIRouter, Depends, HTTPException
+from msgspec import to_builtins
+from pydantic import Field
+from pydantic_core import from_json
+
+from spillover.cluster.api.bodies import Body, JsonRoute
+from spillover.cluster.link import Link
+from spillover.cluster.service import Service
+from spillover.errors import RequestError
+from spillover.hicache.attach import public_settings, store_config
+from spillover.workers.messages import Flush
+
+Json = dict[str, Any]
+
+_INSPECT_TIMEOUT_S = 5.0
+_FLUSH_TIMEOUT_S = 120.0
+
+
+class AttachRequest(Body):
+    hicache_storage_backend: str
+    hicache_storage_backend_extra_config_json: str | None = None
+    hicache_storage_backend_extra_config: Json = Field(default={})
+    hicache_storage_prefetch_policy: str | None = None
+    hicache_write_policy: str | None = None
+
+    def extra_config(self) -> Json:
+        name = "hicache_storage_backend_extra_config_json"
+        try:
+            parsed = from_json(self.hicache_storage_backend_extra_config_json or "{}", allow_inf_nan=False)
+        except ValueError as error:
+            raise RequestError(f"{name} is not valid JSON: {error}") from None
+        if not isinstance(parsed, dict):
+            raise RequestError(f"{name} must hold a JSON object")
+        return parsed | self.hicache_storage_backend_extra_config
+
+
+class AdminApi:
+    def __init__(self, service: Service, *, loopback: bool) -> None:
+        self._service = service
+        self._router = service.router
+        self._loopback = loopback
+        self.routes = APIRouter(route_class=JsonRoute, dependencies=[Depends(self._authorize)])
+        self.routes.get("/server_info")(self.server_info)
+        self.routes.post("/flush_cache")(self.flush_cache)
+        self.routes.get("/hicache/storage-backend")(self.inspect_store)
+        self.routes.put("/hicache/storage-backend")(self.attach_store)
+        self.routes.delete("/hicache/storage-backend")(self.detach_store)
+        self.routes.post("/hicache/storage-backend/clear")(self.clear_store)
+
+    async def server_info(self) -> Json:
+        answered = await self._router.refresh(_INSPECT_TIMEOUT_S)
+        config = self._service.config
+        return {
+            **config.options,
+            "served_model_name": config.served_model_name,
+            **self._store_options(),
+            "replicas": list(map(_describe_replica, self._router.links, answered)),
+        }
+
+    async def flush_cache(self, tier: Literal["device"] | None = None) -> Json:
+        self._service.loaded()
+        await asyncio.gather(
+            *(
+                link.call(lambda call_id: Flush(call_id, device_only=tier == "device"), _FLUSH_TIMEOUT_S)
+                for link in self._router.ready_links()
+            )
+        )
+        return {"success": True}
+
+    async def inspect_store(self) -> Json:
+        await self._router.refresh(_INSPECT_TIMEOUT_S)
+        replicas = [
+            {"id": link.id, **to_builtins(link.status.cache.store)}
+            for link in self._router.ready_links()
+            if link.status and link.status.cache.store
+        ]
+        return {**self._store_options(), "replicas": replicas}
+
+    async def attach_store(self, body: AttachRequest) -> Json:
+        self._service.loaded()
+        present = self._store_options()
+        for policy in "hicache_storage_prefetch_policy", "hicache_write_policy":
+            if getattr(body, policy) not in (None, present[policy]):
+                raise RequestError(f"{policy} is {present[policy]}, and cannot be changed without a restart")
+        store = await asyncio.to_thread(store_config, body.hicache_storage_backend, body.extra_config())
+        await self._service.store.set(store)
+        return {"success": True, **await self.inspect_store()}
+
+    async def detach_store(self) -> Json:
+        self._service.loaded()
+        await self._service.store.set(None)
+        return {"success": True, **await self.inspect_store()}
+
+    async def clear_store(self) -> Json:
+        self._service.loaded()
+        await self._service.store.clear()
+        return {"success": True}
+
+    async def _authorize(self) -> None:
+        if not self._loopback:
+            raise HTTPException(403, "admin routes answer only on a loopback listener, such as --host 127.0.0.1")
+
+    def _store_options(self) -> Json:
+        store, cache = self._service.store.config, self._service.config.replica.cache
+        return {
+            "hicache_storage_backend": store.backend if store else None,
+            "hicache_storage_backend_extra_config": public_settings(store) if store else {},
+            "hicache_storage_prefetch_policy": cache.prefetch_policy,
+            "hicache_write_policy": cache.write_policy,
+        }
+
+
+def _describe_replica(link: Link, answered: bool) -> Json:
+    entry: Json = {"id": link.id, "state": link.state, "node": link.node, "pids": [], "responsive": answered}
+    if info := link.info:
+        entry |= {
+            "pids": info.pids,
+            "device": info.device,
+            "dtype": info.dtype,
+            "page_size": info.page_size,
+            "context_length": info.context_length,
+            "root": info.root.hex(),
+        }
+    status = link.status if link.state == "ready" else None
+    return entry | {
+        "requests": link.load.requests,
+        "running": status.running if status else 0,
+        "waiting": status.waiting if status else 0,
+        "pending_transfers": status.cache.pending_transfers if status else 0,
+        "pages": to_builtins({"device": status.cache.device, "host": status.cache.host}) if status else None,
+        "error": link.cause_of_death,
+    }

@@ -1,0 +1,41 @@
+"""The HTTP server: the routes put together, on uvicorn."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from fastapi import FastAPI
+
+from spillover.cluster.api.admin import AdminApi
+from spillover.cluster.api.errors import handle_errors
+from spillover.cluster.api.openai import OpenAiApi
+from spillover.cluster.api.probes import ProbesApi
+from spillover.cluster.listener import is_loopback
+from spillover.cluster.service import Service
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, service: Service, listener: socket.socket) -> None:
+        # The interactive documentation pages would load scripts from another site.
+        app = FastAPI(title="Spillover", docs_url=None, redoc_url=None)
+        handle_errors(app)
+        for api in OpenAiApi(service), ProbesApi(service), AdminApi(service, loopback=is_loopback(listener)):
+            app.include_router(api.routes)
+        super().__init__(
+            uvicorn.Config(
+                app,
+                lifespan="off",
+                ws="none",
+                log_level="error",
+                access_log=False,
+                proxy_headers=False,
+                timeout_keep_alive=75,  # longer than clients keep theirs, so that we never close one as it is reused
+                timeout_graceful_shutdown=1,
+            )
+        )
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals belong to the caller, which has replicas to stop as well."""
+        yield

@@ -1,0 +1,66 @@
+"""Every failure in OpenAI's error shape, with the status that makes a client do the right thing."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from spillover.cluster.router import OverloadedError
+from spillover.errors import ReplicaError, SpilloverError
+
+
+class UnknownModelError(SpilloverError):
+    """The request names a model that this server does not have."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+
+def describe(error: Exception) -> Failure:
+    match error:
+        case UnknownModelError():
+            return Failure(404, str(error), "model", "model_not_found")
+        case OverloadedError():
+            return Failure(429, str(error), code="queue_full")
+        case ReplicaError():
+            return Failure(503, str(error), code="unavailable")
+        case SpilloverError():
+            return Failure(400, str(error))
+        case RequestValidationError():
+            return _describe_invalid(error.errors()[0])
+        case HTTPException():
+            return Failure(error.status_code, error.detail)
+    return Failure(500, "internal error; the server's log has the details")
+
+
+def handle_errors(app: FastAPI) -> None:
+    async def respond(request: Request, error: Exception) -> JSONResponse:
+        failure = describe(error)
+        headers = {"Retry-After": "1"} if failure.status == 429 else getattr(error, "headers", None)
+        return JSONResponse(failure.body(), failure.status, headers)
+
+    for kind in SpilloverError, RequestValidationError, HTTPException, Exception:
+        app.add_exception_handler(kind, respond)
+
+
+def _describe_invalid(problem: dict[str, Any]) -> Failure:
+    """Names the field but never repeats its value, which may be huge or secret."""
+    source, *path = problem["loc"]
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
+    if problem["type"] == "missing":
+        complaint = "is required"
+    else:
+        complaint = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return Failure(400, f"{param or f'the {source}'} {complaint}", param or None)

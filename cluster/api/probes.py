@@ -1,0 +1,45 @@
+"""The routes that load balancers and Prometheus poll. A frozen replica delays them only up to a deadline."""
+
+import asyncio
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from spillover.cluster.service import Service
+from spillover.errors import ReplicaError
+
+_HEALTH_TIMEOUT_S = 20.0  # a replica answers between steps, and a long prefill on a CPU is one slow step
+_SCRAPE_TIMEOUT_S = 2.0
+
+
+class ProbesApi:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self.routes = APIRouter()
+        self.routes.get("/health")(self.health)
+        self.routes.get("/ready")(self.ready)
+        self.routes.get("/metrics")(self.metrics)
+
+    async def health(self) -> dict[str, str]:
+        """Whether any replica's scheduler is turning."""
+        await self.ready()
+        asked = [asyncio.create_task(link.refresh(_HEALTH_TIMEOUT_S)) for link in self._service.router.ready_links()]
+        try:
+            for answered in asyncio.as_completed(asked):
+                if await answered:
+                    return {"status": "ok"}
+        finally:
+            for task in asked:
+                task.cancel()
+        raise ReplicaError(f"no replica answered within {_HEALTH_TIMEOUT_S:g} s")
+
+    async def ready(self) -> dict[str, str]:
+        """Whether a request would be sent to a replica."""
+        self._service.loaded()
+        if not self._service.router.ready_links():
+            raise ReplicaError("no replica is ready")
+        return {"status": "ok"}
+
+    async def metrics(self) -> Response:
+        await self._service.router.refresh(_SCRAPE_TIMEOUT_S)
+        return Response(self._service.router.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

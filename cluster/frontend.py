@@ -1,0 +1,75 @@
+"""The router's life, the same in the launching process as in a Ray actor: load, announce, serve, stop.
+
+HTTP answers from the start, with 503 until the tokenizer and every replica have loaded.
+"""
+
+import asyncio
+import gc
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from spillover.cluster.api.app import HttpServer
+from spillover.cluster.banner import banner
+from spillover.cluster.config import ServerConfig
+from spillover.cluster.launch.interface import Launcher
+from spillover.cluster.listener import is_loopback, url
+from spillover.cluster.router import Router
+from spillover.cluster.service import Service
+from spillover.cluster.store_switch import StoreSwitch
+from spillover.cluster.text import Tokenizer
+from spillover.workers.checkpoint import locate
+from spillover.workers.config import ReplicaConfig
+
+Say = Callable[[str], None]
+
+
+async def run_frontend(
+    config: ServerConfig, launcher: Launcher, listener: socket.socket, say: Say, stop: asyncio.Event
+) -> None:
+    """Returns once `stop` is set. Raises if a replica fails to start, or when none is left."""
+    router = Router(config, launcher, say)
+    service = Service(config, router, StoreSwitch(router, launcher))
+    http = HttpServer(service, listener)
+    answering = asyncio.create_task(http.serve([listener]))
+    serving = asyncio.create_task(_serve(service, listener, say))
+    stopped = asyncio.create_task(stop.wait())
+    try:
+        done, _ = await asyncio.wait([answering, serving, stopped], return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        serving.cancel()
+        stopped.cancel()
+        router.close()
+        http.should_exit = True
+        await answering
+        service.close()
+
+
+async def _serve(service: Service, listener: socket.socket, say: Say) -> None:
+    tokenizer, info = await asyncio.gather(_load_tokenizer(service.config.replica), service.router.started())
+    await service.router.refresh(timeout_s=5)
+    # What the imports left never dies, and each full collection over them would pause every stream.
+    gc.freeze()
+    service.open(tokenizer, info)
+    if not is_loopback(listener):
+        say(f"warning: anyone who can reach {service.config.host} can use this server; its admin routes are off")
+    say(banner(service, url(listener)))
+    raise await service.router.lost()
+
+
+def _load_tokenizer(config: ReplicaConfig) -> asyncio.Future[Tokenizer]:
+    """On a daemon thread, since an executor's would make Ctrl-C wait for a download."""
+    loaded: Future[Tokenizer] = Future()
+    loaded.set_running_or_notify_cancel()
+
+    def load() -> None:
+        try:
+            loaded.set_result(Tokenizer(locate(config.model, config.revision, weights=False)))
+        except Exception as error:
+            loaded.set_exception(error)
+
+    threading.Thread(target=load, name="load-tokenizer", daemon=True).start()
+    return asyncio.wrap_future(loaded)

@@ -1,0 +1,1 @@
+"""Where replicas run: as child processes, or as Ray actors."""

@@ -1,0 +1,28 @@
+"""The server's own port."""
+
+import errno
+import ipaddress
+import socket
+
+from spillover.cluster.wire import authority
+from spillover.errors import ConfigError
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise ConfigError(f"port {port} on {host} is already in use; choose another with --port") from None
+        raise ConfigError(f"cannot listen on {authority(host, port)}: {error}") from None
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def url(listener: socket.socket) -> str:
+    """One that works from this machine."""
+    host, port, *_ = listener.getsockname()
+    return "http://" + authority({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)

@@ -1,0 +1,212 @@
+"""Prometheus metrics. The router counts requests and tokens itself; the rest is read off each replica's status.
+
+Tokens are counted once, when their request finishes, from the same numbers as its `usage`.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+
+from msgspec.structs import asdict
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from spillover.cluster.generation import Generation
+from spillover.cluster.link import Link
+from spillover.hicache.status import TRANSFER_BUCKETS_S, CachedTokens, Counters
+from spillover.workers.messages import ReplicaStatus
+
+_LABELS = ("model_name", "replica")
+_THROUGHPUT_WINDOW_S = 10.0
+_HIT_RATE_WINDOW_REQUESTS = 256
+
+_WAIT_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
+_TOKEN_GAP_BUCKETS_S = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10)
+_LENGTH_BUCKETS = tuple(2**power for power in range(4, 21))
+
+_COUNTERS = {
+    "prompt_tokens_total": "Prompt tokens of finished requests.",
+    "generation_tokens_total": "Generated tokens of finished requests.",
+    "num_requests_total": "Finished requests.",
+    "num_aborted_requests_total": "Requests that were cancelled or failed.",
+    "num_migrated_requests_total": "Requests that moved to another replica.",
+}
+_HISTOGRAMS: dict[str, tuple[str, Sequence[float]]] = {
+    "time_to_first_token_seconds": ("From admission to the first token.", _WAIT_BUCKETS_S),
+    "inter_token_latency_seconds": ("From one token of a request to the next.", _TOKEN_GAP_BUCKETS_S),
+    "e2e_request_latency_seconds": ("From admission to the last token.", _WAIT_BUCKETS_S),
+    "queue_time_seconds": ("Spent waiting in the replica before being scheduled.", _WAIT_BUCKETS_S),
+    "prompt_tokens_histogram": ("Prompt tokens of each finished request.", _LENGTH_BUCKETS),
+    "generation_tokens_histogram": ("Generated tokens of each finished request.", _LENGTH_BUCKETS),
+}
+# Each is a function of the status and the page size.
+_GAUGES: dict[str, tuple[str, Callable[[ReplicaStatus, int], float]]] = {
+    "num_running_reqs": ("Requests being computed.", lambda status, _: status.running),
+    "num_queue_reqs": ("Requests waiting.", lambda status, _: status.waiting),
+    "num_used_tokens": ("Tokens of the device pool in use.", lambda status, page: status.cache.device.in_use * page),
+    "token_usage": (
+        "Share of the device pool in use.",
+        lambda status, _: status.cache.device.in_use / status.cache.device.total,
+    ),
+    "hicache_host_used_tokens": (
+        "Tokens of the host pool that are cached or in use.",
+        lambda status, page: (status.cache.host.total - status.cache.host.free) * page,
+    ),
+    "hicache_host_total_tokens": (
+        "Tokens that the host pool holds.",
+        lambda status, page: status.cache.host.total * page,
+    ),
+    "storage_up": (
+        "1 if a store is attached and answering.",
+        lambda status, _: status.cache.store is not None and status.cache.store.up,
+    ),
+}
+# Each has one more label, and a count for each of its values.
+_CACHE_COUNTERS: dict[str, tuple[str, str, Callable[[Counters], dict[str, int]]]] = {
+    "evicted_tokens_total": ("Tokens evicted.", "tier", lambda c: {"device": 0, "host": 0} | c.evicted_tokens),
+    "storage_errors_total": ("Failed store calls and damaged objects.", "reason", lambda c: c.storage_errors),
+    "dropped_writes_total": ("Pages that were not put in the store.", "reason", lambda c: c.dropped_writes),
+    "skipped_fetches_total": ("Requests that went without a fetch.", "reason", lambda c: c.skipped_fetches),
+    "transfer_bytes_total": (
+        "Bytes moved between tiers.",
+        "direction",
+        lambda c: {direction: totals.size_bytes for direction, totals in c.transfers.items()},
+    ),
+}
+
+
+class RequestMetrics:
+    """One replica's series, with their labels bound once rather than at each token."""
+
+    def __init__(
+        self, counters: dict[str, Counter], histograms: dict[str, Histogram], cached: dict[str, Counter]
+    ) -> None:
+        self._counters = counters
+        self._histograms = histograms
+        self._cached = cached
+        self._steps: deque[tuple[float, int]] = deque()  # time, tokens
+        self._prompts: deque[tuple[int, int]] = deque(maxlen=_HIT_RATE_WINDOW_REQUESTS)  # cached tokens, all tokens
+
+    def stepped(self, num_tokens: int, now: float) -> None:
+        self._steps.append((now, num_tokens))
+        while self._steps[0][0] < now - _THROUGHPUT_WINDOW_S:
+            self._steps.popleft()
+
+    def first_token(self, elapsed_s: float, queue_time_s: float) -> None:
+        self._histograms["time_to_first_token_seconds"].observe(elapsed_s)
+        self._histograms["queue_time_seconds"].observe(queue_time_s)
+
+    def next_token(self, elapsed_s: float) -> None:
+        self._histograms["inter_token_latency_seconds"].observe(elapsed_s)
+
+    def finished(self, generation: Generation, elapsed_s: float) -> None:
+        self._counters["num_requests_total"].inc()
+        self._counters["prompt_tokens_total"].inc(generation.prompt_tokens)
+        self._counters["generation_tokens_total"].inc(generation.completion_tokens)
+        for tier, num_tokens in asdict(generation.cached).items():
+            self._cached[tier].inc(num_tokens)
+        self._histograms["e2e_request_latency_seconds"].observe(elapsed_s)
+        self._histograms["prompt_tokens_histogram"].observe(generation.prompt_tokens)
+        self._histograms["generation_tokens_histogram"].observe(generation.completion_tokens)
+        self._prompts.append((generation.cached.total, generation.prompt_tokens))
+
+    def aborted(self) -> None:
+        self._counters["num_aborted_requests_total"].inc()
+
+    def throughput(self) -> float:
+        since = time.monotonic() - _THROUGHPUT_WINDOW_S
+        return sum(num_tokens for at, num_tokens in self._steps if at >= since) / _THROUGHPUT_WINDOW_S
+
+    def hit_rate(self) -> float:
+        return sum(cached for cached, _ in self._prompts) / max(1, sum(total for _, total in self._prompts))
+
+
+class Metrics(Collector):
+    def __init__(self, prefix: str, model_name: str, links: Sequence[Link]) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._prefix = f"{prefix}:"
+        self._model_name = model_name
+        self._links = links
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        self._counters = {
+            name: Counter(self._prefix + name, text, _LABELS, registry=self._registry)
+            for name, text in _COUNTERS.items()
+        }
+        self._histograms = {
+            name: Histogram(self._prefix + name, text, _LABELS, registry=self._registry, buckets=buckets)
+            for name, (text, buckets) in _HISTOGRAMS.items()
+        }
+        self._cached = Counter(
+            self._prefix + "cached_tokens_total",
+            "Prompt tokens of finished requests that a tier supplied.",
+            (*_LABELS, "cache_source"),
+            registry=self._registry,
+        )
+        self.requests = {link.id: self._bind(self._labels(link)) for link in links}
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        """A dead replica keeps its counters, and loses its gauges."""
+        known = [(self._labels(link), link.status) for link in self._links if link.status]
+        yield from self._collect_gauges()
+        yield from self._collect_counters(known)
+        yield self._collect_transfer_times(known)
+
+    def _collect_gauges(self) -> Iterator[Metric]:
+        ready = [link for link in self._links if link.state == "ready"]
+        for name, (text, read) in _GAUGES.items():
+            gauge = GaugeMetricFamily(self._prefix + name, text, labels=_LABELS)
+            for link in ready:
+                if link.status and link.info:
+                    gauge.add_metric(self._labels(link), read(link.status, link.info.page_size))
+            yield gauge
+        for name, text, measure in (
+            ("gen_throughput", f"Tokens a second over {_THROUGHPUT_WINDOW_S:g} s.", RequestMetrics.throughput),
+            (
+                "cache_hit_rate",
+                f"Cached share of the last {_HIT_RATE_WINDOW_REQUESTS} prompts.",
+                RequestMetrics.hit_rate,
+            ),
+        ):
+            gauge = GaugeMetricFamily(self._prefix + name, text, labels=_LABELS)
+            for link in ready:
+                gauge.add_metric(self._labels(link), measure(self.requests[link.id]))
+            yield gauge
+
+    def _collect_counters(self, known: list[tuple[list[str], ReplicaStatus]]) -> Iterator[Metric]:
+        counter = CounterMetricFamily(self._prefix + "num_retracted_requests_total", "Preemptions.", labels=_LABELS)
+        for labels, status in known:
+            counter.add_metric(labels, status.num_preemptions)
+        yield counter
+        for name, (text, label, read) in _CACHE_COUNTERS.items():
+            counter = CounterMetricFamily(self._prefix + name, text, labels=(*_LABELS, label))
+            for labels, status in known:
+                for value, count in read(status.cache.counters).items():
+                    counter.add_metric([*labels, value], count)
+            yield counter
+
+    def _collect_transfer_times(self, known: list[tuple[list[str], ReplicaStatus]]) -> Metric:
+        histogram = HistogramMetricFamily(
+            self._prefix + "transfer_seconds", "Duration of each transfer.", labels=(*_LABELS, "direction")
+        )
+        bounds = [*map(str, TRANSFER_BUCKETS_S), "+Inf"]
+        for labels, status in known:
+            for direction, totals in status.cache.counters.transfers.items():
+                counts = accumulate(totals.buckets or [0] * len(bounds))
+                histogram.add_metric([*labels, direction], list(zip(bounds, counts, strict=True)), totals.seconds)
+        return histogram
+
+    def _bind(self, labels: list[str]) -> RequestMetrics:
+        return RequestMetrics(
+            {name: counter.labels(*labels) for name, counter in self._counters.items()},
+            {name: histogram.labels(*labels) for name, histogram in self._histograms.items()},
+            {tier: self._cached.labels(*labels, tier) for tier in CachedTokens.__struct_fields__},
+        )
+
+    def _labels(self, link: Link) -> list[str]:
+        return [self._model_name, str(link.id)]

@@ -1,0 +1,66 @@
+"""`spillover serve`: takes the port, launches the replicas and the router, and stops them on a signal.
+
+The heavy imports come after the port is bound and the replicas are started, so that they overlap with loading.
+"""
+
+import asyncio
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from spillover.cluster.config import ServerConfig
+from spillover.cluster.launch.processes import launch
+from spillover.cluster.launch.ray_session import ray_session
+from spillover.cluster.launch.signals import STOP_SIGNALS, interrupt_on_signal, on_signal
+from spillover.cluster.listener import listen
+
+
+def serve(config: ServerConfig) -> None:
+    """Blocks until SIGINT or SIGTERM, so it needs the main thread. Whatever it started has ended when it returns."""
+    began = time.monotonic()
+
+    def say(text: str) -> None:
+        stamp = "" if "\n" in text else f"[{time.monotonic() - began:5.1f} s] "
+        with suppress(OSError):  # A closed terminal is no reason to stop serving.
+            print(stamp + text, file=sys.stderr, flush=True)
+
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    try:
+        interrupt_on_signal()
+        with listen(config.host, config.port) as listener:
+            say(f"loading {config.replica.model}")
+            if config.ray_address is None:
+                _serve_as_processes(config, listener, say)
+            else:
+                _serve_on_ray(config, config.ray_address, listener, say)
+    except KeyboardInterrupt:
+        pass
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    say("stopped")
+
+
+def _serve_as_processes(config: ServerConfig, listener: socket.socket, say: Callable[[str], None]) -> None:
+    with launch(config) as launcher:
+        import uvloop
+
+        from spillover.cluster.frontend import run_frontend
+
+        async def run() -> None:
+            loop, stop = asyncio.get_running_loop(), asyncio.Event()
+            with on_signal(lambda: loop.call_soon_threadsafe(stop.set)):
+                await run_frontend(config, launcher, listener, say, stop)
+
+        uvloop.run(run())
+
+
+def _serve_on_ray(config: ServerConfig, address: str, listener: socket.socket, say: Callable[[str], None]) -> None:
+    say("starting Ray" if address == "local" else f"joining Ray at {address}")
+    with ray_session(address, num_ranks=config.dp_size * config.replica.tp_size):
+        from spillover.cluster.launch.ray_driver import drive
+
+        drive(config, listener, say)
