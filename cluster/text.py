@@ -119,15 +119,17 @@ class TextStream:
     def _decoder_after(self, token_ids: Sequence[int]) -> DecodeStream:
         """A decoder that knows it is in mid-text, and so keeps a leading space.
 
-        Its context must be whole characters: given any other, it would repeat that context as output.
+        Its context must be whole characters, or it would repeat that context as output. Failing that, any word will do.
         """
-        tail = list(token_ids[-_CONTEXT_TOKENS:])
-        for end in range(len(tail), 0, -1):
-            for start in reversed(range(end)):
-                text = self._tokenizer.backend.decode(tail[start:end], skip_special_tokens=False)
-                if text and _REPLACEMENT not in text:
-                    return DecodeStream(ids=tail[start:end], skip_special_tokens=False)
-        return DecodeStream(skip_special_tokens=False)
+        backend = self._tokenizer.backend
+        for length in range(1, _CONTEXT_TOKENS + 1):
+            context = list(token_ids[-length:])
+            text = backend.decode(context, skip_special_tokens=False)
+            if text and _REPLACEMENT not in text:
+                break
+        else:
+            context = backend.encode("a", add_special_tokens=False).ids
+        return DecodeStream(ids=context, skip_special_tokens=False)
 
     def _take_undecoded(self) -> str:
         tokens, self._undecoded = self._undecoded, []

@@ -1,0 +1,202 @@
+"""Text in and out, on the real model's byte-level BPE and on a sentencepiece-style tokenizer with byte fallback."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import decoders, normalizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from spillover.cluster.text import TextStream, Tokenizer
+from spillover.errors import ConfigError, RequestError
+from tests.models import real_model
+
+MIXED = "naïve 你好，世界 🎉👩‍👩‍👧 done\n\tสวัสดี ok"  # noqa: RUF001
+CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": MIXED}]
+quick = settings(max_examples=150, deadline=None, derandomize=True, database=None)
+
+
+def save_sentencepiece(folder, chat_template=None, truncation=None):
+    """Llama 2's pipeline over a few pieces: any other character falls back to bytes."""
+    pieces = ["<unk>", "<s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abcdefghijklmnopqrstuvwxyz", "▁a", "ab"]
+    model = tokenizers.models.BPE(
+        {piece: index for index, piece in enumerate(pieces)}, [("▁", "a"), ("a", "b")], byte_fallback=True
+    )
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    if truncation:
+        backend.enable_truncation(truncation)
+    reference = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", unk_token="<unk>")
+    reference.chat_template = chat_template
+    reference.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def byte_level():
+    return Tokenizer(real_model())
+
+
+@pytest.fixture(scope="module")
+def sentencepiece(tmp_path_factory):
+    return Tokenizer(save_sentencepiece(tmp_path_factory.mktemp("sentencepiece")))
+
+
+@pytest.fixture(scope="module", params=["byte_level", "sentencepiece"])
+def tokenizer(request):
+    return request.getfixturevalue(request.param)
+
+
+def joined_bytes(tokenizer, tokens):
+    return b"".join(map(tokenizer.token_bytes, tokens))
+
+
+def run(tokenizer, tokens, stop=(), prompt="so"):
+    stream = TextStream(tokenizer, tokenizer.encode(prompt), stop)
+    return [stream.push(token) for token in tokens], stream.finish(), stream.stopped
+
+
+def spelt_out(tokenizer, text):
+    return [token for char in text for token in tokenizer.encode(char)]
+
+
+def test_ids_equal_the_reference(byte_level):
+    reference = AutoTokenizer.from_pretrained(real_model())
+    assert byte_level.encode(MIXED) == reference(MIXED).input_ids
+    assert byte_level.encode_chat(CHAT) == reference.apply_chat_template(CHAT, add_generation_prompt=True).input_ids
+
+
+def test_a_saved_truncation_does_not_cut_prompts(tmp_path, sentencepiece):
+    assert Tokenizer(save_sentencepiece(tmp_path, truncation=4)).encode(MIXED) == sentencepiece.encode(MIXED)
+
+
+@pytest.mark.parametrize("with_config", [False, True])
+def test_a_folder_with_no_tokenizer_is_refused(tmp_path, with_config):
+    if with_config:
+        (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    with pytest.raises(ConfigError, match="cannot load a tokenizer"):
+        Tokenizer(tmp_path)
+
+
+def test_chat_needs_a_template(sentencepiece):
+    with pytest.raises(RequestError, match="no chat template"):
+        sentencepiece.encode_chat(CHAT)
+
+
+def test_a_templates_refusal_is_passed_on(tmp_path):
+    tokenizer = Tokenizer(save_sentencepiece(tmp_path, "{{ raise_exception('roles must alternate') }}"))
+    with pytest.raises(RequestError, match="roles must alternate"):
+        tokenizer.encode_chat(CHAT)
+
+
+@pytest.mark.parametrize(
+    "messages", [[], "hi", ["hi"], [CHAT], [{"content": "hi"}], [{"role": "user", "content": 5}]], ids=repr
+)
+def test_malformed_messages_are_refused(byte_level, messages):
+    with pytest.raises(RequestError, match="messages"):
+        byte_level.encode_chat(messages)
+
+
+def test_a_lone_surrogate_is_refused(byte_level):
+    with pytest.raises(RequestError, match=r"U\+D83D"):
+        byte_level.encode("a\ud83d")
+    with pytest.raises(RequestError, match=r"U\+D83D"):
+        byte_level.encode_chat([{"role": "user", "content": "a\ud83d"}])
+
+
+def test_token_bytes_rebuild_the_text(tokenizer):
+    text = MIXED + "".join(map(chr, range(0x20, 0x100)))
+    assert joined_bytes(tokenizer, tokenizer.encode(text)).decode().removeprefix(" ") == text
+
+
+def test_labels_of_special_and_partial_tokens(byte_level):
+    assert byte_level.token_text(byte_level.encode("<|im_end|>")[0]) == "<|im_end|>"
+    assert "".join(map(byte_level.token_text, byte_level.encode("🎉"))) == r"\xf0\x9f\x8e\x89"
+
+
+def test_ids_in_the_padding_add_nothing(tokenizer):
+    padding = tokenizer.backend.get_vocab_size() + 3
+    assert (tokenizer.token_bytes(padding), tokenizer.token_text(padding)) == (b"", "")
+    stream = TextStream(tokenizer, [padding])
+    tokens = tokenizer.encode("ok")
+    text = "".join(map(stream.push, [padding, *tokens, padding])) + stream.finish()
+    assert text == joined_bytes(tokenizer, tokens).decode()
+
+
+def test_cjk_and_emoji_cut_anywhere_show_no_stray_replacement(tokenizer):
+    tokens = tokenizer.encode(MIXED)
+    for cut in range(len(tokens) + 1):
+        pieces, rest, _ = run(tokenizer, tokens[:cut])
+        assert "\ufffd" not in "".join(pieces) + rest[:-1]
+        assert "".join(pieces) + rest == joined_bytes(tokenizer, tokens[:cut]).decode(errors="replace")
+
+
+@quick
+@given(data=st.data())
+def test_any_tokens_give_the_text_of_their_bytes(tokenizer, data):
+    """Apart from how many replacement characters stand for a run of invalid bytes."""
+    valid = st.sampled_from(["你", "🎉", "é", " a", "b"]).map(tokenizer.encode)
+    stray = st.sampled_from(tokenizer.encode("🎉")[-2:]).map(lambda token: [token, *tokenizer.encode(" a")])
+    tokens = [token for run in data.draw(st.lists(valid | stray, max_size=10)) for token in run]
+    pieces, rest, _ = run(tokenizer, tokens)
+    assert ("".join(pieces) + rest).replace("\ufffd", "") == joined_bytes(tokenizer, tokens).decode(errors="ignore")
+
+
+@pytest.mark.parametrize("prompt", ["so", "你好世界", "🎉🎉🎉", "bad \ufffd"])
+def test_the_output_keeps_its_leading_space_and_repeats_none_of_the_prompt(sentencepiece, prompt):
+    pieces, rest, _ = run(sentencepiece, sentencepiece.encode("ab"), prompt=prompt)
+    assert "".join(pieces) + rest == " ab"
+
+
+def test_a_prompt_that_ends_mid_character_is_not_repeated(tokenizer):
+    stream = TextStream(tokenizer, tokenizer.encode("so 🎉")[:-1])
+    tokens = tokenizer.encode("ok")
+    assert "".join(map(stream.push, tokens)) == joined_bytes(tokenizer, tokens).decode()
+
+
+def test_special_tokens_are_not_shown(byte_level):
+    assert run(byte_level, byte_level.encode("a<|im_end|>b"))[0] == ["a", "", "b"]
+
+
+@pytest.mark.parametrize(
+    ("text", "stop", "shown", "stopped"),
+    [
+        ("one END two", ["END"], "one ", True),
+        ("END", ["END"], "", True),
+        ("one aaab", ["aab"], "one a", True),
+        ("one two three", ["three", "two"], "one ", True),
+        ("one three", ["ree", "three"], "one ", True),
+        ("one EN", ["END"], "one EN", False),
+        ("one EN two", ["END"], "one EN two", False),
+        ("你好🎉世界", ["🎉"], "你好", True),
+    ],
+)
+@pytest.mark.parametrize("split", [Tokenizer.encode, spelt_out])
+def test_the_earliest_stop_string_wins_and_none_of_it_leaks(byte_level, split, text, stop, shown, stopped):
+    pieces, rest, did_stop = run(byte_level, split(byte_level, text), stop)
+    assert ("".join(pieces) + rest, did_stop) == (shown, stopped)
+
+
+def test_text_is_held_only_while_it_may_become_a_stop_string(byte_level):
+    assert run(byte_level, spelt_out(byte_level, "xENxE"), ["END"]) == (["x", "", "", "ENx", ""], "E", False)
+
+
+@quick
+@given(text=st.text("ab 好", max_size=20), stop=st.text("ab 好", min_size=1, max_size=4))
+def test_a_stop_string_cuts_where_a_search_of_the_whole_text_does(byte_level, text, stop):
+    pieces, rest, stopped = run(byte_level, byte_level.encode(text), [stop])
+    assert ("".join(pieces) + rest, stopped) == (text.partition(stop)[0], stop in text)
+
+
+def test_threads_share_a_tokenizer(byte_level):
+    def round_trip(index):
+        byte_level.encode_chat(CHAT)
+        return "".join(run(byte_level, byte_level.encode(f"{index} {MIXED}"))[0])
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(round_trip, range(64))) == [f"{index} {MIXED}" for index in range(64)]
