@@ -35,7 +35,7 @@ def read_file(path: str, *, typed: bool = False) -> dict[str, Any]:
 
 
 def parse(text: str, source: str, *, typed: bool = False) -> dict[str, Any]:
-    """The mapping in `text`, with underscores for the dashes in its keys and without the keys that have no value.
+    """The mapping in `text`, with underscores for the dashes in its own keys, and without keys that have no value.
 
     `source` names the text in messages. With `typed`, the top level is read like the levels further in.
     """
@@ -50,7 +50,7 @@ def parse(text: str, source: str, *, typed: bool = False) -> dict[str, Any]:
             raise _refusal(documents[1], "a second document starts here; keep one")
         if not isinstance(documents[0], yaml.MappingNode):
             raise _refusal(documents[0], 'expected settings, like `name: value` or {"name": "value"}')
-        return _mapping(documents[0], typed)
+        return _mapping(documents[0], typed, outermost=True)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " (some lines are indented with tabs and some with spaces)" if mixed_indents else ""
@@ -61,12 +61,14 @@ def parse(text: str, source: str, *, typed: bool = False) -> dict[str, Any]:
         raise ConfigError(f"{source} is nested too deeply") from None
 
 
-def _mapping(node: yaml.MappingNode, typed: bool) -> dict[str, Any]:
+def _mapping(node: yaml.MappingNode, typed: bool, outermost: bool = False) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key_node, value_node in node.value:
         if not isinstance(key_node, yaml.ScalarNode):
             raise _refusal(key_node, "a key must be a name")
-        key = _text(key_node).strip().removeprefix("--").replace("-", "_")
+        key = _text(key_node).strip()
+        if outermost:  # Further in, a key may be a plug-in's data, such as an HTTP header.
+            key = key.removeprefix("--").replace("-", "_")
         if key in values:
             raise _refusal(key_node, f"{key_node.value} is given twice")
         values[key] = _value(value_node, typed)

@@ -14,6 +14,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from spillover import config_file
 from spillover.cluster.config import RouterPolicy, ServerConfig
 from spillover.errors import ConfigError
+from spillover.hicache.attach import public_settings, store_config
 from spillover.hicache.config import CacheConfig, PrefetchPolicy, StoreConfig, WritePolicy
 from spillover.units import parse_size
 from spillover.workers.config import ReplicaConfig
@@ -196,8 +197,6 @@ class ReplicaOptions(BaseModel):
         )
 
     def store_config(self) -> StoreConfig | None:
-        from spillover.hicache.attach import store_config  # Not needed for --help.
-
         if self.disable_radix_cache:
             return None
         return store_config(self.hicache_storage_backend, self.hicache_storage_backend_extra_config)
@@ -227,8 +226,6 @@ class ServeOptions(ReplicaOptions):
     enable_metrics: AlwaysOn = _option(True, "always on; accepted for SGLang's launch lines")
 
     def server_config(self) -> ServerConfig:
-        from spillover.hicache.attach import public_settings
-
         replica = self.replica_config(replicas_on_machine=self.dp_size)
         store = replica.cache.store
         return ServerConfig(

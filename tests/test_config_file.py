@@ -12,7 +12,7 @@ extra:
   max_size: 4GB
   threads: 4
 """
-JSON = '{\n\t"tp_size": 2,\n\t"extra": {\n\t\t"max-size":"4GB",\n\t\t"threads": 4\n\t}\n}\n'
+JSON = '{\n\t"tp_size": 2,\n\t"extra": {\n\t\t"max_size":"4GB",\n\t\t"threads": 4\n\t}\n}\n'
 
 
 def read(tmp_path, data):
@@ -55,6 +55,10 @@ def test_an_empty_file_sets_nothing(tmp_path, data):
 @pytest.mark.parametrize("text", ["0123456", "1.10", "no", "12e45", "2025-01-01", "10:30"])
 def test_a_value_means_what_it_would_as_a_flag(text):
     assert parse(f"revision: {text}", "") == {"revision": text}
+
+
+def test_only_the_outermost_keys_are_respelt():
+    assert parse("a-b: {x-api-key: k}", "") == {"a_b": {"x-api-key": "k"}}
 
 
 def test_only_json_literals_are_typed_further_in():

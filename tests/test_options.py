@@ -1,0 +1,164 @@
+"""From options to the configuration that they compose."""
+
+import dataclasses
+import json
+import re
+from operator import attrgetter
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from spillover import Completion, Engine, SamplingParams, config_file
+from spillover.cluster.config import ServerConfig
+from spillover.errors import ConfigError
+from spillover.options import EngineOptions, ServeOptions, dashed
+from spillover.workers.config import ReplicaConfig
+
+MANUAL = (Path(__file__).parents[1] / "docs" / "options.md").read_text()
+EXTRA = "hicache_storage_backend_extra_config"
+
+# Each option, a value as a flag would give it, where that lands, and as what.
+EFFECTS = [
+    ("model", "other", "replica.model", "other"),
+    ("revision", "0123", "replica.revision", "0123"),
+    ("load_format", "dummy", "replica.load_format", "dummy"),
+    ("random_seed", "7", "replica.random_seed", 7),
+    ("context_length", "512", "replica.context_length", 512),
+    ("device", "cpu", "replica.device", "cpu"),
+    ("dtype", "bfloat16", "replica.dtype", "bfloat16"),
+    ("attention_backend", "torch", "replica.attention_backend", "torch"),
+    ("tp_size", "3", "replica.tp_size", 3),
+    ("max_total_tokens", "4096", "replica.max_total_tokens", 4096),
+    ("mem_fraction_static", "0.5", "replica.mem_fraction_static", 0.5),
+    ("page_size", "16", "replica.cache.page_size", 16),
+    ("chunked_prefill_size", "32", "replica.chunked_prefill_size", 32),
+    ("max_running_requests", "5", "replica.max_running_requests", 5),
+    ("disable_overlap_schedule", "true", "replica.plans_in_flight", 1),
+    ("disable_radix_cache", "yes", "replica.cache.enabled", False),
+    ("disable_radix_cache", "True", "replica.cache.store", None),
+    ("hicache_ratio", "0", "replica.cache.host_ratio", 0),
+    ("hicache_size", "512MiB", "replica.cache.host_size_bytes", 512 << 20),
+    ("hicache_size", "1.5", "replica.cache.host_size_bytes", 1_500_000_000),
+    ("hicache_size", "0", "replica.cache.host_size_bytes", None),
+    ("hicache_write_policy", "write_back", "replica.cache.write_policy", "write_back"),
+    ("hicache_storage_backend", "none", "replica.cache.store", None),
+    (EXTRA, '{"batch_size": 3}', "replica.cache.store.tuning.batch_size", 3),
+    ("hicache_storage_prefetch_policy", "timeout", "replica.cache.prefetch_policy", "timeout"),
+    ("host", "::1", "host", "::1"),
+    ("port", "0", "port", 0),
+    ("served_model_name", "chat", "served_model_name", "chat"),
+    ("dp_size", "2", "dp_size", 2),
+    ("dp_size", "2", "replica.replicas_on_machine", 2),
+    ("ray_address", "auto", "ray_address", "auto"),
+    ("ray_address", "none", "ray_address", None),
+    ("router_policy", "round_robin", "router_policy", "round_robin"),
+    ("max_queued_requests", "9", "max_queued_requests", 9),
+    ("metrics_prefix", "sglang", "metrics_prefix", "sglang"),
+]
+ONE_VALUE_ONLY = {
+    "kv_cache_dtype": "auto",
+    "radix_eviction_policy": "lru",
+    "enable_hierarchical_cache": True,
+    "enable_cache_report": True,
+    "enable_metrics": True,
+}
+
+
+def configure(**options):
+    return ServeOptions.compose({"model": "m"}, options).server_config()
+
+
+@pytest.mark.parametrize(("name", "value", "place", "expected"), EFFECTS)
+def test_an_option_has_its_effect(name, value, place, expected):
+    assert attrgetter(place)(configure(**{name: value})) == expected
+
+
+def test_no_option_is_accepted_without_an_effect():
+    assert {name for name, *_ in EFFECTS} | set(ONE_VALUE_ONLY) == set(ServeOptions.model_fields)
+    assert configure(**ONE_VALUE_ONLY) == configure()
+
+
+def test_the_defaults_are_the_configurations_own_with_the_file_store():
+    config = configure()
+    assert config.replica.cache.store.backend == "file"
+    replica = msgspec.structs.replace(config.replica, cache=msgspec.structs.replace(config.replica.cache, store=None))
+    assert replica == ReplicaConfig(model="m")
+    assert config == ServerConfig(replica=config.replica, served_model_name="m", options=config.options)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("page_size", value) for value in (0, 2, 48, 2048)),
+        *(("tp_size", value) for value in (0, -1, 1.5, "two", True, [2], 2**64)),
+        *(("max_total_tokens", value) for value in ("8.000", "8,000")),
+        *(("mem_fraction_static", value) for value in (0, 1.1, "nan", "0,8", True)),
+        *(("hicache_ratio", value) for value in (-1, "inf")),
+        *((EXTRA, value) for value in ("[1]", "{", 5)),
+        ("hicache_size", "lots"),
+        ("port", 65536),
+        ("model", " "),
+        ("dtype", "fp8"),
+        ("metrics_prefix", "my-app"),
+        ("enable_metrics", False),
+        ("disable_radix_cache", "maybe"),
+    ],
+)
+def test_a_bad_value_is_refused_in_one_line_that_names_the_option(name, value):
+    with pytest.raises(ConfigError, match=rf"^{dashed(name)}\b.*\Z"):
+        configure(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("typed", "nearest"), [("tp_sise", "tp_size"), ("hicache_rat", "hicache_ratio"), ("PORT", "port")]
+)
+def test_an_unknown_option_is_refused_with_the_nearest(typed, nearest):
+    with pytest.raises(ConfigError, match=f"unknown option {typed}; the nearest is {nearest}$"):
+        configure(**{typed: 1})
+
+
+def test_later_sources_win_under_any_spelling_and_none_is_unset():
+    options = ServeOptions.compose({"model_path": "m", "tp": 2, "port": 1}, {"tensor_parallel_size": 3, "port": None})
+    assert (options.model, options.tp_size, options.port) == ("m", 3, 1)
+    with pytest.raises(ConfigError, match="tp and tp-size are the same option"):
+        configure(tp=2, tp_size=3)
+
+
+def test_a_server_and_an_engine_refuse_each_others_options():
+    with pytest.raises(ConfigError, match="unknown option port"):
+        EngineOptions.compose({"model": "m", "port": 1})
+    with pytest.raises(ConfigError, match="unknown option skip_tokenizer_init"):
+        configure(skip_tokenizer_init=True)
+
+
+def test_the_extra_config_is_json_a_file_or_a_mapping(tmp_path):
+    settings = {"path": str(tmp_path), "threads": 3}
+    (tmp_path / "store.yaml").write_text(f"path: {tmp_path}\r\nthreads: 3\r\n", encoding="utf-16")
+    forms = [json.dumps(settings), f"@{tmp_path}/store.yaml", settings, settings | {"path": tmp_path}]
+    stores = [configure(**{EXTRA: form}).replica.cache.store for form in forms]
+    assert stores == [stores[0]] * 4
+    assert (stores[0].settings["path"], stores[0].tuning.threads) == (str(tmp_path), 3)
+
+
+def test_the_options_on_show_hold_no_secret():
+    config = configure(hicache_storage_backend="valkey", **{EXTRA: {"url": "valkey://:hunter2@127.0.0.1:1"}})
+    assert "hunter2" in config.replica.cache.store.settings["url"]
+    assert config.options["hicache_storage_backend"] == "valkey"
+    assert "hunter2" not in json.dumps(config.options)
+
+
+def test_the_manual_names_every_option_and_no_other():
+    assert set(re.findall(r"`--([a-z-]+)", MANUAL)) == {"config", *map(dashed, ServeOptions.names())}
+
+
+def test_the_manual_names_all_of_the_engine():
+    members = [name for name in vars(Engine) if not name.startswith("_")]
+    fields = [field.name for kind in (SamplingParams, Completion) for field in dataclasses.fields(kind)]
+    own_options = EngineOptions.model_fields.keys() - ServeOptions.model_fields.keys()
+    assert [name for name in [*members, *fields, *own_options] if not re.search(rf"`{name}\b", MANUAL)] == []
+
+
+def test_the_manuals_config_file_loads():
+    example = re.search(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)[1]
+    assert ServeOptions.compose(config_file.parse(example, "manual")).replica_config().cache.host_size_bytes == 1 << 30
