@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -68,7 +69,7 @@ class KVMemory:
         os.close(self.host_fd)
 
     def _pin(self, address: int, device: torch.device) -> None:
-        card = torch.cuda.get_device_properties(device)
+        card: Any = torch.cuda.get_device_properties(device)
         pci_address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
         prefer_node_of_gpu(pci_address, address, self.layout.size_bytes)
         if status := int(torch.cuda.cudart().cudaHostRegister(address, self.layout.size_bytes, 0)):

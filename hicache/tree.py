@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
@@ -21,23 +22,19 @@ _MAX_HOLES_SKIPPED = 64
 _by_tokens = attrgetter("tokens")
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Node:
-    __slots__ = (
-        "children", "computed_by", "device", "host", "name", "overwrite", "parent", "pins", "stored_at", "tokens", "uses",
-    )  # fmt: skip
-
-    def __init__(self, parent: Node | None, tokens: bytes, name: bytes) -> None:
-        self.parent = parent
-        self.tokens = tokens  # packed
-        self.name = name
-        self.children: list[Node] = []  # sorted by tokens, so the closest match is a neighbour
-        self.pins = 0
-        self.uses = 0
-        self.device: Page | None = None
-        self.host: Page | None = None
-        self.computed_by: object = None  # the lease that others should wait for
-        self.stored_at = -math.inf  # when the store was last known to have it
-        self.overwrite = False  # the store's copy may be damaged
+    parent: Node | None
+    tokens: bytes  # packed
+    name: bytes
+    children: list[Node] = field(default_factory=list)  # sorted by tokens, so the closest match is a neighbour
+    pins: int = 0
+    uses: int = 0
+    device: Page | None = None
+    host: Page | None = None
+    computed_by: object = None  # the lease that others should wait for
+    stored_at: float = -math.inf  # when the store was last known to have it
+    overwrite: bool = False  # the store's copy may be damaged
 
     @property
     def is_hole(self) -> bool:

@@ -4,13 +4,18 @@ Nothing needs to divide evenly. Query heads follow their KV head; with more rank
 one KV head and split its query heads.
 """
 
+import os
+import socket
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-import torch.distributed as dist
+import torch.distributed
 from torch import Tensor
 
 from spillover.hicache.layout import HeadShare
+
+dist: Any = torch.distributed  # Its stubs lack half of what it has.
 
 
 def split(size: int, num_parts: int, index: int) -> range:
@@ -33,17 +38,33 @@ def split_heads(num_heads: int, num_kv_heads: int, num_ranks: int, rank: int) ->
     return range(head * group + queries.start, head * group + queries.stop), [share]
 
 
+class MeetingPoint:
+    """Where a replica's ranks exchange addresses, for as long as this object lives."""
+
+    def __init__(self) -> None:
+        listener = socket.create_server(("127.0.0.1", 0))  # Given only a port, torch would listen on every interface.
+        self.port: int = listener.getsockname()[1]
+        self._store = dist.TCPStore(
+            "127.0.0.1", self.port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+
+
 @dataclass(frozen=True)
 class Group:
     """The ranks of one replica. It is not torch's default group, so a process can hold several replicas."""
 
     rank: int = 0
     size: int = 1
-    backend: "dist.ProcessGroupGloo | dist.ProcessGroupNCCL | None" = None
+    backend: Any = None  # NCCL on CUDA, gloo on a CPU
 
     @classmethod
-    def join(cls, store: dist.Store, rank: int, size: int, device: torch.device) -> "Group":
+    def join(cls, port: int, rank: int, size: int, device: torch.device) -> "Group":
+        """`port` is that of the replica's `MeetingPoint`."""
+        if size == 1:
+            return cls()
+        store = dist.TCPStore("127.0.0.1", port, is_master=False)
         if device.type == "cuda":
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             return cls(rank, size, dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options()))
         options = dist.ProcessGroupGloo._Options()
         options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
@@ -57,13 +78,13 @@ class Group:
     def sum(self, x: Tensor) -> Tensor:
         """In place."""
         if self.backend is not None:
-            self.backend.allreduce([x]).wait()  # type: ignore[union-attr]
+            self.backend.allreduce([x]).wait()
         return x
 
     def broadcast(self, x: Tensor) -> Tensor:
         """Rank 0's value, in place."""
         if self.backend is not None:
-            self.backend.broadcast([x]).wait()  # type: ignore[union-attr]
+            self.backend.broadcast([x]).wait()
         return x
 
     def concatenate(self, x: Tensor, size: int) -> Tensor:
@@ -73,10 +94,10 @@ class Group:
         widths = [len(split(size, self.size, rank)) for rank in range(self.size)]
         padded = torch.nn.functional.pad(x, (0, widths[0] - x.shape[1])).contiguous()
         parts = [torch.empty_like(padded) for _ in widths]
-        self.backend.allgather([parts], [padded]).wait()  # type: ignore[union-attr]
+        self.backend.allgather([parts], [padded]).wait()
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
     def abort(self) -> None:
         """Frees a rank that waits in a collective for one that has died."""
         if self.backend is not None:
-            self.backend.abort()  # type: ignore[union-attr]
+            self.backend.abort()

@@ -16,7 +16,6 @@ from collections.abc import Callable
 
 import msgspec
 import torch
-import torch.distributed as dist
 
 from spillover.errors import ConfigError
 from spillover.hicache.copier import Copier
@@ -115,9 +114,7 @@ class Rank:
         setup, config = self._setup, self._setup.config
         torch.set_num_threads(setup.num_threads)
         kernels = select_kernels(config.attention_backend, setup.device, setup.dtype)
-        if config.tp_size > 1:
-            store = dist.TCPStore("127.0.0.1", join.port, is_master=False)
-            self._group = Group.join(store, self._rank, config.tp_size, setup.device)
+        self._group = Group.join(join.port, self._rank, config.tp_size, setup.device)
         is_dummy = config.load_format == "dummy"
         weights: Weights = (
             RandomWeights(config.random_seed, setup.device) if is_dummy else CheckpointWeights(setup.folder)

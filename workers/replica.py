@@ -4,13 +4,10 @@ import logging
 import math
 import os
 import queue
-import socket
 import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
-
-import torch.distributed as dist
 
 from spillover.errors import ConfigError, ReplicaError
 from spillover.hicache.channel import Channel
@@ -18,6 +15,7 @@ from spillover.hicache.transfers import Done
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.core import Core
 from spillover.workers.messages import Abort, Command, Event, Flush, ReplicaInfo, Reply, Stopped
+from spillover.workers.parallel import MeetingPoint
 from spillover.workers.plans import Allocate, Failed, FromRank, Hello, Join, Loaded, Ready, StepDone, ToRank
 from spillover.workers.rank import Rank, failure
 from spillover.workers.rendezvous import accept_ranks
@@ -53,7 +51,7 @@ class Replica:
         self._ranks: list[Rank | Channel[FromRank]] = []
         self._store_is_settled = threading.Event()
         self._store_was_up: bool | None = None
-        self._meeting_point: dist.TCPStore | None = None
+        self._meeting_point: MeetingPoint | None = None
         try:
             setup = Setup.resolve(config, gpu)
             self.info = self._start_ranks(setup, rendezvous, progress)
@@ -93,7 +91,7 @@ class Replica:
             threading.Thread(target=self._relay, args=(hello, channel), name="rank-link", daemon=True).start()
 
         progress("loading weights and kernels")
-        self._meeting_point = _meeting_point() if config.tp_size > 1 else None
+        self._meeting_point = MeetingPoint() if config.tp_size > 1 else None
         self._send_to_ranks(Join(self._meeting_point.port if self._meeting_point else 0))
         root = setup.root()
         fits = [loaded.max_device_pages for loaded in self._gather(Loaded) if loaded.max_device_pages is not None]
@@ -177,13 +175,6 @@ class Replica:
         while self._ranks:
             self._ranks.pop().close()
         self._meeting_point = None
-
-
-def _meeting_point() -> dist.TCPStore:
-    """Given only a port, torch would listen on every interface."""
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    return dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def _describe(setup: Setup, sizes: PoolSizes, root: bytes, pids: list[int]) -> ReplicaInfo:

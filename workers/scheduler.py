@@ -95,14 +95,14 @@ class Scheduler:
     def plan(self) -> StepPlan | None:
         if len(self._steps) >= self._limits.plans_in_flight:
             return None
-        step = _Step(StepPlan(0, []), self._clock.now)
+        step, num_preemptions = _Step(StepPlan(0, []), self._clock.now), self.num_preemptions
         for request in sorted(self.running, key=lambda request: request.num_scheduled != request.num_known - 1):
             if request in self.running:  # An earlier one may have preempted it.
                 self._schedule(request, step)
         self._admit(step)
         self._cache.tiers.keep_headroom(len(self.running))
-        if not step.requests:
-            return None
+        if not step.requests:  # A preemption may have freed what an earlier request was waiting for.
+            return self.plan() if self.num_preemptions > num_preemptions else None
         step.plan.id = next(self._step_ids)
         self._steps.append(step)
         return step.plan

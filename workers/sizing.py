@@ -54,8 +54,8 @@ def size_pools(
     if (total_bytes := replicas * sum(needs.values())) > memory_bytes:
         terms = " + ".join(f"{format_size(size)} {name}" for name, size in needs.items())
         raise ConfigError(
-            f"not enough memory: {replicas} replica{'s' * (replicas > 1)} x ({terms}) = {format_size(total_bytes)}, but "
-            f"this machine allows {format_size(memory_bytes)}; lower --hicache-size, --hicache-ratio or "
+            f"not enough memory: {replicas} replica{'s' * (replicas > 1)} x ({terms}) = {format_size(total_bytes)}, "
+            f"but this machine allows {format_size(memory_bytes)}; lower --hicache-size, --hicache-ratio or "
             "--max-total-tokens"
         )
     return PoolSizes(device_pages, host_pages)

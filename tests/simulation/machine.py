@@ -1,0 +1,268 @@
+"""Fake ranks and a fake store, under a fake clock.
+
+A KV slot holds a fingerprint of all the tokens up to its own, its tenant's and its head's. Attention checks every slot
+that it reads, so KV that is stale, misplaced, late or another tenant's fails the run at the step that reads it.
+Everything takes a random time, and touches memory at the worst moment that its contract allows.
+"""
+
+import heapq
+import random
+from dataclasses import dataclass
+from itertools import count
+
+from spillover.hicache.transfers import Clear, Connect, Copy, Done, Fetch, Lookup, Put
+from spillover.workers.plans import LAST_SAMPLED, StepDone, StepPlan
+
+NUM_LAYERS = 2
+VOCAB_SIZE = 5  # so that unrelated requests often share a few tokens
+EOS = 0
+JUNK = -1
+
+
+class WrongKVError(AssertionError):
+    pass
+
+
+def extend(fingerprint, token):
+    return hash((fingerprint, token))
+
+
+def next_token(fingerprint):
+    return EOS if fingerprint % 37 == 0 else 1 + fingerprint % (VOCAB_SIZE - 1)
+
+
+class Timeline:
+    def __init__(self):
+        self.now = 0.0
+        self._events = []
+        self._order = count()
+
+    def at(self, moment, action):
+        heapq.heappush(self._events, (max(moment, self.now), next(self._order), action))
+
+    def step(self):
+        """Runs the next event. False if there is none."""
+        if not self._events:
+            return False
+        self.now, _, action = heapq.heappop(self._events)
+        action()
+        return True
+
+
+@dataclass
+class Speeds:
+    """Typical seconds. Each use is drawn around them, with a long tail."""
+
+    step: float = 0.005
+    token: float = 0.0005
+    copy: float = 0.002
+    store_call: float = 0.002
+    store_page: float = 0.0002
+    jitter: bool = True
+
+
+@dataclass
+class Faults:
+    """Chances, for each call by each rank."""
+
+    error: float = 0.0
+    hang: float = 0.0
+    withhold: float = 0.0
+    damage: float = 0.0
+    partial_put: float = 0.0
+    down: bool = False
+
+
+@dataclass
+class Sabotage:
+    """Safeguards to remove, to show that the simulator notices."""
+
+    layer_wait: bool = False
+    checksum: bool = False
+
+
+class Machine:
+    def __init__(self, seed, speeds, sabotage):
+        self.timeline = Timeline()
+        self.rng = random.Random(f"machine/{seed}")
+        self.speeds = speeds
+        self.sabotage = sabotage
+        self.faults = Faults()
+        self.objects = {}  # the store: (name, head) -> (layers, is_intact)
+        self.first_chunks = {}  # (step, row) -> the tenant's seed, then the fingerprints of the tokens that were cached
+        self.num_tokens_computed = 0
+
+    def takes(self, seconds):
+        return seconds * self.rng.lognormvariate(0, 1.2) if self.speeds.jitter else seconds
+
+    def happens(self, chance):
+        return self.rng.random() < chance
+
+
+class FakeRank:
+    def __init__(self, machine, head, page_size, deliver):
+        self.machine = machine
+        self.timeline = machine.timeline
+        self.head = head
+        self.page_size = page_size
+        self.deliver = deliver
+        self.device = [{} for _ in range(NUM_LAYERS)]  # page -> slots
+        self.host = {}  # page -> layers
+        self.rows = {}  # row -> (pages, the fingerprint that each position should have)
+        self.last_sampled = {}
+        self.busy_until = {"step": 0.0, "load": 0.0, "offload": 0.0}
+        self.layers_loaded_at = {}
+        self.calls = set()  # that the sidecar has yet to answer
+        self.is_connected = False
+
+    def send(self, message):
+        if isinstance(message, StepPlan):
+            self._step(message)
+        elif isinstance(message, Copy):
+            self._copy(message)
+        elif isinstance(message, Connect):
+            self._connect(message)
+        else:
+            self._call(message)
+
+    def _layer_times(self, lane, seconds, not_before=(0.0,) * NUM_LAYERS):
+        moment, moments = max(self.timeline.now, self.busy_until[lane]), []
+        for earliest in not_before:
+            moment = max(moment, earliest) + self.machine.takes(seconds / NUM_LAYERS)
+            moments.append(moment)
+        self.busy_until[lane] = moment
+        return moments
+
+    def _step(self, plan):
+        speeds, gate = self.machine.speeds, (0.0,) * NUM_LAYERS
+        if plan.load_id and not self.machine.sabotage.layer_wait:
+            gate = self.layers_loaded_at[plan.load_id]
+        num_tokens = sum(len(chunk.tokens) for chunk in plan.chunks)
+        self.machine.num_tokens_computed += num_tokens if self.head == 0 else 0
+        moments = self._layer_times("step", speeds.step + speeds.token * num_tokens, gate)
+        for layer, moment in enumerate(moments):
+            self.timeline.at(moment, lambda layer=layer: self._layer(plan, layer))
+
+    def _layer(self, plan, layer):
+        for chunk in plan.chunks:
+            if layer == 0:
+                self._follow(plan, chunk)
+            pages, expected = self.rows[chunk.row]
+            for position in range(chunk.start, len(expected)):
+                slots = self._slots(layer, pages[position // self.page_size])
+                slots[position % self.page_size] = expected[position] + self.head
+        for chunk in plan.chunks:
+            pages, expected = self.rows[chunk.row]
+            found = [slot - self.head for page in pages for slot in self._slots(layer, page)][: len(expected)]
+            if found != expected:
+                raise WrongKVError(f"step {plan.id} read wrong KV for row {chunk.row} in layer {layer}")
+        if layer == NUM_LAYERS - 1:
+            sampled = {chunk.row: next_token(self.rows[chunk.row][1][-1]) for chunk in plan.chunks if chunk.sampling}
+            self.last_sampled |= sampled
+            tokens = list(sampled.values()) if self.head == 0 else []
+            self.deliver(StepDone(plan.id, tokens, [None] * len(tokens)))
+
+    def _follow(self, plan, chunk):
+        pages, expected = self.rows.setdefault(chunk.row, ([], []))
+        pages[chunk.first_new_page :] = chunk.new_pages
+        if chunk.first_new_page == 0:
+            fingerprint, *expected[:] = self.machine.first_chunks[plan.id, chunk.row]
+        assert len(expected) == chunk.start, "a chunk skips or repeats tokens"
+        fingerprint = expected[-1] if expected else fingerprint
+        for token in chunk.tokens:
+            fingerprint = extend(fingerprint, self.last_sampled[chunk.row] if token == LAST_SAMPLED else token)
+            expected.append(fingerprint)
+
+    def _slots(self, layer, page):
+        return self.device[layer].setdefault(page, [JUNK] * self.page_size)
+
+    def _junk(self):
+        return [[JUNK] * self.page_size for _ in range(NUM_LAYERS)]
+
+    def _copy(self, copy):
+        moments = self._layer_times("offload" if copy.kind == "offload" else "load", self.machine.speeds.copy)
+        self.layers_loaded_at[copy.id] = moments
+        for layer, moment in enumerate(moments):
+            self.timeline.at(moment, lambda layer=layer: self._copy_layer(copy, layer))
+        reported_at = moments[-1] + self.machine.takes(self.machine.speeds.copy / 10)
+        self.timeline.at(reported_at, lambda: self.deliver(Done(copy.id, len(copy.sources))))
+
+    def _copy_layer(self, copy, layer):
+        for source, target in zip(copy.sources, copy.targets, strict=True):
+            if copy.kind == "offload":
+                self.host.setdefault(target, self._junk())[layer] = list(self._slots(layer, source))
+            elif copy.kind == "load":
+                self.device[layer][target] = list(self.host.get(source, self._junk())[layer])
+            else:
+                self.device[layer][target] = list(self._slots(layer, source))
+
+    def _kill_sidecar(self, failure):
+        self.is_connected = False
+        for call_id in sorted(self.calls):
+            self.deliver(Done(call_id, 0, failure, failure))
+        self.calls.clear()
+
+    def _connect(self, connect):
+        self._kill_sidecar("superseded")
+        self.calls.add(connect.id)
+
+        def finish():
+            if connect.id in self.calls:
+                self.calls.remove(connect.id)
+                fails = connect.store and (self.machine.faults.down or self.machine.happens(self.machine.faults.error))
+                self.is_connected = not fails and connect.store is not None
+                self.timeout_s = connect.store.tuning.timeout_s if connect.store else None
+                self.deliver(Done(connect.id, 0, "error" if fails else None))
+
+        self.timeline.at(self.timeline.now + self.machine.takes(0.01), finish)
+
+    def _call(self, call):
+        if not self.is_connected:
+            self.deliver(Done(call.id, 0, "crashed"))
+            return
+        machine = self.machine
+        self.calls.add(call.id)
+        seconds = machine.takes(
+            machine.speeds.store_call + machine.speeds.store_page * len(getattr(call, "host_pages", ()))
+        )
+        hangs = machine.happens(machine.faults.hang) or seconds > self.timeout_s
+
+        def finish():
+            if call.id not in self.calls:
+                return
+            if isinstance(call, Fetch):  # Whatever its outcome, a fetch may have written to all of its pages.
+                self.host.update({page: self._junk() for page in call.host_pages})
+            if hangs:
+                self._kill_sidecar("timeout")
+            else:
+                self.calls.remove(call.id)
+                fails = machine.faults.down or machine.happens(machine.faults.error)
+                self.deliver(Done(call.id, 0, "error") if fails else self._answer(call))
+
+        self.timeline.at(self.timeline.now + (self.timeout_s if hangs else seconds), finish)
+
+    def _answer(self, call):
+        machine = self.machine
+        if isinstance(call, Clear):
+            machine.objects.clear()
+            return Done(call.id)
+        for index, name in enumerate(call.names):
+            key = (name, self.head)
+            if isinstance(call, Put):
+                if machine.happens(machine.faults.partial_put):
+                    return Done(call.id, index, "full")
+                if call.overwrite or key not in machine.objects:
+                    layers = [list(layer) for layer in self.host.get(call.host_pages[index], self._junk())]
+                    machine.objects[key] = (layers, True)
+            elif key not in machine.objects:
+                return Done(call.id, index)
+            elif not isinstance(call, Lookup):
+                if machine.happens(machine.faults.withhold):
+                    return Done(call.id, index)
+                if machine.happens(machine.faults.damage):
+                    machine.objects[key] = (self._junk(), False)
+                layers, is_intact = machine.objects[key]
+                if not is_intact and not machine.sabotage.checksum:
+                    return Done(call.id, index, "damaged")
+                self.host[call.host_pages[index]] = [list(layer) for layer in layers]
+        return Done(call.id, len(call.names))

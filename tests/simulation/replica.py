@@ -1,0 +1,183 @@
+"""The real core, wired to fake ranks. Checks every reply against what the fake model should say."""
+
+import math
+import zlib
+from dataclasses import dataclass, field
+from itertools import accumulate, count
+
+from spillover.hicache.config import CacheConfig, StoreConfig
+from spillover.workers.core import Core
+from spillover.workers.messages import Flush, Generate, Outputs, ReplicaInfo, Sampling
+from spillover.workers.plans import StepPlan
+from spillover.workers.scheduler import Limits
+from tests.simulation.machine import EOS, VOCAB_SIZE, FakeRank, Machine, Sabotage, Speeds, extend, next_token
+
+STORE = StoreConfig(backend="simulated")
+MAX_EVENTS = 500_000
+
+
+@dataclass
+class Reply:
+    command: Generate
+    sent_at: float
+    fingerprint: int
+    tokens: list = field(default_factory=list)
+    token_times: list = field(default_factory=list)
+    cached: object = None
+    finish_reason: str | None = None
+
+    @property
+    def first_token_s(self):
+        return self.token_times[0] - self.sent_at
+
+
+def fingerprints(command, tokens):
+    return list(accumulate(tokens, extend, initial=zlib.crc32(f"{command.tenant}/{command.cache_salt}".encode())))
+
+
+class SimulatedReplica:
+    def __init__(
+        self,
+        *,
+        machine=None,
+        tp_size=1,
+        device_pages=16,
+        host_pages=32,
+        page_bytes=1 << 20,
+        step_tokens=32,
+        running_requests=8,
+        plans_in_flight=2,
+        **cache,
+    ):
+        self.machine = machine or Machine(0, Speeds(jitter=False), Sabotage())
+        self.timeline = self.machine.timeline
+        config = CacheConfig(**{"page_size": 4, "store": STORE, "prefetch_policy": "wait_complete"} | cache)
+        size = config.page_size
+        self.info = ReplicaInfo(
+            root=bytes(32),
+            pids=[0] * tp_size,
+            device="simulated",
+            dtype="simulated",
+            vocab_size=VOCAB_SIZE,
+            context_length=device_pages * size,
+            page_size=size,
+            bytes_per_token=page_bytes // size,
+            device_tokens=device_pages * size,
+            device_bytes=device_pages * page_bytes,
+            host_tokens=host_pages * size,
+            host_bytes=host_pages * page_bytes,
+            host_is_staging=config.host_is_staging,
+        )
+        self.core = Core(config, self.info, Limits(step_tokens, running_requests, plans_in_flight), frozenset([EOS]))
+        self.ranks = [FakeRank(self.machine, head, size, self.send) for head in range(tp_size)]
+        self.replies = {}
+        self.answers = {}
+        self.plans = []
+        self._ids = count()
+        self._inbox = []
+        self._alarm = math.inf
+        self._turn()
+
+    def send(self, message):
+        if not self._inbox:
+            self.timeline.at(self.timeline.now + self.machine.takes(1e-4), self._turn)
+        self._inbox.append(message)
+
+    def submit(self, prompt, max_tokens=1, ignore_eos=True, **fields):
+        sampling = Sampling(max_tokens=max_tokens, seed=0, ignore_eos=ignore_eos)
+        command = Generate(request_id=str(next(self._ids)), prompt=prompt, sampling=sampling, **fields)
+        self.replies[command.request_id] = Reply(command, self.timeline.now, fingerprints(command, prompt)[-1])
+        self.send(command)
+        return self.replies[command.request_id]
+
+    def generate(self, prompt, max_tokens=1, **fields):
+        reply = self.submit(prompt, max_tokens, **fields)
+        self.run_until(lambda: reply.finish_reason)
+        return reply
+
+    def call(self, kind, *args, wait=True, **fields):
+        call_id = str(next(self._ids))
+        self.answers[call_id] = None
+        self.send(kind(call_id, *args, **fields))
+        if wait:
+            self.run_until(lambda: self.answers[call_id])
+        return self.answers[call_id]
+
+    def flush(self, tier="all"):
+        self.call(Flush, device_only=tier == "device")
+
+    def run_until(self, condition):
+        for _ in range(MAX_EVENTS):
+            if condition():
+                return
+            assert self.timeline.step(), "stuck: nothing is left to happen"
+        raise AssertionError("no progress")
+
+    def run_for(self, seconds):
+        end = self.timeline.now + seconds
+        self.timeline.at(end, lambda: None)
+        self.run_until(lambda: self.timeline.now >= end)
+
+    def settle(self):
+        """Runs until all is answered, and checks that nothing has leaked."""
+        self.run_until(lambda: all(r.finish_reason for r in self.replies.values()) and all(self.answers.values()))
+        scheduler, cache = self.core.scheduler, self.core.cache
+        self.run_until(lambda: not scheduler.leaving and not self._inbox and not cache.status().pending_transfers)
+        status = self.core.status()
+        assert (status.running, status.waiting) == (0, 0)
+        assert status.cache.device.in_use == status.cache.host.in_use == 0
+        nodes = list(cache.tiers.tree.roots.values())
+        for node in nodes:
+            nodes += node.children
+            assert not node.pins
+            assert node.computed_by is None
+            assert node.children or not node.is_hole, "a hole was left in the tree"
+        assert sum(node.device is not None for node in nodes) == status.cache.device.cached
+        assert sum(node.host is not None for node in nodes) == status.cache.host.cached
+        return status
+
+    def _turn(self):
+        inbox, self._inbox = self._inbox, []
+        turn = self.core.turn(self.timeline.now, inbox)
+        if turn.alarm < math.inf and (turn.alarm < self._alarm or self._alarm <= self.timeline.now):
+            self._alarm = turn.alarm
+            self.timeline.at(turn.alarm, self._turn)
+        for event in turn.events:
+            if isinstance(event, Outputs):
+                for output in event.outputs:
+                    self._take(output)
+            else:
+                self.answers[event.call_id] = event
+        for work in turn.to_ranks:
+            if isinstance(work, StepPlan):
+                self._note_first_chunks(work)
+            for rank in self.ranks:
+                rank.send(work)
+
+    def _note_first_chunks(self, plan):
+        self.plans.append(plan)
+        scheduler = self.core.scheduler
+        for chunk in plan.chunks:
+            if chunk.first_new_page == 0:
+                request = next(r for r in (*scheduler.running, *scheduler.leaving) if r.row == chunk.row)
+                cached = request.tokens[: chunk.start]
+                self.machine.first_chunks[plan.id, chunk.row] = fingerprints(request.command, cached)
+
+    def _take(self, output):
+        reply = self.replies[output.request_id]
+        sampling = reply.command.sampling
+        assert reply.finish_reason is None, "an output after the last"
+        reply.finish_reason = output.finish_reason
+        if output.token is None:
+            assert output.finish_reason == "abort"
+            return
+        assert output.token == next_token(reply.fingerprint), "a wrong token"
+        reply.fingerprint = extend(reply.fingerprint, output.token)
+        reply.tokens.append(output.token)
+        reply.token_times.append(self.timeline.now)
+        reply.cached = reply.cached or output.cached
+        assert reply.cached.total < len(reply.command.prompt)
+        stops = output.token == EOS and not sampling.ignore_eos
+        assert output.finish_reason == (
+            "stop" if stops else "length" if len(reply.tokens) == sampling.max_tokens else None
+        )
