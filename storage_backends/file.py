@@ -14,7 +14,7 @@ import re
 import secrets
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import accumulate
 from typing import NamedTuple
@@ -75,8 +75,7 @@ class FileBackend(StorageBackend):
         with self._lock():
             self._sweep()
             for shard in range(NUM_SHARDS):
-                for _, entry in shard_objects(self._folder, shard):
-                    remove(entry.path)
+                _remove_all(entry.path for _, entry in shard_objects(self._folder, shard))
             Index.discard(self._folder)
 
     def _store(self, writes: list[_Write], cleanup: ExitStack) -> None:
@@ -88,7 +87,8 @@ class FileBackend(StorageBackend):
             claim = f"{self._incoming}/{secrets.token_hex(8)}-{claimed_bytes}"
             cleanup.enter_context(_locked(claim))
             parts = {f"{claim}.{number}": write for number, write in enumerate(writes)}
-            cleanup.callback(lambda: [remove(path) for path in (*parts, claim)])
+            cleanup.callback(remove, claim)
+            cleanup.callback(_remove_all, parts)
 
         written: dict[str, _Write] = {}
         with _unless_full():
@@ -112,9 +112,7 @@ class FileBackend(StorageBackend):
         names = [name for name in map(_INCOMING_NAME.fullmatch, os.listdir(self._incoming)) if name]
         claims = {name["claim"]: int(name["size"]) for name in names}
         live = {claim for claim in claims if _is_locked(f"{self._incoming}/{claim}")}
-        for name in names:
-            if name["claim"] not in live:
-                remove(f"{self._incoming}/{name[0]}")
+        _remove_all(f"{self._incoming}/{name[0]}" for name in names if name["claim"] not in live)
         return sum(claims[claim] for claim in live)
 
     def _update_index(self, update: Callable[[Index], None], *, may_rebuild: bool = True) -> None:
@@ -202,6 +200,11 @@ def _publish(part: str, path: str) -> None:
         with suppress(FileExistsError):
             os.mkdir(os.path.dirname(path))
         os.rename(part, path)
+
+
+def _remove_all(paths: Iterable[str]) -> None:
+    for path in paths:
+        remove(path)
 
 
 @contextmanager

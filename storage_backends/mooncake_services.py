@@ -157,9 +157,9 @@ def free_ports(count: int) -> list[int]:
 
 def last_complaints(log: bytes) -> str:
     """The end of a Mooncake log, without what a healthy start prints too, and without passwords."""
-    routine = re.compile(r"^I\d{4} |^\s*@|InitGoogleLogging|Local segment descriptor not found|^\s*$")
+    routine = re.compile(r"^I\d{4} |^\s*[@*]|InitGoogleLogging|Local segment descriptor not found|^\s*$")
     lines = [line for line in log.decode(errors="replace").splitlines() if not routine.search(line)]
-    text = "; ".join(re.sub(r"^[WEF]\d{4} .*?\] ", "", line) for line in lines[-4:])
+    text = "; ".join(re.sub(r"^[WEF]\d{4} .*?\] ", "", line) for line in lines[-6:])
     return re.sub(r"://\S*@", "://", text)
 
 

@@ -147,7 +147,10 @@ def isolate_s3_client(patch, endpoint):
 
 
 class S3Server(Server):
-    """SeaweedFS. While it is entered, the environment holds dummy credentials, which child processes inherit."""
+    """SeaweedFS, which takes about 16 s to start.
+
+    While it is entered, the environment holds dummy credentials, which child processes inherit.
+    """
 
     backend = "s3"
 
@@ -172,7 +175,8 @@ class S3Server(Server):
         self._run(Daemon(argv, (LOOPBACK, self.port)))
 
     def _prepare(self):
-        eventually(self._accepts_a_write)
+        for _ in range(2):  # The first write makes a volume, and the next waits until the master is 15 s old.
+            eventually(self._accepts_a_write)
 
     def bucket(self):
         """The whole bucket, through the bare client."""
