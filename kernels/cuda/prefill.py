@@ -21,7 +21,7 @@ TILINGS = {
     (2, 64): Tiling(rows=128, keys=64, num_warps=8, num_stages=5),
     (2, 128): Tiling(rows=128, keys=32, num_warps=8, num_stages=5),
     (2, 256): Tiling(rows=64, keys=32, num_warps=8, num_stages=2),
-    (4, 64): Tiling(rows=32, keys=32, num_warps=8, num_stages=2),
+    (4, 64): Tiling(rows=64, keys=32, num_warps=8, num_stages=2),
     (4, 128): Tiling(rows=32, keys=32, num_warps=8, num_stages=2),
     (4, 256): Tiling(rows=16, keys=16, num_warps=8, num_stages=2),
 }

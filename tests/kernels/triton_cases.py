@@ -258,7 +258,9 @@ def check_far_round_trip(device, num_layers, num_heads):
     device_kv = sparse_empty((num_layers, last + 1, 2, num_heads, *run_shape), dtype, device)
     page = random_bits(device_kv[:, last].shape, dtype)
     device_kv[:, last] = page
-    with host_memory((num_heads, last + 1, num_layers, 2, *run_shape), dtype, device) as host_kv:
+    # An odd trailer makes the kernel count strides in single elements, where they overflow soonest.
+    with host_memory((num_heads, last + 1, page.numel() // num_heads + 1), dtype, device) as host:
+        host_kv = host[..., :-1].unflatten(-1, (num_layers, 2, *run_shape))
         with side_stream(device):
             kernels.clone_pages(device_kv, ids([last], device), ids([last - 1], device))
             kernels.offload_pages(device_kv, host_kv, ids([last - 1], device), ids([last], device))
