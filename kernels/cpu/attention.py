@@ -96,7 +96,7 @@ def _prefill(head: Head, first: int) -> None:
     while position < end:
         keys, count = _key_block(head, position, end)
         values = keys + head.values_offset
-        next_keys, _ = _key_block(head, min(position + count, end - 1), end)
+        next_keys = _key_block(head, position + count, end)[0] if position + count < end else keys
         product((weights, WIDTH), (zeros, 0), (keys, dim, 1), (queries, WIDTH), count, dim, (values, dim, TILE_ROWS))
         old_peak = peak
         for key in range(count):
@@ -110,9 +110,8 @@ def _prefill(head: Head, first: int) -> None:
             store(weights + key * WIDTH, weight)
             total = total + weight
         _rescale(sums, dim, decay)
-        product(
-            (sums, WIDTH), (sums, WIDTH), (values, 1, dim), (weights, WIDTH), dim, count, (next_keys, count, TILE_ROWS)
-        )
+        ahead = (next_keys, count, TILE_ROWS)
+        product((sums, WIDTH), (sums, WIDTH), (values, 1, dim), (weights, WIDTH), dim, count, ahead)
         position += count
 
     store(totals, total)
@@ -137,7 +136,7 @@ def _decode(head: Head) -> None:
         keys, count = _key_block(head, position, head.seq_len)
         position += count
         values = keys + head.values_offset
-        next_keys, _ = _key_block(head, min(position, head.seq_len - 1), head.seq_len)
+        next_keys = _key_block(head, position, head.seq_len)[0] if position < head.seq_len else keys
         _fill(weights, group * BLOCK_KEYS // WIDTH, -math.inf)
         for key in range(count):
             for i in range(0, dim, WIDTH):

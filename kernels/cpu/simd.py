@@ -59,12 +59,12 @@ def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return builder.fadd(builder.fmul(a, b, flags=["contract"]), c, flags=["contract"])
 
 
-def emit_prefetch(builder: Any, pointer: Any, num_bytes: int) -> None:
-    """A prefetch never faults, so it may point anywhere."""
+def emit_prefetch(builder: Any, pointer: Any, num_bytes: int, level: int) -> None:
+    """Into the L1 or L2 cache. A prefetch never faults, so it may point anywhere."""
     start = builder.bitcast(pointer, cgutils.voidptr_t)
     for offset in range(0, num_bytes, CACHE_LINE_BYTES):
         line = builder.gep(start, [I32(offset)])
-        emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))  # read, all levels, data
+        emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(4 - level), I32(1))  # read, data
 
 
 def _emit_exp(builder: Any, x: Any) -> Any:
@@ -124,8 +124,8 @@ def store(typing: Any, pointer: Any, value: Any) -> Any:
 
 @primitive
 def prefetch(typing: Any, pointer: Any) -> Any:
-    """Starts to bring one vector into the cache."""
-    return types.none(pointer), lambda context, builder, signature, args: emit_prefetch(builder, args[0], 4 * WIDTH)
+    """Starts to bring one vector into L2, where it does not push out what is being worked on."""
+    return types.none(pointer), lambda context, builder, _, args: emit_prefetch(builder, args[0], 4 * WIDTH, level=2)
 
 
 @primitive

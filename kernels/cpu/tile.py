@@ -55,7 +55,7 @@ def _emit_tile(builder: Any, args: Any, num_rows: int, bfloat: bool) -> None:
     rows = [index(row) for row in range(num_rows)]
     sums = [cgutils.alloca_once_value(builder, emit_load(builder, address(start, row))) for row in rows]
     with cgutils.for_range(builder, depth) as step:
-        emit_prefetch(builder, address(ahead, step.index), WIDTH * (2 if bfloat else 4))
+        emit_prefetch(builder, address(ahead, step.index), WIDTH * (2 if bfloat else 4), level=1)
         b_row = (_emit_load_bfloats if bfloat else emit_load)(builder, address(b, step.index))
         for row, total in zip(rows, sums, strict=True):
             factor = emit_splat(builder, builder.load(address(a, row, step.index)))

@@ -3,11 +3,13 @@
 import dataclasses
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+from spillover.kernels.cpu import matmul
 from spillover.kernels.cpu.backend import CpuKernels
 from spillover.kernels.reference import AttentionBatch, TorchKernels
 
@@ -16,7 +18,9 @@ reference = TorchKernels(torch.device("cpu"), torch.float32)
 
 @pytest.fixture(scope="module")
 def kernels():
-    return CpuKernels(torch.device("cpu"), torch.float32)
+    """With three threads, however many cores there are."""
+    with mock.patch("torch.get_num_threads", return_value=3):
+        return CpuKernels(torch.device("cpu"), torch.float32)
 
 
 @pytest.fixture(autouse=True)
@@ -63,6 +67,14 @@ def test_linear_widens_bfloat16_exactly(kernels):
 def test_linear_gives_a_token_the_same_bits_in_any_batch(kernels):
     layer, x = kernels.linear(torch.randn(96, 200).bfloat16()), torch.randn(21, 200)
     assert_identical(torch.cat([layer(row) for row in x.split(1)]), layer(x))
+
+
+def test_packed_weights_do_not_overlap_within_or_across_buffers(kernels, monkeypatch):
+    monkeypatch.setattr(matmul, "BUFFER_BYTES", 4096)
+    monkeypatch.setattr(kernels, "_packer", matmul.Packer())
+    weights = [torch.randn(32, depth) for depth in (5, 9, 30, 100, 1, 7)]
+    for weight, layer in zip(weights, list(map(kernels.linear, weights)), strict=True):
+        assert_identical(layer(torch.eye(weight.shape[1])), weight.T)
 
 
 @pytest.mark.parametrize(("tokens", "hidden"), [(0, 32), (1, 576), (3, 7), (50, 100)])
