@@ -1,6 +1,7 @@
 """Which store the replicas use, and changing it under traffic: all of them change, or none does."""
 
 import asyncio
+from contextlib import suppress
 
 from spillover.cluster.launch.interface import Launcher, OpenStore
 from spillover.cluster.link import Link, NoAnswerError
@@ -11,6 +12,7 @@ from spillover.workers.messages import ClearStore, SetStore
 
 _SET_TIMEOUT_S = 120.0
 _CLEAR_TIMEOUT_S = 600.0
+_RECONNECT_TIMEOUT_S = 10.0
 
 
 class StoreSwitch:
@@ -46,12 +48,13 @@ class StoreSwitch:
     async def _switch_all(self, new: OpenStore | None) -> None:
         links = self._router.ready_links()
         changed: list[Link] = []
-        # One replica goes first, so that a store that does not work is refused before any has let go of the old one.
+        # One replica goes first, so that a store that does not work is refused without disturbing the others.
         for group in links[:1], links[1:]:
             errors = await asyncio.gather(*(_switch(link, new) for link in group))
             changed += [link for link, error in zip(group, errors, strict=True) if _may_have_switched(error)]
             if refusal := next(filter(None, errors), None):
                 stuck = filter(None, await asyncio.gather(*(_switch(link, self._open) for link in changed)))
+                await asyncio.gather(*map(_reconnected, links))
                 warnings = "".join(f"; going back failed on {error}" for error in stuck)
                 raise RequestError(f"the store was not changed: {refusal}{warnings}")
 
@@ -63,6 +66,16 @@ async def _switch(link: Link, store: OpenStore | None) -> ReplicaError | None:
     except ReplicaError as error:
         return error
     return None
+
+
+async def _reconnected(link: Link) -> None:
+    """A replica that tried another store connects to its old one anew. Whoever is told of that should find it up."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_RECONNECT_TIMEOUT_S):
+            while await link.refresh(_RECONNECT_TIMEOUT_S) and link.status:
+                if link.status.cache.store is None or link.status.cache.store.up:
+                    return
+                await asyncio.sleep(0.05)
 
 
 def _may_have_switched(error: ReplicaError | None) -> bool:

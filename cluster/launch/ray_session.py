@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from spillover.cluster.launch.signals import ignore_signals, interrupt_on_signal
+from spillover.cluster.launch.sweeper import sweeping
 from spillover.errors import ConfigError
 
 _ACTOR_ENVIRONMENT = {
@@ -77,7 +78,8 @@ def _probe(address: str) -> None:
 @contextmanager
 def _at_home() -> Iterator[None]:
     """A starting head asks the clouds' metadata addresses where it is, unless its home has a cluster file."""
-    with tempfile.TemporaryDirectory(prefix="spillover-ray-") as home:
+    home = tempfile.mkdtemp(prefix="spillover-ray-")
+    with sweeping(home):
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         own = {"HOME": home, "PYTHONUSERBASE": site.getuserbase(), "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         with _environment(_LOCAL_ENVIRONMENT | own):

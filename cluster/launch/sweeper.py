@@ -1,0 +1,53 @@
+"""A child that outlives us just long enough to end what we started after it, however we end.
+
+Ray's two agents need this: when their head is killed, they spend a minute trying to tell it so.
+"""
+
+import ctypes
+import os
+import select
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from spillover import children
+
+_PR_SET_PDEATHSIG = 1
+_LOOK_EVERY_S = 0.5
+
+
+@contextmanager
+def sweeping(folder: str) -> Iterator[None]:
+    """Afterwards no process that was started inside is left, and neither is `folder`."""
+    watched, held = os.pipe()
+    sweeper = children.spawn_module(__name__, str(watched), folder, pass_fds=[watched])
+    os.close(watched)
+    try:
+        yield
+    finally:
+        os.close(held)
+        sweeper.wait()
+
+
+def _sweep(watched: int, folder: str) -> None:
+    itself, owner = psutil.Process(), psutil.Process(os.getppid())
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, 0)
+    # Orphans cannot be traced to their owner, so they are noted while it lives.
+    seen: set[psutil.Process] = set()
+    ended = False
+    while not ended:
+        ended = bool(select.select([watched], [], [], _LOOK_EVERY_S)[0])
+        with suppress(psutil.NoSuchProcess):
+            seen.update(owner.children(recursive=True))
+    for process in seen - {itself}:
+        with suppress(psutil.NoSuchProcess):  # psutil also raises this if the id has been reused.
+            if process.create_time() >= itself.create_time():
+                process.kill()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    _sweep(int(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,186 @@
+"""A real `spillover serve` process for a test to talk to, and the checks that tests of it share."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import httpx
+import openai
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.servers import eventually
+
+MODEL = "test-model"
+PAGE = 16
+
+
+class Server:
+    """Keeps its log and its store in `folder`. Entering starts it; `ready` waits until it serves."""
+
+    def __init__(self, model, folder, *options, env=None):
+        self.store = folder / "store"
+        self._log = folder / "server.log"
+        self._env = {**os.environ, "HF_HUB_OFFLINE": "1", **(env or {})}
+        self._argv = [
+            *(sys.executable, "-m", "spillover", "serve", model),
+            *("--port", 0, "--served-model-name", MODEL, "--device", "cpu", "--dtype", "float32"),
+            *("--page-size", PAGE, "--max-total-tokens", 4096, "--hicache-storage-prefetch-policy", "wait_complete"),
+            *("--hicache-storage-backend-extra-config", json.dumps({"path": str(self.store)})),
+            *options,
+        ]
+        self._seen = set()
+        self.http = None
+
+    def __enter__(self):
+        with self._log.open("wb") as log:
+            argv = list(map(str, self._argv))
+            self.process = subprocess.Popen(argv, env=self._env, stdout=log, stderr=log, start_new_session=True)
+        return self
+
+    def __exit__(self, *_):
+        if self.http:
+            self.http.close()
+        try:
+            if self.process.poll() is None:
+                self.stop()
+        finally:
+            self.process.kill()
+            for process in self.survivors():
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            print(self.log)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def wait_for_log(self, pattern):
+        def found():
+            exited = self.process.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not exited, f"the server exited:\n{self.log}"
+            return match
+
+        return eventually(found, timeout_s=240)
+
+    def ready(self):
+        self.url = self.wait_for_log(r"Ready at (\S+)")[1]
+        self.port = httpx.URL(self.url).port
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120)
+        self.descendants()
+        return self
+
+    def stop(self, signal_number=signal.SIGTERM):
+        """Signals the command's own process, and returns its exit status."""
+        self.descendants()
+        self.process.send_signal(signal_number)
+        return self.process.wait(60)
+
+    def failure(self):
+        """The last line of a server that ends by itself, with no traceback."""
+
+        def exited():
+            self.descendants()
+            return self.process.poll() is not None
+
+        eventually(exited, timeout_s=240)
+        assert self.process.returncode != 0
+        assert "Traceback" not in self.log
+        self.assert_nothing_left()
+        return self.log.strip().splitlines()[-1]
+
+    def descendants(self):
+        """Every process seen under the server so far."""
+        with suppress(psutil.NoSuchProcess):
+            self._seen.update(psutil.Process(self.process.pid).children(recursive=True))
+        return self._seen
+
+    def survivors(self):
+        return [process for process in self._seen if _alive(process)]
+
+    def assert_nothing_left(self):
+        with suppress(AssertionError):
+            eventually(lambda: not self.survivors(), timeout_s=10)
+        assert not (left := self.survivors()), [process.cmdline()[:3] for process in left]
+
+    def post(self, route="/v1/completions", **body):
+        return self.http.post(route, json={"model": MODEL, **body})
+
+    def complete(self, prompt, max_tokens=4, **body):
+        """A greedy completion of exactly `max_tokens`."""
+        reply = self.post(prompt=prompt, max_tokens=max_tokens, **{"temperature": 0, "ignore_eos": True, **body})
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
+    def replicas(self):
+        return self.http.get("/server_info").raise_for_status().json()["replicas"]
+
+    def flush(self, **params):
+        self.http.post("/flush_cache", params=params).raise_for_status()
+
+    def metric(self, name, **labels):
+        """The sum of a metric's series that have these labels."""
+        families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
+        samples = [sample for family in families for sample in family.samples if sample.name == f"spillover:{name}"]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def assert_clean(self):
+        """Once idle, the router counts no load and no page is in use."""
+
+        def busy(replica):
+            counts = [replica[key] for key in ("requests", "running", "waiting", "pending_transfers")]
+            return any(counts) or any(pool["in_use"] for pool in (replica["pages"] or {}).values())
+
+        eventually(lambda: not any(map(busy, self.replicas())))
+        for replica in self.replicas():
+            for pool in (replica["pages"] or {}).values():
+                assert pool["free"] + pool["cached"] == pool["total"]
+
+
+def tiers(reply):
+    """The tiers that supplied any of a reply's prompt, with their token counts."""
+    details = reply["usage"]["prompt_tokens_details"]
+    assert details["cached_tokens_details"].keys() == {"device", "host", "storage"}
+    assert details["cached_tokens"] == sum(details["cached_tokens_details"].values())
+    return {tier: count for tier, count in details["cached_tokens_details"].items() if count}
+
+
+def events(lines):
+    """The JSON payloads of a stream of server-sent events, which must end properly."""
+    *payloads, last = [line.removeprefix("data: ") for line in lines if line]
+    assert last == "[DONE]"
+    return list(map(json.loads, payloads))
+
+
+def assert_answers(server, expected, from_tiers):
+    """The server gives transformers' tokens and log-probabilities, with the prompt from these tiers."""
+    reply = server.complete(expected.prompt, len(expected.tokens), logprobs=0)
+    logprobs = reply["choices"][0]["logprobs"]
+    assert logprobs["tokens"] == expected.tokens
+    assert logprobs["token_logprobs"] == pytest.approx(expected.logprobs, abs=1e-3)
+    assert tiers(reply) == from_tiers
+
+
+def assert_every_tier_answers(server, expected):
+    cached = len(expected.prompt) - 1
+    assert_answers(server, expected, {})
+    assert_answers(server, expected, {"device": cached})
+    server.flush(tier="device")
+    assert_answers(server, expected, {"host": cached})
+    server.flush()
+    assert_answers(server, expected, {"storage": cached})
+    server.assert_clean()
+
+
+def _alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

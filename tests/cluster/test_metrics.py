@@ -1,0 +1,53 @@
+import re
+
+from tests.cluster.server import MODEL, PAGE
+
+NAMES = """
+prompt_tokens_total generation_tokens_total num_requests_total num_aborted_requests_total cached_tokens_total
+evicted_tokens_total num_retracted_requests_total num_migrated_requests_total storage_errors_total transfer_bytes_total
+dropped_writes_total skipped_fetches_total num_running_reqs num_queue_reqs num_used_tokens token_usage gen_throughput
+cache_hit_rate hicache_host_used_tokens hicache_host_total_tokens storage_up time_to_first_token_seconds
+inter_token_latency_seconds e2e_request_latency_seconds queue_time_seconds prompt_tokens_histogram
+generation_tokens_histogram transfer_seconds
+"""
+
+
+def test_the_documented_metrics_are_exported_with_their_labels(server):
+    text = server.http.get("/metrics").text
+    assert set(re.findall(r"^# TYPE spillover:(\S+)", text, re.MULTILINE)) == set(NAMES.split())
+    for line in text.splitlines():
+        assert line.startswith("#") or (f'model_name="{MODEL}"' in line and "replica=" in line)
+
+
+def test_token_counters_equal_the_sums_of_usage(server, prompt):
+    def counters():
+        names = "prompt_tokens_total", "generation_tokens_total", "inter_token_latency_seconds_count"
+        cached = [server.metric("cached_tokens_total", cache_source=tier) for tier in ("device", "host", "storage")]
+        return [*map(server.metric, names), *cached]
+
+    def counts(usage):
+        cached = usage["prompt_tokens_details"]["cached_tokens_details"].values()
+        return [usage["prompt_tokens"], usage["completion_tokens"], usage["completion_tokens"] - 1, *cached]
+
+    before = counters()
+    replies = [server.complete(prompt, 5), server.complete(prompt, 500, stop=list("aeiou"))]
+    for params in {"tier": "device"}, {}:
+        server.flush(**params)
+        replies.append(server.complete(prompt, 3))
+    expected = [sum(column) for column in zip(*(counts(reply["usage"]) for reply in replies), strict=True)]
+
+    assert [after - start for start, after in zip(before, counters(), strict=True)] == expected
+    assert expected[3:] == [3 * PAGE] * 3
+    for direction in "offload", "load", "put", "fetch":
+        assert server.metric("transfer_bytes_total", direction=direction) > 0
+        assert server.metric("transfer_seconds_count", direction=direction) > 0
+
+
+def test_gauges_are_read_at_each_scrape(server, prompt):
+    body = {"prompt": prompt, "max_tokens": 4000, "ignore_eos": True, "stream": True}
+    with server.http.stream("POST", "/v1/completions", json=body):
+        assert server.metric("num_running_reqs") == 1
+        assert server.metric("num_used_tokens") > len(prompt)
+    server.assert_clean()
+    assert server.metric("num_running_reqs") == server.metric("token_usage") == 0
+    assert server.metric("storage_up") == 2

@@ -1,0 +1,239 @@
+import json
+import re
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.cluster.server import MODEL, PAGE, events, tiers
+from tests.servers import eventually
+
+CHAT = "/v1/chat/completions"
+HELLO = [{"role": "user", "content": "Hello"}]
+CONTEXT = 4096
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client's view of /v1/completions
+
+
+def test_models_lists_the_served_name(server):
+    (model,) = server.openai.models.list()
+    assert (model.id, model.max_model_len) == (MODEL, CONTEXT)
+    assert server.openai.models.retrieve(MODEL) == model
+
+
+def test_another_models_name_is_not_found(server):
+    with pytest.raises(openai.NotFoundError, match=MODEL):
+        server.openai.completions.create(model="other", prompt="Hello")
+
+
+def test_the_request_in_the_banner_works(server):
+    command = re.search(r"curl .*\n.*", server.log)[0]
+    reply = subprocess.run(["bash", "-c", f"{command} --noproxy '*'"], capture_output=True, check=True)
+    assert json.loads(reply.stdout)["object"] == "chat.completion"
+
+
+def test_the_banner_gives_each_tier_in_bytes_and_tokens(server):
+    assert re.findall(r"(\w+) +[\d.]+ \wiB +[\d,]+ tokens", server.log) == ["device", "host", "store"]
+
+
+def test_a_streamed_completion_equals_the_whole_one(server):
+    request = {"model": MODEL, "prompt": "héllo 世界", "max_tokens": 24, "seed": 7, "logprobs": 2}
+    request["extra_body"] = {"ignore_eos": True, "no_store": True}
+    whole = server.openai.completions.create(**request)
+    *chunks, last = server.openai.completions.create(**request, stream=True, stream_options={"include_usage": True})
+    choices, (expected,) = [chunk.choices[0] for chunk in chunks], whole.choices
+
+    assert "".join(choice.text for choice in choices) == expected.text
+    assert [choice.finish_reason for choice in choices] == [None] * 23 + ["length"]
+    assert [choice.logprobs.tokens[0] for choice in choices] == expected.logprobs.tokens
+    assert [choice.logprobs.text_offset[0] for choice in choices] == expected.logprobs.text_offset
+    assert {len(top) for top in expected.logprobs.top_logprobs} <= {2, 3}
+    assert (last.choices, last.usage) == ([], whole.usage)
+
+
+def test_a_streamed_chat_equals_the_whole_one(server):
+    request = {"model": MODEL, "messages": HELLO, "max_completion_tokens": 24, "seed": 7}
+    request |= {"logprobs": True, "top_logprobs": 3, "extra_body": {"ignore_eos": True}}
+    (whole,) = server.openai.chat.completions.create(**request).choices
+    choices = [chunk.choices[0] for chunk in server.openai.chat.completions.create(**request, stream=True)]
+
+    assert [choice.delta.role for choice in choices] == ["assistant"] + [None] * 23
+    assert "".join(choice.delta.content for choice in choices) == whole.message.content
+    assert [choice.logprobs.content[0].bytes for choice in choices] == [item.bytes for item in whole.logprobs.content]
+    assert {len(item.top_logprobs) for item in whole.logprobs.content} == {3}
+    assert choices[-1].finish_reason == whole.finish_reason == "length"
+
+
+def test_content_parts_and_the_developer_role_give_the_same_prompt(server):
+    def ask(role, content):
+        reply = server.post(CHAT, messages=[{"role": role, "content": content}, *HELLO], max_tokens=1).json()
+        return reply["usage"]["prompt_tokens"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    length, _ = ask("system", "Be brief.\nBe kind.")
+    parts = [{"type": "text", "text": "Be brief."}, {"type": "text", "text": "Be kind."}]
+    assert ask("developer", parts) == (length, length - 1)
+
+
+def test_a_stop_string_ends_the_request_and_does_not_leak(server, prompt):
+    text = server.complete(prompt, 64)["choices"][0]["text"]
+    stop = re.search(r"(?<=..)[ -~]", text, re.DOTALL)[0]
+    (choice,) = server.complete(prompt, 4000, stop=[stop])["choices"]
+    assert (choice["text"], choice["finish_reason"]) == (text.partition(stop)[0], "stop")
+    server.assert_clean()
+
+
+def test_stop_token_ids_end_the_request(server, prompt):
+    reply = server.complete(prompt, 50, stop_token_ids=list(range(256)), ignore_eos=False)
+    assert reply["choices"][0]["finish_reason"] == "stop"
+    assert reply["usage"]["completion_tokens"] < 50
+
+
+@pytest.mark.parametrize("field", ["tenant", "cache_salt"])
+def test_the_cache_is_private_to_a_tenant_and_a_salt(server, prompt, field):
+    server.complete(prompt, **{field: "a"})
+    assert tiers(server.complete(prompt, **{field: "b"})) == {}
+    assert tiers(server.complete(prompt, **{field: "a"})) == {"device": 3 * PAGE}
+
+
+def test_no_store_leaves_nothing(server, prompt):
+    server.complete(prompt, no_store=True)
+    assert tiers(server.complete(prompt)) == {}
+
+
+def test_concurrent_requests_use_both_replicas_and_get_their_own_answers(server):
+    def ask(number):
+        reply = server.post(prompt=[number + 10] * 5, max_tokens=32, temperature=0, ignore_eos=True)
+        return reply.json()["choices"][0]["text"], reply.headers["x-spillover-replica"]
+
+    with ThreadPoolExecutor(8) as pool:
+        texts, replicas = zip(*pool.map(ask, range(8)), strict=True)
+    assert set(replicas) == {"0", "1"}
+    assert list(texts) == [ask(number)[0] for number in range(8)]
+
+
+def test_null_is_the_default_and_unknown_or_neutral_fields_are_ignored(server):
+    nulls = dict.fromkeys(["max_tokens", "temperature", "top_p", "stop", "stream", "stream_options", "n", "logprobs"])
+    neutral = {
+        "echo": False,
+        "presence_penalty": 0.0,
+        "logit_bias": {},
+        "best_of": 1,
+        "response_format": {"type": "text"},
+    }
+    reply = server.post(prompt=["Hello"], ignore_eos=True, colour="blue", **nulls, **neutral)
+    assert reply.json()["usage"]["completion_tokens"] == 16
+
+
+def test_json_sent_as_a_form_is_understood(server):
+    headers = {"content-type": "application/x-www-form-urlencoded"}
+    assert server.http.post("/v1/completions", content='{"prompt": "Hello"}', headers=headers).status_code == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_context_may_be_filled_but_not_overrun(server, stream):
+    prompt = [11] * (CONTEXT - 2)
+    over = server.post(prompt=prompt, max_tokens=3, stream=stream)
+    assert over.status_code == 400
+    assert f"make {CONTEXT + 1}, but the context length is {CONTEXT}" in over.json()["error"]["message"]
+
+    full = server.post(prompt=prompt, ignore_eos=True, stream=stream, stream_options={"include_usage": True})
+    last = events(full.iter_lines())[-1] if stream else full.json()
+    assert last["usage"]["total_tokens"] == CONTEXT
+
+
+def chat_with(**fields):
+    return CHAT, json.dumps({"messages": HELLO, **fields})
+
+
+def completion_with(**fields):
+    return "/v1/completions", json.dumps({"prompt": "Hello", **fields})
+
+
+BAD_REQUESTS = {
+    "the body is required": ("/v1/completions", ""),
+    "not valid JSON": ("/v1/completions", '{"prompt": '),
+    "must be a JSON object": ("/v1/completions", "[]"),
+    "JSON: expected value": completion_with(temperature=float("nan")),
+    "temperature should be a finite number": ("/v1/completions", '{"prompt": "Hello", "temperature": 1e999}'),
+    "hex escape": completion_with(prompt="a\ud800b"),
+    "nested too deeply": ("/v1/completions", "[" * 10_000 + "]" * 10_000),
+    "prompt is required": completion_with(prompt=None),
+    "prompt is empty": completion_with(prompt=[]),
+    "one string or one list of token ids": completion_with(prompt=["a", "b"]),
+    "token id -1": completion_with(prompt=[-1], stream=True),
+    "outside the vocabulary": completion_with(prompt=[10**30]),
+    "characters, but the context length is 4096": completion_with(prompt="x" * 1_000_000),
+    "tokens, but the context length is 4096": completion_with(prompt="x y" * 10_000),
+    "max_tokens should be a valid integer": completion_with(max_tokens="many"),
+    "max_tokens must be at least 1": completion_with(max_tokens=0),
+    "temperature must be a number from 0": completion_with(temperature=-1),
+    "stop must be a string or a list of strings": completion_with(stop=[1]),
+    "sets n, which is not supported; leave it out or set it to 1": completion_with(n=10_000),
+    "sets echo": completion_with(echo=True),
+    "sets min_p": completion_with(min_p=0.1),
+    "sets frequency_penalty": chat_with(frequency_penalty=0.5),
+    "sets tools": chat_with(tools=[{"type": "function", "function": {"name": "f"}}]),
+    "sets response_format": chat_with(response_format={"type": "json_object"}),
+    "needs logprobs": chat_with(top_logprobs=2),
+    "at least one message": chat_with(messages=[]),
+    "messages[0].role": chat_with(messages=[{"role": "wizard", "content": "Hello"}]),
+    "takes no images": chat_with(messages=[{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_REQUESTS)
+def test_a_bad_request_is_refused_with_its_cause(server, cause):
+    route, body = BAD_REQUESTS[cause]
+    reply = server.http.post(route, content=body)
+    assert reply.status_code == 400
+    assert reply.json()["error"].keys() == {"message", "type", "param", "code"}
+    assert cause in reply.json()["error"]["message"]
+
+
+def test_bad_requests_leave_a_stream_untouched(server, prompt):
+    body = {"prompt": prompt, "max_tokens": 200, "temperature": 0, "ignore_eos": True, "stream": True}
+    with server.http.stream("POST", "/v1/completions", json=body) as stream:
+        for route, bad in BAD_REQUESTS.values():
+            server.http.post(route, content=bad)
+        text = "".join(event["choices"][0]["text"] for event in events(stream.read().decode().split("\n")))
+    assert text == server.complete(prompt, 200)["choices"][0]["text"]
+
+
+def send_raw(server, body, content_length=None):
+    connection = socket.create_connection(("127.0.0.1", server.port), timeout=60)
+    head = f"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: {content_length or len(body)}\r\n\r\n"
+    connection.sendall((head + body).encode())
+    return connection
+
+
+def test_a_huge_body_is_refused_before_it_is_sent(server):
+    with send_raw(server, "", content_length=100_000_000) as connection:
+        assert connection.recv(4096).startswith(b"HTTP/1.1 413")
+
+
+def test_a_huge_body_of_unstated_length_is_refused(server):
+    reply = server.http.post("/v1/completions", content=(b" " * 2**20 for _ in range(17)))
+    assert reply.status_code == 413
+    assert "16 MiB" in reply.json()["error"]["message"]
+
+
+def test_junk_on_the_port_is_refused(server):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+        connection.sendall(bytes(range(256)))
+        assert connection.recv(4096).startswith(b"HTTP/1.1 400")
+    assert server.http.get("/health").status_code == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_disconnects_aborts_its_request(server, prompt, stream):
+    aborted, finished = server.metric("num_aborted_requests_total"), server.metric("num_requests_total")
+    body = {"prompt": prompt, "max_tokens": 4000, "ignore_eos": True, "stream": stream}
+    server.flush()
+    with send_raw(server, json.dumps(body)):
+        eventually(lambda: any(replica["running"] for replica in server.replicas()))
+    server.assert_clean()
+    assert server.metric("num_aborted_requests_total") == aborted + 1
+    assert server.metric("num_requests_total") == finished
+    assert server.replicas()[0]["pages"]["device"]["cached"] < 4000 // PAGE
