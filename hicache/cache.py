@@ -193,12 +193,14 @@ class Cache:
             self.tiers.use(node)
 
     def _credit(self, lease: Lease, node: Node, num_tokens: int, from_host: bool) -> None:
-        if self._reader.claim(lease.search, node):
-            lease.cached.storage += num_tokens
-        elif from_host:
-            lease.cached.host += num_tokens
-        else:
+        if not from_host or node.host is None:
             lease.cached.device += num_tokens
+        elif node.host.is_fetched:
+            lease.cached.storage += num_tokens
+            node.host.is_fetched = False
+        else:
+            lease.cached.host += num_tokens
+        self._reader.let_go(lease.search, node)
 
     def _should_wait(self, lease: Lease) -> bool:
         index = len(lease.pages)

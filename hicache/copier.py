@@ -50,6 +50,7 @@ class Copier:
         self._gates: dict[int, LayerGate] = {}
         self._loads: queue.SimpleQueue[Copy | None] = queue.SimpleQueue()
         self._offloads: queue.SimpleQueue[Copy | None] = queue.SimpleQueue()
+        self._warm_up()
         start_thread("loads", lambda: self._serve(self._loads))
         start_thread("offloads", lambda: self._serve(self._offloads))
 
@@ -67,6 +68,18 @@ class Copier:
     def close(self) -> None:
         self._loads.put(None)
         self._offloads.put(None)
+
+    def _warm_up(self) -> None:
+        """Kernels are compiled on first use. No page holds anything yet, so any may be copied."""
+        device_kv, host_kv = self._memory.device_kv, self._memory.host_kv
+        first, second = torch.tensor([[0], [1]], dtype=torch.int32, device=self._kernels.device)
+        if host_kv.shape[1]:
+            self._kernels.offload_pages(device_kv, host_kv, first, first)
+            self._kernels.load_pages(device_kv, host_kv, first, first)
+        if device_kv.shape[1] > 1:
+            self._kernels.clone_pages(device_kv, first, second)
+        if device_kv.is_cuda:
+            torch.cuda.synchronize()
 
     def _serve(self, copies: queue.SimpleQueue[Copy | None]) -> None:
         device = self._kernels.device

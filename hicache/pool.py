@@ -14,7 +14,7 @@ from spillover.hicache.tree import Node
 
 
 class Page:
-    __slots__ = ("arriving", "holds", "id", "node", "transfers")
+    __slots__ = ("arriving", "holds", "id", "is_fetched", "node", "transfers")
 
     def __init__(self, page_id: int) -> None:
         self.id = page_id
@@ -22,6 +22,7 @@ class Page:
         self.holds = 1
         self.transfers = 0  # unlike a hold, a transfer leaves the page's place in the eviction order alone
         self.arriving: Literal["offload", "load", "fetch"] | None = None
+        self.is_fetched = False  # and not yet loaded: the first request to load it has a hit in the store
 
 
 class Pool:

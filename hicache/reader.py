@@ -87,15 +87,15 @@ class Reader:
         if search.asking and not self._policy.awaits_lookup(num_pages):
             self._give_up(search, "slower")
         elif self._clock.reached(search.waiting_since + self._policy.patience_s(num_pages)):
+            if search.fetched:  # The next request should not have to wait for this fetch to learn that it is slow.
+                self._policy.fetch_s_per_page.add(self._clock.now - search.waiting_since, num_pages)
             self._give_up(search, "deadline")
         return not search.over
 
-    def claim(self, search: Search, node: Node) -> bool:
-        """Lets go of a host page whose load has begun. Returns whether it was fetched for this request."""
-        page = search.fetched.pop(node, None)
-        if page is not None:
+    def let_go(self, search: Search, node: Node) -> None:
+        """The request no longer needs the node's host page, if it holds one."""
+        if (page := search.fetched.pop(node, None)) is not None:
             self._tiers.host.release(page)
-        return page is not None
 
     def end(self, search: Search) -> None:
         search.over = True
@@ -194,8 +194,9 @@ class Reader:
         def finish(done: Done) -> None:
             self._num_fetches -= 1
             self._ledger.record("fetch", done.num_pages, self._clock.now - started_at)
-            if done.num_pages:  # Fetches overlap, so each is charged only the time since the last one ended.
-                self._policy.fetch_s_per_page.add(self._clock.now - self._timed_until, done.num_pages)
+            # Fetches overlap, so each is charged only the time since the last one ended.
+            if num_pages := done.num_pages or int(done.failure == "timeout"):
+                self._policy.fetch_s_per_page.add(self._clock.now - self._timed_until, num_pages)
             self._timed_until = self._clock.now
             self._land(batch, done)
 
@@ -222,7 +223,7 @@ class Reader:
                 if search.over:
                     self._tiers.settle(page)
             else:
-                self.claim(search, node)
+                self.let_go(search, node)
                 self._tiers.discard_host(page)
 
     def _give_up(self, search: Search, reason: str) -> None:

@@ -96,7 +96,7 @@ class Tiers:
                 return None
             self._evict_from_host(victim)
         page = node.host = self.host.take()
-        page.node, page.arriving = node, arriving
+        page.node, page.arriving, page.is_fetched = node, arriving, arriving == "fetch"
         self.host.begin_transfer(page)
         return page
 

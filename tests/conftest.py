@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+pytest.register_assert_rewrite("tests.engines", "tests.models", "tests.simulation")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache_folder(tmp_path_factory):
@@ -11,3 +13,17 @@ def private_cache_folder(tmp_path_factory):
         patch.setenv("HF_HOME", os.environ.get("HF_HOME") or os.path.join(user_cache, "huggingface"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    from tests.models import tiny_model
+
+    return tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_reference(tiny):
+    from tests.models import Reference
+
+    return Reference(tiny)

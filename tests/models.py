@@ -62,6 +62,7 @@ class Reference:
         from transformers import AutoModelForCausalLM
 
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+        self.model.generation_config.eos_token_id = None
         self._answers = {}
 
     @torch.inference_mode()
@@ -69,14 +70,17 @@ class Reference:
         """The next `n` tokens, past any end token, and their log-probabilities."""
         key = (tuple(prompt_ids), n)
         if key not in self._answers:
-            tokens, logprobs, past, new_ids = [], [], None, list(prompt_ids)
-            for _ in range(n):
-                output = self.model(torch.tensor([new_ids]), past_key_values=past, use_cache=True, logits_to_keep=1)
-                logprob, token = output.logits[0, -1].log_softmax(-1).max(-1)
-                tokens.append(token.item())
-                logprobs.append(logprob.item())
-                past, new_ids = output.past_key_values, tokens[-1:]
-            self._answers[key] = (tokens, logprobs)
+            ids = torch.tensor([prompt_ids])
+            output = self.model.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=n,
+                do_sample=False,
+                output_logits=True,
+                return_dict_in_generate=True,
+            )
+            logprobs, tokens = torch.cat(output.logits).log_softmax(-1).max(-1)
+            self._answers[key] = (tokens.tolist(), logprobs.tolist())
         return self._answers[key]
 
     def assert_same(self, prompt_ids, completion):

@@ -31,9 +31,12 @@ def locate(model: str, revision: str = "main", *, weights: bool) -> Path:
     if config.get("quantization_config"):
         raise ConfigError(f"{model} is quantised, which is not supported; use its 16-bit or 32-bit weights")
     if weights:
-        if not is_local:  # By commit, in case the branch has just moved.
-            folder = _download(model, folder.name, _WEIGHT_FILES)
-        weight_files(folder)
+        try:
+            weight_files(folder)
+        except ConfigError:
+            if is_local:
+                raise
+            weight_files(_download(model, folder.name, _WEIGHT_FILES))  # By commit: the branch may just have moved.
     return folder
 
 
@@ -87,11 +90,18 @@ def _digest(path: Path) -> str:
 
 def _download(model: str, revision: str, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
+
+    class LateBar(tqdm):
+        """Stays away unless there really is something to wait for."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"delay": 2})  # type: ignore[no-untyped-call]
 
     if model.startswith((".", "/", "~")):
         raise ConfigError(f"model {model!r} is not a folder")
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, tqdm_class=LateBar))
     except errors.HFValidationError:
         raise ConfigError(f"model {model!r} is neither a folder nor a hub name such as owner/model") from None
     except errors.GatedRepoError:

@@ -158,6 +158,8 @@ class Scheduler:
             while (match := self._cache.match(lease)) is Match.NO_ROOM:
                 if not self._preempt_for(request, step):
                     return
+            if request.cached is None and lease.is_matched:
+                request.cached = lease.cached
             if match is Match.WAITING:
                 return
             start = lease.cached.total
@@ -171,8 +173,7 @@ class Scheduler:
 
     def _add_chunk(self, request: Request, step: _Step, start: int, end: int) -> None:
         lease = request.lease
-        if request.cached is None:
-            request.cached = lease.cached
+        if request.queue_time_s is None:
             request.queue_time_s = self._clock.now - request.arrived_at
         tokens = request.tokens[start:end] or [LAST_SAMPLED]
         new_pages = [page.id for page in lease.pages[request.num_pages_sent :]]

@@ -1,0 +1,59 @@
+"""A file store that misbehaves as a JSON file tells it to. Sidecars load it as a plug-in."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+from spillover.storage_backends.file import FileBackend
+
+
+class FaultyStore:
+    """The test's side. `set` replaces the faults, which are:
+
+    withhold  keys that exist but are never returned
+    heads     the heads that the faults below apply to; all by default
+    delay_s   before each get
+    fail      gets raise
+    crash     gets end the process
+    corrupt   gets return zeros
+    """
+
+    backend = "faulty"
+
+    def __init__(self, folder, monkeypatch):
+        package = folder / "plug-in" / "faulty_store-1.dist-info"
+        package.mkdir(parents=True)
+        (package / "METADATA").write_text("Metadata-Version: 2.1\nName: faulty-store\nVersion: 1\n")
+        (package / "entry_points.txt").write_text(f"[spillover.storage_backends]\nfaulty = {__name__}:FaultyBackend\n")
+        monkeypatch.syspath_prepend(package.parent)
+        self.folder = folder
+        self.settings = {"path": str(folder)}
+        self.set()
+
+    def set(self, **faults):
+        (self.folder / "next.json").write_text(json.dumps(faults))
+        (self.folder / "next.json").replace(self.folder / "faults.json")
+
+    def file(self, key):
+        return Path(FileBackend(self.settings, memoryview(b"")).path_of(key))
+
+
+class FaultyBackend(FileBackend):
+    def __init__(self, settings, memory):
+        super().__init__(settings, memory)
+        self._faults = Path(settings["path"], "faults.json")
+
+    def batch_get(self, keys, buffers):
+        faults = json.loads(self._faults.read_text())
+        if "heads" in faults and not any(key.endswith(f"/{head}") for key in keys for head in faults["heads"]):
+            faults = {}
+        time.sleep(faults.get("delay_s", 0))
+        if faults.get("fail"):
+            raise ConnectionError("injected")
+        if faults.get("crash"):
+            os._exit(1)
+        sizes = super().batch_get(keys, buffers)
+        for buffer in buffers if faults.get("corrupt") else ():
+            buffer[:] = bytes(len(buffer))
+        return [None if key in faults.get("withhold", ()) else size for key, size in zip(keys, sizes, strict=True)]

@@ -1,0 +1,27 @@
+"""What a release has stored, every later one reads. The files under tests/fixtures are never regenerated.
+
+Each format's folder holds a small model, a file store with two pages of a prompt for each of two tenants, and the
+answer that transformers gave.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.engines import greedy, start, tiers
+
+FORMATS = sorted((Path(__file__).parents[1] / "fixtures").glob("format-*"))
+
+
+@pytest.mark.parametrize("fixture", FORMATS, ids=lambda path: path.name)
+def test_stored_pages_are_found_and_read(fixture, tmp_path):
+    expected = json.loads((fixture / "expected.json").read_text())
+    store = shutil.copytree(fixture / "store", tmp_path / "store")
+    with start(fixture / "model", store, skip_tokenizer_init=True, page_size=expected["page_size"]) as engine:
+        for fields in expected["requests"]:
+            completion = engine.generate(expected["prompt"], greedy(len(expected["tokens"])), **fields)
+            assert tiers(completion) == {"storage": 2 * expected["page_size"]}
+            assert completion.token_ids == expected["tokens"]
+            assert [entry.chosen for entry in completion.logprobs] == pytest.approx(expected["logprobs"], abs=1e-3)

@@ -1,0 +1,190 @@
+"""Write and prefetch policies, on the real core under simulated time."""
+
+import random
+
+import pytest
+
+from spillover.hicache.config import StoreConfig, StoreTuning
+from spillover.hicache.status import CachedTokens
+from spillover.workers.messages import SetStore
+from tests.simulation.machine import VOCAB_SIZE
+from tests.simulation.replica import SimulatedReplica
+
+PAGE = 4
+
+
+def document(name, num_pages=8):
+    rng = random.Random(name)
+    return [rng.randrange(VOCAB_SIZE) for _ in range(num_pages * PAGE + 1)]
+
+
+def tuned(**tuning):
+    return StoreConfig(backend="simulated", tuning=StoreTuning(**tuning))
+
+
+def with_stored(names, num_pages=8, **options):
+    replica = SimulatedReplica(**{"device_pages": 4 * num_pages, "host_pages": 8 * num_pages} | options)
+    replica.run_for(1)
+    for name in names:
+        replica.generate(document(name, num_pages), cache_salt=str(name))
+        replica.flush()
+    return replica
+
+
+def ask(replica, name, num_pages=8):
+    return replica.generate(document(name, num_pages), cache_salt=str(name))
+
+
+@pytest.mark.parametrize(
+    ("policy", "stored_after"),
+    [("write_through", [8, 8, 8]), ("write_through_selective", [0, 8, 8]), ("write_back", [0, 0, 8])],
+)
+def test_a_policy_writes_on_first_use_on_second_use_or_on_eviction(policy, stored_after):
+    replica, stored = with_stored([], write_policy=policy), []
+    for action in (lambda: ask(replica, 0), lambda: ask(replica, 0), lambda: replica.flush("device")):
+        action()
+        replica.settle()
+        stored.append(len(replica.machine.objects))
+    assert stored == stored_after
+
+
+@pytest.mark.parametrize(("policy", "all_hit"), [("write_back", True), ("write_through", False)])
+def test_under_write_back_the_capacities_of_device_and_host_add_up(policy, all_hit):
+    replica = SimulatedReplica(device_pages=100, host_pages=100, store=None, write_policy=policy)
+    rounds = [[ask(replica, name, 4).cached.total for name in range(37)] for _ in range(3)]  # 185 pages
+    assert (rounds[-1] == [4 * PAGE] * 37) == all_hit
+
+
+def test_eviction_takes_the_tail_of_the_coldest_prefix_first():
+    replica = SimulatedReplica(device_pages=20, host_pages=0, store=None)
+    for name, num_pages in [(0, 8), (1, 8), (0, 8), (2, 4)]:
+        ask(replica, name, num_pages)
+    assert ask(replica, 0).cached.total == 8 * PAGE
+    assert ask(replica, 1).cached.total == 5 * PAGE
+
+
+def test_a_prefix_longer_than_the_staging_area_passes_through_it_both_ways():
+    replica = with_stored([0], 30, host_pages=4, host_ratio=0)
+    assert ask(replica, 0, 30).cached == CachedTokens(storage=30 * PAGE)
+
+
+@pytest.mark.parametrize(
+    ("policy", "page_s", "hits"),
+    [
+        ("best_effort", 0.001, False),
+        ("timeout", 0.001, True),
+        ("timeout", 0.5, False),
+        ("wait_complete", 0.5, True),
+        ("auto", 0.001, True),
+        ("auto", 0.5, False),
+    ],
+)
+def test_a_prefetch_policy_waits_as_long_as_it_says(policy, page_s, hits):
+    replica = with_stored([0], prefetch_policy=policy)
+    replica.machine.speeds.store_page = page_s
+    skipped = replica.core.status().cache.counters.skipped_fetches.get("deadline", 0)
+    reply = ask(replica, 0)
+    assert reply.cached.storage == (8 * PAGE if hits else 0)
+    assert hits or reply.first_token_s < 1.1
+    assert replica.settle().cache.counters.skipped_fetches.get("deadline", 0) - skipped == (not hits)
+
+
+def test_best_effort_uses_what_was_fetched_while_the_request_was_queued():
+    replica = with_stored([0], prefetch_policy="best_effort", running_requests=1)
+    replica.submit(document(1, 1), max_tokens=20)
+    replica.run_for(0.01)
+    assert ask(replica, 0).cached.storage == 8 * PAGE
+
+
+def test_auto_stops_waiting_for_a_slow_store_and_notices_when_it_recovers():
+    replica = with_stored(range(60), 64, prefetch_policy="auto")
+    cold_s = replica.replies["0"].first_token_s
+    replica.machine.speeds.store_page = 0.02
+    slow = [ask(replica, name, 64) for name in range(20)]
+    assert max(reply.first_token_s for reply in slow[5:]) < 1.05 * cold_s
+    assert replica.core.status().cache.counters.skipped_fetches["slower"] >= 15
+
+    replica.machine.speeds.store_page = 0.0002
+    for name in range(20, 24):
+        replica.run_for(11)
+        ask(replica, name, 64)
+    assert ask(replica, 59, 64).cached.storage == 64 * PAGE
+
+
+def test_auto_does_not_wait_for_lookups_that_cost_more_than_they_could_save():
+    replica = with_stored([0], prefetch_policy="auto")
+    cold_s = replica.replies["0"].first_token_s
+    replica.machine.speeds.store_call = 0.2
+    assert [ask(replica, name) for name in range(1, 6)][-1].first_token_s <= cold_s
+
+
+def test_a_store_that_is_down_costs_requests_no_time_and_gets_their_pages_when_it_returns():
+    replica = with_stored([0])
+    cold_s = replica.replies["0"].first_token_s
+    replica.machine.faults.hang, replica.machine.faults.down = 1, True
+    ask(replica, 1)
+    assert ask(replica, 2).first_token_s <= cold_s
+    replica.machine.faults.hang, replica.machine.faults.down = 0, False
+    replica.run_for(5)
+    replica.flush()
+    assert ask(replica, 2).cached.storage == 8 * PAGE
+
+
+def test_a_prefix_that_only_ever_hits_locally_is_offered_to_the_store_again():
+    replica = with_stored([])
+    ask(replica, 0)
+    replica.settle()
+    replica.machine.objects.clear()
+    replica.run_for(61)
+    assert ask(replica, 0).cached.device == 8 * PAGE
+    replica.settle()
+    assert len(replica.machine.objects) == 8
+
+
+def test_under_write_back_an_evicted_tail_takes_its_prefix_to_the_store_with_it():
+    replica = SimulatedReplica(device_pages=12, write_policy="write_back")
+    ask(replica, 0)
+    ask(replica, 1, 4)
+    replica.settle()
+    assert len(replica.machine.objects) == 8
+
+
+def test_writes_keep_to_their_rate_cap():
+    replica = with_stored([], store=tuned(batch_size=1, max_write_rate=2 << 20))  # 2 pages a second
+    ask(replica, 0)
+    replica.run_for(1.7)
+    assert len(replica.machine.objects) == 4
+
+
+@pytest.mark.parametrize(
+    ("tuning", "action", "dropped"),
+    [
+        ({"max_queued_writes": 3}, lambda replica: None, {"queue_full": 5}),
+        ({}, lambda replica: replica.flush(), {"evicted": 8}),
+        ({}, lambda replica: replica.call(SetStore, None), {"detached": 8}),
+    ],
+)
+def test_every_dropped_write_is_counted_with_its_reason(tuning, action, dropped):
+    replica = with_stored([], store=tuned(**tuning))
+    replica.machine.faults.hang, replica.machine.faults.down = 1, True
+    ask(replica, 0)
+    action(replica)
+    assert replica.settle().cache.counters.dropped_writes == dropped
+
+
+def test_a_run_below_the_prefetch_threshold_is_recomputed():
+    replica = with_stored([0], store=tuned(prefetch_threshold=9 * PAGE))
+    assert ask(replica, 0).cached.total == 0
+    assert replica.settle().cache.counters.skipped_fetches == {"below_threshold": 2}
+
+
+@pytest.mark.parametrize(("page_bytes", "overlaps"), [(1 << 20, True), (1 << 30, False)])
+def test_a_small_load_overlaps_its_step_and_a_large_one_parks_only_its_request(page_bytes, overlaps):
+    replica = with_stored([], page_bytes=page_bytes)
+    ask(replica, 0)
+    replica.flush("device")
+    replica.machine.speeds.copy = 0.2
+    stream = replica.submit([1], max_tokens=3)
+    assert ask(replica, 0).cached.host == 8 * PAGE
+    assert any(plan.load_id for plan in replica.plans) == overlaps
+    assert overlaps or stream.token_times[-1] - stream.sent_at < 0.1

@@ -1,0 +1,95 @@
+import ctypes
+import mmap
+import random
+
+import pytest
+
+from spillover.hicache.layout import TRAILER_BYTES, HeadShare, HostLayout
+from spillover.hicache.names import object_key
+from spillover.hicache.store import PageStore
+from spillover.storage_backends.file import FileBackend
+from spillover.storage_backends.mooncake import MooncakeBackend
+from tests.servers import MooncakeServer
+
+NUM_PAGES = 40
+NAMES = [bytes([index]) * 32 for index in range(NUM_PAGES)]
+PAGES = list(range(NUM_PAGES))
+
+
+class Rank:
+    def __init__(self, folder, seed, heads=(0, 1), backend=FileBackend):
+        shares = [HeadShare(head) for head in heads]
+        self.layout = HostLayout(root=bytes(32), heads=shares, num_pages=NUM_PAGES, payload_bytes=512)
+        self.pool = memoryview(mmap.mmap(-1, self.layout.size_bytes))
+        self.pool[:] = random.Random(seed).randbytes(len(self.pool))
+        self.store = PageStore(backend({"path": str(folder)}, self.pool), self.layout, self.pool)
+
+    def payload(self, local_head, page):
+        return bytes(self.layout.object(self.pool, local_head, page)[:-TRAILER_BYTES])
+
+
+def test_a_rank_reads_its_heads_bit_for_bit_into_any_pages(tmp_path):
+    writer, reader = Rank(tmp_path, 1), Rank(tmp_path, 2, heads=[1])
+    assert writer.store.batch_set(NAMES, PAGES) == NUM_PAGES
+    assert reader.store.batch_get(NAMES, PAGES[::-1]) == (NUM_PAGES, False)
+    assert [reader.payload(0, page) for page in PAGES[::-1]] == [writer.payload(1, page) for page in PAGES]
+
+
+@pytest.mark.parametrize("gap", [0, 3, 4, 36, 39])
+def test_lookups_and_gets_stop_at_the_first_page_that_lacks_a_head(tmp_path, gap):
+    rank = Rank(tmp_path, 1)
+    rank.store.batch_set(NAMES, PAGES)
+    assert rank.store.exists(NAMES) == NUM_PAGES
+    (tmp_path / rank.store.backend.path_of(object_key(bytes(32), NAMES[gap], 1))).unlink()
+    assert rank.store.exists(NAMES) == gap
+    assert rank.store.batch_get(NAMES, PAGES) == (gap, False)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_set_skips_keys_that_exist_unless_it_overwrites(tmp_path, overwrite):
+    first, second, reader = (Rank(tmp_path, seed) for seed in range(3))
+    first.store.batch_set(NAMES[:1], [0])
+    assert second.store.batch_set(NAMES[:2], [0, 1], overwrite=overwrite) == 2
+    reader.store.batch_get(NAMES[:2], [0, 1])
+    assert reader.payload(0, 0) == (second if overwrite else first).payload(0, 0)
+    assert reader.payload(0, 1) == second.payload(0, 1)
+
+
+def test_a_get_that_claims_success_and_writes_nothing_is_not_believed(tmp_path):
+    class Idle(FileBackend):
+        def batch_get(self, keys, buffers):
+            return [len(buffer) for buffer in buffers]
+
+    rank = Rank(tmp_path, 1, backend=Idle)
+    rank.store.batch_set(NAMES, PAGES)
+    assert rank.store.batch_get(NAMES, PAGES) == (0, True)
+
+
+def test_every_pointer_handed_to_mooncake_lies_inside_the_host_pool():
+    handed = []
+
+    class Spy:
+        def __init__(self, client):
+            self._client = client
+
+        def __getattr__(self, name):
+            def call(*args):
+                if name in ("batch_put_from", "batch_get_into"):
+                    handed.append((name, list(zip(args[1], args[2], strict=True))))
+                return getattr(self._client, name)(*args)
+
+            return call
+
+    with MooncakeServer() as server:
+        rank = Rank(None, 1, backend=lambda _, pool: MooncakeBackend(server.settings, pool))
+        backend = rank.store.backend
+        backend._store = Spy(backend._store)
+        assert rank.store.batch_set(NAMES[:2], [5, 3]) == 2
+        assert rank.store.batch_get(NAMES[:2], [7, 0]) == (2, False)
+        backend.close()
+
+    base, size = ctypes.addressof(ctypes.c_char.from_buffer(rank.pool)), rank.layout.object_bytes
+    assert handed == [
+        (name, [(base + (head * NUM_PAGES + page) * size, size) for page in pages for head in (0, 1)])
+        for name, pages in [("batch_put_from", [5, 3]), ("batch_get_into", [7, 0])]
+    ]

@@ -1,0 +1,66 @@
+import pytest
+
+from spillover.hicache.pool import Pool
+from spillover.workers.scheduler import Scheduler
+from tests.simulation.machine import Sabotage, WrongKVError
+from tests.simulation.run import simulate
+
+SEEDS = range(150)
+
+
+def test_a_quick_set_of_seeds_passes_and_reaches_every_path():
+    results = [simulate(seed) for seed in SEEDS]
+    counters = [status.cache.counters for _, status in results]
+    replies = [reply for replica, _ in results for reply in replica.replies.values()]
+    assert {direction for each in counters for direction in each.transfers} == {"offload", "load", "put", "fetch"}
+    assert {reason for each in counters for reason in each.storage_errors} >= {"damaged", "full", "error", "timeout"}
+    assert {reason for each in counters for reason in each.skipped_fetches} >= {"deadline", "slower", "store_down"}
+    assert {reason for each in counters for reason in each.dropped_writes} >= {"evicted", "queue_full", "detached"}
+    assert {reply.finish_reason for reply in replies} == {"stop", "length", "abort"}
+    assert any(status.num_preemptions for _, status in results)
+    for tier in ("device", "host", "storage"):
+        assert any(reply.cached and getattr(reply.cached, tier) for reply in replies)
+
+
+def test_a_seed_replays_exactly():
+    first, second = ([reply.token_times for reply in simulate(3)[0].replies.values()] for _ in range(2))
+    assert first == second
+
+
+def assert_wrong_kv_is_noticed(sabotage=None):
+    for seed in SEEDS:
+        try:
+            simulate(seed, sabotage)
+        except WrongKVError:
+            return
+        except (AssertionError, KeyError, IndexError, StopIteration):  # Broken books can fail a seed first.
+            continue
+    pytest.fail("no seed read wrong KV")
+
+
+def test_without_the_layer_wait_a_step_reads_wrong_kv():
+    assert_wrong_kv_is_noticed(Sabotage(layer_wait=True))
+
+
+def test_without_the_checksum_a_step_reads_wrong_kv():
+    assert_wrong_kv_is_noticed(Sabotage(checksum=True))
+
+
+def test_without_the_fence_on_transfers_a_step_reads_wrong_kv(monkeypatch):
+    monkeypatch.setattr(Pool, "begin_transfer", lambda pool, page: None)
+    monkeypatch.setattr(Pool, "end_transfer", lambda pool, page: None)
+    assert_wrong_kv_is_noticed()
+
+
+def test_without_the_fence_on_steps_a_step_reads_wrong_kv(monkeypatch):
+    stop = Scheduler._stop
+
+    def free_its_last_page_at_once(scheduler, request):
+        pages, pool = request.lease.pages, scheduler._cache.tiers.device
+        if request.num_steps and pages[-1].node is None:
+            pool.release(pages.pop())
+            request.lease.publishes = False
+        stop(scheduler, request)
+
+    monkeypatch.setattr(Scheduler, "_stop", free_its_last_page_at_once)
+    assert_wrong_kv_is_noticed()

@@ -1,0 +1,15 @@
+import pytest
+
+from spillover.workers.parallel import split_heads
+
+
+@pytest.mark.parametrize(("num_heads", "num_kv_heads"), [(9, 3), (32, 8), (28, 4), (6, 6), (8, 1)])
+def test_at_any_tp_size_each_query_head_has_one_rank_and_each_stored_object_one_writer(num_heads, num_kv_heads):
+    for size in range(1, num_heads + 1):
+        shards = [split_heads(num_heads, num_kv_heads, size, rank) for rank in range(size)]
+        assert [head for heads, _ in shards for head in heads] == list(range(num_heads))
+        for heads, shares in shards:
+            assert sorted({head // (num_heads // num_kv_heads) for head in heads}) == [share.head for share in shares]
+        for name in (bytes([0, 0, 0, byte]) for byte in range(8)):
+            writers = [share.head for _, shares in shards for share in shares if share.writes(name)]
+            assert writers == list(range(num_kv_heads))

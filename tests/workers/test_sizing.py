@@ -1,0 +1,71 @@
+import psutil
+import pytest
+
+from spillover.errors import ConfigError
+from spillover.hicache.config import CacheConfig
+from spillover.workers.config import ReplicaConfig
+from spillover.workers.sizing import PoolSizes, memory_limit_bytes, size_pools
+
+MIB, GIB = 1 << 20, 1 << 30
+
+
+def sizes(gpu_pages=None, memory_bytes=64 * GIB, cache=None, **options):
+    config = ReplicaConfig(model="m", cache=CacheConfig(**cache or {}), **options)
+    return size_pools(
+        config,
+        page_bytes=4 * MIB,
+        weight_bytes=GIB,
+        context_length=8192,
+        gpu_pages=gpu_pages,
+        memory_bytes=memory_bytes,
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, (256, 512)),
+        ({"memory_bytes": 8 * GIB, "replicas_on_machine": 2}, (102, 204)),
+        ({"gpu_pages": 5000}, (5000, 10000)),
+        ({"max_total_tokens": 4100, "cache": {"host_ratio": 0.5}}, (64, 32)),
+        ({"cache": {"host_size_bytes": GIB}}, (256, 256)),
+        ({"cache": {"host_ratio": 0}}, (256, 64)),
+        ({"cache": {"enabled": False}}, (256, 0)),
+    ],
+)
+def test_pools_follow_the_options_and_the_machine(options, expected):
+    assert sizes(**options) == PoolSizes(*expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            {"gpu_pages": 10, "replicas_on_machine": 4, "cache": {"host_size_bytes": 20 * GIB}},
+            r"4 replicas x \(20.0 GiB host pool\) = 80.0 GiB, but this machine allows 64.0 GiB",
+        ),
+        ({"max_total_tokens": 64 * 6000}, r"46.9 GiB host pool \+ 23.4 GiB device pool \+ 1.0 GiB weights\) = 71.3"),
+        ({"gpu_pages": 10, "max_total_tokens": 6400}, "6,400 tokens does not fit.*room for 640"),
+        ({"gpu_pages": -3}, "room for 0"),
+        ({"max_total_tokens": 10}, "less than a page"),
+        ({"cache": {"host_size_bytes": 1000}}, "less than one page"),
+    ],
+)
+def test_pools_that_cannot_fit_are_refused_with_the_arithmetic(options, message):
+    with pytest.raises(ConfigError, match=message):
+        sizes(**options)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "1000", "memory.max": "2000"}, 1000),
+        ("4:memory:/gone\n3:cpu:/x", {"memory/memory.limit_in_bytes": "3000"}, 3000),
+        ("0::/", {}, psutil.virtual_memory().total),
+    ],
+)
+def test_the_memory_limit_is_the_tightest_cgroups(tmp_path, membership, files, expected):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert memory_limit_bytes(tmp_path, tmp_path / "membership") == expected
