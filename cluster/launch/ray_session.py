@@ -27,6 +27,7 @@ _LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:0/",  # Ray reports even that reporting is off
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds loopback, and asks no public resolver for the node's address
     "RAY_AUTH_MODE": "token",
+    "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",  # or SIGTERM during `ray.init` drains an empty node for 30 s
     "RAY_enable_worker_prestart": "0",  # our actors have an environment of their own, so these would sit idle
     "RAY_prestart_worker_first_driver": "0",
 }
@@ -58,7 +59,9 @@ def ray_session(address: str, num_ranks: int) -> Iterator[None]:
         except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise ConfigError(f"--ray-address {address}: {cause}") from None
-        interrupt_on_signal()  # `ray.init` took SIGTERM for itself.
+        except SystemExit:  # `ray.init` takes SIGTERM for itself, and answers it so.
+            raise KeyboardInterrupt from None
+        interrupt_on_signal()
         yield
 
 

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -37,6 +38,11 @@ def env():
         }
 
 
+def has_raylet(server):
+    with suppress(psutil.NoSuchProcess):
+        return any(process.name() == "raylet" for process in server.descendants() if process.is_running())
+
+
 @at_home
 def test_every_tier_gives_the_reference_answer_at_tp_2(real_answer, tmp_path, env):
     options = "--ray-address", "local", "--tp-size", 2, "--max-total-tokens", 512
@@ -54,9 +60,19 @@ def test_every_tier_gives_the_reference_answer_at_tp_2(real_answer, tmp_path, en
 def test_killing_the_command_ends_the_ray_that_it_started(tiny, tmp_path, env):
     with Server(tiny, tmp_path, "--ray-address", "local", env=env) as server:
         server.wait_for_log("replica 0: ")
-        assert "raylet" in {process.name() for process in psutil.Process(server.process.pid).children()}
+        assert has_raylet(server)
         server.stop(signal.SIGKILL)
         server.assert_nothing_left()
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
+@at_home
+def test_a_signal_while_ray_starts_leaves_nothing(tiny, tmp_path, env, signal_number):
+    with Server(tiny, tmp_path, "--ray-address", "local", env=env) as server:
+        eventually(lambda: has_raylet(server), timeout_s=120)
+        assert server.stop(signal_number) == 0
+        server.assert_nothing_left()
+        assert "Traceback" not in server.log
 
 
 @at_home
