@@ -18,6 +18,7 @@ _NEGLIGIBLE_S = 0.02  # a cost this small is paid without comparing, since measu
 _LOOKUP_SHARE = 0.05  # of its prefill time, that a request spends on a lookup even if lookups rarely hit
 _GRACE_S = 0.25
 _PROBE_INTERVAL_S = 10.0
+_PROBE_S = 0.25
 
 
 class Average:
@@ -64,9 +65,11 @@ class PrefetchPolicy:
         return self._name != "auto" or fetch_s <= max(_NEGLIGIBLE_S, self._compute_s(num_pages))
 
     @property
-    def wants_probe(self) -> bool:
-        """A store that was found slow is timed again now and then, on a fetch that nothing waits for."""
-        return self._clock.now - self.fetch_s_per_page.updated_at >= _PROBE_INTERVAL_S
+    def num_probe_pages(self) -> int:
+        """A store that was found slow is timed again now and then, on a short fetch that nothing waits for."""
+        if self._clock.now - self.fetch_s_per_page.updated_at < _PROBE_INTERVAL_S:
+            return 0
+        return max(1, min(self._link.tuning.batch_size, int(_PROBE_S / self._fetch_s(1))))
 
     def patience_s(self, num_pages: int) -> float:
         if self._name == "best_effort":

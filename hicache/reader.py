@@ -163,9 +163,9 @@ class Reader:
             self._reserve(search, missing[0], host.num_available - (host.num_pages + 1) // 2)
         else:
             self._give_up(search, "slower")
-            if self._policy.wants_probe and not self._num_pages_coming:
+            if not self._num_pages_coming:
                 probe = Search(search.nodes, end=search.end, over=True)
-                self._reserve(probe, missing[0], self._link.tuning.batch_size)
+                self._reserve(probe, missing[0], self._policy.num_probe_pages)
 
     def _reserve(self, search: Search, start: int, max_pages: int) -> bool:
         """Finds host pages for the run of holes at `start` and queues their fetches. Returns whether it found any."""

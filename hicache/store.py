@@ -66,7 +66,7 @@ class PageStore:
         buffer[:] = bytes(len(buffer))
         if self.backend.exists([key]) != [True]:
             raise SelfTestError("an object that was just written does not exist")
-        if self.backend.batch_get([key], [buffer]) != [len(buffer)] or not is_intact(key, buffer):
+        if list(self.backend.batch_get([key], [buffer])) != [len(buffer)] or not is_intact(key, buffer):
             raise SelfTestError("an object that was just written did not come back intact")
         return True
 

@@ -61,8 +61,8 @@ class FileBackend(StorageBackend):
     def exists(self, keys: Sequence[str]) -> list[bool]:
         return [os.access(self.path_of(key), os.F_OK) for key in keys]
 
-    def batch_get(self, keys: Sequence[str], buffers: Sequence[memoryview]) -> list[int | None]:
-        return list(map(_read, map(self.path_of, keys), buffers, _use_times(keys)))
+    def batch_get(self, keys: Sequence[str], buffers: Sequence[memoryview]) -> Iterator[int | None]:
+        return map(_read, map(self.path_of, keys), buffers, _use_times(keys))
 
     def batch_set(self, keys: Sequence[str], buffers: Sequence[memoryview], *, replace: bool = False) -> list[bool]:
         writes = map(_Write, keys, buffers, _use_times(keys), accumulate(map(len, buffers)))

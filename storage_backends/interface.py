@@ -7,7 +7,7 @@ store cannot be reached. It need not detect damage either, since the caller veri
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -42,10 +42,11 @@ class StorageBackend(ABC):
         """Which keys are there. A hint: a later get may still miss."""
 
     @abstractmethod
-    def batch_get(self, keys: Sequence[str], buffers: Sequence[memoryview]) -> list[int | None]:
+    def batch_get(self, keys: Sequence[str], buffers: Sequence[memoryview]) -> Iterable[int | None]:
         """Reads each object into its buffer, and returns its size, or None if it is missing.
 
         For an object that is not its buffer's size, any other number will do, and the buffer may hold anything.
+        A backend that reads one object at a time can do so lazily: each is then verified while the CPU still caches it.
         """
 
     @abstractmethod

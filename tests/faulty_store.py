@@ -53,7 +53,7 @@ class FaultyBackend(FileBackend):
             raise ConnectionError("injected")
         if faults.get("crash"):
             os._exit(1)
-        sizes = super().batch_get(keys, buffers)
+        sizes = list(super().batch_get(keys, buffers))
         for buffer in buffers if faults.get("corrupt") else ():
             buffer[:] = bytes(len(buffer))
         return [None if key in faults.get("withhold", ()) else size for key, size in zip(keys, sizes, strict=True)]

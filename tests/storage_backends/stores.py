@@ -49,7 +49,7 @@ class Store:
         buffers = self.buffers(len(keys), size, offset)
         for buffer in buffers:
             buffer[:] = bytes(size)
-        sizes = self.backend.batch_get(keys, buffers)
+        sizes = list(self.backend.batch_get(keys, buffers))
         return [bytes(buffer) if read == size else read for buffer, read in zip(buffers, sizes, strict=True)]
 
 

@@ -65,7 +65,7 @@ def test_each_key_is_answered_past_a_gap(store):
 
 
 def test_an_empty_batch_is_no_error(store):
-    assert store.exists([]) == store.backend.batch_get([], []) == store.backend.batch_set([], []) == []
+    assert store.exists([]) == list(store.backend.batch_get([], [])) == store.backend.batch_set([], []) == []
 
 
 def test_a_set_skips_keys_that_exist(store):
@@ -92,7 +92,7 @@ def test_an_object_of_another_size_is_reported_and_stays_in_its_buffer(store, st
     store.put([sound], [b"y" * KIB])
     first, guard, last = store.buffers(3, KIB)
     guard[:] = bytes(KIB)
-    sizes = store.backend.batch_get([odd, sound], [first, last])
+    sizes = list(store.backend.batch_get([odd, sound], [first, last]))
     assert sizes[0] not in (None, KIB)
     assert (sizes[1], bytes(guard), bytes(last)) == (KIB, bytes(KIB), b"y" * KIB)
 
