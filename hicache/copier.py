@@ -6,7 +6,7 @@ pages that no step uses. The one dependency runs the other way: a step may wait 
 
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 import torch
@@ -72,7 +72,7 @@ class Copier:
     def _warm_up(self) -> None:
         """Kernels are compiled on first use. No page holds anything yet, so any may be copied."""
         device_kv, host_kv = self._memory.device_kv, self._memory.host_kv
-        first, second = torch.tensor([[0], [1]], dtype=torch.int32, device=self._kernels.device)
+        first, second = self._page_ids([0]), self._page_ids([1])
         if host_kv.shape[1]:
             self._kernels.offload_pages(device_kv, host_kv, first, first)
             self._kernels.load_pages(device_kv, host_kv, first, first)
@@ -86,17 +86,26 @@ class Copier:
         stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         with torch.cuda.stream(stream) if stream is not None else nullcontext():
             for copy in iter(copies.get, None):
-                sources, targets = torch.tensor([copy.sources, copy.targets], dtype=torch.int32).to(device)
                 if copy.kind == "offload":
-                    self._kernels.offload_pages(self._memory.device_kv, self._memory.host_kv, sources, targets)
+                    self._offload(copy)
                 else:
-                    self._load(copy, sources, targets, stream)
+                    self._load(copy, stream)
                 if stream is not None:
                     stream.synchronize()
                 self._gates.pop(copy.id, None)
                 self._report(Done(copy.id, len(copy.sources)))
 
-    def _load(self, copy: Copy, sources: torch.Tensor, targets: torch.Tensor, stream: torch.cuda.Stream | None) -> None:
+    def _page_ids(self, pages: Sequence[int]) -> torch.Tensor:
+        return torch.tensor(pages, dtype=torch.int32, device=self._kernels.device)
+
+    def _offload(self, copy: Copy) -> None:
+        share = self._memory.layout.heads[0]
+        if ours := [pair for pair in zip(copy.sources, copy.targets, strict=True) if share.offloads(pair[1])]:
+            sources, targets = map(self._page_ids, zip(*ours, strict=True))
+            self._kernels.offload_pages(self._memory.device_kv, self._memory.host_kv, sources, targets)
+
+    def _load(self, copy: Copy, stream: torch.cuda.Stream | None) -> None:
+        sources, targets = self._page_ids(copy.sources), self._page_ids(copy.targets)
         # Groups of 1, 1, 2, 4... layers: the step starts after one layer, and there are few launches.
         start = 0
         while start < self._num_layers:

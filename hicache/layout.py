@@ -1,6 +1,6 @@
 """A rank's host pool as bytes, and the stored object that each head of each page is. No torch.
 
-    pool     [head, page, object], then one object of scratch for the self-test
+    pool     [head, page, object], then an object of scratch for each holder's self-test
     object   [layer, K/V, token, dim], then a 64-byte trailer
     trailer  magic (4), format version (u32), payload size (u64), XXH3-128 of key and payload (16), zeros
 
@@ -20,14 +20,22 @@ TRAILER_BYTES = _TRAILER.size
 
 
 class HeadShare(Struct, frozen=True):
-    """A KV head that a rank holds. With more ranks than heads, several hold it, and take turns to put it."""
+    """A KV head that a rank holds.
+
+    With more ranks than heads, as always under MLA, several hold it. They map one host pool, from which all load, and
+    divide the pages among them for every other transfer.
+    """
 
     head: int
     holder: int = 0
     num_holders: int = 1
 
-    def writes(self, name: bytes) -> bool:
+    def stores(self, name: bytes) -> bool:
+        """Whether this rank is the one to look the page up, fetch it and put it."""
         return int.from_bytes(name[:4]) % self.num_holders == self.holder
+
+    def offloads(self, host_page: int) -> bool:
+        return host_page % self.num_holders == self.holder
 
 
 class HostLayout(Struct, frozen=True, kw_only=True):
@@ -42,14 +50,14 @@ class HostLayout(Struct, frozen=True, kw_only=True):
 
     @property
     def size_bytes(self) -> int:
-        return (len(self.heads) * self.num_pages + 1) * self.object_bytes
+        return (len(self.heads) * self.num_pages + self.heads[0].num_holders) * self.object_bytes
 
     def object(self, pool: memoryview, local_head: int, page: int) -> memoryview:
         start = (local_head * self.num_pages + page) * self.object_bytes
         return pool[start : start + self.object_bytes]
 
     def scratch(self, pool: memoryview) -> memoryview:
-        return self.object(pool, len(self.heads), 0)
+        return self.object(pool, len(self.heads), self.heads[0].holder)
 
 
 def seal(key: str, stored: memoryview) -> None:

@@ -19,17 +19,23 @@ class KVShape:
     """One head of one page."""
 
     num_layers: int
+    num_planes: int  # K and V, or MLA's one latent
     page_size: int
     head_dim: int
     dtype: torch.dtype
 
     @property
     def dims(self) -> tuple[int, int, int, int]:
-        return (self.num_layers, 2, self.page_size, self.head_dim)
+        return (self.num_layers, self.num_planes, self.page_size, self.head_dim)
 
     @property
     def size_bytes(self) -> int:
         return math.prod(self.dims) * self.dtype.itemsize
+
+
+def new_host_pool() -> int:
+    """A memfd needs no room in /dev/shm, and goes with the last process that maps it."""
+    return os.memfd_create("spillover-host-pool")
 
 
 class KVMemory:
@@ -41,16 +47,17 @@ class KVMemory:
         device: torch.device,
         device_pages: int,
         host_pages: int,
+        shared_pool: str | None = None,
     ) -> None:
+        """`shared_pool` is the path of the memfd that the holders of this rank's head all map."""
         layers, planes, tokens, dim = shape.dims
         # [layer, page, K/V, head, token, dim]
         self.device_kv = torch.empty(
             layers, device_pages, planes, len(heads), tokens, dim, dtype=shape.dtype, device=device
         )
 
-        # A memfd needs no room in /dev/shm, and goes with the last process that maps it.
         self.layout = HostLayout(root=root, heads=heads, num_pages=host_pages, payload_bytes=shape.size_bytes)
-        self.host_fd = os.memfd_create("spillover-host-pool")
+        self.host_fd = new_host_pool() if shared_pool is None else os.open(shared_pool, os.O_RDWR)
         os.ftruncate(self.host_fd, self.layout.size_bytes)
         flat = torch.frombuffer(mmap.mmap(self.host_fd, self.layout.size_bytes), dtype=shape.dtype)
         stride = self.layout.object_bytes // shape.dtype.itemsize

@@ -5,7 +5,8 @@ came before it.
 """
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from spillover.hicache.layout import HostLayout, is_intact, seal, unseal
 from spillover.hicache.names import object_key
@@ -16,6 +17,12 @@ class SelfTestError(Exception):
     pass
 
 
+class _Object(NamedTuple):
+    page_index: int  # among the call's
+    local_head: int
+    key: str
+
+
 class PageStore:
     def __init__(self, backend: StorageBackend, layout: HostLayout, pool: memoryview) -> None:
         self.backend = backend
@@ -24,37 +31,34 @@ class PageStore:
 
     def exists(self, names: Sequence[bytes]) -> int:
         """How many leading pages the store says that it has."""
-        num_pages, size = 0, 4
-        while num_pages < len(names):  # Most lookups miss at once, so ask about little at first.
-            asked = names[num_pages : num_pages + size]
-            found = self._leading_pages(self.backend.exists(self._keys(asked)))
-            num_pages += found
-            if found < len(asked):
-                break
-            size = min(8 * size, 256)
-        return num_pages
+        start, size = 0, 4  # Most lookups miss at once, so ask about little at first.
+        while start < len(names):
+            objects = self._objects(names[start : start + size])
+            for each, exists in zip(objects, self.backend.exists(_keys(objects)), strict=True):
+                if not exists:
+                    return start + each.page_index
+            start, size = start + size, min(8 * size, 256)
+        return len(names)
 
     def batch_get(self, names: Sequence[bytes], pages: Sequence[int]) -> tuple[int, bool]:
         """How many leading pages arrived intact, and whether the run ended at damage rather than absence."""
-        keys, buffers = self._keys(names), self._buffers(pages)
+        objects = self._objects(names)
+        buffers = self._buffers(objects, pages)
         for buffer in buffers:
             unseal(buffer)
-        sizes = self.backend.batch_get(keys, buffers)
-        for index, (key, buffer, size) in enumerate(zip(keys, buffers, sizes, strict=True)):
-            if size != len(buffer) or not is_intact(key, buffer):
-                return index // len(self._layout.heads), size is not None
+        for each, buffer, size in zip(objects, buffers, self.backend.batch_get(_keys(objects), buffers), strict=True):
+            if size != len(buffer) or not is_intact(each.key, buffer):
+                return each.page_index, size is not None
         return len(names), False
 
     def batch_set(self, names: Sequence[bytes], pages: Sequence[int], *, overwrite: bool = False) -> int:
         """How many leading pages the store now has. Keys that exist are skipped, unless `overwrite` is set."""
-        keys, buffers = self._keys(names), self._buffers(pages)
-        ours = [share.writes(name) for name in names for share in self._layout.heads]
-        objects = {key: buffer for key, buffer, is_ours in zip(keys, buffers, ours, strict=True) if is_ours}
-        for key, buffer in objects.items():
-            seal(key, buffer)
-        results = self.backend.batch_set(list(objects), list(objects.values()), replace=overwrite) if objects else []
-        stored = dict(zip(objects, results, strict=True))
-        return self._leading_pages(stored.get(key, True) for key in keys)
+        objects = self._objects(names)
+        buffers = self._buffers(objects, pages)
+        for each, buffer in zip(objects, buffers, strict=True):
+            seal(each.key, buffer)
+        stored = self.backend.batch_set(_keys(objects), buffers, replace=overwrite)
+        return objects[stored.index(False)].page_index if False in stored else len(names)
 
     def self_test(self) -> bool:
         """Writes an object and reads it back. False if the store had no room for it."""
@@ -70,12 +74,18 @@ class PageStore:
             raise SelfTestError("an object that was just written did not come back intact")
         return True
 
-    def _keys(self, names: Sequence[bytes]) -> list[str]:
-        return [object_key(self._layout.root, name, share.head) for name in names for share in self._layout.heads]
+    def _objects(self, names: Sequence[bytes]) -> list[_Object]:
+        """Those that are this rank's to move. The other holders of a head answer for the rest."""
+        return [
+            _Object(index, local_head, object_key(self._layout.root, name, share.head))
+            for index, name in enumerate(names)
+            for local_head, share in enumerate(self._layout.heads)
+            if share.stores(name)
+        ]
 
-    def _buffers(self, pages: Sequence[int]) -> list[memoryview]:
-        local_heads = range(len(self._layout.heads))
-        return [self._layout.object(self._pool, local_head, page) for page in pages for local_head in local_heads]
+    def _buffers(self, objects: list[_Object], pages: Sequence[int]) -> list[memoryview]:
+        return [self._layout.object(self._pool, each.local_head, pages[each.page_index]) for each in objects]
 
-    def _leading_pages(self, per_key: Iterable[bool]) -> int:
-        return [*per_key, False].index(False) // len(self._layout.heads)
+
+def _keys(objects: list[_Object]) -> list[str]:
+    return [each.key for each in objects]

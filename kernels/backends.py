@@ -9,21 +9,34 @@ from spillover.errors import ConfigError
 from spillover.kernels.reference import TorchKernels
 
 
-def select_kernels(name: str, device: torch.device, dtype: torch.dtype) -> TorchKernels:
+def select_kernels(
+    name: str, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype | None = None
+) -> TorchKernels:
+    is_float32 = dtype == torch.float32 and kv_dtype in (None, dtype)
     if name == "auto":
-        name = "triton" if device.type == "cuda" else "cpu" if dtype == torch.float32 else "torch"
+        name = "triton" if device.type == "cuda" else "cpu" if is_float32 else "torch"
     if name == "cpu":
-        if device.type != "cpu" or dtype != torch.float32:
-            raise ConfigError("--attention-backend cpu needs --device cpu and --dtype float32")
+        if device.type != "cpu" or not is_float32:
+            raise ConfigError("--attention-backend cpu needs --device cpu, --dtype float32 and --kv-cache-dtype auto")
         from spillover.kernels.cpu.backend import CpuKernels
 
         return CpuKernels(device, dtype)
     if name == "triton":
-        if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
-            raise ConfigError("--attention-backend triton needs --device cuda")
-        if importlib.util.find_spec("triton") is None:
-            raise ConfigError("Triton is not installed; in Spillover's folder run: pip install '.[cuda]'")
+        _require(name, device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1", "triton")
         from spillover.kernels.cuda.backend import TritonKernels
 
         return TritonKernels(device, dtype)
+    if name == "flashinfer":
+        _require(name, device.type == "cuda", "triton", "flashinfer")
+        from spillover.kernels.cuda.flashinfer_backend import FlashInferKernels
+
+        return FlashInferKernels(device, dtype)
     return TorchKernels(device, dtype)
+
+
+def _require(backend: str, has_device: bool, *modules: str) -> None:
+    if not has_device:
+        raise ConfigError(f"--attention-backend {backend} needs --device cuda")
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise ConfigError(f"{module} is not installed; in Spillover's folder run: pip install '.[cuda]'")

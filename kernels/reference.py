@@ -5,15 +5,36 @@ Layouts, for one rank:
     device pool   [layer, page, K/V, head, token, dim]    contiguous
     host pool     [head, page, layer, K/V, token, dim]    contiguous from `layer` on; a trailer follows each page
 
+Under MLA there is one head, and the K/V axis has one entry: a key of latent and RoPE part, whose start is the value.
+The pools are in the activations' dtype, or in float8_e4m3fn, to which values saturate and round, with no scale.
 A slot is `page * page_size + token`. Slots past a sequence's length may hold anything, NaN included.
 """
 
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionSpec:
+    scale: float
+    window: int = 0  # a token sees this many keys, its own included; 0 is all
+    soft_cap: float = 0.0  # scaled scores become `cap * tanh(score / cap)`; 0 is off
+    value_dim: int = 0  # MLA only: how much of a key is its value
+
+
+@dataclass(frozen=True, slots=True)
+class HostBatch:
+    """The values of an `AttentionBatch` on the host, for a backend that plans there. Valid during `plan_attention`."""
+
+    query_starts: np.ndarray
+    seq_lens: np.ndarray
+    rows: np.ndarray
+    page_table: np.ndarray
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +49,8 @@ class AttentionBatch:
     num_decodes: int  # this many leading sequences have one token each; later ones may have any number
     max_query_len: int
     max_seq_len: int
+    host: HostBatch | None = None
+    is_graphed: bool = False  # all decodes, padded to a bucket; the step is, or will be, a replayed CUDA graph
 
 
 class Linear(Protocol):
@@ -35,8 +58,21 @@ class Linear(Protocol):
         """[tokens, in] -> [tokens, out]"""
 
 
+class Experts(Protocol):
+    def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, /) -> Tensor:
+        """The weighted sum of each token's experts, [tokens, hidden] like `x`.
+
+        `chosen` is int32 [tokens, k], distinct within a token. `weights` is float32 [tokens, k].
+        """
+
+
 class TorchKernels:
-    """Activations are in `dtype`. A kernel may overwrite an argument only where its docstring says so."""
+    """Activations are in `dtype`. A kernel may overwrite an argument only where its docstring says so.
+
+    A [tokens, heads, dim] argument may have any token stride. Norm weights are float32.
+    """
+
+    can_be_graphed = False  # whether a decode step reads no tensor's value on the host
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -48,59 +84,105 @@ class TorchKernels:
         bias = None if bias is None else bias.to(self.device, self.dtype)
         return lambda x: F.linear(x, weight, bias)
 
+    def experts(self, gate_up: Tensor, down: Tensor) -> Experts:
+        """Prepares SiLU-gated experts from [experts, 2 * width, hidden] and [experts, hidden, width], as `linear`."""
+        layers = [(self.linear(first), self.linear(second)) for first, second in zip(gate_up, down, strict=True)]
+
+        def forward(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+            out = torch.zeros_like(x, dtype=torch.float32)
+            for expert in chosen.unique().tolist():
+                tokens, places = (chosen == expert).nonzero(as_tuple=True)
+                first, second = layers[expert]
+                out.index_add_(0, tokens, second(self.silu_mul(first(x[tokens]))) * weights[tokens, places, None])
+            return out.to(x.dtype)
+
+        return forward
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Over the last dimension of [tokens, dim] or [tokens, heads, dim], of any token stride. Contiguous."""
+        wide = x.float()
+        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype).contiguous()
+
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Adds `x` to `residual` [tokens, hidden] in place, and returns the normalised sum."""
-        wide = residual.add_(x).float()
-        return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+        return self.rms_norm(residual.add_(x), weight, eps)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """[tokens, 2 * width] -> [tokens, width]"""
         gate, up = gate_up.chunk(2, dim=-1)
         return F.silu(gate) * up
 
-    def rope(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
-        """Rotates `x` [tokens, heads, dim] in place; its token stride is arbitrary.
+    def gelu_mul(self, gate_up: Tensor) -> Tensor:
+        """As `silu_mul`, with GELU's tanh form."""
+        gate, up = gate_up.chunk(2, dim=-1)
+        return F.gelu(gate, approximate="tanh") * up
 
-        `positions` is int32 [tokens]. `cos_sin` is float32 [positions, dim]: cosines, then sines.
+    def rope(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
+        """Rotates the last `rope dim` values of each head of `x` [tokens, heads, dim], in place.
+
+        `positions` is int32 [tokens]. `cos_sin` is float32 [positions, rope dim]: cosines, then sines.
         """
         cos, sin = cos_sin[positions].unsqueeze(1).chunk(2, dim=-1)
-        first, second = x.chunk(2, dim=-1)
-        x.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
+        rotated = x[..., -cos_sin.shape[1] :]
+        first, second = rotated.chunk(2, dim=-1)
+        rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
 
-    def write_kv(self, k: Tensor, v: Tensor, kv: Tensor, slots: Tensor) -> None:
-        """Writes `k` and `v` [tokens, kv heads, dim], of any token stride, into `kv`, one layer of the device pool."""
-        page_size = kv.shape[3]
+    def write_kv(self, k: Tensor, v: Tensor | None, kv: Tensor, slots: Tensor) -> None:
+        """Writes `k` and `v` [tokens, kv heads, dim] into `kv`, one layer of the device pool. MLA has no `v`."""
+        page_size, limit = kv.shape[3], torch.finfo(kv.dtype).max
         pages, offsets = slots // page_size, slots % page_size
-        kv[pages, 0, :, offsets] = k
-        kv[pages, 1, :, offsets] = v
+        for plane, values in enumerate([k] if v is None else [k, v]):
+            values = values if values.dtype == kv.dtype else values.clamp(-limit, limit).to(kv.dtype)
+            _bits(kv)[pages, plane, :, offsets] = _bits(values)
 
-    def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, scale: float) -> Tensor:
-        """Causal attention of `q` [tokens, heads, dim], of any token stride, over one layer of the device pool.
+    def rope_and_write_kv(
+        self, q: Tensor, k: Tensor, v: Tensor | None, positions: Tensor, cos_sin: Tensor, kv: Tensor, slots: Tensor
+    ) -> None:
+        """Rotates `q` in place, and writes the rotated `k` and `v`. Afterwards `k` may be rotated or not."""
+        self.rope(q, positions, cos_sin)
+        self.rope(k, positions, cos_sin)
+        self.write_kv(k, v, kv, slots)
 
-        Returns a contiguous [tokens, heads, dim]. Consecutive query heads share a KV head.
+    def plan_attention(self, batch: AttentionBatch) -> None:
+        """Called once a step, before any `attention` on its batch and outside any CUDA graph, captured or replayed."""
+
+    def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec) -> Tensor:
+        """Causal attention of `q` [tokens, heads, dim] over one layer of the device pool.
+
+        Returns a contiguous [tokens, heads, dim or value dim]. Consecutive query heads share a KV head.
         """
-        page_size = kv.shape[3]
-        out = q.new_empty(q.shape)
+        _, _, num_kv_heads, page_size, dim = kv.shape
+        value_dim = spec.value_dim or dim
+        out = q.new_empty(*q.shape[:2], value_dim)
         starts = batch.query_starts.tolist()
         for i, (row, seq_len) in enumerate(zip(batch.rows.tolist(), batch.seq_lens.tolist(), strict=True)):
             span = slice(starts[i], starts[i + 1])
-            pages = batch.page_table[row, : -(-seq_len // page_size)]
-            k, v = kv[pages].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :seq_len]  # [kv heads, seq_len, dim] each
-            query = q[span].transpose(0, 1)
+            pages = _bits(kv)[batch.page_table[row, : -(-seq_len // page_size)]].view(kv.dtype).float()
+            planes = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :seq_len]  # [K/V, kv heads, seq_len, dim]
+            query = q[span].float().unflatten(1, (num_kv_heads, -1))  # [tokens, kv heads, group, dim]
+            scores = torch.einsum("thgd,hsd->hgts", query, planes[0]) * spec.scale
+            if spec.soft_cap:
+                scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
             positions = torch.arange(seq_len, device=q.device)
-            visible = positions <= positions[-query.shape[1] :, None]
-            heads = F.scaled_dot_product_attention(query[None], k[None], v[None], visible, scale=scale, enable_gqa=True)
-            out[span] = heads[0].transpose(0, 1)
+            distance = positions[seq_len - len(query) :, None] - positions
+            scores.masked_fill_((distance < 0) | (distance >= (spec.window or seq_len)), -torch.inf)
+            out[span] = torch.einsum("hgts,hsd->thgd", scores.softmax(-1), planes[-1, ..., :value_dim]).flatten(1, 2)
         return out
 
     # The page copies run beside the forward pass, on other threads and streams. Page ids are int32 [pages] on the
     # device. Both pools may be sliced to the same range of layers.
 
     def offload_pages(self, device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
-        host_kv[:, host_pages.cpu()] = device_kv[:, device_pages].permute(3, 1, 0, 2, 4, 5).cpu()
+        _bits(host_kv)[:, host_pages.cpu()] = _bits(device_kv)[:, device_pages].permute(3, 1, 0, 2, 4, 5).cpu()
 
     def load_pages(self, device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
-        device_kv[:, device_pages] = host_kv[:, host_pages.cpu()].permute(2, 1, 3, 0, 4, 5).to(device_kv.device)
+        pages = _bits(host_kv)[:, host_pages.cpu()].permute(2, 1, 3, 0, 4, 5)
+        _bits(device_kv)[:, device_pages] = pages.to(device_kv.device)
 
     def clone_pages(self, device_kv: Tensor, source_pages: Tensor, target_pages: Tensor) -> None:
-        device_kv[:, target_pages] = device_kv[:, source_pages]
+        _bits(device_kv)[:, target_pages] = _bits(device_kv)[:, source_pages]
+
+
+def _bits(x: Tensor) -> Tensor:
+    """torch cannot index every float8 tensor."""
+    return x.view(torch.uint8) if x.element_size() == 1 else x

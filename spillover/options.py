@@ -104,8 +104,8 @@ class ReplicaOptions(BaseModel):
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = _option(
         "auto", "auto is float32 on a CPU and the checkpoint's on a GPU"
     )
-    kv_cache_dtype: Literal["auto"] = _option("auto", "auto is the model's dtype")
-    attention_backend: Literal["auto", "triton", "cpu", "torch"] = _option(
+    kv_cache_dtype: Literal["auto", "fp8_e4m3"] = _option("auto", "auto is the model's dtype")
+    attention_backend: Literal["auto", "triton", "flashinfer", "cpu", "torch"] = _option(
         "auto", "auto is the fastest for the device; torch is the plain reference"
     )
     tp_size: Count = _option(_DEFAULT.tp_size, "ranks that a replica's model is split over")
@@ -119,6 +119,8 @@ class ReplicaOptions(BaseModel):
     )
     chunked_prefill_size: Count | None = _option(None, "most tokens computed in one step (default: fitted)")
     max_running_requests: Count | None = _option(None, "most requests that a replica runs at once (default: fitted)")
+    disable_cuda_graph: bool = _option(False, "launch every decode step kernel by kernel")
+    enable_torch_compile: bool = _option(False, "compile the model's decode step with torch.compile")
     disable_overlap_schedule: bool = _option(False, "plan each step only after the one before has finished")
 
     disable_radix_cache: bool = _option(False, "turn every tier of the cache off")
@@ -177,7 +179,10 @@ class ReplicaOptions(BaseModel):
             context_length=self.context_length,
             device=self.device,
             dtype=self.dtype,
+            kv_cache_dtype=self.kv_cache_dtype,
             attention_backend=self.attention_backend,
+            cuda_graphs=not self.disable_cuda_graph,
+            torch_compile=self.enable_torch_compile,
             tp_size=self.tp_size,
             replicas_on_machine=replicas_on_machine,
             max_total_tokens=self.max_total_tokens,

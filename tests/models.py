@@ -13,6 +13,40 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 
+YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 32.0, "original_max_position_embeddings": 64}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 25}
+DEEPSEEK = EXPERTS | {
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 20,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+}
+# Each family's own features, set so that a short prompt exercises them.
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 21},
+    "mixtral": {"num_local_experts": 4, "intermediate_size": 45},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 2, "rope_parameters": YARN},
+    "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
+    "qwen3_moe": EXPERTS | {"num_experts": 6, "mlp_only_layers": [1], "norm_topk_prob": True},
+    "gemma2": {
+        "head_dim": 24,
+        "sliding_window": 21,
+        "query_pre_attn_scalar": 10,
+        "attn_logit_softcapping": 4.0,
+        "final_logit_softcapping": 6.0,
+        "tie_word_embeddings": False,  # Tied, a random Gemma only repeats its last token.
+    },
+    "deepseek_v2": DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "num_experts_per_tok": 3},
+    "deepseek_v3": DEEPSEEK | {"q_lora_rank": 24, "rope_parameters": YARN | {"mscale": 0.8, "mscale_all_dim": 0.6}},
+}
+
 
 @cache
 def real_model():
@@ -21,10 +55,10 @@ def real_model():
     return locate(REAL_MODEL, weights=True)
 
 
-def tiny_model(folder, seed=0, max_shard_size="1GB", **config_overrides):
-    """Saves a random Llama whose output depends on all of its context, with a tokenizer that has a token a byte."""
+def tiny_model(folder, family="llama", seed=0, max_shard_size="1GB", **config_overrides):
+    """Saves a random model whose output depends on all of its context, with a tokenizer that has a token a byte."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({char: index for index, char in enumerate(alphabet)}, []))
@@ -46,11 +80,13 @@ def tiny_model(folder, seed=0, max_shard_size="1GB", **config_overrides):
         "initializer_range": 0.15,
         "bos_token_id": 256,
         "eos_token_id": 257,
+        "pad_token_id": None,
     }
+    config |= FAMILIES[family] | config_overrides
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = LlamaForCausalLM(LlamaConfig(**config | config_overrides))
-        for parameter in model.parameters():
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **config))
+        for parameter in model.state_dict().values():
             if parameter.ndim == 1:  # Biases start at 0 and norms at 1, which would hide their omission.
                 parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
@@ -61,7 +97,8 @@ class Reference:
     def __init__(self, folder):
         from transformers import AutoModelForCausalLM
 
-        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+        plain = {"attn_implementation": "eager", "experts_implementation": "eager"}  # The others lack features.
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **plain).eval()
         self.model.generation_config.eos_token_id = None
         self._answers = {}
 
@@ -82,6 +119,12 @@ class Reference:
             logprobs, tokens = torch.cat(output.logits).log_softmax(-1).max(-1)
             self._answers[key] = (tokens.tolist(), logprobs.tolist())
         return self._answers[key]
+
+    @torch.inference_mode()
+    def embedding(self, prompt_ids):
+        """The last token's final hidden state, normalised."""
+        hidden = self.model.model(torch.tensor([prompt_ids])).last_hidden_state[0, -1]
+        return (hidden / hidden.norm()).tolist()
 
     def assert_same(self, prompt_ids, completion):
         tokens, logprobs = self.greedy(prompt_ids, len(completion.token_ids))

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from spillover.errors import ConfigError
-
-ARCHITECTURES = ("LlamaForCausalLM",)
+from spillover.workers.models.families import family_of
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
@@ -23,13 +22,7 @@ def locate(model: str, revision: str = "main", *, weights: bool) -> Path:
     is_local = os.path.isdir(os.path.expanduser(model))
     folder = Path(model).expanduser() if is_local else _download(model, revision, _SMALL_FILES)
     config = read_json(folder / "config.json")
-    architectures = config.get("architectures") or [config.get("model_type", "an unnamed architecture")]
-    if not any(name in ARCHITECTURES for name in architectures):
-        raise ConfigError(
-            f"{model} is {architectures[0]}, which is not supported; supported: {', '.join(ARCHITECTURES)}"
-        )
-    if config.get("quantization_config"):
-        raise ConfigError(f"{model} is quantised, which is not supported; use its 16-bit or 32-bit weights")
+    family_of(config, model)
     if weights:
         try:
             weight_files(folder)

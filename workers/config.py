@@ -16,7 +16,10 @@ class ReplicaConfig(Struct, frozen=True, kw_only=True):
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
-    attention_backend: Literal["auto", "triton", "cpu", "torch"] = "auto"
+    kv_cache_dtype: Literal["auto", "fp8_e4m3"] = "auto"
+    attention_backend: Literal["auto", "triton", "flashinfer", "cpu", "torch"] = "auto"
+    cuda_graphs: bool = True
+    torch_compile: bool = False
     tp_size: int = 1
     replicas_on_machine: int = 1  # how many share this machine's memory and cores
 

@@ -19,6 +19,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     stop_token_ids: tuple[int, ...] = ()
     logprobs: int | None = None  # report the chosen token's, and this many of the likeliest
+    embed: bool = False  # report the normalised hidden state from which each token was sampled
 
 
 class Generate(Struct, frozen=True, kw_only=True, tag=True):
@@ -82,6 +83,7 @@ class Output(Struct, frozen=True, array_like=True):
     cached: CachedTokens | None = None  # with the first token
     queue_time_s: float | None = None  # with the first token
     error: str | None = None  # with `abort`, if the replica refused the request
+    embedding: bytes | None = None  # little-endian float32
 
 
 class Outputs(Struct, frozen=True, tag=True):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spillover.kernels.reference import AttentionBatch
+from spillover.kernels.reference import AttentionBatch, HostBatch
 from spillover.workers.plans import LAST_SAMPLED, StepPlan
 from spillover.workers.scheduler import Limits
 
@@ -73,6 +73,7 @@ class StepMetadata:
             num_decodes=len(list(takewhile(lambda chunk: len(chunk.tokens) == 1, plan.chunks))),
             max_query_len=max(len(chunk.tokens) for chunk in plan.chunks),
             max_seq_len=int(values["seq_lens"].max()),
+            host=HostBatch(values["query_starts"], values["seq_lens"], values["rows"], self._host_page_table),
         )
         return StepTensors(views["tokens"], views["positions"], batch, views["sampled_tokens"], views["sampled_rows"])
 

@@ -32,6 +32,7 @@ class StepDone(Struct, tag=True):
     id: int
     tokens: list[int] = []
     logprobs: list[Logprobs | None] = []
+    embeddings: dict[int, bytes] = {}  # by row, for the chunks that ask
 
 
 class Hello(Struct, tag=True):
@@ -51,6 +52,7 @@ class Allocate(Struct, tag=True):
     root: bytes
     device_pages: int
     host_pages: int
+    shared_pools: dict[int, str]  # for each KV head that several ranks hold, the path of its one host pool
 
 
 class Ready(Struct, tag=True):

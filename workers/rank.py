@@ -26,8 +26,9 @@ from spillover.kernels.backends import select_kernels
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.messages import Sampling
 from spillover.workers.metadata import StepMetadata
+from spillover.workers.models.decoder import Decoder
 from spillover.workers.models.layers import Shard
-from spillover.workers.models.llama import Llama
+from spillover.workers.models.load import build_model
 from spillover.workers.models.weights import CheckpointWeights, RandomWeights, Weights
 from spillover.workers.parallel import Group
 from spillover.workers.plans import Allocate, Chunk, Failed, FromRank, Join, Loaded, Ready, StepDone, StepPlan, ToRank
@@ -88,7 +89,7 @@ class Rank:
         if not isinstance(join := next(work, None), Join):
             return
         shard = self._join(join)
-        model = Llama(shard, self._setup.context_length)
+        model = build_model(shard, self._setup.context_length)
         self._report(Loaded(self._pages_that_fit()))
 
         if not isinstance(allocate := next(work, None), Allocate):
@@ -113,7 +114,7 @@ class Rank:
     def _join(self, join: Join) -> Shard:
         setup, config = self._setup, self._setup.config
         torch.set_num_threads(setup.num_threads)
-        kernels = select_kernels(config.attention_backend, setup.device, setup.dtype)
+        kernels = select_kernels(config.attention_backend, setup.device, setup.dtype, setup.kv_shape.dtype)
         self._group = Group.join(join.port, self._rank, config.tp_size, setup.device)
         is_dummy = config.load_format == "dummy"
         weights: Weights = (
@@ -130,11 +131,10 @@ class Rank:
         room_bytes = free_bytes - (1 - setup.config.mem_fraction_static) * total_bytes
         return int(room_bytes // (setup.kv_shape.size_bytes * len(setup.kv_heads(self._rank))))
 
-    def _allocate(self, allocate: Allocate, model: Llama, shard: Shard) -> tuple[Runner, Copier]:
+    def _allocate(self, allocate: Allocate, model: Decoder, shard: Shard) -> tuple[Runner, Copier]:
         setup, heads = self._setup, self._setup.kv_heads(self._rank)
-        memory = KVMemory(
-            setup.kv_shape, heads, allocate.root, setup.device, allocate.device_pages, allocate.host_pages
-        )
+        sizes, shared_pool = (allocate.device_pages, allocate.host_pages), allocate.shared_pools.get(heads[0].head)
+        memory = KVMemory(setup.kv_shape, heads, allocate.root, setup.device, *sizes, shared_pool)
         self._memory = memory
         metadata = StepMetadata(setup.limits, setup.context_length, setup.kv_shape.page_size, setup.device)
         runner = Runner(model, metadata, memory.device_kv, self._group)

@@ -6,11 +6,13 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from spillover.errors import ConfigError, ReplicaError
 from spillover.hicache.channel import Channel
+from spillover.hicache.memory import new_host_pool
 from spillover.hicache.transfers import Done
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.core import Core
@@ -98,8 +100,9 @@ class Replica:
         sizes = setup.pool_sizes(min(fits, default=None))
 
         progress("allocating pools and warming up")
-        self._send_to_ranks(Allocate(root, sizes.device_pages, sizes.host_pages))
-        self._gather(Ready)
+        with _shared_pools(setup) as shared_pools:
+            self._send_to_ranks(Allocate(root, sizes.device_pages, sizes.host_pages, shared_pools))
+            self._gather(Ready)
         return _describe(setup, sizes, root, pids)
 
     def _gather(self, kind: type[Answer]) -> list[Answer]:
@@ -177,6 +180,18 @@ class Replica:
         self._meeting_point = None
 
 
+@contextmanager
+def _shared_pools(setup: Setup) -> Iterator[dict[int, str]]:
+    """A host pool for each KV head that several ranks hold, and the path at which they can open it meanwhile."""
+    shares = [share for rank in range(setup.config.tp_size) for share in setup.kv_heads(rank)]
+    fds = {share.head: new_host_pool() for share in shares if share.holder == 1}
+    try:
+        yield {head: f"/proc/{os.getpid()}/fd/{fd}" for head, fd in fds.items()}
+    finally:
+        for fd in fds.values():
+            os.close(fd)
+
+
 def _describe(setup: Setup, sizes: PoolSizes, root: bytes, pids: list[int]) -> ReplicaInfo:
     cache, architecture = setup.config.cache, setup.spec.architecture
     return ReplicaInfo(
@@ -187,10 +202,10 @@ def _describe(setup: Setup, sizes: PoolSizes, root: bytes, pids: list[int]) -> R
         vocab_size=architecture.vocab_size,
         context_length=min(setup.context_length, sizes.device_pages * cache.page_size),
         page_size=cache.page_size,
-        bytes_per_token=setup.kv_shape.size_bytes * architecture.num_kv_heads // cache.page_size,
+        bytes_per_token=setup.host_page_bytes // cache.page_size,
         device_tokens=sizes.device_pages * cache.page_size,
-        device_bytes=sizes.device_pages * setup.page_bytes,
+        device_bytes=sizes.device_pages * setup.device_page_bytes,
         host_tokens=sizes.host_pages * cache.page_size,
-        host_bytes=sizes.host_pages * setup.page_bytes,
+        host_bytes=sizes.host_pages * setup.host_page_bytes,
         host_is_staging=cache.host_is_staging,
     )

@@ -6,15 +6,15 @@ import torch
 
 from spillover.hicache.copier import LayerGate
 from spillover.workers.metadata import StepMetadata
+from spillover.workers.models.decoder import Decoder
 from spillover.workers.models.layers import StepInput
-from spillover.workers.models.llama import Llama
 from spillover.workers.parallel import Group
 from spillover.workers.plans import StepDone, StepPlan
 from spillover.workers.sampler import Samples, sample
 
 
 class Runner:
-    def __init__(self, model: Llama, metadata: StepMetadata, device_kv: torch.Tensor, group: Group) -> None:
+    def __init__(self, model: Decoder, metadata: StepMetadata, device_kv: torch.Tensor, group: Group) -> None:
         self._model = model
         self._metadata = metadata
         self._kv = device_kv.unbind()
@@ -24,17 +24,22 @@ class Runner:
     def start(self, plan: StepPlan, gate: LayerGate | None) -> Callable[[], StepDone]:
         """Returns a function that waits for the step to finish, and gives its result."""
         step = self._metadata.prepare(plan)
+        self._model.kernels.plan_attention(step.batch)
         hidden = self._model(StepInput(step.tokens, step.positions, step.batch, self._kv, gate))
 
         params = [chunk.sampling for chunk in plan.chunks if chunk.sampling is not None]
         samples: Samples | None = None
+        embeddings: torch.Tensor | None = None
         if params:
-            logits = self._model.embedding.logits(hidden.index_select(0, step.sampled_tokens))
+            hidden = hidden.index_select(0, step.sampled_tokens)
+            logits = self._model.embedding.logits(hidden)
             if self._group.rank == 0:
                 positions = [chunk.start + len(chunk.tokens) for chunk in plan.chunks if chunk.sampling is not None]
                 samples = sample(logits, params, positions)
                 tokens = samples.tokens.int()
                 samples = samples.start_copy_to_host()
+                if any(each.embed for each in params):
+                    embeddings = torch.nn.functional.normalize(hidden.float()).to("cpu", non_blocking=True)
             else:
                 tokens = torch.empty_like(step.sampled_rows)
             self._metadata.last_sampled[step.sampled_rows] = self._group.broadcast(tokens)
@@ -45,6 +50,11 @@ class Runner:
                 finished.synchronize()
             if samples is None:
                 return StepDone(plan.id)
-            return StepDone(plan.id, samples.tokens.tolist(), samples.read_logprobs(params))
+            done = StepDone(plan.id, samples.tokens.tolist(), samples.read_logprobs(params))
+            if embeddings is not None:
+                rows = [chunk.row for chunk in plan.chunks if chunk.sampling is not None]
+                vectors = zip(rows, params, embeddings.numpy(), strict=True)
+                done.embeddings = {row: vector.tobytes() for row, each, vector in vectors if each.embed}
+            return done
 
         return result

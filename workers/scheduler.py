@@ -119,7 +119,7 @@ class Scheduler:
                 token, logprobs = next(samples)
                 request.num_pending -= 1
                 if not request.is_finished:
-                    outputs.append(self._accept(request, token, logprobs))
+                    outputs.append(self._accept(request, token, logprobs, done.embeddings.get(chunk.row)))
             request.num_steps -= 1
             if request in self.leaving and not request.num_steps:
                 self._release(request)
@@ -198,7 +198,7 @@ class Scheduler:
         self._stop(victim)
         return victim is not request
 
-    def _accept(self, request: Request, token: int, logprobs: Logprobs | None) -> Output:
+    def _accept(self, request: Request, token: int, logprobs: Logprobs | None, embedding: bytes | None) -> Output:
         request.tokens.append(token)
         sampling = request.command.sampling
         reason: FinishReason | None = None
@@ -208,9 +208,8 @@ class Scheduler:
             reason = "length"
         if reason is not None:
             self._finish(request)
-        if request.num_generated == 1:
-            return Output(request.command.request_id, token, logprobs, reason, request.cached, request.queue_time_s)
-        return Output(request.command.request_id, token, logprobs, reason)
+        cached, queue_time_s = (request.cached, request.queue_time_s) if request.num_generated == 1 else (None, None)
+        return Output(request.command.request_id, token, logprobs, reason, cached, queue_time_s, embedding=embedding)
 
     def _finish(self, request: Request) -> None:
         request.is_finished = True

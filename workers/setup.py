@@ -4,7 +4,7 @@ Every rank resolves the same config to the same values, before anything large is
 """
 
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -15,7 +15,8 @@ from spillover.hicache.memory import KVShape
 from spillover.hicache.names import chain_root
 from spillover.workers.checkpoint import locate, weight_digests
 from spillover.workers.config import ReplicaConfig
-from spillover.workers.models.spec import ModelSpec, read_spec
+from spillover.workers.models.load import read_spec
+from spillover.workers.models.spec import ModelSpec
 from spillover.workers.parallel import split_heads
 from spillover.workers.scheduler import Limits
 from spillover.workers.sizing import PoolSizes, memory_limit_bytes, size_pools
@@ -58,14 +59,20 @@ class Setup:
     @property
     def kv_shape(self) -> KVShape:
         architecture = self.spec.architecture
-        return KVShape(architecture.num_layers, self.config.cache.page_size, architecture.head_dim, self.dtype)
+        num_planes = 1 if architecture.latent else 2
+        dtype = torch.float8_e4m3fn if self.config.kv_cache_dtype == "fp8_e4m3" else self.dtype
+        return KVShape(architecture.num_layers, num_planes, self.config.cache.page_size, architecture.head_dim, dtype)
 
     @property
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
     @property
-    def page_bytes(self) -> int:
+    def host_page_bytes(self) -> int:
+        return self.kv_shape.size_bytes * self.spec.architecture.num_kv_heads
+
+    @property
+    def device_page_bytes(self) -> int:
         """Over all ranks, which may hold a head more than once."""
         return self.kv_shape.size_bytes * sum(len(self.kv_heads(rank)) for rank in range(self.config.tp_size))
 
@@ -83,7 +90,8 @@ class Setup:
     def pool_sizes(self, gpu_pages: int | None) -> PoolSizes:
         return size_pools(
             self.config,
-            page_bytes=self.page_bytes,
+            device_page_bytes=self.device_page_bytes,
+            host_page_bytes=self.host_page_bytes,
             weight_bytes=self.spec.architecture.num_parameters * min(self.dtype.itemsize, self.spec.dtype.itemsize),
             context_length=self.context_length,
             gpu_pages=gpu_pages,
@@ -99,9 +107,9 @@ class Setup:
             weights = weight_digests(self.folder)
         model = {
             "weights": weights,
-            "architecture": asdict(self.spec.architecture),
+            "architecture": self.spec.architecture.identity(),
             "dtype": self.dtype_name,
-            "kv_dtype": self.dtype_name,
+            "kv_dtype": str(self.kv_shape.dtype).removeprefix("torch."),
         }
         return chain_root(model, self.config.cache.page_size)
 

@@ -24,20 +24,21 @@ class PoolSizes:
 def size_pools(
     config: ReplicaConfig,
     *,
-    page_bytes: int,
+    device_page_bytes: int,
+    host_page_bytes: int,
     weight_bytes: int,
     context_length: int,
     gpu_pages: int | None,
     memory_bytes: int,
 ) -> PoolSizes:
-    """`page_bytes` is over all ranks. `gpu_pages` is what fits the fullest GPU, or None on a CPU."""
+    """Sizes are over all ranks. `gpu_pages` is what fits the fullest GPU, or None on a CPU."""
     page_size, replicas = config.cache.page_size, config.replicas_on_machine
     if config.max_total_tokens is not None:
         device_pages = config.max_total_tokens // page_size
         if device_pages < 1:
             raise ConfigError(f"--max-total-tokens {config.max_total_tokens} is less than a page of {page_size} tokens")
     elif gpu_pages is None:
-        affordable = int(_CPU_POOL_SHARE * memory_bytes / replicas / page_bytes)
+        affordable = int(_CPU_POOL_SHARE * memory_bytes / replicas / device_page_bytes)
         device_pages = max(1, min(affordable, -(-_CPU_POOL_CONTEXTS * context_length // page_size)))
     else:
         device_pages = max(1, gpu_pages)
@@ -47,10 +48,10 @@ def size_pools(
             f"--mem-fraction-static {config.mem_fraction_static} leaves room for {max(0, gpu_pages) * page_size:,}"
         )
 
-    host_pages = _host_pages(config, device_pages, page_bytes)
-    needs = {"host pool": host_pages * page_bytes}
+    host_pages = _host_pages(config, device_pages, host_page_bytes)
+    needs = {"host pool": host_pages * host_page_bytes}
     if gpu_pages is None:
-        needs |= {"device pool": device_pages * page_bytes, "weights": weight_bytes}
+        needs |= {"device pool": device_pages * device_page_bytes, "weights": weight_bytes}
     if (total_bytes := replicas * sum(needs.values())) > memory_bytes:
         terms = " + ".join(f"{format_size(size)} {name}" for name, size in needs.items())
         raise ConfigError(

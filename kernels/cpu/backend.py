@@ -1,6 +1,7 @@
 """The CPU backend. Kernels see only addresses, so every dtype, shape and stride is checked here first.
 
 A decode step makes some 300 of these calls, each on a few kilobytes: the checks stay clear of torch's dispatcher.
+What only some families need (MLA, soft caps, a window that has begun to slide, GELU) runs as the reference's torch.
 """
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from spillover.kernels.cpu import attention, matmul, pages, rowwise
 from spillover.kernels.cpu.simd import WIDTH
 from spillover.kernels.cpu.team import Helpers, compile_kernel, helpers_for
-from spillover.kernels.reference import AttentionBatch, Linear, TorchKernels
+from spillover.kernels.reference import AttentionBatch, AttentionSpec, Linear, TorchKernels
 
 SPANS_PER_THREAD = 3  # long enough to stream weights, and short enough to even out the threads
 
@@ -38,8 +39,8 @@ def _address_and_stride(tensor: Tensor, shape: tuple[int, int, int]) -> tuple[in
 
 def _pool_arguments(pool: Tensor, page_ids: Tensor, count: int, like: Tensor) -> tuple[int, ...]:
     """One side of a page copy. `pool` is [layer, page, K/V, head, token, dim], and may differ from `like` in pages."""
-    layers, _, _, heads, page_size, dim = like.shape
-    shape = (layers, pool.shape[1], 2, heads, page_size, dim)
+    layers, _, planes, heads, page_size, dim = like.shape
+    shape = (layers, pool.shape[1], planes, heads, page_size, dim)
     if not (pool.dtype is like.dtype and pool.shape == shape and pool.is_cpu and pool[:1, :1, 0, :1].is_contiguous()):
         raise _mismatch(pool, "contiguous from the tokens on", like.dtype, shape)
     byte_strides = (stride * pool.element_size() for stride in pool.stride()[:4])
@@ -110,8 +111,10 @@ class CpuKernels(TorchKernels):
 
     def rope(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
         tokens, heads, dim = x.shape
-        num_positions = cos_sin.shape[0]
-        self._rope(
+        num_positions, rope_dim = cos_sin.shape
+        if rope_dim < dim:
+            return super().rope(x, positions, cos_sin)
+        return self._rope(
             self._rowwise_helpers(tokens),
             *_address_and_stride(x, (tokens, heads, dim // 2 * 2)),
             _address(positions, (tokens,), torch.int32),
@@ -119,10 +122,12 @@ class CpuKernels(TorchKernels):
             *(num_positions, tokens, heads, dim),
         )
 
-    def write_kv(self, k: Tensor, v: Tensor, kv: Tensor, slots: Tensor) -> None:
+    def write_kv(self, k: Tensor, v: Tensor | None, kv: Tensor, slots: Tensor) -> None:
+        if v is None:
+            return super().write_kv(k, v, kv, slots)
         num_pages, _, heads, page_size, dim = kv.shape
         tokens = k.shape[0]
-        self._write_kv(
+        return self._write_kv(
             None,
             *_address_and_stride(k, (tokens, heads, dim)),
             *_address_and_stride(v, (tokens, heads, dim)),
@@ -132,10 +137,10 @@ class CpuKernels(TorchKernels):
             *(num_pages, heads, page_size, dim),
         )
 
-    def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, scale: float) -> Tensor:
+    def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec) -> Tensor:
         num_pages, _, kv_heads, page_size, dim = kv.shape
-        if dim > attention.MAX_DIM:
-            return super().attention(q, kv, batch, scale)
+        if dim > attention.MAX_DIM or spec.value_dim or spec.soft_cap or 0 < spec.window < batch.max_seq_len:
+            return super().attention(q, kv, batch, spec)
         tokens, heads, _ = q.shape
         group = heads // kv_heads
         num_seqs = batch.seq_lens.shape[0]
@@ -145,7 +150,7 @@ class CpuKernels(TorchKernels):
             self._helpers,
             out.data_ptr(),
             *_address_and_stride(q, (tokens, group * kv_heads, dim)),
-            *(tokens, group, scale),
+            *(tokens, group, spec.scale),
             _address(kv, (num_pages, 2, kv_heads, page_size, dim)),
             *(num_pages, kv_heads, page_size, dim, num_seqs),
             _address(batch.query_starts, (num_seqs + 1,), torch.int32),
@@ -169,11 +174,11 @@ class CpuKernels(TorchKernels):
             super().clone_pages(device_kv, source_pages, target_pages)
 
     def _copy(self, source: Tensor, source_pages: Tensor, target: Tensor, target_pages: Tensor) -> None:
-        layers, _, _, heads, page_size, dim = source.shape
+        layers, _, planes, heads, page_size, dim = source.shape
         count = len(source_pages)
         self._copy_pages(
             None,
-            *(count, layers, heads, page_size * dim * source.element_size()),
+            *(count, layers, planes, heads, page_size * dim * source.element_size()),
             *_pool_arguments(source, source_pages, count, like=source),
             *_pool_arguments(target, target_pages, count, like=source),
         )

@@ -48,6 +48,7 @@ def copy_pages(
     team: Team,
     count: int,
     layers: int,
+    planes: int,
     heads: int,
     run_bytes: int,
     source: Bytes,
@@ -75,6 +76,6 @@ def copy_pages(
             read = source + (source_pages[i] * source_page_stride + head * source_head_stride)
             write = target + (target_pages[i] * target_page_stride + head * target_head_stride)
             for _ in range(layers):
-                _copy(write, read, run_bytes)
-                _copy(write + target_kv_stride, read + source_kv_stride, run_bytes)
+                for plane in range(planes):
+                    _copy(write + plane * target_kv_stride, read + plane * source_kv_stride, run_bytes)
                 read, write = read + source_layer_stride, write + target_layer_stride

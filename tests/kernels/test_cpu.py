@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from spillover.kernels.cpu import matmul
 from spillover.kernels.cpu.backend import CpuKernels
-from spillover.kernels.reference import AttentionBatch, TorchKernels
+from spillover.kernels.reference import AttentionBatch, AttentionSpec, TorchKernels
 
 reference = TorchKernels(torch.device("cpu"), torch.float32)
 
@@ -143,7 +143,8 @@ def attention_inputs(sequences, heads=4, kv_heads=2, page_size=4, dim=32):
 def test_attention_matches_on_a_mixed_batch(kernels, heads, kv_heads, page_size, dim, scale):
     sequences = [(1, 1), (1, 64), (1, 65), (1, 203), (70, 70), (8, 150), (1, 7), (2, 2), (33, 128)]
     inputs = attention_inputs(sequences, heads, kv_heads, page_size, dim)
-    assert_close(kernels.attention(*inputs, scale), reference.attention(*inputs, scale), rtol=0, atol=1e-4 * scale)
+    spec = AttentionSpec(scale)
+    assert_close(kernels.attention(*inputs, spec), reference.attention(*inputs, spec), rtol=0, atol=1e-4 * scale)
 
 
 def pools(dtype=torch.float32):
@@ -181,7 +182,7 @@ def test_threads_may_run_kernels_at_the_same_time(kernels):
     inputs = attention_inputs([(1, 50), (20, 40)])
 
     def step(_):
-        return layer(x), kernels.attention(*inputs, 0.2)
+        return layer(x), kernels.attention(*inputs, AttentionSpec(0.2))
 
     with ThreadPoolExecutor(3) as pool:
         assert_identical(list(pool.map(step, range(30))), [step(0)] * 30)
@@ -197,7 +198,7 @@ MALFORMED = {
     "int64 positions": lambda k: k.rope(torch.ones(1, 2, 8), torch.tensor([0]), torch.ones(4, 8)),
     "strided heads": lambda k: k.rope(torch.ones(1, 2, 16)[..., :8], ints([0]), torch.ones(4, 8)),
     "too few slots": lambda k: k.write_kv(*torch.ones(2, 3, 2, 8), pools()[0][0], ints([0])),
-    "uneven groups": lambda k: k.attention(*attention_inputs([(1, 5)], heads=3), 1.0),
+    "uneven groups": lambda k: k.attention(*attention_inputs([(1, 5)], heads=3), AttentionSpec(1.0)),
     "unequal layers": lambda k: k.load_pages(pools()[0][:1], pools()[1], ints([0]), ints([0])),
     "unequal dtypes": lambda k: k.offload_pages(pools()[0], pools(torch.bfloat16)[1], ints([0]), ints([0])),
     "unequal page lists": lambda k: k.clone_pages(pools()[0], ints([0, 1]), ints([2])),
@@ -240,4 +241,4 @@ def test_an_index_out_of_range_raises(kernels, call, index):
 def test_attention_rejects_metadata_that_leads_outside_its_tensors(kernels, field, value):
     q, kv, batch = attention_inputs([(2, 6)])
     with pytest.raises(IndexError):
-        kernels.attention(q, kv, dataclasses.replace(batch, **{field: ints(value)}), 1.0)
+        kernels.attention(q, kv, dataclasses.replace(batch, **{field: ints(value)}), AttentionSpec(1.0))

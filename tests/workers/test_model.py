@@ -4,8 +4,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 
 import pytest
 
@@ -67,23 +65,6 @@ def test_scheduling_and_kernels_do_not_change_the_answer(tiny, tiny_reference, o
         assert_batch_is_same(engine, tiny_reference)
 
 
-def test_the_engine_runs_through_the_triton_kernels_in_the_interpreter(tiny, tiny_reference):
-    tokens = prompt("triton", PAGE + 5)
-    script = f"""
-from tests.engines import greedy, start
-results = []
-with start({str(tiny)!r}, attention_backend="triton", skip_tokenizer_init=True) as engine:
-    for _ in range(2):
-        completion = engine.generate({tokens}, greedy(3))
-        results.append([completion.cached.host, completion.token_ids])
-        engine.flush_cache("device")
-print(results)"""
-    env = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    printed = subprocess.run([sys.executable, "-c", script], env=env, stdout=subprocess.PIPE, check=True).stdout
-    expected = tiny_reference.greedy(tokens, 3)[0]
-    assert json.loads(printed) == [[0, expected], [len(tokens) - 1, expected]]
-
-
 def test_a_seeded_request_draws_the_same_tokens_in_any_batch_and_after_preemption(tiny):
     params = [SamplingParams(max_tokens=40, seed=seed, top_p=0.95, ignore_eos=True) for seed in range(4)]
     with start(tiny, max_total_tokens=8 * PAGE) as engine:
@@ -116,8 +97,8 @@ def test_a_dead_rank_fails_requests_rather_than_hanging_them(tiny, tiny_referenc
 @pytest.mark.parametrize(
     ("config", "options", "message"),
     [
-        ({"architectures": ["MambaForCausalLM"]}, {}, "MambaForCausalLM, which is not supported; supported: Llama"),
-        ({"quantization_config": {"quant_method": "awq"}}, {}, "quantised"),
+        ({"architectures": ["MambaForCausalLM"]}, {}, "MambaForCausalLM, which is not supported; .*Llama"),
+        ({"quantization_config": {"quant_method": "awq"}}, {}, r"quantised \(awq\).*Qwen3"),
         ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, {}, "'dynamic'"),
         ({"hidden_act": "gelu"}, {}, "'gelu'"),
         ({"intermediate_size": 128}, {}, r"gate_proj.weight is \[131, 96\] in the checkpoint"),

@@ -11,5 +11,5 @@ def test_at_any_tp_size_each_query_head_has_one_rank_and_each_stored_object_one_
         for heads, shares in shards:
             assert sorted({head // (num_heads // num_kv_heads) for head in heads}) == [share.head for share in shares]
         for name in (bytes([0, 0, 0, byte]) for byte in range(8)):
-            writers = [share.head for _, shares in shards for share in shares if share.writes(name)]
+            writers = [share.head for _, shares in shards for share in shares if share.stores(name)]
             assert writers == list(range(num_kv_heads))

@@ -13,7 +13,8 @@ def sizes(gpu_pages=None, memory_bytes=64 * GIB, cache=None, **options):
     config = ReplicaConfig(model="m", cache=CacheConfig(**cache or {}), **options)
     return size_pools(
         config,
-        page_bytes=4 * MIB,
+        device_page_bytes=4 * MIB,
+        host_page_bytes=4 * MIB,
         weight_bytes=GIB,
         context_length=8192,
         gpu_pages=gpu_pages,

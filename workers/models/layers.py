@@ -15,7 +15,7 @@ from spillover.hicache.copier import LayerGate
 from spillover.kernels.reference import AttentionBatch, Linear, TorchKernels
 from spillover.workers.models.spec import Architecture
 from spillover.workers.models.weights import Weights
-from spillover.workers.parallel import Group, split_heads
+from spillover.workers.parallel import Group
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +36,9 @@ class Shard:
     kernels: TorchKernels
     group: Group
 
-    def vector(self, name: str, size: int) -> Tensor:
-        return self.weights.read(name, (size,)).to(self.kernels.device, self.kernels.dtype)
+    def float32(self, name: str, *shape: int) -> Tensor:
+        """A small tensor that every rank holds whole."""
+        return self.weights.read(name, shape).to(self.kernels.device, torch.float32)
 
     def split_by_output(self, layers: Sequence[tuple[str, int, slice]], has_bias: bool) -> Linear:
         """Fuses layers that read the hidden state, each given as its name, its width and this rank's part."""
@@ -62,6 +63,8 @@ class Embedding:
         self._group = shard.group
         self._dtype = kernels.dtype
         self._vocab_size = architecture.vocab_size
+        self._scale = torch.tensor(architecture.embedding_scale, dtype=kernels.dtype).item()  # rounded, as in training
+        self._soft_cap = architecture.logit_soft_cap
         self._part = shard.group.part(architecture.vocab_size)
         shape = (architecture.vocab_size, architecture.hidden_size)
         table = shard.weights.read(input_name, shape, self._part).to(kernels.device)
@@ -71,67 +74,48 @@ class Embedding:
         self._head = kernels.linear(self._table if tied else shard.weights.read(output_name, shape, self._part))
 
     def embed(self, tokens: Tensor) -> Tensor:
+        rows = self._look_up(tokens)
+        return rows if self._scale == 1 else rows * self._scale
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self._group.concatenate(self._head(hidden), self._vocab_size)
+        return torch.tanh(logits.float() / self._soft_cap) * self._soft_cap if self._soft_cap else logits
+
+    def _look_up(self, tokens: Tensor) -> Tensor:
         if self._group.size == 1:
             return self._table.index_select(0, tokens).to(self._dtype)
         rows = tokens - self._part.start
         ours = rows.clamp(0, len(self._table) - 1)
         return self._group.sum(self._table.index_select(0, ours).to(self._dtype) * (ours == rows).unsqueeze(1))
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._group.concatenate(self._head(hidden), self._vocab_size)
-
-
-class Attention:
-    def __init__(self, shard: Shard, name: str, layer: int, cos_sin: Tensor) -> None:
-        architecture, group = shard.architecture, shard.group
-        heads, kv_heads = split_heads(architecture.num_heads, architecture.num_kv_heads, group.size, group.rank)
-        dim = architecture.head_dim
-        q = (architecture.num_heads * dim, slice(heads.start * dim, heads.stop * dim))
-        kv = (architecture.num_kv_heads * dim, slice(kv_heads[0].head * dim, (kv_heads[-1].head + 1) * dim))
-        projections = [(f"{name}.q_proj", *q), (f"{name}.k_proj", *kv), (f"{name}.v_proj", *kv)]
-        self._qkv = shard.split_by_output(projections, architecture.attention_bias)
-        self._out = shard.split_by_input(f"{name}.o_proj", *q, architecture.attention_bias)
-        self._head_counts = [len(heads), len(kv_heads), len(kv_heads)]
-        self._num_rotated = len(heads) + len(kv_heads)
-        self._dim = dim
-        self._layer = layer
-        self._cos_sin = cos_sin
-        self._kernels = shard.kernels
-        self._group = group
-
-    def __call__(self, x: Tensor, step: StepInput) -> Tensor:
-        qkv = self._qkv(x).view(x.shape[0], -1, self._dim)  # [tokens, q + k + v heads, dim]
-        self._kernels.rope(qkv.narrow(1, 0, self._num_rotated), step.positions, self._cos_sin)
-        q, k, v = qkv.split_with_sizes(self._head_counts, 1)
-        if step.gate is not None:  # Before the write too: the load may fill the page that these tokens continue.
-            step.gate.wait(self._layer)
-        kv = step.kv[self._layer]
-        self._kernels.write_kv(k, v, kv, step.batch.slots)
-        heads = self._kernels.attention(q, kv, step.batch, self._dim**-0.5)
-        return self._group.sum(self._out(heads.flatten(1)))
-
 
 class GatedMLP:
-    def __init__(self, shard: Shard, name: str) -> None:
-        width, has_bias = shard.architecture.mlp_size, shard.architecture.mlp_bias
+    def __init__(self, shard: Shard, name: str, *, width: int = 0, gelu: bool = False) -> None:
+        width, has_bias = width or shard.architecture.mlp_size, shard.architecture.mlp_bias
         part = shard.group.part(width)
         projections = [(f"{name}.gate_proj", width, part), (f"{name}.up_proj", width, part)]
         self._gate_up = shard.split_by_output(projections, has_bias)
         self._down = shard.split_by_input(f"{name}.down_proj", width, part, has_bias)
-        self._kernels = shard.kernels
+        self._activate = shard.kernels.gelu_mul if gelu else shard.kernels.silu_mul
         self._group = shard.group
 
+    def partial_sum(self, x: Tensor) -> Tensor:
+        return self._down(self._activate(self._gate_up(x)))
+
     def __call__(self, x: Tensor) -> Tensor:
-        return self._group.sum(self._down(self._kernels.silu_mul(self._gate_up(x))))
+        return self._group.sum(self.partial_sum(x))
 
 
-class AddNorm:
-    """Adds a block's output to the residual stream, in place, and gives the next block its RMS-normalised input."""
-
-    def __init__(self, shard: Shard, name: str) -> None:
-        self._weight = shard.vector(f"{name}.weight", shard.architecture.hidden_size)
-        self._eps = shard.architecture.norm_eps
+class Norm:
+    def __init__(self, shard: Shard, name: str, *, size: int = 0, eps: float = 0.0) -> None:
+        architecture = shard.architecture
+        self._weight = shard.float32(f"{name}.weight", size or architecture.hidden_size) + architecture.norm_offset
+        self._eps = eps or architecture.norm_eps
         self._kernels = shard.kernels
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._kernels.rms_norm(x, self._weight, self._eps)
+
+    def of_sum(self, x: Tensor, residual: Tensor) -> Tensor:
+        """Adds `x` to the residual stream, in place, and normalises the sum."""
         return self._kernels.add_rms_norm(x, residual, self._weight, self._eps)

@@ -1,17 +1,40 @@
-"""A model's shape, read from its config, and checked to be something that we compute exactly."""
+"""A model's shape, in our own terms."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal
 
 import torch
 
 from spillover.errors import ConfigError
-from spillover.workers.checkpoint import read_json
+from spillover.workers.models.rope import Rope, read_rope
 
-_ROPE_TYPES = ("default", "linear", "llama3")
+
+@dataclass(frozen=True, kw_only=True)
+class Mixture:
+    """Layers whose MLP is a mixture of experts, and how a token's experts are chosen."""
+
+    layers: tuple[int, ...]
+    num_experts: int
+    num_chosen: int
+    width: int
+    shared_width: int = 0  # of an expert that every token uses
+    scoring: Literal["softmax", "sigmoid"] = "softmax"  # sigmoid comes with a learnt bias on the choice
+    num_groups: int = 1  # experts are chosen only from the best groups
+    num_chosen_groups: int = 1
+    normalises: bool = True  # the chosen weights sum to 1...
+    scale: float = 1.0  # ...before this
+
+
+@dataclass(frozen=True, kw_only=True)
+class Latent:
+    """Multi-head latent attention."""
+
+    q_rank: int  # 0 if queries are not compressed
+    kv_rank: int
+    nope_dim: int
+    rope_dim: int
+    value_dim: int
+    is_interleaved: bool  # the checkpoint's RoPE pairs neighbours rather than halves
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,20 +46,43 @@ class Architecture:
     hidden_size: int
     mlp_size: int
     num_heads: int
-    num_kv_heads: int
-    head_dim: int
+    num_kv_heads: int  # as the cache holds them: under MLA there is one...
+    head_dim: int  # ...of the latent and its RoPE part
     vocab_size: int
     norm_eps: float
-    rope: Mapping[str, Any]
+    rope: Rope
     attention_bias: bool
     mlp_bias: bool
     tied_embeddings: bool
 
+    attention_scale: float | None = None  # None is 1 / sqrt(head_dim)
+    windows: tuple[int, ...] = ()  # by layer; 0 sees everything
+    attention_soft_cap: float = 0.0
+    logit_soft_cap: float = 0.0
+    embedding_scale: float = 1.0
+    norm_offset: float = 0.0  # added to every norm's weight
+    mixture: Mixture | None = None
+    latent: Latent | None = None
+
+    def identity(self) -> dict[str, Any]:
+        """Leaves out fields at their defaults, so that adding one does not rename any model's stored pages."""
+        values = asdict(self)
+        return {each.name: values[each.name] for each in fields(self) if getattr(self, each.name) != each.default}
+
     @property
     def num_parameters(self) -> int:
-        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
+        """Of the matrices."""
+        hidden, heads = self.hidden_size, self.num_heads
+        attention = 2 * hidden * (heads + self.num_kv_heads) * self.head_dim
+        if mla := self.latent:
+            queries = hidden * mla.q_rank + (mla.q_rank or hidden) * heads * (mla.nope_dim + mla.rope_dim)
+            keys_and_values = hidden * self.head_dim + mla.kv_rank * heads * (mla.nope_dim + mla.value_dim)
+            attention = queries + keys_and_values + heads * mla.value_dim * hidden
+        mlp_widths = self.num_layers * self.mlp_size
+        if moe := self.mixture:
+            mlp_widths += len(moe.layers) * (moe.num_experts * moe.width + moe.shared_width - self.mlp_size)
         embeddings = (1 if self.tied_embeddings else 2) * self.vocab_size
-        return self.hidden_size * (self.num_layers * (attention + 3 * self.mlp_size) + embeddings)
+        return self.num_layers * attention + hidden * (3 * mlp_widths + embeddings)
 
 
 @dataclass(frozen=True)
@@ -47,63 +93,37 @@ class ModelSpec:
     eos_token_ids: frozenset[int]
 
 
-def read_spec(folder: Path) -> ModelSpec:
-    from transformers import LlamaConfig
-
-    try:
-        config: Any = LlamaConfig.from_dict(read_json(folder / "config.json"))
-    except Exception as error:
-        raise ConfigError(f"{folder / 'config.json'} is not a valid Llama config: {error}") from None
-    if config.hidden_act != "silu":
-        raise ConfigError(f"the activation {config.hidden_act!r} is not supported; supported: silu")
+def describe_decoder(config: Any, **particulars: Any) -> Architecture:
+    """What all of transformers' configs spell alike, and then a family's own fields."""
     if config.num_attention_heads % config.num_key_value_heads:
         raise ConfigError("the model's num_attention_heads is not a multiple of its num_key_value_heads")
-    architecture = Architecture(
-        family="llama",
-        num_layers=config.num_hidden_layers,
-        hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
-        num_heads=config.num_attention_heads,
-        num_kv_heads=config.num_key_value_heads,
-        head_dim=config.head_dim,
-        vocab_size=config.vocab_size,
-        norm_eps=config.rms_norm_eps,
-        rope=_rope(config.rope_parameters),
-        attention_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
-        tied_embeddings=config.tie_word_embeddings,
-    )
-    eos_token_ids = _as_set(config.eos_token_id)
-    if (folder / "generation_config.json").exists():
-        eos_token_ids |= _as_set(read_json(folder / "generation_config.json").get("eos_token_id"))
-    return ModelSpec(architecture, config.max_position_embeddings, config.dtype or torch.float32, eos_token_ids)
+    common = {
+        "family": config.model_type,
+        "num_layers": config.num_hidden_layers,
+        "hidden_size": config.hidden_size,
+        "mlp_size": config.intermediate_size,
+        "num_heads": config.num_attention_heads,
+        "num_kv_heads": config.num_key_value_heads,
+        "head_dim": getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        "vocab_size": config.vocab_size,
+        "norm_eps": config.rms_norm_eps,
+        "rope": read_rope(config.rope_parameters, config.max_position_embeddings),
+        "attention_bias": False,
+        "mlp_bias": False,
+        "tied_embeddings": config.tie_word_embeddings,
+    }
+    return Architecture(**common | particulars)
 
 
-def rope_table(architecture: Architecture, num_positions: int) -> torch.Tensor:
-    """Float32 [positions, head dim]: cosines, then sines."""
-    rope, dim = architecture.rope, architecture.head_dim
-    frequencies = 1.0 / rope["theta"] ** (torch.arange(0, dim, 2).float() / dim)
-    if rope["type"] == "linear":
-        frequencies = frequencies / rope["factor"]
-    elif rope["type"] == "llama3":  # Slow waves are stretched, fast ones kept, and those between blended.
-        turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-        kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
-        frequencies = torch.lerp(frequencies / rope["factor"], frequencies, kept)
-    angles = torch.outer(torch.arange(num_positions).float(), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=-1)
+def read_windows(config: Any) -> tuple[int, ...]:
+    """A config that has a window, and does not say which layers slide, means all of them."""
+    if not config.sliding_window:
+        return ()
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return tuple(config.sliding_window if kind == "sliding_attention" else 0 for kind in kinds)
 
 
-def _rope(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """In a spelling of our own, so that page names do not move with transformers' version."""
-    kind = parameters.get("rope_type", "default")
-    if kind not in _ROPE_TYPES:
-        raise ConfigError(f"the RoPE scaling {kind!r} is not supported; supported: {', '.join(_ROPE_TYPES)}")
-    keys = {
-        "linear": ["factor"],
-        "llama3": ["factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"],
-    }.get(kind, [])
-    return {"type": kind, "theta": float(parameters["rope_theta"])} | {key: float(parameters[key]) for key in keys}
-
-
-def _as_set(token_ids: int | list[int] | None) -> frozenset[int]:
-    return frozenset([token_ids] if isinstance(token_ids, int) else token_ids or [])
+def require(config: Any, key: str, *supported: object) -> None:
+    """Refuses a setting that we would otherwise compute wrongly. An absent one has the first of the values."""
+    if (value := getattr(config, key, supported[0])) not in supported:
+        raise ConfigError(f"the model's {key} {value!r} is not supported; supported: {', '.join(map(str, supported))}")

@@ -1,0 +1,46 @@
+"""From a model's folder to its spec, and from a shard of its weights to the model."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from spillover.errors import ConfigError
+from spillover.workers.checkpoint import read_json
+from spillover.workers.models.decoder import Decoder
+from spillover.workers.models.families import family_of
+from spillover.workers.models.layers import Shard
+from spillover.workers.models.rope import context_length
+from spillover.workers.models.spec import ModelSpec
+
+
+def read_spec(folder: Path) -> ModelSpec:
+    from transformers import CONFIG_MAPPING  # It knows each family's defaults, and both spellings of RoPE.
+
+    raw = read_json(folder / "config.json")
+    family = family_of(raw, str(folder))
+    try:
+        config: Any = CONFIG_MAPPING[family].from_dict(raw)
+        architecture = _module(family).describe(config)
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"{folder / 'config.json'} is not a valid {family} config: {error}") from None
+    eos_token_ids = _as_set(config.eos_token_id)
+    if (folder / "generation_config.json").exists():
+        eos_token_ids |= _as_set(read_json(folder / "generation_config.json").get("eos_token_id"))
+    length = context_length(architecture.rope, config.max_position_embeddings)
+    return ModelSpec(architecture, length, config.dtype or torch.float32, eos_token_ids)
+
+
+def build_model(shard: Shard, context_length: int) -> Decoder:
+    return Decoder(shard, context_length, _module(shard.architecture.family).block)
+
+
+def _module(family: str) -> Any:
+    return import_module(f"{__package__}.{family}")
+
+
+def _as_set(token_ids: int | list[int] | None) -> frozenset[int]:
+    return frozenset([token_ids] if isinstance(token_ids, int) else token_ids or [])

@@ -1,0 +1,26 @@
+"""Mixtral: Mistral with a mixture of experts in every layer."""
+
+from dataclasses import replace
+from typing import Any
+
+from spillover.workers.models import mistral
+from spillover.workers.models.attention import Attention
+from spillover.workers.models.decoder import Block, PreNormBlock
+from spillover.workers.models.layers import Shard
+from spillover.workers.models.mixture import MixtureMLP
+from spillover.workers.models.spec import Architecture, Mixture
+
+
+def describe(config: Any) -> Architecture:
+    mixture = Mixture(
+        layers=tuple(range(config.num_hidden_layers)),
+        num_experts=config.num_local_experts,
+        num_chosen=config.num_experts_per_tok,
+        width=config.intermediate_size,
+    )
+    return replace(mistral.describe(config), mixture=mixture)
+
+
+def block(shard: Shard, layer: int) -> Block:
+    mlp = MixtureMLP(shard, f"model.layers.{layer}.block_sparse_moe", ("w1", "w3", "w2"))
+    return PreNormBlock(shard, layer, Attention(shard, layer), mlp)
