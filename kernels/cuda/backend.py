@@ -11,7 +11,7 @@ from spillover.kernels.cuda import page_copy
 from spillover.kernels.cuda.decode import attend_decodes
 from spillover.kernels.cuda.kv_write import write_kv
 from spillover.kernels.cuda.prefill import attend_prefills
-from spillover.kernels.reference import AttentionBatch, TorchKernels
+from spillover.kernels.reference import AttentionBatch, AttentionSpec, TorchKernels
 
 # Triton's interpreter keeps the running program's index in a global, and page copies come from other threads.
 _INTERPRETER_LOCK = threading.Lock()
@@ -31,13 +31,13 @@ class TritonKernels(TorchKernels):
         with self._launching():
             write_kv(k, v, kv, slots)
 
-    def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, scale: float) -> Tensor:
+    def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec) -> Tensor:
         out = q.new_empty(q.shape)
         with self._launching():
             if batch.num_decodes > 0:
-                attend_decodes(q, kv, out, batch, scale, self.num_sms)
+                attend_decodes(q, kv, out, batch, spec.scale, self.num_sms)
             if batch.num_decodes < len(batch.seq_lens):
-                attend_prefills(q, kv, out, batch, scale)
+                attend_prefills(q, kv, out, batch, spec.scale)
         return out
 
     def offload_pages(self, device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:

@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from spillover.kernels.cuda.backend import TritonKernels
-from spillover.kernels.reference import AttentionBatch
+from spillover.kernels.reference import AttentionBatch, AttentionSpec
 
 pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="TRITON_INTERPRET turns the compiler off")
 
@@ -93,7 +93,7 @@ def run_step(model, num_decodes=2, num_prefills=2, query_len=100, offset=0):
     )
     kv = device_pool(model)[offset]
     kernels.write_kv(k, v, kv, batch.slots)
-    kernels.attention(q, kv, batch, model.dim**-0.5)
+    kernels.attention(q, kv, batch, AttentionSpec(model.dim**-0.5))
 
 
 def run_copies(model, num_pages=5, layers=slice(None), offset=0):

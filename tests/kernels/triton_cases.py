@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 
 from spillover.kernels.backends import select_kernels
-from spillover.kernels.reference import AttentionBatch, TorchKernels
+from spillover.kernels.reference import AttentionBatch, AttentionSpec, TorchKernels
 
 REFERENCE = TorchKernels(torch.device("cpu"), torch.float64)
 # TF32 errs by about 1e-3, so float32's bound also shows that the products are true float32.
@@ -148,7 +148,7 @@ def check_step(device, dtype, step):
     kernels = triton_kernels(device, dtype)
     kernels.num_sms = step.num_sms or kernels.num_sms
     inputs = build_inputs(step, dtype)
-    scale = step.dim**-0.5
+    scale = AttentionSpec(step.dim**-0.5)
 
     first_page = 2**31 // inputs.kv[0].numel() + 1 if step.far else 0
     kv = sparse_empty((first_page + len(inputs.kv), *inputs.kv.shape[1:]), dtype, device)
@@ -174,7 +174,7 @@ def check_empty_sequence_gives_zeros(device, dtype, num_sms):
     inputs = build_inputs(Step(decodes=(9, 9)), dtype)
     batch = inputs.batch(device)
     batch.seq_lens.zero_()
-    out = kernels.attention(inputs.split(device, dtype)[0], inputs.kv.to(device), batch, 1.0)
+    out = kernels.attention(inputs.split(device, dtype)[0], inputs.kv.to(device), batch, AttentionSpec(1.0))
     assert torch.equal(out, torch.zeros_like(out))
 
 
