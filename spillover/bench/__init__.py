@@ -1,0 +1,1 @@
+"""`spillover bench`: measurements, each beside what this machine could do at best."""

@@ -1,0 +1,81 @@
+"""What this device can do at best, measured rather than read from a data sheet, and the timer that measures it."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+_MAX_RUNS = 100
+_CACHE_FLUSH_BYTES = 256 << 20  # several times any card's L2
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    memory_bytes_per_s: float  # read and written together
+    matmul_flops: float  # per second
+    host_to_device_bytes_per_s: float  # from pinned memory; on a CPU, a plain copy
+
+
+def measure_limits(device: torch.device, dtype: torch.dtype) -> Limits:
+    """Takes about a second, and 1.5 GiB of a GPU's memory, which it gives back."""
+    limits = Limits(_memory_rate(device), _matmul_rate(device, dtype), _host_to_device_rate(device))
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    return limits
+
+
+def device_seconds(
+    run: Callable[[], object], device: torch.device, *, is_cold: bool = False, budget_s: float = 0.1
+) -> float:
+    """The median time of `run` after a warm-up call, from as many calls as fit the budget, and at least three.
+
+    `is_cold` empties a GPU's L2 before each call, as a model's other layers would. That also keeps the GPU busy while
+    `run` is being launched, so a short kernel is timed without Python. A CPU's caches are left as they are.
+    """
+    is_cuda = device.type == "cuda"
+    flush = torch.zeros(_CACHE_FLUSH_BYTES // 4, device=device) if is_cuda and is_cold else None
+
+    def once() -> float:
+        if not is_cuda:
+            began = time.perf_counter()
+            run()
+            return time.perf_counter() - began
+        with torch.cuda.device(device):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            if flush is not None:
+                flush.sum()  # A read: a write would leave dirty lines for `run` to pay for.
+            start.record()
+            run()
+            end.record()
+            end.synchronize()
+            return float(start.elapsed_time(end)) / 1e3
+
+    once()
+    deadline, times = time.perf_counter() + budget_s, [once() for _ in range(3)]
+    while len(times) < _MAX_RUNS and time.perf_counter() < deadline:
+        times.append(once())
+    return statistics.median(times)
+
+
+def _memory_rate(device: torch.device) -> float:
+    """The better of a read and a copy: which is faster depends on the machine."""
+    source = torch.ones((1 << 30 if device.type == "cuda" else 1 << 28) // 4, device=device)
+    first, second = source.chunk(2)
+    read_s = device_seconds(source.sum, device, is_cold=True)
+    copy_s = device_seconds(lambda: second.copy_(first), device, is_cold=True)
+    return source.nbytes / min(read_s, copy_s)
+
+
+def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """Of random values, since a GPU clocks higher on zeros. Many CPUs emulate 16 bits, hundreds of times slower."""
+    size = 8192 if device.type == "cuda" else 1024 if dtype == torch.float32 else 256
+    x, weight, out = torch.randn(3, size, size, dtype=dtype, device=device)
+    return 2 * size**3 / device_seconds(lambda: torch.mm(x, weight.T, out=out), device)
+
+
+def _host_to_device_rate(device: torch.device) -> float:
+    source = torch.ones(1 << 27, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    target = torch.empty_like(source, device=device)
+    return source.nbytes / device_seconds(lambda: target.copy_(source, non_blocking=True), device)
