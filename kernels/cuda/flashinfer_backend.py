@@ -1,0 +1,229 @@
+"""FlashInfer's attention, read in place from our pool, through the part of its public API that 0.6 and 0.7 share.
+
+FlashInfer plans a step on the host, in a wrapper that then serves every layer of one kind. A wrapper stages its plan
+in one pinned buffer, so a step is planned only once the device has read the plans of the step before. It reads them
+as that step begins, so the wait does not keep the host from running a step ahead.
+"""
+
+import os
+import shutil
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spillover.errors import ConfigError
+from spillover.kernels.cuda.backend import TritonKernels
+from spillover.kernels.reference import AttentionBatch, AttentionSpec
+
+_HEAD_DIMS = (64, 128, 256)
+_LATENT_DIM, _ROPE_DIM = 512, 64
+_HOPPER = (9, 0)
+_DECODE_PLAN_BYTES = 1 << 20  # FlashInfer's own 8 MiB would be taken again for every bucket of the graphs.
+
+
+@dataclass(frozen=True, slots=True)
+class _Kind:
+    """Layers that agree in these share a plan."""
+
+    num_heads: int
+    num_kv_heads: int
+    page_size: int
+    dim: int
+    kv_dtype: torch.dtype
+    spec: AttentionSpec
+
+
+@dataclass(frozen=True, slots=True)
+class _Sequences:
+    """Consecutive sequences of a step, copied from its `HostBatch`."""
+
+    query_starts: np.ndarray  # [seqs + 1] among the step's tokens
+    lengths: np.ndarray  # [seqs]
+    pages: np.ndarray  # [seqs, enough for the longest]
+
+    def __getitem__(self, span: slice) -> "_Sequences":
+        return _Sequences(self.query_starts[span.start : span.stop + 1], self.lengths[span], self.pages[span])
+
+    def page_lists(self, page_size: int) -> tuple[Tensor, Tensor]:
+        """Where each sequence's pages start in one list of them all, and that list."""
+        counts = -(-self.lengths // page_size)
+        in_use = np.arange(self.pages.shape[1]) < counts[:, None]
+        return _pinned(np.concatenate([[0], counts.cumsum()])), _pinned(self.pages[in_use])
+
+
+class FlashInferKernels(TritonKernels):
+    """The other kernels are Triton's. Attention runs on one stream at a time, since the wrappers share a workspace."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        if dtype not in (torch.float16, torch.bfloat16):
+            raise _refusal(f"it computes in float16 or bfloat16, not {dtype}")
+        with _explained("it cannot be imported"):
+            import flashinfer
+        super().__init__(device, dtype)
+        if shutil.which("ninja") is None:  # It runs ninja by name, and this environment need not have been activated.
+            os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+        self._flashinfer = flashinfer
+        self._is_hopper = torch.cuda.get_device_capability(device) == _HOPPER
+        self._workspace = torch.empty(0, dtype=torch.uint8, device=device)
+        self._plans_read = torch.cuda.Event()
+        self._wrappers: dict[tuple[_Kind, bool, tuple[int, int] | None], Any] = {}
+        self._plans: dict[_Kind, list[tuple[Any, slice]]] = {}  # this step's wrappers, each with its tokens
+
+    def plan_attention(self, batch: AttentionBatch) -> None:
+        """Plans the kinds of layer seen so far. `attention` plans a new one, which is why graphs need an eager step."""
+        host = batch.host
+        assert host is not None
+        width = -(-batch.max_seq_len // next((kind.page_size for kind in self._plans), 1))
+        self._sequences = _Sequences(host.query_starts.copy(), host.seq_lens.copy(), host.page_table[host.rows, :width])
+        self._plans_read.synchronize()
+        with self._launching():
+            self._plans = {kind: self._plan(kind, batch) for kind in self._plans}
+
+    def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec) -> Tensor:
+        kind = _Kind(q.shape[1], kv.shape[2], kv.shape[3], kv.shape[4], kv.dtype, spec)
+        out = q.new_empty(*q.shape[:2], spec.value_dim or kind.dim)
+        with self._launching():
+            if kind not in self._plans:
+                self._check(kind)
+                self._plans[kind] = self._plan(kind, batch)
+            for wrapper, tokens in self._plans[kind]:
+                if spec.value_dim:
+                    q_nope, q_pe = q.split_with_sizes([_LATENT_DIM, _ROPE_DIM], 2)
+                    latent, k_pe = kv[:, 0, 0].split_with_sizes([_LATENT_DIM, _ROPE_DIM], 2)
+                    scales = {} if kv.dtype == q.dtype else {"ckv_scale": 1.0, "kpe_scale": 1.0}
+                    wrapper.run(q_nope=q_nope, q_pe=q_pe, ckv_cache=latent, kpe_cache=k_pe, out=out, **scales)
+                else:
+                    wrapper.run(q[tokens], kv, out=out[tokens])
+        return out
+
+    def _check(self, kind: _Kind) -> None:
+        spec = kind.spec
+        if not spec.value_dim:
+            if kind.dim not in _HEAD_DIMS:
+                raise _refusal(f"it has no kernel for heads of {kind.dim} dimensions, only for {_HEAD_DIMS}")
+            return
+        if (spec.value_dim, kind.dim) != (_LATENT_DIM, _LATENT_DIM + _ROPE_DIM):
+            found = f"{spec.value_dim} + {kind.dim - spec.value_dim}"
+            raise _refusal(f"its MLA needs a latent and RoPE part of {_LATENT_DIM} + {_ROPE_DIM}, not {found}")
+        if 128 % kind.num_heads:  # Its causal mask can lose a key when a tile of queries ends within a token.
+            raise _refusal(f"its MLA needs a rank's number of heads to divide 128, and {kind.num_heads} does not")
+        if spec.window or spec.soft_cap:
+            raise _refusal("its MLA has no sliding window or soft cap")
+        if kind.kv_dtype != self.dtype and not (self._is_hopper and self.dtype == torch.bfloat16):
+            raise _refusal("its MLA reads an FP8 cache only in bfloat16 on a Hopper card")
+
+    def _plan(self, kind: _Kind, batch: AttentionBatch) -> list[tuple[Any, slice]]:
+        num_seqs = len(self._sequences.lengths)
+        # A graph holds its wrapper's addresses, so each bucket has a wrapper with room for any page list.
+        room = (num_seqs, num_seqs * batch.page_table.shape[1]) if batch.is_graphed else None
+        num_decodes = 0 if kind.spec.value_dim else batch.num_decodes  # MLA has one kernel for both.
+        plans = []
+        for is_decode, span in [(True, slice(0, num_decodes)), (False, slice(num_decodes, num_seqs))]:
+            if span.start == span.stop:
+                continue
+            key, sequences = (kind, is_decode, room), self._sequences[span]
+            if key in self._wrappers:
+                self._plan_wrapper(self._wrappers[key], kind, is_decode, sequences)
+            else:
+                with _explained("it could not prepare a kernel, which it compiles with nvcc and ninja"):
+                    wrapper = self._new_wrapper(kind, is_decode, room)
+                    self._plan_wrapper(wrapper, kind, is_decode, sequences)
+                self._wrappers[key] = wrapper
+            plans.append((self._wrappers[key], slice(int(sequences.query_starts[0]), int(sequences.query_starts[-1]))))
+        self._plans_read.record()
+        return plans
+
+    def _new_wrapper(self, kind: _Kind, is_decode: bool, room: tuple[int, int] | None) -> Any:
+        """Backends are named, since `auto` may choose, and so compile, another one for a later batch."""
+        num_seqs, num_pages = room or (0, 0)
+        workspace = self._workspace_for(kind, num_seqs)
+
+        def fixed(**sizes: int) -> dict[str, Any]:
+            buffers = {name: workspace.new_zeros(size, dtype=torch.int32) for name, size in sizes.items()}
+            return {"use_cuda_graph": True, **buffers} if room else {}
+
+        if kind.spec.value_dim:
+            buffers = fixed(qo_indptr=num_seqs + 1, kv_indptr=num_seqs + 1, kv_indices=num_pages, kv_len_arr=num_seqs)
+            backend = "fa3" if self._is_hopper else "fa2"
+            return self._flashinfer.BatchMLAPagedAttentionWrapper(workspace, backend=backend, **buffers)
+        if not is_decode:
+            backend = "fa3" if self._is_hopper and kind.kv_dtype == self.dtype else "fa2"
+            return self._flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend=backend)
+        buffers = fixed(
+            paged_kv_indptr_buffer=num_seqs + 1,
+            paged_kv_indices_buffer=num_pages,
+            paged_kv_last_page_len_buffer=num_seqs,
+        )
+        # Without tensor cores it takes only a few group sizes.
+        wrapper = self._flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+            workspace, "HND", use_tensor_cores=True, backend="fa2", **buffers
+        )
+        wrapper.reset_workspace_buffer(workspace, workspace.new_empty(_DECODE_PLAN_BYTES))
+        return wrapper
+
+    def _workspace_for(self, kind: _Kind, num_graphed_seqs: int) -> Tensor:
+        """Holds the partial results of split sequences: two tiles of queries an SM, or in a graph one a sequence."""
+        if kind.spec.value_dim:
+            num_rows = 2 * self.num_sms * 64
+        else:
+            group = kind.num_heads // kind.num_kv_heads
+            eager_rows = 2 * self.num_sms // kind.num_kv_heads * (128 if kind.dim < 256 else 64)
+            graphed_rows = num_graphed_seqs * (16 if group <= 16 else 64 if group <= 64 else 128)
+            num_rows = kind.num_heads * max(eager_rows, graphed_rows)
+        size_bytes = num_rows * (kind.dim + 2) * torch.float32.itemsize
+        if len(self._workspace) < size_bytes:
+            self._workspace = self._workspace.new_zeros(size_bytes)
+        return self._workspace
+
+    def _plan_wrapper(self, wrapper: Any, kind: _Kind, is_decode: bool, sequences: _Sequences) -> None:
+        """Each tensor lies where FlashInfer reads it. From the other side, it would wait for the device."""
+        spec, query_starts = kind.spec, _pinned(sequences.query_starts - sequences.query_starts[0])
+        page_starts, pages = sequences.page_lists(kind.page_size)
+        options: dict[str, Any] = {"sm_scale": spec.scale, "q_data_type": self.dtype, "kv_data_type": kind.kv_dtype}
+        if spec.value_dim:
+            wrapper.plan(
+                qo_indptr=query_starts,
+                kv_indptr=page_starts,
+                kv_indices=pages,
+                kv_len_arr=_pinned(sequences.lengths),
+                num_heads=kind.num_heads,
+                head_dim_ckv=_LATENT_DIM,
+                head_dim_kpe=_ROPE_DIM,
+                page_size=kind.page_size,
+                causal=True,
+                **options,
+            )
+            return
+        last_page_lens = _pinned((sequences.lengths - 1) % kind.page_size + 1)
+        lists = (page_starts, pages.to(self.device, non_blocking=True), last_page_lens)
+        shape = (kind.num_heads, kind.num_kv_heads, kind.dim, kind.page_size)
+        options |= {"window_left": spec.window - 1, "logits_soft_cap": spec.soft_cap}  # -1 is no window
+        if is_decode:
+            wrapper.plan(*lists, *shape, **options)
+        else:
+            wrapper.plan(query_starts, *lists, *shape, causal=True, **options)
+
+
+def _pinned(values: np.ndarray) -> Tensor:
+    """torch reuses the memory only after the copies from it have run."""
+    return torch.from_numpy(values.astype(np.int32)).pin_memory()
+
+
+def _refusal(reason: str) -> ConfigError:
+    return ConfigError(f"--attention-backend flashinfer cannot run, but triton may: {reason}")
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # A missing library or compiler comes as any of half a dozen types.
+        raise _refusal(f"{what} ({type(error).__name__}: {error})") from error
