@@ -79,11 +79,12 @@ class Copier:
         if device_kv.shape[1] > 1:
             self._kernels.clone_pages(device_kv, first, second)
         if device_kv.is_cuda:
-            torch.cuda.synchronize()
+            torch.cuda.current_stream().synchronize()
 
     def _serve(self, copies: queue.SimpleQueue[Copy | None]) -> None:
         device = self._kernels.device
-        stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        # At a higher priority, or a copy's few blocks would queue behind all of a prefill kernel's.
+        stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         with torch.cuda.stream(stream) if stream is not None else nullcontext():
             for copy in iter(copies.get, None):
                 if copy.kind == "offload":
@@ -91,12 +92,13 @@ class Copier:
                 else:
                     self._load(copy, stream)
                 if stream is not None:
-                    stream.synchronize()
+                    stream.record_event(torch.cuda.Event(blocking=True)).synchronize()  # sleeps rather than spins
                 self._gates.pop(copy.id, None)
                 self._report(Done(copy.id, len(copy.sources)))
 
     def _page_ids(self, pages: Sequence[int]) -> torch.Tensor:
-        return torch.tensor(pages, dtype=torch.int32, device=self._kernels.device)
+        device = self._kernels.device
+        return torch.tensor(pages, dtype=torch.int32, pin_memory=device.type == "cuda").to(device, non_blocking=True)
 
     def _offload(self, copy: Copy) -> None:
         share = self._memory.layout.heads[0]

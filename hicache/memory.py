@@ -13,6 +13,8 @@ from spillover.hicache.layout import HeadShare, HostLayout
 from spillover.hicache.numa import prefer_node_of_gpu
 from spillover.units import format_size
 
+_PORTABLE_AND_MAPPED = 1 | 2  # cudaHostRegister's flags: the copy kernels address the pool from the device
+
 
 @dataclass(frozen=True)
 class KVShape:
@@ -72,13 +74,16 @@ class KVMemory:
 
     def close(self) -> None:
         if self._pinned_at is not None:
-            torch.cuda.cudart().cudaHostUnregister(self._pinned_at)
+            with torch.cuda.device(self.device_kv.device):  # Or this thread would open a context on GPU 0.
+                torch.cuda.cudart().cudaHostUnregister(self._pinned_at)
         os.close(self.host_fd)
 
     def _pin(self, address: int, device: torch.device) -> None:
         card: Any = torch.cuda.get_device_properties(device)
         pci_address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
         prefer_node_of_gpu(pci_address, address, self.layout.size_bytes)
-        if status := int(torch.cuda.cudart().cudaHostRegister(address, self.layout.size_bytes, 0)):
+        with torch.cuda.device(device):
+            status = int(torch.cuda.cudart().cudaHostRegister(address, self.layout.size_bytes, _PORTABLE_AND_MAPPED))
+        if status:
             size = format_size(self.layout.size_bytes)
             raise ConfigError(f"could not pin {size} of host pool (CUDA error {status}); lower --hicache-size")

@@ -30,9 +30,12 @@ class StepTensors:
 class StepMetadata:
     def __init__(self, limits: Limits, context_length: int, page_size: int, device: torch.device) -> None:
         num_rows, row_pages = limits.running_requests, -(-context_length // page_size)
+        self.limits = limits
+        self.scratch_row = num_rows  # one more than the scheduler has, for a graph's padding
+        self._context_length = context_length
         self._page_size = page_size
-        self._page_table = torch.zeros(num_rows, row_pages, dtype=torch.int32, device=device)
-        self._host_page_table = np.zeros((num_rows, row_pages), np.int32)
+        self._page_table = torch.zeros(num_rows + 1, row_pages, dtype=torch.int32, device=device)
+        self._host_page_table = np.zeros((num_rows + 1, row_pages), np.int32)
         self.last_sampled = torch.zeros(num_rows, dtype=torch.int32, device=device)
 
         capacities = {
@@ -48,7 +51,7 @@ class StepMetadata:
         staging = [torch.zeros(starts[-1], dtype=torch.int32, pin_memory=pinned) for _ in range(limits.plans_in_flight)]
         self._staging = cycle(staging)
 
-    def prepare(self, plan: StepPlan) -> StepTensors:
+    def prepare(self, plan: StepPlan, *, is_graphed: bool = False) -> StepTensors:
         values = self._values(plan)
         staging = next(self._staging)
         staged, views = staging.numpy(), {}
@@ -72,8 +75,10 @@ class StepMetadata:
             slots=views["slots"],
             num_decodes=len(list(takewhile(lambda chunk: len(chunk.tokens) == 1, plan.chunks))),
             max_query_len=max(len(chunk.tokens) for chunk in plan.chunks),
-            max_seq_len=int(values["seq_lens"].max()),
+            # A graph keeps the integers that it was captured with.
+            max_seq_len=self._context_length if is_graphed else int(values["seq_lens"].max()),
             host=HostBatch(values["query_starts"], values["seq_lens"], values["rows"], self._host_page_table),
+            is_graphed=is_graphed,
         )
         return StepTensors(views["tokens"], views["positions"], batch, views["sampled_tokens"], views["sampled_rows"])
 

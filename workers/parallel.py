@@ -18,6 +18,23 @@ from spillover.hicache.layout import HeadShare
 dist: Any = torch.distributed  # Its stubs lack half of what it has.
 
 
+def _on_this_stream(options: Any) -> Any:
+    """Left alone, NCCL runs on a stream of its own, at the price of two events a call."""
+    options.asyncOp = False
+    return options
+
+
+_ALL_REDUCE = _on_this_stream(dist.distributed_c10d.AllreduceOptions())
+_ALL_GATHER = _on_this_stream(dist.distributed_c10d.AllgatherOptions())
+_BROADCAST = _on_this_stream(dist.distributed_c10d.BroadcastOptions())
+
+
+def _wait(work: Any) -> None:
+    """NCCL, on the caller's stream, returns nothing to wait for."""
+    if work is not None:
+        work.wait()
+
+
 def split(size: int, num_parts: int, index: int) -> range:
     """The earlier parts are the larger."""
     base, extra = divmod(size, num_parts)
@@ -56,20 +73,21 @@ class Group:
     rank: int = 0
     size: int = 1
     backend: Any = None  # NCCL on CUDA, gloo on a CPU
+    can_be_graphed: bool = True  # gloo works on the host
 
     @classmethod
-    def join(cls, port: int, rank: int, size: int, device: torch.device) -> "Group":
+    def join(cls, port: int, rank: int, size: int, uses_nccl: bool) -> "Group":
         """`port` is that of the replica's `MeetingPoint`."""
         if size == 1:
             return cls()
         store = dist.TCPStore("127.0.0.1", port, is_master=False)
-        if device.type == "cuda":
+        if uses_nccl:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             return cls(rank, size, dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options()))
         options = dist.ProcessGroupGloo._Options()
         options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         options._threads = 1
-        return cls(rank, size, dist.ProcessGroupGloo(store, rank, size, options))
+        return cls(rank, size, dist.ProcessGroupGloo(store, rank, size, options), can_be_graphed=False)
 
     def part(self, size: int) -> slice:
         part = split(size, self.size, self.rank)
@@ -78,13 +96,13 @@ class Group:
     def sum(self, x: Tensor) -> Tensor:
         """In place."""
         if self.backend is not None:
-            self.backend.allreduce([x]).wait()
+            _wait(self.backend.allreduce([x], _ALL_REDUCE))
         return x
 
     def broadcast(self, x: Tensor) -> Tensor:
         """Rank 0's value, in place."""
         if self.backend is not None:
-            self.backend.broadcast([x]).wait()
+            _wait(self.backend.broadcast([x], _BROADCAST))
         return x
 
     def concatenate(self, x: Tensor, size: int) -> Tensor:
@@ -94,7 +112,7 @@ class Group:
         widths = [len(split(size, self.size, rank)) for rank in range(self.size)]
         padded = torch.nn.functional.pad(x, (0, widths[0] - x.shape[1])).contiguous()
         parts = [torch.empty_like(padded) for _ in widths]
-        self.backend.allgather([parts], [padded]).wait()
+        _wait(self.backend.allgather([parts], [padded], _ALL_GATHER))
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
     def abort(self) -> None:

@@ -24,17 +24,17 @@ from spillover.hicache.supervisor import Supervisor
 from spillover.hicache.transfers import Copy
 from spillover.kernels.backends import select_kernels
 from spillover.workers.config import ReplicaConfig
-from spillover.workers.messages import Sampling
-from spillover.workers.metadata import StepMetadata
+from spillover.workers.fusion import Fuser
 from spillover.workers.models.decoder import Decoder
 from spillover.workers.models.layers import Shard
 from spillover.workers.models.load import build_model
 from spillover.workers.models.weights import CheckpointWeights, RandomWeights, Weights
 from spillover.workers.parallel import Group
-from spillover.workers.plans import Allocate, Chunk, Failed, FromRank, Join, Loaded, Ready, StepDone, StepPlan, ToRank
+from spillover.workers.plans import Allocate, Failed, FromRank, Join, Loaded, Ready, StepDone, StepPlan, ToRank
 from spillover.workers.rendezvous import connect_to_scheduler
 from spillover.workers.runner import Runner
 from spillover.workers.setup import Setup
+from spillover.workers.warmup import measure_room, start_runner
 
 _CLOSE_S = 2.0
 
@@ -90,7 +90,8 @@ class Rank:
             return
         shard = self._join(join)
         model = build_model(shard, self._setup.context_length)
-        self._report(Loaded(self._pages_that_fit()))
+        is_cuda = self._setup.device.type == "cuda"
+        self._report(Loaded(measure_room(self._setup, model, self._group, shard.fuse) if is_cuda else None))
 
         if not isinstance(allocate := next(work, None), Allocate):
             return
@@ -102,7 +103,7 @@ class Rank:
                 return
             assert isinstance(plan, StepPlan)
             result = runner.start(plan, copier.gate(plan.load_id))
-            if self._setup.device.type == "cuda":  # The next step is issued while the device runs this one.
+            if is_cuda:  # The next step is issued while the device runs this one.
                 self._results.put(result)
             else:
                 self._report(result())
@@ -115,33 +116,23 @@ class Rank:
         setup, config = self._setup, self._setup.config
         torch.set_num_threads(setup.num_threads)
         kernels = select_kernels(config.attention_backend, setup.device, setup.dtype, setup.kv_shape.dtype)
-        self._group = Group.join(join.port, self._rank, config.tp_size, setup.device)
+        self._group = Group.join(join.port, self._rank, config.tp_size, setup.uses_nccl)
+        fuse = Fuser(config.torch_compile)
+        fuse.fuse_kernels(kernels)
         is_dummy = config.load_format == "dummy"
         weights: Weights = (
             RandomWeights(config.random_seed, setup.device) if is_dummy else CheckpointWeights(setup.folder)
         )
-        return Shard(setup.spec.architecture, weights, kernels, self._group)
-
-    def _pages_that_fit(self) -> int | None:
-        setup = self._setup
-        if setup.device.type != "cuda":
-            return None
-        torch.cuda.empty_cache()
-        free_bytes, total_bytes = torch.cuda.mem_get_info(setup.device)
-        room_bytes = free_bytes - (1 - setup.config.mem_fraction_static) * total_bytes
-        return int(room_bytes // (setup.kv_shape.size_bytes * len(setup.kv_heads(self._rank))))
+        return Shard(setup.spec.architecture, weights, kernels, self._group, fuse)
 
     def _allocate(self, allocate: Allocate, model: Decoder, shard: Shard) -> tuple[Runner, Copier]:
         setup, heads = self._setup, self._setup.kv_heads(self._rank)
-        sizes, shared_pool = (allocate.device_pages, allocate.host_pages), allocate.shared_pools.get(heads[0].head)
+        sizes = (allocate.device_pages + 1, allocate.host_pages)  # The last device page is a graph's scratch.
+        shared_pool = allocate.shared_pools.get(heads[0].head)
         memory = KVMemory(setup.kv_shape, heads, allocate.root, setup.device, *sizes, shared_pool)
         self._memory = memory
-        metadata = StepMetadata(setup.limits, setup.context_length, setup.kv_shape.page_size, setup.device)
-        runner = Runner(model, metadata, memory.device_kv, self._group)
-        # Kernels are compiled on first use, and that should not be a user's request.
-        for num_tokens in (min(3, setup.limits.step_tokens, setup.context_length), 1):
-            chunk = Chunk(0, 0, [0] * num_tokens, 0, [0], Sampling(max_tokens=1, seed=0, top_p=0.5, logprobs=1))
-            runner.start(StepPlan(0, [chunk]), None)()
+        runner = start_runner(setup, model, memory.device_kv, self._group, shard.fuse)
+        shard.fuse.freeze()
         self._copier = Copier(memory, shard.kernels, self._report, self._start_thread)
         self._supervisor = Supervisor(memory.layout, memory.host_fd, self._report)
         return runner, self._copier
@@ -166,7 +157,8 @@ def failure(rank: int, error: Exception) -> Failed:
     if isinstance(error, ConfigError):
         return Failed(str(error), is_config_error=True)
     if isinstance(error, torch.OutOfMemoryError):
-        return Failed(f"rank {rank} ran out of GPU memory; raise --tp-size, or lower --mem-fraction-static", True)
+        remedy = "raise --tp-size, or lower --chunked-prefill-size or --mem-fraction-static"
+        return Failed(f"rank {rank} ran out of GPU memory; {remedy}", is_config_error=True)
     logger.error("rank %d failed", rank, exc_info=error)
     return Failed(f"rank {rank} failed: {type(error).__name__}: {error}")
 

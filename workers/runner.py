@@ -5,16 +5,22 @@ from collections.abc import Callable
 import torch
 
 from spillover.hicache.copier import LayerGate
-from spillover.workers.metadata import StepMetadata
+from spillover.workers.fusion import Fuser
+from spillover.workers.graphs import DecodeGraphs
+from spillover.workers.metadata import StepMetadata, StepTensors
 from spillover.workers.models.decoder import Decoder
 from spillover.workers.models.layers import StepInput
 from spillover.workers.parallel import Group
 from spillover.workers.plans import StepDone, StepPlan
-from spillover.workers.sampler import Samples, sample
+from spillover.workers.sampler import Samples, gumbel_noise, sample
 
 
 class Runner:
-    def __init__(self, model: Decoder, metadata: StepMetadata, device_kv: torch.Tensor, group: Group) -> None:
+    def __init__(
+        self, model: Decoder, metadata: StepMetadata, device_kv: torch.Tensor, group: Group, fuse: Fuser | None = None
+    ) -> None:
+        self.graphs: DecodeGraphs | None = None
+        self._noise = gumbel_noise if fuse is None else fuse(gumbel_noise)
         self._model = model
         self._metadata = metadata
         self._kv = device_kv.unbind()
@@ -23,10 +29,7 @@ class Runner:
 
     def start(self, plan: StepPlan, gate: LayerGate | None) -> Callable[[], StepDone]:
         """Returns a function that waits for the step to finish, and gives its result."""
-        step = self._metadata.prepare(plan)
-        self._model.kernels.plan_attention(step.batch)
-        hidden = self._model(StepInput(step.tokens, step.positions, step.batch, self._kv, gate))
-
+        step, hidden = self._forward(plan, gate)
         params = [chunk.sampling for chunk in plan.chunks if chunk.sampling is not None]
         samples: Samples | None = None
         embeddings: torch.Tensor | None = None
@@ -35,7 +38,7 @@ class Runner:
             logits = self._model.embedding.logits(hidden)
             if self._group.rank == 0:
                 positions = [chunk.start + len(chunk.tokens) for chunk in plan.chunks if chunk.sampling is not None]
-                samples = sample(logits, params, positions)
+                samples = sample(logits, params, positions, self._noise)
                 tokens = samples.tokens.int()
                 samples = samples.start_copy_to_host()
                 if any(each.embed for each in params):
@@ -58,3 +61,10 @@ class Runner:
             return done
 
         return result
+
+    def _forward(self, plan: StepPlan, gate: LayerGate | None) -> tuple[StepTensors, torch.Tensor]:
+        if self.graphs is not None and self.graphs.covers(plan):
+            return self.graphs.run(plan)
+        step = self._metadata.prepare(plan)
+        self._model.kernels.plan_attention(step.batch)
+        return step, self._model(StepInput(step.tokens, step.positions, step.batch, self._kv, gate))

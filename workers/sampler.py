@@ -4,7 +4,7 @@ Sampling is Gumbel-max, with noise that is a hash of (seed, position, token). A 
 tokens in any batch, after preemption and on any replica, and a rounding error changes a draw only at a near-tie.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +13,8 @@ from torch import Tensor
 from spillover.workers.messages import Logprobs, Sampling
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
+
+Noise = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,23 @@ class Samples:
         ]
 
 
-def sample(logits: Tensor, params: Sequence[Sampling], positions: Sequence[int]) -> Samples:
+def gumbel_noise(keys: Tensor) -> Tensor:
+    """A float32 draw for each int64 key."""
+    bits = _mix(keys) & (2**52 - 1)
+    # Near 0, where float32 is dense, so the rare large noise that lets an unlikely token win is not rounded away.
+    uniform = ((bits.float() + 0.5) * 2.0**-52).clamp_(max=1 - 2.0**-24)
+    return -(-torch.log1p(-uniform)).log()
+
+
+def sample(
+    logits: Tensor, params: Sequence[Sampling], positions: Sequence[int], noise: Noise = gumbel_noise
+) -> Samples:
     """`logits` is [rows, vocabulary]. `positions` are those of the tokens to be drawn."""
     logits = logits.float()
     tokens = logits.argmax(-1)
     if rows := [row for row, p in enumerate(params) if p.temperature > 0]:
         index = _upload(rows, torch.int64, logits)
-        tokens[index] = _draw(logits[index], [params[row] for row in rows], [positions[row] for row in rows])
+        tokens[index] = _draw(logits[index], [params[row] for row in rows], [positions[row] for row in rows], noise)
     asked = [p.logprobs for p in params if p.logprobs is not None]
     if not asked:
         return Samples(tokens, None)
@@ -52,7 +64,7 @@ def sample(logits: Tensor, params: Sequence[Sampling], positions: Sequence[int])
     return Samples(tokens, (logprobs.gather(1, tokens.unsqueeze(1)).squeeze(1), values, top))
 
 
-def _draw(logits: Tensor, params: Sequence[Sampling], positions: Sequence[int]) -> Tensor:
+def _draw(logits: Tensor, params: Sequence[Sampling], positions: Sequence[int], noise: Noise) -> Tensor:
     vocab_size = logits.shape[1]
     temperatures = _upload([p.temperature for p in params], torch.float32, logits).unsqueeze(1)
     scores = (logits - logits.amax(-1, keepdim=True)) / temperatures.clamp(min=1e-30)
@@ -64,10 +76,7 @@ def _draw(logits: Tensor, params: Sequence[Sampling], positions: Sequence[int]) 
         candidates = torch.arange(vocab_size, device=logits.device).expand_as(scores)
     seeds = _upload([p.seed - 2**64 * (p.seed >> 63) for p in params], torch.int64, logits)
     streams = _mix(_mix(seeds) + _upload(positions, torch.int64, logits))
-    bits = _mix(streams.unsqueeze(1) + candidates) & (2**52 - 1)
-    # Near 0, where float32 is dense, so the rare large noise that lets an unlikely token win is not rounded away.
-    uniform = ((bits.float() + 0.5) * 2.0**-52).clamp_(max=1 - 2.0**-24)
-    winners = (scores - (-torch.log1p(-uniform)).log()).argmax(-1, keepdim=True)
+    winners = (scores + noise(streams.unsqueeze(1) + candidates)).argmax(-1, keepdim=True)
     return candidates.gather(1, winners).squeeze(1)
 
 

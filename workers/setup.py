@@ -23,6 +23,7 @@ from spillover.workers.sizing import PoolSizes, memory_limit_bytes, size_pools
 
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 _RUNNING_REQUESTS = {"cpu": 64, "cuda": 256}
+_SHARE_GPU = "_SPILLOVER_RANKS_SHARE_GPU"  # lets the tests run TP on one card
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Setup:
     @classmethod
     def resolve(cls, config: ReplicaConfig, gpu: int) -> "Setup":
         device = _device(config, gpu)
+        if config.torch_compile and device.type == "cpu" and config.attention_backend in ("auto", "cpu"):
+            raise ConfigError(
+                "on a CPU, --enable-torch-compile needs --attention-backend torch: it cannot see into Numba's kernels"
+            )
         folder = locate(config.model, config.revision, weights=config.load_format != "dummy")
         spec = read_spec(folder)
         if config.tp_size > spec.architecture.num_heads:
@@ -62,6 +67,11 @@ class Setup:
         num_planes = 1 if architecture.latent else 2
         dtype = torch.float8_e4m3fn if self.config.kv_cache_dtype == "fp8_e4m3" else self.dtype
         return KVShape(architecture.num_layers, num_planes, self.config.cache.page_size, architecture.head_dim, dtype)
+
+    @property
+    def uses_nccl(self) -> bool:
+        """NCCL refuses two ranks on one card."""
+        return self.device.type == "cuda" and _SHARE_GPU not in os.environ
 
     @property
     def dtype_name(self) -> str:
@@ -118,6 +128,8 @@ def _device(config: ReplicaConfig, gpu: int) -> torch.device:
     if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     needed = max(gpu + 1, config.tp_size * config.replicas_on_machine)
+    if _SHARE_GPU in os.environ:
+        gpu, needed = 0, 1
     if needed > (found := torch.cuda.device_count()):
         raise ConfigError(f"--tp-size and --dp-size ask for {needed} GPU{'s' * (needed > 1)}, but torch sees {found}")
     return torch.device("cuda", gpu)

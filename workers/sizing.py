@@ -44,8 +44,9 @@ def size_pools(
         device_pages = max(1, gpu_pages)
     if gpu_pages is not None and device_pages > gpu_pages:
         raise ConfigError(
-            f"a device pool of {device_pages * page_size:,} tokens does not fit: beside the weights, "
-            f"--mem-fraction-static {config.mem_fraction_static} leaves room for {max(0, gpu_pages) * page_size:,}"
+            f"a device pool of {device_pages * page_size:,} tokens does not fit: beside the weights and the largest "
+            f"step, --mem-fraction-static {config.mem_fraction_static} leaves room for "
+            f"{max(0, gpu_pages) * page_size:,}; raise it, or lower --chunked-prefill-size or --max-running-requests"
         )
 
     host_pages = _host_pages(config, device_pages, host_page_bytes)
@@ -60,6 +61,11 @@ def size_pools(
             "--max-total-tokens"
         )
     return PoolSizes(device_pages, host_pages)
+
+
+def pages_that_fit(free_bytes: int, total_bytes: int, fraction: float, page_bytes: int) -> int:
+    """For the scheduler, on a GPU that has `free_bytes` at its peak with no pool. One more is the scratch page."""
+    return int((free_bytes - (1 - fraction) * total_bytes) // page_bytes) - 1
 
 
 def _host_pages(config: ReplicaConfig, device_pages: int, page_bytes: int) -> int:

@@ -6,13 +6,14 @@ second, and so needs one collective.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from spillover.hicache.copier import LayerGate
 from spillover.kernels.reference import AttentionBatch, Linear, TorchKernels
+from spillover.workers.fusion import Fuser
 from spillover.workers.models.spec import Architecture
 from spillover.workers.models.weights import Weights
 from spillover.workers.parallel import Group
@@ -35,6 +36,7 @@ class Shard:
     weights: Weights
     kernels: TorchKernels
     group: Group
+    fuse: Fuser = field(default_factory=Fuser)
 
     def float32(self, name: str, *shape: int) -> Tensor:
         """A small tensor that every rank holds whole."""

@@ -1,0 +1,53 @@
+"""torch.compile, for the stretches of a step that are plain torch. Each is compiled once for any number of tokens.
+
+Compiling ends with the warm-up. A call that fits none of what was compiled by then runs eagerly, so no request waits
+for a compiler and nothing is compiled without bound.
+"""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import ParamSpec, TypeVar
+
+import torch
+
+from spillover.errors import ConfigError
+from spillover.kernels.reference import TorchKernels
+
+_ROW_KERNELS = ("rms_norm", "add_rms_norm", "silu_mul", "gelu_mul", "rope")
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class Fuser:
+    def __init__(self, is_enabled: bool = False) -> None:
+        self._is_enabled = is_enabled
+        self._is_frozen = False
+
+    def __call__(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        if not self._is_enabled:
+            return function
+        shapes = import_module("torch.fx.experimental._config")
+        compiling = torch.compile(function, dynamic=True, options={"compile_threads": 1})
+        compiled: Callable[Arguments, Result] = torch._dynamo.run(function)
+
+        def fused(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            if self._is_frozen:
+                return compiled(*args, **kwargs)
+            try:
+                # Or sizes that happen to be 1, or equal, in the warm-up would be taken to be always so.
+                with shapes.patch(backed_size_oblivious=True, use_duck_shape=False):
+                    return compiling(*args, **kwargs)
+            except torch._dynamo.exc.BackendCompilerFailed as error:
+                raise ConfigError(f"--enable-torch-compile cannot work here: {str(error).splitlines()[0]}") from error
+
+        return fused
+
+    def fuse_kernels(self, kernels: TorchKernels) -> None:
+        """Those that the backend leaves to the reference. Call it before the model is built."""
+        for name in _ROW_KERNELS:
+            if self._is_enabled and getattr(type(kernels), name) is getattr(TorchKernels, name):
+                setattr(kernels, name, self(getattr(kernels, name)))
+
+    def freeze(self) -> None:
+        self._is_frozen = True

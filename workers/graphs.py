@@ -1,0 +1,95 @@
+"""Decode steps as CUDA graphs: one for each bucket of batch sizes, over the buffers that eager steps use.
+
+A batch is padded to its bucket with one-token sequences on a scratch row and a scratch page, neither of which the
+scheduler knows. Whether a step is replayed depends on its plan alone: padding changes the size of every collective,
+so all ranks must decide alike.
+"""
+
+import gc
+import threading
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from spillover.workers.metadata import StepMetadata, StepTensors
+from spillover.workers.models.decoder import Decoder
+from spillover.workers.models.layers import StepInput
+from spillover.workers.plans import Chunk, StepPlan
+from spillover.workers.scheduler import Limits
+
+Forward = Callable[[], Tensor]
+Capture = Callable[[Forward], Forward]  # What it returns repeats the kernels, into the same tensor each time.
+
+_BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
+_CAPTURING = threading.Lock()  # torch allows one capture in a process, which may hold several replicas.
+
+
+def buckets(limits: Limits) -> list[int]:
+    largest = min(limits.running_requests, limits.step_tokens, _BUCKETS[-1])
+    return [*(size for size in _BUCKETS if size < largest), largest]
+
+
+class DecodeGraphs:
+    def __init__(self, model: Decoder, metadata: StepMetadata, device_kv: Tensor, capture: Capture) -> None:
+        """The last page of `device_kv` becomes the scratch page. The model must have run an eager step."""
+        self._metadata = metadata
+        self._kernels = model.kernels
+        self._padding = Chunk(metadata.scratch_row, 0, [0], 0, [], None)
+        self._buckets = buckets(metadata.limits)
+        self._replays: dict[int, Forward] = {}
+        first = Chunk(metadata.scratch_row, 0, [0], 0, [device_kv.shape[1] - 1], None)
+        for size in reversed(self._buckets):  # The smaller fit in the memory that the largest took.
+            step = self._prepare([first], size)
+            inputs = StepInput(step.tokens, step.positions, step.batch, device_kv.unbind(), None)
+            self._replays[size] = capture(partial(model, inputs))
+
+    def covers(self, plan: StepPlan) -> bool:
+        """Not a step that names a load, even one that this rank has finished: a graph cannot wait at a gate."""
+        is_decode = all(len(chunk.tokens) == 1 for chunk in plan.chunks)
+        return is_decode and not plan.load_id and len(plan.chunks) <= self._buckets[-1]
+
+    def run(self, plan: StepPlan) -> tuple[StepTensors, Tensor]:
+        """The padded step and its hidden states, which the next replay of any bucket may overwrite."""
+        size = self._buckets[bisect_left(self._buckets, len(plan.chunks))]
+        return self._prepare(plan.chunks, size), self._replays[size]()
+
+    def _prepare(self, chunks: list[Chunk], size: int) -> StepTensors:
+        step = self._metadata.prepare(StepPlan(0, chunks + [self._padding] * (size - len(chunks))), is_graphed=True)
+        self._kernels.plan_attention(step.batch)
+        return step
+
+
+def capturer(device: torch.device) -> Capture | None:
+    """Its graphs share one memory pool. None where there are no graphs."""
+    if device.type != "cuda":
+        return None
+    return partial(_capture, pool=torch.cuda.graph_pool_handle(), stream=torch.cuda.Stream(device))
+
+
+def _capture(forward: Forward, pool: "torch.cuda._POOL_HANDLE", stream: torch.cuda.Stream) -> Forward:
+    """Not `torch.cuda.graph`, which waits for the whole device and empties the allocator's caches for every graph."""
+    graph = torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with _CAPTURING, torch.cuda.stream(stream):
+        forward()  # What happens once cannot be captured: compiling a kernel, or cuBLAS's workspace for this stream.
+        stream.synchronize()
+        was_collecting = gc.isenabled()
+        gc.disable()  # Collecting some other graph on this thread would end the capture.
+        try:
+            graph.capture_begin(pool, capture_error_mode="thread_local")  # Other threads may go on calling CUDA.
+            try:
+                output = forward()
+            finally:
+                graph.capture_end()
+        finally:
+            if was_collecting:
+                gc.enable()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return output
+
+    return replay
