@@ -63,6 +63,13 @@ def _warnings(service: Service) -> Iterator[str]:
 
 
 def _example(service: Service, url: str) -> str:
+    route, body = _example_request(service)
+    return f"  curl {url}/v1/{route} -H 'Content-Type: application/json' \\\n    -d {shlex.quote(json.dumps(body))}"
+
+
+def _example_request(service: Service) -> tuple[str, dict[str, object]]:
+    if service.config.is_embedding:
+        return "embeddings", {"input": _QUESTION}
     tokenizer, info = service.loaded()
     messages = [{"role": "user", "content": _QUESTION}]
     body: dict[str, object]
@@ -71,4 +78,4 @@ def _example(service: Service, url: str) -> str:
     except RequestError:
         route, body, prompt_ids = "completions", {"prompt": _QUESTION}, tokenizer.encode(_QUESTION)
     body["max_tokens"] = max(1, min(64, info.context_length - len(prompt_ids)))
-    return f"  curl {url}/v1/{route} -H 'Content-Type: application/json' \\\n    -d {shlex.quote(json.dumps(body))}"
+    return route, body

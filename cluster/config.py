@@ -12,6 +12,7 @@ RouterPolicy = Literal["least_loaded", "round_robin"]
 class ServerConfig(Struct, frozen=True, kw_only=True):
     replica: ReplicaConfig  # of every replica; the launcher fills in `replicas_on_machine`
     served_model_name: str
+    is_embedding: bool = False  # refuse to generate
     host: str = "127.0.0.1"
     port: int = 30000  # 0 takes any free port
 

@@ -19,7 +19,7 @@ from spillover.cluster.router import Router
 from spillover.cluster.service import Service
 from spillover.cluster.store_switch import StoreSwitch
 from spillover.cluster.text import Tokenizer
-from spillover.workers.checkpoint import locate
+from spillover.workers.checkpoint import locate, read_json
 from spillover.workers.config import ReplicaConfig
 
 Say = Callable[[str], None]
@@ -49,25 +49,28 @@ async def run_frontend(
 
 
 async def _serve(service: Service, listener: socket.socket, say: Say) -> None:
-    tokenizer, info = await asyncio.gather(_load_tokenizer(service.config.replica), service.router.started())
+    (tokenizer, embedding_size), info = await asyncio.gather(
+        _read_model(service.config.replica), service.router.started()
+    )
     await service.router.refresh(timeout_s=5)
     # What the imports left never dies, and each full collection over them would pause every stream.
     gc.freeze()
-    service.open(tokenizer, info)
+    service.open(tokenizer, info, embedding_size)
     if not is_loopback(listener):
         say(f"warning: anyone who can reach {service.config.host} can use this server; its admin routes are off")
     say(banner(service, url(listener)))
     raise await service.router.lost()
 
 
-def _load_tokenizer(config: ReplicaConfig) -> asyncio.Future[Tokenizer]:
-    """On a daemon thread, since an executor's would make Ctrl-C wait for a download."""
-    loaded: Future[Tokenizer] = Future()
+def _read_model(config: ReplicaConfig) -> asyncio.Future[tuple[Tokenizer, int | None]]:
+    """Its tokenizer and hidden size. On a daemon thread, since an executor's would make Ctrl-C wait for a download."""
+    loaded: Future[tuple[Tokenizer, int | None]] = Future()
     loaded.set_running_or_notify_cancel()
 
     def load() -> None:
         try:
-            loaded.set_result(Tokenizer(locate(config.model, config.revision, weights=False)))
+            folder = locate(config.model, config.revision, weights=False)
+            loaded.set_result((Tokenizer(folder), read_json(folder / "config.json").get("hidden_size")))
         except Exception as error:
             loaded.set_exception(error)
 

@@ -5,9 +5,12 @@ Whatever a `Generation` accepts can be sent to a replica and run there, so a bad
 
 import reprlib
 import secrets
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
 from spillover.cluster.text import TextStream, Tokenizer, check_unicode
 from spillover.errors import RequestError
@@ -38,6 +41,10 @@ class SamplingParams:
     logprobs: int | None = None  # report the chosen token's, and this many of the likeliest
 
 
+class Pooling:
+    """In place of `SamplingParams`, asks for the prompt's embedding and no tokens."""
+
+
 @dataclass(frozen=True, slots=True)
 class Delta:
     """What one token added. The text may be empty, or belong to earlier tokens too."""
@@ -60,25 +67,28 @@ class Generation:
         tokenizer: Tokenizer | None,
         info: ReplicaInfo,
         prompt_ids: Sequence[int],
-        params: SamplingParams,
+        params: SamplingParams | Pooling,
         *,
         tenant: str = "",
         cache_salt: str = "",
         no_store: bool = False,
     ) -> None:
-        if not isinstance(params, SamplingParams):
+        if not isinstance(params, SamplingParams | Pooling):
             raise RequestError(f"params must be a SamplingParams, not {reprlib.repr(params)}")
         prompt = _token_ids(prompt_ids, "prompt", info.vocab_size)
         if not prompt:
             raise RequestError("the prompt is empty")
-        stop = _stop_strings(params.stop)
+        if isinstance(params, Pooling):
+            stop, sampling = [], _pooling(len(prompt), info)
+        else:
+            stop, sampling = _stop_strings(params.stop), _sampling(params, len(prompt), info)
         if stop and tokenizer is None:
             raise RequestError("stop strings need a tokenizer; use stop_token_ids")
 
         self.command = Generate(
             request_id=secrets.token_hex(16),
             prompt=prompt,
-            sampling=_sampling(params, len(prompt), info),
+            sampling=sampling,
             tenant=_string(tenant, "tenant"),
             cache_salt=_string(cache_salt, "cache_salt"),
             no_store=_flag(no_store, "no_store"),
@@ -86,8 +96,9 @@ class Generation:
         self.prompt_tokens = len(prompt)
         self.completion_tokens = 0
         self.cached = CachedTokens()
+        self.embedding = array("f")
         self.finish_reason: FinishReason | None = None
-        self._text = TextStream(tokenizer, prompt, stop) if tokenizer else None
+        self._text = TextStream(tokenizer, prompt, stop) if tokenizer and not sampling.embed else None
 
     def take(self, output: Output) -> Delta:
         """Raises RequestError if the replica refused the request. Outputs that follow the finish add nothing."""
@@ -98,7 +109,9 @@ class Generation:
             raise RequestError(output.error)
         if output.cached is not None:
             self.cached = output.cached
-        if output.token is not None:
+        if output.embedding is not None:  # The token that comes with it is a by-product.
+            self.embedding.frombytes(output.embedding)
+        elif output.token is not None:
             self.completion_tokens += 1
 
         text = ""
@@ -110,6 +123,31 @@ class Generation:
             if self._text.stopped:
                 self.finish_reason = "stop"
         return Delta(text, output.token, output.logprobs, self.finish_reason)
+
+
+def as_batch(prompts: object) -> Sequence[Any]:
+    """A list of prompts as it is, and one prompt, of text or token ids, as a list of one."""
+    if isinstance(prompts, Sequence) and not isinstance(prompts, str) and prompts and isinstance(prompts[0], Sequence):
+        return prompts
+    return [prompts]
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Says which request of a batch was refused."""
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"{name}: {error}") from None
+
+
+def _pooling(prompt_tokens: int, info: ReplicaInfo) -> Sampling:
+    if prompt_tokens > info.context_length:
+        raise RequestError(
+            f"the prompt has {prompt_tokens} tokens, but the context length is {info.context_length} tokens; "
+            "shorten the prompt"
+        )
+    return Sampling(max_tokens=1, seed=0, temperature=0.0, embed=True)
 
 
 def _sampling(params: SamplingParams, prompt_tokens: int, info: ReplicaInfo) -> Sampling:

@@ -6,7 +6,7 @@ ends exactly once, in `_end`, which returns its load and counts it.
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.generation import Delta, Generation
@@ -106,8 +106,11 @@ class Router:
         """Updates each link's status. Says which replicas answered."""
         return await asyncio.gather(*(link.refresh(timeout_s) for link in self.links))
 
-    def submit(self, generation: Generation) -> Stream:
-        """The caller must read the stream to its end, or cancel it."""
+    def submit(self, generations: Sequence[Generation]) -> list[Stream]:
+        """The caller must read each stream to its end, or cancel it.
+
+        A batch is admitted whole, even past the queue's limit: otherwise one larger than the limit never could be.
+        """
         ready = self.ready_links()
         if not ready:
             raise ReplicaError("no replica is ready")
@@ -116,7 +119,9 @@ class Router:
             raise OverloadedError(
                 f"the server is busy: every replica has {self._max_queued} requests queued (--max-queued-requests)"
             )
-        link = self.links[self._policy.choose(loads)]
+        return [self._send(generation, self.links[self._policy.choose(loads)]) for generation in generations]
+
+    def _send(self, generation: Generation, link: Link) -> Stream:
         link.send(generation.command)
         link.load.sent(generation.prompt_tokens)
         stream = self._streams[generation.command.request_id] = Stream(generation, link, self.metrics.requests[link.id])
@@ -142,7 +147,7 @@ class Router:
 
     def on_outputs(self, link: Link, outputs: list[Output]) -> None:
         now = time.monotonic()
-        self.metrics.requests[link.id].stepped(len(outputs), now)
+        self.metrics.requests[link.id].stepped(sum(output.embedding is None for output in outputs), now)
         for output in outputs:
             if stream := self._streams.get(output.request_id):
                 self._deliver(stream, output, now)

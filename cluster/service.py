@@ -25,10 +25,12 @@ class Service:
         self.router = router
         self.store = store
         self.created = int(time.time())
+        self.embedding_size: int | None = None  # if the model's config states it
         self._loaded: tuple[Tokenizer, ReplicaInfo] | None = None
         self._tokenizing = ThreadPoolExecutor(2, "tokenize")
 
-    def open(self, tokenizer: Tokenizer, info: ReplicaInfo) -> None:
+    def open(self, tokenizer: Tokenizer, info: ReplicaInfo, embedding_size: int | None) -> None:
+        self.embedding_size = embedding_size
         self._loaded = tokenizer, info
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Completion",
     "ConfigError",
+    "Embedding",
     "Engine",
     "ReplicaError",
     "RequestError",
@@ -22,13 +23,14 @@ __all__ = [
 
 _LAZY = {
     "Completion": "spillover.engine",
+    "Embedding": "spillover.engine",
     "Engine": "spillover.engine",
     "SamplingParams": "spillover.cluster.generation",
 }
 
 if TYPE_CHECKING:
     from spillover.cluster.generation import SamplingParams
-    from spillover.engine import Completion, Engine
+    from spillover.engine import Completion, Embedding, Engine
 else:
 
     def __getattr__(name: str) -> object:

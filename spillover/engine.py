@@ -8,7 +8,7 @@ import os
 import queue
 import secrets
 import threading
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -16,7 +16,7 @@ from typing import Any, Literal, Self
 from msgspec.structs import replace
 
 from spillover import children
-from spillover.cluster.generation import Delta, Generation, SamplingParams
+from spillover.cluster.generation import Delta, Generation, Pooling, SamplingParams, as_batch, blaming
 from spillover.cluster.text import Tokenizer
 from spillover.errors import ReplicaError, RequestError
 from spillover.hicache.attach import store_services
@@ -45,6 +45,7 @@ from spillover.workers.rendezvous import spawn_rank
 from spillover.workers.replica import Replica
 
 Prompt = str | Sequence[int]
+_Params = SamplingParams | Pooling | None
 _Inbox = queue.SimpleQueue[Output | Reply | Stopped]
 
 
@@ -58,6 +59,29 @@ class Completion:
     finish_reason: FinishReason
     prompt_tokens: int
     cached: CachedTokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embedding:
+    """A prompt's last hidden state."""
+
+    vector: list[float]  # normalised
+    prompt_tokens: int
+    cached: CachedTokens
+
+
+@contextmanager
+def local_replica(config: ReplicaConfig, emit: Callable[[Event], None]) -> Iterator[Replica]:
+    """A replica with rank 0 in this process, and its other ranks as children."""
+    rendezvous = secrets.token_hex(16)
+    ranks: list[children.Child] = []
+    try:
+        for rank in range(1, config.tp_size):
+            ranks.append(spawn_rank(config, rank, rendezvous, gpu=rank))
+        with closing(Replica(config, emit, rendezvous=rendezvous)) as replica:
+            yield replica
+    finally:
+        children.stop(ranks)
 
 
 class Engine:
@@ -79,17 +103,10 @@ class Engine:
         with ExitStack() as resources:
             self._store_services = resources.enter_context(ExitStack())
             store = self._store_services.enter_context(store_services(config.cache.store))
-            self._replica = self._start_replica(replace(config, cache=replace(config.cache, store=store)), resources)
+            config = replace(config, cache=replace(config.cache, store=store))
+            self._replica = resources.enter_context(local_replica(config, self._mail.deliver))
             self._resources = resources.pop_all()
         atexit.register(self.close)
-
-    def _start_replica(self, config: ReplicaConfig, resources: ExitStack) -> Replica:
-        rendezvous = secrets.token_hex(16)
-        ranks: list[children.Child] = []
-        resources.callback(children.stop, ranks)
-        for rank in range(1, config.tp_size):
-            ranks.append(spawn_rank(config, rank, rendezvous, gpu=rank))
-        return resources.enter_context(closing(Replica(config, self._mail.deliver, rendezvous=rendezvous)))
 
     def close(self) -> None:
         """Stops the replica. Calls that are waiting, and later ones, raise ReplicaError."""
@@ -140,13 +157,7 @@ class Engine:
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts but {len(each)} params")
-        generations = []
-        for index, prompt in enumerate(prompts):
-            try:
-                generations.append(self._generation(prompt, each[index], tenant, cache_salt, no_store))
-            except RequestError as error:
-                raise RequestError(f"prompts[{index}]: {error}") from None
-        return self._complete(generations)
+        return self._complete(self._batch(prompts, each, tenant, cache_salt, no_store))
 
     def chat(
         self,
@@ -180,6 +191,18 @@ class Engine:
 
         return deltas()
 
+    def embed(
+        self, prompts: Prompt | Sequence[Prompt], *, tenant: str = "", cache_salt: str = "", no_store: bool = False
+    ) -> list[Embedding]:
+        """An embedding for each prompt, and so a list of one for a single prompt. If any is invalid, none is run."""
+        batch = as_batch(prompts)
+        generations = self._batch(batch, [Pooling()] * len(batch), tenant, cache_salt, no_store)
+        self._complete(generations)
+        return [
+            Embedding(vector=each.embedding.tolist(), prompt_tokens=each.prompt_tokens, cached=each.cached)
+            for each in generations
+        ]
+
     def status(self) -> ReplicaStatus:
         """The queues, the pools and the store, now."""
         return self._call(Inspect(_new_id()))
@@ -208,9 +231,7 @@ class Engine:
             raise RequestError("this engine was started with skip_tokenizer_init, so it takes only token ids")
         return self._tokenizer
 
-    def _generation(
-        self, prompt: Prompt, params: SamplingParams | None, tenant: str, cache_salt: str, no_store: bool
-    ) -> Generation:
+    def _generation(self, prompt: Prompt, params: _Params, tenant: str, cache_salt: str, no_store: bool) -> Generation:
         return Generation(
             self._tokenizer,
             self.info,
@@ -220,6 +241,15 @@ class Engine:
             cache_salt=cache_salt,
             no_store=no_store,
         )
+
+    def _batch(
+        self, prompts: Sequence[Prompt], params: Sequence[_Params], tenant: str, cache_salt: str, no_store: bool
+    ) -> list[Generation]:
+        generations = []
+        for index, prompt in enumerate(prompts):
+            with blaming(f"prompts[{index}]"):
+                generations.append(self._generation(prompt, params[index], tenant, cache_salt, no_store))
+        return generations
 
     def _complete(self, generations: Sequence[Generation]) -> list[Completion]:
         deltas: dict[Generation, list[Delta]] = {generation: [] for generation in generations}

@@ -104,22 +104,24 @@ class ReplicaOptions(BaseModel):
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = _option(
         "auto", "auto is float32 on a CPU and the checkpoint's on a GPU"
     )
-    kv_cache_dtype: Literal["auto", "fp8_e4m3"] = _option("auto", "auto is the model's dtype")
+    kv_cache_dtype: Literal["auto", "fp8_e4m3"] = _option(
+        "auto", "auto is the model's dtype; fp8_e4m3 takes a byte a value, and loses some accuracy"
+    )
     attention_backend: Literal["auto", "triton", "flashinfer", "cpu", "torch"] = _option(
-        "auto", "auto is the fastest for the device; torch is the plain reference"
+        "auto", "auto is triton on a GPU and cpu on a CPU; torch is the plain reference"
     )
     tp_size: Count = _option(_DEFAULT.tp_size, "ranks that a replica's model is split over")
 
     max_total_tokens: Count | None = _option(None, "tokens in a replica's device pool (default: fitted to memory)")
     mem_fraction_static: Annotated[float, Field(gt=0, le=1), BeforeValidator(_not_boolean)] = _option(
-        _DEFAULT.mem_fraction_static, "share of a GPU's memory for the weights and the device pool"
+        _DEFAULT.mem_fraction_static, "share of a GPU's memory for the weights, a step's peak and the device pool"
     )
     page_size: Annotated[Integer, AfterValidator(_page_size)] = _option(
         _DEFAULT.cache.page_size, "tokens in a page: a power of two from 4 to 1024"
     )
     chunked_prefill_size: Count | None = _option(None, "most tokens computed in one step (default: fitted)")
     max_running_requests: Count | None = _option(None, "most requests that a replica runs at once (default: fitted)")
-    disable_cuda_graph: bool = _option(False, "launch every decode step kernel by kernel")
+    disable_cuda_graph: bool = _option(False, "launch decode steps kernel by kernel, not as CUDA graphs")
     enable_torch_compile: bool = _option(False, "compile the model's decode step with torch.compile")
     disable_overlap_schedule: bool = _option(False, "plan each step only after the one before has finished")
 
@@ -215,6 +217,7 @@ class ServeOptions(ReplicaOptions):
     host: Name = _option(_SERVER.host, "the address to listen on")
     port: Annotated[Integer, Field(le=65535)] = _option(_SERVER.port, "the port to listen on; 0 takes any free one")
     served_model_name: Name | None = _option(None, "the model's name in the API (default: MODEL as typed)")
+    is_embedding: bool = _option(False, "serve only embeddings: the generation routes answer 400")
 
     dp_size: Count = _option(_SERVER.dp_size, "replicas")
     ray_address: Name | None = _option(
@@ -236,6 +239,7 @@ class ServeOptions(ReplicaOptions):
         return ServerConfig(
             replica=replica,
             served_model_name=self.served_model_name or self.model,
+            is_embedding=self.is_embedding,
             host=self.host,
             port=self.port,
             dp_size=self.dp_size,

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from spillover import Completion, Engine, SamplingParams, config_file
+from spillover import Completion, Embedding, Engine, SamplingParams, config_file
 from spillover.cluster.config import ServerConfig
 from spillover.errors import ConfigError
 from spillover.options import EngineOptions, ServeOptions, dashed
@@ -28,6 +28,10 @@ EFFECTS = [
     ("device", "cpu", "replica.device", "cpu"),
     ("dtype", "bfloat16", "replica.dtype", "bfloat16"),
     ("attention_backend", "torch", "replica.attention_backend", "torch"),
+    ("attention_backend", "flashinfer", "replica.attention_backend", "flashinfer"),
+    ("kv_cache_dtype", "fp8_e4m3", "replica.kv_cache_dtype", "fp8_e4m3"),
+    ("disable_cuda_graph", "true", "replica.cuda_graphs", False),
+    ("enable_torch_compile", "true", "replica.torch_compile", True),
     ("tp_size", "3", "replica.tp_size", 3),
     ("max_total_tokens", "4096", "replica.max_total_tokens", 4096),
     ("mem_fraction_static", "0.5", "replica.mem_fraction_static", 0.5),
@@ -48,6 +52,7 @@ EFFECTS = [
     ("host", "::1", "host", "::1"),
     ("port", "0", "port", 0),
     ("served_model_name", "chat", "served_model_name", "chat"),
+    ("is_embedding", "true", "is_embedding", True),
     ("dp_size", "2", "dp_size", 2),
     ("dp_size", "2", "replica.replicas_on_machine", 2),
     ("ray_address", "auto", "ray_address", "auto"),
@@ -57,7 +62,6 @@ EFFECTS = [
     ("metrics_prefix", "sglang", "metrics_prefix", "sglang"),
 ]
 ONE_VALUE_ONLY = {
-    "kv_cache_dtype": "auto",
     "radix_eviction_policy": "lru",
     "enable_hierarchical_cache": True,
     "enable_cache_report": True,
@@ -100,6 +104,7 @@ def test_the_defaults_are_the_configurations_own_with_the_file_store():
         ("port", 65536),
         ("model", " "),
         ("dtype", "fp8"),
+        ("kv_cache_dtype", "fp8_e5m2"),
         ("metrics_prefix", "my-app"),
         ("enable_metrics", False),
         ("disable_radix_cache", "maybe"),
@@ -154,7 +159,7 @@ def test_the_manual_names_every_option_and_no_other():
 
 def test_the_manual_names_all_of_the_engine():
     members = [name for name in vars(Engine) if not name.startswith("_")]
-    fields = [field.name for kind in (SamplingParams, Completion) for field in dataclasses.fields(kind)]
+    fields = [field.name for kind in (SamplingParams, Completion, Embedding) for field in dataclasses.fields(kind)]
     own_options = EngineOptions.model_fields.keys() - ServeOptions.model_fields.keys()
     assert [name for name in [*members, *fields, *own_options] if not re.search(rf"`{name}\b", MANUAL)] == []
 

@@ -10,12 +10,18 @@ from msgspec import json
 
 from spillover.cluster.api.bodies import JsonRoute
 from spillover.cluster.api.errors import UnknownModelError, describe
-from spillover.cluster.api.openai_replies import ChatReplies, CompletionReplies, Json, Replies
-from spillover.cluster.api.openai_requests import ChatRequest, CompletionRequest, GenerationRequest
-from spillover.cluster.generation import Generation, SamplingParams
+from spillover.cluster.api.openai_replies import ChatReplies, CompletionReplies, Json, Replies, embedding_entry, usage
+from spillover.cluster.api.openai_requests import (
+    ChatRequest,
+    CompletionRequest,
+    EmbeddingRequest,
+    GenerationRequest,
+    ModelRequest,
+)
+from spillover.cluster.generation import Generation, Pooling, SamplingParams, as_batch, blaming
 from spillover.cluster.router import Stream
 from spillover.cluster.service import Service
-from spillover.errors import SpilloverError
+from spillover.errors import RequestError, SpilloverError
 
 
 class OpenAiApi:
@@ -24,8 +30,10 @@ class OpenAiApi:
         self._model = service.config.served_model_name
         self._watchers: set[asyncio.Task[None]] = set()  # the loop itself holds tasks only weakly
         self.routes = APIRouter(prefix="/v1", route_class=JsonRoute)
-        self.routes.post("/completions")(self.complete)
-        self.routes.post("/chat/completions")(self.chat)
+        is_embedding = service.config.is_embedding
+        self.routes.post("/completions")(_refuse_generation if is_embedding else self.complete)
+        self.routes.post("/chat/completions")(_refuse_generation if is_embedding else self.chat)
+        self.routes.post("/embeddings")(self.embed)
         self.routes.get("/models")(self.list_models)
         self.routes.get("/models/{model:path}")(self.get_model)
 
@@ -41,6 +49,27 @@ class OpenAiApi:
         self._check_model(body.model)
         prompt_ids = await self._service.encode_chat([message.for_template() for message in body.messages])
         return await self._answer(request, body, prompt_ids, body.params(), ChatReplies)
+
+    async def embed(self, body: EmbeddingRequest, request: Request) -> Response:
+        self._check_model(body.model)
+        self._service.loaded()
+        if body.dimensions not in (None, self._service.embedding_size):
+            raise RequestError("dimensions is supported only at the model's hidden size; leave it out")
+        # A batch may take seconds to tokenize and to encode, so each input lets the other streams have a turn.
+        generations = []
+        for index, prompt in enumerate(as_batch(body.input)):
+            with blaming(f"input[{index}]"):
+                prompt_ids = await self._service.encode(prompt) if isinstance(prompt, str) else prompt
+                generations.append(self._generation(body, prompt_ids, Pooling()))
+            await asyncio.sleep(0)
+        streams = self._submit(request, generations)
+        data = []
+        for index, stream in enumerate(streams):
+            await stream.begun()  # Its first output is its last.
+            data.append(embedding_entry(index, stream.generation, body.encoding_format))
+            await asyncio.sleep(0)
+        reply = {"object": "list", "model": self._model, "data": data, "usage": usage(generations)}
+        return Response(json.encode(reply), headers=_headers(streams), media_type="application/json")
 
     async def list_models(self) -> Json:
         return {"object": "list", "data": [await self.get_model(self._model)]}
@@ -69,17 +98,11 @@ class OpenAiApi:
         params: SamplingParams,
         wording: type[Replies],
     ) -> Response:
-        tokenizer, info = self._service.loaded()
-        generation = Generation(
-            tokenizer, info, prompt_ids, params, tenant=body.tenant, cache_salt=body.cache_salt, no_store=body.no_store
-        )
+        tokenizer, _ = self._service.loaded()
+        generation = self._generation(body, prompt_ids, params)
         replies = wording(generation, tokenizer, self._model)
-        stream = self._service.router.submit(generation)
-        watcher = asyncio.create_task(self._cancel_on_disconnect(request, stream))
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
-
-        headers = {"x-spillover-replica": str(stream.link.id)}
+        (stream,) = self._submit(request, [generation])
+        headers = _headers([stream])
         if not body.stream:
             deltas = [delta async for arrived in stream for delta in arrived]
             return Response(json.encode(replies.whole(deltas)), headers=headers, media_type="application/json")
@@ -89,11 +112,33 @@ class OpenAiApi:
             events, headers=headers | {"cache-control": "no-cache"}, media_type="text/event-stream"
         )
 
-    async def _cancel_on_disconnect(self, request: Request, stream: Stream) -> None:
+    def _generation(self, body: ModelRequest, prompt_ids: list[int], params: SamplingParams | Pooling) -> Generation:
+        tokenizer, info = self._service.loaded()
+        return Generation(
+            tokenizer, info, prompt_ids, params, tenant=body.tenant, cache_salt=body.cache_salt, no_store=body.no_store
+        )
+
+    def _submit(self, request: Request, generations: list[Generation]) -> list[Stream]:
+        streams = self._service.router.submit(generations)
+        watcher = asyncio.create_task(self._cancel_on_disconnect(request, streams))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
+        return streams
+
+    async def _cancel_on_disconnect(self, request: Request, streams: list[Stream]) -> None:
         """ASGI also reports a disconnect once the response is over, so no path can leave a request running."""
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        self._service.router.cancel(stream, "the client disconnected")
+        for stream in streams:
+            self._service.router.cancel(stream, "the client disconnected")
+
+
+async def _refuse_generation() -> Response:
+    raise RequestError("this server was started with --is-embedding, so it answers only /v1/embeddings")
+
+
+def _headers(streams: list[Stream]) -> dict[str, str]:
+    return {"x-spillover-replica": ",".join(map(str, sorted({stream.link.id for stream in streams})))}
 
 
 async def _events(stream: Stream, replies: Replies, include_usage: bool) -> AsyncIterator[bytes]:

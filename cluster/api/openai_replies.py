@@ -1,12 +1,16 @@
 """OpenAI's replies. A whole reply and a chunk are built from deltas by the same code, so they cannot disagree."""
 
+import base64
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
+from msgspec import Raw, json
+
 from spillover.cluster.generation import Delta, Generation
 from spillover.cluster.text import Tokenizer
+from spillover.hicache.status import CachedTokens
 from spillover.workers.messages import Logprobs
 
 Json = dict[str, Any]
@@ -51,15 +55,7 @@ class Replies(ABC):
 
     def _usage(self) -> Json:
         generation = self._generation
-        return {
-            "prompt_tokens": generation.prompt_tokens,
-            "completion_tokens": generation.completion_tokens,
-            "total_tokens": generation.prompt_tokens + generation.completion_tokens,
-            "prompt_tokens_details": {
-                "cached_tokens": generation.cached.total,
-                "cached_tokens_details": generation.cached,
-            },
-        }
+        return usage([generation]) | {"completion_tokens": generation.completion_tokens}
 
 
 class CompletionReplies(Replies):
@@ -108,6 +104,23 @@ class ChatReplies(Replies):
             "logprob": logprob,
             "bytes": list(self._tokenizer.token_bytes(token)),
         }
+
+
+def embedding_entry(index: int, generation: Generation, encoding_format: str) -> Raw:
+    """Already encoded, so that a large batch need not be encoded in one go."""
+    vector = generation.embedding
+    value = base64.b64encode(vector).decode() if encoding_format == "base64" else vector.tolist()
+    return Raw(json.encode({"object": "embedding", "index": index, "embedding": value}))
+
+
+def usage(generations: Sequence[Generation]) -> Json:
+    prompt_tokens = sum(each.prompt_tokens for each in generations)
+    cached = {tier: sum(getattr(each.cached, tier) for each in generations) for tier in CachedTokens.__struct_fields__}
+    return {
+        "prompt_tokens": prompt_tokens,
+        "total_tokens": prompt_tokens + sum(each.completion_tokens for each in generations),
+        "prompt_tokens_details": {"cached_tokens": sum(cached.values()), "cached_tokens_details": cached},
+    }
 
 
 def _scored(deltas: Sequence[Delta]) -> Iterator[tuple[int, Logprobs]]:

@@ -8,6 +8,7 @@ from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapV
 from spillover.cluster.api.bodies import Body
 from spillover.cluster.generation import SamplingParams
 
+MAX_EMBEDDING_INPUTS = 2048  # OpenAI's, which clients size their batches by
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
 
 
@@ -32,9 +33,42 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
-class GenerationRequest(Body):
+class ModelRequest(Body):
     # Options that would change the answer and are not implemented, each with the values that change nothing.
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"lora_path": ()}
+
+    model: str | None = None
+    cache_salt: str = ""
+    tenant: str = ""
+    no_store: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, fields: Any) -> Any:
+        for name, neutral in cls.unsupported.items() if isinstance(fields, dict) else ():
+            if fields.get(name) not in (None, *neutral):
+                advice = f" or set it to {json.dumps(neutral[0])}" if neutral else ""
+                raise ValueError(f"sets {name}, which is not supported; leave it out{advice}")
+        return fields
+
+
+class EmbeddingRequest(ModelRequest):
+    unsupported = ModelRequest.unsupported | {
+        "truncate_prompt_tokens": (),
+        "normalize": (True,),
+        "add_special_tokens": (True,),
+    }
+
+    input: Annotated[
+        str | TokenIds | Annotated[list[str | TokenIds], Field(max_length=MAX_EMBEDDING_INPUTS, fail_fast=True)],
+        _expecting(f"a string, a list of token ids, or a list of at most {MAX_EMBEDDING_INPUTS} of either"),
+    ]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+
+class GenerationRequest(ModelRequest):
+    unsupported = ModelRequest.unsupported | {
         "n": (1,),
         "best_of": (1,),
         "use_beam_search": (False,),
@@ -60,10 +94,8 @@ class GenerationRequest(Body):
         "no_stop_trim": (False,),
         "include_stop_str_in_output": (False,),
         "skip_special_tokens": (True,),
-        "lora_path": (),
     }
 
-    model: str | None = None
     max_tokens: int | None = None
     temperature: float = 1.0
     top_p: float = 1.0
@@ -75,18 +107,6 @@ class GenerationRequest(Body):
     top_k: int = 0
     ignore_eos: bool = False
     stop_token_ids: TokenIds = Field(default=[])
-    cache_salt: str = ""
-    tenant: str = ""
-    no_store: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, fields: Any) -> Any:
-        for name, neutral in cls.unsupported.items() if isinstance(fields, dict) else ():
-            if fields.get(name) not in (None, *neutral):
-                advice = f" or set it to {json.dumps(neutral[0])}" if neutral else ""
-                raise ValueError(f"sets {name}, which is not supported; leave it out{advice}")
-        return fields
 
     def _params(self, max_tokens: int | None, logprobs: int | None) -> SamplingParams:
         return SamplingParams(
