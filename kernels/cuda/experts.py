@@ -1,0 +1,177 @@
+"""A mixture of experts in four launches: sort, two grouped matmuls, sum.
+
+A *pair* is a token and one of its `k` experts, numbered by its place in the flattened `chosen`. The sort lists the
+pairs expert by expert and cuts each expert's run into *tiles*; a matmul program multiplies one tile by some columns of
+that expert's matrix. Activations stay in pair order, and each value has one writer, so results repeat bit for bit.
+
+Grids depend on shapes alone. Expert `e`, with `p` pairs before its own, begins at tile
+`min(p, p // BLOCK_ROWS + e)`. Either term leaves room for every ragged last tile, so their minimum does: the first
+keeps a decode from launching a tile for every expert, the second a prefill from launching one for every pair.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+class Tiling(NamedTuple):
+    rows: int  # pairs
+    columns: int  # outputs of the matrix, gate and up counted apart
+    depth: int  # inputs
+    num_warps: int
+    num_stages: int
+
+
+# Chosen from the compiler's output, not from timings: no register spills, and shared memory within the 99 KiB of the
+# smallest supported cards. A few tokens are bound by reading the weights, which narrow tiles spread over every SM.
+TENSOR_CORE_TILINGS = (Tiling(16, 32, 128, 4, 4), Tiling(64, 64, 64, 4, 4), Tiling(128, 128, 64, 8, 3))
+# True float32 has no tensor cores, and rows that are not aligned are read value by value: both cost registers.
+SMALL_TILINGS = (Tiling(16, 32, 32, 4, 2), Tiling(64, 64, 16, 8, 2))
+TILES_PER_GROUP = 8  # these run side by side through the columns, so that they share weights and tokens in L2
+SORT_BLOCK = 2048
+
+
+def run_experts(x: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """The weighted sum of each token's SiLU-gated experts, [tokens, hidden] like `x`.
+
+    `gate_up` [experts, 2 * width, hidden] and `down` [experts, hidden, width] are contiguous and in the dtype of `x`.
+    `chosen` is int32 [tokens, k] and `weights` is float32 [tokens, k].
+    """
+    num_experts, hidden_size, width = down.shape
+    (num_tokens, k), num_pairs = chosen.shape, chosen.numel()
+    is_aligned = hidden_size % 8 == width % 8 == 0
+    tilings = TENSOR_CORE_TILINGS if x.element_size() == 2 and is_aligned else SMALL_TILINGS
+    tiling = next((each for each in tilings if num_pairs <= each.rows * num_experts), tilings[-1])
+
+    order = chosen.new_empty(num_pairs)
+    tiles = chosen.new_empty(min(num_pairs, num_pairs // tiling.rows + num_experts), 3)
+    _sort_pairs[(num_experts,)](
+        chosen.contiguous(), order, tiles, num_pairs, BLOCK_ROWS=tiling.rows, BLOCK=SORT_BLOCK, num_warps=8
+    )
+    tiles_per_group, num_groups = min(len(tiles), TILES_PER_GROUP), triton.cdiv(len(tiles), TILES_PER_GROUP)
+
+    def multiply(inputs: Tensor, matrices: Tensor, scales: Tensor | None, pairs_per_input: int, size: int) -> Tensor:
+        out = x.new_empty(num_pairs, size)
+        _, num_columns, depth = matrices.shape
+        _grouped_matmul[tiles_per_group, triton.cdiv(num_columns, tiling.columns), num_groups](
+            inputs,
+            matrices,
+            scales,
+            out,
+            order,
+            tiles,
+            len(tiles),
+            PAIRS_PER_INPUT=pairs_per_input,
+            NUM_COLUMNS=num_columns,
+            DEPTH=depth,
+            BLOCK_ROWS=tiling.rows,
+            BLOCK_COLUMNS=tiling.columns,
+            BLOCK_DEPTH=tiling.depth,
+            num_warps=tiling.num_warps,
+            num_stages=tiling.num_stages,
+        )
+        return out
+
+    activations = multiply(x.contiguous(), gate_up, None, k, width)
+    terms = multiply(activations, down, weights.contiguous(), 1, hidden_size)
+    return terms.view(num_tokens, k, hidden_size).sum(1)  # torch accumulates in float32
+
+
+@triton.jit(  # type: ignore[untyped-decorator]
+    do_not_specialize=["num_pairs"], do_not_specialize_on_alignment=["chosen"]
+)
+def _sort_pairs(
+    chosen: tl.tensor,
+    order: tl.tensor,
+    tiles: tl.tensor,
+    num_pairs: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program an expert. A row of `tiles` is an expert and a span of `order`, which is empty in a spare tile."""
+    expert = tl.program_id(0)
+    lanes = tl.arange(0, BLOCK)
+    earlier = tl.zeros([BLOCK], tl.int32)
+    for first in range(0, num_pairs, BLOCK):
+        experts = tl.load(chosen + first + lanes, mask=first + lanes < num_pairs, other=expert)
+        earlier += (experts < expert).to(tl.int32)
+    start = tl.sum(earlier)
+
+    end = start
+    for first in range(0, num_pairs, BLOCK):
+        pairs = first + lanes
+        ours = tl.load(chosen + pairs, mask=pairs < num_pairs, other=-1) == expert
+        tl.store(order + end + tl.cumsum(ours.to(tl.int32), 0) - 1, pairs, mask=ours)
+        end += tl.sum(ours.to(tl.int32))
+
+    first_tile = tl.minimum(start, start // BLOCK_ROWS + expert)
+    num_tiles = tl.minimum(end, end // BLOCK_ROWS + expert + 1) - first_tile
+    for tile in range(num_tiles):
+        entry = tiles + (first_tile + tile) * 3
+        tl.store(entry, expert)
+        tl.store(entry + 1, start + tile * BLOCK_ROWS)
+        tl.store(entry + 2, end)
+
+
+@triton.jit(  # type: ignore[untyped-decorator]
+    do_not_specialize=["num_tiles"], do_not_specialize_on_alignment=["scales"]
+)
+def _grouped_matmul(
+    x: tl.tensor,
+    matrices: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    order: tl.tensor,
+    tiles: tl.tensor,
+    num_tiles: tl.tensor,
+    PAIRS_PER_INPUT: tl.constexpr,
+    NUM_COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_DEPTH: tl.constexpr,
+) -> None:
+    """Writes each pair's product times its scale or, with no `scales`, SiLU of its first half times its second."""
+    tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
+    if tile >= num_tiles:
+        return
+    expert = tl.load(tiles + tile * 3).to(tl.int64)
+    start = tl.load(tiles + tile * 3 + 1)
+    end = tl.load(tiles + tile * 3 + 2)
+    if start >= end:
+        return
+
+    rows = start + tl.arange(0, BLOCK_ROWS)
+    pairs = tl.load(order + rows, mask=rows < end, other=0)
+    real_rows = (rows < end)[:, None]
+    columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    real_columns = (columns < NUM_COLUMNS)[None, :]
+    if scales is None:
+        # Gate and up alternate, which takes one product instead of two and leaves both in the same thread.
+        columns = columns // 2 + columns % 2 * (NUM_COLUMNS // 2)
+    depths = tl.arange(0, BLOCK_DEPTH)
+    left = x + (pairs // PAIRS_PER_INPUT).to(tl.int64)[:, None] * DEPTH + depths[None, :]
+    right = matrices + (expert * NUM_COLUMNS + columns)[None, :] * DEPTH + depths[:, None]
+    product = tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], tl.float32)
+    for done in range(0, DEPTH, BLOCK_DEPTH):
+        inside = (depths < DEPTH - done) | (DEPTH % BLOCK_DEPTH == 0)
+        a = tl.load(left + done, mask=real_rows & inside[None, :], other=0.0)
+        b = tl.load(right + done, mask=real_columns & inside[:, None], other=0.0)
+        product = tl.dot(a, b, product, input_precision="ieee")
+
+    if scales is None:
+        gate, up = tl.split(tl.reshape(product, [BLOCK_ROWS, BLOCK_COLUMNS // 2, 2]))
+        _store_columns(out, gate * tl.sigmoid(gate) * up, pairs, real_rows, NUM_COLUMNS // 2, BLOCK_COLUMNS // 2)
+    else:
+        _store_columns(out, product * tl.load(scales + pairs)[:, None], pairs, real_rows, NUM_COLUMNS, BLOCK_COLUMNS)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _store_columns(
+    out: tl.tensor, values: tl.tensor, pairs: tl.tensor, real_rows: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    target = out + pairs.to(tl.int64)[:, None] * SIZE + columns
+    tl.store(target, values.to(out.dtype.element_ty), mask=real_rows & (columns < SIZE))

@@ -1,0 +1,103 @@
+"""Norms and gated activations. Each reads a token's values once, computes in float32 and rounds once."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+BLOCK = 1024  # 16 bytes a thread of four warps, in a 16-bit dtype
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Over the last dimension of [tokens, dim] or [tokens, heads, dim], of any token stride. Contiguous."""
+    return _launch_norm(x, None, weight, eps)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Adds `x` to `residual` [tokens, hidden] in place, and returns the normalised sum."""
+    return _launch_norm(x, residual, weight, eps)
+
+
+def silu_mul(gate_up: Tensor) -> Tensor:
+    """[tokens, 2 * width] -> [tokens, width]"""
+    return _launch_gate(gate_up, gelu=False)
+
+
+def gelu_mul(gate_up: Tensor) -> Tensor:
+    """As `silu_mul`, with GELU's tanh form."""
+    return _launch_gate(gate_up, gelu=True)
+
+
+def _launch_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    out = x.new_empty(x.shape)
+    num_heads, dim = x.shape[1:-1].numel(), x.shape[-1]
+    block_dim = triton.next_power_of_2(dim)
+    block_heads = min(triton.next_power_of_2(num_heads), triton.cdiv(BLOCK, block_dim))
+    _norm[len(x), triton.cdiv(num_heads, block_heads)](
+        x,
+        residual,
+        weight,
+        out,
+        x.stride(0),
+        0 if residual is None else residual.stride(0),
+        eps,
+        NUM_HEADS=num_heads,
+        DIM=dim,
+        BLOCK_HEADS=block_heads,
+        BLOCK_DIM=block_dim,
+        num_warps=min(max(block_dim // 512, 4), 16),
+    )
+    return out
+
+
+def _launch_gate(gate_up: Tensor, gelu: bool) -> Tensor:
+    width = gate_up.shape[1] // 2
+    out = gate_up.new_empty(len(gate_up), width)
+    _gate[len(out), triton.cdiv(width, BLOCK)](gate_up, out, gate_up.stride(0), WIDTH=width, GELU=gelu, BLOCK=BLOCK)
+    return out
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    x_stride: tl.tensor,
+    residual_stride: tl.tensor,
+    eps: tl.tensor,
+    NUM_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    in_token = heads * DIM + dims
+    real = (heads < NUM_HEADS) & (dims < DIM)
+    values = tl.load(x + token * x_stride + in_token, mask=real, other=0.0)
+    if residual is not None:
+        stream = residual + token * residual_stride + in_token
+        values += tl.load(stream, mask=real, other=0.0)  # in the stream's dtype: what is stored is what is normalised
+        # Several threads hold each value of a short row, and none may read the sum that another has stored.
+        tl.debug_barrier()
+        tl.store(stream, values, mask=real)
+    wide = values.to(tl.float32)
+    scale = tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) / DIM + eps)
+    result = wide * scale * tl.load(weight + dims, mask=dims < DIM, other=0.0)
+    tl.store(out + token * (NUM_HEADS * DIM) + in_token, result.to(values.dtype), mask=real)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _gate(
+    gate_up: tl.tensor, out: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, GELU: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    real = columns < WIDTH
+    source = gate_up + token * stride + columns
+    gate = tl.load(source, mask=real, other=0.0).to(tl.float32)
+    up = tl.load(source + WIDTH, mask=real, other=0.0)
+    # (1 + tanh(z)) / 2 is sigmoid(2z), so GELU is SiLU with another argument. The factor is 2 * sqrt(2 / pi).
+    logit = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
+    tl.store(out + token * WIDTH + columns, (gate * tl.sigmoid(logit) * up).to(up.dtype), mask=real)
