@@ -147,7 +147,7 @@ class Cache:
 
     @property
     def num_pending_writes(self) -> int:
-        return self.tiers.num_copies + self._writer.num_pending
+        return self.tiers.num_pending + self._writer.num_pending
 
     def status(self) -> CacheStatus:
         return CacheStatus(

@@ -49,15 +49,21 @@ class PrefetchPolicy:
         self.forget_store()
 
     def forget_store(self) -> None:
-        self.fetch_s_per_page = Average(self._clock)
+        self._fetch_s_per_page = Average(self._clock)
         self.lookup_s = Average(self._clock)
         self.lookup_hit_share = Average(self._clock)
+
+    def time_fetch(self, seconds: float, num_pages: int) -> None:
+        """A short fetch is mostly latency, which is charged as if a full batch had shared it."""
+        unshared_s = self.lookup_s.value(0.0) * max(0.0, 1 - num_pages / self._link.tuning.batch_size)
+        self._fetch_s_per_page.add(max(seconds - unshared_s, seconds / self._link.tuning.batch_size), num_pages)
 
     def awaits_lookup(self, num_pages: int) -> bool:
         compute_s = self._compute_s(num_pages)
         if self._name != "auto" or compute_s == math.inf:
             return True
-        saving_s = self.lookup_hit_share.value(1.0) * max(0.0, compute_s - self._fetch_s(num_pages))
+        fetch_s = 0.0 if self.num_probe_pages else self._fetch_s(num_pages)  # A probe needs a lookup's answer.
+        saving_s = self.lookup_hit_share.value(1.0) * max(0.0, compute_s - fetch_s)
         return self.lookup_s.value(0.0) <= _NEGLIGIBLE_S + _LOOKUP_SHARE * compute_s + saving_s
 
     def awaits_fetch(self, num_pages: int, num_pages_ahead: int) -> bool:
@@ -67,9 +73,9 @@ class PrefetchPolicy:
     @property
     def num_probe_pages(self) -> int:
         """A store that was found slow is timed again now and then, on a short fetch that nothing waits for."""
-        if self._clock.now - self.fetch_s_per_page.updated_at < _PROBE_INTERVAL_S:
+        if self._clock.now - self._fetch_s_per_page.updated_at < _PROBE_INTERVAL_S:
             return 0
-        return max(1, min(self._link.tuning.batch_size, int(_PROBE_S / self._fetch_s(1))))
+        return max(1, min(self._link.tuning.batch_size, int(_PROBE_S / max(self._fetch_s(1), 1e-9))))
 
     def patience_s(self, num_pages: int) -> float:
         if self._name == "best_effort":
@@ -85,4 +91,4 @@ class PrefetchPolicy:
         return self.prefill_s_per_token.value(math.inf) * max(1, num_pages) * self._page_size
 
     def _fetch_s(self, num_pages: int) -> float:
-        return self.fetch_s_per_page.value(0.0) * num_pages
+        return self._fetch_s_per_page.value(0.0) * num_pages

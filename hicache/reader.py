@@ -16,6 +16,8 @@ from spillover.hicache.tiers import Tiers
 from spillover.hicache.transfers import Done, Fetch, Ledger, Lookup, tally
 from spillover.hicache.tree import Node
 
+_BATCHES_PER_LOOKUP = 8
+
 
 @dataclass(eq=False, slots=True)
 class Search:
@@ -83,12 +85,13 @@ class Reader:
                 self._give_up(search, "host_full")  # Waiting for host pages while holding some could deadlock.
         if search.waiting_since is None:
             search.waiting_since = self._clock.now
-        num_pages = (search.end or len(search.nodes)) - int(min(index, search.start))
+        end = len(search.nodes) if search.asking or search.end <= index else search.end
+        num_pages = end - int(min(index, search.start))
         if search.asking and not self._policy.awaits_lookup(num_pages):
             self._give_up(search, "slower")
         elif self._clock.reached(search.waiting_since + self._policy.patience_s(num_pages)):
             if search.fetched:  # The next request should not have to wait for this fetch to learn that it is slow.
-                self._policy.fetch_s_per_page.add(self._clock.now - search.waiting_since, num_pages)
+                self._policy.time_fetch(self._clock.now - search.waiting_since, num_pages)
             self._give_up(search, "deadline")
         return not search.over
 
@@ -129,23 +132,27 @@ class Reader:
         elif len(self._lookups) + len(self._batches) >= tuning.max_queued_reads:
             self._give_up(search, "queue_full")
         else:
-            search.start, search.end, search.asking = index, 0, True
+            search.start, search.end, search.asking = index, index, True
             self._lookups.append(search)
 
     def _start_lookup(self, search: Search) -> None:
-        start, started_at = int(search.start), self._clock.now
-        names = [node.name for node in search.nodes[start:]]
+        """A long prompt takes several, so that each can meet the deadline of one call."""
+        first, started_at = search.end, self._clock.now
+        names = [node.name for node in search.nodes[first : first + _BATCHES_PER_LOOKUP * self._link.tuning.batch_size]]
 
         def finish(done: Done) -> None:
             self._num_lookups -= 1
-            search.asking, search.end = False, start + done.num_pages
+            search.end = first + done.num_pages
+            search.asking = done.num_pages == len(names) and search.end < len(search.nodes) and not search.over
             if done.failure:
                 self._give_up(search, done.failure)
-                return
-            self._policy.lookup_s.add(self._clock.now - started_at)
-            self._policy.lookup_hit_share.add(done.num_pages, len(names))
-            if done.num_pages and not search.over:
-                self._decide(search, start)
+            else:
+                self._policy.lookup_s.add(self._clock.now - started_at)
+                self._policy.lookup_hit_share.add(done.num_pages, len(names))
+            if search.asking:
+                self._lookups.appendleft(search)
+            elif search.end > search.start and not search.over:
+                self._decide(search, int(search.start))
 
         self._num_lookups += 1
         self._link.call(Lookup(names), finish)
@@ -196,7 +203,7 @@ class Reader:
             self._ledger.record("fetch", done.num_pages, self._clock.now - started_at)
             # Fetches overlap, so each is charged only the time since the last one ended.
             if num_pages := done.num_pages or int(done.failure == "timeout"):
-                self._policy.fetch_s_per_page.add(self._clock.now - self._timed_until, num_pages)
+                self._policy.time_fetch(self._clock.now - self._timed_until, num_pages)
             self._timed_until = self._clock.now
             self._land(batch, done)
 

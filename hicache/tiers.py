@@ -27,7 +27,9 @@ class Tiers:
         self.device = Pool(device_pages)
         self.host = Pool(host_pages)
         self.loads: dict[int, int] = {}  # pages in each load or clone under way, by id, oldest first
-        self._num_copies = 0
+        self._num_offloading = 0  # pages
+        self._num_decoding = 0
+        self._eviction_waits = False
         self._backlog = backlog
         self._ledger = ledger
         self._clock = clock
@@ -38,8 +40,8 @@ class Tiers:
         self._offloads: list[tuple[Page, Page]] = []  # gathered into one copy by `tick`
 
     @property
-    def num_copies(self) -> int:
-        return self._num_copies + bool(self._offloads)
+    def num_pending(self) -> int:
+        return len(self.loads) + self._num_offloading
 
     def tick(self) -> None:
         if self._offloads:
@@ -48,27 +50,37 @@ class Tiers:
             self._copy("offload", sources, targets)
 
     def allocate(self, num_pages: int) -> list[Page] | None:
-        """Private device pages, or None if they are not to be had yet."""
+        """Private device pages, or None if they are not to be had yet. Then see `is_making_room`."""
+        self._eviction_waits = False
         if num_pages > self.device.num_available:
             return None
-        self.make_room(num_pages)
-        return [self.device.take() for _ in range(num_pages)] if num_pages <= self.device.num_free else None
+        self._make_room(num_pages)
+        if num_pages <= self.device.num_free:
+            return [self.device.take() for _ in range(num_pages)]
+        self._make_room(num_pages + self._num_decoding)  # Decodes go first, and would take what drains each time.
+        return None
 
-    def make_room(self, num_pages: int) -> None:
-        """Evicts until this many device pages are free or draining, or none is left to evict."""
-        while self.device.num_free + self.device.num_draining < num_pages:
-            page = next(self.device.coldest_first(), None)
-            if page is None:
-                return
-            self._evict_from_device(page)
+    @property
+    def is_making_room(self) -> bool:
+        """Whether copies under way will free device pages, or let more be evicted."""
+        return self.device.num_draining > 0 or self._eviction_waits
 
-    def keep_headroom(self, num_pages: int) -> None:
+    def keep_headroom(self, num_decoding: int) -> None:
         """An eviction that writes back frees its page only later, so it starts before a decode needs the page."""
+        self._num_decoding = num_decoding
         if self._writes_back:
-            self.make_room(min(num_pages, self.device.num_pages // 16))
+            self._make_room(min(num_decoding, self.device.num_pages // 16))
 
-    def empty_device(self) -> None:
-        self.make_room(self.device.num_pages)
+    def queue_write_backs(self) -> None:
+        """Queues the puts that emptying the device would, so that they can land before any page is evicted."""
+        for page in self.device.coldest_first() if self._writes_back else ():
+            assert page.node is not None
+            self._queue_put(page.node)
+
+    def empty_device(self) -> bool:
+        """False if some pages must wait for the offloads that it has started."""
+        self._make_room(self.device.num_pages)
+        return not self._eviction_waits
 
     def empty_host(self) -> None:
         for page in [page for page in self.host.coldest_first() if not page.transfers]:
@@ -106,6 +118,7 @@ class Tiers:
             self.host.release(target)
             self.device.begin_transfer(node.device)
             self._offloads.append((node.device, target))
+            self._num_offloading += 1
 
     def load(self, kind: Literal["load", "clone"], sources: Sequence[Page], targets: Sequence[Page]) -> int:
         """Starts filling device pages from the host pool or from other device pages. Returns the load's id."""
@@ -138,17 +151,36 @@ class Tiers:
         self._count_eviction("host", page)
         self.discard_host(page)
 
-    def _evict_from_device(self, page: Page) -> None:
-        node = page.node
-        assert node is not None
+    def _make_room(self, num_pages: int) -> None:
+        """Evicts until this many device pages are free or draining, as far as it can."""
+        self._eviction_waits = False
+        while self.device.num_free + self.device.num_draining < num_pages:
+            page = next(self.device.coldest_first(), None)
+            if page is None:
+                return
+            assert page.node is not None
+            # Tails go first. Were pages dropped whenever earlier offloads filled the host pool, only tails would be
+            # kept, and they never hit. Offloads end soon, so eviction waits for them; it never waits for the store.
+            if not self._write_out(page.node) and self._num_offloading:
+                self._eviction_waits = True
+                return
+            self._evict_from_device(page.node, page)
+
+    def _write_out(self, node: Node) -> bool:
+        """Before the device evicts the node. False if it should go to the host pool, and that has no room."""
+        if node.uses < self._uses_to_keep:
+            return True
+        if self._writes_back:
+            self._queue_put(node)
+            if node.host is not None:
+                self.host.touch(node.host)
+        if self._host_is_staging and node not in self._backlog:
+            return True
+        self.offload(node)
+        return node.host is not None
+
+    def _evict_from_device(self, node: Node, page: Page) -> None:
         self._count_eviction("device", page)
-        if node.uses >= self._uses_to_keep:
-            if self._writes_back:
-                self._queue_put(node)
-                if node.host is not None:
-                    self.host.touch(node.host)
-            if not self._host_is_staging or node in self._backlog:
-                self.offload(node)
         node.device = None
         self.device.disown(page)
         self._forget_if_gone(node)
@@ -172,7 +204,7 @@ class Tiers:
         started_at = self._clock.now
 
         def finish(done: Done) -> None:
-            self._num_copies -= 1
+            self._num_offloading -= len(targets) if kind == "offload" else 0
             self.loads.pop(done.id, None)
             for source, target in zip(sources, targets, strict=True):
                 target.arriving = None
@@ -183,5 +215,4 @@ class Tiers:
             if kind != "clone":
                 self._ledger.record(kind, len(targets), self._clock.now - started_at)
 
-        self._num_copies += 1
         return self._ledger.start(Copy(kind, [page.id for page in sources], [page.id for page in targets]), finish)

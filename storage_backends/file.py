@@ -72,10 +72,11 @@ class FileBackend(StorageBackend):
         return self.exists(keys)
 
     def clear(self) -> None:
+        """Deletes without the lock, which would hold writers up past their deadline. What they add meanwhile stays."""
+        for shard in range(NUM_SHARDS):
+            _remove_all(entry.path for _, entry in shard_objects(self._folder, shard))
         with self._lock():
             self._sweep()
-            for shard in range(NUM_SHARDS):
-                _remove_all(entry.path for _, entry in shard_objects(self._folder, shard))
             Index.discard(self._folder)
 
     def _store(self, writes: list[_Write], cleanup: ExitStack) -> None:

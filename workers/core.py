@@ -108,7 +108,7 @@ class Core:
             return "the request id is in use"
         if not prompt or min(prompt) < 0 or max(prompt) >= info.vocab_size:
             return f"the prompt must be one or more token ids from 0 to {info.vocab_size - 1}"
-        if not 1 <= sampling.max_tokens <= info.context_length - len(prompt):
+        if not 1 <= sampling.max_tokens <= info.context_length - len(prompt) + sampling.embed:
             return f"{len(prompt)} + {sampling.max_tokens} tokens do not fit a context of {info.context_length}"
         return None
 
@@ -124,8 +124,11 @@ class Core:
     def _flush(self, call: Flush) -> Iterator[None]:
         deadline = self._clock.now + _FLUSH_WAIT_S
         yield from self._writes_landing(deadline)
-        self.cache.tiers.empty_device()
-        yield from self._writes_landing(deadline)  # Eviction may have written back.
+        self.cache.tiers.queue_write_backs()
+        yield from self._writes_landing(deadline)
+        while not self.cache.tiers.empty_device():
+            yield
+        yield from self._writes_landing(deadline)
         if not call.device_only:
             self.cache.tiers.empty_host()
         self._reply(call.call_id)

@@ -191,7 +191,7 @@ class Scheduler:
     def _preempt_for(self, request: Request, step: _Step) -> bool:
         """Stops the youngest request, unless pages are already coming back. Returns whether to try again now."""
         step.is_short_of_pages = True
-        if self.leaving or self._cache.tiers.device.num_draining:
+        if self.leaving or self._cache.tiers.is_making_room:
             return False
         victim = next(reversed(self.running))
         self.num_preemptions += 1

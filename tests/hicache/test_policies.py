@@ -188,3 +188,56 @@ def test_a_small_load_overlaps_its_step_and_a_large_one_parks_only_its_request(p
     assert ask(replica, 0).cached.host == 8 * PAGE
     assert any(plan.load_id for plan in replica.plans) == overlaps
     assert overlaps or stream.token_times[-1] - stream.sent_at < 0.1
+
+
+def test_under_write_back_decodes_do_not_starve_a_prefill_of_evicted_pages():
+    replica = SimulatedReplica(
+        device_pages=1000, host_pages=2000, step_tokens=256, running_requests=16, store=None, write_policy="write_back"
+    )
+    for name in range(10):
+        ask(replica, name, 99)
+    streams = [replica.submit([1] * (1 + index), max_tokens=200, cache_salt=f"s{index}") for index in range(12)]
+    replica.run_for(0.2)
+    ask(replica, "late", 50)
+    assert max(len(stream.tokens) for stream in streams) < 50
+
+
+@pytest.mark.parametrize("host", [{"host_pages": 31}, {"host_pages": 4, "host_ratio": 0}])
+def test_write_back_through_a_small_host_pool_stores_the_whole_prefix_on_a_flush(host):
+    replica = with_stored([0], 60, write_policy="write_back", **host)
+    assert ask(replica, 0, 60).cached.storage == 60 * PAGE
+
+
+def test_write_back_into_a_small_host_pool_keeps_the_head_of_a_prefix():
+    replica = with_stored([], 60, write_policy="write_back", host_pages=20, store=None)
+    ask(replica, 0, 60)
+    replica.flush("device")
+    assert ask(replica, 0, 60).cached == CachedTokens(host=20 * PAGE)
+
+
+def test_auto_returns_to_a_distant_store_that_was_slow_once():
+    replica = with_stored(range(10), 256, prefetch_policy="auto")
+    replica.machine.speeds.store_call, replica.machine.speeds.store_page = 0.07, 0.05
+    ask(replica, 0, 256)
+    replica.machine.speeds.store_page = 0.0001
+    for name in range(1, 10):
+        replica.run_for(11)
+        reply = ask(replica, name, 256)
+    assert reply.cached.storage == 256 * PAGE
+
+
+def test_auto_does_not_take_one_short_fetchs_latency_for_the_stores_speed():
+    replica = with_stored([0], 256, prefetch_policy="auto")
+    ask(replica, 1, 1)
+    replica.flush()
+    replica.machine.speeds.store_call = 0.015
+    replica.run_for(30)
+    assert ask(replica, 1, 1).cached.storage == PAGE
+    assert ask(replica, 0, 256).cached.storage == 256 * PAGE
+
+
+def test_a_long_prompt_is_looked_up_in_calls_that_meet_the_deadline():
+    replica = with_stored([0], 600)
+    replica.machine.speeds.lookup_page = 0.01
+    assert ask(replica, 0, 600).cached.storage == 600 * PAGE
+    assert not replica.settle().cache.counters.storage_errors

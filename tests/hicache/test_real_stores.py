@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -74,6 +75,22 @@ def test_requests_go_on_while_the_store_is_frozen_killed_and_restarted(tiny, tin
         counters = assert_clean(engine).cache.counters
     assert counters.storage_errors["timeout"]
     assert counters.skipped_fetches["store_down"]
+
+
+def test_under_the_default_policy_no_request_waits_out_a_frozen_or_crawling_store(tiny, tiny_reference, server):
+    options = {"hicache_storage_prefetch_policy": "auto", "hicache_ratio": 0.5}
+    with start(tiny, server=server, store={"timeout_s": 3600}, **options) as engine:
+        with load(engine, tiny_reference) as progress:
+            progress()
+            for _ in range(3):  # It runs only for moments between rounds of requests.
+                server.freeze()
+                progress()
+                server.thaw()
+                time.sleep(0.02)
+        hits_return(engine, tiny_reference)
+        counters = assert_clean(engine).cache.counters
+    assert counters.skipped_fetches["deadline"]
+    assert "timeout" not in counters.storage_errors
 
 
 def test_a_running_stream_does_not_wait_for_a_frozen_store(tiny, tiny_reference, server):

@@ -58,6 +58,7 @@ class Speeds:
     copy: float = 0.002
     store_call: float = 0.002
     store_page: float = 0.0002
+    lookup_page: float = 0.0
     jitter: bool = True
 
 
@@ -100,14 +101,16 @@ class Machine:
 
 
 class FakeRank:
-    def __init__(self, machine, head, page_size, deliver):
+    def __init__(self, machine, rank, share, host, page_size, deliver):
         self.machine = machine
         self.timeline = machine.timeline
-        self.head = head
+        self.rank = rank
+        self.share = share
+        self.head = share.head
         self.page_size = page_size
         self.deliver = deliver
         self.device = [{} for _ in range(NUM_LAYERS)]  # page -> slots
-        self.host = {}  # page -> layers
+        self.host = host  # page -> layers; one for all the holders of a head
         self.rows = {}  # row -> (pages, the fingerprint that each position should have)
         self.last_sampled = {}
         self.busy_until = {"step": 0.0, "load": 0.0, "offload": 0.0}
@@ -138,7 +141,7 @@ class FakeRank:
         if plan.load_id and not self.machine.sabotage.layer_wait:
             gate = self.layers_loaded_at[plan.load_id]
         num_tokens = sum(len(chunk.tokens) for chunk in plan.chunks)
-        self.machine.num_tokens_computed += num_tokens if self.head == 0 else 0
+        self.machine.num_tokens_computed += num_tokens if self.rank == 0 else 0
         moments = self._layer_times("step", speeds.step + speeds.token * num_tokens, gate)
         for layer, moment in enumerate(moments):
             self.timeline.at(moment, lambda layer=layer: self._layer(plan, layer))
@@ -159,7 +162,7 @@ class FakeRank:
         if layer == NUM_LAYERS - 1:
             sampled = {chunk.row: next_token(self.rows[chunk.row][1][-1]) for chunk in plan.chunks if chunk.sampling}
             self.last_sampled |= sampled
-            tokens = list(sampled.values()) if self.head == 0 else []
+            tokens = list(sampled.values()) if self.rank == 0 else []
             self.deliver(StepDone(plan.id, tokens, [None] * len(tokens)))
 
     def _follow(self, plan, chunk):
@@ -190,7 +193,8 @@ class FakeRank:
     def _copy_layer(self, copy, layer):
         for source, target in zip(copy.sources, copy.targets, strict=True):
             if copy.kind == "offload":
-                self.host.setdefault(target, self._junk())[layer] = list(self._slots(layer, source))
+                if self.share.offloads(target):
+                    self.host.setdefault(target, self._junk())[layer] = list(self._slots(layer, source))
             elif copy.kind == "load":
                 self.device[layer][target] = list(self.host.get(source, self._junk())[layer])
             else:
@@ -222,16 +226,16 @@ class FakeRank:
             return
         machine = self.machine
         self.calls.add(call.id)
-        seconds = machine.takes(
-            machine.speeds.store_call + machine.speeds.store_page * len(getattr(call, "host_pages", ()))
-        )
+        each_s = machine.speeds.lookup_page if isinstance(call, Lookup) else machine.speeds.store_page
+        seconds = machine.takes(machine.speeds.store_call + each_s * len(getattr(call, "names", ())))
         hangs = machine.happens(machine.faults.hang) or seconds > self.timeout_s
 
         def finish():
             if call.id not in self.calls:
                 return
             if isinstance(call, Fetch):  # Whatever its outcome, a fetch may have written to all of its pages.
-                self.host.update({page: self._junk() for page in call.host_pages})
+                pages = zip(call.names, call.host_pages, strict=True)
+                self.host.update({page: self._junk() for name, page in pages if self.share.stores(name)})
             if hangs:
                 self._kill_sidecar("timeout")
             else:
@@ -248,6 +252,8 @@ class FakeRank:
             return Done(call.id)
         for index, name in enumerate(call.names):
             key = (name, self.head)
+            if not self.share.stores(name):
+                continue
             if isinstance(call, Put):
                 if machine.happens(machine.faults.partial_put):
                     return Done(call.id, index, "full")

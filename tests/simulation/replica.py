@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, count
 
 from spillover.hicache.config import CacheConfig, StoreConfig
+from spillover.hicache.layout import HeadShare
 from spillover.workers.core import Core
 from spillover.workers.messages import Flush, Generate, Outputs, ReplicaInfo, Sampling
 from spillover.workers.plans import StepPlan
@@ -41,6 +42,7 @@ class SimulatedReplica:
         *,
         machine=None,
         tp_size=1,
+        one_head=False,
         device_pages=16,
         host_pages=32,
         page_bytes=1 << 20,
@@ -69,7 +71,11 @@ class SimulatedReplica:
             host_is_staging=config.host_is_staging,
         )
         self.core = Core(config, self.info, Limits(step_tokens, running_requests, plans_in_flight), frozenset([EOS]))
-        self.ranks = [FakeRank(self.machine, head, size, self.send) for head in range(tp_size)]
+        shares = [HeadShare(0, rank, tp_size) if one_head else HeadShare(rank) for rank in range(tp_size)]
+        hosts = {share.head: {} for share in shares}
+        self.ranks = [
+            FakeRank(self.machine, rank, share, hosts[share.head], size, self.send) for rank, share in enumerate(shares)
+        ]
         self.replies = {}
         self.answers = {}
         self.plans = []

@@ -59,6 +59,7 @@ def random_replica(rng, machine, store):
     return SimulatedReplica(
         machine=machine,
         tp_size=rng.choice([1, 2, 3]),
+        one_head=rng.random() < 0.3,
         device_pages=rng.choice([2, 6, 12, 40]),
         host_pages=rng.choice([1, 4, 16, 80]) if enabled else 0,
         page_bytes=rng.choice([1 << 20, 100 << 20]),  # loads overlap the step, or park their request

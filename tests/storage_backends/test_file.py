@@ -5,12 +5,14 @@ import signal
 import stat
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from spillover import children
+from spillover.storage_backends.file import FileBackend
 from tests.servers import eventually, require
 from tests.storage_backends.stores import KIB, MIB, Store, new_keys
 
@@ -260,3 +262,22 @@ def test_other_peoples_files_are_never_deleted(tmp_path):
     put(store, new_keys(2))
     store.backend.clear()
     assert [file.read_text() for file in foreign] == ["theirs"] * 4
+
+
+def test_a_write_does_not_wait_for_a_clear_that_is_deleting(tmp_path, monkeypatch):
+    memory = memoryview(bytearray(8))
+    store = FileBackend({"path": str(tmp_path)}, memory)
+    store.batch_set(["old/0"], [memory])
+    unlink, written = os.unlink, []
+
+    def write_meanwhile(path):
+        if path == store.path_of("old/0"):
+            writer = threading.Thread(target=lambda: written.extend(store.batch_set(["new/0"], [memory])), daemon=True)
+            writer.start()
+            writer.join(30)
+            assert written
+        unlink(path)
+
+    monkeypatch.setattr(os, "unlink", write_meanwhile)
+    store.clear()
+    assert store.exists(["old/0"]) == [False]
