@@ -8,11 +8,22 @@ from spillover import __version__, config_file
 from spillover.errors import ConfigError
 from spillover.options import ALIASES, ServeOptions, dashed, unknown_option
 
+# Each is a module of `spillover.bench` whose `main` reads the rest of the command line.
+BENCHMARKS = {
+    "kernels": "each kernel beside the device's measured limits",
+    "latency": "prefill and decode of one batch, with no server",
+}
 
-class _Parser(argparse.ArgumentParser):
+
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """In place of a screenful of usage."""
         raise ConfigError(f"{message}; see {self.prog} --help")
+
+
+def benchmark_name(argv: Sequence[str]) -> str:
+    """Which benchmark `spillover bench ...` asks for. The arguments after its name are its own."""
+    return str(_parser().parse_args(argv[:2]).benchmark)
 
 
 def serve_options(argv: Sequence[str]) -> ServeOptions:
@@ -32,13 +43,14 @@ def serve_options(argv: Sequence[str]) -> ServeOptions:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = Parser(
         prog="spillover",
         description="Serves language models with a KV cache that spills to host memory and a shared store.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"spillover {__version__}")
-    serve = parser.add_subparsers(metavar="COMMAND", required=True).add_parser(
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    serve = commands.add_parser(
         "serve",
         help="serve a model over an OpenAI-compatible API",
         usage="spillover serve MODEL [options]",
@@ -48,11 +60,15 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("MODEL", nargs="?", help=ServeOptions.model_fields["model"].description)
     serve.add_argument("--config", metavar="FILE", help="a YAML or JSON file of these options; flags win over it")
     for name in ServeOptions.model_fields:
-        _add_flag(serve, name)
+        add_flag(serve, name)
+    bench = commands.add_parser("bench", help="measure this machine", allow_abbrev=False)
+    benchmarks = bench.add_subparsers(dest="benchmark", metavar="BENCHMARK", required=True)
+    for name, text in BENCHMARKS.items():
+        benchmarks.add_parser(name, help=text)
     return parser
 
 
-def _add_flag(parser: argparse.ArgumentParser, name: str) -> None:
+def add_flag(parser: argparse.ArgumentParser, name: str) -> None:
     """A flag only collects text. The table checks it, as it does a config file's."""
     field = ServeOptions.model_fields[name]
     flags = [_flag(name), *(_flag(alias) for alias, target in ALIASES.items() if target == name)]

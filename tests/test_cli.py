@@ -47,6 +47,14 @@ def test_the_server_gets_what_the_flags_say(serve_with, line):
     assert [(config.replica.model, config.replica.tp_size) for config in served] == [("m", 2)]
 
 
+@pytest.mark.parametrize(("name", "returned", "status"), [("kernels", None, 0), ("latency", 1, 1)])
+def test_a_benchmark_gets_the_rest_of_the_line_and_sets_the_exit_status(monkeypatch, name, returned, status):
+    lines = []
+    module = SimpleNamespace(main=lambda argv: lines.append(argv) or returned)
+    monkeypatch.setitem(sys.modules, f"spillover.bench.{name}", module)
+    assert (cli.main(["bench", name, "--help", "m"]), lines) == (status, [["--help", "m"]])
+
+
 def test_flags_win_over_the_file_even_when_they_give_the_default(tmp_path):
     (tmp_path / "c.yaml").write_text("model-path: a\nport: 1\ndp_size: 2\ndisable-radix-cache: true\n")
     options = serve_options(["serve", "b", "--port", "30000", "--config", str(tmp_path / "c.yaml")])
@@ -63,6 +71,8 @@ def test_sglangs_switches_are_accepted():
     [
         ("", "COMMAND"),
         ("serv m", "invalid choice"),
+        ("bench", "BENCHMARK"),
+        ("bench limits", "invalid choice"),
         ("serve", "no model given"),
         ("serve a b", "unexpected argument 'b'"),
         ("serve a --model-path b", "two models"),

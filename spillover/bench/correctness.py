@@ -1,0 +1,56 @@
+"""Judges greedy answers by transformers, in float32, on the same checkpoint.
+
+transformers reads our tokens rather than making its own, so a near-tie that falls the other way costs only its small
+margin, and every later position is still compared.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from spillover.workers.messages import Output
+
+# Of a log-probability, by the narrower of the model's and the cache's dtypes.
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.3, torch.float8_e4m3fn: 1.0}
+
+
+@dataclass(frozen=True)
+class Differences:
+    num_tokens: int
+    num_different_tokens: int
+    max_logprob_error: float  # of the tokens that we chose
+    max_token_margin: float  # by which transformers preferred another token
+
+
+class Judge:
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        from transformers import AutoModelForCausalLM
+
+        plain = {"attn_implementation": "eager", "experts_implementation": "eager"}  # The others lack features.
+        model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False, **plain)
+        self._model = model.to(device).eval()
+
+    def compare(self, prompts: list[list[int]], answers: list[list[Output]]) -> Differences:
+        errors, margins = torch.cat(list(map(self._differences, prompts, answers)), dim=1)
+        return Differences(len(errors), int(margins.count_nonzero()), errors.max().item(), margins.max().item())
+
+    @torch.inference_mode()
+    def _differences(self, prompt: list[int], answer: list[Output]) -> torch.Tensor:
+        """[error and margin, tokens]"""
+        tokens = [output.token for output in answer]
+        ours = torch.tensor([output.logprobs.chosen for output in answer if output.logprobs])
+        ids = torch.tensor([[*prompt, *tokens[:-1]]], device=self._model.device)
+        logprobs = self._model(ids, logits_to_keep=len(tokens), use_cache=False).logits[0].log_softmax(-1).cpu()
+        theirs = logprobs[torch.arange(len(tokens)), torch.tensor(tokens)]
+        return torch.stack([(ours - theirs).abs(), logprobs.amax(-1) - theirs])
+
+
+def save_random_checkpoint(folder: Path) -> None:
+    """Gives the config in `folder` weights that both sides can load."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).save_pretrained(folder)

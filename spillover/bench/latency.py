@@ -1,0 +1,224 @@
+"""`spillover bench latency`: one batch with no server and no cache, timed or compared with transformers."""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from importlib.util import find_spec
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from spillover.bench.correctness import TOLERANCES, Judge, save_random_checkpoint
+from spillover.bench.least_work import decode_bytes, prefill_flops
+from spillover.bench.limits import measure_limits
+from spillover.bench.one_batch import Case, Driver, drive, release_memory
+from spillover.errors import ConfigError
+from spillover.flags import Parser, add_flag
+from spillover.options import ReplicaOptions, dashed
+from spillover.workers.setup import Setup
+
+Row = dict[str, Any]
+
+_OPTIONS = (
+    *("revision", "load_format", "random_seed", "context_length", "device", "dtype", "kv_cache_dtype", "tp_size"),
+    *("max_total_tokens", "mem_fraction_static", "page_size", "chunked_prefill_size"),
+    *("disable_cuda_graph", "enable_torch_compile", "disable_overlap_schedule"),
+)
+_SWEEPS = {  # the defaults on a GPU, and on a CPU or for correctness
+    "batch_size": ([1, 32], [1, 4]),
+    "input_len": ([1024], [128]),
+    "output_len": ([32], [16]),
+}
+_PREFILL_RUNS = 3
+
+_LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16", "rope_theta": 500000.0}
+_SHAPE = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+_BUILT_IN = {
+    "Llama-3-8B's shape": dict(zip(_SHAPE, (32, 4096, 14336, 32, 8), strict=True), vocab_size=128256),
+    "a small Llama": dict(zip(_SHAPE, (4, 1024, 3584, 8, 2), strict=True), vocab_size=8192),
+}
+
+# Each figure's heading and format.
+_COLUMNS = {
+    "batch_size": ("batch", "d"),
+    "input_len": ("input", "d"),
+    "output_len": ("output", "d"),
+    "backend": ("   backend", "s"),
+    "prefill_ms": ("prefill ms", ",.1f"),
+    "prefill_tokens_per_s": ("prefill tok/s", ",.0f"),
+    "prefill_share_of_matmul": ("of matmul", ".0%"),
+    "decode_step_ms": ("decode ms", ",.2f"),
+    "decode_tokens_per_s": ("decode tok/s", ",.0f"),
+    "decode_share_of_bandwidth": ("of bandwidth", ".0%"),
+    "num_tokens": ("tokens", "d"),
+    "num_different_tokens": ("different", "d"),
+    "max_logprob_error": ("logprob error", ".2e"),
+    "max_token_margin": ("token margin", ".2e"),
+    "result": ("result", "s"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    on_gpu = getattr(arguments, "device", "auto") != "cpu" and torch.cuda.is_available()
+    is_large = on_gpu and not arguments.correctness
+    sweeps = [getattr(arguments, name) or defaults[not is_large] for name, defaults in _SWEEPS.items()]
+    cases = [Case(*values) for values in product(*sweeps)]
+    options = {name: value for name, value in vars(arguments).items() if name in _OPTIONS}
+    if arguments.correctness and options.get("load_format") == "dummy":
+        raise ConfigError("--correctness needs a checkpoint that transformers can load, not --load-format dummy")
+
+    with tempfile.TemporaryDirectory() as folder:
+        if (name := arguments.MODEL) is None:
+            name = list(_BUILT_IN)[not is_large]
+            config = _LLAMA | _BUILT_IN[name] | {"max_position_embeddings": 32768}
+            Path(folder, "config.json").write_text(json.dumps(config))
+            if arguments.correctness:
+                save_random_checkpoint(Path(folder))
+            else:
+                options["load_format"] = "dummy"
+        options["model"] = arguments.MODEL or folder
+        setups = [_setup(options, each, cases) for each in arguments.attention_backend or _backends(on_gpu)]
+        results = _check(setups, cases, arguments.tolerance) if arguments.correctness else _time(setups, cases)
+
+    setup = setups[0]
+    device = torch.cuda.get_device_name(setup.device) if on_gpu else "cpu"
+    report = {"model": name, "device": device, "dtype": setup.dtype_name, "tp_size": setup.config.tp_size, **results}
+    report["rows"].sort(key=lambda row: [row[each] for each in _SWEEPS])  # A case's backends come together.
+    print(json.dumps(report, indent=2) if arguments.json else "\n".join(_table(report)))
+    return int(any(row.get("result") == "FAIL" for row in report["rows"]))
+
+
+def _backends(on_gpu: bool) -> list[str]:
+    return [name for name in ("triton", "flashinfer", "torch") if find_spec(name)] if on_gpu else ["auto"]
+
+
+def _setup(options: dict[str, Any], backend: str, cases: list[Case]) -> Setup:
+    """With room for the largest batch, and no more."""
+    batch_size = max(case.batch_size for case in cases)
+    fixed = {"attention_backend": backend, "disable_radix_cache": True, "max_running_requests": batch_size}
+    config = ReplicaOptions.compose(options, fixed).replica_config()
+    setup = Setup.resolve(config, gpu=0)
+    if (length := max(case.input_len + case.output_len for case in cases)) > setup.context_length:
+        raise ConfigError(f"--input-len and --output-len make {length}, past the context of {setup.context_length}")
+    if batch_size > (step_tokens := setup.limits.step_tokens):
+        raise ConfigError(f"a batch of {batch_size} does not fit a step of {step_tokens}; raise --chunked-prefill-size")
+    pool_tokens = max(case.pool_tokens(step_tokens, config.cache.page_size) for case in cases)
+    return Setup.resolve(replace(config, max_total_tokens=config.max_total_tokens or pool_tokens), gpu=0)
+
+
+def _sweep(
+    setups: list[Setup], cases: list[Case], run: Callable[[Setup, Driver, Case], Any]
+) -> list[tuple[Row, Case, Any]]:
+    """Runs every case on one backend after another. Gives the start of each row, its case and its result."""
+    results = []
+    for setup in setups:
+        backend = setup.config.attention_backend
+        print(f"running the {backend} backend", file=sys.stderr)
+        with drive(setup.config) as driver:
+            results += [(asdict(case) | {"backend": backend}, case, run(setup, driver, case)) for case in cases]
+        del driver
+        release_memory()
+    return results
+
+
+def _time(setups: list[Setup], cases: list[Case]) -> dict[str, Any]:
+    first = setups[0]
+    limits = measure_limits(first.device, first.dtype)
+    num_devices = first.config.tp_size if first.device.type == "cuda" else 1
+
+    def measure(setup: Setup, driver: Driver, case: Case) -> Row:
+        step_s = driver.decode_step_s(case)  # First, so that its prefill warms up the timed ones.
+        prefill_s = statistics.median(driver.prefill_s(case) for _ in range(_PREFILL_RUNS))
+        model, size, median_len = setup.spec.architecture, case.batch_size, case.input_len + case.output_len // 2
+        flops = prefill_flops(model, size, case.input_len)
+        size_bytes = decode_bytes(model, size, median_len, _weight_itemsize(setup), setup.kv_shape.dtype.itemsize)
+        return {
+            "prefill_ms": prefill_s * 1e3,
+            "prefill_tokens_per_s": size * case.input_len / prefill_s,
+            "prefill_share_of_matmul": flops / prefill_s / (num_devices * limits.matmul_flops),
+            "decode_step_ms": step_s * 1e3,
+            "decode_tokens_per_s": size / step_s,
+            "decode_share_of_bandwidth": size_bytes / step_s / (num_devices * limits.memory_bytes_per_s),
+        }
+
+    return {"limits": asdict(limits), "rows": [row | figures for row, _, figures in _sweep(setups, cases, measure)]}
+
+
+def _weight_itemsize(setup: Setup) -> int:
+    """The CPU backend computes in float32, but leaves bfloat16 weights as they are."""
+    config = setup.config
+    is_float32_cpu = setup.device.type == "cpu" and setup.dtype == setup.kv_shape.dtype == torch.float32
+    is_bfloat16 = config.load_format == "dummy" or setup.spec.dtype == torch.bfloat16
+    return 2 if is_float32_cpu and is_bfloat16 and config.attention_backend in ("auto", "cpu") else setup.dtype.itemsize
+
+
+def _check(setups: list[Setup], cases: list[Case], tolerance: float | None) -> dict[str, Any]:
+    first = setups[0]
+    tolerance = TOLERANCES[first.kv_shape.dtype] if tolerance is None else tolerance
+    prompts = {case: case.prompts(first.spec.architecture.vocab_size) for case in cases}
+    runs = _sweep(setups, cases, lambda _, driver, case: driver.generate(prompts[case], case.output_len))
+    judge = Judge(first.folder, first.device)  # Last, so that it has the device's memory to itself.
+    rows = []
+    for row, case, answers in runs:
+        found = judge.compare(prompts[case], answers)
+        passed = found.max_logprob_error <= tolerance and found.max_token_margin <= tolerance
+        rows.append(row | asdict(found) | {"result": "ok" if passed else "FAIL"})
+    return {"tolerance": tolerance, "rows": rows}
+
+
+def _table(report: dict[str, Any]) -> Iterator[str]:
+    yield f"{report['model']} on {report['device']}, {report['dtype']}, TP {report['tp_size']}"
+    if limits := report.get("limits"):
+        flops, bandwidth = limits["matmul_flops"], limits["memory_bytes_per_s"]
+        yield f"measured on one device: matmul {flops / 1e12:,.2f} TFLOP/s, memory {bandwidth / 1e9:,.0f} GB/s\n"
+    else:
+        yield f"against transformers in float32, with a tolerance of {report['tolerance']:g}\n"
+    columns = {key: _COLUMNS[key] for key in report["rows"][0]}
+    yield "  ".join(heading for heading, _ in columns.values())
+    for row in report["rows"]:
+        yield "  ".join(format(row[key], form).rjust(len(heading)) for key, (heading, form) in columns.items())
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = Parser(
+        prog="spillover bench latency",
+        usage="spillover bench latency [MODEL] [options]",
+        description="Times prefill and decode of one batch, with no server and no cache. Comma lists sweep.",
+        epilog="example: spillover bench latency --batch-size 1,8,64 --input-len 256,2048",
+        allow_abbrev=False,
+    )
+    parser.add_argument("MODEL", nargs="?", help="default: random weights, on a GPU in Llama-3-8B's shape")
+    for name, defaults in _SWEEPS.items():
+        on_gpu, on_cpu = (",".join(map(str, each)) for each in defaults)
+        text = f"default: {on_gpu} on a GPU; {on_cpu} on a CPU and for --correctness"
+        least = 2 if name == "output_len" else 1  # The first token comes from the prefill.
+        parser.add_argument(f"--{dashed(name)}", type=_counts(least), metavar="N,...", help=text)
+    parser.add_argument(
+        "--attention-backend",
+        type=lambda text: text.split(","),
+        metavar="NAME,...",
+        help="triton, flashinfer, cpu or torch, side by side (default: on a GPU, all that are installed)",
+    )
+    parser.add_argument("--correctness", action="store_true", help="compare with transformers instead of timing")
+    parser.add_argument("--tolerance", type=float, metavar="NUMBER", help="of --correctness (default: by dtype)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object in place of the table")
+    for name in _OPTIONS:
+        add_flag(parser, name)
+    return parser
+
+
+def _counts(least: int) -> Callable[[str], list[int]]:
+    def parse(text: str) -> list[int]:
+        if not all(item.isdecimal() and int(item) >= least for item in text.split(",")):
+            raise argparse.ArgumentTypeError(f"should be whole numbers from {least}, between commas, not {text!r}")
+        return [int(item) for item in text.split(",")]
+
+    return parse

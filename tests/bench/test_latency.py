@@ -1,0 +1,124 @@
+"""What `spillover bench latency` reports and refuses. Nothing here depends on how long a step takes."""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from spillover import cli
+from spillover.bench import latency
+from spillover.bench.least_work import decode_bytes, prefill_flops
+from spillover.bench.limits import Limits
+from spillover.bench.one_batch import Driver
+from spillover.kernels.reference import TorchKernels
+from spillover.workers.models.load import read_spec
+from spillover.workers.models.spec import Mixture
+from spillover.workers.runner import Runner
+
+SHORT = "--batch-size 3 --input-len 20 --output-len 5"
+
+
+@pytest.fixture
+def bench(capsys, monkeypatch):
+    monkeypatch.setattr(latency, "measure_limits", lambda *_: Limits(1e9, 1e12, 1e9))
+
+    def run(line):
+        capsys.readouterr()
+        return cli.main(["bench", "latency", "--device", "cpu", *line.split()]), *capsys.readouterr()
+
+    return run
+
+
+def test_each_case_has_a_row_for_each_backend(bench, tiny):
+    sweeps = "--batch-size 1,3 --input-len 8,70 --output-len 3 --attention-backend cpu,torch"
+    status, out, _ = bench(f"{tiny} {sweeps} --json")
+    rows = json.loads(out)["rows"]
+    assert status == 0
+    expected = [(size, length, backend) for size in (1, 3) for length in (8, 70) for backend in ("cpu", "torch")]
+    assert [(row["batch_size"], row["input_len"], row["backend"]) for row in rows] == expected
+
+
+@pytest.mark.parametrize(("backend", "weight_itemsize"), [("cpu", 2), ("torch", 4)])
+def test_shares_are_the_least_work_over_the_time_and_the_limit(bench, tiny, monkeypatch, backend, weight_itemsize):
+    monkeypatch.setattr(Driver, "prefill_s", lambda *_: 2.0)
+    monkeypatch.setattr(Driver, "decode_step_s", lambda *_: 0.5)
+    (row,) = json.loads(bench(f"{tiny} {SHORT} --load-format dummy --attention-backend {backend} --json")[1])["rows"]
+    model = read_spec(tiny).architecture
+    assert (row["prefill_tokens_per_s"], row["decode_tokens_per_s"], row["decode_step_ms"]) == (30, 6, 500)
+    assert row["prefill_share_of_matmul"] == pytest.approx(prefill_flops(model, 3, 20) / 2e12)
+    assert row["decode_share_of_bandwidth"] == pytest.approx(decode_bytes(model, 3, 22, weight_itemsize, 4) / 0.5e9)
+
+
+def test_a_chunked_batch_decodes_together_and_no_prefill_is_cached(bench, tiny, monkeypatch):
+    steps, start = [], Runner.start
+    monkeypatch.setattr(Runner, "start", lambda *args: (steps.append(args[1].chunks), start(*args))[1])
+    assert bench(f"{tiny} --batch-size 3 --input-len 70 --output-len 9 --chunked-prefill-size 32")[0] == 0
+    assert sum(len(step) == 3 and all(chunk.start >= 70 for chunk in step) for step in steps) >= 8
+    ends = [chunk.start + len(chunk.tokens) for step in steps for chunk in step]
+    assert ends.count(70) == 4 * 3  # each prompt of the decode's run and of the three timed prefills
+
+
+def test_with_no_model_it_prints_a_table_for_a_built_in_one(bench):
+    status, out, _ = bench("--batch-size 2 --input-len 4 --output-len 2")
+    title, limits, _, headings, row = out.splitlines()
+    assert (status, title) == (0, "a small Llama on cpu, float32, TP 1")
+    assert "1.00 TFLOP/s" in limits
+    assert "of matmul" in headings
+    assert row.split()[:4] == ["2", "4", "2", "auto"]
+    assert row.count("%") == 2
+
+
+@pytest.mark.parametrize("line", ["", "{tiny} --tp-size 2"])
+def test_correctness_passes(bench, tiny, line):
+    status, out, _ = bench(f"{line.format(tiny=tiny)} {SHORT} --correctness --json")
+    report = json.loads(out)
+    (row,) = report["rows"]
+    assert (status, report["tolerance"], row["num_tokens"], row["result"]) == (0, 1e-3, 15, "ok")
+
+
+def test_correctness_fails_only_the_backend_with_a_wrong_kernel(bench, tiny, monkeypatch):
+    silu_mul = TorchKernels.silu_mul
+    monkeypatch.setattr(TorchKernels, "silu_mul", lambda self, x: 1.02 * silu_mul(self, x))
+    status, out, _ = bench(f"{tiny} {SHORT} --correctness --attention-backend cpu,torch")
+    assert (status, [line.split()[-1] for line in out.splitlines()[-2:]]) == (1, ["ok", "FAIL"])
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--batch-size 1,x", "whole numbers"),
+        ("--output-len 1", "from 2"),
+        ("--input-len 2048", "past the context"),
+        ("--attention-backend fast", "attention-backend should be"),
+        ("--attention-backend flashinfer", "needs --device cuda"),
+        ("--correctness --load-format dummy", "needs a checkpoint"),
+        ("--batch-size 9 --chunked-prefill-size 8", "does not fit a step"),
+        ("--batch-size 3 --input-len 40 --page-size 16 --max-total-tokens 64", "together"),
+        ("--hicache-size 1", "unrecognized"),
+    ],
+)
+def test_a_mistake_is_named(bench, tiny, line, message):
+    status, out, err = bench(f"{tiny} {line}")
+    assert (status, out) == (2, "")
+    assert message in err.splitlines()[-1]
+
+
+def test_a_prefills_flops_are_what_torch_counts(tiny, tiny_reference):
+    """With one token, since transformers computes the masked half of attention too."""
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        tiny_reference.model(torch.tensor([[1], [2]]))
+    assert prefill_flops(read_spec(tiny).architecture, 2, 1) == pytest.approx(counter.get_total_flops(), rel=1e-4)
+
+
+def test_a_decode_reads_only_the_chosen_experts_and_the_window(tiny):
+    dense = read_spec(tiny).architecture
+    mixture = Mixture(layers=(0, 1, 2), num_experts=8, num_chosen=2, width=dense.mlp_size)
+    moe, sliding = dataclasses.replace(dense, mixture=mixture), dataclasses.replace(dense, windows=(10, 10, 10))
+    expert_bytes = 3 * 3 * 96 * 131 * 2  # layers x matrices x hidden x width x itemsize
+    for batch_size, num_experts in (1, 2), (1000, 8):
+        extra_bytes = decode_bytes(moe, batch_size, 9, 2, 2) - decode_bytes(dense, batch_size, 9, 2, 2)
+        assert extra_bytes == pytest.approx((num_experts - 1) * expert_bytes)
+    assert decode_bytes(sliding, 1, 500, 2, 2) == decode_bytes(dense, 1, 10, 2, 2)
+    assert decode_bytes(dense, 2, 10, 0, 1) == 2 * 10 * 3 * 2 * 3 * 16  # batch, tokens, layers, K/V, heads, dim
