@@ -9,6 +9,7 @@ import torch
 
 _MAX_RUNS = 100
 _CACHE_FLUSH_BYTES = 256 << 20  # several times any card's L2
+_CACHE_FLUSH_PASSES = 4  # about 0.4 ms on an H100, which outlasts Python's part of a launch
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +46,8 @@ def device_seconds(
         with torch.cuda.device(device):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             if flush is not None:
-                flush.sum()  # A read: a write would leave dirty lines for `run` to pay for.
+                for _ in range(_CACHE_FLUSH_PASSES):
+                    flush.sum()  # A read: a write would leave dirty lines for `run` to pay for.
             start.record()
             run()
             end.record()
