@@ -122,7 +122,7 @@ class ReplicaOptions(BaseModel):
     chunked_prefill_size: Count | None = _option(None, "most tokens computed in one step (default: fitted)")
     max_running_requests: Count | None = _option(None, "most requests that a replica runs at once (default: fitted)")
     disable_cuda_graph: bool = _option(False, "launch decode steps kernel by kernel, not as CUDA graphs")
-    enable_torch_compile: bool = _option(False, "compile the model's decode step with torch.compile")
+    enable_torch_compile: bool = _option(False, "compile the plain torch parts of a step with torch.compile")
     disable_overlap_schedule: bool = _option(False, "plan each step only after the one before has finished")
 
     disable_radix_cache: bool = _option(False, "turn every tier of the cache off")
