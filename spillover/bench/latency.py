@@ -178,7 +178,7 @@ def _table(report: dict[str, Any]) -> Iterator[str]:
     yield f"{report['model']} on {report['device']}, {report['dtype']}, TP {report['tp_size']}"
     if limits := report.get("limits"):
         flops, bandwidth = limits["matmul_flops"], limits["memory_bytes_per_s"]
-        yield f"measured on one device: matmul {flops / 1e12:,.2f} TFLOP/s, memory {bandwidth / 1e9:,.0f} GB/s\n"
+        yield f"measured on one device: matmul {flops / 1e12:,.4g} TFLOP/s, memory {bandwidth / 1e9:,.0f} GB/s\n"
     else:
         yield f"against transformers in float32, with a tolerance of {report['tolerance']:g}\n"
     columns = {key: _COLUMNS[key] for key in report["rows"][0]}

@@ -64,7 +64,7 @@ def test_with_no_model_it_prints_a_table_for_a_built_in_one(bench):
     status, out, _ = bench("--batch-size 2 --input-len 4 --output-len 2")
     title, limits, _, headings, row = out.splitlines()
     assert (status, title) == (0, "a small Llama on cpu, float32, TP 1")
-    assert "1.00 TFLOP/s" in limits
+    assert "matmul 1 TFLOP/s" in limits
     assert "of matmul" in headings
     assert row.split()[:4] == ["2", "4", "2", "auto"]
     assert row.count("%") == 2
