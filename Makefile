@@ -10,7 +10,7 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint
 SERVE_EXTRAS := $(if $(shell command -v nvidia-smi),[cuda])
 GPU_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: serve test lint test-gpu simulate
+.PHONY: serve test lint test-gpu gpu-status simulate
 
 serve: .venv/.serve-installed
 	exec $(BIN)/spillover serve "$(MODEL)" $(ARGS)
@@ -25,11 +25,12 @@ lint: .venv/.dev-installed
 	$(BIN)/mypy -p spillover
 	$(BIN)/lint-imports
 
-# Installs nothing, so that it runs offline. Without the check, a machine with no GPU would pass by skipping.
+# These two install nothing, so that they run offline.
 test-gpu:
-	@$(GPU_PYTHON) -c 'import sys, importlib.util; sys.exit(not (importlib.util.find_spec("torch") and __import__("torch").cuda.is_available()))' \
-		|| { echo "make test-gpu needs an NVIDIA GPU and a CUDA build of torch; $(GPU_PYTHON) sees no CUDA device." >&2; exit 1; }
-	$(GPU_PYTHON) -m pytest tests/gpu
+	$(GPU_PYTHON) -m tests.gpu.evidence run
+
+gpu-status:
+	@$(GPU_PYTHON) -m tests.gpu.evidence status
 
 simulate: .venv/.dev-installed
 	$(BIN)/python -m tests.simulation.run $(SEEDS)

@@ -1,74 +1,200 @@
 """The engine on CUDA, with random weights and no network."""
 
 import json
+import time
 
 import pytest
 import torch
 
-from tests.engines import PAGE, assert_clean, assert_every_tier_is_same, greedy, prompt, start, tiers
-from tests.models import Reference, tiny_model
+from spillover import SamplingParams
+from spillover.workers import rank
+from spillover.workers.graphs import DecodeGraphs
+from tests.engines import PAGE, ask, assert_clean, assert_every_tier_is_same, greedy, prompt, tiers
+from tests.models import FAMILIES
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+TOKENS = prompt("families", 5 * PAGE + 7)
+BATCH = [prompt(length, length) for length in (1, 19, 70)]
+SAMPLINGS = [{"temperature": 0}, {}, {"top_k": 5}, {"top_p": 0.7}]
+LLAMA_3_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+}
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return tiny_model(tmp_path_factory.mktemp("model"), head_dim=64)
+@pytest.fixture
+def replayed(monkeypatch):
+    """The size of each batch that rank 0 has run as a graph."""
+    sizes, run = [], DecodeGraphs.run
+
+    def counting(self, plan):
+        sizes.append(len(plan.chunks))
+        return run(self, plan)
+
+    monkeypatch.setattr(DecodeGraphs, "run", counting)
+    return sizes
 
 
-@pytest.fixture(scope="module")
-def reference(model):
-    return Reference(model)
+@pytest.fixture
+def late_copies(device, monkeypatch):
+    """Holds a copy's stream for some 5 ms before each launch, so that a step that does not wait reads stale pages."""
+    select = rank.select_kernels
+
+    def delayed(copy):
+        def launch(*args):
+            torch.cuda._sleep(10_000_000) if device == "cuda" else time.sleep(0.005)
+            copy(*args)
+
+        return launch
+
+    def select_with_delays(*args):
+        kernels = select(*args)
+        for name in ("load_pages", "offload_pages", "clone_pages"):
+            setattr(kernels, name, delayed(getattr(kernels, name)))
+        return kernels
+
+    monkeypatch.setattr(rank, "select_kernels", select_with_delays)
 
 
-@pytest.mark.parametrize("backend", ["triton", "torch"])
-def test_float32_matches_transformers_from_every_tier(model, reference, tmp_path, backend):
-    with start(model, tmp_path, device="cuda", attention_backend=backend) as engine:
+def shrinking_batch(engine):
+    """Sampled in every way, and of every size from 11 down, so that most steps are padded."""
+    params = [
+        SamplingParams(max_tokens=4 + 2 * index, seed=index, logprobs=2, ignore_eos=True, **SAMPLINGS[index % 4])
+        for index in range(11)
+    ]
+    return engine.generate_batch([prompt(index, 1 + 2 * index) for index in range(11)], params)
+
+
+def assert_alike(completions, others):
+    for one, other in zip(completions, others, strict=True):
+        assert one.token_ids == other.token_ids
+        chosen = [each.chosen for each in other.logprobs]
+        assert [each.chosen for each in one.logprobs] == pytest.approx(chosen, abs=1e-3)
+
+
+def assert_serves(engine, reference):
+    assert_every_tier_is_same(engine, reference, TOKENS, 12)
+    for tokens, completion in zip(BATCH, engine.generate_batch(BATCH, greedy(12)), strict=True):
+        reference.assert_same(tokens, completion)
+    assert engine.embed([TOKENS])[0].vector == pytest.approx(reference.embedding(TOKENS), abs=1e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_matches_transformers_chunked_batched_and_from_every_tier(start, tiny_of, tmp_path, family):
+    folder, reference = tiny_of(family)
+    with start(folder, tmp_path, chunked_prefill_size=29) as engine:
+        assert_serves(engine, reference)
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_short_and_long_prompts_match_from_every_tier(start, tiny_of, tmp_path, backend):
+    folder, reference = tiny_of("llama")
+    with start(folder, tmp_path, attention_backend=backend) as engine:
         for length in (1, PAGE, 20 * PAGE + 3):
             assert_every_tier_is_same(engine, reference, prompt(length, length), 1, cache_salt=str(length))
-        assert_every_tier_is_same(engine, reference, prompt("decode", 5 * PAGE + 1), 40)
 
 
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_graphs_and_a_second_plan_in_flight_change_no_answer(device, start, tiny_of, replayed, family):
+    folder, _ = tiny_of(family)
+    with start(folder, disable_cuda_graph=True, disable_overlap_schedule=True) as plain:
+        expected = shrinking_batch(plain)
+        assert not replayed
+        # The first engine stays open, so these capture beside its threads.
+        for options in ({"disable_cuda_graph": True}, {"disable_overlap_schedule": True}, {}):
+            with start(folder, **options) as engine:
+                assert_alike(shrinking_batch(engine), expected)
+    assert ({1, 3, 5} <= set(replayed)) == (device == "cuda")
+
+
+def test_torch_compile_changes_no_answer(device, start, tiny_of):
+    folder, _ = tiny_of("deepseek_v3")
+    options = {"attention_backend": "triton" if device == "cuda" else "torch"}
+    with start(folder, **options) as eager, start(folder, enable_torch_compile=True, **options) as compiled:
+        assert_alike(shrinking_batch(compiled), shrinking_batch(eager))
+
+
+@pytest.mark.usefixtures("late_copies")
 @pytest.mark.parametrize("one_plan", [False, True])
 @pytest.mark.parametrize("policy", ["write_through", "write_back"])
-def test_a_busy_batch_under_constant_eviction_matches_transformers(model, reference, tmp_path, policy, one_plan):
+def test_late_copies_under_constant_eviction_change_no_answer(start, tiny_of, tmp_path, policy, one_plan):
+    folder, reference = tiny_of("llama")
     prompts = [prompt(index % 6, 6 * PAGE) + prompt(index, 1 + index) for index in range(24)]
     options = {"hicache_write_policy": policy, "disable_overlap_schedule": one_plan, "chunked_prefill_size": 50}
-    with start(model, tmp_path, device="cuda", hicache_ratio=1, **options) as engine:
+    with start(folder, tmp_path, hicache_ratio=1, **options) as engine:
         for _ in range(2):
             for tokens, completion in zip(prompts, engine.generate_batch(prompts, greedy(24)), strict=True):
                 reference.assert_same(tokens, completion)
         assert assert_clean(engine).cache.counters.transfers["load"].size_bytes
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_two_ranks_over_nccl(model, reference, tmp_path):
-    with start(model, tmp_path, device="cuda", tp_size=2) as engine:
-        assert_every_tier_is_same(engine, reference, prompt("tp", 5 * PAGE + 1), 20)
+@pytest.mark.usefixtures("late_copies")
+def test_a_one_token_step_waits_for_its_load(start, tiny_of):
+    """It has a graph's shape. Other prompts overwrite the pool first, or stale pages would still be right."""
+    folder, reference = tiny_of("llama")
+    tokens = TOKENS[: 2 * PAGE + 1]
+    with start(folder, max_total_tokens=4 * PAGE, hicache_ratio=8) as engine:
+        assert ask(engine, reference, tokens) == {}
+        assert ask(engine, reference, prompt("other", 4 * PAGE - 6)) == {}
+        engine.flush_cache("device")
+        assert ask(engine, reference, tokens) == {"host": 2 * PAGE}
 
 
-def test_bfloat16_pages_come_back_bit_for_bit_at_llama_3s_layer_shape(tmp_path):
-    config = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "dtype": "bfloat16",
-        "hidden_size": 4096,
-        "intermediate_size": 14336,
-        "num_hidden_layers": 4,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "vocab_size": 128256,
-        "max_position_embeddings": 8192,
-    }
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+@pytest.mark.parametrize("eager", [False, True])
+def test_nothing_waits_for_the_device_while_serving(device, start, tiny_of, family, eager):
+    """A wait raises on the rank's thread, which stops the replica. A step's or a copy's event may be awaited."""
+    set_mode = torch.cuda.set_sync_debug_mode if device == "cuda" else lambda mode: None
+    with start(tiny_of(family)[0], disable_cuda_graph=eager) as engine:
+        set_mode("error")
+        try:
+            shrinking_batch(engine)
+            engine.embed([TOKENS])
+            engine.flush_cache("device")
+            assert engine.generate(TOKENS, greedy()).cached.host
+        finally:
+            set_mode("default")
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_two_ranks_over_nccl_or_on_one_card_over_gloo(device, start, tiny_of, tmp_path, monkeypatch, replayed, family):
+    folder, reference = tiny_of(family)
+    if not (has_nccl := device == "cuda" and torch.cuda.device_count() > 1):
+        monkeypatch.setenv("_SPILLOVER_RANKS_SHARE_GPU", "1")
+    with start(folder, tmp_path, tp_size=2, chunked_prefill_size=29) as engine:
+        assert_serves(engine, reference)
+    assert bool(replayed) == has_nccl
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_an_fp8_cache_agrees_with_the_reference_kernels(start, tiny_of, family):
+    """A rounding error can move a cached value by a whole FP8 step, so only the first token is compared, loosely."""
+    chosen = []
+    for backend in ("auto", "torch"):
+        with start(tiny_of(family)[0], kv_cache_dtype="fp8_e4m3", attention_backend=backend) as engine:
+            chosen.append([each.logprobs[0].chosen for each in engine.generate_batch(BATCH, greedy())])
+    assert chosen[0] == pytest.approx(chosen[1], abs=0.1)
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8_e4m3"])
+def test_bfloat16_answers_are_the_same_from_every_tier_at_llama_3s_layer_shape(device, start, tmp_path, kv_cache_dtype):
+    small = {"hidden_size": 256, "intermediate_size": 64, "vocab_size": 256, "num_hidden_layers": 1}
+    config, length = (LLAMA_3_8B | {"num_hidden_layers": 4}, 4096) if device == "cuda" else (LLAMA_3_8B | small, 128)
     (tmp_path / "config.json").write_text(json.dumps(config))
-    options = {"load_format": "dummy", "skip_tokenizer_init": True, "page_size": 64, "max_total_tokens": 16384}
-    tokens, replies = prompt("long", 4097, 128256), []
-    with start(tmp_path, tmp_path / "store", device="cuda", **options) as engine:
+    options = {"load_format": "dummy", "page_size": 64, "max_total_tokens": 16384, "kv_cache_dtype": kv_cache_dtype}
+    tokens, replies = prompt("long", length + 1, config["vocab_size"]), []
+    with start(tmp_path, tmp_path / "store", **options) as engine:
         engine.generate(tokens, greedy(1))
         for flush, tier in [(None, "device"), ("device", "host"), ("all", "storage")]:
             if flush:
                 engine.flush_cache(flush)
             replies.append(engine.generate(tokens, greedy(16)))
-            assert tiers(replies[-1]) == {tier: 4096}
+            assert tiers(replies[-1]) == {tier: length}
     # The three ran steps of the same shapes, so even 16-bit results must be equal.
     assert replies[0].logprobs == replies[1].logprobs == replies[2].logprobs

@@ -1,0 +1,27 @@
+"""Reads the whole card's memory, so `make test-gpu` runs this file alone."""
+
+import json
+
+import pytest
+import torch
+
+from spillover import SamplingParams
+from tests.engines import prompt, start
+from tests.gpu.test_engine import LLAMA_3_8B
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+def test_the_busiest_traffic_fills_the_fraction_and_compiles_nothing(tmp_path, monkeypatch):
+    import triton
+
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_8B | {"num_hidden_layers": 4}))
+    options = {"load_format": "dummy", "skip_tokenizer_init": True, "page_size": 64, "hicache_size": "1GiB"}
+    prompts = [prompt(index, 8000 if index % 100 == 99 else 1 + index % 50, 128256) for index in range(256)]
+    params, compiled = SamplingParams(max_tokens=16, top_p=0.9, logprobs=20, ignore_eos=True), []
+    with start(tmp_path, device="cuda", max_total_tokens=None, mem_fraction_static=0.7, **options) as engine:
+        monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"]))
+        engine.generate_batch(prompts, params)
+        free_bytes, total_bytes = torch.cuda.mem_get_info()
+    assert 1 - free_bytes / total_bytes == pytest.approx(0.7, abs=0.04)
+    assert compiled == []
