@@ -1,4 +1,4 @@
-"""The Triton backend: attention, the KV write and the page copies. The other kernels are the reference's."""
+"""The Triton backend: attention, RoPE with the KV write, and the page copies. The other kernels are the reference's."""
 
 import threading
 from contextlib import AbstractContextManager
@@ -9,7 +9,8 @@ from torch import Tensor
 from spillover.errors import ConfigError
 from spillover.kernels.cuda import page_copy
 from spillover.kernels.cuda.decode import attend_decodes
-from spillover.kernels.cuda.kv_write import write_kv
+from spillover.kernels.cuda.fp8 import as_bits
+from spillover.kernels.cuda.kv_write import rope_and_write_kv
 from spillover.kernels.cuda.prefill import attend_prefills
 from spillover.kernels.reference import AttentionBatch, AttentionSpec, TorchKernels
 
@@ -20,24 +21,34 @@ _INTERPRETER_LOCK = threading.Lock()
 class TritonKernels(TorchKernels):
     """Launches on the calling thread's current stream. With TRITON_INTERPRET=1 it also runs, slowly, on the CPU."""
 
+    can_be_graphed = True
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         if device.type == "cpu" and dtype == torch.bfloat16:
             raise ConfigError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32 or float16")
         super().__init__(device, dtype)
         # The interpreter runs one program at a time; two pretended SMs make it split a small batch as a GPU would.
         self.num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+        self.converts_fp8 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
-    def write_kv(self, k: Tensor, v: Tensor, kv: Tensor, slots: Tensor) -> None:
+    def write_kv(self, k: Tensor, v: Tensor | None, kv: Tensor, slots: Tensor) -> None:
         with self._launching():
-            write_kv(k, v, kv, slots)
+            rope_and_write_kv(None, k, v, None, None, kv, slots)
+
+    def rope_and_write_kv(
+        self, q: Tensor, k: Tensor, v: Tensor | None, positions: Tensor, cos_sin: Tensor, kv: Tensor, slots: Tensor
+    ) -> None:
+        with self._launching():
+            rope_and_write_kv(q, k, v, positions, cos_sin, kv, slots)
 
     def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec) -> Tensor:
-        out = q.new_empty(q.shape)
+        out = q.new_empty(*q.shape[:2], spec.value_dim or q.shape[2])
+        kv = kv if self.converts_fp8 else as_bits(kv)
         with self._launching():
             if batch.num_decodes > 0:
-                attend_decodes(q, kv, out, batch, spec.scale, self.num_sms)
+                attend_decodes(q, kv, out, batch, spec, self.num_sms)
             if batch.num_decodes < len(batch.seq_lens):
-                attend_prefills(q, kv, out, batch, spec.scale)
+                attend_prefills(q, kv, out, batch, spec)
         return out
 
     def offload_pages(self, device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:

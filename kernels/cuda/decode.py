@@ -10,32 +10,39 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spillover.kernels.cuda.attention import LOG2_E, Tiling, attend, launch_options
-from spillover.kernels.reference import AttentionBatch
+from spillover.kernels.cuda.attention import Tiling, attend, columns, first_key, launch_options
+from spillover.kernels.reference import AttentionBatch, AttentionSpec
 
 MAX_SPLITS = 32
 PROGRAMS_PER_SM = 4
+MERGE_BLOCK_DIM = 128
 
 # Under the same limits as the prefill's. A tile holds one token's group of heads, so it has as few rows as can be.
 TILINGS = {
     (2, 64): Tiling(rows=16, keys=64, num_warps=4, num_stages=3),
     (2, 128): Tiling(rows=16, keys=64, num_warps=4, num_stages=3),
     (2, 256): Tiling(rows=16, keys=32, num_warps=4, num_stages=3),
+    (2, 512): Tiling(rows=16, keys=32, num_warps=8, num_stages=5),
     (4, 64): Tiling(rows=16, keys=32, num_warps=4, num_stages=2),
     (4, 128): Tiling(rows=16, keys=32, num_warps=8, num_stages=2),
     (4, 256): Tiling(rows=16, keys=16, num_warps=8, num_stages=2),
+    (4, 512): Tiling(rows=16, keys=16, num_warps=8, num_stages=1),
 }
+# With over 16 heads on one latent, each tile reads it again, so the tiles are as tall as shared memory allows.
+MANY_HEADS_TILINGS = TILINGS | {(2, 512): Tiling(rows=32, keys=32, num_warps=8, num_stages=3)}
 
 
-def attend_decodes(q: Tensor, kv: Tensor, out: Tensor, batch: AttentionBatch, scale: float, num_sms: int) -> None:
-    """Fills the first `batch.num_decodes` tokens of `out` [tokens, heads, dim]."""
-    options = launch_options(q, kv, TILINGS)
-    _, num_heads, dim = q.shape
+def attend_decodes(
+    q: Tensor, kv: Tensor, out: Tensor, batch: AttentionBatch, spec: AttentionSpec, num_sms: int
+) -> None:
+    """Fills the first `batch.num_decodes` tokens of `out` [tokens, heads, value dim]."""
+    _, num_heads, dim = out.shape
+    options = launch_options(q, kv, spec, MANY_HEADS_TILINGS if num_heads > 16 else TILINGS)
     tiles_per_seq = options["NUM_KV_HEADS"] * triton.cdiv(options["GROUP"], options["BLOCK_ROWS"])
     num_splits = min(MAX_SPLITS, triton.cdiv(PROGRAMS_PER_SM * num_sms, batch.num_decodes * tiles_per_seq))
     parts = q.new_empty((batch.num_decodes, num_heads, num_splits, dim), dtype=torch.float32)
     log_totals = parts.new_empty(parts.shape[:-1])
-    _decode[batch.num_decodes, tiles_per_seq, num_splits](
+    _decode[tiles_per_seq, batch.num_decodes, num_splits](
         q,
         kv,
         out,
@@ -46,12 +53,13 @@ def attend_decodes(q: Tensor, kv: Tensor, out: Tensor, batch: AttentionBatch, sc
         batch.page_table,
         q.stride(0),
         batch.page_table.stride(0),
-        scale * LOG2_E,
+        spec.scale,
         **options,
     )
     if num_splits > 1:
-        _merge[(batch.num_decodes * num_heads,)](
-            parts, log_totals, out, num_splits, DIM=dim, BLOCK_SPLITS=MAX_SPLITS, BLOCK_DIM=options["BLOCK_DIM"]
+        block_dim = min(MERGE_BLOCK_DIM, triton.next_power_of_2(dim))
+        _merge[batch.num_decodes * num_heads, triton.cdiv(dim, block_dim)](
+            parts, log_totals, out, num_splits, DIM=dim, BLOCK_SPLITS=MAX_SPLITS, BLOCK_DIM=block_dim
         )
 
 
@@ -62,50 +70,54 @@ def _decode(
     q: tl.tensor,
     kv: tl.tensor,
     out: tl.tensor,
-    parts: tl.tensor,  # [decodes, heads, splits, dim]
+    parts: tl.tensor,  # [decodes, heads, splits, value dim]
     log_totals: tl.tensor,  # [decodes, heads, splits]
     seq_lens: tl.tensor,
     table_rows: tl.tensor,
     page_table: tl.tensor,
     q_stride: tl.tensor,
     table_stride: tl.tensor,
-    scale_log2: tl.tensor,
+    scale: tl.tensor,
+    NUM_PLANES: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
 ) -> None:
-    seq = tl.program_id(0).to(tl.int64)
-    kv_head = tl.program_id(1) % NUM_KV_HEADS
-    rows = tl.program_id(1) // NUM_KV_HEADS * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    # A sequence's tiles start together, so that those which share a KV head find its keys in L2.
+    kv_head = tl.program_id(0) % NUM_KV_HEADS
+    rows = tl.program_id(0) // NUM_KV_HEADS * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    seq = tl.program_id(1).to(tl.int64)
     split = tl.program_id(2)
     num_splits = tl.num_programs(2)
-
-    dims = tl.arange(0, BLOCK_DIM)
     heads = kv_head * GROUP + rows
-    real = (rows < GROUP)[:, None] & (dims < DIM)[None, :]
-    query = tl.load(q + seq * q_stride + heads[:, None] * DIM + dims[None, :], mask=real, other=0.0)
+    real = (rows < GROUP)[:, None]
 
     seq_len = tl.load(seq_lens + seq)
-    split_len = tl.cdiv(seq_len, num_splits * BLOCK_KEYS) * BLOCK_KEYS
-    start = split * split_len
+    num_skipped = first_key(seq_len - 1, WINDOW, BLOCK_KEYS)
+    split_len = tl.cdiv(seq_len - num_skipped, num_splits * BLOCK_KEYS) * BLOCK_KEYS
+    start = num_skipped + split * split_len
     end = tl.minimum(start + split_len, seq_len)
     positions = tl.full([BLOCK_ROWS], seq_len - 1, tl.int32)
     page_ids = page_table + tl.load(table_rows + seq).to(tl.int64) * table_stride
     result, log_total = attend(
-        query, positions, kv, kv_head, page_ids, start, end, scale_log2, NUM_KV_HEADS, PAGE_SIZE, DIM, BLOCK_KEYS
-    )
+        q + seq * q_stride + heads[:, None] * DIM, real, positions, kv, kv_head, page_ids, start, end, scale,
+        NUM_PLANES, NUM_KV_HEADS, PAGE_SIZE, DIM, VALUE_DIM, WINDOW, SOFT_CAP, BLOCK_KEYS,
+    )  # fmt: skip
 
     # With one split, `parts` has the layout of `out`. Choosing at run time spares a compilation when the batch grows.
     index = (seq * (NUM_KV_HEADS * GROUP) + heads) * num_splits + split
-    offsets = index[:, None] * DIM + dims[None, :]
+    dims = columns(VALUE_DIM)
+    offsets = index[:, None] * VALUE_DIM + dims
     if num_splits == 1:
-        tl.store(out + offsets, result.to(query.dtype), mask=real)
+        tl.store(out + offsets, result.to(out.dtype.element_ty), mask=real & (dims < VALUE_DIM))
     else:
-        tl.store(parts + offsets, result, mask=real)
+        tl.store(parts + offsets, result, mask=real & (dims < VALUE_DIM))
         tl.store(log_totals + index, log_total, mask=rows < GROUP)
 
 
@@ -122,7 +134,7 @@ def _merge(
     """Averages the parts of one head of one sequence, each weighted by its share of the softmax's denominator."""
     row = tl.program_id(0).to(tl.int64)
     splits = tl.arange(0, BLOCK_SPLITS)
-    dims = tl.arange(0, BLOCK_DIM)
+    dims = tl.program_id(1) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
     index = row * num_splits + splits
     log_total = tl.load(log_totals + index, mask=splits < num_splits, other=float("-inf"))
     real = (splits < num_splits)[:, None] & (dims < DIM)[None, :]

@@ -1,40 +1,112 @@
-"""Scatters a step's keys and values into their slots of one layer of the device pool."""
+"""RoPE and the KV write in one launch: rotates a step's queries in place, and its keys on their way into the pool."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-MAX_BLOCK = 1024  # 16 bytes a thread in a 16-bit dtype
+from spillover.kernels.cuda.fp8 import as_bits, store_rounded
+
+MAX_BLOCK_HEADS = 8
+NUM_WARPS = 2  # 16 bytes a thread, of half of 8 heads of 128 in a 16-bit dtype
 
 
-def write_kv(k: Tensor, v: Tensor, kv: Tensor, slots: Tensor) -> None:
-    _, _, num_heads, page_size, dim = kv.shape
-    block = min(MAX_BLOCK, triton.next_power_of_2(num_heads * dim))
-    _write_kv[len(slots), triton.cdiv(num_heads * dim, block)](
-        k, v, kv, slots, k.stride(0), v.stride(0), NUM_HEADS=num_heads, PAGE_SIZE=page_size, DIM=dim, BLOCK=block
+def rope_and_write_kv(
+    q: Tensor | None,
+    k: Tensor,
+    v: Tensor | None,
+    positions: Tensor | None,
+    cos_sin: Tensor | None,
+    kv: Tensor,
+    slots: Tensor,
+) -> None:
+    """With None for `q`, `positions` and `cos_sin`, it only writes. `k` is left as it is."""
+    _, _, num_kv_heads, page_size, dim = kv.shape
+    num_heads = 0 if q is None else q.shape[1]
+    block_heads = min(MAX_BLOCK_HEADS, triton.next_power_of_2(num_kv_heads))
+    _rope_and_write_kv[len(slots), triton.cdiv(num_kv_heads, block_heads) + triton.cdiv(num_heads, MAX_BLOCK_HEADS)](
+        q,
+        k,
+        v,
+        positions,
+        cos_sin,
+        as_bits(kv),
+        slots,
+        *(0 if x is None else x.stride(0) for x in (q, k, v)),
+        NUM_HEADS=num_heads,
+        NUM_KV_HEADS=num_kv_heads,
+        PAGE_SIZE=page_size,
+        DIM=dim,
+        ROPE_DIM=0 if cos_sin is None else cos_sin.shape[1],
+        BLOCK_HEADS=MAX_BLOCK_HEADS,
+        BLOCK_KV_HEADS=block_heads,
+        num_warps=NUM_WARPS,
     )
 
 
-@triton.jit(do_not_specialize_on_alignment=["slots"])  # type: ignore[untyped-decorator]
-def _write_kv(
+@triton.jit(do_not_specialize_on_alignment=["positions", "slots"])  # type: ignore[untyped-decorator]
+def _rope_and_write_kv(
+    q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
+    positions: tl.tensor,
+    cos_sin: tl.tensor,
     kv: tl.tensor,
     slots: tl.tensor,
+    q_stride: tl.tensor,
     k_stride: tl.tensor,
     v_stride: tl.tensor,
     NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     DIM: tl.constexpr,
-    BLOCK: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_KV_HEADS: tl.constexpr,
 ) -> None:
-    HEAD_SIZE: tl.constexpr = PAGE_SIZE * DIM
-    V_OFFSET: tl.constexpr = NUM_HEADS * HEAD_SIZE
+    """A token's first programs take a block of KV heads each, and the others a block of query heads."""
+    PLANE_SIZE: tl.constexpr = NUM_KV_HEADS * PAGE_SIZE * DIM
+    NUM_PLANES: tl.constexpr = 1 if v is None else 2
+    PLAIN_DIM: tl.constexpr = DIM - ROPE_DIM
+    KV_BLOCKS: tl.constexpr = (NUM_KV_HEADS + BLOCK_KV_HEADS - 1) // BLOCK_KV_HEADS
     token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)  # into the token's [heads, dim], flattened
-    real = columns < NUM_HEADS * DIM
-    slot = tl.load(slots + token).to(tl.int64)
-    in_page = columns // DIM * HEAD_SIZE + slot % PAGE_SIZE * DIM + columns % DIM
-    target = kv + slot // PAGE_SIZE * (2 * V_OFFSET) + in_page
-    tl.store(target, tl.load(k + token * k_stride + columns, mask=real), mask=real)
-    tl.store(target + V_OFFSET, tl.load(v + token * v_stride + columns, mask=real), mask=real)
+    block = tl.program_id(1)
+    if ROPE_DIM > 0:
+        angles = cos_sin + tl.load(positions + token).to(tl.int64) * ROPE_DIM
+
+    if block < KV_BLOCKS:
+        kv_heads = (block * BLOCK_KV_HEADS + tl.arange(0, BLOCK_KV_HEADS))[:, None]
+        real = kv_heads < NUM_KV_HEADS
+        slot = tl.load(slots + token).to(tl.int64)
+        target = kv + slot // PAGE_SIZE * (NUM_PLANES * PLANE_SIZE) + (kv_heads * PAGE_SIZE + slot % PAGE_SIZE) * DIM
+        keys = k + token * k_stride + kv_heads * DIM
+        if PLAIN_DIM > 0:
+            _move(keys, target, real, PLAIN_DIM)
+        if ROPE_DIM > 0:
+            _rotate(keys + PLAIN_DIM, target + PLAIN_DIM, real, angles, ROPE_DIM // 2)
+        if v is not None:
+            _move(v + token * v_stride + kv_heads * DIM, target + PLANE_SIZE, real, DIM)
+    elif NUM_HEADS > 0:
+        heads = ((block - KV_BLOCKS) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+        queries = q + token * q_stride + heads * DIM + PLAIN_DIM
+        _rotate(queries, queries, heads < NUM_HEADS, angles, ROPE_DIM // 2)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _move(source: tl.tensor, target: tl.tensor, real: tl.tensor, SIZE: tl.constexpr) -> None:
+    """`source`, `target` and `real` are [heads, 1]."""
+    dims = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
+    mask = real & (dims < SIZE)
+    store_rounded(target + dims, tl.load(source + dims, mask=mask), mask)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _rotate(source: tl.tensor, target: tl.tensor, real: tl.tensor, angles: tl.tensor, HALF: tl.constexpr) -> None:
+    """As `_move`. The result is rounded to the source's dtype first, so that fusing does not change an FP8 pool."""
+    dims = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    mask = real & (dims < HALF)
+    cos = tl.load(angles + dims, mask=dims < HALF)
+    sin = tl.load(angles + HALF + dims, mask=dims < HALF)
+    first = tl.load(source + dims, mask=mask)
+    second = tl.load(source + HALF + dims, mask=mask)
+    store_rounded(target + dims, (first * cos - second * sin).to(first.dtype), mask)
+    store_rounded(target + HALF + dims, (second * cos + first * sin).to(first.dtype), mask)

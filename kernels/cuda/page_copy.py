@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from spillover.kernels.cuda.fp8 import as_bits
+
 TILE_BYTES = 16 * 1024
 NUM_WARPS = 8
 # PCIe, not the SMs, limits a host copy. This many tiles in flight cover 50 GB/s at 5 microseconds a round trip, and
@@ -38,8 +40,8 @@ def _in_host_order(device_kv: Tensor) -> Tensor:
 
 def _copy(source: Tensor, target: Tensor, source_pages: Tensor, target_pages: Tensor, max_programs: int) -> None:
     """Both pools are indexed [head, page, layer, K/V, token, dim]."""
-    num_heads, _, num_layers, num_halves, page_size, dim = source.shape
-    num_runs = len(source_pages) * num_heads * num_layers * num_halves
+    num_heads, _, num_layers, num_planes, page_size, dim = source.shape
+    num_runs = len(source_pages) * num_heads * num_layers * num_planes
     if num_runs == 0:
         return
     run_size = page_size * dim
@@ -51,8 +53,8 @@ def _copy(source: Tensor, target: Tensor, source_pages: Tensor, target_pages: Te
     strides = source.stride()[:4] + target.stride()[:4]
     unit = math.gcd(16, *strides)
     _copy_runs[(min(max_programs, triton.cdiv(num_runs, block_runs)),)](
-        source,
-        target,
+        as_bits(source),
+        as_bits(target),
         source_pages,
         target_pages,
         num_runs,
@@ -60,7 +62,7 @@ def _copy(source: Tensor, target: Tensor, source_pages: Tensor, target_pages: Te
         *(stride // unit for stride in strides),
         STRIDE_UNIT=unit,
         NUM_HEADS=num_heads,
-        NUM_HALVES=num_halves,
+        NUM_PLANES=num_planes,
         RUN_SIZE=run_size,
         BLOCK_RUNS=block_runs,
         BLOCK=block,
@@ -81,14 +83,14 @@ def _copy_runs(
     source_head_stride: tl.tensor,
     source_page_stride: tl.tensor,
     source_layer_stride: tl.tensor,
-    source_half_stride: tl.tensor,
+    source_plane_stride: tl.tensor,
     target_head_stride: tl.tensor,
     target_page_stride: tl.tensor,
     target_layer_stride: tl.tensor,
-    target_half_stride: tl.tensor,
+    target_plane_stride: tl.tensor,
     STRIDE_UNIT: tl.constexpr,
     NUM_HEADS: tl.constexpr,
-    NUM_HALVES: tl.constexpr,
+    NUM_PLANES: tl.constexpr,
     RUN_SIZE: tl.constexpr,
     BLOCK_RUNS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -97,15 +99,15 @@ def _copy_runs(
         # Runs are numbered as the host lays out a page, so that neighbouring programs touch neighbouring host memory.
         runs = first_run + tl.arange(0, BLOCK_RUNS)
         real = runs < num_runs
-        half = (runs % NUM_HALVES).to(tl.int64)
-        layer = (runs // NUM_HALVES % num_layers).to(tl.int64)
-        head = (runs // (NUM_HALVES * num_layers) % NUM_HEADS).to(tl.int64)
-        pair = runs // (NUM_HALVES * num_layers * NUM_HEADS)
+        plane = (runs % NUM_PLANES).to(tl.int64)
+        layer = (runs // NUM_PLANES % num_layers).to(tl.int64)
+        head = (runs // (NUM_PLANES * num_layers) % NUM_HEADS).to(tl.int64)
+        pair = runs // (NUM_PLANES * num_layers * NUM_HEADS)
 
         source_page = tl.load(source_pages + pair, mask=real, other=0).to(tl.int64)
         target_page = tl.load(target_pages + pair, mask=real, other=0).to(tl.int64)
-        in_source = head * source_head_stride + layer * source_layer_stride + half * source_half_stride
-        in_target = head * target_head_stride + layer * target_layer_stride + half * target_half_stride
+        in_source = head * source_head_stride + layer * source_layer_stride + plane * source_plane_stride
+        in_target = head * target_head_stride + layer * target_layer_stride + plane * target_plane_stride
         source_runs = source + (source_page * source_page_stride + in_source) * STRIDE_UNIT
         target_runs = target + (target_page * target_page_stride + in_target) * STRIDE_UNIT
 

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spillover.kernels.cuda.attention import LOG2_E, Tiling, attend, launch_options
-from spillover.kernels.reference import AttentionBatch
+from spillover.kernels.cuda.attention import Tiling, attend, columns, first_key, launch_options
+from spillover.kernels.reference import AttentionBatch, AttentionSpec
 
 # Chosen from the compiler's output, not from timings: no register spills, and shared memory within the 99 KiB of the
 # smallest supported cards. The page lookup takes half the pipeline's stages, so K and V are double-buffered only from
@@ -21,15 +21,17 @@ TILINGS = {
     (2, 64): Tiling(rows=128, keys=64, num_warps=8, num_stages=5),
     (2, 128): Tiling(rows=128, keys=32, num_warps=8, num_stages=5),
     (2, 256): Tiling(rows=64, keys=32, num_warps=8, num_stages=2),
+    (2, 512): Tiling(rows=32, keys=32, num_warps=8, num_stages=2),
     (4, 64): Tiling(rows=64, keys=32, num_warps=8, num_stages=2),
     (4, 128): Tiling(rows=32, keys=32, num_warps=8, num_stages=2),
     (4, 256): Tiling(rows=16, keys=16, num_warps=8, num_stages=2),
+    (4, 512): Tiling(rows=16, keys=16, num_warps=8, num_stages=1),
 }
 
 
-def attend_prefills(q: Tensor, kv: Tensor, out: Tensor, batch: AttentionBatch, scale: float) -> None:
-    """Fills the tokens of `out` [tokens, heads, dim] that follow the leading decodes."""
-    options = launch_options(q, kv, TILINGS)
+def attend_prefills(q: Tensor, kv: Tensor, out: Tensor, batch: AttentionBatch, spec: AttentionSpec) -> None:
+    """Fills the tokens of `out` [tokens, heads, value dim] that follow the leading decodes."""
+    options = launch_options(q, kv, spec, TILINGS)
     num_seqs = len(batch.seq_lens)
     num_rows = (len(q) - batch.num_decodes) * options["GROUP"]
     num_tiles = num_rows // options["BLOCK_ROWS"] + num_seqs - batch.num_decodes
@@ -45,7 +47,7 @@ def attend_prefills(q: Tensor, kv: Tensor, out: Tensor, batch: AttentionBatch, s
         num_seqs,
         q.stride(0),
         batch.page_table.stride(0),
-        scale * LOG2_E,
+        spec.scale,
         **options,
     )
 
@@ -66,14 +68,17 @@ def _prefill(
     num_seqs: tl.tensor,
     q_stride: tl.tensor,
     table_stride: tl.tensor,
-    scale_log2: tl.tensor,
+    scale: tl.tensor,
+    NUM_PLANES: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
 ) -> None:
     # A sequence's last tiles see the most keys; starting them first shortens the launch's tail.
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -86,20 +91,22 @@ def _prefill(
         return
 
     rows = first_row + tl.arange(0, BLOCK_ROWS)
-    dims = tl.arange(0, BLOCK_DIM)
     tokens = rows // GROUP
-    in_token = (kv_head * GROUP + rows % GROUP)[:, None] * DIM + dims[None, :]
+    heads = (kv_head * GROUP + rows % GROUP)[:, None]
     step_tokens = (first_token + tokens).to(tl.int64)[:, None]
-    real = (tokens < query_len)[:, None] & (dims < DIM)[None, :]
-    query = tl.load(q + step_tokens * q_stride + in_token, mask=real, other=0.0)
+    real = (tokens < query_len)[:, None]
 
     num_cached = tl.load(seq_lens + seq) - query_len
+    start = first_key(num_cached + first_row // GROUP, WINDOW, BLOCK_KEYS)
     end = num_cached + tl.minimum(query_len, (first_row + BLOCK_ROWS - 1) // GROUP + 1)
     page_ids = page_table + tl.load(table_rows + seq).to(tl.int64) * table_stride
     result, _ = attend(
-        query, num_cached + tokens, kv, kv_head, page_ids, 0, end, scale_log2, NUM_KV_HEADS, PAGE_SIZE, DIM, BLOCK_KEYS
-    )
-    tl.store(out + step_tokens * (NUM_KV_HEADS * GROUP * DIM) + in_token, result.to(query.dtype), mask=real)
+        q + step_tokens * q_stride + heads * DIM, real, num_cached + tokens, kv, kv_head, page_ids, start, end, scale,
+        NUM_PLANES, NUM_KV_HEADS, PAGE_SIZE, DIM, VALUE_DIM, WINDOW, SOFT_CAP, BLOCK_KEYS,
+    )  # fmt: skip
+    dims = columns(VALUE_DIM)
+    offsets = (step_tokens * (NUM_KV_HEADS * GROUP) + heads) * VALUE_DIM + dims
+    tl.store(out + offsets, result.to(out.dtype.element_ty), mask=real & (dims < VALUE_DIM))
 
 
 @triton.jit  # type: ignore[untyped-decorator]

@@ -34,15 +34,27 @@ class Model:
     dim: int
     layers: int = 32
     page_size: int = 64
+    window: int = 0
+    soft_cap: float = 0.0
+    value_dim: int = 0  # makes it MLA
+    fp8: bool = False
 
 
 LLAMA = Model(torch.bfloat16, heads=32, kv_heads=8, dim=128)
+GEMMA = Model(torch.bfloat16, heads=16, kv_heads=8, dim=256, layers=42, window=4096, soft_cap=50.0)
+DEEPSEEK = Model(torch.bfloat16, heads=16, kv_heads=1, dim=576, layers=27, value_dim=512)
 MODELS = {
     "Llama-3-8B": LLAMA,
     "Llama-3-8B, pages of 16": replace(LLAMA, page_size=16),
     "SmolLM2-135M": Model(torch.float32, heads=9, kv_heads=3, dim=64, layers=30),
     "Qwen2.5-0.5B": Model(torch.float16, heads=14, kv_heads=2, dim=64, layers=24),
-    "Gemma-2-9B": Model(torch.bfloat16, heads=16, kv_heads=8, dim=256, layers=42),
+    "Llama-3-8B, FP8": replace(LLAMA, fp8=True),
+    "Qwen3-30B-A3B": replace(LLAMA, kv_heads=4, layers=48),
+    "Gemma-2-9B": GEMMA,
+    "Gemma-2-9B, FP8": replace(GEMMA, fp8=True),
+    "DeepSeek-V2-Lite, or V3 at TP 8": DEEPSEEK,
+    "DeepSeek-V2-Lite, FP8": replace(DEEPSEEK, fp8=True),
+    "DeepSeek-V3": replace(DEEPSEEK, heads=128),
 }
 
 
@@ -71,13 +83,14 @@ def ids(count, offset):
 
 
 def device_pool(model):
-    shape = (model.layers, NUM_PAGES, 2, model.kv_heads, model.page_size, model.dim)
-    return torch.empty(shape, dtype=model.dtype, device="meta")
+    shape = (model.layers, NUM_PAGES, 1 if model.value_dim else 2, model.kv_heads, model.page_size, model.dim)
+    return torch.empty(shape, dtype=torch.float8_e4m3fn if model.fp8 else model.dtype, device="meta")
 
 
 def run_step(model, num_decodes=2, num_prefills=2, query_len=100, offset=0):
     kernels = TritonKernels(torch.device("meta"), model.dtype)
     kernels.num_sms = 108
+    kernels.converts_fp8 = triton.runtime.driver.active.get_current_target().arch >= 89
     num_seqs, num_tokens = num_decodes + num_prefills, num_decodes + num_prefills * query_len
     qkv = torch.empty(num_tokens, model.heads + 2 * model.kv_heads, model.dim, dtype=model.dtype, device="meta")
     q, k, v = qkv.split([model.heads, model.kv_heads, model.kv_heads], dim=1)
@@ -92,17 +105,18 @@ def run_step(model, num_decodes=2, num_prefills=2, query_len=100, offset=0):
         max_seq_len=query_len,
     )
     kv = device_pool(model)[offset]
-    kernels.write_kv(k, v, kv, batch.slots)
-    kernels.attention(q, kv, batch, AttentionSpec(model.dim**-0.5))
+    cos_sin = torch.empty(4096, model.dim - model.value_dim, device="meta")
+    kernels.rope_and_write_kv(q, k, None if model.value_dim else v, ids(num_tokens, offset), cos_sin, kv, batch.slots)
+    kernels.attention(q, kv, batch, AttentionSpec(model.dim**-0.5, model.window, model.soft_cap, model.value_dim))
 
 
 def run_copies(model, num_pages=5, layers=slice(None), offset=0):
     kernels = TritonKernels(torch.device("meta"), model.dtype)
-    page_shape = (model.layers, 2, model.page_size, model.dim)
+    pool = device_pool(model)
+    page_shape = (model.layers, pool.shape[2], model.page_size, model.dim)
     payload = torch.Size(page_shape).numel()
-    stride = payload + TRAILER_BYTES // model.dtype.itemsize
-    host = torch.empty(model.kv_heads, 4 * NUM_PAGES, stride, dtype=model.dtype, device="meta")
-    device_kv, host_kv = device_pool(model)[layers], host[..., :payload].unflatten(-1, page_shape)[:, :, layers]
+    host = pool.new_empty(model.kv_heads, 4 * NUM_PAGES, payload + TRAILER_BYTES // pool.element_size())
+    device_kv, host_kv = pool[layers], host[..., :payload].unflatten(-1, page_shape)[:, :, layers]
     pages = ids(num_pages, offset)
     kernels.offload_pages(device_kv, host_kv, pages, pages)
     kernels.load_pages(device_kv, host_kv, pages, pages)
@@ -121,11 +135,17 @@ def resource_usage(kernel, folder):
 def test_every_kernel_fits_the_card_without_spilling(card, name, tmp_path):
     run_step(MODELS[name])
     run_copies(MODELS[name])
-    assert set(card.variants) == {"_write_kv", "_decode", "_merge", "_prefill", "_copy_runs"}
+    assert set(card.variants) == {"_rope_and_write_kv", "_decode", "_merge", "_prefill", "_copy_runs"}
     for kernel in set().union(*card.variants.values()):
         usage = resource_usage(kernel, tmp_path)
         assert usage["STACK"] == usage["LOCAL"] == 0, kernel.name
         assert kernel.metadata.shared <= SHARED_LIMIT_BYTES[card.arch], kernel.name
+
+
+def test_the_write_also_compiles_without_rope(card):
+    k, kv = torch.empty(3, 1, DEEPSEEK.dim, dtype=DEEPSEEK.dtype, device="meta"), device_pool(DEEPSEEK)[0]
+    TritonKernels(k.device, k.dtype).write_kv(k, None, kv, ids(3, 0))
+    assert set(card.variants) == {"_rope_and_write_kv"}
 
 
 def test_no_batch_shape_or_transfer_size_compiles_again(card):
@@ -151,5 +171,5 @@ def test_only_16_bit_attention_uses_tensor_cores(card):
 def test_pools_are_written_16_bytes_at_a_time_despite_the_trailer(card):
     run_step(LLAMA)
     run_copies(LLAMA)
-    for kernel in card.variants["_copy_runs"] | card.variants["_write_kv"]:
+    for kernel in card.variants["_copy_runs"] | card.variants["_rope_and_write_kv"]:
         assert set(re.findall(r"st\.global\S*", kernel.asm["ptx"])) == {"st.global.v4.b32"}, kernel.name

@@ -10,6 +10,10 @@ from spillover.errors import ConfigError
 from tests.kernels import triton_cases as cases
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+HALF_STEPS = [
+    *("mixed", "prefills around tile edges", "decodes around split edges", "group of 7", "dim 256", "pages of 4"),
+    *("window in prefill", "window, soft cap and FP8", "MLA in FP8", "MLA with 128 heads"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -23,18 +27,34 @@ def interpret():
         yield lambda check, *args: child.submit(check, "cpu", *args).result()
 
 
-@each_dtype
 @pytest.mark.parametrize("name", cases.STEPS)
-def test_kv_write_and_attention_match_the_reference(interpret, name, dtype):
-    interpret(cases.check_step, dtype, cases.STEPS[name])
+def test_kv_write_and_attention_match_the_reference(interpret, name):
+    interpret(cases.check_step, torch.float32, cases.STEPS[name])
+
+
+@pytest.mark.parametrize("name", HALF_STEPS)
+def test_the_16_bit_tilings_match_the_reference(interpret, name):
+    interpret(cases.check_step, torch.float16, cases.STEPS[name])
+
+
+@each_dtype
+@pytest.mark.parametrize("name", cases.ROPES)
+def test_fused_rope_and_write_match_the_reference(interpret, name, dtype):
+    interpret(cases.check_rope_and_write, dtype, *cases.ROPES[name])
+
+
+@each_dtype
+def test_fp8_rounds_and_saturates_as_torch_does_and_reads_back_exactly(interpret, dtype):
+    interpret(cases.check_fp8_conversions, dtype)
 
 
 @pytest.mark.parametrize("num_sms", [1, 4], ids=["whole", "split"])
-def test_an_empty_decode_gives_zeros(interpret, num_sms):
-    interpret(cases.check_empty_sequence_gives_zeros, torch.float32, num_sms)
+@pytest.mark.parametrize("name", ["mixed", "window in prefill", "tiny MLA"])
+def test_a_graphs_padding_rows_disturb_nothing(interpret, name, num_sms):
+    interpret(cases.check_padded_decodes, torch.float32, cases.STEPS[name], num_sms)
 
 
-@each_dtype
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, cases.FP8], ids=str)
 @pytest.mark.parametrize("movement", cases.MOVEMENTS)
 @pytest.mark.parametrize("name", cases.COPIES)
 def test_a_copy_moves_its_pages_bit_for_bit_and_nothing_else(interpret, name, movement, dtype):

@@ -8,7 +8,7 @@ import math
 import mmap
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -16,6 +16,7 @@ from spillover.kernels.backends import select_kernels
 from spillover.kernels.reference import AttentionBatch, AttentionSpec, TorchKernels
 
 REFERENCE = TorchKernels(torch.device("cpu"), torch.float64)
+FP8 = torch.float8_e4m3fn
 # TF32 errs by about 1e-3, so float32's bound also shows that the products are true float32.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
 
@@ -30,8 +31,18 @@ class Step:
     page_size: int = 16
     num_sms: int | None = None  # steers the number of splits
     far: bool = False  # the pages lie past element 2**31 of the pool
+    window: int = 0
+    soft_cap: float = 0.0
+    value_dim: int = 0  # makes it MLA
+    fp8: bool = False
+
+    @property
+    def spec(self):
+        return AttentionSpec(self.dim**-0.5, self.window, self.soft_cap, self.value_dim)
 
 
+TINY_MLA = Step(decodes=(70, 3), prefills=((0, 20), (61, 9)), kv_heads=1, dim=48, value_dim=32)
+MLA = Step(decodes=(70,), prefills=((62, 5),), kv_heads=1, group=16, dim=576, value_dim=512, page_size=64)
 STEPS = {
     "one token": Step(decodes=(1,), prefills=((0, 1),)),
     "mixed": Step(decodes=(70, 3), prefills=((0, 37), (50, 1), (61, 9))),
@@ -53,6 +64,28 @@ STEPS = {
     "pages of 256": Step(decodes=(300,), prefills=((250, 10),), kv_heads=1, page_size=256),
     "far pages of 4": Step(decodes=(20,), prefills=((10, 9),), page_size=4, far=True),
     "far pages of 64": Step(decodes=(70,), prefills=((60, 9),), page_size=64, far=True),
+    "window edges in decode": Step(decodes=(39, 40, 41, 103, 104, 105), kv_heads=1, window=40, num_sms=1),
+    "window in split decode": Step(decodes=(600, 150, 1), kv_heads=1, window=150, num_sms=4),
+    "window in prefill": Step(prefills=((0, 140), (102, 2), (200, 40)), kv_heads=1, window=40),
+    "window of 1": Step(decodes=(65,), prefills=((60, 9),), window=1),
+    "soft cap": Step(decodes=(70,), prefills=((20, 20),), soft_cap=1.5),
+    "window, soft cap and FP8": Step(decodes=(170,), prefills=((130, 9),), window=40, soft_cap=1.5, fp8=True),
+    "FP8": Step(decodes=(70, 3), prefills=((0, 37), (61, 9)), dim=128, page_size=64, fp8=True),
+    "tiny MLA": TINY_MLA,
+    "tiny MLA, ragged": replace(TINY_MLA, group=3, dim=26, value_dim=20, page_size=4),
+    "tiny MLA, far, in FP8": replace(TINY_MLA, far=True, fp8=True),
+    "MLA": MLA,
+    "MLA in FP8": replace(MLA, fp8=True),
+    "MLA with 128 heads": replace(MLA, decodes=(40,), prefills=((30, 2),), group=128, num_sms=4),
+}
+ROPES = {  # a step, and its RoPE dim
+    "whole heads": (Step(decodes=(70,), prefills=((13, 5),), kv_heads=8, dim=128), 128),
+    "ragged blocks of heads": (Step(decodes=(70,), prefills=((13, 2),), kv_heads=9, group=3, dim=80), 80),
+    "part of a head": (Step(decodes=(70,), prefills=((13, 5),), dim=26), 6),
+    "FP8": (STEPS["window, soft cap and FP8"], 64),
+    "tiny MLA": (replace(TINY_MLA, prefills=((13, 5),)), 16),
+    "MLA": (MLA, 64),
+    "MLA in FP8": (STEPS["MLA in FP8"], 64),
 }
 
 
@@ -64,6 +97,7 @@ class Copy:
     page_size: int = 16
     dim: int = 64
     trailer_bytes: int = 64
+    planes: int = 2
 
 
 COPIES = {
@@ -74,6 +108,7 @@ COPIES = {
     "tiny runs and an unaligned trailer": Copy(kv_heads=3, page_size=4, dim=6, trailer_bytes=12),
     "runs longer than a tile": Copy(num_copied=1, layers=(0, 2), page_size=128, dim=80, trailer_bytes=16),
     "more tiles than programs": Copy(num_copied=7, kv_heads=3, page_size=32),
+    "one plane": Copy(layers=(1, 3), kv_heads=1, planes=1, dim=576),
 }
 MOVEMENTS = ["offload", "load", "clone"]
 
@@ -107,7 +142,7 @@ class Inputs:
     def split(self, device, dtype):
         heads = self.step.kv_heads
         q, k, v = self.qkv.to(device, dtype).split([heads * self.step.group, heads, heads], dim=1)
-        return q, k, v.contiguous()  # so that the token strides of K and V differ
+        return q, k, None if self.step.value_dim else v.contiguous()  # so that the token strides of K and V differ
 
     def batch(self, device, first_page=0):
         return AttentionBatch(
@@ -127,7 +162,8 @@ def build_inputs(step, dtype):
     spans = [(length - 1, 1) for length in step.decodes] + list(step.prefills)
     seq_lens = [cached + new for cached, new in spans]
     page_counts = [-(-length // step.page_size) for length in seq_lens]
-    kv = torch.full((sum(page_counts) + 1, 2, step.kv_heads, step.page_size, step.dim), math.nan, dtype=dtype)
+    shape = (sum(page_counts) + 1, 1 if step.value_dim else 2, step.kv_heads, step.page_size, step.dim)
+    kv = torch.full(shape, math.nan).to(FP8 if step.fp8 else dtype)
     page_table = torch.zeros(len(spans) + 2, max(page_counts) + 3, dtype=torch.int32)
     rows = torch.randperm(len(page_table))[: len(spans)].tolist()
     shuffled = (torch.randperm(len(kv) - 1) + 1).split(page_counts)
@@ -137,7 +173,8 @@ def build_inputs(step, dtype):
         page_table[row, -1] = 2**20  # stale, and outside the pool
         positions = torch.arange(cached + new)
         seq_slots = pages[positions // step.page_size] * step.page_size + positions % step.page_size
-        REFERENCE.write_kv(*torch.randn(2, cached, step.kv_heads, step.dim).to(dtype), kv, seq_slots[:cached])
+        k, v = torch.randn(2, cached, step.kv_heads, step.dim).to(dtype)
+        REFERENCE.write_kv(k, None if step.value_dim else v, kv, seq_slots[:cached])
         slots += seq_slots[cached:].tolist()
     qkv = torch.randn(len(slots), step.kv_heads * (step.group + 2), step.dim).to(dtype)
     return Inputs(step, qkv, kv, [new for _, new in spans], seq_lens, rows, page_table, slots)
@@ -148,15 +185,18 @@ def check_step(device, dtype, step):
     kernels = triton_kernels(device, dtype)
     kernels.num_sms = step.num_sms or kernels.num_sms
     inputs = build_inputs(step, dtype)
-    scale = AttentionSpec(step.dim**-0.5)
 
     first_page = 2**31 // inputs.kv[0].numel() + 1 if step.far else 0
-    kv = sparse_empty((first_page + len(inputs.kv), *inputs.kv.shape[1:]), dtype, device)
+    kv = sparse_empty((first_page + len(inputs.kv), *inputs.kv.shape[1:]), inputs.kv.dtype, device)
     kv[first_page:] = inputs.kv
     q, k, v = inputs.split(device, dtype)
     batch = inputs.batch(device, first_page)
     kernels.write_kv(k, v, kv, batch.slots)
-    out = kernels.attention(q, kv, batch, scale)
+    if step.window:  # Blocks of keys before the window, at most 64 long, must be skipped and not just masked.
+        for row, seq_len, query_len in zip(inputs.rows, inputs.seq_lens, inputs.query_lens, strict=True):
+            num_skipped = max(0, seq_len - query_len + 1 - step.window) // 64 * 64
+            batch.page_table[row, : num_skipped // step.page_size] = first_page
+    out = kernels.attention(q, kv, batch, step.spec)
 
     q, k, v = inputs.split("cpu", dtype)
     batch = inputs.batch("cpu")
@@ -164,18 +204,64 @@ def check_step(device, dtype, step):
     assert_same_bits(kv[first_page:], inputs.kv)
     assert out.dtype == dtype
     assert out.is_contiguous()
-    expected = REFERENCE.attention(q.double(), inputs.kv.double(), batch, scale)
+    expected = REFERENCE.attention(q.double(), inputs.kv.double(), batch, step.spec)
     torch.testing.assert_close(out.cpu().double(), expected, atol=TOLERANCE[dtype], rtol=0)
 
 
-def check_empty_sequence_gives_zeros(device, dtype, num_sms):
+def check_rope_and_write(device, dtype, step, rope_dim):
+    inputs = build_inputs(step, dtype)
+    positions = torch.randint(100, (len(inputs.slots),)).tolist()
+    # With few bits in every factor the products are exact, so a fused multiply-add cannot change a result.
+    inputs.qkv = inputs.qkv.bfloat16().to(dtype)
+    cos_sin = torch.randint(-128, 129, (100, rope_dim)) / 128
+
+    def run(kernels, device):
+        q, k, v = replace(inputs, qkv=inputs.qkv.clone()).split(device, dtype)
+        kv = inputs.kv.to(device, copy=True)
+        kernels.rope_and_write_kv(q, k, v, ids(positions, device), cos_sin.to(device), kv, ids(inputs.slots, device))
+        return q, kv
+
+    for actual, expected in zip(run(triton_kernels(device, dtype), device), run(REFERENCE, "cpu"), strict=True):
+        assert_same_bits(actual, expected)
+
+
+def check_fp8_conversions(device, dtype, by_bits=True):
+    """Writes every 16-bit pattern, so every tie, subnormal and overflow, and reads back every FP8 number."""
+    kernels = triton_kernels(device, dtype)
+    kernels.converts_fp8 &= not by_bits
+    patterns = torch.arange(-(2**15), 2**15).short().view(dtype if dtype.itemsize == 2 else torch.float16)
+    values = patterns.to(dtype).view(16, 16, 256)
+    kv = torch.empty(1, 1, 16, 16, 256, dtype=FP8, device=device)
+    kernels.write_kv(values.to(device), None, kv, ids(range(16), device))
+    written, is_nan = kv[0, 0].transpose(0, 1).cpu().float(), values.isnan()
+    assert torch.equal(written.isnan(), is_nan)
+    assert_same_bits(written[~is_nan], values[~is_nan].clamp(-448, 448).to(FP8).float())
+
+    # Attention to a single key returns its value.
+    inputs = build_inputs(Step(decodes=(1,), dim=128, group=1, fp8=True), dtype)
+    numbers = torch.arange(256).byte().view(FP8).float().nan_to_num().view(1, 2, 128)
+    batch = inputs.batch(device)
+    REFERENCE.write_kv(torch.zeros_like(numbers), numbers, inputs.kv, batch.slots.cpu())
+    out = kernels.attention(inputs.split(device, dtype)[0], inputs.kv.to(device), batch, inputs.step.spec)
+    assert torch.equal(out.cpu().float(), numbers)
+
+
+def check_padded_decodes(device, dtype, step, num_sms):
+    """Rows that pad a graph's bucket have a length of 0 or 1, and share one slot of a scratch page."""
     kernels = triton_kernels(device, dtype)
     kernels.num_sms = num_sms
-    inputs = build_inputs(Step(decodes=(9, 9)), dtype)
-    batch = inputs.batch(device)
-    batch.seq_lens.zero_()
-    out = kernels.attention(inputs.split(device, dtype)[0], inputs.kv.to(device), batch, AttentionSpec(1.0))
-    assert torch.equal(out, torch.zeros_like(out))
+    inputs = build_inputs(replace(step, decodes=(70, 1, 1, 1), prefills=()), dtype)
+    inputs.seq_lens[2:], inputs.rows[2:], inputs.slots[2:] = [0, 0], [inputs.rows[1]] * 2, [inputs.slots[1]] * 2
+    q, k, v = inputs.split(device, dtype)
+    kv, batch = inputs.kv.to(device), inputs.batch(device)
+    kernels.write_kv(k, v, kv, batch.slots)
+    out = kernels.attention(q, kv, batch, step.spec)
+
+    first = replace(inputs, query_lens=[1], seq_lens=inputs.seq_lens[:1], rows=inputs.rows[:1]).batch("cpu")
+    expected = REFERENCE.attention(q[:1].cpu().double(), kv.cpu().double(), first, step.spec)
+    torch.testing.assert_close(out[:1].cpu().double(), expected, atol=TOLERANCE[dtype], rtol=0)
+    assert out[1].isfinite().all()
+    assert not out[2:].any()
 
 
 def sparse_empty(shape, dtype, device):
@@ -227,7 +313,7 @@ def move(kernels, movement, device_kv, host_kv, device_pages, other_pages):
 def check_copy(device, dtype, copy, movement):
     torch.manual_seed(0)
     num_pages = 2 * copy.num_copied + 1
-    page_shape = (3, 2, copy.page_size, copy.dim)
+    page_shape = (3, copy.planes, copy.page_size, copy.dim)
     payload = math.prod(page_shape)
     layers = slice(*copy.layers)
     pages = torch.randperm(num_pages).tolist()
@@ -237,15 +323,15 @@ def check_copy(device, dtype, copy, movement):
         device_pages, other_pages = ids(pages[1::2], pages_device), ids(pages[2::2], pages_device)
         move(kernels, movement, device_kv[layers], host_kv, device_pages, other_pages)
 
-    expected_kv = random_bits((3, num_pages, 2, copy.kv_heads, copy.page_size, copy.dim), dtype)
+    expected_kv = random_bits((3, num_pages, copy.planes, copy.kv_heads, copy.page_size, copy.dim), dtype)
     expected_host = random_bits((copy.kv_heads, num_pages + 2, payload + copy.trailer_bytes // dtype.itemsize), dtype)
     device_kv = expected_kv.to(device, copy=True)
     with host_memory(expected_host.shape, dtype, device) as host:
         host.copy_(expected_host)
-        as_integers = {2: torch.int16, 4: torch.int32}[dtype.itemsize]
+        as_integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}[dtype.itemsize]
         run(REFERENCE, expected_kv.view(as_integers), expected_host.view(as_integers), "cpu")
         with side_stream(device):
-            run(triton_kernels(device, dtype), device_kv, host, device)
+            run(triton_kernels(device, torch.float32), device_kv, host, device)
         assert_same_bits(host, expected_host)
         assert_same_bits(device_kv, expected_kv)
 

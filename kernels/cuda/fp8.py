@@ -1,0 +1,40 @@
+"""Conversion to and from a pool's elements, which may be float8_e4m3fn: sign, 4 exponent bits biased by 7, mantissa.
+
+Triton has no such type before sm_89, and its interpreter rounds it wrongly. There a pool is passed as int8 and read
+by bits. It is written by bits everywhere: that is cheap, and every card then rounds alike.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+def as_bits(pool: Tensor) -> Tensor:
+    return pool.view(torch.int8) if pool.element_size() == 1 else pool
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def store_rounded(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """Stores as the pointers' type. To FP8 it rounds to nearest even and saturates, and NaN stays NaN."""
+    if pointers.dtype.element_ty == tl.int8:
+        bits = values.to(tl.float32).to(tl.int32, bitcast=True)
+        magnitude = tl.minimum(bits & 0x7FFFFFFF, 0x43E00000)  # 448
+        normal = ((magnitude + 0x7FFFF + ((magnitude >> 20) & 1)) >> 20) - ((127 - 7) << 3)
+        # Floats near 2**14 are 2**-9 apart, as FP8's subnormals are, so the addition does the rounding.
+        subnormal = (magnitude.to(tl.float32, bitcast=True) + 16384.0).to(tl.int32, bitcast=True) & 0xF
+        code = tl.where(magnitude < 0x3C800000, subnormal, normal)  # 2**-6
+        code = tl.where(bits & 0x7FFFFFFF > 0x7F800000, 0x7F, code)
+        values = (code | ((bits >> 24) & 0x80)).to(tl.int8)
+    tl.store(pointers, values, mask=mask)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def load_widened(pointers: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Loads as `dtype`, exactly, with zeros where masked. By bits, NaN reads as 480, which spares a comparison."""
+    values = tl.load(pointers, mask=mask, other=0.0)
+    if pointers.dtype.element_ty == tl.int8:
+        # Moved to their places in a float16, the fields are right, subnormals too, but for a bias greater by 8.
+        fields = (values.to(tl.int16) << 7) & ~0x4000
+        values = fields.to(tl.float16, bitcast=True) * 256.0
+    return values.to(dtype)
