@@ -32,6 +32,8 @@ class Fuser:
         compiled: Callable[Arguments, Result] = torch._dynamo.run(function)
 
         def fused(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            if torch.compiler.is_dynamo_compiling():  # One fused function calls another.
+                return function(*args, **kwargs)
             if self._is_frozen:
                 return compiled(*args, **kwargs)
             try:

@@ -79,7 +79,8 @@ def _capture(forward: Forward, pool: "torch.cuda._POOL_HANDLE", stream: torch.cu
         was_collecting = gc.isenabled()
         gc.disable()  # Collecting some other graph on this thread would end the capture.
         try:
-            graph.capture_begin(pool, capture_error_mode="thread_local")  # Other threads may go on calling CUDA.
+            with torch.inference_mode(False):  # It makes tensors for the generator, which any later capture writes.
+                graph.capture_begin(pool, capture_error_mode="thread_local")  # Other threads may go on calling CUDA.
             try:
                 output = forward()
             finally:
