@@ -22,13 +22,14 @@ class Tiling(NamedTuple):
     depth: int  # inputs
     num_warps: int
     num_stages: int
+    max_registers: int | None = None  # when told no limit, ptxas may spill to fit one more program on an SM
 
 
 # Chosen from the compiler's output, not from timings: no register spills, and shared memory within the 99 KiB of the
 # smallest supported cards. A few tokens are bound by reading the weights, which narrow tiles spread over every SM.
 TENSOR_CORE_TILINGS = (Tiling(16, 32, 128, 4, 4), Tiling(64, 64, 64, 4, 4), Tiling(128, 128, 64, 8, 3))
 # True float32 has no tensor cores, and rows that are not aligned are read value by value: both cost registers.
-SMALL_TILINGS = (Tiling(16, 32, 32, 4, 2), Tiling(64, 64, 16, 8, 2))
+SMALL_TILINGS = (Tiling(16, 32, 32, 4, 2), Tiling(64, 64, 16, 8, 2, max_registers=255))
 TILES_PER_GROUP = 8  # these run side by side through the columns, so that they share weights and tokens in L2
 SORT_BLOCK = 2048
 
@@ -71,6 +72,7 @@ def run_experts(x: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor, weight
             BLOCK_DEPTH=tiling.depth,
             num_warps=tiling.num_warps,
             num_stages=tiling.num_stages,
+            maxnreg=tiling.max_registers,
         )
         return out
 
