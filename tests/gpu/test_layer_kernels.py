@@ -1,0 +1,72 @@
+"""The Triton norms, activations and experts on a real GPU: the interpreter's cases, real shapes, bfloat16, graphs."""
+
+import pytest
+import torch
+
+from spillover.kernels.cuda.experts import run_experts
+from tests.kernels import layer_cases as cases
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+
+NORMS = cases.NORMS | {"Qwen3 heads": (2000, 32, 128)}
+SUMS = cases.SUMS | {"Gemma-2-9B": (2000, 3584), "rows shorter than a program": (20000, 32)}
+GATES = cases.GATES | {"Llama-3-8B": (2000, 14336)}
+REAL_MIXTURES = {  # experts, k, hidden, width
+    "Mixtral-8x7B on four ranks": (8, 2, 4096, 3584),
+    "Qwen3-30B-A3B": (128, 8, 2048, 768),
+}
+
+
+@each_dtype
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norm_matches_the_reference(name, dtype):
+    cases.check_norm("cuda", dtype, NORMS[name])
+
+
+@each_dtype
+@pytest.mark.parametrize("name", SUMS)
+def test_a_sum_is_stored_and_normalised(name, dtype):
+    cases.check_sum("cuda", dtype, SUMS[name])
+
+
+@each_dtype
+@pytest.mark.parametrize("activation", ["silu_mul", "gelu_mul"])
+@pytest.mark.parametrize("name", GATES)
+def test_a_gated_activation_matches_the_reference(name, activation, dtype):
+    cases.check_gate("cuda", dtype, activation, GATES[name])
+
+
+@each_dtype
+@pytest.mark.parametrize("name", cases.MIXTURES)
+def test_experts_match_the_reference(name, dtype):
+    cases.check_mixture("cuda", dtype, cases.MIXTURES[name])
+
+
+@pytest.mark.parametrize("num_tokens", [1, 256, 8192])
+@pytest.mark.parametrize("name", REAL_MIXTURES)
+def test_experts_of_real_models_match_the_reference(name, num_tokens):
+    cases.check_mixture("cuda", torch.bfloat16, cases.Mixture(num_tokens, *REAL_MIXTURES[name]))
+
+
+def test_rows_and_experts_reach_past_32_bit_offsets():
+    cases.check_far_rows("cuda")
+    cases.check_far_expert("cuda")
+
+
+def test_padding_never_reaches_a_real_token():
+    cases.check_padding_stays_apart("cuda", torch.bfloat16)
+
+
+@pytest.mark.parametrize("num_tokens", [1, 200])
+def test_captured_experts_follow_new_routes_bit_for_bit(num_tokens):
+    case = cases.Mixture(num_tokens, experts=16, k=4, hidden=264, width=136)
+    x, gate_up, down, chosen, weights = cases.build_mixture("cuda", torch.bfloat16, case)
+    run_experts(x, gate_up, down, chosen, weights)  # compiles
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = run_experts(x, gate_up, down, chosen, weights)
+    for seed in range(10, 15):
+        chosen[:], weights[:] = cases.route("cuda", case, seed)
+        graph.replay()
+        assert torch.equal(out, run_experts(x, gate_up, down, chosen, weights))

@@ -1,0 +1,156 @@
+"""Checks of the Triton norms, activations and experts against the reference, for the interpreter and the GPU.
+
+Inputs are views between NaNs, and experts that no token chose hold NaN, so that a stray read shows in the result.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from spillover.kernels.cuda import experts, rowwise
+from spillover.kernels.reference import TorchKernels
+
+# TF32 errs by about 1e-3, so float32's bound also shows that the products are true float32.
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
+EPS = 1e-2  # large enough to be missed
+FAR = 2**31
+
+NORMS = {
+    "hidden": (3, 4096),
+    "odd hidden": (5, 577),
+    "one value": (2, 1),
+    "heads over several programs": (3, 11, 128),
+    "odd heads": (2, 3, 6),
+    "no tokens": (0, 64),
+}
+SUMS = {name: shape for name, shape in NORMS.items() if len(shape) == 2}
+GATES = {"one value": (1, 1), "odd": (5, 77), "several blocks": (2, 2051), "no tokens": (0, 64)}
+
+
+@dataclass(frozen=True)
+class Mixture:
+    tokens: int
+    experts: int = 4
+    k: int = 2
+    hidden: int = 40
+    width: int = 24
+    among: tuple = ()  # the only experts that are chosen
+    loads: tuple = ()  # with k = 1, each expert's number of tokens
+
+
+MIXTURES = {
+    "no tokens": Mixture(0),
+    "one token": Mixture(1, experts=8),
+    "one pair": Mixture(1, experts=1, k=1),
+    "odd sizes": Mixture(7, experts=5, k=3, hidden=67, width=37),
+    "odd sizes and many tokens": Mixture(70, experts=3, hidden=67, width=37),
+    "width of one": Mixture(3, width=1),
+    "several steps deep": Mixture(2, hidden=264, width=136),
+    "whole steps deep": Mixture(2, hidden=128, width=128),
+    "middle tiles": Mixture(90, hidden=72, width=72),
+    "large tiles": Mixture(200, experts=3, hidden=136, width=72),
+    "experts with no tokens": Mixture(20, experts=9, among=(1, 4, 5)),
+    "all on the first expert": Mixture(150, experts=10, k=1, among=(0,)),
+    "all on the last expert": Mixture(50, k=1, among=(3,)),
+    "every expert for every token": Mixture(17, k=4),
+    "loads around tile edges": Mixture(113, experts=8, k=1, loads=(15, 16, 17, 0, 1, 31, 33, 0)),
+    "256 experts": Mixture(2, experts=256, k=8, hidden=16, width=8),
+    "more pairs than a sort block": Mixture(700, k=3, hidden=16, width=8),
+}
+
+
+def reference(device):
+    """In float32 whatever the dtype under test, so that the tolerance is spent on one side's rounding."""
+    return TorchKernels(torch.device(device), torch.float32)
+
+
+def random(device, dtype, *shape, seed=0):
+    return torch.randn(shape, device=device, generator=torch.Generator(device).manual_seed(seed)).to(dtype)
+
+
+def strided(values, stride=None):
+    """A copy that is a slice of wider rows, as `q` is of `qkv`."""
+    size = values.shape[1:].numel()
+    rows = values.new_empty(len(values), stride or size + 32)[:, : size + 32].fill_(torch.nan)
+    return rows[:, 16:-16].unflatten(1, values.shape[1:]).copy_(values)
+
+
+def assert_matches(actual, expected, dtype):
+    assert actual.dtype == dtype
+    assert actual.is_contiguous()
+    torch.testing.assert_close(actual.float(), expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
+def check_norm(device, dtype, shape, stride=None):
+    x, weight = random(device, dtype, *shape), random(device, torch.float32, shape[-1], seed=1)
+    x[:1] *= 300  # its squares overflow float16
+    view = strided(x, stride)
+    assert_matches(rowwise.rms_norm(view, weight, EPS), reference(device).rms_norm(x.float(), weight, EPS), dtype)
+    assert torch.equal(view, x)
+
+
+def check_sum(device, dtype, shape, stride=None):
+    x, before = random(device, dtype, *shape), random(device, dtype, *shape, seed=1)
+    weight, residual = random(device, torch.float32, shape[-1], seed=2), strided(before, stride)
+    out = rowwise.add_rms_norm(x, residual, weight, EPS)
+    assert torch.equal(residual, before + x)
+    assert_matches(out, reference(device).rms_norm(residual.float(), weight, EPS), dtype)
+
+
+def check_gate(device, dtype, name, shape, stride=None):
+    gate_up = 2 * random(device, dtype, shape[0], 2 * shape[1])
+    gate_up[1:2, :2] = torch.tensor([-500, 500])  # exp overflows
+    out = getattr(rowwise, name)(strided(gate_up, stride))
+    assert_matches(out, getattr(reference(device), name)(gate_up.float()), dtype)
+
+
+def check_far_rows(device):
+    """The third token lies past element 2**31. The memory between tokens is never touched."""
+    shape, stride = (3, 64), FAR // 2
+    check_norm(device, torch.float16, shape, stride)
+    check_sum(device, torch.float16, shape, stride)
+    check_gate(device, torch.float16, "silu_mul", shape, stride)
+
+
+def route(device, case, seed=0):
+    """`chosen` and `weights`."""
+    scores = random("cpu", torch.float32, case.tokens, case.experts, seed=seed)
+    scores[:, list(case.among)] += 100
+    chosen = scores.topk(case.k).indices
+    if case.loads:
+        chosen = torch.repeat_interleave(torch.tensor(case.loads))[scores[:, :1].argsort(0)]
+    return chosen.int().to(device), random(device, torch.float32, *chosen.shape, seed=seed + 1).softmax(1) * 1.5
+
+
+def build_mixture(device, dtype, case):
+    """The arguments of `run_experts`."""
+    gate_up = random(device, dtype, case.experts, 2 * case.width, case.hidden, seed=2) * case.hidden**-0.5
+    down = random(device, dtype, case.experts, case.hidden, case.width, seed=3) * case.width**-0.5
+    return random(device, dtype, case.tokens, case.hidden, seed=4), gate_up, down, *route(device, case)
+
+
+def check_mixture(device, dtype, case):
+    x, gate_up, down, chosen, weights = build_mixture(device, dtype, case)
+    idle = sorted(set(range(case.experts)) - set(chosen.flatten().tolist()))
+    gate_up[idle] = down[idle] = torch.nan
+    out = experts.run_experts(strided(x), gate_up, down, chosen.T.contiguous().T, strided(weights))
+    assert_matches(out, reference(device).experts(gate_up, down)(x.float(), chosen, weights), dtype)
+
+
+def check_padding_stays_apart(device, dtype):
+    """The rows that pad a graph's bucket may hold anything, and share tiles with real tokens."""
+    x, *rest = build_mixture(device, dtype, Mixture(8))
+    expected = experts.run_experts(x, *rest)
+    x[::2] = torch.nan
+    assert torch.equal(experts.run_experts(x, *rest)[1::2], expected[1::2])
+
+
+def check_far_expert(device):
+    """The last of 256 experts, whose gate and up lie past element 2**31. The others' memory is never touched."""
+    case = Mixture(2, experts=1, k=1, hidden=2048, width=2064)
+    x, gate_up, down, chosen, weights = build_mixture(device, torch.float16, case)
+    expected = reference(device).experts(gate_up, down)(x.float(), chosen, weights)
+    last = FAR // gate_up.numel() + 1
+    far = [each.new_empty(last + 1, *each.shape[1:]) for each in (gate_up, down)]
+    far[0][last], far[1][last] = gate_up[0], down[0]
+    assert_matches(experts.run_experts(x, *far, chosen + last, weights), expected, torch.float16)

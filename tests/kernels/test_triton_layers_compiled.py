@@ -1,0 +1,82 @@
+"""What the Triton norms, activations and experts compile to for real cards, at real shapes, with no GPU.
+
+The tensors are on the meta device, where any torch operation that reads a value on the host fails.
+"""
+
+import re
+
+import pytest
+import torch
+
+from spillover.kernels.cuda import experts, rowwise
+from tests.kernels import test_triton_compiled as compiled
+
+card, pytestmark = compiled.card, compiled.pytestmark
+
+MIXTURES = {  # experts, k, hidden, width
+    "Mixtral-8x7B": (8, 2, 4096, 14336),
+    "Qwen3-30B-A3B": (128, 8, 2048, 768),
+    "DeepSeek-V2-Lite": (64, 6, 2048, 1408),
+    "Mixtral-8x7B on three ranks": (8, 2, 4096, 4779),
+}
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def run_rows(num_tokens):
+    for hidden, width, activate in [(4096, 14336, rowwise.silu_mul), (3584, 14336, rowwise.gelu_mul)]:  # Llama, Gemma
+        x, weight = empty(num_tokens, hidden), empty(hidden, dtype=torch.float32)
+        rowwise.rms_norm(x, weight, 1e-5)
+        rowwise.add_rms_norm(x, x, weight, 1e-5)
+        activate(empty(num_tokens, 2 * width))
+    for heads in empty(num_tokens, 48, 128).split([32, 8, 8], dim=1)[:2]:  # Qwen3's q and k
+        rowwise.rms_norm(heads, empty(128, dtype=torch.float32), 1e-6)
+
+
+def run_mixture(name, token_counts, dtype=torch.bfloat16):
+    num_experts, k, hidden, width = MIXTURES[name]
+    matrices = empty(num_experts, 2 * width, hidden, dtype=dtype), empty(num_experts, hidden, width, dtype=dtype)
+    for count in token_counts:
+        routes = empty(count, k, dtype=torch.int32), empty(count, k, dtype=torch.float32)
+        experts.run_experts(empty(count, hidden, dtype=dtype), *matrices, *routes)
+
+
+def assert_fits(card, folder):
+    for kernel in set().union(*card.variants.values()):
+        usage = compiled.resource_usage(kernel, folder)
+        assert usage["STACK"] == usage["LOCAL"] == 0, kernel.name
+        assert kernel.metadata.shared <= compiled.SHARED_LIMIT_BYTES[card.arch], kernel.name
+
+
+def uses_tensor_cores(kernel):
+    return bool(re.search(r"\b(mma\.sync|wgmma\.mma_async)", kernel.asm["ptx"]))
+
+
+def test_row_kernels_fit_the_card_and_compile_once_a_shape(card, tmp_path):
+    for num_tokens in [1, 3, 16, 8192]:
+        run_rows(num_tokens)
+    assert {name: len(variants) for name, variants in card.variants.items()} == {"_norm": 6, "_gate": 2}
+    assert_fits(card, tmp_path)
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_experts_fit_the_card_and_compile_once_a_tiling(card, name, tmp_path):
+    run_mixture(name, [*range(1, 40), 100, 256, 500, 1000, 8191, 8192])
+    tilings = experts.SMALL_TILINGS if MIXTURES[name][-1] % 2 else experts.TENSOR_CORE_TILINGS
+    assert len(card.variants["_sort_pairs"]) == len(tilings)
+    assert len(card.variants["_grouped_matmul"]) == 2 * len(tilings)
+    assert all(map(uses_tensor_cores, card.variants["_grouped_matmul"]))
+    assert_fits(card, tmp_path)
+
+
+def test_experts_read_their_weights_ahead_of_the_products(card):
+    run_mixture("Qwen3-30B-A3B", [1, 500, 8192])
+    assert ["cp.async.cg" in kernel.asm["ptx"] for kernel in card.variants["_grouped_matmul"]] == [True] * 6
+
+
+def test_float32_experts_fit_the_card_without_tensor_cores(card, tmp_path):
+    run_mixture("DeepSeek-V2-Lite", [1, 8192], torch.float32)
+    assert [uses_tensor_cores(kernel) for kernel in card.variants["_grouped_matmul"]] == [False] * 4
+    assert_fits(card, tmp_path)

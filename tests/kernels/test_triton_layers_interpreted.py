@@ -1,0 +1,43 @@
+"""The logic of the Triton norms, activations and experts, run by Triton's interpreter on the CPU."""
+
+import pytest
+import torch
+
+from tests.kernels import layer_cases as cases
+from tests.kernels import test_triton_interpreted
+
+interpret = test_triton_interpreted.interpret
+each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+
+
+@each_dtype
+@pytest.mark.parametrize("name", cases.NORMS)
+def test_a_norm_matches_the_reference(interpret, name, dtype):
+    interpret(cases.check_norm, dtype, cases.NORMS[name])
+
+
+@each_dtype
+@pytest.mark.parametrize("name", cases.SUMS)
+def test_a_sum_is_stored_and_normalised(interpret, name, dtype):
+    interpret(cases.check_sum, dtype, cases.SUMS[name])
+
+
+@each_dtype
+@pytest.mark.parametrize("activation", ["silu_mul", "gelu_mul"])
+@pytest.mark.parametrize("name", cases.GATES)
+def test_a_gated_activation_matches_the_reference(interpret, name, activation, dtype):
+    interpret(cases.check_gate, dtype, activation, cases.GATES[name])
+
+
+def test_rows_reach_past_32_bit_offsets(interpret):
+    interpret(cases.check_far_rows)
+
+
+@each_dtype
+@pytest.mark.parametrize("name", cases.MIXTURES)
+def test_experts_match_the_reference(interpret, name, dtype):
+    interpret(cases.check_mixture, dtype, cases.MIXTURES[name])
+
+
+def test_padding_never_reaches_a_real_token(interpret):
+    interpret(cases.check_padding_stays_apart, torch.float16)
