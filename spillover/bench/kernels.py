@@ -102,7 +102,7 @@ def main(argv: Sequence[str]) -> None:
 def _parse(argv: Sequence[str]) -> Namespace:
     parser = Parser(
         prog="spillover bench kernels",
-        description="Times each kernel, from a cold L2 cache on a GPU, beside what this device can do at best.",
+        description="Times each kernel, from cold caches, beside what this device can do at best.",
         allow_abbrev=False,
     )
     parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=[*KERNELS], help="default: all")

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 _MAX_RUNS = 100
-_CACHE_FLUSH_BYTES = 256 << 20  # several times any card's L2
-_CACHE_FLUSH_PASSES = 4  # about 0.4 ms on an H100, which outlasts Python's part of a launch
+_CACHE_FLUSH_BYTES = 256 << 20  # several times a card's L2, or the L3 that a CPU core sees
+_GPU_FLUSH_PASSES = 4  # about 0.4 ms on an H100, which outlasts Python's part of a launch
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,22 +32,22 @@ def device_seconds(
 ) -> float:
     """The median time of `run` after a warm-up call, from as many calls as fit the budget, and at least three.
 
-    `is_cold` empties a GPU's L2 before each call, as a model's other layers would. That also keeps the GPU busy while
-    `run` is being launched, so a short kernel is timed without Python. A CPU's caches are left as they are.
+    `is_cold` empties the caches before each call, as a model's other layers would. That also keeps a GPU busy while
+    `run` is being launched, so a short kernel is timed without Python.
     """
     is_cuda = device.type == "cuda"
-    flush = torch.zeros(_CACHE_FLUSH_BYTES // 4, device=device) if is_cuda and is_cold else None
+    flush = torch.zeros(_CACHE_FLUSH_BYTES // 4 if is_cold else 0, device=device)
+    num_passes = 0 if not is_cold else _GPU_FLUSH_PASSES if is_cuda else 1
 
     def once() -> float:
+        for _ in range(num_passes):
+            flush.sum()  # A read: a write would leave dirty lines for `run` to pay for.
         if not is_cuda:
             began = time.perf_counter()
             run()
             return time.perf_counter() - began
         with torch.cuda.device(device):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            if flush is not None:
-                for _ in range(_CACHE_FLUSH_PASSES):
-                    flush.sum()  # A read: a write would leave dirty lines for `run` to pay for.
             start.record()
             run()
             end.record()
