@@ -54,6 +54,11 @@ def _size(size_bytes: int, num_tokens: int) -> str:
 
 
 def _warnings(service: Service) -> Iterator[str]:
+    _, info = service.loaded()
+    if info.context_length == info.device_tokens:
+        yield "note: the context length is all that the device pool holds; --max-total-tokens sets that"
+    if service.store.config and service.store.config.backend == "mooncake":
+        yield "warning: Mooncake listens on all interfaces, with no authentication; keep it on a trusted network"
     for link in service.router.ready_links():
         if link.status and (store := link.status.cache.store) and not store.up:
             yield (

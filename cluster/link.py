@@ -45,6 +45,7 @@ class Link:
         self.info: ReplicaInfo | None = None
         self.status: ReplicaStatus | None = None  # from the latest reply
         self.cause_of_death: str | None = None
+        self.is_misconfigured = False
         self.load = Load()
         self.settled = asyncio.Event()  # no longer starting
         self.dead = asyncio.Event()
@@ -118,5 +119,6 @@ class Link:
                 case wire.Ready(info):
                     self.state, self.info = "ready", info
                     self.settled.set()
-                case Stopped(reason):
+                case Stopped(reason, is_config_error):
+                    self.is_misconfigured = is_config_error
                     self.close(reason)

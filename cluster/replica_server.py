@@ -15,7 +15,7 @@ import zmq
 from msgspec import Struct
 
 from spillover.cluster import wire
-from spillover.errors import SpilloverError
+from spillover.errors import ConfigError, SpilloverError
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.messages import Outputs, Reply, Stopped
 
@@ -54,7 +54,7 @@ class ReplicaServer:
                 progress=lambda text: self._tell(wire.Progress(text)),
             )
         except SpilloverError as error:
-            self._tell(Stopped(str(error)))
+            self._tell(Stopped(str(error), isinstance(error, ConfigError)))
         except Exception as error:
             traceback.print_exc()
             self._tell(Stopped(f"{type(error).__name__}: {error}"))

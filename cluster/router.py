@@ -14,7 +14,7 @@ from spillover.cluster.launch.interface import Launcher
 from spillover.cluster.link import Link
 from spillover.cluster.metrics import Metrics, RequestMetrics
 from spillover.cluster.routing import make_policy
-from spillover.errors import ReplicaError, RequestError, SpilloverError
+from spillover.errors import ConfigError, ReplicaError, RequestError, SpilloverError
 from spillover.workers.messages import Abort, Output, ReplicaInfo
 
 DEFAULT_MAX_QUEUED_REQUESTS = 1024
@@ -88,7 +88,7 @@ class Router:
         async def start_of(link: Link) -> ReplicaInfo:
             await link.settled.wait()
             if link.info is None:
-                raise ReplicaError(link.cause_of_death)
+                raise (ConfigError if link.is_misconfigured else ReplicaError)(link.cause_of_death)
             return link.info
 
         return min(await asyncio.gather(*map(start_of, self.links)), key=lambda info: info.context_length)

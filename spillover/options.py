@@ -255,8 +255,18 @@ def dashed(name: str) -> str:
     return name.replace("_", "-")
 
 
+# SGLang's options for what is not built, for which the nearest name would mislead.
+_NOT_SUPPORTED = {
+    *("api_key", "admin_api_key", "grpc_port", "skip_tokenizer_init", "prompt_tokens_buckets"),
+    *("generation_tokens_buckets", "bucket_time_to_first_token", "bucket_inter_token_latency"),
+    *("bucket_e2e_request_latency", "quantization", "lora_paths", "speculative_algorithm"),
+}
+
+
 def unknown_option(name: str, valid: Iterable[str]) -> ConfigError:
     """Names the nearest valid option: one that `name` is the start of, or else the most alike."""
+    if name.lstrip("-").replace("-", "_") in _NOT_SUPPORTED:
+        return ConfigError(f"the option {name} is not supported by this server")
     valid = list(valid)
     candidates = [option for option in valid if option.startswith(name.lower())] or valid
     nearest = difflib.get_close_matches(name.lower(), candidates, n=1, cutoff=0)[0]

@@ -69,6 +69,7 @@ class Core:
             running=len(self.scheduler.running) + len(self.scheduler.leaving),
             waiting=len(self.scheduler.waiting),
             num_preemptions=self.scheduler.num_preemptions,
+            step_age_s=self.scheduler.step_age_s,
             cache=self.cache.status(),
         )
 

@@ -94,6 +94,7 @@ class ReplicaStatus(Struct, frozen=True, kw_only=True):
     running: int
     waiting: int
     num_preemptions: int
+    step_age_s: float  # how long the ranks have been at the current step; 0 when idle
     cache: CacheStatus
 
 
@@ -107,6 +108,7 @@ class Stopped(Struct, frozen=True, tag=True):
     """The replica's last event. Unfinished requests and calls get no other answer."""
 
     reason: str
+    is_config_error: bool = False
 
 
 Event = Outputs | Reply | Stopped

@@ -51,8 +51,8 @@ def accept_ranks(rendezvous: str, tp_size: int) -> list[tuple[Hello, Channel[Fro
 
 
 def connect_to_scheduler(rendezvous: str, rank: int) -> Channel[ToRank]:
-    deadline = time.monotonic() + _ARRIVAL_S
-    while time.monotonic() < deadline:
+    """Has no deadline: rank 0 listens only once it has downloaded the model, and if it fails our launcher ends us."""
+    while True:
         connection = socket.socket(socket.AF_UNIX)
         if connection.connect_ex(_address(rendezvous)) == 0 and _is_our_user(connection):
             channel: Channel[ToRank] = Channel(connection, ToRank)
@@ -60,7 +60,6 @@ def connect_to_scheduler(rendezvous: str, rank: int) -> Channel[ToRank]:
             return channel
         connection.close()
         time.sleep(0.05)
-    raise ReplicaError(f"rank {rank} did not find its scheduler")
 
 
 def _address(rendezvous: str) -> str:

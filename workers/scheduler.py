@@ -80,6 +80,10 @@ class Scheduler:
         self._step_ids = count(1)
         self._last_step_done_at = 0.0
 
+    @property
+    def step_age_s(self) -> float:
+        return self._clock.now - max(self._steps[0].planned_at, self._last_step_done_at) if self._steps else 0.0
+
     def add(self, command: Generate) -> None:
         tokens = list(command.prompt)
         request = Request(command, tokens, self._open_lease(command, tokens), self._clock.now)
@@ -109,8 +113,11 @@ class Scheduler:
 
     def finish_step(self, done: StepDone) -> list[Output]:
         """Takes the result of the oldest step, once every rank has finished it."""
-        step = self._steps.popleft()
-        self._time_prefill(step)
+        step = self._steps[0]
+        if step.num_tokens - len(step.requests) >= self._cache.page_size:  # Smaller steps measure their overhead.
+            self._cache.policy.prefill_s_per_token.add(self.step_age_s, step.num_tokens)
+        self._steps.popleft()
+        self._last_step_done_at = self._clock.now
         outputs = []
         samples = zip(done.tokens, done.logprobs, strict=True)
         for request, chunk in zip(step.requests, step.plan.chunks, strict=True):
@@ -237,9 +244,3 @@ class Scheduler:
 
     def _open_lease(self, command: Generate, tokens: list[int]) -> Lease:
         return self._cache.open(tokens, command.tenant, command.cache_salt, command.no_store)
-
-    def _time_prefill(self, step: _Step) -> None:
-        started_at = max(step.planned_at, self._last_step_done_at)
-        self._last_step_done_at = self._clock.now
-        if step.num_tokens - len(step.requests) >= self._cache.page_size:  # Smaller steps measure their overhead.
-            self._cache.policy.prefill_s_per_token.add(self._clock.now - started_at, step.num_tokens)

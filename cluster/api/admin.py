@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any, Literal
 
-from fastapi import APIRouter, Depends, HTTPException
+from fastapi import APIRouter, Depends, HTTPException, Request
 from msgspec import to_builtins
 from pydantic import Field
 from pydantic_core import from_json
@@ -101,9 +101,12 @@ class AdminApi:
         await self._service.store.clear()
         return {"success": True}
 
-    async def _authorize(self) -> None:
+    async def _authorize(self, request: Request) -> None:
         if not self._loopback:
             raise HTTPException(403, "admin routes answer only on a loopback listener, such as --host 127.0.0.1")
+        # A page in a browser can reach loopback too. Browsers name the page's origin, and no other client does.
+        if "origin" in request.headers:
+            raise HTTPException(403, "admin routes do not answer web pages")
 
     def _store_options(self) -> Json:
         store, cache = self._service.store.config, self._service.config.replica.cache

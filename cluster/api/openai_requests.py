@@ -35,7 +35,7 @@ class StreamOptions(Body):
 
 class ModelRequest(Body):
     # Options that would change the answer and are not implemented, each with the values that change nothing.
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"lora_path": ()}
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"lora_path": (), "truncate_prompt_tokens": ()}
 
     model: str | None = None
     cache_salt: str = ""
@@ -54,7 +54,6 @@ class ModelRequest(Body):
 
 class EmbeddingRequest(ModelRequest):
     unsupported = ModelRequest.unsupported | {
-        "truncate_prompt_tokens": (),
         "normalize": (True,),
         "add_special_tokens": (True,),
     }
@@ -79,6 +78,8 @@ class GenerationRequest(ModelRequest):
         "presence_penalty": (0,),
         "repetition_penalty": (1,),
         "logit_bias": ({},),
+        "bad_words": ([],),
+        "allowed_token_ids": (),
         "min_p": (0,),
         "min_tokens": (0,),
         "response_format": ({"type": "text"},),
@@ -97,6 +98,7 @@ class GenerationRequest(ModelRequest):
     }
 
     max_tokens: int | None = None
+    max_completion_tokens: int | None = None
     temperature: float = 1.0
     top_p: float = 1.0
     seed: int | None = None
@@ -110,7 +112,7 @@ class GenerationRequest(ModelRequest):
 
     def _params(self, max_tokens: int | None, logprobs: int | None) -> SamplingParams:
         return SamplingParams(
-            max_tokens=max_tokens,
+            max_tokens=max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             temperature=self.temperature,
             top_k=self.top_k,
             top_p=self.top_p,
@@ -176,7 +178,6 @@ class ChatRequest(GenerationRequest):
     }
 
     messages: Annotated[list[Message], Field(fail_fast=True, max_length=65536)]
-    max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
 
@@ -187,5 +188,4 @@ class ChatRequest(GenerationRequest):
         return self
 
     def params(self) -> SamplingParams:
-        max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        return self._params(max_tokens, self.top_logprobs if self.logprobs else None)
+        return self._params(self.max_tokens, self.top_logprobs if self.logprobs else None)

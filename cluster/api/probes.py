@@ -5,10 +5,12 @@ import asyncio
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from spillover.cluster.link import Link
 from spillover.cluster.service import Service
 from spillover.errors import ReplicaError
 
-_HEALTH_TIMEOUT_S = 20.0  # a replica answers between steps, and a long prefill on a CPU is one slow step
+_HEALTH_TIMEOUT_S = 20.0
+_STUCK_STEP_S = 120.0  # A large model's prefill on a CPU is one slow step.
 _SCRAPE_TIMEOUT_S = 2.0
 
 
@@ -21,9 +23,9 @@ class ProbesApi:
         self.routes.get("/metrics")(self.metrics)
 
     async def health(self) -> dict[str, str]:
-        """Whether any replica's scheduler is turning."""
+        """Whether any replica's scheduler answers, and its ranks finish their steps."""
         await self.ready()
-        asked = [asyncio.create_task(link.refresh(_HEALTH_TIMEOUT_S)) for link in self._service.router.ready_links()]
+        asked = [asyncio.create_task(_is_stepping(link)) for link in self._service.router.ready_links()]
         try:
             for answered in asyncio.as_completed(asked):
                 if await answered:
@@ -31,7 +33,7 @@ class ProbesApi:
         finally:
             for task in asked:
                 task.cancel()
-        raise ReplicaError(f"no replica answered within {_HEALTH_TIMEOUT_S:g} s")
+        raise ReplicaError(f"no replica answers within {_HEALTH_TIMEOUT_S:g} s and steps within {_STUCK_STEP_S:g} s")
 
     async def ready(self) -> dict[str, str]:
         """Whether a request would be sent to a replica."""
@@ -43,3 +45,7 @@ class ProbesApi:
     async def metrics(self) -> Response:
         await self._service.router.refresh(_SCRAPE_TIMEOUT_S)
         return Response(self._service.router.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+async def _is_stepping(link: Link) -> bool:
+    return await link.refresh(_HEALTH_TIMEOUT_S) and link.status is not None and link.status.step_age_s < _STUCK_STEP_S

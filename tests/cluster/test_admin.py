@@ -88,3 +88,8 @@ def test_clearing_empties_the_store(server, prompt):
     server.http.post(f"{STORE}/clear").raise_for_status()
     assert after_a_flush(server, prompt) == {}
     assert after_a_flush(server, prompt) == {"storage": CACHED}
+
+
+def test_a_web_page_cannot_use_the_admin_routes(server):
+    reply = server.http.post("/hicache/storage-backend/clear", headers={"Origin": "http://page.invalid"})
+    assert (reply.status_code, reply.json()["error"]["message"]) == (403, "admin routes do not answer web pages")

@@ -5,7 +5,9 @@ import signal
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -13,9 +15,9 @@ import pytest
 
 from spillover import children
 from tests.cluster.network import at_home
-from tests.cluster.server import PAGE, Server, assert_every_tier_answers, events, tiers
-from tests.models import real_model
-from tests.servers import eventually
+from tests.cluster.server import PAGE, Server, assert_answers, assert_every_tier_answers, events, tiers
+from tests.models import Reference, real_model
+from tests.servers import eventually, require_module
 
 HEAD = "127.0.0.1:6379"
 
@@ -44,9 +46,9 @@ def has_raylet(server):
 
 
 @at_home
-def test_every_tier_gives_the_reference_answer_at_tp_2(real_answer, tmp_path, env):
-    options = "--ray-address", "local", "--tp-size", 2, "--max-total-tokens", 512
-    with Server(real_model(), tmp_path, *options, env=env) as server:
+def test_every_tier_at_tp_2_and_a_restart_at_tp_1_give_the_reference_answer(real_answer, tmp_path, env):
+    options = "--ray-address", "local", "--max-total-tokens", 512
+    with Server(real_model(), tmp_path, *options, "--tp-size", 2, env=env) as server:
         assert_every_tier_answers(server.ready(), real_answer)
         (replica,) = server.replicas()
         titles = [psutil.Process(pid).cmdline()[0].partition(".")[0] for pid in replica["pids"]]
@@ -54,6 +56,31 @@ def test_every_tier_gives_the_reference_answer_at_tp_2(real_answer, tmp_path, en
         assert server.stop(signal.SIGTERM) == 0
         server.assert_nothing_left()
         assert "Traceback" not in server.log
+
+    with Server(real_model(), tmp_path, *options, env=env) as server:
+        assert_answers(server.ready(), real_answer, {"storage": 3 * PAGE})
+
+
+@at_home
+def test_mooncake_and_preemption_give_the_reference_answer(real_answer, tmp_path, env):
+    require_module("mooncake")
+    options = [
+        *("--ray-address", "local", "--max-total-tokens", 8 * PAGE, "--hicache-storage-backend", "mooncake"),
+        *("--hicache-storage-backend-extra-config", '{"global_segment_size": "256MiB"}'),
+    ]
+    with Server(real_model(), tmp_path, *options, env=env) as server:
+        assert_every_tier_answers(server.ready(), real_answer)
+
+        # Each request is admitted with 4 of the 8 pages, and comes to need a fifth.
+        tokens, logprobs = Reference(real_model()).greedy(real_answer.prompt, 3 * PAGE)
+        with ThreadPoolExecutor(2) as clients:
+            ask = partial(server.complete, real_answer.prompt, len(tokens), logprobs=0)
+            for reply in clients.map(lambda salt: ask(cache_salt=salt), "ab"):
+                assert reply["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx(logprobs, abs=1e-3)
+                assert tiers(reply) == {}
+        assert server.metric("num_retracted_requests_total")
+        assert server.stop(signal.SIGINT) == 0
+        server.assert_nothing_left()
 
 
 @at_home

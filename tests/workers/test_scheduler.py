@@ -2,7 +2,7 @@
 
 import pytest
 
-from spillover.workers.messages import Abort, Generate, Sampling
+from spillover.workers.messages import Abort, Generate, Inspect, Sampling
 from spillover.workers.plans import LAST_SAMPLED
 from tests.simulation.replica import SimulatedReplica
 
@@ -81,3 +81,14 @@ def test_an_invalid_request_is_refused_alone(prompt, max_tokens):
     assert (output.finish_reason, turn.to_ranks) == ("abort", [])
     assert output.error
     assert sim.generate([1], max_tokens=2).finish_reason == "length"
+
+
+def test_the_status_shows_a_step_that_a_rank_never_finishes():
+    sim = replica(tp_size=2)
+    sim.generate([1])
+    sim.run_for(5)
+    assert sim.call(Inspect).status.step_age_s == 0
+    sim.ranks[1].send = lambda message: None
+    sim.submit([2])
+    sim.run_for(200)
+    assert sim.call(Inspect).status.step_age_s == pytest.approx(200, abs=0.01)
