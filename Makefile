@@ -41,6 +41,8 @@ simulate: .venv/.dev-installed
 
 .venv/.dev-installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) ".[dev,mooncake-cpu,valkey,s3]"
+	@# Only for its signatures, which the tests bind our calls to; its dependencies are CUDA's.
+	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --constraint constraints.txt flashinfer-python
 	@touch $@
 
 # pip comes last, so a set-up that failed half way is tried again.

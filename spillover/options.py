@@ -119,8 +119,12 @@ class ReplicaOptions(BaseModel):
     page_size: Annotated[Integer, AfterValidator(_page_size)] = _option(
         _DEFAULT.cache.page_size, "tokens in a page: a power of two from 4 to 1024"
     )
-    chunked_prefill_size: Count | None = _option(None, "most tokens computed in one step (default: fitted)")
-    max_running_requests: Count | None = _option(None, "most requests that a replica runs at once (default: fitted)")
+    chunked_prefill_size: Annotated[Count, Field(le=2**20)] | None = _option(
+        None, "most tokens computed in one step (default: fitted)"
+    )
+    max_running_requests: Annotated[Count, Field(le=2**14)] | None = _option(
+        None, "most requests that a replica runs at once (default: fitted)"
+    )
     disable_cuda_graph: bool = _option(False, "launch decode steps kernel by kernel, not as CUDA graphs")
     enable_torch_compile: bool = _option(False, "compile the plain torch parts of a step with torch.compile")
     disable_overlap_schedule: bool = _option(False, "plan each step only after the one before has finished")

@@ -13,6 +13,7 @@ _CPU_POOL_SHARE = 0.1  # of the machine's memory, for all replicas' device pools
 _CPU_POOL_CONTEXTS = 2
 _STAGING_BYTES = 256 << 20
 _MIN_HOST_PAGES = 4
+_RANK_BYTES = 512 << 20  # about what a process with torch takes before it has a model
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,22 @@ def size_pools(
     needs = {"host pool": host_pages * host_page_bytes}
     if gpu_pages is None:
         needs |= {"device pool": device_pages * device_page_bytes, "weights": weight_bytes}
+    check_memory(config, needs, memory_bytes)
+    return PoolSizes(device_pages, host_pages)
+
+
+def check_memory(config: ReplicaConfig, needs: dict[str, int], memory_bytes: int) -> None:
+    """`needs` are one replica's, besides its processes. With none, it is a check to make before starting any."""
+    replicas, needs = config.replicas_on_machine, needs | {"for processes": config.tp_size * _RANK_BYTES}
     if (total_bytes := replicas * sum(needs.values())) > memory_bytes:
         terms = " + ".join(f"{format_size(size)} {name}" for name, size in needs.items())
+        options = (
+            "--hicache-size, --hicache-ratio or --max-total-tokens" if len(needs) > 1 else "--dp-size or --tp-size"
+        )
         raise ConfigError(
             f"not enough memory: {replicas} replica{'s' * (replicas > 1)} x ({terms}) = {format_size(total_bytes)}, "
-            f"but this machine allows {format_size(memory_bytes)}; lower --hicache-size, --hicache-ratio or "
-            "--max-total-tokens"
+            f"but this machine allows {format_size(memory_bytes)}; lower {options}"
         )
-    return PoolSizes(device_pages, host_pages)
 
 
 def pages_that_fit(free_bytes: int, total_bytes: int, fraction: float, page_bytes: int) -> int:

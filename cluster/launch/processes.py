@@ -22,6 +22,7 @@ from spillover.cluster.replica_server import ReplicaServer, ReplicaSpec
 from spillover.hicache.config import StoreConfig
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.rendezvous import spawn_rank
+from spillover.workers.sizing import check_memory, memory_limit_bytes
 
 _POLL_S = 0.2
 
@@ -37,12 +38,13 @@ class ProcessLauncher:
 
     def start(self) -> None:
         """Returns as soon as the processes exist, so that they load while the router does."""
-        config = self._config.replica
+        config = replace(self._config.replica, replicas_on_machine=self._config.dp_size)
+        check_memory(config, {}, memory_limit_bytes())
         if config.cache.store:
             self.store = self._open_store(config.cache.store)
         for replica_id in range(self._config.dp_size):
             cache = replace(config.cache, store=self.store.by_replica[replica_id] if self.store else None)
-            self._spawn(replace(config, cache=cache, replicas_on_machine=self._config.dp_size))
+            self._spawn(replace(config, cache=cache))
 
     def close(self) -> None:
         ignore_signals()
