@@ -133,7 +133,7 @@ def test_later_sources_win_under_any_spelling_and_none_is_unset():
 def test_a_server_and_an_engine_refuse_each_others_options():
     with pytest.raises(ConfigError, match="unknown option port"):
         EngineOptions.compose({"model": "m", "port": 1})
-    with pytest.raises(ConfigError, match="unknown option skip_tokenizer_init"):
+    with pytest.raises(ConfigError, match="skip_tokenizer_init is not supported by this server"):
         configure(skip_tokenizer_init=True)
 
 

@@ -1,4 +1,4 @@
-"""The Triton backend: attention, RoPE with the KV write, and the page copies. The other kernels are the reference's."""
+"""The Triton backend: every kernel of a step but the dense matmuls, which are torch's, and the page copies."""
 
 import threading
 from contextlib import AbstractContextManager
@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from spillover.errors import ConfigError
-from spillover.kernels.cuda import page_copy
+from spillover.kernels.cuda import page_copy, rowwise
 from spillover.kernels.cuda.decode import attend_decodes
+from spillover.kernels.cuda.experts import run_experts
 from spillover.kernels.cuda.fp8 import as_bits
 from spillover.kernels.cuda.kv_write import rope_and_write_kv
 from spillover.kernels.cuda.prefill import attend_prefills
-from spillover.kernels.reference import AttentionBatch, AttentionSpec, TorchKernels
+from spillover.kernels.reference import AttentionBatch, AttentionSpec, Experts, TorchKernels
 
 # Triton's interpreter keeps the running program's index in a global, and page copies come from other threads.
 _INTERPRETER_LOCK = threading.Lock()
@@ -30,6 +31,31 @@ class TritonKernels(TorchKernels):
         # The interpreter runs one program at a time; two pretended SMs make it split a small batch as a GPU would.
         self.num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
         self.converts_fp8 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+    def experts(self, gate_up: Tensor, down: Tensor) -> Experts:
+        gate_up, down = (weight.to(self.device, self.dtype).contiguous() for weight in (gate_up, down))
+
+        def forward(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+            with self._launching():
+                return run_experts(x, gate_up, down, chosen, weights)
+
+        return forward
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        with self._launching():
+            return rowwise.rms_norm(x, weight, eps)
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        with self._launching():
+            return rowwise.add_rms_norm(x, residual, weight, eps)
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        with self._launching():
+            return rowwise.silu_mul(gate_up)
+
+    def gelu_mul(self, gate_up: Tensor) -> Tensor:
+        with self._launching():
+            return rowwise.gelu_mul(gate_up)
 
     def write_kv(self, k: Tensor, v: Tensor | None, kv: Tensor, slots: Tensor) -> None:
         with self._launching():

@@ -237,5 +237,7 @@ def test_a_client_that_disconnects_aborts_its_request(server, prompt, stream):
     assert server.metric("num_aborted_requests_total") == aborted + 1
     assert server.metric("num_requests_total") == finished
     assert server.replicas()[0]["pages"]["device"]["cached"] < 4000 // PAGE
+
+
 def test_a_completion_takes_max_completion_tokens_too(server):
     assert server.complete("Hello", 9, max_completion_tokens=2)["usage"]["completion_tokens"] == 2
