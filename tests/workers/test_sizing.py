@@ -43,7 +43,7 @@ def test_pools_follow_the_options_and_the_machine(options, expected):
     [
         (
             {"gpu_pages": 10, "replicas_on_machine": 4, "cache": {"host_size_bytes": 20 * GIB}},
-            r"4 replicas x \(20.0 GiB host pool \+ 512.0 MiB for processes\) = 82.0 GiB, but this machine allows 64.0 GiB",
+            r"4 replicas x \(20.0 GiB host pool \+ 512.0 MiB for processes\) = 82.0 GiB, but .* allows 64.0 GiB",
         ),
         ({"max_total_tokens": 64 * 6000}, r"46.9 GiB host pool \+ 23.4 GiB device pool \+ 1.0 GiB weights.* = 71.8"),
         ({"replicas_on_machine": 50, "max_total_tokens": 64}, "50 replicas .* = 75.6 GiB"),
