@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
@@ -29,7 +30,7 @@ from tests.servers import MooncakeServer, S3Server, ValkeyServer
 LAYOUT = HostLayout(root=bytes(32), heads=[HeadShare(0)], num_pages=256, payload_bytes=1 << 20)
 BATCHES = [list(range(start, start + 16)) for start in range(0, LAYOUT.num_pages, 16)]
 NUM_THREADS = 2
-NUM_ROUNDS = 9
+NUM_ROUNDS = 10
 
 Move = Callable[[list[str], list[memoryview]], object]
 
@@ -103,9 +104,9 @@ def through_sidecar(supervisor: Supervisor, answers: queue.SimpleQueue[Done], ca
             supervisor.submit(calls[index])
 
 
-def mib_per_s(action: Callable[..., object], *args: object) -> float:
+def mib_per_s(action: Callable[[], object]) -> float:
     started_at = time.perf_counter()
-    action(*args)
+    action()
     return LAYOUT.num_pages * LAYOUT.object_bytes / 2**20 / (time.perf_counter() - started_at)
 
 
@@ -118,17 +119,18 @@ def compare(backend: str, pool_fd: int, pool: memoryview) -> None:
 
     start_server, connect_bare = STORES[backend]
     answers: queue.SimpleQueue[Done] = queue.SimpleQueue()
-    speeds: dict[str, list[tuple[float, float]]] = {"put": [], "fetch": []}
+    speeds: dict[str, list[list[float]]] = {"put": [], "fetch": []}
     with start_server() as server, closing(Supervisor(LAYOUT, pool_fd, answers.put)) as supervisor:
         through_sidecar(supervisor, answers, [Connect(store_config(backend, server.settings | {"timeout_s": 60}))])
         bare_put, bare_get = connect_bare(server, pool)
-        for _ in range(NUM_ROUNDS):
+        for round_number in range(NUM_ROUNDS):
             names = [[os.urandom(32) for _ in batch] for batch in BATCHES]
             puts = [Put(*batch, overwrite=False) for batch in zip(names, BATCHES, strict=True)]
             fetches = [Fetch(put.names, put.host_pages) for put in puts]
             for direction, calls, bare in [("put", puts, bare_put), ("fetch", fetches, bare_get)]:
-                ours = mib_per_s(through_sidecar, supervisor, answers, calls)
-                speeds[direction].append((ours, mib_per_s(through_client, bare, names)))
+                turns = [partial(through_sidecar, supervisor, answers, calls), partial(through_client, bare, names)]
+                order = -1 if round_number % 2 else 1  # Whoever goes first meets the other's unfinished writes.
+                speeds[direction].append([mib_per_s(turn) for turn in turns[::order]][::order])
         through_sidecar(supervisor, answers, [Clear()])
     for direction, pairs in speeds.items():
         ours, bare = map(median, zip(*pairs, strict=True))
