@@ -15,7 +15,8 @@ _QUESTION = "Why is the sky blue?"
 def banner(service: Service, url: str) -> str:
     config = service.config
     _, info = service.loaded()
-    replicas = "1 replica" if config.dp_size == 1 else f"{config.dp_size} replicas"
+    count = service.router.replicas.roster.count
+    replicas = "1 replica" if count == 1 else f"{count} replicas"
     lines = [
         "",
         f"{config.served_model_name}: {replicas} at TP {config.replica.tp_size} on {info.device}, {info.dtype}, "
@@ -33,14 +34,14 @@ def banner(service: Service, url: str) -> str:
 
 def _tiers(service: Service) -> Iterator[tuple[str, str]]:
     _, info = service.loaded()
-    each = " on each replica" if service.config.dp_size > 1 else ""
+    each = " on each replica" if service.router.replicas.roster.count > 1 else ""
     yield "device", _size(info.device_bytes, info.device_tokens) + each
     if not service.config.replica.cache.enabled:
         yield "cache", "off"
         return
     staging = ", only to stage the store's pages" if info.host_is_staging else ""
     yield "host", _size(info.host_bytes, info.host_tokens) + each + staging if info.host_tokens else "none"
-    if (store := service.store.config) is None:
+    if (store := service.router.replicas.roster.store) is None:
         yield "store", "none"
     elif (capacity_bytes := store_capacity_bytes(store)) is None:
         yield "store", f"{store.backend}, of a size set by its own servers"
@@ -57,9 +58,9 @@ def _warnings(service: Service) -> Iterator[str]:
     _, info = service.loaded()
     if info.context_length == info.device_tokens:
         yield "note: the context length is all that the device pool holds; --max-total-tokens sets that"
-    if service.store.config and service.store.config.backend == "mooncake":
+    if (attached := service.router.replicas.roster.store) and attached.backend == "mooncake":
         yield "warning: Mooncake listens on all interfaces, with no authentication; keep it on a trusted network"
-    for link in service.router.ready_links():
+    for link in service.router.replicas.ready():
         if link.status and (store := link.status.cache.store) and not store.up:
             yield (
                 f"warning: replica {link.id} cannot use the {store.backend} store: {store.last_error}. "

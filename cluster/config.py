@@ -6,20 +6,54 @@ from msgspec import Struct
 
 from spillover.workers.config import ReplicaConfig
 
-RouterPolicy = Literal["least_loaded", "round_robin"]
+RouterPolicy = Literal["cache_aware", "least_loaded", "round_robin"]
+
+
+class Autoscaling(Struct, frozen=True, kw_only=True):
+    min_replicas: int
+    max_replicas: int
+    queue_time_s: float = 2.0  # replicas are added while requests wait longer than this
+    down_delay_s: float = 300.0  # one is removed once the others could have done its work for this long
+
+
+class Timeouts(Struct, frozen=True, kw_only=True):
+    replica_s: float = 10.0  # a replica that is silent for this long is dead
+    failover_s: float = 300.0  # a request waits this long for a replica to run on
+    drain_s: float = 30.0  # for requests to finish after SIGTERM, and for a replica to write its pages out
+
+
+class AccessConfig(Struct, frozen=True, kw_only=True):
+    tenants: dict[str, str] = {}  # by API key
+    admin_key: str | None = None
+    certfile: str | None = None  # TLS, for HTTP and gRPC alike
+    keyfile: str | None = None
+    client_ca_file: str | None = None  # clients must then show a certificate that it signed
+
+    def __repr__(self) -> str:
+        return "AccessConfig(...)"
 
 
 class ServerConfig(Struct, frozen=True, kw_only=True):
     replica: ReplicaConfig  # of every replica; the launcher fills in `replicas_on_machine`
     served_model_name: str
     is_embedding: bool = False  # refuse to generate
+    skip_tokenizer_init: bool = False  # token ids in and out
+    tool_call_parser: str = "auto"
+    reasoning_parser: str = "auto"
     host: str = "127.0.0.1"
     port: int = 30000  # 0 takes any free port
+    grpc_port: int | None = None
+    access: AccessConfig = AccessConfig()
 
-    dp_size: int = 1
+    dp_size: int = 1  # replicas to start with
+    autoscaling: Autoscaling | None = None
+    timeouts: Timeouts = Timeouts()
     ray_address: str | None = None  # `auto`, an address, or `local` to start Ray here; None means child processes
-    router_policy: RouterPolicy = "least_loaded"
-    max_queued_requests: int | None = None  # of a replica, not yet at their first token; None is 1,024
+    num_routers: int = 1  # on Ray
+    detach: bool = False  # on Ray: the command returns once the deployment serves
+    router_policy: RouterPolicy = "cache_aware"
+    max_queued_requests: int = 1024  # that a router has at one replica, not yet at their first token
+    max_queued_tokens: int = 2**22  # in those requests' prompts
 
     metrics_prefix: str = "spillover"
     options: dict[str, Any] = {}  # as the user gave them, without secrets; shown by /server_info

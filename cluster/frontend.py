@@ -1,4 +1,4 @@
-"""The router's life, the same in the launching process as in a Ray actor: load, announce, serve, stop.
+"""A router's life, the same in the launching process as in a Ray actor: load, announce, serve, drain, stop.
 
 HTTP answers from the start, with 503 until the tokenizer and every replica have loaded.
 """
@@ -13,11 +13,12 @@ from concurrent.futures import Future
 from spillover.cluster.api.app import HttpServer
 from spillover.cluster.banner import banner
 from spillover.cluster.config import ServerConfig
-from spillover.cluster.launch.interface import Launcher
 from spillover.cluster.listener import is_loopback, url
+from spillover.cluster.roster import Control
 from spillover.cluster.router import Router
 from spillover.cluster.service import Service
-from spillover.cluster.store_switch import StoreSwitch
+from spillover.cluster.shutdown import Shutdown
+from spillover.cluster.tasks import first_of
 from spillover.cluster.text import Tokenizer
 from spillover.workers.checkpoint import locate, read_json
 from spillover.workers.config import ReplicaConfig
@@ -26,22 +27,21 @@ Say = Callable[[str], None]
 
 
 async def run_frontend(
-    config: ServerConfig, launcher: Launcher, listener: socket.socket, say: Say, stop: asyncio.Event
+    config: ServerConfig, control: Control, listener: socket.socket, say: Say, shutdown: Shutdown
 ) -> None:
-    """Returns once `stop` is set. Raises if a replica fails to start, or when none is left."""
-    router = Router(config, launcher, say)
-    service = Service(config, router, StoreSwitch(router, launcher))
+    """Returns after a shutdown, once its requests have ended. Raises if the model's files cannot be read."""
+    router = Router(config, control)
+    service = Service(config, router, control)
     http = HttpServer(service, listener)
     answering = asyncio.create_task(http.serve([listener]))
-    serving = asyncio.create_task(_serve(service, listener, say))
-    stopped = asyncio.create_task(stop.wait())
+
+    async def answer() -> None:
+        await asyncio.shield(answering)
+
     try:
-        done, _ = await asyncio.wait([answering, serving, stopped], return_when=asyncio.FIRST_COMPLETED)
-        for task in done:
-            task.result()
+        await first_of(answer(), _serve(service, listener, say), shutdown.asked.wait())
+        await first_of(router.drain(), asyncio.sleep(config.timeouts.drain_s), shutdown.hurried.wait())
     finally:
-        serving.cancel()
-        stopped.cancel()
         router.close()
         http.should_exit = True
         await answering
@@ -49,17 +49,17 @@ async def run_frontend(
 
 
 async def _serve(service: Service, listener: socket.socket, say: Say) -> None:
-    (tokenizer, embedding_size), info = await asyncio.gather(
-        _read_model(service.config.replica), service.router.started()
-    )
-    await service.router.refresh(timeout_s=5)
+    replicas = service.router.replicas
+    tokenizer, embedding_size = await _read_model(service.config.replica)
+    info = await replicas.started()
+    await replicas.refresh(timeout_s=5)
     # What the imports left never dies, and each full collection over them would pause every stream.
     gc.freeze()
     service.open(tokenizer, info, embedding_size)
     if not is_loopback(listener):
         say(f"warning: anyone who can reach {service.config.host} can use this server; its admin routes are off")
     say(banner(service, url(listener)))
-    raise await service.router.lost()
+    await asyncio.Future()
 
 
 def _read_model(config: ReplicaConfig) -> asyncio.Future[tuple[Tokenizer, int | None]]:

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
+from msgspec.structs import replace
+
 from spillover.cluster.text import TextStream, Tokenizer, check_unicode
 from spillover.errors import RequestError
 from spillover.hicache.status import CachedTokens
@@ -19,6 +21,7 @@ from spillover.workers.messages import FinishReason, Generate, Logprobs, Output,
 
 MAX_LOGPROBS = 20
 MAX_TEMPERATURE = 100
+MAX_PRIORITY = 100
 MAX_STOP_STRINGS = 64
 MAX_STOP_TOKEN_IDS = 1024
 MAX_STRING_LENGTH = 1024  # characters in a stop string, a tenant or a salt
@@ -72,6 +75,7 @@ class Generation:
         tenant: str = "",
         cache_salt: str = "",
         no_store: bool = False,
+        priority: int = 0,
     ) -> None:
         if not isinstance(params, SamplingParams | Pooling):
             raise RequestError(f"params must be a SamplingParams, not {reprlib.repr(params)}")
@@ -92,13 +96,22 @@ class Generation:
             tenant=_string(tenant, "tenant"),
             cache_salt=_string(cache_salt, "cache_salt"),
             no_store=_flag(no_store, "no_store"),
+            priority=_integer(priority, "priority", least=-MAX_PRIORITY, most=MAX_PRIORITY),
         )
         self.prompt_tokens = len(prompt)
-        self.completion_tokens = 0
+        self.output: list[int] = []
         self.cached = CachedTokens()
         self.embedding = array("f")
         self.finish_reason: FinishReason | None = None
         self._text = TextStream(tokenizer, prompt, stop) if tokenizer and not sampling.embed else None
+
+    @property
+    def completion_tokens(self) -> int:
+        return len(self.output)
+
+    def next_command(self) -> Generate:
+        """`command` under a new id, going on from the output so far: what a router sends to each replica it tries."""
+        return replace(self.command, request_id=secrets.token_hex(16), output=list(self.output))
 
     def take(self, output: Output) -> Delta:
         """Raises RequestError if the replica refused the request. Outputs that follow the finish add nothing."""
@@ -107,12 +120,12 @@ class Generation:
         self.finish_reason = output.finish_reason
         if output.error is not None:
             raise RequestError(output.error)
-        if output.cached is not None:
+        if output.cached is not None and not self.output:  # A resumed request hits its own pages.
             self.cached = output.cached
         if output.embedding is not None:  # The token that comes with it is a by-product.
             self.embedding.frombytes(output.embedding)
         elif output.token is not None:
-            self.completion_tokens += 1
+            self.output.append(output.token)
 
         text = ""
         if self._text:

@@ -1,61 +1,56 @@
-"""A router's connection to one replica, and what it knows of that replica. Lives on the router's event loop."""
+"""A connection to one life of a replica, from a router or from the fleet. Lives on its owner's event loop.
+
+A link asks for the replica's status every beat, and gives the replica up after too many beats of silence. Beats are
+counted, not timed, so a stall of the owner's own loop is never blamed on the replica.
+"""
 
 import asyncio
 import secrets
 from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import Literal
 
 import zmq
 
 from spillover.cluster import wire
-from spillover.cluster.routing import Load
 from spillover.errors import ReplicaError
-from spillover.workers.messages import (
-    ClearStore,
-    Flush,
-    Inspect,
-    Output,
-    Outputs,
-    ReplicaInfo,
-    ReplicaStatus,
-    Reply,
-    SetStore,
-    Stopped,
-)
+from spillover.workers.messages import ClearStore, Flush, Inspect, ReplicaInfo, ReplicaStatus, Reply, SetStore, Stopped
 
-State = Literal["starting", "ready", "dead"]
+State = Literal["starting", "ready", "draining", "dead"]
 MakeCall = Callable[[str], Inspect | Flush | SetStore | ClearStore]  # from a call id
+Listener = Callable[["Link", wire.Up], None]  # hears all but replies; its last message is always one `Stopped`
+
+BEAT_S = 0.5
+_PATIENCE_WHILE_LOADING = 30  # times the usual: imports and compilers hold the GIL for long
 
 
 class NoAnswerError(ReplicaError):
     """A call ran out of time. The replica may yet carry it out."""
 
 
-class Listener(Protocol):
-    def on_progress(self, link: "Link", text: str) -> None: ...
-    def on_outputs(self, link: "Link", outputs: list[Output]) -> None: ...
-    def on_death(self, link: "Link") -> None: ...
-
-
 class Link:
-    def __init__(self, replica_id: int, address: wire.Address, listener: Listener) -> None:
+    def __init__(self, replica_id: int, address: wire.Address, silence_s: float, listener: Listener) -> None:
         self.id = replica_id
-        self.node = address.node
+        self.address = address
         self.state: State = "starting"
         self.info: ReplicaInfo | None = None
         self.status: ReplicaStatus | None = None  # from the latest reply
-        self.cause_of_death: str | None = None
-        self.is_misconfigured = False
-        self.load = Load()
+        self.stopped: Stopped | None = None
         self.settled = asyncio.Event()  # no longer starting
         self.dead = asyncio.Event()
 
         self._listener = listener
+        self._silence_s = silence_s
+        self._silent_s = 0.0
+        self._standing: wire.Up | None = None
         self._calls: dict[str, asyncio.Future[Reply]] = {}
         self._loop = asyncio.get_running_loop()
         self._socket = wire.connect(zmq.Context.instance(), address)
         self._loop.add_reader(self._socket.fileno(), self._receive)
-        self.send(wire.Subscribe())
+        self._beat()
+
+    @property
+    def is_serving(self) -> bool:
+        return self.state in ("ready", "draining")
 
     def send(self, message: wire.Down) -> None:
         if self.state != "dead":
@@ -65,7 +60,7 @@ class Link:
 
     async def call(self, make_call: MakeCall, timeout_s: float) -> ReplicaStatus:
         """Raises ReplicaError if the replica refuses, dies or does not answer in time."""
-        if self.state != "ready":
+        if not self.is_serving:
             raise ReplicaError(f"replica {self.id} is {self.state}")
         call_id = secrets.token_hex(8)
         answer = self._calls[call_id] = asyncio.Future[Reply]()
@@ -88,37 +83,56 @@ class Link:
             return False
         return True
 
-    def close(self, cause: str) -> None:
+    def close(self, stopped: Stopped) -> None:
         """Gives the replica up for dead. The first cause given is the one kept."""
         if self.state == "dead":
             return
-        self.state, self.cause_of_death = "dead", cause
+        self.state, self.stopped = "dead", stopped
         self._loop.remove_reader(self._socket.fileno())
         self._socket.close()
         for answer in self._calls.values():
             if not answer.done():
-                answer.set_exception(self.death())
+                answer.set_exception(ReplicaError(f"replica {self.id} stopped: {stopped.reason}"))
         self.settled.set()
         self.dead.set()
-        self._listener.on_death(self)
+        self._listener(self, stopped)
 
-    def death(self) -> ReplicaError:
-        return ReplicaError(f"replica {self.id} stopped: {self.cause_of_death}")
+    def _beat(self) -> None:
+        if self.state == "dead":
+            return
+        limit_s = self._silence_s * (1 if self.is_serving else _PATIENCE_WHILE_LOADING)
+        if self._silent_s > limit_s:
+            self.close(Stopped(f"it has not answered for {limit_s:g} s"))
+            return
+        self._silent_s += BEAT_S
+        self.send(Inspect(secrets.token_hex(8)) if self.is_serving else wire.Subscribe())
+        self._loop.call_later(BEAT_S, self._beat)
 
     def _receive(self) -> None:
         for message in wire.receive_up(self._socket):
+            self._silent_s = 0.0
             match message:
-                case Outputs(outputs):
-                    self._listener.on_outputs(self, outputs)
                 case Reply(call_id, status):
                     self.status = status
                     if (answer := self._calls.get(call_id)) and not answer.done():
                         answer.set_result(message)
-                case wire.Progress(text):
-                    self._listener.on_progress(self, text)
-                case wire.Ready(info):
-                    self.state, self.info = "ready", info
-                    self.settled.set()
-                case Stopped(reason, is_config_error):
-                    self.is_misconfigured = is_config_error
-                    self.close(reason)
+                case Stopped():
+                    self.close(message)
+                case wire.Forgotten():
+                    self.close(Stopped("the connection to it was lost"))
+                case wire.Progress() | wire.Ready() | wire.Draining():
+                    self._stand(message)
+                case _:
+                    self._listener(self, message)
+
+    def _stand(self, message: wire.Progress | wire.Ready | wire.Draining) -> None:
+        if message == self._standing:  # Each beat's `Subscribe` is answered.
+            return
+        self._standing = message
+        if isinstance(message, wire.Ready):
+            self.state, self.info = "ready", message.info
+        elif isinstance(message, wire.Draining):
+            self.state = "draining"
+        if self.is_serving:
+            self.settled.set()
+        self._listener(self, message)

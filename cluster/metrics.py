@@ -14,7 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from spillover.cluster.generation import Generation
-from spillover.cluster.link import Link
+from spillover.cluster.replicas import Replicas
 from spillover.hicache.status import TRANSFER_BUCKETS_S, CachedTokens, Counters
 from spillover.workers.messages import ReplicaStatus
 
@@ -31,7 +31,11 @@ _COUNTERS = {
     "generation_tokens_total": "Generated tokens of finished requests.",
     "num_requests_total": "Finished requests.",
     "num_aborted_requests_total": "Requests that were cancelled or failed.",
-    "num_migrated_requests_total": "Requests that moved to another replica.",
+    "num_migrated_requests_total": "Requests that left this replica for another.",
+    "predicted_cached_tokens_total": "Tokens that the router expected to be cached, when it picked this replica.",
+    "matched_cached_tokens_total": "Tokens that were, for the same requests.",
+    "mispredicted_cached_tokens_total": "The differences between the two, request by request.",
+    "resumed_cached_tokens_total": "Tokens that requests from another replica did not have to compute again.",
 }
 _HISTOGRAMS: dict[str, tuple[str, Sequence[float]]] = {
     "time_to_first_token_seconds": ("From admission to the first token.", _WAIT_BUCKETS_S),
@@ -112,6 +116,16 @@ class RequestMetrics:
         self._histograms["generation_tokens_histogram"].observe(generation.completion_tokens)
         self._prompts.append((generation.cached.total, generation.prompt_tokens))
 
+    def matched(self, predicted: CachedTokens, actual: CachedTokens, is_resumed: bool) -> None:
+        self._counters["predicted_cached_tokens_total"].inc(predicted.total)
+        self._counters["matched_cached_tokens_total"].inc(actual.total)
+        self._counters["mispredicted_cached_tokens_total"].inc(abs(predicted.total - actual.total))
+        if is_resumed:
+            self._counters["resumed_cached_tokens_total"].inc(actual.total)
+
+    def migrated(self) -> None:
+        self._counters["num_migrated_requests_total"].inc()
+
     def aborted(self) -> None:
         self._counters["num_aborted_requests_total"].inc()
 
@@ -124,11 +138,11 @@ class RequestMetrics:
 
 
 class Metrics(Collector):
-    def __init__(self, prefix: str, model_name: str, links: Sequence[Link]) -> None:
+    def __init__(self, prefix: str, model_name: str, replicas: Replicas) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._prefix = f"{prefix}:"
         self._model_name = model_name
-        self._links = links
+        self._replicas = replicas
         self._registry = CollectorRegistry()
         self._registry.register(self)
         self._counters = {
@@ -145,25 +159,44 @@ class Metrics(Collector):
             (*_LABELS, "cache_source"),
             registry=self._registry,
         )
-        self.requests = {link.id: self._bind(self._labels(link)) for link in links}
+        self._requests: dict[int | None, RequestMetrics] = {}
+
+    def of_replica(self, replica_id: int | None) -> RequestMetrics:
+        """None is for requests that ended while they waited for a replica."""
+        if replica_id not in self._requests:
+            self._requests[replica_id] = self._bind(self._labels(replica_id))
+        return self._requests[replica_id]
 
     def render(self) -> bytes:
+        for member in self._replicas.roster.members:  # A series should exist at 0, or its first rise goes unseen.
+            self.of_replica(member.id)
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        """A dead replica keeps its counters, and loses its gauges."""
-        known = [(self._labels(link), link.status) for link in self._links if link.status]
+        """What a replica reports ends with it, and its replacement counts from zero."""
+        known = [(self._labels(link.id), link.status) for link in self._replicas.links.values() if link.status]
+        yield from self._collect_members()
         yield from self._collect_gauges()
         yield from self._collect_counters(known)
         yield self._collect_transfer_times(known)
 
+    def _collect_members(self) -> Iterator[Metric]:
+        up = GaugeMetricFamily(self._prefix + "replica_up", "1 if this router can send it requests.", labels=_LABELS)
+        failures = CounterMetricFamily(
+            self._prefix + "replica_failures_total", "Times it was replaced.", labels=_LABELS
+        )
+        for member in self._replicas.roster.members:
+            up.add_metric(self._labels(member.id), self._replicas.state(member) == "ready")
+            failures.add_metric(self._labels(member.id), member.num_failures)
+        yield from (up, failures)
+
     def _collect_gauges(self) -> Iterator[Metric]:
-        ready = [link for link in self._links if link.state == "ready"]
+        ready = [link for link in self._replicas.links.values() if link.is_serving]
         for name, (text, read) in _GAUGES.items():
             gauge = GaugeMetricFamily(self._prefix + name, text, labels=_LABELS)
             for link in ready:
                 if link.status and link.info:
-                    gauge.add_metric(self._labels(link), read(link.status, link.info.page_size))
+                    gauge.add_metric(self._labels(link.id), read(link.status, link.info.page_size))
             yield gauge
         for name, text, measure in (
             ("gen_throughput", f"Tokens a second over {_THROUGHPUT_WINDOW_S:g} s.", RequestMetrics.throughput),
@@ -175,7 +208,7 @@ class Metrics(Collector):
         ):
             gauge = GaugeMetricFamily(self._prefix + name, text, labels=_LABELS)
             for link in ready:
-                gauge.add_metric(self._labels(link), measure(self.requests[link.id]))
+                gauge.add_metric(self._labels(link.id), measure(self.of_replica(link.id)))
             yield gauge
 
     def _collect_counters(self, known: list[tuple[list[str], ReplicaStatus]]) -> Iterator[Metric]:
@@ -208,5 +241,5 @@ class Metrics(Collector):
             {tier: self._cached.labels(*labels, tier) for tier in CachedTokens.__struct_fields__},
         )
 
-    def _labels(self, link: Link) -> list[str]:
-        return [self._model_name, str(link.id)]
+    def _labels(self, replica_id: int | None) -> list[str]:
+        return [self._model_name, "none" if replica_id is None else str(replica_id)]

@@ -1,209 +1,242 @@
 """Requests in flight: admits each one, sends it to a replica, and hands its tokens to whichever API is waiting.
 
+The router holds every token, so a stream outlives its replica: it is sent again, with its output so far, to another.
+A request that may itself be what kills replicas earns strikes, which its next token clears. With a few it is a
+suspect, tried alone and never on the last replica standing; with more it fails.
+
 Outputs become text as they arrive, not as the client reads, so a stop string stops the replica at once. Every stream
-ends exactly once, in `_end`, which returns its load and counts it.
+ends exactly once, in `_end`.
 """
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+from spillover.cluster import wire
 from spillover.cluster.config import ServerConfig
-from spillover.cluster.generation import Delta, Generation
-from spillover.cluster.launch.interface import Launcher
+from spillover.cluster.generation import Generation
 from spillover.cluster.link import Link
 from spillover.cluster.metrics import Metrics, RequestMetrics
-from spillover.cluster.routing import make_policy
-from spillover.errors import ConfigError, ReplicaError, RequestError, SpilloverError
-from spillover.workers.messages import Abort, Output, ReplicaInfo
+from spillover.cluster.replicas import Replicas
+from spillover.cluster.roster import Control
+from spillover.cluster.routing import Booking, Routing
+from spillover.cluster.stream import Stream
+from spillover.errors import ReplicaError, RequestError, SpilloverError
+from spillover.hicache.journal import PageEvents
+from spillover.workers.messages import Abort, Output, Outputs, Stopped, WatchPages
 
-DEFAULT_MAX_QUEUED_REQUESTS = 1024
 MAX_UNREAD_TOKENS = 8192  # beyond what the sockets hold; a client this far behind has stopped reading
 
-# When another rank exits, rank 0 usually knows why. While loading, it may take a while to notice.
-_LAST_WORDS_S = {"starting": 8.0, "ready": 1.0, "dead": 0.0}
+# A replica's death is one strike for each of its requests, and two for those that it names as the likely cause.
+_STRIKES_TO_SUSPECT = 2
+_STRIKES_TO_FAIL = 4
 
 
 class OverloadedError(SpilloverError):
     """Every replica's queue is full. The same request may be accepted shortly."""
 
 
-class Stream:
-    """One request's answer, for one reader."""
+class CrashError(SpilloverError):
+    """The request seems to kill replicas, so a client should not send it again."""
 
-    def __init__(self, generation: Generation, link: Link, metrics: RequestMetrics) -> None:
-        self.generation = generation
-        self.link = link
-        self.metrics = metrics
-        self.sent_at = time.monotonic()
-        self.last_token_at: float | None = None
-        self.unread: list[Delta] = []
-        self._error: SpilloverError | None = None
-        self._changed = asyncio.Event()
 
-    async def begun(self) -> None:
-        """Waits for the first token, so that an API can still answer a failure before it with an error status."""
-        await self._changed.wait()
-        if self._error and not self.unread:
-            raise self._error
+@dataclass(eq=False, slots=True)
+class _Run:
+    """A request's time on one replica."""
 
-    async def __aiter__(self) -> AsyncIterator[list[Delta]]:
-        """Yields all that has arrived since last time, up to a delta with a finish reason, or raises."""
-        while True:
-            await self._changed.wait()
-            if self.unread:
-                deltas, self.unread = self.unread, []
-                if self._error is None:
-                    self._changed.clear()
-                yield deltas
-                if deltas[-1].finish_reason:
-                    return
-            elif self._error:
-                raise self._error
-
-    def put(self, delta: Delta) -> None:
-        self.unread.append(delta)
-        self._changed.set()
-
-    def fail(self, error: SpilloverError) -> None:
-        self._error = error
-        self._changed.set()
+    request_id: str
+    stream: Stream
+    link: Link
+    booking: Booking
+    metrics: RequestMetrics
+    has_begun: bool = False
 
 
 class Router:
-    def __init__(self, config: ServerConfig, launcher: Launcher, say: Callable[[str], None]) -> None:
-        self._launcher = launcher
-        self._say = say
-        self._policy = make_policy(config.router_policy)
-        self._max_queued = config.max_queued_requests or DEFAULT_MAX_QUEUED_REQUESTS
-        self._streams: dict[str, Stream] = {}
-        self._closing = False
-        self.links = [Link(replica_id, address, self) for replica_id, address in enumerate(launcher.addresses)]
-        self.metrics = Metrics(config.metrics_prefix, config.served_model_name, self.links)
-        self._watchers = [asyncio.create_task(self._watch(link)) for link in self.links]
+    def __init__(self, config: ServerConfig, control: Control) -> None:
+        self.is_closing = False
+        self.routing = Routing(config.router_policy)
+        self.replicas = Replicas(control, config.timeouts.replica_s, self._hear)
+        self.metrics = Metrics(config.metrics_prefix, config.served_model_name, self.replicas)
+        self._config = config
+        self._runs: dict[str, _Run] = {}  # by the id that the replica knows
+        self._placed: dict[Stream, _Run] = {}
+        self._parked: dict[Stream, asyncio.TimerHandle] = {}  # waiting for a replica, each with its deadline
+        self._strikes: dict[Stream, int] = {}
+        self._on_trial: Stream | None = None  # the one suspect that is running
 
-    async def started(self) -> ReplicaInfo:
-        """Waits for every replica, or the first to fail. Returns the limits that any of them can meet."""
-
-        async def start_of(link: Link) -> ReplicaInfo:
-            await link.settled.wait()
-            if link.info is None:
-                raise (ConfigError if link.is_misconfigured else ReplicaError)(link.cause_of_death)
-            return link.info
-
-        return min(await asyncio.gather(*map(start_of, self.links)), key=lambda info: info.context_length)
-
-    async def lost(self) -> ReplicaError:
-        """Waits until no replica is left, and says why."""
-        for link in self.links:
-            await link.dead.wait()
-        return ReplicaError("; ".join(str(link.death()) for link in self.links))
-
-    def ready_links(self) -> list[Link]:
-        return [link for link in self.links if link.state == "ready"]
-
-    async def refresh(self, timeout_s: float) -> list[bool]:
-        """Updates each link's status. Says which replicas answered."""
-        return await asyncio.gather(*(link.refresh(timeout_s) for link in self.links))
+    def check_open(self) -> None:
+        if self.is_closing:
+            raise ReplicaError("the server is shutting down")
 
     def submit(self, generations: Sequence[Generation]) -> list[Stream]:
         """The caller must read each stream to its end, or cancel it.
 
-        A batch is admitted whole, even past the queue's limit: otherwise one larger than the limit never could be.
+        A batch is admitted whole, even past the queue's limits: otherwise one larger than a limit never could be.
         """
-        ready = self.ready_links()
-        if not ready:
-            raise ReplicaError("no replica is ready")
-        loads = {link.id: link.load for link in ready if link.load.queued_requests < self._max_queued}
-        if not loads:
+        self.check_open()
+        ready, loads = self.replicas.ready(), self.routing.loads
+        roomy = [
+            link.id for link in ready if self._has_room(loads[link.id].queued_requests, loads[link.id].queued_tokens)
+        ]
+        if not roomy and (ready or not self._has_room(*self._parked_load())):
             raise OverloadedError(
-                f"the server is busy: every replica has {self._max_queued} requests queued (--max-queued-requests)"
+                f"the server is busy: each replica has {self._config.max_queued_requests} requests or "
+                f"{self._config.max_queued_tokens} tokens queued (--max-queued-requests, --max-queued-tokens)"
             )
-        return [self._send(generation, self.links[self._policy.choose(loads)]) for generation in generations]
-
-    def _send(self, generation: Generation, link: Link) -> Stream:
-        link.send(generation.command)
-        link.load.sent(generation.prompt_tokens)
-        stream = self._streams[generation.command.request_id] = Stream(generation, link, self.metrics.requests[link.id])
-        return stream
+        streams = list(map(Stream, generations))
+        for stream in streams:
+            if roomy:
+                self._send(stream, roomy)
+            else:
+                self._park(stream, "none was ready")
+        return streams
 
     def cancel(self, stream: Stream, reason: str) -> None:
         """Does nothing to a stream that has ended."""
-        request_id = stream.generation.command.request_id
-        if request_id in self._streams:
-            stream.link.send(Abort(request_id))
-            self._end(stream, RequestError(reason))
+        self._abort(stream, RequestError(reason))
+
+    async def drain(self) -> None:
+        """Admits nothing more, and waits for what is in flight."""
+        self.is_closing = True
+        while self._placed or self._parked:
+            await asyncio.sleep(0.05)
 
     def close(self) -> None:
-        """Fails what is in flight. The replicas are the launcher's to stop."""
-        self._closing = True
-        for watcher in self._watchers:
-            watcher.cancel()
-        for link in self.links:
-            link.close("the server is shutting down")
+        """Fails what is in flight. The replicas are the fleet's to stop."""
+        self.is_closing = True
+        for stream in [*self._parked, *self._placed]:
+            self._abort(stream, ReplicaError("the server is shutting down"))
+        self.replicas.close()
 
-    def on_progress(self, link: Link, text: str) -> None:
-        self._say(f"replica {link.id}: {text}")
+    def _has_room(self, num_requests: int, num_tokens: int) -> bool:
+        return num_requests < self._config.max_queued_requests and num_tokens < self._config.max_queued_tokens
 
-    def on_outputs(self, link: Link, outputs: list[Output]) -> None:
-        now = time.monotonic()
-        self.metrics.requests[link.id].stepped(sum(output.embedding is None for output in outputs), now)
-        for output in outputs:
-            if stream := self._streams.get(output.request_id):
-                self._deliver(stream, output, now)
+    def _parked_load(self) -> tuple[int, int]:
+        return len(self._parked), sum(stream.generation.prompt_tokens for stream in self._parked)
 
-    def on_death(self, link: Link) -> None:
-        for stream in [stream for stream in self._streams.values() if stream.link is link]:
-            self._end(stream, link.death())
-        if not self._closing and link.info is not None and self.ready_links():
-            self._say(f"warning: {link.death()}; {len(self.ready_links())} of {len(self.links)} still serving")
+    def _send(self, stream: Stream, candidates: Sequence[int]) -> None:
+        command = stream.generation.next_command()
+        booking = self.routing.book(command, candidates, time.monotonic())
+        link = self.replicas.links[booking.replica_id]
+        run = _Run(command.request_id, stream, link, booking, self.metrics.of_replica(link.id))
+        self._runs[run.request_id] = self._placed[stream] = run
+        link.send(command)
 
-    def _deliver(self, stream: Stream, output: Output, now: float) -> None:
+    def _park(self, stream: Stream, cause: str) -> None:
+        timeout_s = self._config.timeouts.failover_s
+        error = ReplicaError(f"no replica could take the request within {timeout_s:g} s: {cause}")
+        self._parked[stream] = asyncio.get_running_loop().call_later(timeout_s, self._end, stream, error)
+
+    def _unpark(self) -> None:
+        """These were admitted long ago, so no limit of the queue applies."""
+        if not (ready := [link.id for link in self.replicas.ready()]):
+            return
+        can_risk_one = len(ready) > 1 or self.replicas.roster.count == 1
+        for stream in list(self._parked):
+            if self._strikes.get(stream, 0) >= _STRIKES_TO_SUSPECT:
+                if self._on_trial is not None or not can_risk_one:
+                    continue
+                self._on_trial = stream
+            self._parked.pop(stream).cancel()
+            self._send(stream, ready)
+
+    def _hear(self, link: Link, message: wire.Up) -> None:
+        match message:
+            case Outputs(outputs):
+                now = time.monotonic()
+                self.metrics.of_replica(link.id).stepped(sum(output.embedding is None for output in outputs), now)
+                for output in outputs:
+                    if run := self._runs.get(output.request_id):
+                        self._deliver(run, output, now)
+            case PageEvents():
+                if not self.routing.apply(link.id, message):
+                    link.send(WatchPages())
+            case wire.Ready(info):
+                self.routing.join(link.id, info, link.address.node)
+                if self.routing.wants_pages:
+                    link.send(WatchPages())
+                self._unpark()
+            case Stopped():
+                self._rescue(link, message)
+
+    def _rescue(self, link: Link, stopped: Stopped) -> None:
+        cause, suspects = f"replica {link.id} stopped: {stopped.reason}", set(stopped.suspects)
+        for run in [run for run in self._runs.values() if run.link is link]:
+            stream = run.stream
+            strikes = self._strikes.get(stream, 0) + (not stopped.is_drained) + (run.request_id in suspects)
+            if strikes >= _STRIKES_TO_FAIL:
+                self._end(stream, CrashError(f"the request was given up, as replicas keep failing under it; {cause}"))
+                continue
+            self._strikes[stream] = strikes
+            self._unbook(run)
+            run.metrics.migrated()
+            self._park(stream, cause)
+        if link.info is not None:
+            self.routing.leave(link.id)
+        self._unpark()
+
+    def _deliver(self, run: _Run, output: Output, now: float) -> None:
+        stream = run.stream
         try:
             delta = stream.generation.take(output)
         except RequestError as refusal:
             return self._end(stream, refusal)
-        if delta.token is None:
-            return self._end(stream, ReplicaError(f"replica {stream.link.id} aborted the request"))
+        if output.finish_reason == "abort":
+            return self._end(stream, ReplicaError(f"replica {run.link.id} aborted the request"))
 
+        if not run.has_begun:
+            self._begin(run, output)
         if stream.last_token_at is None:
-            stream.link.load.dequeued(stream.generation.prompt_tokens)
-            stream.metrics.first_token(now - stream.sent_at, output.queue_time_s or 0.0)
+            stream.replica_id = run.link.id
+            run.metrics.first_token(now - stream.admitted_at, output.queue_time_s or 0.0)
         else:
-            stream.metrics.next_token(now - stream.last_token_at)
+            run.metrics.next_token(now - stream.last_token_at)
         stream.last_token_at = now
         stream.put(delta)
 
         if delta.finish_reason:
             if not output.finish_reason:
-                stream.link.send(Abort(output.request_id))
+                run.link.send(Abort(run.request_id))
             self._end(stream)
         elif len(stream.unread) > MAX_UNREAD_TOKENS:
             self.cancel(stream, f"the client fell more than {MAX_UNREAD_TOKENS} tokens behind")
         return None
 
-    def _end(self, stream: Stream, error: SpilloverError | None = None) -> None:
-        del self._streams[stream.generation.command.request_id]
-        if stream.last_token_at is None:
-            stream.link.load.dequeued(stream.generation.prompt_tokens)
-        stream.link.load.finished()
-        if error is None:
-            stream.metrics.finished(stream.generation, time.monotonic() - stream.sent_at)
-        else:
-            stream.metrics.aborted()
-            stream.fail(error)
+    def _begin(self, run: _Run, output: Output) -> None:
+        run.has_begun = True
+        self.routing.begin(run.booking)
+        if output.cached is not None:
+            run.metrics.matched(run.booking.predicted, output.cached, is_resumed=run.stream.last_token_at is not None)
+        self._strikes.pop(run.stream, None)
+        self._end_trial(run.stream)
 
-    async def _watch(self, link: Link) -> None:
-        """Notices a rank that dies without a word, and has the rest of a dead replica stopped."""
-        exited = asyncio.create_task(self._launcher.exited(link.id))
-        dead = asyncio.create_task(link.dead.wait())
-        try:
-            await asyncio.wait([exited, dead], return_when=asyncio.FIRST_COMPLETED)
-            if exited.done():
-                rank, how = exited.result()
-                await asyncio.wait([dead], timeout=_LAST_WORDS_S[link.state] if rank else 0.1)
-                link.close(f"rank {rank} {how}")
-        finally:
-            exited.cancel()
-            dead.cancel()
-        await self._launcher.stop(link.id)
+    def _end_trial(self, stream: Stream) -> None:
+        if self._on_trial is stream:
+            self._on_trial = None
+            asyncio.get_running_loop().call_soon(self._unpark)
+
+    def _unbook(self, run: _Run) -> None:
+        del self._runs[run.request_id], self._placed[run.stream]
+        self.routing.finish(run.booking)
+        self._end_trial(run.stream)
+
+    def _abort(self, stream: Stream, error: SpilloverError) -> None:
+        if run := self._placed.get(stream):
+            run.link.send(Abort(run.request_id))
+        if run or stream in self._parked:
+            self._end(stream, error)
+
+    def _end(self, stream: Stream, error: SpilloverError | None = None) -> None:
+        self._strikes.pop(stream, None)
+        if run := self._placed.get(stream):
+            self._unbook(run)
+        else:
+            self._parked.pop(stream).cancel()
+        metrics = run.metrics if run else self.metrics.of_replica(None)
+        if error is None:
+            metrics.finished(stream.generation, time.monotonic() - stream.admitted_at)
+        else:
+            metrics.aborted()
+            stream.fail(error)

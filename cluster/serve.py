@@ -9,13 +9,20 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
+from importlib import import_module
+
+import uvloop
 
 from spillover.cluster.config import ServerConfig
-from spillover.cluster.launch.processes import launch
+from spillover.cluster.fleet import Fleet
+from spillover.cluster.launch.processes import ProcessLauncher
 from spillover.cluster.launch.ray_session import ray_session
 from spillover.cluster.launch.signals import STOP_SIGNALS, interrupt_on_signal, on_signal
 from spillover.cluster.listener import listen
+from spillover.cluster.shutdown import Shutdown
+from spillover.cluster.tasks import first_of
 
 
 def serve(config: ServerConfig) -> None:
@@ -45,16 +52,20 @@ def serve(config: ServerConfig) -> None:
 
 
 def _serve_as_processes(config: ServerConfig, listener: socket.socket, say: Callable[[str], None]) -> None:
-    with launch(config) as launcher:
-        import uvloop
+    async def route(fleet: Fleet, shutdown: Shutdown) -> None:
+        frontend = await asyncio.to_thread(import_module, "spillover.cluster.frontend")
+        await frontend.run_frontend(config, fleet, listener, say, shutdown)
 
-        from spillover.cluster.frontend import run_frontend
+    async def run() -> None:
+        loop, shutdown = asyncio.get_running_loop(), Shutdown()
+        fleet = Fleet(config, launcher, say, shutdown.gently)
+        with on_signal(*(partial(loop.call_soon_threadsafe, stop) for stop in (shutdown.gently, shutdown.now))):
+            try:
+                await first_of(fleet.run(), route(fleet, shutdown))
+            finally:
+                await fleet.close(shutdown.hurried)
 
-        async def run() -> None:
-            loop, stop = asyncio.get_running_loop(), asyncio.Event()
-            with on_signal(lambda: loop.call_soon_threadsafe(stop.set)):
-                await run_frontend(config, launcher, listener, say, stop)
-
+    with closing(ProcessLauncher(config)) as launcher:
         uvloop.run(run())
 
 

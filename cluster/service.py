@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from spillover.cluster.config import ServerConfig
+from spillover.cluster.roster import Control
 from spillover.cluster.router import Router
-from spillover.cluster.store_switch import StoreSwitch
 from spillover.cluster.text import Tokenizer
 from spillover.errors import ReplicaError, RequestError
 from spillover.workers.messages import ReplicaInfo
@@ -20,10 +20,10 @@ _INLINE_CHARACTERS = 4096  # about a millisecond; anything longer is tokenized o
 class Service:
     """Exists from before the model has loaded. Until then, whatever needs the model raises ReplicaError."""
 
-    def __init__(self, config: ServerConfig, router: Router, store: StoreSwitch) -> None:
+    def __init__(self, config: ServerConfig, router: Router, control: Control) -> None:
         self.config = config
         self.router = router
-        self.store = store
+        self.control = control
         self.created = int(time.time())
         self.embedding_size: int | None = None  # if the model's config states it
         self._loaded: tuple[Tokenizer, ReplicaInfo] | None = None

@@ -1,12 +1,13 @@
 """Which store the replicas use, and changing it under traffic: all of them change, or none does."""
 
 import asyncio
+import secrets
 from contextlib import suppress
+from dataclasses import dataclass, field
 
-from spillover.cluster.launch.interface import Launcher, OpenStore
+from spillover.cluster.launch.interface import Launcher, Placement
 from spillover.cluster.link import Link, NoAnswerError
-from spillover.cluster.router import Router
-from spillover.errors import ReplicaError, RequestError
+from spillover.errors import ReplicaError, RequestError, SpilloverError
 from spillover.hicache.config import StoreConfig
 from spillover.workers.messages import ClearStore, SetStore
 
@@ -15,57 +16,84 @@ _CLEAR_TIMEOUT_S = 600.0
 _RECONNECT_TIMEOUT_S = 10.0
 
 
+@dataclass(frozen=True)
+class Store:
+    config: StoreConfig | None  # as the user gave it
+    handle: str = field(default_factory=lambda: secrets.token_hex(8))  # of its services on each machine
+
+    async def open_on(self, placement: Placement) -> StoreConfig | None:
+        return await placement.open_store(self.handle, self.config) if self.config else None
+
+
 class StoreSwitch:
-    def __init__(self, router: Router, launcher: Launcher) -> None:
-        self._router = router
+    def __init__(self, launcher: Launcher, config: StoreConfig | None) -> None:
         self._launcher = launcher
-        self._open = launcher.store
+        self._store = Store(config)
+        self._users: dict[Link, Placement] = {}
         self._lock = asyncio.Lock()
 
     @property
     def config(self) -> StoreConfig | None:
-        return self._open.config if self._open else None
+        return self._store.config
+
+    async def open_on(self, placement: Placement) -> tuple[Store, StoreConfig | None]:
+        """The store that a new replica starts with, and how it reaches it."""
+        store = self._store
+        return store, await store.open_on(placement)
+
+    async def enlist(self, link: Link, placement: Placement, started_with: Store) -> None:
+        """A replica has loaded. If the store has changed meanwhile, it follows."""
+        async with self._lock:
+            self._users = {each: self._users[each] for each in self._links()} | {link: placement}
+            if started_with is not self._store:
+                if error := await self._switch(link, self._store):
+                    raise error
+                await self._launcher.close_store(started_with.handle)  # Its start may have opened it again.
 
     async def set(self, config: StoreConfig | None) -> None:
-        """Attaches a store in place of the present one, or detaches with None."""
         async with self._lock:
-            new = await self._launcher.open_store(config) if config else None
-            unused = new
+            unused = new = Store(config)
             try:
                 await self._switch_all(new)
-                self._open, unused = new, self._open
+                self._store, unused = new, self._store
             finally:
-                if unused:
-                    await self._launcher.close_store(unused)
+                await self._launcher.close_store(unused.handle)
 
     async def clear(self) -> None:
         """Every replica is asked: each must forget what it had put, and a `file` store may be its machine's own."""
         async with self._lock:
-            if self._open is None:
+            if self.config is None:
                 raise RequestError("no store is attached")
-            await asyncio.gather(*(link.call(ClearStore, _CLEAR_TIMEOUT_S) for link in self._router.ready_links()))
+            await asyncio.gather(*(link.call(ClearStore, _CLEAR_TIMEOUT_S) for link in self._ready_links()))
 
-    async def _switch_all(self, new: OpenStore | None) -> None:
-        links = self._router.ready_links()
+    def _links(self) -> list[Link]:
+        return [link for link in self._users if link.state == "ready"]
+
+    def _ready_links(self) -> list[Link]:
+        if not (links := self._links()):
+            raise ReplicaError("no replica is ready")
+        return links
+
+    async def _switch_all(self, new: Store) -> None:
+        links = self._ready_links()
         changed: list[Link] = []
         # One replica goes first, so that a store that does not work is refused without disturbing the others.
         for group in links[:1], links[1:]:
-            errors = await asyncio.gather(*(_switch(link, new) for link in group))
+            errors = await asyncio.gather(*(self._switch(link, new) for link in group))
             changed += [link for link, error in zip(group, errors, strict=True) if _may_have_switched(error)]
             if refusal := next(filter(None, errors), None):
-                stuck = filter(None, await asyncio.gather(*(_switch(link, self._open) for link in changed)))
+                stuck = filter(None, await asyncio.gather(*(self._switch(link, self._store) for link in changed)))
                 await asyncio.gather(*map(_reconnected, links))
                 warnings = "".join(f"; going back failed on {error}" for error in stuck)
                 raise RequestError(f"the store was not changed: {refusal}{warnings}")
 
-
-async def _switch(link: Link, store: OpenStore | None) -> ReplicaError | None:
-    config = store.by_replica[link.id] if store else None
-    try:
-        await link.call(lambda call_id: SetStore(call_id, config), _SET_TIMEOUT_S)
-    except ReplicaError as error:
-        return error
-    return None
+    async def _switch(self, link: Link, store: Store) -> SpilloverError | None:
+        try:
+            config = await store.open_on(self._users[link])
+            await link.call(lambda call_id: SetStore(call_id, config), _SET_TIMEOUT_S)
+        except SpilloverError as error:
+            return error
+        return None
 
 
 async def _reconnected(link: Link) -> None:
@@ -78,5 +106,5 @@ async def _reconnected(link: Link) -> None:
                 await asyncio.sleep(0.05)
 
 
-def _may_have_switched(error: ReplicaError | None) -> bool:
+def _may_have_switched(error: SpilloverError | None) -> bool:
     return error is None or isinstance(error, NoAnswerError)

@@ -20,7 +20,7 @@ _MAX_MESSAGE_BYTES = 256 * 1024**2
 
 
 class Subscribe(Struct, frozen=True, tag=True):
-    """A router's first message. It is told how the replica stands, and then of every event."""
+    """The first message of a router or the fleet. It is told how the replica stands, and then of every change."""
 
 
 class Progress(Struct, frozen=True, tag=True):
@@ -31,8 +31,16 @@ class Ready(Struct, frozen=True, tag=True):
     info: ReplicaInfo
 
 
+class Draining(Struct, frozen=True, tag=True):
+    """Send it no more requests."""
+
+
+class Forgotten(Struct, frozen=True, tag=True):
+    """The answer to one that has not subscribed, or whose requests were aborted because it seemed to be gone."""
+
+
 Down = Subscribe | Command
-Up = Progress | Ready | Event
+Up = Progress | Ready | Draining | Forgotten | Event
 
 encode = msgpack.encode
 _DOWN = msgpack.Decoder[Down](Down)
@@ -81,6 +89,7 @@ def bind(context: zmq.Context[Socket], listener: socket.socket, address: Address
     """The replica's end, which takes over `listener`. The context must have a `Gate`."""
     end = _socket(context, zmq.ROUTER, address)
     end.curve_server = True
+    end.router_mandatory = True
     listener.setblocking(False)
     end.setsockopt(zmq.USE_FD, listener.detach())
     end.bind(_endpoint(address))
@@ -93,6 +102,17 @@ def connect(context: zmq.Context[Socket], address: Address) -> Socket:
     end.curve_serverkey = address.key.public
     end.connect(_endpoint(address))
     return end
+
+
+def send_up(end: Socket, receiver: bytes, frame: bytes) -> bool:
+    """False if the receiver's connection has closed."""
+    try:
+        end.send_multipart([receiver, frame])
+    except zmq.ZMQError as error:
+        if error.errno != zmq.EHOSTUNREACH:
+            raise
+        return False
+    return True
 
 
 def receive_down(end: Socket) -> Iterator[tuple[bytes, Down]]:

@@ -17,6 +17,7 @@ from itertools import takewhile
 from spillover.hicache.backlog import Backlog
 from spillover.hicache.clock import Clock
 from spillover.hicache.config import CacheConfig
+from spillover.hicache.journal import PageEvents
 from spillover.hicache.link import StoreLink
 from spillover.hicache.names import TOKEN_BYTES, chain_seed, pack_tokens
 from spillover.hicache.pool import Page
@@ -144,6 +145,12 @@ class Cache:
             self._writer.tick()
         self.tiers.tick()
         return self._ledger.take_outbox()
+
+    def watch_pages(self) -> None:
+        """The next page events are a snapshot."""
+
+    def take_page_events(self) -> list[PageEvents]:
+        return []
 
     @property
     def num_pending_writes(self) -> int:

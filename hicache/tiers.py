@@ -77,6 +77,13 @@ class Tiers:
             assert page.node is not None
             self._queue_put(page.node)
 
+    def queue_all(self) -> None:
+        """Queues a put of every page, in use or not, whatever the policy."""
+        nodes = list(self.tree.roots.values())
+        for node in nodes:
+            nodes += node.children
+            self._queue_put(node)
+
     def empty_device(self) -> bool:
         """False if some pages must wait for the offloads that it has started."""
         self._make_room(self.device.num_pages)

@@ -9,10 +9,11 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
+from msgspec.structs import replace
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from spillover import config_file
-from spillover.cluster.config import RouterPolicy, ServerConfig
+from spillover.cluster.config import Autoscaling, RouterPolicy, ServerConfig, Timeouts
 from spillover.errors import ConfigError
 from spillover.hicache.attach import public_settings, store_config
 from spillover.hicache.config import CacheConfig, PrefetchPolicy, StoreConfig, WritePolicy
@@ -78,6 +79,7 @@ def _metric_name(value: str) -> str:
 Integer = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_boolean), BeforeValidator(_no_separators)]
 Count = Annotated[Integer, Field(ge=1)]
 Name = Annotated[str, Field(min_length=1)]
+Seconds = Annotated[float, Field(gt=0, le=10**6), BeforeValidator(_not_boolean)]
 AlwaysOn = Annotated[bool, AfterValidator(_always_on)]
 
 
@@ -87,6 +89,7 @@ def _option(default: Any, text: str) -> Any:
 
 _DEFAULT = ReplicaConfig(model="")
 _SERVER = ServerConfig(replica=_DEFAULT, served_model_name="")
+_AUTOSCALING = Autoscaling(min_replicas=1, max_replicas=1)
 
 
 class ReplicaOptions(BaseModel):
@@ -223,13 +226,38 @@ class ServeOptions(ReplicaOptions):
     served_model_name: Name | None = _option(None, "the model's name in the API (default: MODEL as typed)")
     is_embedding: bool = _option(False, "serve only embeddings: the generation routes answer 400")
 
-    dp_size: Count = _option(_SERVER.dp_size, "replicas")
+    skip_tokenizer_init: bool = _option(False, "token ids in and out")
+    tool_call_parser: Name = _option(_SERVER.tool_call_parser, "the format of the model's tool calls")
+    reasoning_parser: Name = _option(_SERVER.reasoning_parser, "how the model marks its reasoning")
+    grpc_port: Annotated[Integer, Field(le=65535)] | None = _option(None, "also serve gRPC on this port")
+
+    dp_size: Count = _option(_SERVER.dp_size, "replicas to start with")
+    min_replicas: Count | None = _option(None, "the fewest replicas that autoscaling keeps (default: dp-size)")
+    max_replicas: Count | None = _option(None, "turns autoscaling on, up to this many replicas")
+    autoscale_queue_time: Seconds = _option(
+        _AUTOSCALING.queue_time_s, "replicas are added while requests wait longer than this many seconds"
+    )
+    autoscale_down_delay: Seconds = _option(
+        _AUTOSCALING.down_delay_s, "a replica is removed once it has been spare for this many seconds"
+    )
+    replica_timeout: Seconds = _option(_SERVER.timeouts.replica_s, "seconds of silence after which a rank is replaced")
+    watchdog_timeout: Seconds = _option(300.0, "seconds that one step may take before its replica is replaced")
+    failover_timeout: Seconds = _option(_SERVER.timeouts.failover_s, "seconds that a request waits for a replica")
+    drain_timeout: Seconds = _option(
+        _SERVER.timeouts.drain_s,
+        "seconds for requests to finish after SIGTERM, and for a replica to write its pages out",
+    )
     ray_address: Name | None = _option(
         None, "run on Ray: auto, an address, or local to start Ray here (default: child processes)"
     )
+    num_routers: Count = _option(_SERVER.num_routers, "on Ray: routers that serve the same replicas")
+    detach: bool = _option(False, "on Ray: return once it serves, and leave it running until `spillover stop`")
     router_policy: RouterPolicy = _option(_SERVER.router_policy, "how a request's replica is picked")
-    max_queued_requests: Count | None = _option(
-        None, "requests that may wait at a replica before more get a 429 (default: 1024)"
+    max_queued_requests: Count = _option(
+        _SERVER.max_queued_requests, "requests that may wait at a replica before more get a 429"
+    )
+    max_queued_tokens: Count = _option(
+        _SERVER.max_queued_tokens, "prompt tokens that may wait at a replica before more get a 429"
     )
 
     metrics_prefix: Annotated[str, AfterValidator(_metric_name)] = _option(
@@ -239,19 +267,50 @@ class ServeOptions(ReplicaOptions):
 
     def server_config(self) -> ServerConfig:
         replica = self.replica_config(replicas_on_machine=self.dp_size)
-        store = replica.cache.store
+        store, autoscaling = replica.cache.store, self._autoscaling()
+        ray_address = None if self.ray_address == "none" else self.ray_address
+        if self.num_routers > 1 and ray_address is None:
+            raise ConfigError("num-routers needs ray-address: without Ray, the one router is this process")
+        if self.detach and ray_address in (None, "local"):
+            raise ConfigError("detach needs a Ray cluster that outlives this command; give ray-address auto")
         return ServerConfig(
-            replica=replica,
+            replica=replace(replica, silence_s=self.replica_timeout, watchdog_s=self.watchdog_timeout),
             served_model_name=self.served_model_name or self.model,
             is_embedding=self.is_embedding,
             host=self.host,
             port=self.port,
-            dp_size=self.dp_size,
-            ray_address=None if self.ray_address == "none" else self.ray_address,
+            grpc_port=self.grpc_port,
+            skip_tokenizer_init=self.skip_tokenizer_init,
+            tool_call_parser=self.tool_call_parser,
+            reasoning_parser=self.reasoning_parser,
+            dp_size=max(self.dp_size, self.min_replicas or 1),
+            autoscaling=autoscaling,
+            timeouts=Timeouts(
+                replica_s=self.replica_timeout, failover_s=self.failover_timeout, drain_s=self.drain_timeout
+            ),
+            ray_address=ray_address,
+            num_routers=self.num_routers,
+            detach=self.detach,
+            max_queued_tokens=self.max_queued_tokens,
             router_policy=self.router_policy,
             max_queued_requests=self.max_queued_requests,
             metrics_prefix=self.metrics_prefix,
             options=self.model_dump() | {_EXTRA_CONFIG: public_settings(store) if store else {}},
+        )
+
+    def _autoscaling(self) -> Autoscaling | None:
+        if self.max_replicas is None:
+            if self.min_replicas is not None:
+                raise ConfigError("min-replicas needs max-replicas, which turns autoscaling on")
+            return None
+        for name, count in ("min-replicas", self.min_replicas or 1), ("dp-size", self.dp_size):
+            if count > self.max_replicas:
+                raise ConfigError(f"{name} is {count}, which is more than max-replicas, {self.max_replicas}")
+        return Autoscaling(
+            min_replicas=self.min_replicas or self.dp_size,
+            max_replicas=self.max_replicas,
+            queue_time_s=self.autoscale_queue_time,
+            down_delay_s=self.autoscale_down_delay,
         )
 
 
@@ -261,7 +320,7 @@ def dashed(name: str) -> str:
 
 # SGLang's options for what is not built, for which the nearest name would mislead.
 _NOT_SUPPORTED = {
-    *("api_key", "admin_api_key", "grpc_port", "skip_tokenizer_init", "prompt_tokens_buckets"),
+    *("api_key", "admin_api_key", "prompt_tokens_buckets"),
     *("generation_tokens_buckets", "bucket_time_to_first_token", "bucket_inter_token_latency"),
     *("bucket_e2e_request_latency", "quantization", "lora_paths", "speculative_algorithm"),
 }

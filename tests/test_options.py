@@ -59,8 +59,29 @@ EFFECTS = [
     ("ray_address", "none", "ray_address", None),
     ("router_policy", "round_robin", "router_policy", "round_robin"),
     ("max_queued_requests", "9", "max_queued_requests", 9),
+    ("max_queued_tokens", "9", "max_queued_tokens", 9),
+    ("min_replicas", "2", "autoscaling.min_replicas", 2),
+    ("min_replicas", "2", "dp_size", 2),
+    ("max_replicas", "3", "autoscaling.max_replicas", 3),
+    ("autoscale_queue_time", "0.5", "autoscaling.queue_time_s", 0.5),
+    ("autoscale_down_delay", "7", "autoscaling.down_delay_s", 7),
+    ("replica_timeout", "7", "timeouts.replica_s", 7),
+    ("replica_timeout", "7", "replica.silence_s", 7),
+    ("watchdog_timeout", "7", "replica.watchdog_s", 7),
+    ("failover_timeout", "7", "timeouts.failover_s", 7),
+    ("drain_timeout", "7", "timeouts.drain_s", 7),
+    ("num_routers", "2", "num_routers", 2),
+    ("detach", "true", "detach", True),
+    ("grpc_port", "0", "grpc_port", 0),
+    ("skip_tokenizer_init", "true", "skip_tokenizer_init", True),
+    ("tool_call_parser", "hermes", "tool_call_parser", "hermes"),
+    ("reasoning_parser", "none", "reasoning_parser", "none"),
     ("metrics_prefix", "sglang", "metrics_prefix", "sglang"),
 ]
+NEEDS = {
+    **dict.fromkeys(["min_replicas", "autoscale_queue_time", "autoscale_down_delay"], ("max_replicas", 4)),
+    **dict.fromkeys(["num_routers", "detach"], ("ray_address", "auto")),
+}
 ONE_VALUE_ONLY = {
     "radix_eviction_policy": "lru",
     "enable_hierarchical_cache": True,
@@ -75,7 +96,23 @@ def configure(**options):
 
 @pytest.mark.parametrize(("name", "value", "place", "expected"), EFFECTS)
 def test_an_option_has_its_effect(name, value, place, expected):
-    assert attrgetter(place)(configure(**{name: value})) == expected
+    options = dict([(name, value), NEEDS.get(name, (name, value))])
+    assert attrgetter(place)(configure(**options)) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"min_replicas": 2}, "min-replicas needs max-replicas"),
+        ({"min_replicas": 3, "max_replicas": 2}, "min-replicas is 3, which is more than max-replicas, 2"),
+        ({"dp_size": 3, "max_replicas": 2}, "dp-size is 3"),
+        ({"num_routers": 2}, "num-routers needs ray-address"),
+        ({"detach": True, "ray_address": "local"}, "detach needs a Ray cluster"),
+    ],
+)
+def test_options_that_contradict_each_other_are_refused(options, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        configure(**options)
 
 
 def test_no_option_is_accepted_without_an_effect():
@@ -87,7 +124,7 @@ def test_the_defaults_are_the_configurations_own_with_the_file_store():
     config = configure()
     assert config.replica.cache.store.backend == "file"
     replica = msgspec.structs.replace(config.replica, cache=msgspec.structs.replace(config.replica.cache, store=None))
-    assert replica == ReplicaConfig(model="m")
+    assert replica == ReplicaConfig(model="m", silence_s=10, watchdog_s=300)
     assert config == ServerConfig(replica=config.replica, served_model_name="m", options=config.options)
 
 
@@ -130,11 +167,9 @@ def test_later_sources_win_under_any_spelling_and_none_is_unset():
         configure(tp=2, tp_size=3)
 
 
-def test_a_server_and_an_engine_refuse_each_others_options():
+def test_an_engine_refuses_a_servers_options():
     with pytest.raises(ConfigError, match="unknown option port"):
         EngineOptions.compose({"model": "m", "port": 1})
-    with pytest.raises(ConfigError, match="skip_tokenizer_init is not supported by this server"):
-        configure(skip_tokenizer_init=True)
 
 
 def test_the_extra_config_is_json_a_file_or_a_mapping(tmp_path):

@@ -29,4 +29,7 @@ class ReplicaConfig(Struct, frozen=True, kw_only=True):
     max_running_requests: int | None = None
     plans_in_flight: int = 2
 
+    silence_s: float | None = None  # a rank that is silent for this long stops the replica
+    watchdog_s: float | None = None  # and so does a step that takes this long
+
     cache: CacheConfig = CacheConfig()

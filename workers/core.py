@@ -15,6 +15,7 @@ from spillover.workers.messages import (
     Abort,
     ClearStore,
     Command,
+    Drain,
     Event,
     Flush,
     Generate,
@@ -25,8 +26,11 @@ from spillover.workers.messages import (
     ReplicaStatus,
     Reply,
     SetStore,
+    Stopped,
+    WatchPages,
 )
 from spillover.workers.plans import StepDone, StepPlan
+from spillover.workers.refusal import refusal
 from spillover.workers.scheduler import Limits, Scheduler
 
 _FLUSH_WAIT_S = 30.0  # Under steady traffic some write is always pending.
@@ -50,7 +54,8 @@ class Core:
         self._step_answers: dict[int, list[StepDone]] = {}
         self._admin: deque[Iterator[None]] = deque()  # run one at a time; each yields while it waits
         self._outputs: list[Output] = []
-        self._replies: list[Reply] = []
+        self._replies: list[Reply | Stopped] = []
+        self._max_running = limits.running_requests
 
     def turn(self, now: float, inbox: list[Command | StepDone | Done]) -> Turn:
         self._clock.set(now)
@@ -60,17 +65,23 @@ class Core:
         plans = list(iter(self.scheduler.plan, None))
         # Transfers go first: a step may wait for a load.
         to_ranks = [*self.cache.take_transfers(), *plans]
-        events: list[Event] = [Outputs(self._outputs), *self._replies] if self._outputs else [*self._replies]
+        events: list[Event] = [
+            *self.cache.take_page_events()
+        ]  # First, so that a router knows the pages of a finished request.
+        events += [Outputs(self._outputs), *self._replies] if self._outputs else self._replies
         self._outputs, self._replies = [], []
         return Turn(to_ranks, events, self._clock.alarm)
 
     def status(self) -> ReplicaStatus:
+        cache, running = self.cache.status(), len(self.scheduler.running) + len(self.scheduler.leaving)
         return ReplicaStatus(
-            running=len(self.scheduler.running) + len(self.scheduler.leaving),
+            running=running,
             waiting=len(self.scheduler.waiting),
             num_preemptions=self.scheduler.num_preemptions,
             step_age_s=self.scheduler.step_age_s,
-            cache=self.cache.status(),
+            queue_age_s=self.scheduler.queue_age_s,
+            utilization=max(running / self._max_running, cache.device.in_use / cache.device.total),
+            cache=cache,
         )
 
     def _take(self, message: Command | StepDone | Done) -> None:
@@ -80,7 +91,7 @@ class Core:
             case Done():
                 self._ledger.report(message)
             case Generate():
-                if error := self._refusal(message):
+                if error := refusal(message, self._info, self.scheduler.requests):
                     self._outputs.append(Output(message.request_id, None, finish_reason="abort", error=error))
                 else:
                     self.scheduler.add(message)
@@ -94,6 +105,10 @@ class Core:
                 self._admin.append(self._set_store(message))
             case ClearStore():
                 self._admin.append(self._await(message.call_id, self.cache.link.clear))
+            case Drain():
+                self._admin.append(self._drain(self._clock.now + message.timeout_s))
+            case WatchPages():
+                self.cache.watch_pages()
 
     def _take_step_answer(self, done: StepDone) -> None:
         answers = self._step_answers.setdefault(done.id, [])
@@ -101,17 +116,6 @@ class Core:
         if len(answers) == len(self._info.pids):
             del self._step_answers[done.id]
             self._outputs += self.scheduler.finish_step(max(answers, key=lambda answer: len(answer.tokens)))
-
-    def _refusal(self, command: Generate) -> str | None:
-        """Callers check requests, with better messages. This keeps one that slipped through from felling the rest."""
-        prompt, sampling, info = command.prompt, command.sampling, self._info
-        if command.request_id in self.scheduler.requests:
-            return "the request id is in use"
-        if not prompt or min(prompt) < 0 or max(prompt) >= info.vocab_size:
-            return f"the prompt must be one or more token ids from 0 to {info.vocab_size - 1}"
-        if not 1 <= sampling.max_tokens <= info.context_length - len(prompt) + sampling.embed:
-            return f"{len(prompt)} + {sampling.max_tokens} tokens do not fit a context of {info.context_length}"
-        return None
 
     def _run_admin(self) -> None:
         while self._admin:
@@ -133,6 +137,12 @@ class Core:
         if not call.device_only:
             self.cache.tiers.empty_host()
         self._reply(call.call_id)
+
+    def _drain(self, deadline: float) -> Iterator[None]:
+        for _ in range(2):  # The second round takes what running requests have added during the first.
+            self.cache.tiers.queue_all()
+            yield from self._writes_landing(deadline)
+        self._replies.append(Stopped("it was drained", is_drained=True))
 
     def _writes_landing(self, deadline: float) -> Iterator[None]:
         while (self.cache.num_pending_writes or self.scheduler.leaving) and not self._clock.reached(deadline):

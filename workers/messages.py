@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from spillover.hicache.config import StoreConfig
+from spillover.hicache.journal import PageEvents
 from spillover.hicache.status import CachedTokens, CacheStatus
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -31,6 +32,8 @@ class Generate(Struct, frozen=True, kw_only=True, tag=True):
     tenant: str = ""
     cache_salt: str = ""
     no_store: bool = False  # may read the cache, but leaves nothing in any tier
+    priority: int = 0  # higher goes first
+    output: list[int] = []  # what another replica has generated; this one goes on from there
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -65,7 +68,17 @@ class ClearStore(Call, frozen=True):
     """Removes all of Spillover's objects from the store."""
 
 
-Command = Generate | Abort | Inspect | Flush | SetStore | ClearStore
+class Drain(Struct, frozen=True, tag=True):
+    """Puts every page in the store while requests go on, for up to `timeout_s`. Answered by `Stopped`."""
+
+    timeout_s: float
+
+
+class WatchPages(Struct, frozen=True, tag=True):
+    """Answered by a snapshot of what the pools hold, and from then on by their changes."""
+
+
+Command = Generate | Abort | Inspect | Flush | SetStore | ClearStore | Drain | WatchPages
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
@@ -80,8 +93,8 @@ class Output(Struct, frozen=True, array_like=True):
     token: int | None  # None with `abort`; with `stop` it is the token that stopped the request
     logprobs: Logprobs | None = None
     finish_reason: FinishReason | None = None
-    cached: CachedTokens | None = None  # with the first token
-    queue_time_s: float | None = None  # with the first token
+    cached: CachedTokens | None = None  # with the first token that this replica gives
+    queue_time_s: float | None = None  # likewise
     error: str | None = None  # with `abort`, if the replica refused the request
     embedding: bytes | None = None  # little-endian float32
 
@@ -95,6 +108,8 @@ class ReplicaStatus(Struct, frozen=True, kw_only=True):
     waiting: int
     num_preemptions: int
     step_age_s: float  # how long the ranks have been at the current step; 0 when idle
+    queue_age_s: float  # how long the oldest request that has not begun has waited
+    utilization: float  # the share in use of its rows or of its device pool, whichever is greater
     cache: CacheStatus
 
 
@@ -109,9 +124,11 @@ class Stopped(Struct, frozen=True, tag=True):
 
     reason: str
     is_config_error: bool = False
+    is_drained: bool = False
+    suspects: list[str] = []  # the requests that may have made a step fail
 
 
-Event = Outputs | Reply | Stopped
+Event = Outputs | Reply | PageEvents | Stopped
 
 
 class ReplicaInfo(Struct, frozen=True, kw_only=True):

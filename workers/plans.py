@@ -7,6 +7,7 @@ from spillover.workers.messages import Logprobs, Sampling
 
 # Stands for the token that this row's previous step sampled, which may not have reached the scheduler yet.
 LAST_SAMPLED = -1
+BEAT_S = 0.5
 
 
 class Chunk(Struct, array_like=True):
@@ -59,10 +60,15 @@ class Ready(Struct, tag=True):
     pass
 
 
+class Beat(Struct, tag=True):
+    """Tells a frozen rank from a busy one."""
+
+
 class Failed(Struct, tag=True):
     reason: str
     is_config_error: bool = False
+    is_raised: bool = False  # by the rank's own code, so perhaps because of a request
 
 
 ToRank = StepPlan | Copy | Connect | Lookup | Fetch | Put | Clear | Join | Allocate
-FromRank = StepDone | Done | Hello | Loaded | Ready | Failed
+FromRank = StepDone | Done | Hello | Loaded | Ready | Beat | Failed

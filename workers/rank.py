@@ -30,7 +30,19 @@ from spillover.workers.models.layers import Shard
 from spillover.workers.models.load import build_model
 from spillover.workers.models.weights import CheckpointWeights, RandomWeights, Weights
 from spillover.workers.parallel import Group
-from spillover.workers.plans import Allocate, Failed, FromRank, Join, Loaded, Ready, StepDone, StepPlan, ToRank
+from spillover.workers.plans import (
+    BEAT_S,
+    Allocate,
+    Beat,
+    Failed,
+    FromRank,
+    Join,
+    Loaded,
+    Ready,
+    StepDone,
+    StepPlan,
+    ToRank,
+)
 from spillover.workers.rendezvous import connect_to_scheduler
 from spillover.workers.runner import Runner
 from spillover.workers.setup import Setup
@@ -158,14 +170,21 @@ def failure(rank: int, error: Exception) -> Failed:
         return Failed(str(error), is_config_error=True)
     if isinstance(error, torch.OutOfMemoryError):
         remedy = "raise --tp-size, or lower --chunked-prefill-size or --mem-fraction-static"
-        return Failed(f"rank {rank} ran out of GPU memory; {remedy}", is_config_error=True)
+        return Failed(f"rank {rank} ran out of GPU memory; {remedy}", is_config_error=True, is_raised=True)
     logger.error("rank %d failed", rank, exc_info=error)
-    return Failed(f"rank {rank} failed: {type(error).__name__}: {error}")
+    return Failed(f"rank {rank} failed: {type(error).__name__}: {error}", is_raised=True)
 
 
 def run_rank(config: ReplicaConfig, rank: int, rendezvous: str, gpu: int) -> None:
     """Serves as rank 1 or above until the scheduler closes or dies."""
     channel = connect_to_scheduler(rendezvous, rank)
+    ended = threading.Event()
+
+    def beat() -> None:
+        while not ended.wait(BEAT_S):
+            channel.send(Beat())
+
+    threading.Thread(target=beat, name="beat", daemon=True).start()
     try:
         worker = Rank(Setup.resolve(config, gpu), rank, channel.send)
     except Exception as error:
@@ -174,6 +193,7 @@ def run_rank(config: ReplicaConfig, rank: int, rendezvous: str, gpu: int) -> Non
         for message in channel:
             worker.send(message)
         worker.close()
+    ended.set()
     channel.close()
 
 

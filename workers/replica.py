@@ -18,7 +18,19 @@ from spillover.workers.config import ReplicaConfig
 from spillover.workers.core import Core
 from spillover.workers.messages import Abort, Command, Event, Flush, ReplicaInfo, Reply, Stopped
 from spillover.workers.parallel import MeetingPoint
-from spillover.workers.plans import Allocate, Failed, FromRank, Hello, Join, Loaded, Ready, StepDone, ToRank
+from spillover.workers.plans import (
+    BEAT_S,
+    Allocate,
+    Beat,
+    Failed,
+    FromRank,
+    Hello,
+    Join,
+    Loaded,
+    Ready,
+    StepDone,
+    ToRank,
+)
 from spillover.workers.rank import Rank, failure
 from spillover.workers.rendezvous import accept_ranks
 from spillover.workers.setup import Setup
@@ -26,6 +38,7 @@ from spillover.workers.sizing import PoolSizes
 
 _STORE_WAIT_S = 10.0  # A store that has not answered by then is connected to in the background.
 _CLOSE_WAIT_S = 5.0
+_BLAME_WAIT_S = 0.25  # A rank's death also makes the others raise, and that is no request's fault.
 _CLOSING = Flush("closing", device_only=True)
 
 Answer = TypeVar("Answer", Loaded, Ready)
@@ -49,6 +62,9 @@ class Replica:
         progress: Callable[[str], None] = lambda _: None,
     ) -> None:
         self._emit = emit
+        self._config = config
+        self._silent_s: dict[int, float] = {}  # by rank, for ranks 1 and above
+        self._rank_has_died = threading.Event()
         self._inbox: queue.SimpleQueue[Command | FromRank] = queue.SimpleQueue()
         self._ranks: list[Rank | Channel[FromRank]] = []
         self._store_is_settled = threading.Event()
@@ -63,6 +79,8 @@ class Replica:
         self._core = Core(config.cache, self.info, setup.limits, setup.spec.eos_token_ids)
         self._thread = threading.Thread(target=self._serve, name="scheduler", daemon=True)
         self._thread.start()
+        if config.silence_s and self._silent_s:
+            threading.Thread(target=self._watch_ranks, args=[config.silence_s], name="watchdog", daemon=True).start()
         if config.cache.store is not None:
             progress(f"testing the {config.cache.store.backend} store")
             self._store_is_settled.wait(_STORE_WAIT_S)
@@ -89,6 +107,7 @@ class Replica:
         pids = [os.getpid()]
         for hello, channel in accept_ranks(rendezvous, config.tp_size):
             pids.append(hello.pid)
+            self._silent_s[hello.rank] = 0.0
             self._ranks.append(channel)
             threading.Thread(target=self._relay, args=(hello, channel), name="rank-link", daemon=True).start()
 
@@ -117,27 +136,43 @@ class Replica:
 
     def _relay(self, hello: Hello, channel: Channel[FromRank]) -> None:
         for message in channel:
-            self._inbox.put(message)
+            self._silent_s[hello.rank] = 0.0
+            if not isinstance(message, Beat):
+                self._inbox.put(message)
+        self._rank_has_died.set()
         self._inbox.put(Failed(f"rank {hello.rank} (process {hello.pid}) has died"))
+
+    def _watch_ranks(self, limit_s: float) -> None:
+        """Counts beats rather than time, so that a stall of this process is not blamed on another."""
+        while self._thread.is_alive():
+            time.sleep(BEAT_S)
+            for rank in self._silent_s:
+                self._silent_s[rank] += BEAT_S
+                if self._silent_s[rank] > limit_s + BEAT_S:
+                    return self._inbox.put(Failed(f"rank {rank} has not answered for {limit_s:g} s"))
+        return None
 
     def _serve(self) -> None:
         try:
-            reason = self._take_turns()
+            stopped = self._take_turns()
         except Exception as error:
-            reason = failure(0, error).reason
+            stopped = Stopped(failure(0, error).reason)
         self._store_is_settled.set()
-        self._emit(Stopped(reason))
+        self._emit(stopped)
         self._close_ranks()
 
-    def _take_turns(self) -> str:
-        """Returns why the replica has stopped."""
-        alarm = -math.inf
+    def _stopped_by(self, failed: Failed) -> Stopped:
+        blames_step = failed.is_raised and not (self._silent_s and self._rank_has_died.wait(_BLAME_WAIT_S))
+        return Stopped(failed.reason, suspects=self._core.scheduler.suspects() if blames_step else [])
+
+    def _take_turns(self) -> Stopped:
+        alarm, watchdog_s = -math.inf, self._config.watchdog_s or math.inf
         while True:
             inbox: list[Command | StepDone | Done] = []
             for message in self._receive(alarm):
                 if isinstance(message, Failed):
-                    return message.reason
-                assert not isinstance(message, Hello | Loaded | Ready)
+                    return self._stopped_by(message)
+                assert not isinstance(message, Hello | Loaded | Ready | Beat)
                 if message is _CLOSING:
                     inbox += map(Abort, self._core.scheduler.requests)
                 inbox.append(message)
@@ -147,8 +182,13 @@ class Replica:
                 self._send_to_ranks(work)
             for event in turn.events:
                 if isinstance(event, Reply) and event.call_id == _CLOSING.call_id:
-                    return "the replica was closed"
+                    return Stopped("the replica was closed")
+                if isinstance(event, Stopped):
+                    return event
                 self._emit(event)
+            if self._core.scheduler.step_age_s > watchdog_s:  # The fleet's beats make sure of regular turns.
+                reason = f"a step has taken over {watchdog_s:g} s (--watchdog-timeout)"
+                return Stopped(reason, suspects=self._core.scheduler.suspects())
             self._watch_store()
 
     def _receive(self, alarm: float) -> list[Command | FromRank]:

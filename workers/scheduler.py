@@ -8,9 +8,11 @@ A step is planned before the previous one has finished, so a request may be in a
 then *leaving*, and keeps its row and pages until its last step is done.
 """
 
+from bisect import insort
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import count
+from operator import attrgetter
 
 from spillover.hicache.cache import Cache, Lease, Match
 from spillover.hicache.clock import Clock
@@ -21,6 +23,8 @@ from spillover.workers.plans import LAST_SAMPLED, Chunk, StepDone, StepPlan
 # A request with more of its prompt cached may pass the others near the head of the queue, until the head is this old.
 _QUEUE_WINDOW = 8
 _MAX_PASSED_OVER_S = 1.0
+# Each level of priority counts as having waited this long already, so a request of any priority ages to the front.
+SECONDS_PER_PRIORITY = 10.0
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,12 @@ class Request:
         return len(self.tokens) + self.num_pending
 
     @property
+    def place(self) -> tuple[bool, float]:
+        """In the queue. A preempted request has a client watching it stall, and so has one from another replica."""
+        is_new = self.queue_time_s is None and not self.command.output
+        return is_new, self.arrived_at - self.command.priority * SECONDS_PER_PRIORITY
+
+    @property
     def num_generated(self) -> int:
         return len(self.tokens) - len(self.command.prompt)
 
@@ -67,7 +77,7 @@ class _Step:
 class Scheduler:
     def __init__(self, cache: Cache, limits: Limits, eos_token_ids: frozenset[int], clock: Clock) -> None:
         self.requests: dict[str, Request] = {}  # unfinished
-        self.waiting: deque[Request] = deque()
+        self.waiting: list[Request] = []  # by place
         self.running: dict[Request, None] = {}  # in order of admission
         self.leaving: set[Request] = set()
         self.num_preemptions = 0
@@ -84,11 +94,24 @@ class Scheduler:
     def step_age_s(self) -> float:
         return self._clock.now - max(self._steps[0].planned_at, self._last_step_done_at) if self._steps else 0.0
 
+    @property
+    def queue_age_s(self) -> float:
+        unbegun = (request.arrived_at for request in self.requests.values() if request.queue_time_s is None)
+        return self._clock.now - next(unbegun, self._clock.now)
+
+    def suspects(self) -> list[str]:
+        """The requests of the oldest step. Decodes have been through other steps, so prefills are blamed first."""
+        if not self._steps:
+            return []
+        requests = self._steps[0].requests
+        untried = [request for request in requests if request.num_generated == len(request.command.output)]
+        return [request.command.request_id for request in untried or requests]
+
     def add(self, command: Generate) -> None:
-        tokens = list(command.prompt)
+        tokens = command.prompt + command.output
         request = Request(command, tokens, self._open_lease(command, tokens), self._clock.now)
         self.requests[command.request_id] = request
-        self.waiting.append(request)
+        insort(self.waiting, request, key=attrgetter("place"))
 
     def abort(self, request_id: str) -> list[Output]:
         if request_id not in self.requests:
@@ -152,7 +175,9 @@ class Scheduler:
         head = self.waiting[0]
         if len(self.waiting) == 1 or self._clock.now - head.arrived_at > _MAX_PASSED_OVER_S:
             return head
-        window = islice(self.waiting, _QUEUE_WINDOW)
+        window = [
+            request for request in self.waiting[:_QUEUE_WINDOW] if request.command.priority >= head.command.priority
+        ]
         return max(window, key=lambda request: self._cache.num_pages_readable(request.lease))
 
     def _num_pages_lacking(self, request: Request) -> int:
@@ -215,7 +240,8 @@ class Scheduler:
             reason = "length"
         if reason is not None:
             self._finish(request)
-        cached, queue_time_s = (request.cached, request.queue_time_s) if request.num_generated == 1 else (None, None)
+        is_first = request.num_generated == len(request.command.output) + 1
+        cached, queue_time_s = (request.cached, request.queue_time_s) if is_first else (None, None)
         return Output(request.command.request_id, token, logprobs, reason, cached, queue_time_s, embedding=embedding)
 
     def _finish(self, request: Request) -> None:
@@ -240,7 +266,7 @@ class Scheduler:
         if not request.is_finished:
             request.lease = self._open_lease(request.command, request.tokens)
             request.num_scheduled, request.num_pages_sent = None, 0
-            self.waiting.appendleft(request)
+            insort(self.waiting, request, key=attrgetter("place"))
 
     def _open_lease(self, command: Generate, tokens: list[int]) -> Lease:
         return self._cache.open(tokens, command.tenant, command.cache_salt, command.no_store)

@@ -1,6 +1,7 @@
-"""The operator's routes: inspecting the server, flushing its cache, and managing the store. Names are SGLang's."""
+"""The operator's routes: inspecting the server, and managing its replicas, cache and store."""
 
 import asyncio
+from contextlib import suppress
 from typing import Any, Literal
 
 from fastapi import APIRouter, Depends, HTTPException, Request
@@ -9,7 +10,7 @@ from pydantic import Field
 from pydantic_core import from_json
 
 from spillover.cluster.api.bodies import Body, JsonRoute
-from spillover.cluster.link import Link
+from spillover.cluster.roster import Member
 from spillover.cluster.service import Service
 from spillover.errors import RequestError
 from spillover.hicache.attach import public_settings, store_config
@@ -39,10 +40,15 @@ class AttachRequest(Body):
         return parsed | self.hicache_storage_backend_extra_config
 
 
+class ScaleRequest(Body):
+    count: int
+
+
 class AdminApi:
     def __init__(self, service: Service, *, loopback: bool) -> None:
         self._service = service
-        self._router = service.router
+        self._control = service.control
+        self._replicas = service.router.replicas
         self._loopback = loopback
         self.routes = APIRouter(route_class=JsonRoute, dependencies=[Depends(self._authorize)])
         self.routes.get("/server_info")(self.server_info)
@@ -51,32 +57,60 @@ class AdminApi:
         self.routes.put("/hicache/storage-backend")(self.attach_store)
         self.routes.delete("/hicache/storage-backend")(self.detach_store)
         self.routes.post("/hicache/storage-backend/clear")(self.clear_store)
+        self.routes.get("/replicas")(self.list_replicas)
+        self.routes.put("/replicas")(self.scale)
+        self.routes.post("/replicas/{replica_id}/drain")(self.drain)
+        self.routes.post("/shutdown")(self.shut_down)
 
     async def server_info(self) -> Json:
-        answered = await self._router.refresh(_INSPECT_TIMEOUT_S)
         config = self._service.config
         return {
             **config.options,
             "served_model_name": config.served_model_name,
             **self._store_options(),
-            "replicas": list(map(_describe_replica, self._router.links, answered)),
+            "replicas": await self._describe_replicas(),
         }
+
+    async def list_replicas(self) -> Json:
+        return {"count": self._replicas.roster.count, "replicas": await self._describe_replicas()}
+
+    async def scale(self, body: ScaleRequest) -> Json:
+        """Answers at once. New replicas are `starting`, and those that go are `draining`."""
+        self._service.loaded()
+        await self._control.scale(body.count)
+        await self._replicas.catch_up()
+        return {"success": True, **await self.list_replicas()}
+
+    async def drain(self, replica_id: int) -> Json:
+        """Answers once the replica takes no more requests."""
+        self._service.loaded()
+        link = self._replicas.links.get(replica_id)
+        await self._control.drain(replica_id)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_INSPECT_TIMEOUT_S):
+                while link and link.state == "ready":
+                    await asyncio.sleep(0.01)
+        return {"success": True, **await self.list_replicas()}
+
+    async def shut_down(self) -> Json:
+        await self._control.shut_down()
+        return {"success": True}
 
     async def flush_cache(self, tier: Literal["device"] | None = None) -> Json:
         self._service.loaded()
         await asyncio.gather(
             *(
                 link.call(lambda call_id: Flush(call_id, device_only=tier == "device"), _FLUSH_TIMEOUT_S)
-                for link in self._router.ready_links()
+                for link in self._replicas.ready()
             )
         )
         return {"success": True}
 
     async def inspect_store(self) -> Json:
-        await self._router.refresh(_INSPECT_TIMEOUT_S)
+        await self._replicas.refresh(_INSPECT_TIMEOUT_S)
         replicas = [
             {"id": link.id, **to_builtins(link.status.cache.store)}
-            for link in self._router.ready_links()
+            for link in self._replicas.ready()
             if link.status and link.status.cache.store
         ]
         return {**self._store_options(), "replicas": replicas}
@@ -88,17 +122,19 @@ class AdminApi:
             if getattr(body, policy) not in (None, present[policy]):
                 raise RequestError(f"{policy} is {present[policy]}, and cannot be changed without a restart")
         store = await asyncio.to_thread(store_config, body.hicache_storage_backend, body.extra_config())
-        await self._service.store.set(store)
+        await self._control.set_store(store)
+        await self._replicas.catch_up()
         return {"success": True, **await self.inspect_store()}
 
     async def detach_store(self) -> Json:
         self._service.loaded()
-        await self._service.store.set(None)
+        await self._control.set_store(None)
+        await self._replicas.catch_up()
         return {"success": True, **await self.inspect_store()}
 
     async def clear_store(self) -> Json:
         self._service.loaded()
-        await self._service.store.clear()
+        await self._control.clear_store()
         return {"success": True}
 
     async def _authorize(self, request: Request) -> None:
@@ -109,7 +145,7 @@ class AdminApi:
             raise HTTPException(403, "admin routes do not answer web pages")
 
     def _store_options(self) -> Json:
-        store, cache = self._service.store.config, self._service.config.replica.cache
+        store, cache = self._replicas.roster.store, self._service.config.replica.cache
         return {
             "hicache_storage_backend": store.backend if store else None,
             "hicache_storage_backend_extra_config": public_settings(store) if store else {},
@@ -117,24 +153,35 @@ class AdminApi:
             "hicache_write_policy": cache.write_policy,
         }
 
+    async def _describe_replicas(self) -> list[Json]:
+        answered = await self._replicas.refresh(_INSPECT_TIMEOUT_S)
+        return [self._describe(member, member.id in answered) for member in self._replicas.roster.members]
 
-def _describe_replica(link: Link, answered: bool) -> Json:
-    entry: Json = {"id": link.id, "state": link.state, "node": link.node, "pids": [], "responsive": answered}
-    if info := link.info:
-        entry |= {
-            "pids": info.pids,
-            "device": info.device,
-            "dtype": info.dtype,
-            "page_size": info.page_size,
-            "context_length": info.context_length,
-            "root": info.root.hex(),
+    def _describe(self, member: Member, answered: bool) -> Json:
+        link, load = self._replicas.links.get(member.id), self._service.router.routing.loads.get(member.id)
+        entry: Json = {
+            "id": member.id,
+            "state": self._replicas.state(member),
+            "node": member.address.node if member.address else None,
+            "pids": [],
+            "responsive": answered,
         }
-    status = link.status if link.state == "ready" else None
-    return entry | {
-        "requests": link.load.requests,
-        "running": status.running if status else 0,
-        "waiting": status.waiting if status else 0,
-        "pending_transfers": status.cache.pending_transfers if status else 0,
-        "pages": to_builtins({"device": status.cache.device, "host": status.cache.host}) if status else None,
-        "error": link.cause_of_death,
-    }
+        if link and (info := link.info):
+            entry |= {
+                "pids": info.pids,
+                "device": info.device,
+                "dtype": info.dtype,
+                "page_size": info.page_size,
+                "context_length": info.context_length,
+                "root": info.root.hex(),
+            }
+        status = link.status if link else None
+        return entry | {
+            "requests": load.requests if load else 0,
+            "running": status.running if status else 0,
+            "waiting": status.waiting if status else 0,
+            "pending_transfers": status.cache.pending_transfers if status else 0,
+            "pages": to_builtins({"device": status.cache.device, "host": status.cache.host}) if status else None,
+            "failures": member.num_failures,
+            "error": member.error,
+        }

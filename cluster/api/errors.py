@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from spillover.cluster.router import OverloadedError
+from spillover.cluster.router import CrashError, OverloadedError
 from spillover.errors import ReplicaError, SpilloverError
 
 
@@ -34,6 +34,8 @@ def describe(error: Exception) -> Failure:
             return Failure(404, str(error), "model", "model_not_found")
         case OverloadedError():
             return Failure(429, str(error), code="queue_full")
+        case CrashError():
+            return Failure(422, str(error), code="crashes_replicas")
         case ReplicaError():
             return Failure(503, str(error), code="unavailable")
         case SpilloverError():

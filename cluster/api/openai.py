@@ -19,8 +19,8 @@ from spillover.cluster.api.openai_requests import (
     ModelRequest,
 )
 from spillover.cluster.generation import Generation, Pooling, SamplingParams, as_batch, blaming
-from spillover.cluster.router import Stream
 from spillover.cluster.service import Service
+from spillover.cluster.stream import Stream
 from spillover.errors import RequestError, SpilloverError
 
 
@@ -102,11 +102,11 @@ class OpenAiApi:
         generation = self._generation(body, prompt_ids, params)
         replies = wording(generation, tokenizer, self._model)
         (stream,) = self._submit(request, [generation])
+        await stream.begun()
         headers = _headers([stream])
         if not body.stream:
             deltas = [delta async for arrived in stream for delta in arrived]
             return Response(json.encode(replies.whole(deltas)), headers=headers, media_type="application/json")
-        await stream.begun()
         events = _events(stream, replies, body.stream_options.include_usage)
         return StreamingResponse(
             events, headers=headers | {"cache-control": "no-cache"}, media_type="text/event-stream"
@@ -138,7 +138,7 @@ async def _refuse_generation() -> Response:
 
 
 def _headers(streams: list[Stream]) -> dict[str, str]:
-    return {"x-spillover-replica": ",".join(map(str, sorted({stream.link.id for stream in streams})))}
+    return {"x-spillover-replica": ",".join(map(str, sorted({stream.replica_id or 0 for stream in streams})))}
 
 
 async def _events(stream: Stream, replies: Replies, include_usage: bool) -> AsyncIterator[bytes]:

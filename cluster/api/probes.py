@@ -24,8 +24,8 @@ class ProbesApi:
 
     async def health(self) -> dict[str, str]:
         """Whether any replica's scheduler answers, and its ranks finish their steps."""
-        await self.ready()
-        asked = [asyncio.create_task(_is_stepping(link)) for link in self._service.router.ready_links()]
+        self._service.loaded()
+        asked = [asyncio.create_task(_is_stepping(link)) for link in self._service.router.replicas.links.values()]
         try:
             for answered in asyncio.as_completed(asked):
                 if await answered:
@@ -38,12 +38,13 @@ class ProbesApi:
     async def ready(self) -> dict[str, str]:
         """Whether a request would be sent to a replica."""
         self._service.loaded()
-        if not self._service.router.ready_links():
+        self._service.router.check_open()
+        if not self._service.router.replicas.ready():
             raise ReplicaError("no replica is ready")
         return {"status": "ok"}
 
     async def metrics(self) -> Response:
-        await self._service.router.refresh(_SCRAPE_TIMEOUT_S)
+        await self._service.router.replicas.refresh(_SCRAPE_TIMEOUT_S)
         return Response(self._service.router.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 

@@ -1,34 +1,36 @@
-"""What a router needs from whatever started its replicas."""
+"""What a fleet needs from whatever runs its replicas."""
 
 from typing import Protocol
 
-from msgspec import Struct
-
 from spillover.cluster.wire import Address
 from spillover.hicache.config import StoreConfig
+from spillover.workers.config import ReplicaConfig
 
-CLOSE_TIMEOUT_S = 6.5  # a replica takes up to 5 s to let its writes land
 
+class Placement(Protocol):
+    """Room for one life of a replica, on one machine. Calls raise SpilloverError if the machine is lost."""
 
-class OpenStore(Struct, frozen=True):
-    """A store whose services are running on every machine that has a replica."""
+    address: Address
 
-    handle: str
-    config: StoreConfig  # as the user gave it
-    by_replica: list[StoreConfig]  # as each replica reaches it
+    async def open_store(self, handle: str, config: StoreConfig) -> StoreConfig:
+        """Starts the store's services on this machine, unless they run. Returns how a replica here reaches it."""
+
+    async def start(self, config: ReplicaConfig) -> None:
+        """Starts the ranks, and returns while they load."""
+
+    async def exited(self) -> tuple[int, str]:
+        """Waits for any rank to end. Returns which, and how: "was killed by SIGKILL"."""
+
+    async def stop(self) -> None:
+        """Kills whatever is left, and gives the room back."""
 
 
 class Launcher(Protocol):
-    addresses: list[Address]  # by replica id; the replicas may still be loading
-    store: OpenStore | None  # the one that they started with
+    async def check(self, count: int) -> None:
+        """Raises ConfigError if there can never be room for this many replicas."""
 
-    async def exited(self, replica_id: int) -> tuple[int, str]:
-        """Waits for any of the replica's ranks to end. Returns which, and how: "was killed by SIGKILL"."""
+    async def place(self, replica_id: int, count: int) -> Placement:
+        """Waits for room for one of `count` replicas. If it raises or is cancelled, it holds none."""
 
-    async def stop(self, replica_id: int) -> None:
-        """Ends whatever is left of a replica."""
-
-    async def open_store(self, config: StoreConfig) -> OpenStore:
-        """Starts a store's services beside any that are running. If it raises, it has started none."""
-
-    async def close_store(self, store: OpenStore) -> None: ...
+    async def close_store(self, handle: str) -> None:
+        """Stops a store's services on every machine."""

@@ -11,22 +11,22 @@ class Machine:
     """Two stores are open at once while one replaces the other. Calls block, and may come from any thread."""
 
     def __init__(self) -> None:
-        self._services: dict[str, ExitStack] = {}
+        self._stores: dict[str, tuple[ExitStack, StoreConfig]] = {}
         self._lock = threading.Lock()
 
     def open_store(self, handle: str, config: StoreConfig) -> StoreConfig:
-        """Returns the settings with which this machine's replicas reach the store."""
+        """Unless it is open. Returns the settings with which this machine's replicas reach the store."""
         with self._lock:
-            services = ExitStack()
-            reachable = services.enter_context(store_services(config))
-            self._services[handle] = services
-            return reachable or config
+            if handle not in self._stores:
+                services = ExitStack()
+                self._stores[handle] = services, services.enter_context(store_services(config)) or config
+            return self._stores[handle][1]
 
     def close_store(self, handle: str) -> None:
         with self._lock:
-            if services := self._services.pop(handle, None):
-                services.close()
+            if handle in self._stores:
+                self._stores.pop(handle)[0].close()
 
     def close(self) -> None:
-        for handle in list(self._services):
+        for handle in list(self._stores):
             self.close_store(handle)

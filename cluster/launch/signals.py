@@ -1,4 +1,4 @@
-"""SIGINT and SIGTERM. The first asks the server to stop; later ones are ignored, as stopping takes bounded time."""
+"""SIGINT and SIGTERM. A first SIGTERM lets requests finish; SIGINT, or any second signal, stops the server at once."""
 
 import signal
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 def interrupt_on_signal() -> None:
     """Has the next signal raise KeyboardInterrupt in the main thread."""
 
-    def interrupt() -> None:
+    def interrupt(_: int) -> None:
         ignore_signals()
         raise KeyboardInterrupt
 
@@ -18,9 +18,14 @@ def interrupt_on_signal() -> None:
 
 
 @contextmanager
-def on_signal(stop: Callable[[], object]) -> Iterator[None]:
+def on_signal(gently: Callable[[], object], now: Callable[[], object]) -> Iterator[None]:
     """For code that an exception must not cut short. Signals are ignored afterwards, since only stopping remains."""
-    _handle(stop)
+
+    def first(number: int) -> None:
+        _handle(lambda _: now())
+        (gently if number == signal.SIGTERM else now)()
+
+    _handle(first)
     try:
         yield
     finally:
@@ -28,9 +33,9 @@ def on_signal(stop: Callable[[], object]) -> Iterator[None]:
 
 
 def ignore_signals() -> None:
-    _handle(lambda: None)  # Not SIG_IGN, which children would inherit.
+    _handle(lambda _: None)  # Not SIG_IGN, which children would inherit.
 
 
-def _handle(action: Callable[[], object]) -> None:
+def _handle(action: Callable[[int], object]) -> None:
     for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: action())
+        signal.signal(number, lambda number, _: action(number))

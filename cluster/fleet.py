@@ -1,0 +1,254 @@
+"""Keeps the wanted number of replicas running: starts, replaces and drains them, and tells routers who they are.
+
+No request passes through here, so routers go on serving without it. Replicas have the ids 0 to count - 1. Each id has
+one task, which runs one life of the replica after another for as long as the id is wanted.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from spillover.cluster import wire
+from spillover.cluster.autoscaler import Autoscaler
+from spillover.cluster.config import ServerConfig
+from spillover.cluster.launch.interface import Launcher, Placement
+from spillover.cluster.link import BEAT_S, Link
+from spillover.cluster.roster import Member, Roster
+from spillover.cluster.store_switch import StoreSwitch
+from spillover.cluster.tasks import first_of
+from spillover.errors import ConfigError, ReplicaError, RequestError, SpilloverError
+from spillover.hicache.config import StoreConfig
+from spillover.workers.messages import Drain, ReplicaInfo, Stopped
+
+MAX_REPLICAS = 4096
+_MAX_RETRY_S = 60.0
+_DRAIN_GRACE_S = 1.0
+_HURRIED_DRAIN_S = 5.0
+_RETIRED = Stopped("it was drained", is_drained=True)
+
+
+@dataclass
+class _Slot:
+    member: Member
+    link: Link | None = None
+    retire: asyncio.Event = field(default_factory=asyncio.Event)  # ends the present life
+    retry_s: float = 0.0  # grows while lives end before they serve
+
+
+class Fleet:
+    def __init__(
+        self, config: ServerConfig, launcher: Launcher, say: Callable[[str], None], shut_down: Callable[[], None]
+    ) -> None:
+        self._config = config
+        self._launcher = launcher
+        self._say = say
+        self._shut_down = shut_down
+        self._store = StoreSwitch(launcher, config.replica.cache.store)
+        self._slots: dict[int, _Slot] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._count = 0
+        self._info: ReplicaInfo | None = None
+        self._is_closed = False
+        self._failure = asyncio.Future[BaseException]()
+        self._version = 0
+        self._changed = asyncio.Event()
+
+    async def run(self) -> None:
+        """Until cancelled. Raises if a replica fails before all have started once; after that it is replaced."""
+        await self._launcher.check(self._config.dp_size)
+        self._resize(self._config.dp_size)
+        await first_of(self._autoscale(), self._fail())
+
+    async def close(self, hurried: asyncio.Event) -> None:
+        """Drains every replica, more briefly once `hurried` is set. The stores' services are the launcher's to stop."""
+
+        async def hurry() -> None:
+            await hurried.wait()
+            await asyncio.sleep(_HURRIED_DRAIN_S)
+            for slot in self._slots.values():
+                if slot.link:
+                    slot.link.close(_RETIRED)
+
+        self._is_closed = True
+        self._resize(0)
+        hurrying = asyncio.create_task(hurry())
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        hurrying.cancel()
+
+    async def roster(self, after: int) -> Roster:
+        while self._version == after:
+            await self._changed.wait()
+        members = [self._slots[replica_id].member for replica_id in sorted(self._slots)]
+        return Roster(
+            version=self._version, count=self._count, members=members, info=self._info, store=self._store.config
+        )
+
+    async def scale(self, count: int) -> None:
+        limits = self._config.autoscaling
+        least, most = (limits.min_replicas, limits.max_replicas) if limits else (1, MAX_REPLICAS)
+        if not least <= count <= most:
+            source = " (--min-replicas and --max-replicas)" if limits else ""
+            raise RequestError(f"count must be from {least} to {most}{source}")
+        if count > self._count:
+            await self._launcher.check(count)
+        if self._is_closed:
+            raise ReplicaError("the server is shutting down")
+        if count != self._count:
+            self._say(f"going from {self._count} to {count} replicas")
+            self._resize(count)
+
+    async def drain(self, replica_id: int) -> None:
+        if replica_id not in self._slots:
+            raise RequestError(f"there is no replica {replica_id}; the ids are 0 to {self._count - 1}")
+        self._slots[replica_id].retire.set()
+
+    async def set_store(self, store: StoreConfig | None) -> None:
+        await self._store.set(store)
+        self._publish()
+
+    async def clear_store(self) -> None:
+        await self._store.clear()
+
+    async def shut_down(self) -> None:
+        self._shut_down()
+
+    def _resize(self, count: int) -> None:
+        self._count = count
+        for replica_id in range(count):
+            if replica_id not in self._slots:
+                slot = self._slots[replica_id] = _Slot(Member(id=replica_id))
+                self._tasks.add(task := asyncio.create_task(self._keep(slot)))
+                task.add_done_callback(self._reap)
+        for replica_id, slot in self._slots.items():
+            if replica_id >= count:
+                slot.retire.set()
+        self._publish()
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()) and not self._failure.done():
+            self._failure.set_result(error)
+
+    async def _fail(self) -> None:
+        raise await asyncio.shield(self._failure)
+
+    async def _keep(self, slot: _Slot) -> None:
+        replica_id = slot.member.id
+        while replica_id < self._count:
+            slot.retire.clear()
+            self._update(slot, state="starting", address=None)
+            stopped = await self._live(slot)
+            if stopped.is_drained:
+                continue
+            if self._info is None:
+                raise (ConfigError if stopped.is_config_error else ReplicaError)(stopped.reason)
+            self._update(slot, num_failures=slot.member.num_failures + 1, error=stopped.reason)
+            when = f" in {slot.retry_s:g} s" if slot.retry_s else ""
+            self._say(f"warning: replica {replica_id} stopped: {stopped.reason}; replacing it{when}")
+            await first_of(asyncio.sleep(slot.retry_s), slot.retire.wait())
+            slot.retry_s = min(_MAX_RETRY_S, max(1.0, 2 * slot.retry_s))
+        del self._slots[replica_id]
+        self._publish()
+
+    async def _live(self, slot: _Slot) -> Stopped:
+        """One life of a replica. Nothing of it is left on return."""
+        placed: list[Placement] = []
+        try:
+            await first_of(self._serve(slot, placed), self._retire(slot))
+            stopped = (slot.link and slot.link.stopped) or _RETIRED
+        except SpilloverError as error:
+            stopped = Stopped(str(error), isinstance(error, ConfigError))
+        finally:
+            if slot.link:
+                slot.link.close(_RETIRED)
+            slot.link = None
+            self._update(slot, state="dead")
+            for placement in placed:
+                await placement.stop()
+        return stopped
+
+    async def _serve(self, slot: _Slot, placed: list[Placement]) -> None:
+        """Returns once the replica is dead."""
+        placed.append(placement := await self._launcher.place(slot.member.id, self._count))
+        self._update(slot, address=placement.address)
+        store, reachable = await self._store.open_on(placement)
+        config = self._config.replica
+        await placement.start(replace(config, cache=replace(config.cache, store=reachable)))
+        link = slot.link = Link(slot.member.id, placement.address, self._config.timeouts.replica_s, self._hear)
+
+        async def enlist() -> None:
+            await link.settled.wait()
+            if link.info is not None:
+                self._check_model(link.info)
+                await self._store.enlist(link, placement, store)
+                self._welcome(slot)
+            await link.dead.wait()
+
+        await first_of(enlist(), _notice_exit(link, placement))
+
+    async def _retire(self, slot: _Slot) -> None:
+        await slot.retire.wait()
+        if slot.link and slot.link.is_serving:
+            slot.link.send(Drain(timeout_s := self._config.timeouts.drain_s))
+            await asyncio.sleep(timeout_s + _DRAIN_GRACE_S)  # Cut short when the replica stops.
+
+    def _check_model(self, info: ReplicaInfo) -> None:
+        if self._info is not None and info.root != self._info.root:
+            raise ConfigError(
+                "its weights or configuration differ from those that this server started with; "
+                "pin them with --revision, or restart the server"
+            )
+
+    def _welcome(self, slot: _Slot) -> None:
+        if slot.link is None or slot.link.state != "ready":
+            return
+        slot.retry_s = 0.0
+        infos = [each.link.info for each in self._slots.values() if each.link and each.link.info]
+        self._update(slot, state="ready")
+        if self._info is not None:
+            self._say(f"replica {slot.member.id} is ready")
+        elif all(each.member.state == "ready" for each in self._slots.values()):
+            self._info = min(infos, key=lambda info: info.context_length)
+
+    def _hear(self, link: Link, message: wire.Up) -> None:
+        if isinstance(message, wire.Progress):
+            self._say(f"replica {link.id}: {message.text}")
+        elif isinstance(message, wire.Draining):
+            self._update(self._slots[link.id], state="draining")
+            if not self._is_closed:
+                self._say(f"replica {link.id} is draining")
+
+    def _update(self, slot: _Slot, **changes: Any) -> None:
+        slot.member = replace(slot.member, **changes)
+        self._publish()
+
+    def _publish(self) -> None:
+        self._version += 1
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _autoscale(self) -> None:
+        if self._config.autoscaling is None:
+            return await asyncio.Future()
+        autoscaler, refused = Autoscaler(self._config.autoscaling), ""
+        while True:
+            await asyncio.sleep(BEAT_S)
+            links = [slot.link for slot in self._slots.values() if slot.link and slot.member.state == "ready"]
+            count = autoscaler.wanted(time.monotonic(), self._count, [link.status for link in links if link.status])
+            try:
+                await self.scale(count)
+            except SpilloverError as error:
+                if str(error) != refused:
+                    self._say(f"warning: cannot go to {count} replicas: {error}")
+                refused = str(error)
+
+
+async def _notice_exit(link: Link, placement: Placement) -> None:
+    """For a rank that dies without a word. When another rank exits, rank 0 usually knows why, given time."""
+    rank, how = await placement.exited()
+    await asyncio.sleep(0.05 if rank == 0 else 1.0 if link.is_serving else 8.0)
+    link.close(Stopped(f"rank {rank} {how}"))

@@ -1,0 +1,16 @@
+"""Callers check requests, with better messages. This keeps one that slipped through from felling the rest."""
+
+from collections.abc import Container
+
+from spillover.workers.messages import Generate, ReplicaInfo
+
+
+def refusal(command: Generate, info: ReplicaInfo, ids_in_use: Container[str]) -> str | None:
+    prompt, sampling = command.prompt, command.sampling
+    if command.request_id in ids_in_use:
+        return "the request id is in use"
+    if not prompt or not all(0 <= min(ids) <= max(ids) < info.vocab_size for ids in (prompt, command.output) if ids):
+        return f"the prompt must be one or more token ids from 0 to {info.vocab_size - 1}"
+    if not len(command.output) < sampling.max_tokens <= info.context_length - len(prompt) + sampling.embed:
+        return f"{len(prompt)} + {sampling.max_tokens} tokens do not fit a context of {info.context_length}"
+    return None
