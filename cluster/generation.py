@@ -6,15 +6,16 @@ Whatever a `Generation` accepts can be sent to a replica and run there, so a bad
 import reprlib
 import secrets
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from numbers import Integral, Real
 from typing import Any
 
 from msgspec.structs import replace
 
-from spillover.cluster.text import TextStream, Tokenizer, check_unicode
+from spillover.cluster.checks import check_flag, check_integer, check_number, check_string, check_token_ids
+from spillover.cluster.constraints import check_constraint
+from spillover.cluster.text import TextStream, Tokenizer
 from spillover.errors import RequestError
 from spillover.hicache.status import CachedTokens
 from spillover.workers.messages import FinishReason, Generate, Logprobs, Output, ReplicaInfo, Sampling
@@ -24,7 +25,10 @@ MAX_TEMPERATURE = 100
 MAX_PRIORITY = 100
 MAX_STOP_STRINGS = 64
 MAX_STOP_TOKEN_IDS = 1024
-MAX_STRING_LENGTH = 1024  # characters in a stop string, a tenant or a salt
+MAX_LOGIT_BIAS = 100
+MAX_PENALTY = 2  # presence and frequency, either way
+MAX_REPETITION_PENALTY = 100  # and 1 over it
+MAX_PROMPT_LOGPROBS = 1 << 20  # positions times entries, which all arrive in one message
 
 _GREEDY_BELOW_TEMPERATURE = 1e-5  # dividing the logits by much less would overflow
 
@@ -33,15 +37,30 @@ _GREEDY_BELOW_TEMPERATURE = 1e-5  # dividing the logits by much less would overf
 class SamplingParams:
     """How to choose tokens, and when to stop."""
 
-    max_tokens: int | None = None  # None is the rest of the context
+    max_tokens: int | None = None  # None is the rest of the context; 0 only computes the prompt
+    min_tokens: int = 0  # nothing stops the request before it has this many
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0  # 0 or -1 is no limit
     top_p: float = 1.0
+    min_p: float = 0.0  # drops tokens whose probability is below this share of the likeliest's
+    presence_penalty: float = 0.0  # taken from the logit of each token in the output
+    frequency_penalty: float = 0.0  # likewise, for each time that it is there
+    repetition_penalty: float = 1.0  # scales the logit of each token in the prompt or the output
+    logit_bias: Mapping[int, float] | None = None
     seed: int | None = None  # None draws one
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprobs: int | None = None  # report the chosen token's, and this many of the likeliest
+    prompt_logprobs: int | None = None  # likewise for the prompt's tokens
+    prompt_logprobs_from: int = 0  # the first position to report; only what is before it can come from the cache
+    skip_special_tokens: bool = True
+    include_stop_text: bool = False  # show the stop string or token that ended the request
+    # At most one of these constrains the output:
+    json_schema: Mapping[str, Any] | str | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # Lark or GBNF
 
 
 class Pooling:
@@ -53,7 +72,7 @@ class Delta:
     """What one token added. The text may be empty, or belong to earlier tokens too."""
 
     text: str
-    token: int | None  # None if the request was aborted
+    token: int | None  # None if the request was aborted, or has `max_tokens=0`
     logprobs: Logprobs | None = None
     finish_reason: FinishReason | None = None
 
@@ -79,13 +98,14 @@ class Generation:
     ) -> None:
         if not isinstance(params, SamplingParams | Pooling):
             raise RequestError(f"params must be a SamplingParams, not {reprlib.repr(params)}")
-        prompt = _token_ids(prompt_ids, "prompt", info.vocab_size)
+        prompt = check_token_ids(prompt_ids, "prompt", info.vocab_size)
         if not prompt:
             raise RequestError("the prompt is empty")
         if isinstance(params, Pooling):
-            stop, sampling = [], _pooling(len(prompt), info)
+            params, sampling = SamplingParams(), _pooling(len(prompt), info)
         else:
-            stop, sampling = _stop_strings(params.stop), _sampling(params, len(prompt), info)
+            sampling = _sampling(params, len(prompt), info)
+        stop = _stop_strings(params.stop)
         if stop and tokenizer is None:
             raise RequestError("stop strings need a tokenizer; use stop_token_ids")
 
@@ -93,16 +113,22 @@ class Generation:
             request_id=secrets.token_hex(16),
             prompt=prompt,
             sampling=sampling,
-            tenant=_string(tenant, "tenant"),
-            cache_salt=_string(cache_salt, "cache_salt"),
-            no_store=_flag(no_store, "no_store"),
-            priority=_integer(priority, "priority", least=-MAX_PRIORITY, most=MAX_PRIORITY),
+            logit_bias=_logit_bias(params.logit_bias, info.vocab_size),
+            constraint=check_constraint(params.json_schema, params.regex, params.choice, params.grammar),
+            tenant=check_string(tenant, "tenant"),
+            cache_salt=check_string(cache_salt, "cache_salt"),
+            no_store=check_flag(no_store, "no_store"),
+            priority=check_integer(priority, "priority", least=-MAX_PRIORITY, most=MAX_PRIORITY),
         )
         self.prompt_tokens = len(prompt)
         self.output: list[int] = []
         self.cached = CachedTokens()
         self.embedding = array("f")
+        self.prompt_logprobs: list[Logprobs | None] = []  # by position from `prompt_logprobs_from`; None for 0
         self.finish_reason: FinishReason | None = None
+        self.matched_stop: str | int | None = None  # the string or token that stopped it
+        self._include_stop_text = check_flag(params.include_stop_text, "include_stop_text")
+        check_flag(params.skip_special_tokens, "skip_special_tokens")
         self._text = TextStream(tokenizer, prompt, stop) if tokenizer and not sampling.embed else None
 
     @property
@@ -122,6 +148,11 @@ class Generation:
             raise RequestError(output.error)
         if output.cached is not None and not self.output:  # A resumed request hits its own pages.
             self.cached = output.cached
+        if output.prompt_logprobs is not None:
+            unscored = [None] if self.command.sampling.prompt_logprobs_from == 0 else []
+            self.prompt_logprobs = [*unscored, *output.prompt_logprobs]
+        if output.finish_reason == "stop":
+            self.matched_stop = output.token
         if output.embedding is not None:  # The token that comes with it is a by-product.
             self.embedding.frombytes(output.embedding)
         elif output.token is not None:
@@ -164,37 +195,77 @@ def _pooling(prompt_tokens: int, info: ReplicaInfo) -> Sampling:
 
 
 def _sampling(params: SamplingParams, prompt_tokens: int, info: ReplicaInfo) -> Sampling:
-    temperature = _number(params.temperature, "temperature", MAX_TEMPERATURE)
-    top_p = _number(params.top_p, "top_p", 1)
+    temperature = check_number(params.temperature, "temperature", most=MAX_TEMPERATURE)
+    top_p = check_number(params.top_p, "top_p", most=1)
     # The likeliest token holds at least 1 / vocab_size, so a smaller top_p keeps it alone.
     if temperature < _GREEDY_BELOW_TEMPERATURE or top_p * info.vocab_size <= 1:
         temperature, top_p = 0.0, 1.0
-    top_k = _integer(params.top_k, "top_k", least=-1)
+    top_k = check_integer(params.top_k, "top_k", least=-1)
 
-    stop_token_ids = _token_ids(params.stop_token_ids, "stop_token_ids", info.vocab_size)
+    stop_token_ids = check_token_ids(params.stop_token_ids, "stop_token_ids", info.vocab_size)
     if len(stop_token_ids) > MAX_STOP_TOKEN_IDS:
         raise RequestError(f"stop_token_ids has {len(stop_token_ids)} ids; the limit is {MAX_STOP_TOKEN_IDS}")
 
-    logprobs = params.logprobs
-    if logprobs is not None:
-        logprobs = min(_integer(logprobs, "logprobs", least=0, most=MAX_LOGPROBS), info.vocab_size)
+    max_tokens = _max_tokens(params.max_tokens, prompt_tokens, info.context_length)
+    min_tokens = check_integer(params.min_tokens, "min_tokens", least=0)
+    if min_tokens > max_tokens:
+        raise RequestError(f"min_tokens is {reprlib.repr(min_tokens)}, but the output can have at most {max_tokens}")
+
+    prompt_logprobs = _num_logprobs(params.prompt_logprobs, "prompt_logprobs", info.vocab_size)
+    first = check_integer(params.prompt_logprobs_from, "prompt_logprobs_from", least=0, most=prompt_tokens)
+    if prompt_logprobs and (num_entries := (prompt_tokens - first) * prompt_logprobs) > MAX_PROMPT_LOGPROBS:
+        raise RequestError(
+            f"prompt_logprobs of {prompt_logprobs} for {prompt_tokens - first} tokens make {num_entries} entries; "
+            f"the limit is {MAX_PROMPT_LOGPROBS}"
+        )
 
     return Sampling(
-        max_tokens=_max_tokens(params.max_tokens, prompt_tokens, info.context_length),
-        seed=secrets.randbits(64) if params.seed is None else _integer(params.seed, "seed") % 2**64,
+        max_tokens=max_tokens,
+        seed=secrets.randbits(64) if params.seed is None else check_integer(params.seed, "seed") % 2**64,
         temperature=temperature,
         top_k=top_k if 0 < top_k < info.vocab_size else 0,
         top_p=top_p,
-        ignore_eos=_flag(params.ignore_eos, "ignore_eos"),
+        min_p=check_number(params.min_p, "min_p", most=1),
+        presence_penalty=_penalty(params.presence_penalty, "presence_penalty"),
+        frequency_penalty=_penalty(params.frequency_penalty, "frequency_penalty"),
+        repetition_penalty=check_number(
+            params.repetition_penalty,
+            "repetition_penalty",
+            least=1 / MAX_REPETITION_PENALTY,
+            most=MAX_REPETITION_PENALTY,
+        ),
+        min_tokens=min_tokens,
+        ignore_eos=check_flag(params.ignore_eos, "ignore_eos"),
         stop_token_ids=tuple(stop_token_ids),
-        logprobs=logprobs,
+        logprobs=_num_logprobs(params.logprobs, "logprobs", info.vocab_size),
+        prompt_logprobs=prompt_logprobs,
+        prompt_logprobs_from=first,
     )
 
 
+def _penalty(value: object, name: str) -> float:
+    return check_number(value, name, least=-MAX_PENALTY, most=MAX_PENALTY)
+
+
+def _num_logprobs(value: object, name: str, vocab_size: int) -> int | None:
+    return None if value is None else min(check_integer(value, name, least=0, most=MAX_LOGPROBS), vocab_size)
+
+
+def _logit_bias(biases: object, vocab_size: int) -> dict[int, float]:
+    if biases is None:
+        return {}
+    if not isinstance(biases, Mapping):
+        raise RequestError(f"logit_bias must map token ids to numbers, not {reprlib.repr(biases)}")
+    return {
+        token: check_number(bias, f"logit_bias[{token}]", least=-MAX_LOGIT_BIAS, most=MAX_LOGIT_BIAS)
+        for token, bias in zip(check_token_ids(list(biases), "logit_bias", vocab_size), biases.values(), strict=True)
+    }
+
+
 def _max_tokens(asked: int | None, prompt_tokens: int, context_length: int) -> int:
-    max_tokens = None if asked is None else _integer(asked, "max_tokens", least=1)
+    max_tokens = None if asked is None else check_integer(asked, "max_tokens", least=0)
     room = context_length - prompt_tokens
-    if room < 1:
+    if room < (0 if max_tokens == 0 else 1):
         raise RequestError(
             f"the prompt has {prompt_tokens} tokens, but the context length is {context_length} tokens, "
             "prompt and output together; shorten the prompt"
@@ -204,7 +275,7 @@ def _max_tokens(asked: int | None, prompt_tokens: int, context_length: int) -> i
             f"the prompt's {prompt_tokens} tokens and max_tokens {max_tokens} make {prompt_tokens + max_tokens}, "
             f"but the context length is {context_length} tokens; shorten the prompt or ask for at most {room}"
         )
-    return max_tokens or room
+    return room if max_tokens is None else max_tokens
 
 
 def _stop_strings(stop: object) -> list[str]:
@@ -214,46 +285,4 @@ def _stop_strings(stop: object) -> list[str]:
         raise RequestError(f"stop must be a string or a list of strings, not {reprlib.repr(stop)}")
     if len(strings) > MAX_STOP_STRINGS:
         raise RequestError(f"stop has {len(strings)} strings; the limit is {MAX_STOP_STRINGS}")
-    return [string for string in strings if _string(string, "a stop string")]
-
-
-def _token_ids(values: object, name: str, vocab_size: int) -> list[int]:
-    if not isinstance(values, Sequence) or isinstance(values, str | bytes):
-        raise RequestError(f"{name} must be a list of token ids, not {reprlib.repr(values)}")
-    token_ids = [value if type(value) is int else _integer(value, f"a token id in {name}") for value in values]
-    for extreme in min(token_ids, default=0), max(token_ids, default=0):
-        if not 0 <= extreme < vocab_size:
-            raise RequestError(f"{name} has token id {extreme}, outside the vocabulary of 0 to {vocab_size - 1}")
-    return token_ids
-
-
-def _integer(value: object, name: str, *, least: int | None = None, most: int | None = None) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool):
-        raise RequestError(f"{name} must be an integer, not {reprlib.repr(value)}")
-    number = int(value)
-    if least is not None and number < least:
-        raise RequestError(f"{name} must be at least {least}, not {reprlib.repr(number)}")
-    if most is not None and number > most:
-        raise RequestError(f"{name} must be at most {most}, not {reprlib.repr(number)}")
-    return number
-
-
-def _number(value: object, name: str, most: float) -> float:
-    if not isinstance(value, Real) or isinstance(value, bool) or value < 0 or not value <= most:  # NaN fails the last
-        raise RequestError(f"{name} must be a number from 0 to {most}, not {reprlib.repr(value)}")
-    return float(value)
-
-
-def _string(value: object, name: str) -> str:
-    if not isinstance(value, str):
-        raise RequestError(f"{name} must be a string, not {reprlib.repr(value)}")
-    if len(value) > MAX_STRING_LENGTH:
-        raise RequestError(f"{name} has {len(value)} characters; the limit is {MAX_STRING_LENGTH}")
-    check_unicode(value, name)
-    return str(value)
-
-
-def _flag(value: object, name: str) -> bool:
-    if not isinstance(value, bool):
-        raise RequestError(f"{name} must be true or false, not {reprlib.repr(value)}")
-    return value
+    return [string for string in strings if check_string(string, "a stop string")]

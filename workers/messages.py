@@ -12,15 +12,29 @@ FinishReason = Literal["stop", "length", "abort"]
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
-    max_tokens: int
+    max_tokens: int  # 0 only computes the prompt
     seed: int  # 0 <= seed < 2**64; the noise at a position is a function of the two
     temperature: float = 1.0
     top_k: int = 0  # 0 is no limit
     top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    min_tokens: int = 0
     ignore_eos: bool = False
     stop_token_ids: tuple[int, ...] = ()
     logprobs: int | None = None  # report the chosen token's, and this many of the likeliest
+    prompt_logprobs: int | None = None  # likewise for the prompt's tokens
+    prompt_logprobs_from: int = 0  # the first position to report
     embed: bool = False  # report the normalised hidden state from which each token was sampled
+
+
+class Constraint(Struct, frozen=True):
+    """What the output must match."""
+
+    kind: Literal["json_schema", "regex", "choice", "grammar"]
+    text: str  # for `choice`, a JSON list of strings
 
 
 class Generate(Struct, frozen=True, kw_only=True, tag=True):
@@ -28,7 +42,9 @@ class Generate(Struct, frozen=True, kw_only=True, tag=True):
 
     request_id: str  # unique among unfinished requests
     prompt: list[int]
-    sampling: Sampling
+    sampling: Sampling  # travels with every step, so what may be large is kept beside it
+    logit_bias: dict[int, float] = {}
+    constraint: Constraint | None = None
     tenant: str = ""
     cache_salt: str = ""
     no_store: bool = False  # may read the cache, but leaves nothing in any tier
@@ -90,13 +106,14 @@ class Logprobs(Struct, frozen=True, array_like=True):
 
 class Output(Struct, frozen=True, array_like=True):
     request_id: str
-    token: int | None  # None with `abort`; with `stop` it is the token that stopped the request
+    token: int | None  # None with `abort` or `max_tokens=0`; with `stop` it is the token that stopped the request
     logprobs: Logprobs | None = None
     finish_reason: FinishReason | None = None
     cached: CachedTokens | None = None  # with the first token that this replica gives
     queue_time_s: float | None = None  # likewise
     error: str | None = None  # with `abort`, if the replica refused the request
     embedding: bytes | None = None  # little-endian float32
+    prompt_logprobs: list[Logprobs] | None = None  # with the first token of all; position 0 has none
 
 
 class Outputs(Struct, frozen=True, tag=True):

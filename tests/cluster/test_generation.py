@@ -49,7 +49,7 @@ def feed(generation, tokens, finish_reason=None):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *(("max_tokens", value) for value in (0, -1, 1.5, "8", True, 10**30)),
+        *(("max_tokens", value) for value in (-1, 1.5, "8", True, 10**30)),
         *(("temperature", value) for value in (-0.1, math.nan, math.inf, 10**400, "1", None, True)),
         *(("top_p", value) for value in (-0.1, 1.01, math.nan)),
         *(("top_k", value) for value in (-2, 0.5)),

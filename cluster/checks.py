@@ -1,0 +1,52 @@
+"""Checks of one value from a request. Each returns it as a plain type, or raises a RequestError that names it."""
+
+import reprlib
+from collections.abc import Sequence
+from numbers import Integral, Real
+
+from spillover.cluster.text import check_unicode
+from spillover.errors import RequestError
+
+MAX_STRING_LENGTH = 1024  # characters in a stop string, a tenant or a salt
+
+
+def check_token_ids(values: object, name: str, vocab_size: int) -> list[int]:
+    if not isinstance(values, Sequence) or isinstance(values, str | bytes):
+        raise RequestError(f"{name} must be a list of token ids, not {reprlib.repr(values)}")
+    token_ids = [value if type(value) is int else check_integer(value, f"a token id in {name}") for value in values]
+    for extreme in min(token_ids, default=0), max(token_ids, default=0):
+        if not 0 <= extreme < vocab_size:
+            raise RequestError(f"{name} has token id {extreme}, outside the vocabulary of 0 to {vocab_size - 1}")
+    return token_ids
+
+
+def check_integer(value: object, name: str, *, least: int | None = None, most: int | None = None) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise RequestError(f"{name} must be an integer, not {reprlib.repr(value)}")
+    number = int(value)
+    if least is not None and number < least:
+        raise RequestError(f"{name} must be at least {least}, not {reprlib.repr(number)}")
+    if most is not None and number > most:
+        raise RequestError(f"{name} must be at most {most}, not {reprlib.repr(number)}")
+    return number
+
+
+def check_number(value: object, name: str, *, least: float = 0, most: float) -> float:
+    if not isinstance(value, Real) or isinstance(value, bool) or value < least or not value <= most:  # NaN fails last
+        raise RequestError(f"{name} must be a number from {least} to {most}, not {reprlib.repr(value)}")
+    return float(value)
+
+
+def check_string(value: object, name: str, *, most: int = MAX_STRING_LENGTH) -> str:
+    if not isinstance(value, str):
+        raise RequestError(f"{name} must be a string, not {reprlib.repr(value)}")
+    if len(value) > most:
+        raise RequestError(f"{name} has {len(value)} characters; the limit is {most}")
+    check_unicode(value, name)
+    return str(value)
+
+
+def check_flag(value: object, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise RequestError(f"{name} must be true or false, not {reprlib.repr(value)}")
+    return value
