@@ -81,19 +81,37 @@ class Tokenizer:
 class TextStream:
     """Turns one request's tokens into text, holding back half a character and whatever may become a stop string.
 
-    Special tokens are not shown. Nothing from the start of a stop string onward is ever returned.
+    Nothing past a stop string is ever returned. The text of the first `min_tokens` tokens is not searched for one.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = ()) -> None:
-        self.stopped = False
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        stop: Sequence[str] = (),
+        *,
+        skip_special_tokens: bool = True,
+        include_stop_text: bool = False,
+        min_tokens: int = 0,
+    ) -> None:
+        self.matched: str | None = None  # the stop string that ended the text
         self._tokenizer = tokenizer
         self._stop = stop
+        self._hidden_ids = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._include_stop_text = include_stop_text
+        self._min_tokens = min_tokens
+        self._num_tokens = 0
         self._decoder = self._decoder_after(prompt_ids)
         self._undecoded: list[int] = []
         self._held = ""
 
+    @property
+    def stopped(self) -> bool:
+        return self.matched is not None
+
     def push(self, token: int) -> str:
-        if self.stopped or token in self._tokenizer.special_ids:
+        self._num_tokens += 1
+        if self.stopped or token in self._hidden_ids:
             return ""
         self._undecoded.append(token)
         try:
@@ -136,12 +154,13 @@ class TextStream:
         return b"".join(map(self._tokenizer.token_bytes, tokens)).decode(errors="replace")
 
     def _release(self, new_text: str) -> str:
-        if not self._stop:
+        if not self._stop or self._num_tokens <= self._min_tokens:
             return new_text
         text = self._held + new_text
-        if matches := [start for stop in self._stop if (start := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)]
+        if matches := [(start, stop) for stop in self._stop if (start := text.find(stop)) >= 0]:
+            start, self.matched = min(matches)
+            self._held = ""
+            return text[:start] + (self.matched if self._include_stop_text else "")
         cut = next(i for i in range(len(text) + 1) if any(stop.startswith(text[i:]) for stop in self._stop))
         self._held = text[cut:]
         return text[:cut]
