@@ -81,7 +81,7 @@ class Tokenizer:
 class TextStream:
     """Turns one request's tokens into text, holding back half a character and whatever may become a stop string.
 
-    Nothing past a stop string is ever returned. The text of the first `min_tokens` tokens is not searched for one.
+    Nothing past a stop string is ever returned. One that ends within the first `min_tokens` tokens is plain text.
     """
 
     def __init__(
@@ -154,16 +154,29 @@ class TextStream:
         return b"".join(map(self._tokenizer.token_bytes, tokens)).decode(errors="replace")
 
     def _release(self, new_text: str) -> str:
-        if not self._stop or self._num_tokens <= self._min_tokens:
+        if not self._stop:
             return new_text
         text = self._held + new_text
-        if matches := [(start, stop) for stop in self._stop if (start := text.find(stop)) >= 0]:
+        matches = [(start, stop) for stop in self._stop if (start := text.find(stop)) >= 0]
+        if matches and self._num_tokens > self._min_tokens:
             start, self.matched = min(matches)
             self._held = ""
             return text[:start] + (self.matched if self._include_stop_text else "")
-        cut = next(i for i in range(len(text) + 1) if any(stop.startswith(text[i:]) for stop in self._stop))
+        cut = len(text) - overhang(text, self._stop)
         self._held = text[cut:]
         return text[:cut]
+
+
+def overhang(text: str, marks: Sequence[str]) -> int:
+    """How many characters at the end of the text are the beginning, but not the whole, of one of the marks."""
+    longest = 0
+    for mark in marks:
+        start = max(len(text) - len(mark), -1)
+        while (start := text.find(mark[0], start + 1)) >= 0:
+            if mark.startswith(text[start:]):
+                longest = max(longest, len(text) - start)
+                break
+    return longest
 
 
 def check_unicode(text: str, name: str) -> None:

@@ -1,0 +1,37 @@
+"""What the request bodies of every HTTP dialect share: common field types, and the refusal of unsupported options."""
+
+import json
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator, model_validator
+
+from spillover.cluster.api.bodies import Body
+
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+Strings = Annotated[list[str], Field(fail_fast=True)]
+
+
+def expecting(description: str) -> WrapValidator:
+    """One plain complaint for a union, in place of one for each of its members."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"must be {description}") from None
+
+    return WrapValidator(validate)
+
+
+class Options(Body):
+    # Options that would change the answer and are not implemented, each with the values that change nothing.
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, fields: Any) -> Any:
+        for name, neutral in cls.unsupported.items() if isinstance(fields, dict) else ():
+            if fields.get(name) not in (None, *neutral):
+                advice = f" or set it to {json.dumps(neutral[0])}" if neutral else ""
+                raise ValueError(f"sets {name}, which is not supported; leave it out{advice}")
+        return fields
