@@ -22,7 +22,8 @@ def is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-def url(listener: socket.socket) -> str:
+def url(listener: socket.socket, *, tls: bool = False) -> str:
     """One that works from this machine."""
     host, port, *_ = listener.getsockname()
-    return "http://" + authority({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+    scheme = "https" if tls else "http"
+    return f"{scheme}://" + authority({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, NoReturn, get_args, get_origin
 
 from spillover import __version__, config_file
+from spillover.access_options import take_keys_from_environment
 from spillover.errors import ConfigError
 from spillover.options import ALIASES, ServeOptions, dashed, unknown_option
 
@@ -39,7 +40,7 @@ def serve_options(argv: Sequence[str]) -> ServeOptions:
     if arguments.MODEL is not None and flags.setdefault("model", arguments.MODEL) != arguments.MODEL:
         raise ConfigError(f"two models given: {arguments.MODEL!r} and {flags['model']!r}")
     from_file = {} if arguments.config is None else config_file.read_file(arguments.config)
-    return ServeOptions.compose(from_file, flags)
+    return ServeOptions.compose(from_file, take_keys_from_environment(), flags)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -75,6 +76,9 @@ def add_flag(parser: argparse.ArgumentParser, name: str) -> None:
     text = field.description or ""
     if field.annotation is bool:
         parser.add_argument(*flags, action="store_true", default=argparse.SUPPRESS, help=text)
+        return
+    if name == "api_key":
+        parser.add_argument(*flags, nargs="+", action="extend", default=argparse.SUPPRESS, metavar="KEY", help=text)
         return
     if isinstance(field.default, str | int | float):
         text += f" (default: {field.default})"

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from spillover import config_file
+from spillover.access_options import AccessOptions
 from spillover.cluster.config import Autoscaling, RouterPolicy, ServerConfig, Timeouts
 from spillover.errors import ConfigError
 from spillover.hicache.attach import public_settings, store_config
@@ -26,6 +27,7 @@ ALIASES = {
     "tp": "tp_size",
     "data_parallel_size": "dp_size",
     "dp": "dp_size",
+    "api_keys": "api_key",
 }
 _EXTRA_CONFIG = "hicache_storage_backend_extra_config"
 
@@ -220,7 +222,7 @@ class EngineOptions(ReplicaOptions):
     skip_tokenizer_init: bool = _option(False, "token ids in and out")
 
 
-class ServeOptions(ReplicaOptions):
+class ServeOptions(AccessOptions, ReplicaOptions):
     host: Name = _option(_SERVER.host, "the address to listen on")
     port: Annotated[Integer, Field(le=65535)] = _option(_SERVER.port, "the port to listen on; 0 takes any free one")
     served_model_name: Name | None = _option(None, "the model's name in the API (default: MODEL as typed)")
@@ -280,6 +282,7 @@ class ServeOptions(ReplicaOptions):
             host=self.host,
             port=self.port,
             grpc_port=self.grpc_port,
+            access=self.access_config(),
             skip_tokenizer_init=self.skip_tokenizer_init,
             tool_call_parser=self.tool_call_parser,
             reasoning_parser=self.reasoning_parser,
@@ -320,7 +323,7 @@ def dashed(name: str) -> str:
 
 # SGLang's options for what is not built, for which the nearest name would mislead.
 _NOT_SUPPORTED = {
-    *("api_key", "admin_api_key", "prompt_tokens_buckets"),
+    "prompt_tokens_buckets",
     *("generation_tokens_buckets", "bucket_time_to_first_token", "bucket_inter_token_latency"),
     *("bucket_e2e_request_latency", "quantization", "lora_paths", "speculative_algorithm"),
 }

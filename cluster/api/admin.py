@@ -4,12 +4,13 @@ import asyncio
 from contextlib import suppress
 from typing import Any, Literal
 
-from fastapi import APIRouter, Depends, HTTPException, Request
+from fastapi import APIRouter
 from msgspec import to_builtins
 from pydantic import Field
 from pydantic_core import from_json
 
-from spillover.cluster.api.bodies import Body, JsonRoute
+from spillover.cluster.api.bodies import Body
+from spillover.cluster.api.gate import AdminRoute
 from spillover.cluster.roster import Member
 from spillover.cluster.service import Service
 from spillover.errors import RequestError
@@ -45,12 +46,11 @@ class ScaleRequest(Body):
 
 
 class AdminApi:
-    def __init__(self, service: Service, *, loopback: bool) -> None:
+    def __init__(self, service: Service) -> None:
         self._service = service
         self._control = service.control
         self._replicas = service.router.replicas
-        self._loopback = loopback
-        self.routes = APIRouter(route_class=JsonRoute, dependencies=[Depends(self._authorize)])
+        self.routes = APIRouter(route_class=AdminRoute)
         self.routes.get("/server_info")(self.server_info)
         self.routes.post("/flush_cache")(self.flush_cache)
         self.routes.get("/hicache/storage-backend")(self.inspect_store)
@@ -136,13 +136,6 @@ class AdminApi:
         self._service.loaded()
         await self._control.clear_store()
         return {"success": True}
-
-    async def _authorize(self, request: Request) -> None:
-        if not self._loopback:
-            raise HTTPException(403, "admin routes answer only on a loopback listener, such as --host 127.0.0.1")
-        # A page in a browser can reach loopback too. Browsers name the page's origin, and no other client does.
-        if "origin" in request.headers:
-            raise HTTPException(403, "admin routes do not answer web pages")
 
     def _store_options(self) -> Json:
         store, cache = self._replicas.roster.store, self._service.config.replica.cache

@@ -7,8 +7,10 @@ from contextlib import contextmanager
 import uvicorn
 from fastapi import FastAPI
 
+from spillover.cluster.access import Access, tls_context
 from spillover.cluster.api.admin import AdminApi
 from spillover.cluster.api.errors import handle_errors
+from spillover.cluster.api.gate import Gate
 from spillover.cluster.api.openai import OpenAiApi
 from spillover.cluster.api.probes import ProbesApi
 from spillover.cluster.listener import is_loopback
@@ -20,11 +22,11 @@ class HttpServer(uvicorn.Server):
         # The interactive documentation pages would load scripts from another site.
         app = FastAPI(title="Spillover", docs_url=None, redoc_url=None)
         handle_errors(app)
-        for api in OpenAiApi(service), ProbesApi(service), AdminApi(service, loopback=is_loopback(listener)):
+        for api in OpenAiApi(service), ProbesApi(service), AdminApi(service):
             app.include_router(api.routes)
         super().__init__(
             uvicorn.Config(
-                app,
+                Gate(app, Access(service.config.access), is_loopback(listener)),
                 lifespan="off",
                 ws="none",
                 log_level="error",
@@ -34,6 +36,8 @@ class HttpServer(uvicorn.Server):
                 timeout_graceful_shutdown=1,
             )
         )
+        self.config.load()
+        self.config.ssl = tls_context(service.config.access)
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

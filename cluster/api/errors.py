@@ -1,5 +1,6 @@
 """Every failure in OpenAI's error shape, with the status that makes a client do the right thing."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +9,11 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
+from spillover.cluster.access import ForbiddenError, UnauthenticatedError
 from spillover.cluster.router import CrashError, OverloadedError
 from spillover.errors import ReplicaError, SpilloverError
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class UnknownModelError(SpilloverError):
@@ -27,9 +31,16 @@ class Failure:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
+    def response(self, headers: Mapping[str, str] | None = None) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status, headers))
+
 
 def describe(error: Exception) -> Failure:
     match error:
+        case UnauthenticatedError():
+            return Failure(401, str(error), code="invalid_api_key")
+        case ForbiddenError():
+            return Failure(403, str(error), code="forbidden")
         case UnknownModelError():
             return Failure(404, str(error), "model", "model_not_found")
         case OverloadedError():
@@ -49,9 +60,7 @@ def describe(error: Exception) -> Failure:
 
 def handle_errors(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> JSONResponse:
-        failure = describe(error)
-        headers = {"Retry-After": "1"} if failure.status == 429 else getattr(error, "headers", None)
-        return JSONResponse(failure.body(), failure.status, headers)
+        return describe(error).response(getattr(error, "headers", None))
 
     for kind in SpilloverError, RequestValidationError, HTTPException, Exception:
         app.add_exception_handler(kind, respond)

@@ -1,0 +1,92 @@
+"""The options for keys and TLS, and the access settings that they compose. No message here repeats a value."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+
+from spillover.cluster.access import own_tenant, tls_context
+from spillover.cluster.config import AccessConfig
+from spillover.errors import ConfigError
+
+KEY_VARIABLES = {"api_key": "SPILLOVER_API_KEY", "admin_api_key": "SPILLOVER_ADMIN_API_KEY"}
+
+
+def take_keys_from_environment() -> dict[str, object]:
+    """Removes them, so that no child process inherits them. White space separates several API keys."""
+    found: dict[str, object] = {}
+    for name, variable in KEY_VARIABLES.items():
+        if (value := os.environ.pop(variable, None)) is not None:
+            if not value.strip():  # More likely a secret that failed to arrive than a wish for an open server.
+                raise ConfigError(f"{variable} is set but empty; give it a key, or unset it")
+            found[name] = value.split() if name == "api_key" else value
+    return found
+
+
+def _key(value: object, option: str) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[!-~]{1,1024}", value.strip()):
+        raise ConfigError(f"{option}: a key is 1 to 1024 ASCII letters, digits and signs, with no space")
+    return value.strip()
+
+
+def _tenants_by_key(value: object) -> dict[str, str]:
+    """From one key, a list of keys, or a mapping from keys to tenants. A key with no tenant is its own."""
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        pairs = [(key, None) for key in (value if isinstance(value, list) else [value])]
+    tenants = {}
+    for given, tenant in pairs:
+        key = _key(given, "api-key")
+        # Written the wrong way round, the tenants' names would become the keys.
+        if not isinstance(tenant, str | None) or ((tenant or "").startswith("sk-") and not key.startswith("sk-")):
+            raise ConfigError("api-key maps each key to its tenant's name; write its entries as `KEY: TENANT`")
+        if tenant is not None and not 0 < len(tenant.strip()) <= 1024:
+            raise ConfigError("api-key: a tenant's name has 1 to 1024 characters")
+        tenants[key] = own_tenant(key) if tenant is None else tenant.strip()
+    return tenants
+
+
+def _absolute(path: str) -> str:
+    """On Ray, the router that reads the file has another working directory."""
+    return os.path.abspath(os.path.expanduser(path))
+
+
+File = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$"), AfterValidator(_absolute)]
+
+
+class AccessOptions(BaseModel):
+    api_key: Annotated[dict[str, str], BeforeValidator(_tenants_by_key)] = Field(
+        {},
+        exclude=True,
+        repr=False,
+        description="keys that requests must show, each with a cache of its own; also SPILLOVER_API_KEY",
+    )
+    admin_api_key: Annotated[str | None, BeforeValidator(lambda value: _key(value, "admin-api-key"))] = Field(
+        None, exclude=True, repr=False, description="the key of the admin routes; also SPILLOVER_ADMIN_API_KEY"
+    )
+    ssl_certfile: File | None = Field(None, description="serve TLS with this certificate chain, in PEM form")
+    ssl_keyfile: File | None = Field(None, description="its private key (default: in the certificate's file)")
+    ssl_ca_certs: File | None = Field(None, description="clients must show a certificate that one of these signed")
+    ssl_cert_reqs: int | None = Field(
+        None, description="vLLM's: 2 with ssl-ca-certs and 0 without, which is also the default"
+    )
+
+    def access_config(self) -> AccessConfig:
+        if self.admin_api_key in self.api_key:
+            raise ConfigError("admin-api-key is also an api-key, which would make its users admins; give another")
+        if self.ssl_certfile is None and (self.ssl_keyfile or self.ssl_ca_certs):
+            raise ConfigError(f"{'ssl-keyfile' if self.ssl_keyfile else 'ssl-ca-certs'} needs ssl-certfile")
+        if self.ssl_cert_reqs not in (None, 2 if self.ssl_ca_certs else 0):
+            raise ConfigError("ssl-cert-reqs should be 2 with ssl-ca-certs and 0 without, or be left out")
+        config = AccessConfig(
+            tenants=self.api_key,
+            admin_key=self.admin_api_key,
+            certfile=self.ssl_certfile,
+            keyfile=self.ssl_keyfile or self.ssl_certfile,
+            client_ca_file=self.ssl_ca_certs,
+        )
+        tls_context(config)  # A bad file is reported before anything loads.
+        return config
