@@ -15,7 +15,8 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(tiny, tmp_path_factory):
     """Two replicas of the tiny model. Requests sent one at a time all go to replica 0."""
-    with Server(tiny, tmp_path_factory.mktemp("server"), "--dp-size", 2) as server:
+    options = ("--dp-size", 2, "--router-policy", "least_loaded")
+    with Server(tiny, tmp_path_factory.mktemp("server"), *options) as server:
         yield server.ready()
         assert "Traceback" not in server.log
 
