@@ -6,9 +6,7 @@ HTTP answers from the start, with 503 until the tokenizer and every replica have
 import asyncio
 import gc
 import socket
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 
 from spillover.cluster.api.app import HttpServer
 from spillover.cluster.banner import banner
@@ -19,9 +17,6 @@ from spillover.cluster.router import Router
 from spillover.cluster.service import Service
 from spillover.cluster.shutdown import Shutdown
 from spillover.cluster.tasks import first_of
-from spillover.cluster.text import Tokenizer
-from spillover.workers.checkpoint import locate, read_json
-from spillover.workers.config import ReplicaConfig
 
 Say = Callable[[str], None]
 
@@ -50,29 +45,13 @@ async def run_frontend(
 
 async def _serve(service: Service, listener: socket.socket, say: Say) -> None:
     replicas = service.router.replicas
-    tokenizer, embedding_size = await _read_model(service.config.replica)
+    await service.read_model()
     info = await replicas.started()
     await replicas.refresh(timeout_s=5)
     # What the imports left never dies, and each full collection over them would pause every stream.
     gc.freeze()
-    service.open(tokenizer, info, embedding_size)
+    service.start(info)
     if not is_loopback(listener):
         say(f"warning: anyone who can reach {service.config.host} can use this server; its admin routes are off")
     say(banner(service, url(listener)))
     await asyncio.Future()
-
-
-def _read_model(config: ReplicaConfig) -> asyncio.Future[tuple[Tokenizer, int | None]]:
-    """Its tokenizer and hidden size. On a daemon thread, since an executor's would make Ctrl-C wait for a download."""
-    loaded: Future[tuple[Tokenizer, int | None]] = Future()
-    loaded.set_running_or_notify_cancel()
-
-    def load() -> None:
-        try:
-            folder = locate(config.model, config.revision, weights=False)
-            loaded.set_result((Tokenizer(folder), read_json(folder / "config.json").get("hidden_size")))
-        except Exception as error:
-            loaded.set_exception(error)
-
-    threading.Thread(target=load, name="load-tokenizer", daemon=True).start()
-    return asyncio.wrap_future(loaded)
