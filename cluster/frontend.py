@@ -6,12 +6,12 @@ HTTP answers from the start, with 503 until the tokenizer and every replica have
 import asyncio
 import gc
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from spillover.cluster.api.app import HttpServer
 from spillover.cluster.banner import banner
 from spillover.cluster.config import ServerConfig
-from spillover.cluster.listener import is_loopback, url
+from spillover.cluster.listener import url
 from spillover.cluster.roster import Control
 from spillover.cluster.router import Router
 from spillover.cluster.service import Service
@@ -22,9 +22,19 @@ Say = Callable[[str], None]
 
 
 async def run_frontend(
-    config: ServerConfig, control: Control, listener: socket.socket, say: Say, shutdown: Shutdown
+    config: ServerConfig,
+    control: Control,
+    listener: socket.socket,
+    say: Say,
+    shutdown: Shutdown,
+    *,
+    on_ready: Callable[[Service, str], None] | None = None,
+    before_exit: Callable[[], Awaitable[object]] | None = None,
 ) -> None:
-    """Returns after a shutdown, once its requests have ended. Raises if the model's files cannot be read."""
+    """Returns after a shutdown, once its requests have ended. Raises if the model's files cannot be read.
+
+    `on_ready` gets the banner in place of `say`. While `before_exit` runs, HTTP goes on answering with 503.
+    """
     router = Router(config, control)
     service = Service(config, router, control)
     http = HttpServer(service, listener)
@@ -33,9 +43,21 @@ async def run_frontend(
     async def answer() -> None:
         await asyncio.shield(answering)
 
+    async def serve() -> None:
+        await _load(service)
+        text = banner(service, url(listener))
+        if on_ready:
+            on_ready(service, text)
+        else:
+            say(text)
+        await asyncio.Future()
+
     try:
-        await first_of(answer(), _serve(service, listener, say), shutdown.asked.wait())
+        await first_of(answer(), serve(), shutdown.asked.wait())
         await first_of(router.drain(), asyncio.sleep(config.timeouts.drain_s), shutdown.hurried.wait())
+        if before_exit:
+            router.close()
+            await before_exit()
     finally:
         router.close()
         http.should_exit = True
@@ -43,7 +65,7 @@ async def run_frontend(
         service.close()
 
 
-async def _serve(service: Service, listener: socket.socket, say: Say) -> None:
+async def _load(service: Service) -> None:
     replicas = service.router.replicas
     await service.read_model()
     info = await replicas.started()
@@ -51,7 +73,3 @@ async def _serve(service: Service, listener: socket.socket, say: Say) -> None:
     # What the imports left never dies, and each full collection over them would pause every stream.
     gc.freeze()
     service.start(info)
-    if not is_loopback(listener):
-        say(f"warning: anyone who can reach {service.config.host} can use this server; its admin routes are off")
-    say(banner(service, url(listener)))
-    await asyncio.Future()
