@@ -146,7 +146,6 @@ class Fleet:
                 continue
             if self._info is None:
                 raise (ConfigError if stopped.is_config_error else ReplicaError)(stopped.reason)
-            self._update(slot, num_failures=slot.member.num_failures + 1, error=stopped.reason)
             when = f" in {slot.retry_s:g} s" if slot.retry_s else ""
             self._say(f"warning: replica {replica_id} stopped: {stopped.reason}; replacing it{when}")
             await first_of(asyncio.sleep(slot.retry_s), slot.retire.wait())
@@ -157,15 +156,18 @@ class Fleet:
     async def _live(self, slot: _Slot) -> Stopped:
         """One life of a replica. Nothing of it is left on return."""
         placed: list[Placement] = []
+        stopped = _RETIRED
         try:
             await first_of(self._serve(slot, placed), self._retire(slot))
-            stopped = (slot.link and slot.link.stopped) or _RETIRED
+            stopped = (slot.link and slot.link.stopped) or stopped
         except SpilloverError as error:
             stopped = Stopped(str(error), isinstance(error, ConfigError))
         finally:
             if slot.link:
                 slot.link.close(_RETIRED)
             slot.link = None
+            if not stopped.is_drained:
+                self._update(slot, num_failures=slot.member.num_failures + 1, error=stopped.reason)
             self._update(slot, state="dead")
             for placement in placed:
                 await placement.stop()

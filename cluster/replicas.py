@@ -69,11 +69,14 @@ class Replicas:
     def _adopt(self, roster: Roster) -> None:
         if roster.version <= self.roster.version:
             return
+        known = {each.id: each.num_failures for each in self.roster.members}
+        errors = {each.id: each.error for each in roster.members if each.num_failures > known.get(each.id, 0)}
         self.roster = roster
         serving = {each.id: each.address for each in roster.members if each.state in ("ready", "draining")}
         for link in self.links.values():
             if serving.get(link.id) != link.address:
-                self._loop.call_later(_LAST_WORDS_S, link.close, Stopped("the fleet has given it up"))
+                stopped = Stopped(errors.get(link.id) or "it has left the fleet")
+                self._loop.call_later(_LAST_WORDS_S, link.close, stopped)
         self._connect()
 
     def _connect(self) -> None:

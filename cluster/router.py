@@ -13,9 +13,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from spillover.cluster import wire
 from spillover.cluster.config import ServerConfig
-from spillover.cluster.generation import Generation
+from spillover.cluster.generation import MAX_PRIORITY, Generation
 from spillover.cluster.link import Link
 from spillover.cluster.metrics import Metrics, RequestMetrics
 from spillover.cluster.replicas import Replicas
@@ -118,6 +120,8 @@ class Router:
 
     def _send(self, stream: Stream, candidates: Sequence[int]) -> None:
         command = stream.generation.next_command()
+        if stream is self._on_trial:  # While it queued, every failure would count against it.
+            command = replace(command, priority=MAX_PRIORITY)
         booking = self.routing.book(command, candidates, time.monotonic())
         link = self.replicas.links[booking.replica_id]
         run = _Run(command.request_id, stream, link, booking, self.metrics.of_replica(link.id))

@@ -23,12 +23,14 @@ PAGE = 16
 class Server:
     """Keeps its log and its store in `folder`. Entering starts it; `ready` waits until it serves."""
 
+    module = "spillover"
+
     def __init__(self, model, folder, *options, env=None):
         self.store = folder / "store"
         self._log = folder / "server.log"
         self._env = {**os.environ, "HF_HUB_OFFLINE": "1", **(env or {})}
         self._argv = [
-            *(sys.executable, "-m", "spillover", "serve", model),
+            *(sys.executable, "-m", self.module, "serve", model),
             *("--port", 0, "--served-model-name", MODEL, "--device", "cpu", "--dtype", "float32"),
             *("--page-size", PAGE, "--max-total-tokens", 4096, "--hicache-storage-prefetch-policy", "wait_complete"),
             *("--hicache-storage-backend-extra-config", json.dumps({"path": str(self.store)})),
@@ -122,6 +124,9 @@ class Server:
     def replicas(self):
         return self.http.get("/server_info").raise_for_status().json()["replicas"]
 
+    def wait_for_replicas(self, *states):
+        eventually(lambda: tuple(replica["state"] for replica in self.replicas()) == states, timeout_s=240)
+
     def flush(self, **params):
         self.http.post("/flush_cache", params=params).raise_for_status()
 
@@ -142,6 +147,18 @@ class Server:
         for replica in self.replicas():
             for pool in (replica["pages"] or {}).values():
                 assert pool["free"] + pool["cached"] == pool["total"]
+
+
+class HollowServer(Server):
+    """Its ranks compute nothing: see `hollow`. `pace` sets that module's variables, such as `step_s`."""
+
+    module = "tests.cluster.hollow"
+
+    def __init__(self, model, folder, *options, **pace):
+        self.broken = folder / "broken"
+        env = {f"HOLLOW_{name.upper()}": str(value) for name, value in {**pace, "broken": self.broken}.items()}
+        no_store = "--hicache-storage-backend", "none", "--hicache-storage-backend-extra-config", "{}"
+        super().__init__(model, folder, *no_store, *options, env=env)
 
 
 def tiers(reply):

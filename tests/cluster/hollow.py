@@ -1,0 +1,105 @@
+"""`spillover serve` with ranks that compute nothing, for faults that a real model cannot be made to have on cue.
+
+    python -m tests.cluster.hollow serve MODEL --hicache-storage-backend none
+
+Everything else is real, the scheduler and the cache's bookkeeping included, and a replica starts in a moment.
+HOLLOW_STEP_S and HOLLOW_TOKEN_S give the time of a step, and of each token in it. While the file that HOLLOW_BROKEN
+names exists, replicas fail to start.
+"""
+
+import os
+import queue
+import runpy
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+from spillover import children
+from spillover.errors import ConfigError
+from spillover.hicache.transfers import Done
+from spillover.workers.core import Core
+from spillover.workers.messages import ReplicaInfo, Stopped
+from spillover.workers.plans import StepDone, StepPlan
+from spillover.workers.scheduler import Limits
+
+RAISES = 250  # A step with this token fails, and the replica says so.
+SEGFAULTS = 251  # A step with this one kills the process.
+_NUM_PRINTABLE = 94  # The tiny model's first tokens are "!" to "~".
+
+
+def token_at(seed, position):
+    return hash((seed, position)) % _NUM_PRINTABLE
+
+
+def text_after(prompt, seed, num_tokens):
+    """What any replica answers, with the tiny model's tokenizer."""
+    return "".join(chr(ord("!") + token_at(seed, len(prompt) + index)) for index in range(num_tokens))
+
+
+class Replica:
+    def __init__(self, config, emit, **_):
+        if Path(os.getenv("HOLLOW_BROKEN", "/no such file")).exists():
+            raise ConfigError("the weights have gone")
+        pool = config.max_total_tokens
+        self.info = ReplicaInfo(
+            root=bytes(32),
+            pids=[os.getpid()],
+            device="cpu",
+            dtype="float32",
+            vocab_size=int(os.getenv("HOLLOW_VOCAB_SIZE", 259)),
+            context_length=min(pool, config.context_length or pool),
+            page_size=config.cache.page_size,
+            bytes_per_token=1,
+            device_tokens=pool,
+            device_bytes=pool,
+            host_tokens=2 * pool,
+            host_bytes=2 * pool,
+            host_is_staging=False,
+        )
+        limits = Limits(config.chunked_prefill_size or 2048, config.max_running_requests or 64, plans_in_flight=2)
+        self._core = Core(config.cache, self.info, limits, frozenset())
+        self._inbox, self._steps = queue.SimpleQueue(), queue.SimpleQueue()
+        self.send = self._inbox.put
+        threading.Thread(target=self._schedule, args=[emit], daemon=True).start()
+        threading.Thread(target=self._step, daemon=True).start()
+
+    def _schedule(self, emit):
+        while True:
+            inbox = [self._inbox.get(), *(self._inbox.get() for _ in range(self._inbox.qsize()))]
+            if RAISES in inbox:
+                return emit(Stopped("a step failed", suspects=self._core.scheduler.suspects()))
+            turn = self._core.turn(time.monotonic(), inbox)
+            for work in turn.to_ranks:
+                self._steps.put(work) if isinstance(work, StepPlan) else self._inbox.put(Done(work.id))
+            for event in turn.events:
+                emit(event)
+                if isinstance(event, Stopped):
+                    return None
+
+    def _step(self):
+        step_s, token_s = (float(os.getenv(name, 0)) for name in ("HOLLOW_STEP_S", "HOLLOW_TOKEN_S"))
+        while plan := self._steps.get():
+            tokens = [token for chunk in plan.chunks for token in chunk.tokens]
+            if SEGFAULTS in tokens:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if RAISES in tokens:
+                return self._inbox.put(RAISES)
+            if step_s or token_s:
+                time.sleep(step_s + token_s * len(tokens))
+            sampled = [token_at(c.sampling.seed, c.start + len(c.tokens)) for c in plan.chunks if c.sampling]
+            self._inbox.put(StepDone(plan.id, sampled, [None] * len(sampled)))
+        return None
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "serve":
+        from spillover.cli import main
+
+        spawn_module = children.spawn_module
+        children.spawn_module = lambda *args, **options: spawn_module(__spec__.name, *args, **options)
+        sys.exit(main())
+    sys.modules["spillover.workers.replica"] = SimpleNamespace(Replica=Replica)
+    runpy.run_module(sys.argv.pop(1), run_name="__main__")
