@@ -79,7 +79,7 @@ class FlashInferKernels(TritonKernels):
         """Plans the kinds of layer seen so far. `attention` plans a new one, which is why graphs need an eager step."""
         host = batch.host
         assert host is not None
-        width = -(-batch.max_seq_len // next((kind.page_size for kind in self._plans), 1))
+        width = -(-int(host.seq_lens.max()) // next((kind.page_size for kind in self._plans), 1))
         self._sequences = _Sequences(host.query_starts.copy(), host.seq_lens.copy(), host.page_table[host.rows, :width])
         self._plans_read.synchronize()
         with self._launching():
@@ -168,13 +168,16 @@ class FlashInferKernels(TritonKernels):
         return wrapper
 
     def _workspace_for(self, kind: _Kind, num_graphed_seqs: int) -> Tensor:
-        """Holds the partial results of split sequences: two tiles of queries an SM, or in a graph one a sequence."""
+        """Holds the partial results of split sequences: two tiles of queries an SM, or all the tiles of a graph.
+
+        FlashInfer sizes a graph as if its queries were ragged: their rows packed into tiles, and one more a sequence.
+        """
         if kind.spec.value_dim:
             num_rows = 2 * self.num_sms * 64
         else:
             group = kind.num_heads // kind.num_kv_heads
             eager_rows = 2 * self.num_sms // kind.num_kv_heads * (128 if kind.dim < 256 else 64)
-            graphed_rows = num_graphed_seqs * (16 if group <= 16 else 64 if group <= 64 else 128)
+            graphed_rows = num_graphed_seqs * (group + (16 if group <= 16 else 64 if group <= 64 else 128))
             num_rows = kind.num_heads * max(eager_rows, graphed_rows)
         size_bytes = num_rows * (kind.dim + 2) * torch.float32.itemsize
         if len(self._workspace) < size_bytes:

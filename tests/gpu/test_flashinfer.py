@@ -94,6 +94,12 @@ def test_a_graph_follows_plans_made_while_the_device_lags(name):
         assert_close(replayed, attend(backend("torch"), q.float(), kv, each, spec))
 
 
+def test_the_largest_graph_bucket_can_be_planned():
+    q, kv, batch, spec = arguments(replace(GQA, decodes=(70,) * 512, prefills=()))
+    out = attend(backend("flashinfer"), q, kv, replace(batch, is_graphed=True), spec)
+    assert_close(out, attend(backend("triton"), q, kv, batch, spec))
+
+
 def test_the_engine_says_what_it_says_with_triton(tmp_path):
     model = tiny_model(tmp_path, head_dim=128, initializer_range=0.05)
     prompts = [prompt(length, length) for length in (1, PAGE, 5 * PAGE + 3)]

@@ -4,6 +4,7 @@ plain-torch wrappers that keep FlashInfer's rules on what a plan may be given, a
 
 import importlib.util
 import inspect
+import math
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -210,6 +211,22 @@ def test_a_graphs_wrapper_follows_later_plans_through_its_fixed_buffers(kernels,
         assert len(device.plans) == num_plans
         planned(kernels, step)
         assert device.plans[-1] not in captured.values()
+
+
+@pytest.mark.parametrize(("kv_heads", "group"), [(8, 4), (32, 1), (4, 7), (4, 16), (2, 32)])
+@pytest.mark.parametrize("num_seqs", [1, 256, 512])
+def test_a_graphs_workspace_holds_what_flashinfer_reserves(kernels, device, kv_heads, group, num_seqs):
+    """As PrefillPlan counts in its scheduler.cuh. In a graph it always splits, and takes the queries to be ragged."""
+    kernels.num_sms = 132
+    step = Step(decodes=(1,) * num_seqs, prefills=(), kv_heads=kv_heads, group=group, dim=64, page_size=4)
+    planned_step = planned(kernels, step, is_graphed=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Wrapper, "run", lambda *args, **kwargs: None)
+        kernels.attention(*planned_step[:3], step.spec)
+    tile_rows = 16 if group <= 16 else 64
+    num_tiles = max(2 * 132 // kv_heads, math.ceil(num_seqs * group / tile_rows) + num_seqs - 1)
+    needed_bytes = kv_heads * group * num_tiles * tile_rows * (step.dim + 1) * 4
+    assert device.plans[-1].options["float_workspace_buffer"].nbytes >= needed_bytes
 
 
 @pytest.mark.parametrize(
