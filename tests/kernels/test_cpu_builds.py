@@ -6,10 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from spillover.kernels import cpu
 from spillover.kernels.cpu.jit import CPU_FEATURES
+from tests.servers import require
 
 
 def python(*args, cwd=None, **env):
@@ -18,10 +17,13 @@ def python(*args, cwd=None, **env):
     return result.stdout
 
 
-@pytest.mark.skipif("+avx512f" not in CPU_FEATURES, reason="needs a wider host; otherwise test_cpu.py covers this")
-def test_the_kernels_are_right_with_the_tile_of_avx2():
+def test_the_kernels_are_right_with_the_tile_of_a_narrower_machine():
+    """test_cpu.py covers this host's own tile. Under AVX-512 the next is AVX2's, and under AVX2 that of four lanes."""
+    features = CPU_FEATURES.split(",")
+    require("+avx2" in features, "needs an x86 host with AVX2")
+    name, narrower = ("haswell", "+avx,+avx2,+fma") if "+avx512f" in features else ("nehalem", "+sse4.2")
     tests = str(Path(__file__).with_name("test_cpu.py"))
-    output = python("-m", "pytest", "-q", tests, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx,+avx2,+fma")
+    output = python("-m", "pytest", "-q", tests, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=narrower)
     assert " passed" in output
 
 
