@@ -1,6 +1,7 @@
 """Finds a model's files, on disk or on the hub, and says what is in them. No torch."""
 
 import contextlib
+import glob
 import hashlib
 import json
 import os
@@ -13,7 +14,7 @@ from spillover.errors import ConfigError
 from spillover.workers.models.families import family_of
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
+_WHOLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
 
@@ -22,14 +23,15 @@ def locate(model: str, revision: str = "main", *, weights: bool) -> Path:
     is_local = os.path.isdir(os.path.expanduser(model))
     folder = Path(model).expanduser() if is_local else _download(model, revision, _SMALL_FILES)
     config = read_json(folder / "config.json")
-    family_of(config, model)
+    family_of(config, folder, model)
     if weights:
         try:
             weight_files(folder)
         except ConfigError:
             if is_local:
                 raise
-            weight_files(_download(model, folder.name, _WEIGHT_FILES))  # By commit: the branch may just have moved.
+            patterns = [glob.escape(name) for name in (_WHOLE, *_shard_names(folder))]
+            weight_files(_download(model, folder.name, patterns))  # By commit: the branch may just have moved.
     return folder
 
 
@@ -46,9 +48,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    names = ["model.safetensors"]
-    if not (folder / names[0]).exists() and (folder / _INDEX).exists():
-        names = sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values())) or names
+    names = [_WHOLE] if (folder / _WHOLE).exists() else _shard_names(folder) or [_WHOLE]
     for name in names:
         if not (folder / name).is_file():
             raise ConfigError(f"{folder} has no {name}; only safetensors weights are supported")
@@ -59,6 +59,13 @@ def weight_digests(folder: Path) -> list[str]:
     """The SHA-256 of each weight file, which is what names the model in the cache."""
     with ThreadPoolExecutor(8) as threads:
         return list(threads.map(_digest, weight_files(folder)))
+
+
+def _shard_names(folder: Path) -> list[str]:
+    shards = read_json(folder / _INDEX).get("weight_map", {}) if (folder / _INDEX).exists() else {}
+    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+        raise ConfigError(f"the weight_map of {folder / _INDEX} does not map tensors to file names")
+    return sorted(set(shards.values()))
 
 
 def _digest(path: Path) -> str:

@@ -1,8 +1,10 @@
 import hashlib
+import json
 import os
 import shutil
 import time
 
+import huggingface_hub
 import pytest
 
 from spillover.errors import ConfigError
@@ -50,6 +52,27 @@ def test_a_broken_folder_is_refused_with_the_file_at_fault(tiny, tmp_path, name,
         (folder / name).write_bytes(content)
     with pytest.raises(ConfigError, match=message):
         CheckpointWeights(locate(str(folder), weights=True))
+
+
+@pytest.mark.parametrize("weight_map", [[], {"lm_head.weight": 1}])
+def test_a_broken_index_is_refused(tmp_path, weight_map):
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    with pytest.raises(ConfigError, match="weight_map"):
+        weight_digests(tmp_path)
+
+
+def test_the_shards_that_the_index_names_are_downloaded_and_no_others(tiny, tmp_path, monkeypatch):
+    shard = "pytorch_model-00001-of-00001.safetensors"
+    hub = {"config.json": (tiny / "config.json").read_text(), shard: "", "consolidated.safetensors": ""}
+    hub["model.safetensors.index.json"] = json.dumps({"weight_map": {"lm_head.weight": shard}})
+
+    def download(model, *, allow_patterns, **options):
+        for name in huggingface_hub.utils.filter_repo_objects(hub, allow_patterns=allow_patterns):
+            (tmp_path / name).write_text(hub[name])
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert [path.name for path in locate("owner/model", weights=True).glob("*.safetensors")] == [shard]
 
 
 @pytest.mark.parametrize(("model", "message"), [("./nowhere", "is not a folder"), ("a/b/c", "neither a folder nor")])

@@ -7,6 +7,7 @@ A family is a module in this folder with two functions:
 """
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from spillover.errors import ConfigError
@@ -23,16 +24,25 @@ FAMILIES = {
     "DeepseekV2ForCausalLM": "deepseek_v2",
     "DeepseekV3ForCausalLM": "deepseek_v3",
 }
+SUPPORTED = f"supported, in 16 or 32 bits: {', '.join(FAMILIES)}"
+
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+_QUANTIZATION_FILE = "hf_quant_config.json"  # NVIDIA's FP8 and FP4 checkpoints may say so only here.
 
 
-def family_of(config: Mapping[str, Any], model: str) -> str:
+def family_of(config: Mapping[str, Any], folder: Path, model: str) -> str:
     names = config.get("architectures")
     name = str(names[0]) if isinstance(names, list) and names else f"of type {config.get('model_type')!r}"
     family = FAMILIES.get(name) if names else config.get("model_type")
-    supported = f"supported, in 16 or 32 bits: {', '.join(FAMILIES)}"
     if family not in FAMILIES.values():
-        raise ConfigError(f"{model} is {name}, which is not supported; {supported}")
-    if quantization := config.get("quantization_config"):
-        method = quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else quantization
-        raise ConfigError(f"{model} is quantised ({method}), which is not supported; {supported}")
+        raise ConfigError(f"{model} is {name}, which is not supported; {SUPPORTED}")
+    if method := _quantization_method(config, folder):
+        raise ConfigError(f"{model} is quantised ({method}), which is not supported; {SUPPORTED}")
     return str(family)
+
+
+def _quantization_method(config: Mapping[str, Any], folder: Path) -> str | None:
+    for key in _QUANTIZATION_KEYS:
+        if settings := config.get(key):
+            return str(settings.get("quant_method") or f"see its {key}" if isinstance(settings, dict) else settings)
+    return f"see its {_QUANTIZATION_FILE}" if (folder / _QUANTIZATION_FILE).exists() else None

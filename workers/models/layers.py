@@ -69,11 +69,17 @@ class Embedding:
         self._soft_cap = architecture.logit_soft_cap
         self._part = shard.group.part(architecture.vocab_size)
         shape = (architecture.vocab_size, architecture.hidden_size)
-        table = shard.weights.read(input_name, shape, self._part).to(kernels.device)
+        # As transformers reads a tied pair: either stands for both, and if both are stored, each is itself.
+        tied, has_head = architecture.tied_embeddings, shard.weights.has(output_name)
+        if tied and has_head and not shard.weights.has(input_name):
+            input_name, has_head = output_name, False
+        table = shard.weights.read(input_name, shape, self._part)
+        head = shard.weights.read(output_name, shape, self._part) if has_head or not tied else table
+        is_shared = head is table or (tied and torch.equal(head, table))
+        table = table.to(kernels.device)
         # A narrower table stays as it is: only the rows that are looked up need widening.
         self._table = table if table.dtype.itemsize < kernels.dtype.itemsize else table.to(kernels.dtype)
-        tied = architecture.tied_embeddings
-        self._head = kernels.linear(self._table if tied else shard.weights.read(output_name, shape, self._part))
+        self._head = kernels.linear(self._table if is_shared else head)
 
     def embed(self, tokens: Tensor) -> Tensor:
         rows = self._look_up(tokens)

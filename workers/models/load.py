@@ -9,20 +9,25 @@ import torch
 from spillover.errors import ConfigError
 from spillover.workers.checkpoint import read_json
 from spillover.workers.models.decoder import Decoder
-from spillover.workers.models.families import family_of
+from spillover.workers.models.families import SUPPORTED, family_of
 from spillover.workers.models.layers import Shard
 from spillover.workers.models.rope import context_length
 from spillover.workers.models.spec import ModelSpec
+
+_TRAINED_LENGTH = "original_max_position_embeddings"
 
 
 def read_spec(folder: Path) -> ModelSpec:
     from transformers import CONFIG_MAPPING  # It knows each family's defaults, and both spellings of RoPE.
 
     raw = read_json(folder / "config.json")
-    family = family_of(raw, str(folder))
+    family = family_of(raw, folder, str(folder))
     try:
-        config: Any = CONFIG_MAPPING[family].from_dict(raw)
+        config: Any = CONFIG_MAPPING[family].from_dict(raw | {"model_type": family})
         architecture = _module(family).describe(config)
+        length = context_length(architecture.rope, config.max_position_embeddings)
+        # Qwen's 1M models go past this by dual chunk attention, which we do not have.
+        length = min(length, (raw.get("dual_chunk_attention_config") or {}).get(_TRAINED_LENGTH, length))
     except ConfigError:
         raise
     except Exception as error:
@@ -30,8 +35,9 @@ def read_spec(folder: Path) -> ModelSpec:
     eos_token_ids = _as_set(config.eos_token_id)
     if (folder / "generation_config.json").exists():
         eos_token_ids |= _as_set(read_json(folder / "generation_config.json").get("eos_token_id"))
-    length = context_length(architecture.rope, config.max_position_embeddings)
-    return ModelSpec(architecture, length, config.dtype or torch.float32, eos_token_ids)
+    if (dtype := config.dtype or torch.float32) not in (torch.float32, torch.float16, torch.bfloat16):
+        raise ConfigError(f"the model's dtype {str(dtype).removeprefix('torch.')} is not supported; {SUPPORTED}")
+    return ModelSpec(architecture, length, dtype, eos_token_ids)
 
 
 def build_model(shard: Shard, context_length: int) -> Decoder:

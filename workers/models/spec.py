@@ -95,6 +95,7 @@ class ModelSpec:
 
 def describe_decoder(config: Any, **particulars: Any) -> Architecture:
     """What all of transformers' configs spell alike, and then a family's own fields."""
+    require(config, "is_causal", True)
     if config.num_attention_heads % config.num_key_value_heads:
         raise ConfigError("the model's num_attention_heads is not a multiple of its num_key_value_heads")
     common = {
