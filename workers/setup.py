@@ -131,7 +131,9 @@ def _device(config: ReplicaConfig, gpu: int) -> torch.device:
     if _SHARE_GPU in os.environ:
         gpu, needed = 0, 1
     if needed > (found := torch.cuda.device_count()):
-        raise ConfigError(f"--tp-size and --dp-size ask for {needed} GPU{'s' * (needed > 1)}, but torch sees {found}")
+        gpus = f"{needed} GPU{'s' * (needed > 1)}"
+        cause = "" if found or torch.version.cuda else f"; torch {torch.__version__} was built without CUDA"
+        raise ConfigError(f"--tp-size and --dp-size ask for {gpus}, but torch sees {found}{cause}")
     return torch.device("cuda", gpu)
 
 

@@ -1,19 +1,24 @@
 """How large a replica's pools are, and the refusal, with its arithmetic, when they cannot fit."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from spillover.errors import ConfigError
+from spillover.hicache.config import CacheConfig
 from spillover.units import format_size
 from spillover.workers.config import ReplicaConfig
 
 _CPU_POOL_SHARE = 0.1  # of the machine's memory, for all replicas' device pools when no size is given
 _CPU_POOL_CONTEXTS = 2
+_PINNED_SHARE = 2 / 3  # of the machine's memory, for all GPU replicas' host pools when no size is given
 _STAGING_BYTES = 256 << 20
 _MIN_HOST_PAGES = 4
 _RANK_BYTES = 512 << 20  # about what a process with torch takes before it has a model
+
+logger = logging.getLogger("spillover")
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,8 @@ def size_pools(
         )
 
     host_pages = _host_pages(config, device_pages, host_page_bytes)
+    if gpu_pages is not None and _is_all_fitted(config):
+        host_pages = _fit_to_machine(host_pages, host_page_bytes, memory_bytes // replicas)
     needs = {"host pool": host_pages * host_page_bytes}
     if gpu_pages is None:
         needs |= {"device pool": device_pages * device_page_bytes, "weights": weight_bytes}
@@ -89,6 +96,20 @@ def _host_pages(config: ReplicaConfig, device_pages: int, page_bytes: int) -> in
         size, page = format_size(cache.host_size_bytes), format_size(page_bytes)
         raise ConfigError(f"--hicache-size {size} is less than one page, which takes {page}")
     return cache.host_size_bytes // page_bytes
+
+
+def _is_all_fitted(config: ReplicaConfig) -> bool:
+    cache = config.cache
+    return (config.max_total_tokens, cache.host_size_bytes, cache.host_ratio) == (None, None, CacheConfig().host_ratio)
+
+
+def _fit_to_machine(num_pages: int, page_bytes: int, memory_bytes: int) -> int:
+    """Twice a large card is more than many machines have, and a server that was given no size must still start."""
+    affordable = max(1, int(_PINNED_SHARE * memory_bytes / page_bytes))
+    if affordable < num_pages:
+        sizes = (format_size(each * page_bytes) for each in (affordable, num_pages))
+        logger.warning("the host pool is %s, not %s, to fit this machine's memory; --hicache-size sets it", *sizes)
+    return min(num_pages, affordable)
 
 
 def memory_limit_bytes(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:

@@ -38,6 +38,12 @@ def test_pools_follow_the_options_and_the_machine(options, expected):
     assert sizes(**options) == PoolSizes(*expected)
 
 
+@pytest.mark.parametrize(("replicas", "host_pages"), [(1, 21845), (4, 5461)])
+def test_with_no_size_given_a_large_cards_host_pool_is_fitted_to_the_machine(caplog, replicas, host_pages):
+    assert sizes(gpu_pages=17000, memory_bytes=128 * GIB, replicas_on_machine=replicas) == PoolSizes(17000, host_pages)
+    assert "not 132.8 GiB" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -48,6 +54,8 @@ def test_pools_follow_the_options_and_the_machine(options, expected):
         ({"max_total_tokens": 64 * 6000}, r"46.9 GiB host pool \+ 23.4 GiB device pool \+ 1.0 GiB weights.* = 71.8"),
         ({"replicas_on_machine": 50, "max_total_tokens": 64}, "50 replicas .* = 75.6 GiB"),
         ({"gpu_pages": 10, "max_total_tokens": 6400}, "6,400 tokens does not fit.*room for 640"),
+        ({"gpu_pages": 8000, "cache": {"host_ratio": 3}}, "93.8 GiB host pool"),
+        ({"gpu_pages": 9000, "max_total_tokens": 64 * 9000}, "70.3 GiB host pool"),
         ({"gpu_pages": -3}, "room for 0"),
         ({"max_total_tokens": 10}, "less than a page"),
         ({"cache": {"host_size_bytes": 1000}}, "less than one page"),
