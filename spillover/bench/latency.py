@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import statistics
 import sys
 import tempfile
@@ -21,6 +22,7 @@ from spillover.bench.limits import measure_limits
 from spillover.bench.one_batch import Case, Driver, drive, release_memory
 from spillover.errors import ConfigError
 from spillover.flags import Parser, add_flag
+from spillover.kernels.backends import select_kernels
 from spillover.options import ReplicaOptions, dashed
 from spillover.workers.setup import Setup
 
@@ -37,6 +39,7 @@ _SWEEPS = {  # the defaults on a GPU, and on a CPU or for correctness
     "output_len": ([32], [16]),
 }
 _PREFILL_RUNS = 3
+_MAX_BATCH_SIZE = 2**14  # as --max-running-requests
 
 _LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16", "rope_theta": 500000.0}
 _SHAPE = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
@@ -66,14 +69,12 @@ _COLUMNS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(argv)
     on_gpu = getattr(arguments, "device", "auto") != "cpu" and torch.cuda.is_available()
     is_large = on_gpu and not arguments.correctness
     sweeps = [getattr(arguments, name) or defaults[not is_large] for name, defaults in _SWEEPS.items()]
     cases = [Case(*values) for values in product(*sweeps)]
     options = {name: value for name, value in vars(arguments).items() if name in _OPTIONS}
-    if arguments.correctness and options.get("load_format") == "dummy":
-        raise ConfigError("--correctness needs a checkpoint that transformers can load, not --load-format dummy")
 
     with tempfile.TemporaryDirectory() as folder:
         if (name := arguments.MODEL) is None:
@@ -86,11 +87,16 @@ def main(argv: Sequence[str] | None = None) -> int:
                 options["load_format"] = "dummy"
         options["model"] = arguments.MODEL or folder
         setups = [_setup(options, each, cases) for each in arguments.attention_backend or _backends(on_gpu)]
-        results = _check(setups, cases, arguments.tolerance) if arguments.correctness else _time(setups, cases)
+        notes: list[str] | None = None if arguments.attention_backend else []
+        for setup in setups if notes is None else []:  # Before minutes are spent on another.
+            select_kernels(setup.config.attention_backend, setup.device, setup.dtype, setup.kv_shape.dtype)
+        tolerance = arguments.tolerance
+        results = _check(setups, cases, tolerance, notes) if arguments.correctness else _time(setups, cases, notes)
 
     setup = setups[0]
     device = torch.cuda.get_device_name(setup.device) if on_gpu else "cpu"
     report = {"model": name, "device": device, "dtype": setup.dtype_name, "tp_size": setup.config.tp_size, **results}
+    report["notes"] = notes or []
     report["rows"].sort(key=lambda row: [row[each] for each in _SWEEPS])  # A case's backends come together.
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_table(report)))
     return int(any(row.get("result") == "FAIL" for row in report["rows"]))
@@ -115,21 +121,35 @@ def _setup(options: dict[str, Any], backend: str, cases: list[Case]) -> Setup:
 
 
 def _sweep(
-    setups: list[Setup], cases: list[Case], run: Callable[[Setup, Driver, Case], Any]
+    setups: list[Setup], cases: list[Case], run: Callable[[Setup, Driver, Case], Any], notes: list[str] | None
 ) -> list[tuple[Row, Case, Any]]:
-    """Runs every case on one backend after another. Gives the start of each row, its case and its result."""
+    """Runs every case on one backend after another. Gives the start of each row, its case and its result.
+
+    Given `notes`, the backends after the first are only for comparison, and one that cannot run is noted there.
+    """
     results = []
     for setup in setups:
         backend = setup.config.attention_backend
         print(f"running the {backend} backend", file=sys.stderr)
-        with drive(setup.config) as driver:
-            results += [(asdict(case) | {"backend": backend}, case, run(setup, driver, case)) for case in cases]
-        del driver
+        try:
+            results += _run_backend(setup, cases, run)
+        except ConfigError as error:
+            if notes is None or setup is setups[0]:
+                raise
+            notes.append(f"{backend} was left out: {error}")
         release_memory()
     return results
 
 
-def _time(setups: list[Setup], cases: list[Case]) -> dict[str, Any]:
+def _run_backend(
+    setup: Setup, cases: list[Case], run: Callable[[Setup, Driver, Case], Any]
+) -> list[tuple[Row, Case, Any]]:
+    backend = {"backend": setup.config.attention_backend}
+    with drive(setup.config) as driver:
+        return [(asdict(case) | backend, case, run(setup, driver, case)) for case in cases]
+
+
+def _time(setups: list[Setup], cases: list[Case], notes: list[str] | None) -> dict[str, Any]:
     first = setups[0]
     limits = measure_limits(first.device, first.dtype)
     num_devices = first.config.tp_size if first.device.type == "cuda" else 1
@@ -149,7 +169,8 @@ def _time(setups: list[Setup], cases: list[Case]) -> dict[str, Any]:
             "decode_share_of_bandwidth": size_bytes / step_s / (num_devices * limits.memory_bytes_per_s),
         }
 
-    return {"limits": asdict(limits), "rows": [row | figures for row, _, figures in _sweep(setups, cases, measure)]}
+    rows = [row | figures for row, _, figures in _sweep(setups, cases, measure, notes)]
+    return {"limits": asdict(limits), "rows": rows}
 
 
 def _weight_itemsize(setup: Setup) -> int:
@@ -160,11 +181,11 @@ def _weight_itemsize(setup: Setup) -> int:
     return 2 if is_float32_cpu and is_bfloat16 and config.attention_backend in ("auto", "cpu") else setup.dtype.itemsize
 
 
-def _check(setups: list[Setup], cases: list[Case], tolerance: float | None) -> dict[str, Any]:
+def _check(setups: list[Setup], cases: list[Case], tolerance: float | None, notes: list[str] | None) -> dict[str, Any]:
     first = setups[0]
     tolerance = TOLERANCES[first.kv_shape.dtype] if tolerance is None else tolerance
     prompts = {case: case.prompts(first.spec.architecture.vocab_size) for case in cases}
-    runs = _sweep(setups, cases, lambda _, driver, case: driver.generate(prompts[case], case.output_len))
+    runs = _sweep(setups, cases, lambda _, driver, case: driver.generate(prompts[case], case.output_len), notes)
     judge = Judge(first.folder, first.device)  # Last, so that it has the device's memory to itself.
     rows = []
     for row, case, answers in runs:
@@ -185,6 +206,20 @@ def _table(report: dict[str, Any]) -> Iterator[str]:
     yield "  ".join(heading for heading, _ in columns.values())
     for row in report["rows"]:
         yield "  ".join(format(row[key], form).rjust(len(heading)) for key, (heading, form) in columns.items())
+    yield from report["notes"]
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    arguments = _parser().parse_args(argv)
+    if arguments.correctness and getattr(arguments, "load_format", None) == "dummy":
+        raise ConfigError("--correctness needs a checkpoint that transformers can load, not --load-format dummy")
+    if arguments.tolerance is not None and not arguments.correctness:
+        raise ConfigError("--tolerance needs --correctness")
+    if not 0 <= (arguments.tolerance or 0) < math.inf:
+        raise ConfigError(f"--tolerance should be a finite number from 0, not {arguments.tolerance}")
+    if (largest := max(arguments.batch_size or [0])) > _MAX_BATCH_SIZE:
+        raise ConfigError(f"--batch-size should be at most {_MAX_BATCH_SIZE}, not {largest}")
+    return arguments
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -205,7 +240,7 @@ def _parser() -> argparse.ArgumentParser:
         "--attention-backend",
         type=lambda text: text.split(","),
         metavar="NAME,...",
-        help="triton, flashinfer, cpu or torch, side by side (default: on a GPU, all that are installed)",
+        help="triton, flashinfer, cpu or torch, side by side (default: on a GPU, all that can run)",
     )
     parser.add_argument("--correctness", action="store_true", help="compare with transformers instead of timing")
     parser.add_argument("--tolerance", type=float, metavar="NUMBER", help="of --correctness (default: by dtype)")

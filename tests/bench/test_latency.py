@@ -96,6 +96,10 @@ def test_correctness_fails_only_the_backend_with_a_wrong_kernel(bench, tiny, mon
         ("--correctness --load-format dummy", "needs a checkpoint"),
         ("--batch-size 9 --chunked-prefill-size 8", "does not fit a step"),
         ("--batch-size 3 --input-len 40 --page-size 16 --max-total-tokens 64", "together"),
+        ("--batch-size 99999", "--batch-size"),
+        ("--tolerance 1", "--tolerance needs --correctness"),
+        ("--correctness --tolerance nan", "--tolerance should be"),
+        ("--correctness --tolerance -1", "--tolerance should be"),
         ("--hicache-size 1", "unrecognized"),
     ],
 )
@@ -103,6 +107,19 @@ def test_a_mistake_is_named(bench, tiny, line, message):
     status, out, err = bench(f"{tiny} {line}")
     assert (status, out) == (2, "")
     assert message in err.splitlines()[-1]
+
+
+def test_a_backend_that_cannot_run_is_refused_before_another_is_timed(bench, tiny):
+    status, _, err = bench(f"{tiny} {SHORT} --attention-backend cpu,triton")
+    assert (status, err) == (2, "spillover: --attention-backend triton needs --device cuda\n")
+
+
+def test_a_backend_that_was_not_asked_for_and_cannot_run_loses_no_other_result(bench, tiny, monkeypatch):
+    monkeypatch.setattr(latency, "_backends", lambda on_gpu: ["cpu", "flashinfer", "torch"])
+    status, out, _ = bench(f"{tiny} {SHORT} --json")
+    report = json.loads(out)
+    assert (status, [row["backend"] for row in report["rows"]]) == (0, ["cpu", "torch"])
+    assert report["notes"] == ["flashinfer was left out: --attention-backend flashinfer needs --device cuda"]
 
 
 def test_a_prefills_flops_are_what_torch_counts(tiny, tiny_reference):
