@@ -26,7 +26,10 @@ from spillover.cluster.tasks import first_of
 
 
 def serve(config: ServerConfig) -> None:
-    """Blocks until SIGINT or SIGTERM, so it needs the main thread. Whatever it started has ended when it returns."""
+    """Blocks until SIGINT or SIGTERM, so it needs the main thread. Whatever it started has ended when it returns.
+
+    A detached deployment is the exception: this returns once it serves.
+    """
     began = time.monotonic()
 
     def say(text: str) -> None:
@@ -37,12 +40,13 @@ def serve(config: ServerConfig) -> None:
     handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     try:
         interrupt_on_signal()
-        with listen(config.host, config.port) as listener:
-            say(f"loading {config.replica.model}")
-            if config.ray_address is None:
+        if config.ray_address is None:
+            with listen(config.host, config.port) as listener:
+                say(f"loading {config.replica.model}")
                 _serve_as_processes(config, listener, say)
-            else:
-                _serve_on_ray(config, config.ray_address, listener, say)
+        elif _serve_on_ray(config, config.ray_address, say):
+            say(f"it keeps running until `spillover stop --ray-address {config.ray_address}`")
+            return
     except KeyboardInterrupt:
         pass
     finally:
@@ -54,7 +58,12 @@ def serve(config: ServerConfig) -> None:
 def _serve_as_processes(config: ServerConfig, listener: socket.socket, say: Callable[[str], None]) -> None:
     async def route(fleet: Fleet, shutdown: Shutdown) -> None:
         frontend = await asyncio.to_thread(import_module, "spillover.cluster.frontend")
-        await frontend.run_frontend(config, fleet, listener, say, shutdown)
+
+        async def stop_the_rest() -> None:
+            await fleet.close(shutdown.hurried)
+            await asyncio.to_thread(launcher.close)
+
+        await frontend.run_frontend(config, fleet, listener, say, shutdown, before_exit=stop_the_rest)
 
     async def run() -> None:
         loop, shutdown = asyncio.get_running_loop(), Shutdown()
@@ -69,9 +78,14 @@ def _serve_as_processes(config: ServerConfig, listener: socket.socket, say: Call
         uvloop.run(run())
 
 
-def _serve_on_ray(config: ServerConfig, address: str, listener: socket.socket, say: Callable[[str], None]) -> None:
+def _serve_on_ray(config: ServerConfig, address: str, say: Callable[[str], None]) -> bool:
+    """Says whether the deployment was left running."""
+    if address == "local":
+        listen(config.host, config.port).close()  # The router would find it taken only after Ray's long start.
     say("starting Ray" if address == "local" else f"joining Ray at {address}")
-    with ray_session(address, num_ranks=config.dp_size * config.replica.tp_size):
-        from spillover.cluster.launch.ray_driver import drive
+    most_replicas = config.autoscaling.max_replicas if config.autoscaling else config.dp_size
+    with ray_session(address, num_ranks=most_replicas * config.replica.tp_size):
+        from spillover.cluster.launch.ray_driver import deploy
 
-        drive(config, listener, say)
+        say(f"loading {config.replica.model}")
+        return asyncio.run(deploy(config, say))

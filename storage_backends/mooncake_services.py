@@ -68,32 +68,38 @@ def run_services(settings: Settings) -> Iterator[Settings]:
     """Runs what checked `settings` ask of this machine, and gives them back with the addresses filled in."""
     settings = dict(settings)
     with ExitStack() as stack:
-        daemons = []
         if not settings["master_server_address"]:
-            daemons.append(master := stack.enter_context(master_daemon()))
-            master.wait_until_ready()
-            settings["master_server_address"] = f"{LOOPBACK}:{master.address[1]}"
+            settings["master_server_address"] = stack.enter_context(run_master(LOOPBACK))
         if settings["global_segment_size"]:
             owner, segment = owner_daemon(settings)
-            daemons.append(stack.enter_context(owner))
+            stack.enter_context(owner)
             settings["preferred_segment"] = settings["preferred_segment"] or segment
             if master_may_answer(settings):  # Otherwise we serve without the store, and the owner joins it later.
                 owner.wait_until_ready()
-        stack.enter_context(_tended(daemons))
+            stack.enter_context(_tended(owner))
         yield settings
 
 
-def master_daemon(*flags: str) -> Daemon:
+@contextmanager
+def run_master(host: str) -> Iterator[str]:
+    """Gives its address. Whoever can reach `host` can use it."""
+    with master_daemon(host=host) as master:
+        master.wait_until_ready()
+        with _tended(master):
+            yield f"[{host}]:{master.address[1]}" if ":" in host else f"{host}:{master.address[1]}"
+
+
+def master_daemon(*flags: str, host: str = LOOPBACK) -> Daemon:
     rpc_port, metrics_port = free_ports(2)
     argv = [
         _program("mooncake_master"),
-        f"--rpc_address={LOOPBACK}",
+        f"--rpc_address={host}",
         f"--rpc_port={rpc_port}",
         f"--metrics_host={LOOPBACK}",
         f"--metrics_port={metrics_port}",
         *flags,
     ]
-    return Daemon(argv, (LOOPBACK, rpc_port))
+    return Daemon(argv, (host, rpc_port))
 
 
 def owner_daemon(settings: Settings) -> tuple[Daemon, str]:
@@ -172,13 +178,12 @@ def _program(name: str) -> str:
 
 
 @contextmanager
-def _tended(daemons: Sequence[Daemon]) -> Iterator[None]:
+def _tended(daemon: Daemon) -> Iterator[None]:
     done = threading.Event()
 
     def watch() -> None:
         while not done.wait(_WATCH_INTERVAL_S):
-            for daemon in daemons:
-                daemon.tend()
+            daemon.tend()
 
     watcher = threading.Thread(target=watch, name="mooncake-services", daemon=True)
     watcher.start()

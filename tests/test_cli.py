@@ -76,7 +76,6 @@ def test_sglangs_switches_are_accepted():
         ("serve", "no model given"),
         ("serve a b", "unexpected argument 'b'"),
         ("serve a --model-path b", "two models"),
-        ("serve m --api-key x", "the option --api-key is not supported by this server"),
         ("serve m --chunked-prefill-size 1000000000000", "1048576"),
         ("serve m --page 16", "unknown option --page; the nearest is --page-size"),
         ("serve --tp_size 2 m", "unknown option --tp_size; the nearest is --tp-size"),

@@ -34,3 +34,8 @@ class Launcher(Protocol):
 
     async def close_store(self, handle: str) -> None:
         """Stops a store's services on every machine."""
+
+
+def most_to_stop_s(drain_s: float) -> float:
+    """How long a deployment may take to stop: routers drain, then replicas do, and then the stores' services end."""
+    return 2 * drain_s + 60

@@ -1,16 +1,23 @@
 """What runs once on a machine, however many replicas it has: the services of its stores."""
 
 import threading
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+from msgspec.structs import replace
 
 from spillover.hicache.attach import store_services
 from spillover.hicache.config import StoreConfig
+from spillover.storage_backends.mooncake_services import run_master
+
+Services = Callable[[StoreConfig], AbstractContextManager[StoreConfig | None]]
 
 
 class Machine:
     """Two stores are open at once while one replaces the other. Calls block, and may come from any thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, services: Services = store_services) -> None:
+        self._services = services
         self._stores: dict[str, tuple[ExitStack, StoreConfig]] = {}
         self._lock = threading.Lock()
 
@@ -19,7 +26,7 @@ class Machine:
         with self._lock:
             if handle not in self._stores:
                 services = ExitStack()
-                self._stores[handle] = services, services.enter_context(store_services(config)) or config
+                self._stores[handle] = services, services.enter_context(self._services(config)) or config
             return self._stores[handle][1]
 
     def close_store(self, handle: str) -> None:
@@ -30,3 +37,13 @@ class Machine:
     def close(self) -> None:
         for handle in list(self._stores):
             self.close_store(handle)
+
+
+@contextmanager
+def shared_services(config: StoreConfig, host: str) -> Iterator[StoreConfig]:
+    """What one machine runs at `host` for a whole cluster: Mooncake's master, unless the user has one."""
+    if config.backend != "mooncake" or config.settings["master_server_address"]:
+        yield config
+        return
+    with run_master(host) as address:
+        yield replace(config, settings=config.settings | {"master_server_address": address})

@@ -6,6 +6,7 @@ import secrets
 import signal
 import socket
 import sys
+import threading
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from spillover import children
 from spillover.cluster import wire
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.launch.machine import Machine
+from spillover.cluster.launch.signals import on_sigterm
 from spillover.cluster.replica_server import ReplicaServer, ReplicaSpec
 from spillover.hicache.config import StoreConfig
 from spillover.workers.config import ReplicaConfig
@@ -87,19 +89,17 @@ def _describe_exit(status: int) -> str:
     return f"was killed by {signal.Signals(-status).name}{hint}"
 
 
+def serve_rank_0(server: ReplicaServer, spec: ReplicaSpec, drain_s: float) -> None:
+    """Keeps the main thread until the fleet ends the process, which it does once the replica has stopped."""
+    server.load(spec)
+    on_sigterm(lambda: server.drain(drain_s))  # Until here it ends the process: there were no pages to save.
+    threading.Event().wait()
+
+
 def _run_rank_0(listener_fd: int, orders_fd: int) -> None:
     with open(orders_fd, "rb") as orders:
         spec, address, drain_s = msgpack.decode(orders.read(), type=tuple[ReplicaSpec, wire.Address, float])
-    server = ReplicaServer(socket.socket(fileno=listener_fd), address)
-    server.load(spec)
-    # Until here SIGTERM ends the process on the spot; from here there may be pages to save. Any thread may be the one
-    # to catch it, so this one waits on the wakeup pipe rather than for the signal itself.
-    signalled, wakeup = os.pipe()
-    os.set_blocking(wakeup, False)
-    signal.set_wakeup_fd(wakeup)
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    while os.read(signalled, 1):  # The fleet ends this process once it hears that the replica has stopped.
-        server.drain(drain_s)
+    serve_rank_0(ReplicaServer(socket.socket(fileno=listener_fd), address), spec, drain_s)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from spillover.errors import ConfigError
 _ACTOR_ENVIRONMENT = {
     # Ray would show each rank only its own GPU, and NCCL needs to see a rank's peers.
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+    "RAY_IGNORE_UNHANDLED_ERRORS": "1",  # Nobody waits for the calls to an actor that has been given up.
 }
 _LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -35,7 +36,7 @@ _OBJECT_STORE_BYTES = 80 * 1024**2  # about the least that Ray accepts; nothing 
 
 
 @contextmanager
-def ray_session(address: str, num_ranks: int) -> Iterator[None]:
+def ray_session(address: str, *, num_ranks: int = 0, show_logs: bool = True) -> Iterator[None]:
     with ExitStack() as stack:
         options: dict[str, Any] = {"runtime_env": {"env_vars": dict(_ACTOR_ENVIRONMENT)}}
         if address == "local":
@@ -55,7 +56,7 @@ def ray_session(address: str, num_ranks: int) -> Iterator[None]:
         stack.callback(ray.shutdown)
         stack.callback(ignore_signals)
         try:
-            ray.init(address, logging_level=logging.ERROR, **options)
+            ray.init(address, namespace="spillover", logging_level=logging.ERROR, log_to_driver=show_logs, **options)
         except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise ConfigError(f"--ray-address {address}: {cause}") from None

@@ -1,6 +1,8 @@
 """SIGINT and SIGTERM. A first SIGTERM lets requests finish; SIGINT, or any second signal, stops the server at once."""
 
+import os
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -30,6 +32,21 @@ def on_signal(gently: Callable[[], object], now: Callable[[], object]) -> Iterat
         yield
     finally:
         ignore_signals()
+
+
+def on_sigterm(action: Callable[[], object]) -> None:
+    """Acts on a thread of its own: a handler would wait for the main thread, which a signal need not wake."""
+    signalled, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup)
+    signal.signal(signal.SIGTERM, lambda *_: None)
+
+    def watch() -> None:
+        while caught := os.read(signalled, 1):
+            if caught[0] == signal.SIGTERM:
+                action()
+
+    threading.Thread(target=watch, name="sigterm", daemon=True).start()
 
 
 def ignore_signals() -> None:

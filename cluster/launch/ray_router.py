@@ -1,0 +1,102 @@
+"""A router as a Ray actor, and its way to the fleet's actor. It needs no GPU, and imports no model code."""
+
+import asyncio
+import os
+import socket
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from spillover.cluster.config import ServerConfig
+from spillover.cluster.launch.ray_calls import Actor, answer
+from spillover.cluster.listener import listen
+from spillover.cluster.roster import Roster
+from spillover.cluster.shutdown import Shutdown
+from spillover.hicache.config import StoreConfig
+
+if TYPE_CHECKING:
+    from spillover.cluster.service import Service
+
+POLL_S = 20.0  # The fleet's actor holds a question open for this long at most.
+_CALL_TIMEOUT_S = 30.0
+_STORE_TIMEOUT_S = 1800.0  # past the deadlines of all the steps of a change of store
+
+
+class RemoteFleet:
+    def __init__(self, actor: Actor) -> None:
+        self._actor = actor
+
+    async def roster(self, after: int) -> Roster:
+        roster: Roster | None = None
+        while roster is None:
+            roster = await answer(self._actor.roster.remote(after), "the fleet", POLL_S + _CALL_TIMEOUT_S)
+        return roster
+
+    async def scale(self, count: int) -> None:
+        await answer(self._actor.scale.remote(count), "the fleet", _CALL_TIMEOUT_S)
+
+    async def drain(self, replica_id: int) -> None:
+        await answer(self._actor.drain.remote(replica_id), "the fleet", _CALL_TIMEOUT_S)
+
+    async def set_store(self, store: StoreConfig | None) -> None:
+        await answer(self._actor.set_store.remote(store), "the fleet", _STORE_TIMEOUT_S)
+
+    async def clear_store(self) -> None:
+        await answer(self._actor.clear_store.remote(), "the fleet", _STORE_TIMEOUT_S)
+
+    async def shut_down(self) -> None:
+        await answer(self._actor.stop.remote(hurried=False), "the fleet", _CALL_TIMEOUT_S)
+
+
+class RouterActor:
+    _listener: socket.socket
+    _service: "Service"
+
+    def __init__(self, fleet: Actor) -> None:
+        self._fleet = fleet
+        self._shutdown = Shutdown()
+        self._banner = asyncio.Future[str]()
+        self._drained = asyncio.Event()
+
+    async def listen(self, host: str, port: int) -> tuple[int, int]:
+        """Returns the port, and this process's id."""
+        self._listener = listen(host, port)
+        return self._listener.getsockname()[1], os.getpid()
+
+    async def run(self, config: ServerConfig) -> None:
+        """Until the actor is killed: once drained it goes on refusing requests."""
+
+        def on_ready(service: "Service", banner: str) -> None:
+            self._service = service
+            self._banner.set_result(banner)
+
+        async def before_exit() -> None:
+            self._drained.set()
+            await asyncio.Future()
+
+        frontend = await asyncio.to_thread(import_module, "spillover.cluster.frontend")
+        await frontend.run_frontend(
+            config,
+            RemoteFleet(self._fleet),
+            self._listener,
+            self._fleet.say.remote,
+            self._shutdown,
+            on_ready=on_ready,
+            before_exit=before_exit,
+        )
+
+    async def banner(self) -> str:
+        """Waits until it serves."""
+        return await self._banner
+
+    async def server_info(self) -> dict[str, Any]:
+        from spillover.cluster.api.admin import AdminApi
+
+        return await AdminApi(self._service).server_info()
+
+    async def drain(self) -> None:
+        """Returns once its requests have ended."""
+        self._shutdown.gently()
+        await self._drained.wait()
+
+    async def hurry(self) -> None:
+        self._shutdown.now()
