@@ -24,6 +24,10 @@ def _run(argv: Sequence[str]) -> int:
 
     if argv and argv[0] == "bench":
         return import_module(f"spillover.bench.{benchmark_name(argv)}").main(argv[2:]) or 0
+    if argv and argv[0] in ("status", "stop"):
+        from spillover import operate
+
+        return operate.status(argv[1:]) if argv[0] == "status" else operate.stop(argv[1:])
     config = serve_options(argv).server_config()
 
     from spillover.cluster.serve import serve
