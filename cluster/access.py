@@ -1,14 +1,13 @@
-"""Who may ask what: API keys and their tenants, the admin key, and TLS. HTTP and gRPC both use it.
+"""Who may ask what: API keys and their tenants, and the admin key. HTTP and gRPC both use it.
 
 Nothing here puts a key in a message, and a key is compared only as a digest.
 """
 
 import hashlib
 import hmac
-import ssl
 
 from spillover.cluster.config import AccessConfig
-from spillover.errors import ConfigError, SpilloverError
+from spillover.errors import SpilloverError
 
 _HOW = "send it as `Authorization: Bearer KEY`"
 
@@ -62,49 +61,6 @@ class Access:
 def own_tenant(key: str) -> str:
     """The tenant of a key that was given none. It is the same on every server, and the key cannot be read from it."""
     return "key-" + _digest(f"tenant of {key}").hex()[:32]
-
-
-def tls_context(config: AccessConfig) -> ssl.SSLContext | None:
-    """None without TLS. Raises ConfigError, which names the option, if a file cannot be used."""
-    if config.certfile is None:
-        return None
-    keyfile = config.keyfile or config.certfile
-    for option, path in ("ssl-certfile", config.certfile), ("ssl-keyfile", keyfile):
-        _check_readable(option, path)
-
-    def refuse_password() -> str:  # Left alone, OpenSSL would wait for one at the terminal.
-        raise ConfigError(f"ssl-keyfile: {keyfile} is encrypted; write it in the clear with `openssl pkey`")
-
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
-    _trust(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "ssl-certfile", config.certfile)  # to tell which file is bad
-    try:
-        context.load_cert_chain(config.certfile, keyfile, refuse_password)
-    except ssl.SSLError as error:
-        if error.reason in ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
-            raise ConfigError(f"ssl-keyfile: {keyfile} is not the key of the certificate {config.certfile}") from None
-        if error.reason and error.reason.endswith(("TOO_SMALL", "TOO_WEAK")):
-            raise ConfigError(f"ssl-certfile: {config.certfile} is too weak for OpenSSL: {error.reason}") from None
-        raise ConfigError(f"{keyfile} holds no private key in PEM form; give one as ssl-keyfile") from None
-    if config.client_ca_file is not None:
-        _check_readable("ssl-ca-certs", config.client_ca_file)
-        _trust(context, "ssl-ca-certs", config.client_ca_file)
-        context.verify_mode = ssl.CERT_REQUIRED
-    return context
-
-
-def _check_readable(option: str, path: str) -> None:
-    try:
-        open(path, "rb").close()
-    except OSError as error:
-        raise ConfigError(f"{option}: cannot read {path}: {error.strerror}") from None
-
-
-def _trust(context: ssl.SSLContext, option: str, path: str) -> None:
-    try:
-        context.load_verify_locations(path)
-    except ssl.SSLError:
-        raise ConfigError(f"{option}: {path} holds no certificate in PEM form") from None
 
 
 def _shown(authorization: str | None, wanted: str) -> bytes:

@@ -3,17 +3,24 @@
 import json
 import shlex
 from collections.abc import Iterator
+from urllib.parse import urlsplit
 
+from spillover.cluster.config import AccessConfig
+from spillover.cluster.listener import is_loopback_host
 from spillover.cluster.service import Service
+from spillover.cluster.tls import certified_names
+from spillover.cluster.wire import authority
 from spillover.errors import RequestError
 from spillover.hicache.attach import store_capacity_bytes
 from spillover.units import format_size
 
 _QUESTION = "Why is the sky blue?"
+_TOKEN_IDS = [1, 2, 3]
 
 
 def banner(service: Service, url: str) -> str:
     config = service.config
+    address = url.replace("http:", "https:") if config.access.certfile else url
     _, info = service.loaded()
     count = service.router.replicas.roster.count
     replicas = "1 replica" if count == 1 else f"{count} replicas"
@@ -23,13 +30,32 @@ def banner(service: Service, url: str) -> str:
         f"context length {info.context_length:,}",
         *(f"  {tier:<8}{size}" for tier, size in _tiers(service)),
         *_warnings(service),
+        *(() if is_loopback_host(config.host) else exposure(config.access, config.host)),
         "",
-        f"Ready at {url} (Ctrl-C stops it). Try:",
+        f"Ready at {address}{'' if config.detach else ' (Ctrl-C stops it)'}. Try{_needs(config.access)}:",
         "",
-        _example(service, url),
+        *_example(service, address),
         "",
     ]
     return "\n".join(lines)
+
+
+def exposure(access: AccessConfig, host: str) -> Iterator[str]:
+    """What to know about a listener beyond loopback."""
+    if not access.tenants and not access.client_ca_file:
+        yield f"warning: anyone who can reach {host} can use this server and its cache; --api-key closes it"
+    if (access.tenants or access.admin_key) and not access.certfile:
+        yield "warning: keys cross the network in the clear, unless a proxy adds TLS; --ssl-certfile adds it here"
+    if not access.admin_key:
+        yield "note: the admin routes are off; --admin-api-key turns them on"
+
+
+def _needs(access: AccessConfig) -> str:
+    needs = [
+        *(["one key in SPILLOVER_API_KEY"] if access.tenants else []),
+        *(["a client's certificate and key files in CLIENT_CERT and CLIENT_KEY"] if access.client_ca_file else []),
+    ]
+    return f", with {' and '.join(needs)}" if needs else ""
 
 
 def _tiers(service: Service) -> Iterator[tuple[str, str]]:
@@ -68,20 +94,45 @@ def _warnings(service: Service) -> Iterator[str]:
             )
 
 
-def _example(service: Service, url: str) -> str:
+def _example(service: Service, address: str) -> Iterator[str]:
+    """A command to paste. It names variables for what is secret."""
+    access = service.config.access
     route, body = _example_request(service)
-    return f"  curl {url}/v1/{route} -H 'Content-Type: application/json' \\\n    -d {shlex.quote(json.dumps(body))}"
+    target, *lines = _tls_arguments(access, address) if access.certfile else [address]
+    if access.tenants:
+        lines.append('-H "Authorization: Bearer $SPILLOVER_API_KEY"')
+    yield f"  curl {shlex.quote(f'{target}/v1/{route}')} -H 'Content-Type: application/json' \\"
+    yield from (f"    {line} \\" for line in lines)
+    yield f"    -d {shlex.quote(json.dumps(body))}"
+
+
+def _tls_arguments(access: AccessConfig, address: str) -> Iterator[str]:
+    """The URL under a name that the certificate has, then what curl needs to trust it and to be trusted."""
+    parts, names = urlsplit(address), certified_names(access)
+    trust = f"--cacert {shlex.quote(access.certfile or '')}"
+    if not names:
+        yield from (address, "--insecure")
+    elif parts.hostname in names:
+        yield from (address, trust)
+    else:
+        yield f"https://{authority(names[0].replace('*', 'www'), parts.port or 443)}"
+        yield f"--connect-to {shlex.quote(f'::{parts.netloc}')} {trust}"
+    if access.client_ca_file:
+        yield '--cert "$CLIENT_CERT" --key "$CLIENT_KEY"'
 
 
 def _example_request(service: Service) -> tuple[str, dict[str, object]]:
-    if service.config.is_embedding:
-        return "embeddings", {"input": _QUESTION}
     tokenizer, info = service.loaded()
+    if service.config.is_embedding:
+        return "embeddings", {"input": _QUESTION if tokenizer else _TOKEN_IDS}
     messages = [{"role": "user", "content": _QUESTION}]
     body: dict[str, object]
-    try:
-        route, body, prompt_ids = "chat/completions", {"messages": messages}, tokenizer.encode_chat(messages)
-    except RequestError:
-        route, body, prompt_ids = "completions", {"prompt": _QUESTION}, tokenizer.encode(_QUESTION)
+    if tokenizer is None:
+        route, body, prompt_ids = "completions", {"prompt": _TOKEN_IDS}, _TOKEN_IDS
+    else:
+        try:
+            route, body, prompt_ids = "chat/completions", {"messages": messages}, tokenizer.encode_chat(messages)
+        except RequestError:
+            route, body, prompt_ids = "completions", {"prompt": _QUESTION}, tokenizer.encode(_QUESTION)
     body["max_tokens"] = max(1, min(64, info.context_length - len(prompt_ids)))
     return route, body

@@ -7,8 +7,9 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
-from spillover.cluster.access import own_tenant, tls_context
+from spillover.cluster.access import own_tenant
 from spillover.cluster.config import AccessConfig
+from spillover.cluster.tls import certified_names
 from spillover.errors import ConfigError
 
 KEY_VARIABLES = {"api_key": "SPILLOVER_API_KEY", "admin_api_key": "SPILLOVER_ADMIN_API_KEY"}
@@ -28,6 +29,8 @@ def take_keys_from_environment() -> dict[str, object]:
 def _key(value: object, option: str) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"[!-~]{1,1024}", value.strip()):
         raise ConfigError(f"{option}: a key is 1 to 1024 ASCII letters, digits and signs, with no space")
+    if re.fullmatch(r"\$\{.*\}|\$[A-Z_]+", value.strip()):  # Taken as it stands, it would be easy to guess.
+        raise ConfigError(f"{option}: variables are not expanded; set SPILLOVER_{option.upper().replace('-', '_')}")
     return value.strip()
 
 
@@ -39,10 +42,11 @@ def _tenants_by_key(value: object) -> dict[str, str]:
         pairs = [(key, None) for key in (value if isinstance(value, list) else [value])]
     tenants = {}
     for given, tenant in pairs:
-        key = _key(given, "api-key")
         # Written the wrong way round, the tenants' names would become the keys.
-        if not isinstance(tenant, str | None) or ((tenant or "").startswith("sk-") and not key.startswith("sk-")):
+        is_reversed = str(tenant).startswith("sk-") and not str(given).startswith("sk-")
+        if is_reversed or isinstance(given, Mapping) or not isinstance(tenant, str | None):
             raise ConfigError("api-key maps each key to its tenant's name; write its entries as `KEY: TENANT`")
+        key = _key(given, "api-key")
         if tenant is not None and not 0 < len(tenant.strip()) <= 1024:
             raise ConfigError("api-key: a tenant's name has 1 to 1024 characters")
         tenants[key] = own_tenant(key) if tenant is None else tenant.strip()
@@ -88,5 +92,5 @@ class AccessOptions(BaseModel):
             keyfile=self.ssl_keyfile or self.ssl_certfile,
             client_ca_file=self.ssl_ca_certs,
         )
-        tls_context(config)  # A bad file is reported before anything loads.
+        certified_names(config)  # A bad file is reported before anything loads.
         return config

@@ -7,6 +7,7 @@ Messages give a line and never quote it, since it may hold a secret.
 
 import json
 import re
+import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ _MAX_FILE_BYTES = 1 << 20
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 _NULLS = ("", "~", "null")
 _BOOLEANS = {"true": True, "false": False}
+_KEY_SECTIONS = ("api_key", "api_keys")
 _CURLY_QUOTES = tuple("\u2018\u2019\u201c\u201d\u201e")
 
 
@@ -31,7 +33,8 @@ def read_file(path: str, *, typed: bool = False) -> dict[str, Any]:
     if len(data) > _MAX_FILE_BYTES:
         raise ConfigError(f"{path} is over 1 MiB, too large to be a config file")
     # Bytes in a legacy encoding do no harm in a comment; a value that has them is refused later.
-    return parse(data.decode(json.detect_encoding(data), errors="replace"), path, typed=typed)
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    return _parse_toml(text, path) if typed and path.lower().endswith(".toml") else parse(text, path, typed=typed)
 
 
 def parse(text: str, source: str, *, typed: bool = False) -> dict[str, Any]:
@@ -54,11 +57,20 @@ def parse(text: str, source: str, *, typed: bool = False) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " (some lines are indented with tabs and some with spaces)" if mixed_indents else ""
-        raise ConfigError(f"{source}{line}: {error.problem}{hint}") from None
+        problem = re.sub(r"^(found undefined \w+).*", r"\1; put the value in quotes", error.problem or "")
+        raise ConfigError(f"{source}{line}: {problem}{hint}") from None
     except (yaml.YAMLError, UnicodeError):
         raise ConfigError(f"{source} is not YAML or JSON text") from None
     except RecursionError:
         raise ConfigError(f"{source} is nested too deeply") from None
+
+
+def _parse_toml(text: str, source: str) -> dict[str, Any]:
+    """SGLang also reads a store's settings from TOML."""
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{source}: {error}") from None
 
 
 def _mapping(node: yaml.MappingNode, typed: bool, outermost: bool = False) -> dict[str, Any]:
@@ -71,11 +83,29 @@ def _mapping(node: yaml.MappingNode, typed: bool, outermost: bool = False) -> di
             key = key.removeprefix("--").replace("-", "_")
         if key in values:
             raise _refusal(key_node, f"{key_node.value} is given twice")
-        values[key] = _value(value_node, typed)
+        is_keys = outermost and key in _KEY_SECTIONS and isinstance(value_node, yaml.MappingNode)
+        values[key] = _tenants(value_node) if is_keys else _value(value_node, typed)
     return {key: value for key, value in values.items() if value is not None}
 
 
+def _tenants(node: yaml.MappingNode) -> dict[str, Any]:
+    """Here the keys are secrets, and one with no value is still a key."""
+    tenants: dict[str, Any] = {}
+    for key_node, value_node in node.value:
+        if not isinstance(key := _value(key_node, typed=False), str):
+            raise _refusal(key_node, "expected `KEY: TENANT`")
+        if key in tenants:
+            raise _refusal(key_node, "this API key is given twice")
+        tenants[key] = _value(value_node, typed=False)
+    return tenants
+
+
 def _value(node: yaml.Node, typed: bool) -> Any:
+    # `key: !abc` and `key: &abc` would read as no value at all.
+    if node.tag.startswith("!") or (
+        _is_unquoted(node) and not node.value and node.end_mark.index > node.start_mark.index
+    ):
+        raise _refusal(node, "a value that starts with ! or & must be in quotes")
     if isinstance(node, yaml.MappingNode):
         return _mapping(node, typed=True)
     if isinstance(node, yaml.SequenceNode):

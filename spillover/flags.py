@@ -1,13 +1,14 @@
 """The command line's grammar, derived from the table of options."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from typing import Literal, NoReturn, get_args, get_origin
 
-from spillover import __version__, config_file
-from spillover.access_options import take_keys_from_environment
+from spillover import __version__, advice, config_file
+from spillover.access_options import KEY_VARIABLES, take_keys_from_environment
 from spillover.errors import ConfigError
-from spillover.options import ALIASES, ServeOptions, dashed, unknown_option
+from spillover.options import ALIASES, ServeOptions, dashed
 
 # Each is a module of `spillover.bench` whose `main` reads the rest of the command line.
 BENCHMARKS = {
@@ -30,15 +31,22 @@ def benchmark_name(argv: Sequence[str]) -> str:
 def serve_options(argv: Sequence[str]) -> ServeOptions:
     """The options that `spillover serve ...` asks for, in its config file and its flags."""
     arguments, unknown = _parser().parse_known_args(argv)
-    for argument in unknown:
-        if argument.startswith("-"):
-            raise unknown_option(argument.partition("=")[0], map(_flag, [*ServeOptions.names(), "config", "help"]))
-    if unknown:
-        raise ConfigError(f"unexpected argument {unknown[0]!r}; serve takes one model, and a switch takes no value")
-
     flags = {name: value for name, value in vars(arguments).items() if name in ServeOptions.model_fields}
+    valid = [_flag(name) for name in [*ServeOptions.names(), "config", "help"]]
+    if mistakes := [advice.for_unknown(each.partition("=")[0], valid) for each in unknown if re.match(r"-\D", each)]:
+        raise ConfigError(advice.joined([*mistakes, *advice.for_values(flags)]))
+
+    def shown(argument: str) -> str:
+        return "(not shown, in case it is a key)" if flags.keys() & KEY_VARIABLES else repr(argument)
+
+    if unknown:
+        raise ConfigError(
+            f"unexpected argument {shown(unknown[0])}; serve takes one model, and a switch takes no value"
+        )
     if arguments.MODEL is not None and flags.setdefault("model", arguments.MODEL) != arguments.MODEL:
-        raise ConfigError(f"two models given: {arguments.MODEL!r} and {flags['model']!r}")
+        raise ConfigError(f"two models given: {shown(arguments.MODEL)} and {flags['model']!r}")
+    if len(flags.get("api_key", ())) > 1 and "model" not in flags and arguments.config is None:
+        raise ConfigError("no model given; name it before --api-key, which takes every value that follows")
     from_file = {} if arguments.config is None else config_file.read_file(arguments.config)
     return ServeOptions.compose(from_file, take_keys_from_environment(), flags)
 

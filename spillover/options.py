@@ -3,23 +3,37 @@
 The flags, the keys of a config file and the keywords of `Engine` are all derived from these tables.
 """
 
-import difflib
-import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from msgspec.structs import replace
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from spillover import config_file
+from spillover import advice
 from spillover.access_options import AccessOptions
+from spillover.advice import dashed
 from spillover.cluster.config import Autoscaling, RouterPolicy, ServerConfig, Timeouts
 from spillover.errors import ConfigError
 from spillover.hicache.attach import public_settings, store_config
 from spillover.hicache.config import CacheConfig, PrefetchPolicy, StoreConfig, WritePolicy
-from spillover.units import parse_size
+from spillover.option_types import (
+    AlwaysOn,
+    Count,
+    ExtraConfig,
+    Fraction,
+    HostSize,
+    Integer,
+    MetricName,
+    Name,
+    PageSize,
+    Port,
+    Ratio,
+    Seconds,
+)
 from spillover.workers.config import ReplicaConfig
+
+__all__ = ["ALIASES", "EngineOptions", "ReplicaOptions", "ServeOptions", "dashed"]
 
 ALIASES = {
     "model_path": "model",
@@ -30,59 +44,6 @@ ALIASES = {
     "api_keys": "api_key",
 }
 _EXTRA_CONFIG = "hicache_storage_backend_extra_config"
-
-
-def _not_boolean(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _no_separators(value: object) -> object:
-    """Left alone, pydantic reads a European's 8.000 as 8."""
-    if isinstance(value, str) and re.search(r"[.,]\d{3}", value):
-        raise ValueError("should be a whole number, in digits alone")
-    return value
-
-
-def _page_size(value: int) -> int:
-    if not 4 <= value <= 1024 or value & (value - 1):
-        raise ValueError("should be a power of two from 4 to 1024")
-    return value
-
-
-def _host_size_bytes(value: object) -> int | None:
-    """As in SGLang, a bare number is GB, and 0 leaves it to the ratio."""
-    return parse_size(value, "hicache-size", bare_unit_bytes=10**9) or None
-
-
-def _extra_config(value: object) -> object:
-    if isinstance(value, Mapping):
-        return {key: os.fspath(item) if isinstance(item, os.PathLike) else item for key, item in value.items()}
-    if not isinstance(value, str):
-        return value
-    if value.startswith("@"):
-        return config_file.read_file(value[1:], typed=True)
-    return config_file.parse(value, dashed(_EXTRA_CONFIG), typed=True)
-
-
-def _always_on(value: bool) -> bool:
-    if not value:
-        raise ValueError("is always on")
-    return value
-
-
-def _metric_name(value: str) -> str:
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", value):
-        raise ValueError("should be letters, digits and underscores, and not start with a digit")
-    return value
-
-
-Integer = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_boolean), BeforeValidator(_no_separators)]
-Count = Annotated[Integer, Field(ge=1)]
-Name = Annotated[str, Field(min_length=1)]
-Seconds = Annotated[float, Field(gt=0, le=10**6), BeforeValidator(_not_boolean)]
-AlwaysOn = Annotated[bool, AfterValidator(_always_on)]
 
 
 def _option(default: Any, text: str) -> Any:
@@ -118,12 +79,10 @@ class ReplicaOptions(BaseModel):
     tp_size: Count = _option(_DEFAULT.tp_size, "ranks that a replica's model is split over")
 
     max_total_tokens: Count | None = _option(None, "tokens in a replica's device pool (default: fitted to memory)")
-    mem_fraction_static: Annotated[float, Field(gt=0, le=1), BeforeValidator(_not_boolean)] = _option(
+    mem_fraction_static: Fraction = _option(
         _DEFAULT.mem_fraction_static, "share of a GPU's memory for the weights, a step's peak and the device pool"
     )
-    page_size: Annotated[Integer, AfterValidator(_page_size)] = _option(
-        _DEFAULT.cache.page_size, "tokens in a page: a power of two from 4 to 1024"
-    )
+    page_size: PageSize = _option(_DEFAULT.cache.page_size, "tokens in a page: a power of two from 4 to 1024")
     chunked_prefill_size: Annotated[Count, Field(le=2**20)] | None = _option(
         None, "most tokens computed in one step (default: fitted)"
     )
@@ -136,21 +95,25 @@ class ReplicaOptions(BaseModel):
 
     disable_radix_cache: bool = _option(False, "turn every tier of the cache off")
     radix_eviction_policy: Literal["lru"] = _option("lru", "which pages leave a full pool first")
-    hicache_ratio: Annotated[float, Field(ge=0, le=10**6), BeforeValidator(_not_boolean)] = _option(
+    hicache_ratio: Ratio = _option(
         _DEFAULT.cache.host_ratio, "host pool over device pool; 0 keeps only a staging area for the store"
     )
-    hicache_size: Annotated[int | None, BeforeValidator(_host_size_bytes)] = _option(
+    hicache_size: HostSize = _option(
         None, "a replica's host pool, like 512MiB or 40GB, in place of the ratio; a bare number is GB"
     )
     hicache_write_policy: WritePolicy = _option(_DEFAULT.cache.write_policy, "when a page is copied to lower tiers")
     hicache_storage_backend: Name = _option("file", "the store: file, mooncake, valkey, s3, a plug-in's name, or none")
-    hicache_storage_backend_extra_config: Annotated[dict[str, Any], BeforeValidator(_extra_config)] = _option(
-        {}, "the store's settings, as JSON or as @FILE"
-    )
+    hicache_storage_backend_extra_config: ExtraConfig = _option({}, "the store's settings, as JSON or as @FILE")
     hicache_storage_prefetch_policy: PrefetchPolicy = _option(
         _DEFAULT.cache.prefetch_policy, "how long a request waits for the store; auto goes by measured cost"
     )
 
+    hicache_io_backend: Literal["kernel"] = _option(
+        "kernel", "pages move by a kernel; accepted for SGLang's launch lines"
+    )
+    hicache_mem_layout: Literal["page_first", "page_first_direct", "page_head"] = _option(
+        "page_first", "a host page is always contiguous; accepted for SGLang's launch lines"
+    )
     enable_hierarchical_cache: AlwaysOn = _option(True, "always on; accepted for SGLang's launch lines")
     enable_cache_report: AlwaysOn = _option(True, "always on; accepted for SGLang's launch lines")
 
@@ -160,6 +123,9 @@ class ReplicaOptions(BaseModel):
         values: dict[str, Any] = {}
         for source in sources:
             values |= cls._by_name(source)
+        unknown = [advice.for_unknown(key, cls.names()) for key in values if key not in cls.model_fields]
+        if mistakes := [*unknown, *advice.for_values(values)]:
+            raise ConfigError(advice.joined(mistakes))
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -174,12 +140,12 @@ class ReplicaOptions(BaseModel):
         keys: dict[str, str] = {}
         for key in source:
             name = ALIASES.get(key, key)
-            if name not in cls.model_fields:
-                raise unknown_option(key, cls.names())
             if name in keys:
                 raise ConfigError(f"{dashed(keys[name])} and {dashed(key)} are the same option; give one")
             keys[name] = key
-        return {name: source[key] for name, key in keys.items() if source[key] is not None}
+        return {
+            name: source[key] for name, key in keys.items() if source[key] is not None or name not in cls.model_fields
+        }
 
     def replica_config(self, replicas_on_machine: int = 1) -> ReplicaConfig:
         return ReplicaConfig(
@@ -224,14 +190,14 @@ class EngineOptions(ReplicaOptions):
 
 class ServeOptions(AccessOptions, ReplicaOptions):
     host: Name = _option(_SERVER.host, "the address to listen on")
-    port: Annotated[Integer, Field(le=65535)] = _option(_SERVER.port, "the port to listen on; 0 takes any free one")
+    port: Port = _option(_SERVER.port, "the port to listen on; 0 takes any free one")
     served_model_name: Name | None = _option(None, "the model's name in the API (default: MODEL as typed)")
     is_embedding: bool = _option(False, "serve only embeddings: the generation routes answer 400")
 
     skip_tokenizer_init: bool = _option(False, "token ids in and out")
     tool_call_parser: Name = _option(_SERVER.tool_call_parser, "the format of the model's tool calls")
     reasoning_parser: Name = _option(_SERVER.reasoning_parser, "how the model marks its reasoning")
-    grpc_port: Annotated[Integer, Field(le=65535)] | None = _option(None, "also serve gRPC on this port")
+    grpc_port: Port | None = _option(None, "also serve gRPC on this port")
 
     dp_size: Count = _option(_SERVER.dp_size, "replicas to start with")
     min_replicas: Count | None = _option(None, "the fewest replicas that autoscaling keeps (default: dp-size)")
@@ -262,9 +228,10 @@ class ServeOptions(AccessOptions, ReplicaOptions):
         _SERVER.max_queued_tokens, "prompt tokens that may wait at a replica before more get a 429"
     )
 
-    metrics_prefix: Annotated[str, AfterValidator(_metric_name)] = _option(
+    metrics_prefix: MetricName = _option(
         _SERVER.metrics_prefix, "of the metrics' names; sglang keeps existing dashboards"
     )
+    log_level: Literal["info"] = _option("info", "the only level; accepted for SGLang's launch lines")
     enable_metrics: AlwaysOn = _option(True, "always on; accepted for SGLang's launch lines")
 
     def server_config(self) -> ServerConfig:
@@ -315,28 +282,6 @@ class ServeOptions(AccessOptions, ReplicaOptions):
             queue_time_s=self.autoscale_queue_time,
             down_delay_s=self.autoscale_down_delay,
         )
-
-
-def dashed(name: str) -> str:
-    return name.replace("_", "-")
-
-
-# SGLang's options for what is not built, for which the nearest name would mislead.
-_NOT_SUPPORTED = {
-    "prompt_tokens_buckets",
-    *("generation_tokens_buckets", "bucket_time_to_first_token", "bucket_inter_token_latency"),
-    *("bucket_e2e_request_latency", "quantization", "lora_paths", "speculative_algorithm"),
-}
-
-
-def unknown_option(name: str, valid: Iterable[str]) -> ConfigError:
-    """Names the nearest valid option: one that `name` is the start of, or else the most alike."""
-    if name.lstrip("-").replace("-", "_") in _NOT_SUPPORTED:
-        return ConfigError(f"the option {name} is not supported by this server")
-    valid = list(valid)
-    candidates = [option for option in valid if option.startswith(name.lower())] or valid
-    nearest = difflib.get_close_matches(name.lower(), candidates, n=1, cutoff=0)[0]
-    return ConfigError(f"unknown option {name}; the nearest is {nearest}")
 
 
 def _explain(error: Mapping[str, Any]) -> str:

@@ -77,7 +77,10 @@ EFFECTS = [
     ("tool_call_parser", "hermes", "tool_call_parser", "hermes"),
     ("reasoning_parser", "none", "reasoning_parser", "none"),
     ("metrics_prefix", "sglang", "metrics_prefix", "sglang"),
+    ("api_key", {"k": "team"}, "access.tenants", {"k": "team"}),
+    ("admin_api_key", "k", "access.admin_key", "k"),
 ]
+TLS = {"ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"}  # in cluster/test_tls.py
 NEEDS = {
     **dict.fromkeys(["min_replicas", "autoscale_queue_time", "autoscale_down_delay"], ("max_replicas", 4)),
     **dict.fromkeys(["num_routers", "detach"], ("ray_address", "auto")),
@@ -87,6 +90,9 @@ ONE_VALUE_ONLY = {
     "enable_hierarchical_cache": True,
     "enable_cache_report": True,
     "enable_metrics": True,
+    "hicache_io_backend": "kernel",
+    "hicache_mem_layout": "page_first",
+    "log_level": "info",
 }
 
 
@@ -116,7 +122,7 @@ def test_options_that_contradict_each_other_are_refused(options, complaint):
 
 
 def test_no_option_is_accepted_without_an_effect():
-    assert {name for name, *_ in EFFECTS} | set(ONE_VALUE_ONLY) == set(ServeOptions.model_fields)
+    assert {name for name, *_ in EFFECTS} | TLS | set(ONE_VALUE_ONLY) == set(ServeOptions.model_fields)
     assert configure(**ONE_VALUE_ONLY) == configure()
 
 
@@ -189,7 +195,8 @@ def test_the_options_on_show_hold_no_secret():
 
 
 def test_the_manual_names_every_option_and_no_other():
-    assert set(re.findall(r"`--([a-z-]+)", MANUAL)) == {"config", *map(dashed, ServeOptions.names())}
+    own = MANUAL[: MANUAL.index("## Launch lines from SGLang and vLLM")]
+    assert set(re.findall(r"`--([a-z-]+)", own)) == {"config", *map(dashed, ServeOptions.names())}
 
 
 def test_the_manual_names_all_of_the_engine():

@@ -52,6 +52,7 @@ class AdminApi:
         self._replicas = service.router.replicas
         self.routes = APIRouter(route_class=AdminRoute)
         self.routes.get("/server_info")(self.server_info)
+        self.routes.get("/get_server_info", include_in_schema=False)(self.server_info)  # SGLang's older name
         self.routes.post("/flush_cache")(self.flush_cache)
         self.routes.get("/hicache/storage-backend")(self.inspect_store)
         self.routes.put("/hicache/storage-backend")(self.attach_store)

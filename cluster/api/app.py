@@ -7,14 +7,17 @@ from contextlib import contextmanager
 import uvicorn
 from fastapi import FastAPI
 
-from spillover.cluster.access import Access, tls_context
+from spillover.cluster.access import Access
 from spillover.cluster.api.admin import AdminApi
 from spillover.cluster.api.errors import handle_errors
 from spillover.cluster.api.gate import Gate
 from spillover.cluster.api.openai import OpenAiApi
 from spillover.cluster.api.probes import ProbesApi
+from spillover.cluster.api.protocol import HttpProtocol
+from spillover.cluster.api.sglang import SglangApi
 from spillover.cluster.listener import is_loopback
 from spillover.cluster.service import Service
+from spillover.cluster.tls import tls_context
 
 
 class HttpServer(uvicorn.Server):
@@ -22,12 +25,13 @@ class HttpServer(uvicorn.Server):
         # The interactive documentation pages would load scripts from another site.
         app = FastAPI(title="Spillover", docs_url=None, redoc_url=None)
         handle_errors(app)
-        for api in OpenAiApi(service), ProbesApi(service), AdminApi(service):
+        for api in OpenAiApi(service), SglangApi(service), ProbesApi(service), AdminApi(service):
             app.include_router(api.routes)
         super().__init__(
             uvicorn.Config(
                 Gate(app, Access(service.config.access), is_loopback(listener)),
                 lifespan="off",
+                http=HttpProtocol,
                 ws="none",
                 log_level="error",
                 access_log=False,

@@ -1,15 +1,23 @@
 """Reading JSON request bodies: the limits on them, and the conventions that all of them share."""
 
+import asyncio
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fastapi import HTTPException, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ConfigDict, model_validator
-from pydantic_core import from_json
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from starlette.datastructures import MutableHeaders
+from starlette.requests import ClientDisconnect
+
+from spillover.cluster.api import json_text
 
 MAX_BODY_BYTES = 16 * 1024**2  # two million token ids
+
+# One at a time, which bounds both their memory and their share of the GIL.
+_LARGE_BODIES = ThreadPoolExecutor(1, "parse-body")
 
 
 class Body(BaseModel):
@@ -32,31 +40,45 @@ class JsonRoute(APIRoute):
         handle = super().get_route_handler()
 
         async def handle_as_json(request: Request) -> Response:
+            if self.body_field is None:
+                return await handle(request)
+            text, kind = await _receive(request), self.body_field.field_info.annotation
+            if len(text) > json_text.SLICE_BYTES:
+                body = await asyncio.get_running_loop().run_in_executor(_LARGE_BODIES, _validated, text, kind)
+            else:
+                body = json_text.parse(text) if text else None
             MutableHeaders(scope=request.scope)["content-type"] = "application/json"
-            return await handle(_LimitedRequest(request.scope, request.receive))
+            return await handle(_ParsedRequest(request, text, body))
 
         return handle_as_json
 
 
-class _LimitedRequest(Request):
-    async def body(self) -> bytes:
-        if not hasattr(self, "_body"):
-            _check_size(int(self.headers.get("content-length", 0)))
-            received = bytearray()
-            async for chunk in self.stream():
-                received += chunk
-                _check_size(len(received))
-            self._body = bytes(received)
-        return self._body
+class _ParsedRequest(Request):
+    def __init__(self, request: Request, text: bytes, body: Any) -> None:
+        super().__init__(request.scope, request.receive)
+        self._body, self._json = text, body
 
-    async def json(self) -> Any:
-        # Unlike the standard library's, this parser refuses NaN, lone surrogates and nesting past 200 levels.
-        try:
-            return from_json(await self.body(), allow_inf_nan=False)
-        except ValueError as error:
-            if "recursion" in str(error):
-                raise HTTPException(400, "the body is nested too deeply; the limit is 200 levels") from None
-            raise HTTPException(400, f"the body is not valid JSON: {error}") from None
+
+async def _receive(request: Request) -> bytes:
+    _check_size(int(request.headers.get("content-length", 0)))
+    received = bytearray()
+    try:
+        async for chunk in request.stream():
+            received += chunk
+            _check_size(len(received))
+    except ClientDisconnect:
+        raise HTTPException(400, "the body was cut short") from None
+    return bytes(received)
+
+
+def _validated(text: bytes, kind: type[Any] | None) -> Any:
+    """FastAPI, which validates on the event loop, lets a ready model through as it is."""
+    body = json_text.parse(text)
+    try:
+        return kind.model_validate(body) if isinstance(kind, type) and issubclass(kind, Body) else body
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        raise RequestValidationError([{**first, "loc": ("body", *first["loc"])}]) from None
 
 
 def _check_size(size_bytes: int) -> None:

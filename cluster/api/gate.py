@@ -17,7 +17,7 @@ from spillover.cluster.api.bodies import JsonRoute
 from spillover.cluster.api.errors import describe
 
 # For load balancers and Prometheus, which poll with no key. These tell nothing of any prompt or tenant.
-OPEN_PATHS = frozenset({"/health", "/ready", "/metrics"})
+OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})
 
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip", "via")
 

@@ -19,6 +19,7 @@ class ProbesApi:
         self._service = service
         self.routes = APIRouter()
         self.routes.get("/health")(self.health)
+        self.routes.get("/health_generate", include_in_schema=False)(self.health)  # SGLang's
         self.routes.get("/ready")(self.ready)
         self.routes.get("/metrics")(self.metrics)
 

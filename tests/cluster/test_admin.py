@@ -90,6 +90,16 @@ def test_clearing_empties_the_store(server, prompt):
     assert after_a_flush(server, prompt) == {"storage": CACHED}
 
 
-def test_a_web_page_cannot_use_the_admin_routes(server):
-    reply = server.http.post("/hicache/storage-backend/clear", headers={"Origin": "http://page.invalid"})
-    assert (reply.status_code, reply.json()["error"]["message"]) == (403, "admin routes do not answer web pages")
+@pytest.mark.parametrize(
+    ("headers", "cause"),
+    [
+        ({"Origin": "http://page.invalid"}, "web pages"),
+        ({"Sec-Fetch-Site": "cross-site"}, "web pages"),
+        ({"Host": "page.invalid:30000"}, "only localhost"),
+        ({"X-Forwarded-For": "192.0.2.1"}, "no proxy"),
+    ],
+)
+def test_with_no_key_a_web_page_or_a_proxy_cannot_use_the_admin_routes(server, headers, cause):
+    reply = server.http.post("/hicache/storage-backend/clear", headers=headers)
+    assert reply.status_code == 403
+    assert cause in reply.json()["error"]["message"]

@@ -1,0 +1,98 @@
+"""What to tell someone whose options this server does not take: a typing mistake, or SGLang's or vLLM's launch line."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from importlib.metadata import entry_points
+
+from spillover.storage_backends.registry import ENTRY_POINT_GROUP
+
+_RENAMED = {
+    "block-size": "page-size",
+    "disable-prefix-caching": "disable-radix-cache",
+    "enforce-eager": "disable-cuda-graph",
+    "gpu-memory-utilization": "mem-fraction-static",
+    "load-balance-method": "router-policy",
+    "max-model-len": "context-length",
+    "max-num-batched-tokens": "chunked-prefill-size",
+    "max-num-seqs": "max-running-requests",
+    "max-prefill-tokens": "chunked-prefill-size",
+    "no-enable-prefix-caching": "disable-radix-cache",
+}
+# Each pattern of names, and why those options have no place here.
+_LEFT_OUT = {
+    r"disaggregation-.*": "every replica both prefills and decodes, and --dp-size replicas share the store",
+    r"nnodes|node-rank|dist-init-addr|nccl-init-addr": "--ray-address spreads replicas over machines",
+    r"enable-lmcache|kv-transfer-config": "--hicache-storage-backend chooses the store",
+    r"enable-(prefix-caching|chunked-prefill|auto-tool-choice|prompt-tokens-details|mixed-chunk)": "it is always on",
+    r"trust-remote-code": "code that comes with a model is never run",
+    r"(disable-|enable-)?log-requests(-level)?|log-level-http|uvicorn-log-level": "requests are never logged",
+    r"ssl-keyfile-password": "write the key in the clear with `openssl pkey`",
+    r"enable-ssl-refresh": "certificates are read once, at the start",
+    r"quantization|(enable-)?lora(-.*)?|speculative-.*|(pp|ep)(-size)?|(pipeline|expert)-parallel-size|"
+    r"enable-dp-attention|chat-template|tokenizer-path|(prompt|generation)-tokens-buckets|bucket-.*": (
+        "it is not supported by this server"
+    ),
+}
+_MOUNTED = 'file, with {"path": FOLDER} on the mounted file system as its extra config'
+_OTHER_STORES = {
+    "hf3fs": _MOUNTED,
+    "nixl": f"s3, or to {_MOUNTED}",
+    "aibrix": "mooncake or valkey",
+    "eic": "mooncake or valkey",
+    "lmcache": "file, mooncake, valkey or s3",
+    "dynamic": f"the name of a plug-in in the entry point group {ENTRY_POINT_GROUP}",
+}
+_OTHER_VALUES = {
+    ("attention_backend", "fa3"): "auto",
+    ("chunked_prefill_size", "-1"): "the context length, or leave it out",
+    ("dtype", "float"): "float32",
+    ("dtype", "half"): "float16",
+    ("hicache_io_backend", "direct"): "kernel",
+    ("hicache_mem_layout", "layer_first"): "page_first",
+    ("kv_cache_dtype", "fp8"): "fp8_e4m3",
+    ("kv_cache_dtype", "fp8_e5m2"): "fp8_e4m3",
+    **{("log_level", level): "info, the only level" for level in ("debug", "warn", "warning", "error")},
+    ("page_size", "1"): "64; within a replica, reuse is still exact to the token",
+}
+
+
+def dashed(name: str) -> str:
+    return name.replace("_", "-")
+
+
+def for_unknown(typed: str, valid: Iterable[str]) -> str:
+    """For a flag or key not in `valid`. The nearest is one that it is the start of, or else the most alike."""
+    name, dashes = dashed(typed.lstrip("-")), "--" if typed.startswith("-") else ""
+    if name in _RENAMED:
+        return f"change {typed} to {dashes}{_RENAMED[name]}"
+    for pattern, reason in _LEFT_OUT.items():
+        if re.fullmatch(pattern, name):
+            return f"leave out {typed}: {reason}"
+    if re.match(r"sk-|(?=.*\d).{16}", name):  # such as an entry of api-keys that has lost its indent
+        return "unknown option, not shown since it looks like a key; in a file, indent keys under api-keys"
+    valid = list(valid)
+    candidates = [option for option in valid if option.startswith(typed.lower())] or valid
+    nearest = difflib.get_close_matches(typed.lower(), candidates, n=1, cutoff=0)[0]
+    return f"unknown option {typed}; the nearest is {nearest}"
+
+
+def for_values(options: Mapping[str, object]) -> list[str]:
+    """For each value that only another server takes."""
+    advice = [
+        f"{dashed(name)} {value}: change it to {_OTHER_VALUES[name, str(value)]}"
+        for name, value in options.items()
+        if (name, str(value)) in _OTHER_VALUES
+    ]
+    store = str(options.get("hicache_storage_backend"))
+    if store in _OTHER_STORES and store not in entry_points(group=ENTRY_POINT_GROUP).names:
+        advice.append(f"hicache-storage-backend {store}: change it to {_OTHER_STORES[store]}")
+    extra = options.get("hicache_storage_backend_extra_config")
+    if "tp_lcm_size" in str(extra):
+        advice.append("leave tp_lcm_size out of the store's extra config: every TP size shares a store as it is")
+    return advice
+
+
+def joined(advice: Iterable[str]) -> str:
+    """One line, so that a launch line can be mended in one go."""
+    return " | ".join(dict.fromkeys(advice))
