@@ -75,6 +75,7 @@ class Delta:
     token: int | None  # None if the request was aborted, or has `max_tokens=0`
     logprobs: Logprobs | None = None
     finish_reason: FinishReason | None = None
+    prompt_logprobs: list[Logprobs | None] | None = None  # in the first delta, if asked for
 
 
 class Generation:
@@ -128,8 +129,17 @@ class Generation:
         self.finish_reason: FinishReason | None = None
         self.matched_stop: str | int | None = None  # the string or token that stopped it
         self._include_stop_text = check_flag(params.include_stop_text, "include_stop_text")
-        check_flag(params.skip_special_tokens, "skip_special_tokens")
-        self._text = TextStream(tokenizer, prompt, stop) if tokenizer and not sampling.embed else None
+        skip_special_tokens = check_flag(params.skip_special_tokens, "skip_special_tokens")
+        self._text: TextStream | None = None
+        if tokenizer and not sampling.embed:
+            self._text = TextStream(
+                tokenizer,
+                prompt,
+                stop,
+                skip_special_tokens=skip_special_tokens,
+                include_stop_text=self._include_stop_text,
+                min_tokens=sampling.min_tokens,
+            )
 
     @property
     def completion_tokens(self) -> int:
@@ -160,13 +170,14 @@ class Generation:
 
         text = ""
         if self._text:
-            if output.token is not None and output.finish_reason != "stop":
+            if output.token is not None and (output.finish_reason != "stop" or self._include_stop_text):
                 text += self._text.push(output.token)
             if output.finish_reason:
                 text += self._text.finish()
             if self._text.stopped:
-                self.finish_reason = "stop"
-        return Delta(text, output.token, output.logprobs, self.finish_reason)
+                self.finish_reason, self.matched_stop = "stop", self._text.matched
+        scores = None if output.prompt_logprobs is None else self.prompt_logprobs
+        return Delta(text, output.token, output.logprobs, self.finish_reason, scores)
 
 
 def as_batch(prompts: object) -> Sequence[Any]:

@@ -56,7 +56,9 @@ class Completion:
     text: str
     token_ids: list[int]  # with the token that stopped the request, which `text` leaves out
     logprobs: list[Logprobs] | None  # one for each token, if asked for
+    prompt_logprobs: list[Logprobs | None] | None  # by position from `prompt_logprobs_from`; position 0 has None
     finish_reason: FinishReason
+    matched_stop: str | int | None  # the string or token that stopped the request
     prompt_tokens: int
     cached: CachedTokens
 
@@ -358,7 +360,9 @@ def _completion(generation: Generation, deltas: list[Delta]) -> Completion:
         text="".join(delta.text for delta in deltas),
         token_ids=[delta.token for delta in deltas if delta.token is not None],
         logprobs=None if generation.command.sampling.logprobs is None else logprobs,
+        prompt_logprobs=None if generation.command.sampling.prompt_logprobs is None else generation.prompt_logprobs,
         finish_reason=generation.finish_reason,
+        matched_stop=generation.matched_stop,
         prompt_tokens=generation.prompt_tokens,
         cached=generation.cached,
     )

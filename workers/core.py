@@ -11,6 +11,7 @@ from spillover.hicache.cache import Cache
 from spillover.hicache.clock import Clock
 from spillover.hicache.config import CacheConfig
 from spillover.hicache.transfers import Done, Ledger, Transfer
+from spillover.workers.masks import Mask, MatcherWork
 from spillover.workers.messages import (
     Abort,
     ClearStore,
@@ -29,7 +30,7 @@ from spillover.workers.messages import (
     Stopped,
     WatchPages,
 )
-from spillover.workers.plans import StepDone, StepPlan
+from spillover.workers.plans import StepDone, StepMasks, StepPlan
 from spillover.workers.refusal import refusal
 from spillover.workers.scheduler import Limits, Scheduler
 
@@ -41,6 +42,8 @@ class Turn:
     to_ranks: list[Transfer | StepPlan]  # in order, to every rank
     events: list[Event]
     alarm: float  # take another turn by then, even if nothing has arrived
+    masks: list[StepMasks]  # to rank 0
+    to_matchers: list[MatcherWork]
 
 
 class Core:
@@ -57,12 +60,17 @@ class Core:
         self._replies: list[Reply | Stopped] = []
         self._max_running = limits.running_requests
 
-    def turn(self, now: float, inbox: list[Command | StepDone | Done]) -> Turn:
+    def turn(self, now: float, inbox: list[Command | StepDone | Done | Mask]) -> Turn:
         self._clock.set(now)
         for message in inbox:
             self._take(message)
         self._run_admin()
-        plans = list(iter(self.scheduler.plan, None))
+        plans, masks = [], []
+        while work := self.scheduler.release_masks() or self.scheduler.plan():
+            if isinstance(work, StepPlan):
+                plans.append(work)
+            else:
+                masks.append(work)
         # Transfers go first: a step may wait for a load.
         to_ranks = [*self.cache.take_transfers(), *plans]
         events: list[Event] = [
@@ -70,7 +78,7 @@ class Core:
         ]  # First, so that a router knows the pages of a finished request.
         events += [Outputs(self._outputs), *self._replies] if self._outputs else self._replies
         self._outputs, self._replies = [], []
-        return Turn(to_ranks, events, self._clock.alarm)
+        return Turn(to_ranks, events, self._clock.alarm, masks, self.scheduler.masks.take_work())
 
     def status(self) -> ReplicaStatus:
         cache, running = self.cache.status(), len(self.scheduler.running) + len(self.scheduler.leaving)
@@ -84,12 +92,14 @@ class Core:
             cache=cache,
         )
 
-    def _take(self, message: Command | StepDone | Done) -> None:
+    def _take(self, message: Command | StepDone | Done | Mask) -> None:
         match message:
             case StepDone():
                 self._take_step_answer(message)
             case Done():
                 self._ledger.report(message)
+            case Mask():
+                self._outputs += self.scheduler.take_mask(message)
             case Generate():
                 if error := refusal(message, self._info, self.scheduler.requests):
                     self._outputs.append(Output(message.request_id, None, finish_reason="abort", error=error))
@@ -115,7 +125,8 @@ class Core:
         answers.append(done)
         if len(answers) == len(self._info.pids):
             del self._step_answers[done.id]
-            self._outputs += self.scheduler.finish_step(max(answers, key=lambda answer: len(answer.tokens)))
+            first_rank = max(answers, key=lambda answer: len(answer.tokens) + len(answer.prompt_logprobs))
+            self._outputs += self.scheduler.finish_step(first_rank)
 
     def _run_admin(self) -> None:
         while self._admin:

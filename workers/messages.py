@@ -29,6 +29,10 @@ class Sampling(Struct, frozen=True, kw_only=True):
     prompt_logprobs_from: int = 0  # the first position to report
     embed: bool = False  # report the normalised hidden state from which each token was sampled
 
+    @property
+    def is_penalised(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
 
 class Constraint(Struct, frozen=True):
     """What the output must match."""

@@ -10,6 +10,31 @@ LAST_SAMPLED = -1
 BEAT_S = 0.5
 
 
+class RowSetup(Struct, array_like=True):
+    """What rank 0 keeps for as long as the request has its row. A list is empty if no penalty reads it."""
+
+    prompt: list[int]
+    output: list[int]
+    logit_bias: dict[int, float]
+
+
+class Steering(Struct, array_like=True):
+    """For a token that is not drawn from the model's own logits."""
+
+    setup: RowSetup | None = None
+    is_biased: bool = False
+    avoided: list[int] = []  # tokens to draw only if a mask allows no other
+    is_masked: bool = False
+
+
+class Scoring(Struct, array_like=True):
+    """Asks for the log-probabilities of prompt tokens."""
+
+    offset: int  # in the chunk, of the token that the first target follows
+    targets: list[int]
+    num_top: int
+
+
 class Chunk(Struct, array_like=True):
     """One request's part of a step. Its size does not grow with the request's context: ranks keep the page table."""
 
@@ -19,12 +44,25 @@ class Chunk(Struct, array_like=True):
     first_new_page: int
     new_pages: list[int]  # written into the row from `first_new_page` on
     sampling: Sampling | None  # None if the chunk ends before the request's last token
+    steering: Steering | None = None
+    scoring: Scoring | None = None
+
+    @property
+    def is_masked(self) -> bool:
+        return self.steering is not None and self.steering.is_masked
 
 
 class StepPlan(Struct, tag=True):
     id: int
     chunks: list[Chunk]
     load_id: int = 0  # each layer waits for this load
+
+
+class StepMasks(Struct):
+    """Follows a plan that has masked chunks, to rank 0 alone. The token of a chunk that gets no mask is dropped."""
+
+    id: int
+    bits: dict[int, bytes]  # by row
 
 
 class StepDone(Struct, tag=True):
@@ -34,6 +72,7 @@ class StepDone(Struct, tag=True):
     tokens: list[int] = []
     logprobs: list[Logprobs | None] = []
     embeddings: dict[int, bytes] = {}  # by row, for the chunks that ask
+    prompt_logprobs: dict[int, list[Logprobs]] = {}  # likewise
 
 
 class Hello(Struct, tag=True):

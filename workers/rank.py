@@ -40,6 +40,7 @@ from spillover.workers.plans import (
     Loaded,
     Ready,
     StepDone,
+    StepMasks,
     StepPlan,
     ToRank,
 )
@@ -61,6 +62,7 @@ class Rank:
         self._is_closed = False
         self._group = Group()
         self._memory: KVMemory | None = None
+        self._runner: Runner | None = None
         self._copier: Copier | None = None
         self._supervisor: Supervisor | None = None
         self._threads: list[threading.Thread] = []
@@ -80,8 +82,13 @@ class Rank:
             assert self._supervisor is not None
             self._supervisor.submit(message)
 
+    def send_masks(self, masks: StepMasks) -> None:
+        if self._runner is not None:
+            self._runner.masks.put(masks)
+
     def close(self) -> None:
         self._is_closed = True
+        self.send_masks(StepMasks(0, {}))  # A step may be waiting for some.
         self._work.put(None)
         self._results.put(None)
         if self._copier is not None:
@@ -94,7 +101,7 @@ class Rank:
         self._group.abort()
         if self._memory is not None and not any(thread.is_alive() for thread in self._threads):
             self._memory.close()
-        self._memory = self._copier = self._supervisor = None
+        self._memory = self._runner = self._copier = self._supervisor = None
 
     def _serve(self) -> None:
         work = iter(self._work.get, None)
@@ -143,7 +150,7 @@ class Rank:
         shared_pool = allocate.shared_pools.get(heads[0].head)
         memory = KVMemory(setup.kv_shape, heads, allocate.root, setup.device, *sizes, shared_pool)
         self._memory = memory
-        runner = start_runner(setup, model, memory.device_kv, self._group, shard.fuse)
+        runner = self._runner = start_runner(setup, model, memory.device_kv, self._group, shard.fuse)
         shard.fuse.freeze()
         self._copier = Copier(memory, shard.kernels, self._report, self._start_thread)
         self._supervisor = Supervisor(memory.layout, memory.host_fd, self._report)

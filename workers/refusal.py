@@ -11,6 +11,9 @@ def refusal(command: Generate, info: ReplicaInfo, ids_in_use: Container[str]) ->
         return "the request id is in use"
     if not prompt or not all(0 <= min(ids) <= max(ids) < info.vocab_size for ids in (prompt, command.output) if ids):
         return f"the prompt must be one or more token ids from 0 to {info.vocab_size - 1}"
-    if not len(command.output) < sampling.max_tokens <= info.context_length - len(prompt) + sampling.embed:
+    if not all(0 <= token < info.vocab_size for token in (*command.logit_bias, *sampling.stop_token_ids)):
+        return f"logit_bias and stop_token_ids must be token ids from 0 to {info.vocab_size - 1}"
+    least = len(command.output) + 1 if command.output else 0
+    if not least <= sampling.max_tokens <= info.context_length - len(prompt) + sampling.embed:
         return f"{len(prompt)} + {sampling.max_tokens} tokens do not fit a context of {info.context_length}"
     return None

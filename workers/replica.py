@@ -16,6 +16,8 @@ from spillover.hicache.memory import new_host_pool
 from spillover.hicache.transfers import Done
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.core import Core
+from spillover.workers.grammars import Grammars
+from spillover.workers.masks import Mask
 from spillover.workers.messages import Abort, Command, Event, Flush, ReplicaInfo, Reply, Stopped
 from spillover.workers.parallel import MeetingPoint
 from spillover.workers.plans import (
@@ -65,7 +67,7 @@ class Replica:
         self._config = config
         self._silent_s: dict[int, float] = {}  # by rank, for ranks 1 and above
         self._rank_has_died = threading.Event()
-        self._inbox: queue.SimpleQueue[Command | FromRank] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Command | FromRank | list[Mask]] = queue.SimpleQueue()
         self._ranks: list[Rank | Channel[FromRank]] = []
         self._store_is_settled = threading.Event()
         self._store_was_up: bool | None = None
@@ -77,6 +79,7 @@ class Replica:
             self._close_ranks()
             raise
         self._core = Core(config.cache, self.info, setup.limits, setup.spec.eos_token_ids)
+        self._grammars = Grammars(setup.folder, self.info.vocab_size, setup.spec.eos_token_ids, self._inbox.put)
         self._thread = threading.Thread(target=self._serve, name="scheduler", daemon=True)
         self._thread.start()
         if config.silence_s and self._silent_s:
@@ -103,7 +106,8 @@ class Replica:
         elif config.max_total_tokens or config.cache.host_size_bytes:
             setup.pool_sizes(max(1, (config.max_total_tokens or 0) // config.cache.page_size))
 
-        self._ranks.append(Rank(setup, 0, self._inbox.put))
+        self._first_rank = Rank(setup, 0, self._inbox.put)
+        self._ranks.append(self._first_rank)
         pids = [os.getpid()]
         for hello, channel in accept_ranks(rendezvous, config.tp_size):
             pids.append(hello.pid)
@@ -159,6 +163,7 @@ class Replica:
             stopped = Stopped(failure(0, error).reason)
         self._store_is_settled.set()
         self._emit(stopped)
+        self._grammars.close()
         self._close_ranks()
 
     def _stopped_by(self, failed: Failed) -> Stopped:
@@ -168,16 +173,19 @@ class Replica:
     def _take_turns(self) -> Stopped:
         alarm, watchdog_s = -math.inf, self._config.watchdog_s or math.inf
         while True:
-            inbox: list[Command | StepDone | Done] = []
+            inbox: list[Command | StepDone | Done | Mask] = []
             for message in self._receive(alarm):
                 if isinstance(message, Failed):
                     return self._stopped_by(message)
                 assert not isinstance(message, Hello | Loaded | Ready | Beat)
                 if message is _CLOSING:
                     inbox += map(Abort, self._core.scheduler.requests)
-                inbox.append(message)
+                inbox += message if isinstance(message, list) else [message]
             turn = self._core.turn(time.monotonic(), inbox)
             alarm = turn.alarm
+            self._grammars.send(turn.to_matchers)
+            for masks in turn.masks:
+                self._first_rank.send_masks(masks)
             for work in turn.to_ranks:
                 self._send_to_ranks(work)
             for event in turn.events:
@@ -191,7 +199,7 @@ class Replica:
                 return Stopped(reason, suspects=self._core.scheduler.suspects())
             self._watch_store()
 
-    def _receive(self, alarm: float) -> list[Command | FromRank]:
+    def _receive(self, alarm: float) -> list[Command | FromRank | list[Mask]]:
         """Waits for a message or the alarm, and returns all that has arrived."""
         try:
             first = self._inbox.get(timeout=None if alarm == math.inf else max(0.0, alarm - time.monotonic()))

@@ -1,18 +1,27 @@
-"""Runs step plans on one rank's model shard. On CUDA a step is only issued here; nothing in it waits for the device."""
+"""Runs step plans on one rank's model shard. On CUDA a step is only issued here; nothing in it waits for the device.
 
+A step with masked chunks does wait for its masks, once its forward pass has been issued.
+"""
+
+import queue
 from collections.abc import Callable
+from itertools import chain, islice
 
 import torch
 
 from spillover.hicache.copier import LayerGate
 from spillover.workers.fusion import Fuser
 from spillover.workers.graphs import DecodeGraphs
+from spillover.workers.messages import Logprobs, Sampling
 from spillover.workers.metadata import StepMetadata, StepTensors
 from spillover.workers.models.decoder import Decoder
 from spillover.workers.models.layers import StepInput
 from spillover.workers.parallel import Group
-from spillover.workers.plans import StepDone, StepPlan
-from spillover.workers.sampler import Samples, gumbel_noise, sample
+from spillover.workers.plans import Chunk, StepDone, StepMasks, StepPlan
+from spillover.workers.sampler import Samples, Scores, gumbel_noise, sample, score, upload
+from spillover.workers.steering import Steerer, apply_masks
+
+_SCORED_AT_ONCE = 128  # prompt tokens; the logits of a whole step would take gigabytes
 
 
 class Runner:
@@ -20,6 +29,8 @@ class Runner:
         self, model: Decoder, metadata: StepMetadata, device_kv: torch.Tensor, group: Group, fuse: Fuser | None = None
     ) -> None:
         self.graphs: DecodeGraphs | None = None
+        self.masks: queue.SimpleQueue[StepMasks] = queue.SimpleQueue()  # for rank 0, from any thread
+        self._steerer = Steerer(metadata.limits.running_requests)
         self._noise = gumbel_noise if fuse is None else fuse(gumbel_noise)
         self._model = model
         self._metadata = metadata
@@ -30,15 +41,16 @@ class Runner:
     def start(self, plan: StepPlan, gate: LayerGate | None) -> Callable[[], StepDone]:
         """Returns a function that waits for the step to finish, and gives its result."""
         step, hidden = self._forward(plan, gate)
-        params = [chunk.sampling for chunk in plan.chunks if chunk.sampling is not None]
+        scores = self._score_prompts(plan, hidden)
+        chunks = [chunk for chunk in plan.chunks if chunk.sampling is not None]
+        params = [chunk.sampling for chunk in chunks if chunk.sampling is not None]
         samples: Samples | None = None
         embeddings: torch.Tensor | None = None
         if params:
             hidden = hidden.index_select(0, step.sampled_tokens)
             logits = self._model.embedding.logits(hidden)
             if self._group.rank == 0:
-                positions = [chunk.start + len(chunk.tokens) for chunk in plan.chunks if chunk.sampling is not None]
-                samples = sample(logits, params, positions, self._noise)
+                samples = self._sample(logits, chunks, params)
                 tokens = samples.tokens.int()
                 samples = samples.start_copy_to_host()
                 if any(each.embed for each in params):
@@ -51,16 +63,46 @@ class Runner:
         def result() -> StepDone:
             if finished is not None:
                 finished.synchronize()
-            if samples is None:
-                return StepDone(plan.id)
-            done = StepDone(plan.id, samples.tokens.tolist(), samples.read_logprobs(params))
+            done = StepDone(plan.id, prompt_logprobs=_read_scores(plan, scores))
+            if samples is not None:
+                done.tokens, done.logprobs = samples.tokens.tolist(), samples.read_logprobs(params)
             if embeddings is not None:
-                rows = [chunk.row for chunk in plan.chunks if chunk.sampling is not None]
-                vectors = zip(rows, params, embeddings.numpy(), strict=True)
-                done.embeddings = {row: vector.tobytes() for row, each, vector in vectors if each.embed}
+                vectors = zip(chunks, params, embeddings.numpy(), strict=True)
+                done.embeddings = {chunk.row: vector.tobytes() for chunk, each, vector in vectors if each.embed}
             return done
 
         return result
+
+    def _sample(self, logits: torch.Tensor, chunks: list[Chunk], params: list[Sampling]) -> Samples:
+        positions = [chunk.start + len(chunk.tokens) for chunk in chunks]
+        if all(chunk.steering is None for chunk in chunks):
+            return sample(logits, params, positions, self._noise)
+        steered = self._steerer.steer(logits, chunks)
+        masks = self.masks.get().bits if any(chunk.is_masked for chunk in chunks) else {}
+        apply_masks(steered, chunks, masks)
+        samples = sample(logits, params, positions, self._noise, steered)
+        self._steerer.count(samples.tokens, chunks, masks)
+        return samples
+
+    def _score_prompts(self, plan: StepPlan, hidden: torch.Tensor) -> list[Scores]:
+        """For all the step's targets in turn. Every rank has a part in the logits, and rank 0 keeps the result."""
+        sources: list[int] = []
+        targets: list[int] = []
+        start = num_top = 0
+        for chunk in plan.chunks:
+            if (scoring := chunk.scoring) is not None:
+                sources += range(start + scoring.offset, start + scoring.offset + len(scoring.targets))
+                targets += scoring.targets
+                num_top = max(num_top, scoring.num_top)
+            start += len(chunk.tokens)
+        if not targets:
+            return []
+        scores = []
+        for part in upload(sources + targets, torch.int64, hidden).view(2, -1).split(_SCORED_AT_ONCE, dim=1):
+            logits = self._model.embedding.logits(hidden.index_select(0, part[0]))
+            if self._group.rank == 0:
+                scores.append(score(logits, part[1], num_top).start_copy_to_host())
+        return scores
 
     def _forward(self, plan: StepPlan, gate: LayerGate | None) -> tuple[StepTensors, torch.Tensor]:
         if self.graphs is not None and self.graphs.covers(plan):
@@ -68,3 +110,14 @@ class Runner:
         step = self._metadata.prepare(plan)
         self._model.kernels.plan_attention(step.batch)
         return step, self._model(StepInput(step.tokens, step.positions, step.batch, self._kv, gate))
+
+
+def _read_scores(plan: StepPlan, scores: list[Scores]) -> dict[int, list[Logprobs]]:
+    if not scores:
+        return {}
+    entries = chain.from_iterable(part.read() for part in scores)
+    return {
+        chunk.row: [Logprobs(entry.chosen, entry.top[: asked.num_top]) for entry in islice(entries, len(asked.targets))]
+        for chunk in plan.chunks
+        if (asked := chunk.scoring) is not None
+    }

@@ -18,25 +18,33 @@ Noise = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
+class Scores:
+    chosen: Tensor  # [rows]
+    top_values: Tensor  # [rows, most asked]
+    top_tokens: Tensor
+
+    def start_copy_to_host(self) -> "Scores":
+        """On CUDA the result is valid only once the stream has reached this point."""
+        return Scores(*(x.to("cpu", non_blocking=True) for x in (self.chosen, self.top_values, self.top_tokens)))
+
+    def read(self) -> list[Logprobs]:
+        rows = zip(self.chosen.tolist(), self.top_tokens.tolist(), self.top_values.tolist(), strict=True)
+        return [Logprobs(chosen, list(zip(tokens, values, strict=True))) for chosen, tokens, values in rows]
+
+
+@dataclass(frozen=True)
 class Samples:
     tokens: Tensor  # [rows]
-    logprobs: tuple[Tensor, Tensor, Tensor] | None  # the chosen [rows]; the top values and tokens [rows, most asked]
+    scores: Scores | None
 
     def start_copy_to_host(self) -> "Samples":
-        """On CUDA the result is valid only once the stream has reached this point."""
-        if self.logprobs is None:
-            return Samples(self.tokens.to("cpu", non_blocking=True), None)
-        tokens, chosen, values, top = (x.to("cpu", non_blocking=True) for x in (self.tokens, *self.logprobs))
-        return Samples(tokens, (chosen, values, top))
+        return Samples(self.tokens.to("cpu", non_blocking=True), self.scores and self.scores.start_copy_to_host())
 
     def read_logprobs(self, params: Sequence[Sampling]) -> list[Logprobs | None]:
-        if self.logprobs is None:
+        if self.scores is None:
             return [None] * len(params)
-        rows = zip(params, *(x.tolist() for x in self.logprobs), strict=True)
-        return [
-            None if p.logprobs is None else Logprobs(chosen, list(zip(top, values, strict=True))[: p.logprobs])
-            for p, chosen, values, top in rows
-        ]
+        rows = zip(params, self.scores.read(), strict=True)
+        return [None if p.logprobs is None else Logprobs(row.chosen, row.top[: p.logprobs]) for p, row in rows]
 
 
 def gumbel_noise(keys: Tensor) -> Tensor:
@@ -48,25 +56,34 @@ def gumbel_noise(keys: Tensor) -> Tensor:
 
 
 def sample(
-    logits: Tensor, params: Sequence[Sampling], positions: Sequence[int], noise: Noise = gumbel_noise
+    logits: Tensor,
+    params: Sequence[Sampling],
+    positions: Sequence[int],
+    noise: Noise = gumbel_noise,
+    steered: Tensor | None = None,
 ) -> Samples:
-    """`logits` is [rows, vocabulary]. `positions` are those of the tokens to be drawn."""
-    logits = logits.float()
-    tokens = logits.argmax(-1)
+    """`logits` is [rows, vocabulary]. `positions` are those of the tokens to be drawn.
+
+    They are drawn from `steered`, if it is given. Log-probabilities are always those of `logits`.
+    """
+    source = logits.float() if steered is None else steered
+    tokens = source.argmax(-1)
     if rows := [row for row, p in enumerate(params) if p.temperature > 0]:
-        index = _upload(rows, torch.int64, logits)
-        tokens[index] = _draw(logits[index], [params[row] for row in rows], [positions[row] for row in rows], noise)
+        index = upload(rows, torch.int64, logits)
+        tokens[index] = _draw(source[index], [params[row] for row in rows], [positions[row] for row in rows], noise)
     asked = [p.logprobs for p in params if p.logprobs is not None]
-    if not asked:
-        return Samples(tokens, None)
-    logprobs = logits.log_softmax(-1).nan_to_num_(_LOWEST_LOGPROB).clamp_(min=_LOWEST_LOGPROB)
-    values, top = logprobs.topk(min(max(asked), logits.shape[1]))
-    return Samples(tokens, (logprobs.gather(1, tokens.unsqueeze(1)).squeeze(1), values, top))
+    return Samples(tokens, score(logits, tokens, max(asked)) if asked else None)
+
+
+def score(logits: Tensor, tokens: Tensor, num_top: int) -> Scores:
+    """`logits` is [rows, vocabulary], and `tokens` [rows]."""
+    logprobs = logits.log_softmax(-1, dtype=torch.float32).nan_to_num_(_LOWEST_LOGPROB).clamp_(min=_LOWEST_LOGPROB)
+    return Scores(logprobs.gather(1, tokens.unsqueeze(1)).squeeze(1), *logprobs.topk(min(num_top, logits.shape[1])))
 
 
 def _draw(logits: Tensor, params: Sequence[Sampling], positions: Sequence[int], noise: Noise) -> Tensor:
     vocab_size = logits.shape[1]
-    temperatures = _upload([p.temperature for p in params], torch.float32, logits).unsqueeze(1)
+    temperatures = upload([p.temperature for p in params], torch.float32, logits).unsqueeze(1)
     scores = (logits - logits.amax(-1, keepdim=True)) / temperatures.clamp(min=1e-30)
     top_ks = [min(p.top_k or vocab_size, vocab_size) for p in params]
     if min(top_ks) < vocab_size or any(p.top_p < 1 for p in params):
@@ -74,8 +91,11 @@ def _draw(logits: Tensor, params: Sequence[Sampling], positions: Sequence[int], 
         scores = _truncate(scores, top_ks, [p.top_p for p in params])
     else:
         candidates = torch.arange(vocab_size, device=logits.device).expand_as(scores)
-    seeds = _upload([p.seed - 2**64 * (p.seed >> 63) for p in params], torch.int64, logits)
-    streams = _mix(_mix(seeds) + _upload(positions, torch.int64, logits))
+    if any(p.min_p for p in params):  # The likeliest token's score is 0.
+        floors = upload([p.min_p for p in params], torch.float32, logits).log().unsqueeze(1)
+        scores = scores.masked_fill(scores < floors, -torch.inf)
+    seeds = upload([p.seed - 2**64 * (p.seed >> 63) for p in params], torch.int64, logits)
+    streams = _mix(_mix(seeds) + upload(positions, torch.int64, logits))
     winners = (scores + noise(streams.unsqueeze(1) + candidates)).argmax(-1, keepdim=True)
     return candidates.gather(1, winners).squeeze(1)
 
@@ -83,10 +103,10 @@ def _draw(logits: Tensor, params: Sequence[Sampling], positions: Sequence[int], 
 def _truncate(scores: Tensor, top_ks: Sequence[int], top_ps: Sequence[float]) -> Tensor:
     """Applies top-k, then top-p, to scores in descending order. The first always stays."""
     ranks = torch.arange(scores.shape[1], device=scores.device)
-    scores = scores.masked_fill(ranks >= _upload(top_ks, torch.int64, scores).unsqueeze(1), -torch.inf)
+    scores = scores.masked_fill(ranks >= upload(top_ks, torch.int64, scores).unsqueeze(1), -torch.inf)
     probabilities = scores.softmax(-1)
     mass_before = probabilities.cumsum(-1) - probabilities
-    limits = _upload([top_p if top_p < 1 else torch.inf for top_p in top_ps], torch.float32, scores)
+    limits = upload([top_p if top_p < 1 else torch.inf for top_p in top_ps], torch.float32, scores)
     return scores.masked_fill((mass_before >= limits.unsqueeze(1)) & (ranks > 0), -torch.inf)
 
 
@@ -98,6 +118,6 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ ((x >> 31) & (2**33 - 1))
 
 
-def _upload(values: Sequence[float], dtype: torch.dtype, beside: Tensor) -> Tensor:
+def upload(values: Sequence[float], dtype: torch.dtype, beside: Tensor) -> Tensor:
     """From pinned memory, since a copy from any other would wait for the stream."""
     return torch.tensor(values, dtype=dtype, pin_memory=beside.is_cuda).to(beside.device, non_blocking=True)

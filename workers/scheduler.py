@@ -6,6 +6,9 @@ gap smaller; preemption gives the pages to the cache and reopens it.
 
 A step is planned before the previous one has finished, so a request may be in a step after it has stopped. It is
 then *leaving*, and keeps its row and pages until its last step is done.
+
+A grammar's mask depends on the token before it, so it follows its plan, and is computed while the model runs. If it
+would hold up other requests, the step goes on without it: that token is dropped, and redone once the mask has come.
 """
 
 from bisect import insort
@@ -14,17 +17,19 @@ from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
 
-from spillover.hicache.cache import Cache, Lease, Match
+from spillover.hicache.cache import Cache, Match
 from spillover.hicache.clock import Clock
-from spillover.hicache.status import CachedTokens
-from spillover.workers.messages import FinishReason, Generate, Logprobs, Output
-from spillover.workers.plans import LAST_SAMPLED, Chunk, StepDone, StepPlan
+from spillover.workers.masks import Mask, Masks
+from spillover.workers.messages import Generate, Output
+from spillover.workers.plans import LAST_SAMPLED, Chunk, StepDone, StepMasks, StepPlan
+from spillover.workers.request import Request
 
 # A request with more of its prompt cached may pass the others near the head of the queue, until the head is this old.
 _QUEUE_WINDOW = 8
 _MAX_PASSED_OVER_S = 1.0
-# Each level of priority counts as having waited this long already, so a request of any priority ages to the front.
-SECONDS_PER_PRIORITY = 10.0
+# A step waits for masks as long as the quickest of this many took, which its own forward pass hides.
+_STEPS_TIMED = 16
+_LEAST_MASK_WAIT_S = 0.001
 
 
 @dataclass(frozen=True)
@@ -34,43 +39,14 @@ class Limits:
     plans_in_flight: int
 
 
-@dataclass(eq=False, slots=True)
-class Request:
-    command: Generate
-    tokens: list[int]  # the prompt, then the output
-    lease: Lease
-    arrived_at: float
-    cached: CachedTokens | None = None  # of its first run: a resumed request hits its own pages, which saves nothing
-    queue_time_s: float | None = None
-    is_finished: bool = False
-    num_pending: int = 0  # tokens that steps in flight will sample
-    num_steps: int = 0  # in flight
-    # While it is running:
-    row: int = -1
-    num_scheduled: int | None = None  # tokens whose KV is computed or in flight; None until its first chunk
-    num_pages_sent: int = 0
-
-    @property
-    def num_known(self) -> int:
-        return len(self.tokens) + self.num_pending
-
-    @property
-    def place(self) -> tuple[bool, float]:
-        """In the queue. A preempted request has a client watching it stall, and so has one from another replica."""
-        is_new = self.queue_time_s is None and not self.command.output
-        return is_new, self.arrived_at - self.command.priority * SECONDS_PER_PRIORITY
-
-    @property
-    def num_generated(self) -> int:
-        return len(self.tokens) - len(self.command.prompt)
-
-
 @dataclass(slots=True)
 class _Step:
     plan: StepPlan
     planned_at: float
     num_tokens: int = 0
     requests: list[Request] = field(default_factory=list)  # one for each chunk
+    unmasked: list[Request] = field(default_factory=list)  # whose masks rank 0 waits for
+    dropped: set[Request] = field(default_factory=set)  # whose masks it never got
     is_short_of_pages: bool = False
 
 
@@ -80,6 +56,7 @@ class Scheduler:
         self.waiting: list[Request] = []  # by place
         self.running: dict[Request, None] = {}  # in order of admission
         self.leaving: set[Request] = set()
+        self.masks = Masks()
         self.num_preemptions = 0
         self._cache = cache
         self._limits = limits
@@ -89,10 +66,15 @@ class Scheduler:
         self._steps: deque[_Step] = deque()
         self._step_ids = count(1)
         self._last_step_done_at = 0.0
+        self._step_times_s: deque[float] = deque(maxlen=_STEPS_TIMED)
 
     @property
     def step_age_s(self) -> float:
-        return self._clock.now - max(self._steps[0].planned_at, self._last_step_done_at) if self._steps else 0.0
+        return self._clock.now - self._step_begun_at if self._steps else 0.0
+
+    @property
+    def _step_begun_at(self) -> float:
+        return max(self._steps[0].planned_at, self._last_step_done_at)
 
     @property
     def queue_age_s(self) -> float:
@@ -100,27 +82,52 @@ class Scheduler:
         return self._clock.now - next(unbegun, self._clock.now)
 
     def suspects(self) -> list[str]:
-        """The requests of the oldest step. Decodes have been through other steps, so prefills are blamed first."""
-        if not self._steps:
-            return []
-        requests = self._steps[0].requests
+        """The requests of the steps in flight. Decodes have been through other steps, so prefills are blamed first."""
+        requests = dict.fromkeys(request for step in self._steps for request in step.requests)
         untried = [request for request in requests if request.num_generated == len(request.command.output)]
         return [request.command.request_id for request in untried or requests]
 
     def add(self, command: Generate) -> None:
-        tokens = command.prompt + command.output
-        request = Request(command, tokens, self._open_lease(command, tokens), self._clock.now)
-        self.requests[command.request_id] = request
-        insort(self.waiting, request, key=attrgetter("place"))
+        request = self.requests[command.request_id] = Request(command, self._eos_token_ids, self._clock.now)
+        self._enqueue(request)
+        if len(self.masks) < self._limits.running_requests:  # Otherwise its grammar is compiled once it is admitted.
+            self.masks.open(request)
 
-    def abort(self, request_id: str) -> list[Output]:
+    def abort(self, request_id: str, error: str | None = None) -> list[Output]:
         if request_id not in self.requests:
             return []
         self._finish(self.requests[request_id])
-        return [Output(request_id, None, finish_reason="abort")]
+        return [Output(request_id, None, finish_reason="abort", error=error)]
+
+    def take_mask(self, mask: Mask) -> list[Output]:
+        request = self.masks.receive(mask)
+        return [] if request is None or mask.error is None else self.abort(request.command.request_id, mask.error)
+
+    def release_masks(self) -> StepMasks | None:
+        """The masks of the newest step, once all have come or it can wait no longer. No plan follows it till then."""
+        if not self._steps or not (step := self._steps[-1]).unmasked:
+            return None
+        if num_missing := sum(map(self.masks.is_computing, step.unmasked)):
+            if step is not self._steps[0] or num_missing == len(self.requests):
+                return None
+            if not self._clock.reached(
+                self._step_begun_at + max(_LEAST_MASK_WAIT_S, min(self._step_times_s, default=0))
+            ):
+                return None
+        masks = StepMasks(step.plan.id, {})
+        for request in step.unmasked:
+            if (bits := self.masks.use(request)) is not None:
+                masks.bits[request.row] = bits
+            else:
+                assert request.num_scheduled is not None
+                request.num_scheduled -= 1
+                request.num_pending -= 1
+                step.dropped.add(request)
+        step.unmasked.clear()
+        return masks
 
     def plan(self) -> StepPlan | None:
-        if len(self._steps) >= self._limits.plans_in_flight:
+        if len(self._steps) >= self._limits.plans_in_flight or (self._steps and self._steps[-1].unmasked):
             return None
         step, num_preemptions = _Step(StepPlan(0, []), self._clock.now), self.num_preemptions
         for request in sorted(self.running, key=lambda request: request.num_scheduled != request.num_known - 1):
@@ -139,17 +146,24 @@ class Scheduler:
         step = self._steps[0]
         if step.num_tokens - len(step.requests) >= self._cache.page_size:  # Smaller steps measure their overhead.
             self._cache.policy.prefill_s_per_token.add(self.step_age_s, step.num_tokens)
+        self._step_times_s.append(self.step_age_s)
         self._steps.popleft()
         self._last_step_done_at = self._clock.now
         outputs = []
         samples = zip(done.tokens, done.logprobs, strict=True)
         for request, chunk in zip(step.requests, step.plan.chunks, strict=True):
-            self._cache.confirm(request.lease, min(chunk.start + len(chunk.tokens), len(request.tokens)))
+            is_dropped = request in step.dropped  # Its last token will be written again, so must not be published.
+            self._cache.confirm(request.lease, min(chunk.start + len(chunk.tokens) - is_dropped, len(request.tokens)))
+            if chunk.scoring is not None and request.prompt_logprobs is not None:
+                request.prompt_logprobs += done.prompt_logprobs[chunk.row]
             if chunk.sampling is not None:
                 token, logprobs = next(samples)
-                request.num_pending -= 1
-                if not request.is_finished:
-                    outputs.append(self._accept(request, token, logprobs, done.embeddings.get(chunk.row)))
+                request.num_pending -= not is_dropped
+                if not (is_dropped or request.is_finished):
+                    outputs.append(request.accept(token, logprobs, done.embeddings.get(chunk.row)))
+                    if outputs[-1].finish_reason:
+                        self._finish(request)
+                    self.masks.advance(request, token)
             request.num_steps -= 1
             if request in self.leaving and not request.num_steps:
                 self._release(request)
@@ -161,11 +175,12 @@ class Scheduler:
         promised = sum(map(self._num_pages_lacking, self.running))
         while self.waiting and self._free_rows and step.num_tokens < self._limits.step_tokens:
             request = self._next_in_line()
-            if self._cache.num_pages_to_admit(request.lease) > self._cache.tiers.device.num_available - promised:
+            if self._num_pages_to_admit(request) > self._cache.tiers.device.num_available - promised:
                 return
             self.waiting.remove(request)
             self.running[request] = None
             request.row = self._free_rows.pop()
+            self.masks.open(request)
             self._schedule(request, step)
             if step.is_short_of_pages:
                 return
@@ -180,8 +195,15 @@ class Scheduler:
         ]
         return max(window, key=lambda request: self._cache.num_pages_readable(request.lease))
 
+    def _num_pages_to_admit(self, request: Request) -> int:
+        unmatched = self._num_pages(len(request.tokens)) - self._num_pages(len(request.lease.tokens))
+        return self._cache.num_pages_to_admit(request.lease) + unmatched
+
     def _num_pages_lacking(self, request: Request) -> int:
-        return max(0, -(-request.num_known // self._cache.page_size) - len(request.lease.pages))
+        return max(0, self._num_pages(request.num_known) - len(request.lease.pages))
+
+    def _num_pages(self, num_tokens: int) -> int:
+        return -(-num_tokens // self._cache.page_size)
 
     def _schedule(self, request: Request, step: _Step) -> None:
         """Adds as much of the request's gap to the step as the budget and the pool allow."""
@@ -195,8 +217,9 @@ class Scheduler:
             if match is Match.WAITING:
                 return
             start = lease.cached.total
-        end = min(request.num_known, start + self._limits.step_tokens - step.num_tokens)
-        if end == start or request.num_generated + request.num_pending == request.command.sampling.max_tokens:
+            lease.tokens = request.tokens  # It was opened on those that it may match, and publishes them all.
+        end = min(request.num_known - self.masks.is_late(request), start + self._limits.step_tokens - step.num_tokens)
+        if end == start or request.is_fully_planned:
             return
         while not self._cache.grow(lease, end):
             if not self._preempt_for(request, step):
@@ -209,15 +232,21 @@ class Scheduler:
             request.queue_time_s = self._clock.now - request.arrived_at
         tokens = request.tokens[start:end] or [LAST_SAMPLED]
         new_pages = [page.id for page in lease.pages[request.num_pages_sent :]]
-        sampling = request.command.sampling if end == request.num_known else None
-        step.plan.chunks.append(Chunk(request.row, start, tokens, request.num_pages_sent, new_pages, sampling))
+        chunk = Chunk(request.row, start, tokens, request.num_pages_sent, new_pages, None)
+        if request.prompt_logprobs is not None:
+            chunk.scoring = request.scoring(start, end)
+        if end == request.num_known:
+            chunk.sampling, chunk.steering = request.command.sampling, request.steering()
+            request.num_pending += 1
+            if request.command.constraint is not None:
+                step.unmasked.append(request)
+        step.plan.chunks.append(chunk)
         if lease.load_id in self._cache.tiers.loads:
             step.plan.load_id = max(step.plan.load_id, lease.load_id)
         step.requests.append(request)
         step.num_tokens += len(tokens)
         request.num_scheduled = end
         request.num_pages_sent = len(lease.pages)
-        request.num_pending += sampling is not None
         request.num_steps += 1
 
     def _preempt_for(self, request: Request, step: _Step) -> bool:
@@ -230,23 +259,10 @@ class Scheduler:
         self._stop(victim)
         return victim is not request
 
-    def _accept(self, request: Request, token: int, logprobs: Logprobs | None, embedding: bytes | None) -> Output:
-        request.tokens.append(token)
-        sampling = request.command.sampling
-        reason: FinishReason | None = None
-        if token in sampling.stop_token_ids or (token in self._eos_token_ids and not sampling.ignore_eos):
-            reason = "stop"
-        elif request.num_generated == sampling.max_tokens:
-            reason = "length"
-        if reason is not None:
-            self._finish(request)
-        is_first = request.num_generated == len(request.command.output) + 1
-        cached, queue_time_s = (request.cached, request.queue_time_s) if is_first else (None, None)
-        return Output(request.command.request_id, token, logprobs, reason, cached, queue_time_s, embedding=embedding)
-
     def _finish(self, request: Request) -> None:
         request.is_finished = True
         del self.requests[request.command.request_id]
+        self.masks.close(request)
         if request in self.running:
             self._stop(request)
         elif request not in self.leaving:
@@ -264,9 +280,12 @@ class Scheduler:
         self._cache.close(request.lease)
         self._free_rows.append(request.row)
         if not request.is_finished:
-            request.lease = self._open_lease(request.command, request.tokens)
-            request.num_scheduled, request.num_pages_sent = None, 0
-            insort(self.waiting, request, key=attrgetter("place"))
+            request.num_scheduled, request.num_pages_sent, request.is_row_set_up = None, 0, False
+            self._enqueue(request)
 
-    def _open_lease(self, command: Generate, tokens: list[int]) -> Lease:
-        return self._cache.open(tokens, command.tenant, command.cache_salt, command.no_store)
+    def _enqueue(self, request: Request) -> None:
+        command = request.command
+        request.lease = self._cache.open(
+            request.tokens_to_match(), command.tenant, command.cache_salt, command.no_store
+        )
+        insort(self.waiting, request, key=attrgetter("place"))

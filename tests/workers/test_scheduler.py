@@ -72,7 +72,7 @@ def test_cached_prompts_pass_a_cold_one_but_do_not_starve_it():
     assert others[0].first_token_s < cold.first_token_s < 1.2 < others[-1].first_token_s
 
 
-@pytest.mark.parametrize(("prompt", "max_tokens"), [([], 1), ([-1], 1), ([5], 1), ([1], 0), ([1] * 250, 7)])
+@pytest.mark.parametrize(("prompt", "max_tokens"), [([], 1), ([-1], 1), ([5], 1), ([1], -1), ([1] * 250, 7)])
 def test_an_invalid_request_is_refused_alone(prompt, max_tokens):
     sim = replica()
     command = Generate(request_id="bad", prompt=prompt, sampling=Sampling(max_tokens=max_tokens, seed=0))

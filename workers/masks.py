@@ -1,0 +1,98 @@
+"""The scheduler's side of structured output: it tells each request's matcher the tokens, and collects its masks. Pure.
+
+`Open` and each `Advance` are answered by one `Mask`, for the token that comes next. A matcher knows only the output,
+so preemption does not touch it, and another replica can rebuild it.
+"""
+
+from dataclasses import dataclass
+from itertools import count
+
+from msgspec import Struct
+
+from spillover.workers.messages import Constraint
+from spillover.workers.request import Request
+
+
+class Open(Struct, frozen=True):
+    matcher_id: int
+    tenant: str
+    constraint: Constraint
+    output: list[int]
+
+
+class Advance(Struct, frozen=True, tag=True):
+    matcher_id: int
+    tokens: list[int]
+
+
+class Close(Struct, frozen=True, tag=True):
+    matcher_id: int
+
+
+class Mask(Struct, frozen=True):
+    matcher_id: int
+    bits: bytes = b""  # one for each token of the vocabulary, lowest first; set if it is allowed
+    error: str | None = None
+
+
+MatcherWork = Open | Advance | Close
+
+
+@dataclass(slots=True)
+class _Matcher:
+    id: int
+    bits: bytes | None = None
+    is_late: bool = False  # a step has gone on without the mask that is being computed
+
+
+class Masks:
+    def __init__(self) -> None:
+        self._matchers: dict[Request, _Matcher] = {}
+        self._requests: dict[int, Request] = {}
+        self._ids = count(1)
+        self._outbox: list[MatcherWork] = []
+
+    def __len__(self) -> int:
+        return len(self._matchers)
+
+    def open(self, request: Request) -> None:
+        """Does nothing if the request has no constraint, or has a matcher already."""
+        command = request.command
+        if command.constraint is not None and request not in self._matchers:
+            matcher = self._matchers[request] = _Matcher(next(self._ids))
+            self._requests[matcher.id] = request
+            self._outbox.append(Open(matcher.id, command.tenant, command.constraint, command.output))
+
+    def advance(self, request: Request, token: int) -> None:
+        if matcher := self._matchers.get(request):
+            self._outbox.append(Advance(matcher.id, [token]))
+
+    def close(self, request: Request) -> None:
+        if matcher := self._matchers.pop(request, None):
+            del self._requests[matcher.id]
+            self._outbox.append(Close(matcher.id))
+
+    def take_work(self) -> list[MatcherWork]:
+        work, self._outbox = self._outbox, []
+        return work
+
+    def receive(self, mask: Mask) -> Request | None:
+        """Whose it is, unless that request has finished."""
+        if request := self._requests.get(mask.matcher_id):
+            matcher = self._matchers[request]
+            matcher.bits, matcher.is_late = mask.bits, False
+        return request
+
+    def is_computing(self, request: Request) -> bool:
+        return (matcher := self._matchers.get(request)) is not None and matcher.bits is None
+
+    def is_late(self, request: Request) -> bool:
+        return (matcher := self._matchers.get(request)) is not None and matcher.is_late
+
+    def use(self, request: Request) -> bytes | None:
+        """Hands over the request's mask. If it has not come, it is late from now on."""
+        if (matcher := self._matchers.get(request)) is None:
+            return None
+        bits, matcher.bits = matcher.bits, None
+        matcher.is_late = bits is None
+        return bits

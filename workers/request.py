@@ -1,0 +1,114 @@
+"""What the scheduler knows of one request, and what follows from that alone. Pure."""
+
+from dataclasses import dataclass, field
+
+from spillover.hicache.cache import Lease
+from spillover.hicache.status import CachedTokens
+from spillover.workers.messages import FinishReason, Generate, Logprobs, Output
+from spillover.workers.plans import RowSetup, Scoring, Steering
+
+# Each level of priority counts as having waited this long already, so a request of any priority ages to the front.
+SECONDS_PER_PRIORITY = 10.0
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    command: Generate
+    eos_token_ids: frozenset[int]
+    arrived_at: float
+    tokens: list[int] = field(init=False)  # the prompt, then the output
+    lease: Lease = field(init=False)
+    cached: CachedTokens | None = None  # of its first run: a resumed request hits its own pages, which saves nothing
+    queue_time_s: float | None = None
+    prompt_logprobs: list[Logprobs] | None = None  # so far; None if they are not wanted, or have been sent
+    is_steered: bool = field(init=False)
+    is_finished: bool = False
+    num_pending: int = 0  # tokens that steps in flight will sample
+    num_steps: int = 0  # in flight
+    # While it is running:
+    row: int = -1
+    num_scheduled: int | None = None  # tokens whose KV is computed or in flight; None until its first chunk
+    num_pages_sent: int = 0
+    is_row_set_up: bool = False
+
+    def __post_init__(self) -> None:
+        command, sampling = self.command, self.command.sampling
+        self.tokens = command.prompt + command.output
+        self.is_steered = bool(sampling.is_penalised or sampling.min_tokens or command.logit_bias or command.constraint)
+        if sampling.prompt_logprobs is not None and not command.output:
+            self.prompt_logprobs = []
+
+    @property
+    def num_known(self) -> int:
+        return len(self.tokens) + self.num_pending
+
+    @property
+    def place(self) -> tuple[bool, float]:
+        """In the queue. A preempted request has a client watching it stall, and so has one from another replica."""
+        is_new = self.queue_time_s is None and not self.command.output
+        return is_new, self.arrived_at - self.command.priority * SECONDS_PER_PRIORITY
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.tokens) - len(self.command.prompt)
+
+    @property
+    def is_fully_planned(self) -> bool:
+        """Even `max_tokens=0` samples once, and drops the token."""
+        return self.num_generated + self.num_pending == max(1, self.command.sampling.max_tokens)
+
+    def tokens_to_match(self) -> list[int]:
+        """The cache may supply all of these but the last. A token is scored by computing the one before it."""
+        if self.prompt_logprobs is None:
+            return self.tokens
+        return self.tokens[: self._first_scored + len(self.prompt_logprobs)]
+
+    def scoring(self, start: int, end: int) -> Scoring | None:
+        num_top = self.command.sampling.prompt_logprobs
+        if num_top is None or self.prompt_logprobs is None:
+            return None
+        first = max(start + 1, self._first_scored)
+        targets = self.command.prompt[first : end + 1]
+        return Scoring(first - 1 - start, targets, num_top) if targets else None
+
+    def steering(self) -> Steering | None:
+        """For the chunk that samples the next token. Only the first in a row carries what grows with the request."""
+        if not self.is_steered:
+            return None
+        command, sampling = self.command, self.command.sampling
+        setup = None
+        if (sampling.is_penalised or command.logit_bias) and not self.is_row_set_up:
+            self.is_row_set_up = True
+            prompt = command.prompt if sampling.repetition_penalty != 1 else []
+            output = self.tokens[len(command.prompt) :] if sampling.is_penalised else []
+            setup = RowSetup(prompt, output, command.logit_bias)
+        is_early, is_masked = self.num_known - len(command.prompt) < sampling.min_tokens, command.constraint is not None
+        avoided = list(sampling.stop_token_ids) if is_early else []
+        if is_masked if sampling.ignore_eos else is_early:
+            avoided += self.eos_token_ids
+        if self.is_row_set_up or avoided or is_masked:
+            return Steering(setup, bool(command.logit_bias), avoided, is_masked)
+        return None
+
+    def accept(self, token: int, logprobs: Logprobs | None, embedding: bytes | None) -> Output:
+        command = self.command
+        is_first = self.num_generated == len(command.output)
+        cached, queue_time_s = (self.cached, self.queue_time_s) if is_first else (None, None)
+        scores, self.prompt_logprobs = self.prompt_logprobs, None
+        if not command.sampling.max_tokens:
+            return Output(command.request_id, None, None, "length", cached, queue_time_s, prompt_logprobs=scores)
+        self.tokens.append(token)
+        reason = self._finish_reason(token)
+        return Output(command.request_id, token, logprobs, reason, cached, queue_time_s, None, embedding, scores)
+
+    def _finish_reason(self, token: int) -> FinishReason | None:
+        """Nothing can follow a grammar's end, so there even `ignore_eos` stops."""
+        sampling = self.command.sampling
+        heeds_eos = not sampling.ignore_eos or self.command.constraint is not None
+        if token in sampling.stop_token_ids or (heeds_eos and token in self.eos_token_ids):
+            return "stop"
+        return "length" if self.num_generated == sampling.max_tokens else None
+
+    @property
+    def _first_scored(self) -> int:
+        return max(1, self.command.sampling.prompt_logprobs_from)
