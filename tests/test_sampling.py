@@ -55,7 +55,9 @@ def assert_steered(reference, tokens, params, completion):
     """Each token is the best by transformers' processors and OpenAI's formula, and its logprob is the model's own."""
     output = completion.token_ids
     for index, logits in enumerate(reference_logits(reference, tokens + output)[len(tokens) - 1 : -1]):
-        assert completion.logprobs[index].chosen == pytest.approx(logits.log_softmax(-1)[output[index]], abs=1e-3)
+        assert completion.logprobs[index].chosen == pytest.approx(
+            logits.log_softmax(-1)[output[index]].item(), abs=1e-3
+        )
         ids, scores = torch.tensor([tokens + output[:index]]), logits.clone().unsqueeze(0)
         for token, bias in (params.logit_bias or {}).items():
             scores[0, token] += bias
@@ -115,7 +117,7 @@ def test_a_request_that_is_resumed_goes_on_as_it_would_have(engine, fields):
     for cut in (1, 9, len(whole.token_ids) - 1):
         rest = resume(engine, tokens, params, whole.token_ids[:cut])
         assert (rest.token_ids, rest.finish_reason) == (whole.token_ids[cut:], whole.finish_reason)
-        assert rest.cached.total >= len(tokens)  # The prompt's scores went out with the first token.
+        assert rest.prompt_logprobs == []  # They went out with the first token.
 
 
 @one_rank
@@ -198,11 +200,12 @@ def test_a_token_that_is_redone_for_a_late_mask_changes_nothing(engine, tiny_ref
     tokens = prompt("late", 2 * PAGE)
     params = SamplingParams(max_tokens=40, seed=1, regex="[a-h]{20}", frequency_penalty=2, prompt_logprobs=0)
     expected = engine.generate(tokens, params, no_store=True)
-    scheduler, held = engine._replica._core.scheduler, []
+    scheduler, held, drops = engine._replica._core.scheduler, [], []
     take_mask, release_masks = scheduler.take_mask, scheduler.release_masks
 
     def release_then_deliver():
         masks = release_masks()
+        drops.append(masks is not None and not masks.bits)
         if held and (any(map(scheduler.masks.is_late, scheduler.running)) or len(scheduler.requests) == 1):
             take_mask(held.pop())
             return masks or release_masks()
@@ -211,6 +214,7 @@ def test_a_token_that_is_redone_for_a_late_mask_changes_nothing(engine, tiny_ref
     monkeypatch.setattr(scheduler, "take_mask", lambda mask: held.append(mask) or [])
     monkeypatch.setattr(scheduler, "release_masks", release_then_deliver)
     late, _ = engine.generate_batch([tokens, [1]], [params, greedy(100)])
+    assert any(drops)
     assert late.token_ids == expected.token_ids
     assert_scored(tiny_reference, tokens, late, 0, 0)
     assert ask(engine, tiny_reference, tokens + late.token_ids) == {"device": 2 * PAGE + 20}
