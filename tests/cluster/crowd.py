@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from concurrent.futures import Future
 from http.client import HTTPConnection
 
@@ -15,7 +16,7 @@ class Reader:
     def __init__(self, server, **body):
         self.body = {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}, **body}
         self.num_events = 0
-        self.response = None  # once the headers have come
+        self.response = self.begun_at = None  # once the headers have come
         self._payload = Future()
         threading.Thread(target=self._read, args=[server.port], daemon=True).start()
 
@@ -52,7 +53,7 @@ class Reader:
         connection, pieces = HTTPConnection("127.0.0.1", port, timeout=280), []
         try:
             connection.request("POST", "/v1/completions", json.dumps(self.body), {"content-type": "application/json"})
-            self.response = connection.getresponse()
+            self.response, self.begun_at = connection.getresponse(), time.monotonic()
             while piece := self.response.read1():
                 pieces.append(piece)
                 self.num_events += piece.count(b"\n\n")

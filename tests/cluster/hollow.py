@@ -3,8 +3,8 @@
     python -m tests.cluster.hollow serve MODEL --hicache-storage-backend none
 
 Everything else is real, the scheduler and the cache's bookkeeping included, and a replica starts in a moment.
-HOLLOW_STEP_S and HOLLOW_TOKEN_S give the time of a step, and of each token in it. While the file that HOLLOW_BROKEN
-names exists, replicas fail to start.
+HOLLOW_STEP_S and HOLLOW_TOKEN_S give the time of a step, and of each token in it. HOLLOW_VOCAB_SIZE is for a model
+other than the tiny one. While the file that HOLLOW_BROKEN names exists, replicas fail to start.
 """
 
 import os
@@ -27,11 +27,12 @@ from spillover.workers.scheduler import Limits
 
 RAISES = 250  # A step with this token fails, and the replica says so.
 SEGFAULTS = 251  # A step with this one kills the process.
-_NUM_PRINTABLE = 94  # The tiny model's first tokens are "!" to "~".
+_VOCAB_SIZE = int(os.getenv("HOLLOW_VOCAB_SIZE", 0))
+_NUM_SAMPLED = _VOCAB_SIZE or 94  # The tiny model's first tokens are "!" to "~".
 
 
 def token_at(seed, position):
-    return hash((seed, position)) % _NUM_PRINTABLE
+    return hash((seed, position)) % _NUM_SAMPLED
 
 
 def text_after(prompt, seed, num_tokens):
@@ -49,7 +50,7 @@ class Replica:
             pids=[os.getpid()],
             device="cpu",
             dtype="float32",
-            vocab_size=int(os.getenv("HOLLOW_VOCAB_SIZE", 259)),
+            vocab_size=_VOCAB_SIZE or 259,
             context_length=min(pool, config.context_length or pool),
             page_size=config.cache.page_size,
             bytes_per_token=1,

@@ -25,12 +25,12 @@ class Server:
 
     module = "spillover"
 
-    def __init__(self, model, folder, *options, env=None):
+    def __init__(self, model, folder, *options, env=None, wrapper=()):
         self.store = folder / "store"
         self._log = folder / "server.log"
         self._env = {**os.environ, "HF_HUB_OFFLINE": "1", **(env or {})}
         self._argv = [
-            *(sys.executable, "-m", self.module, "serve", model),
+            *(*wrapper, sys.executable, "-m", self.module, "serve", model),
             *("--port", 0, "--served-model-name", MODEL, "--device", "cpu", "--dtype", "float32"),
             *("--page-size", PAGE, "--max-total-tokens", 4096, "--hicache-storage-prefetch-policy", "wait_complete"),
             *("--hicache-storage-backend-extra-config", json.dumps({"path": str(self.store)})),

@@ -1,14 +1,21 @@
 """Starting and stopping, with replicas as child processes."""
 
+import ipaddress
 import os
+import random
 import signal
 import socket
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
+import psutil
 import pytest
 
 from tests.cluster.network import at_home
-from tests.cluster.server import Server
+from tests.cluster.server import PAGE, Server, tiers
+from tests.servers import require
 
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGKILL
 LONG_STREAM = {"prompt": "Hello", "max_tokens": 4000, "ignore_eos": True, "stream": True}
@@ -30,6 +37,43 @@ def test_a_port_in_use_is_reported_before_anything_starts(tiny, tmp_path):
 def test_an_unknown_model_is_reported(tmp_path):
     with Server(tmp_path / "no-such-model", tmp_path) as server:
         assert "no-such-model" in server.failure()
+
+
+def test_a_gated_model_is_reported(tmp_path):
+    class Hub(BaseHTTPRequestHandler):
+        def refuse(self):
+            self.send_response(403)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.end_headers()
+
+        do_GET = do_HEAD = refuse
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        with Server("someone/closed", tmp_path, env=env | {"NO_PROXY": "127.0.0.1"}) as server:
+            assert "gated" in server.failure()
+        hub.shutdown()
+
+
+def test_a_small_dev_shm_and_junk_on_every_port_change_nothing(tiny, tmp_path, prompt):
+    require(os.geteuid() == 0, "only root can mount /dev/shm")
+    wrapper = "unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh"
+    with Server(tiny, tmp_path, "--tp-size", 2, "--hicache-size", "256MiB", wrapper=wrapper) as server:
+        answer = server.ready().complete(prompt)["choices"]
+        processes = psutil.Process(server.process.pid), *server.descendants()
+        listeners = {c.laddr for each in processes for c in each.net_connections() if c.status == psutil.CONN_LISTEN}
+        assert len(listeners) >= 3
+        for host, port in listeners:
+            assert ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+            for junk in b"", b"\0" * 64, b"\xff" * 4096, random.Random(0).randbytes(65536), b"GET / HTTP/9\r\n\r\n":
+                with socket.create_connection((host, port)) as client, suppress(ConnectionError):
+                    client.sendall(junk)
+
+        server.flush(tier="device")
+        reply = server.complete(prompt)
+        assert (reply["choices"], tiers(reply)) == (answer, {"host": 3 * PAGE})
+        assert server.replicas()[0]["failures"] == 0
 
 
 def test_a_pool_that_cannot_fit_is_reported(tiny, tmp_path):
