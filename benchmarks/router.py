@@ -26,6 +26,7 @@ import uvloop
 from benchmarks.peer import MODEL
 from spillover.workers.checkpoint import locate, read_json
 from tests.cluster.server import HollowServer
+from tests.servers import eventually
 
 NUM_PROMPTS = 1000
 NUM_STREAMS = 512
@@ -81,12 +82,12 @@ async def relay() -> str:
             clients.append(await asyncio.get_running_loop().create_connection(Counter, "127.0.0.1", server.port))
             clients[-1][0].write(head.encode() + body)
 
+        await asyncio.to_thread(eventually, lambda: all(counter.num_events for _, counter in clients))
         marks = []
-        for wait_s in 3, 15:
+        for wait_s in 1, 15:
             await asyncio.sleep(wait_s)
-            counts = [counter.num_events for _, counter in clients]
-            assert all(counts)
-            marks.append((sum(counts), time.perf_counter(), sum(router.cpu_times()[:2])))
+            num_events = sum(counter.num_events for _, counter in clients)
+            marks.append((num_events, time.perf_counter(), sum(router.cpu_times()[:2])))
         for transport, _ in clients:
             transport.abort()
         await asyncio.sleep(0.5)

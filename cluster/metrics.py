@@ -105,15 +105,17 @@ class RequestMetrics:
     def next_token(self, elapsed_s: float) -> None:
         self._histograms["inter_token_latency_seconds"].observe(elapsed_s)
 
-    def finished(self, generation: Generation, elapsed_s: float) -> None:
+    def finished(self, generation: Generation, elapsed_s: float, *, is_repeat: bool = False) -> None:
         self._counters["num_requests_total"].inc()
-        self._counters["prompt_tokens_total"].inc(generation.prompt_tokens)
         self._counters["generation_tokens_total"].inc(generation.completion_tokens)
+        self._histograms["e2e_request_latency_seconds"].observe(elapsed_s)
+        self._histograms["generation_tokens_histogram"].observe(generation.completion_tokens)
+        if is_repeat:
+            return
+        self._counters["prompt_tokens_total"].inc(generation.prompt_tokens)
         for tier, num_tokens in asdict(generation.cached).items():
             self._cached[tier].inc(num_tokens)
-        self._histograms["e2e_request_latency_seconds"].observe(elapsed_s)
         self._histograms["prompt_tokens_histogram"].observe(generation.prompt_tokens)
-        self._histograms["generation_tokens_histogram"].observe(generation.completion_tokens)
         self._prompts.append((generation.cached.total, generation.prompt_tokens))
 
     def matched(self, predicted: CachedTokens, actual: CachedTokens, is_resumed: bool) -> None:

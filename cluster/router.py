@@ -240,7 +240,7 @@ class Router:
             self._parked.pop(stream).cancel()
         metrics = run.metrics if run else self.metrics.of_replica(None)
         if error is None:
-            metrics.finished(stream.generation, time.monotonic() - stream.admitted_at)
+            metrics.finished(stream.generation, time.monotonic() - stream.admitted_at, is_repeat=stream.is_repeat)
         else:
             metrics.aborted()
             stream.fail(error)

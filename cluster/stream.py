@@ -14,6 +14,7 @@ class Stream:
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
         self.replica_id: int | None = None  # that gave the first token
+        self.is_repeat = False  # a further sample of a prompt that another stream is charged for
         self.admitted_at = time.monotonic()
         self.last_token_at: float | None = None
         self.unread: list[Delta] = []
