@@ -6,6 +6,7 @@ one KV head and split its query heads.
 
 import os
 import socket
+import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,8 @@ from torch import Tensor
 from spillover.hicache.layout import HeadShare
 
 dist: Any = torch.distributed  # Its stubs lack half of what it has.
+
+_ABORT_S = 2.0
 
 
 def _on_this_stream(options: Any) -> Any:
@@ -116,6 +119,11 @@ class Group:
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
     def abort(self) -> None:
-        """Frees a rank that waits in a collective for one that has died."""
+        """Frees a rank that waits in a collective for one that has died.
+
+        NCCL finishes only once every graph that holds a collective is gone, and a stuck step keeps them.
+        """
         if self.backend is not None:
-            self.backend.abort()
+            aborting = threading.Thread(target=self.backend.abort, name="abort", daemon=True)
+            aborting.start()
+            aborting.join(_ABORT_S)

@@ -1,6 +1,10 @@
+import threading
+from types import SimpleNamespace
+
 import pytest
 
-from spillover.workers.parallel import split_heads
+from spillover.workers import parallel
+from spillover.workers.parallel import Group, split_heads
 
 
 @pytest.mark.parametrize(("num_heads", "num_kv_heads"), [(9, 3), (32, 8), (28, 4), (6, 6), (8, 1)])
@@ -13,3 +17,12 @@ def test_at_any_tp_size_each_query_head_has_one_rank_and_each_stored_object_one_
         for name in (bytes([0, 0, 0, byte]) for byte in range(8)):
             writers = [share.head for _, shares in shards for share in shares if share.stores(name)]
             assert writers == list(range(num_kv_heads))
+
+
+@pytest.mark.timeout(20)
+def test_closing_goes_on_while_nccl_waits_for_a_graph_to_be_destroyed(monkeypatch):
+    monkeypatch.setattr(parallel, "_ABORT_S", 0.01)
+    graphs_gone, aborted = threading.Event(), threading.Event()
+    Group(0, 2, SimpleNamespace(abort=lambda: graphs_gone.wait() and aborted.set())).abort()
+    graphs_gone.set()
+    assert aborted.wait(15)
