@@ -52,6 +52,13 @@ def test_a_hang_is_a_failure(root, monkeypatch):
     assert evidence.status(root)[1].startswith("current: failed")
 
 
+def test_each_gpu_test_file_runs_once_and_flashinfer_compiles_beside_the_others():
+    shared, alone, *_ = evidence.gpu_stages(memory_gib=10)
+    commands = [" ".join(args).partition("tests/gpu")[2] for args, _ in (shared | alone).values()]
+    others = f" --ignore {evidence.FLASHINFER} --ignore {evidence.ALONE}"
+    assert (len(shared), commands) == (2, [others, "/test_flashinfer.py", "/test_memory.py"])
+
+
 def test_every_source_pattern_still_names_a_file():
     assert [pattern for pattern in evidence.SOURCES if not any(evidence.ROOT.glob(pattern))] == []
 

@@ -31,6 +31,7 @@ SOURCES = [
     "tests/kernels/*cases.py",
 ]
 ALONE = "tests/gpu/test_memory.py"
+FLASHINFER = "tests/gpu/test_flashinfer.py"  # nvcc takes minutes, for which no other test should wait
 TIMEOUT_S = 360  # for one command, against a hang
 
 
@@ -102,8 +103,10 @@ def gpu_stages(memory_gib):
     pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     on_cuda = {"SPILLOVER_TEST_DEVICE": "cuda", "OMP_NUM_THREADS": "2"}
     shares = [on_cuda | {"SPILLOVER_TEST_SHARE": f"{index}/{count}"} for index in range(count)]
+    others = [*pytest, "tests/gpu", "--ignore", FLASHINFER, "--ignore", ALONE]
+    dealt = {f"tests {env['SPILLOVER_TEST_SHARE']}": (others, env) for env in shares}
     return [
-        {f"tests {env['SPILLOVER_TEST_SHARE']}": ([*pytest, "tests/gpu", "--ignore", ALONE], env) for env in shares},
+        dealt | {"flashinfer": ([*pytest, FLASHINFER], on_cuda)},
         {"memory": ([*pytest, ALONE], on_cuda)},
         *({f"bench {name}": (["-m", "spillover", "bench", name], {})} for name in ("kernels", "latency")),
     ]
