@@ -17,8 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from spillover.kernels.cuda.backend import TritonKernels
 from spillover.kernels.reference import AttentionBatch, AttentionSpec
-
-pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="TRITON_INTERPRET turns the compiler off")
+from tests.servers import require
 
 # Per block. An A100 allows 163 KiB, but sm_86 and sm_89, which get the same tiles, allow 99.
 SHARED_LIMIT_BYTES = {80: 99 * 1024, 90: 227 * 1024}
@@ -61,6 +60,7 @@ MODELS = {
 @pytest.fixture(params=SHARED_LIMIT_BYTES, ids="sm_{}".format)
 def card(request, monkeypatch):
     """Pretends to be a card, and collects each kernel's compiled variants by name."""
+    require(not triton.knobs.runtime.interpret, "TRITON_INTERPRET turns the compiler off")
     arch = request.param
     variants = defaultdict(set)
     driver = SimpleNamespace(

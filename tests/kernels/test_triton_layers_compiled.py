@@ -11,7 +11,7 @@ import torch
 from spillover.kernels.cuda import experts, rowwise
 from tests.kernels import test_triton_compiled as compiled
 
-card, pytestmark = compiled.card, compiled.pytestmark
+card = compiled.card
 
 MIXTURES = {  # experts, k, hidden, width
     "Mixtral-8x7B": (8, 2, 4096, 14336),
