@@ -42,7 +42,8 @@ def store_config(backend: str, extra: Mapping[str, Any]) -> StoreConfig | None:
             if close := difflib.get_close_matches(key, StoreTuning.__struct_fields__, n=1, cutoff=0.8):
                 raise ConfigError(f"unknown store setting {key!r}; did you mean {close[0]!r}?") from error
         raise
-    return StoreConfig(backend=backend, settings=dict(checked), tuning=tuning)
+    capacity_bytes = backend_type.capacity_bytes(checked)
+    return StoreConfig(backend=backend, settings=dict(checked), tuning=tuning, capacity_bytes=capacity_bytes)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from itertools import takewhile
 from spillover.hicache.backlog import Backlog
 from spillover.hicache.clock import Clock
 from spillover.hicache.config import CacheConfig
-from spillover.hicache.journal import PageEvents
+from spillover.hicache.journal import Journal, PageEvents, Profile, Speeds, StoreView, Work
 from spillover.hicache.link import StoreLink
 from spillover.hicache.names import TOKEN_BYTES, chain_seed, pack_tokens
 from spillover.hicache.pool import Page
@@ -51,6 +51,7 @@ class Lease:
     load_id: int = 0  # the last load that fills one of `pages`
     num_confirmed: int = 0  # tokens; 0 until a step of its own has finished
     num_published: int = 0  # pages
+    num_to_prefill: int = 0  # tokens; an estimate until it is matched
 
 
 class Cache:
@@ -60,7 +61,8 @@ class Cache:
         self.page_size = config.page_size
         self.link = StoreLink(config.store, ledger, clock)
         backlog = Backlog(self.link, ledger.counters, clock)
-        self.tiers = Tiers(config, device_pages, host_pages, backlog, ledger, clock)
+        self._journal = Journal(config.page_size, self.link, clock)
+        self.tiers = Tiers(config, device_pages, host_pages, backlog, self._journal, ledger, clock)
         self.policy = PrefetchPolicy(config, self.link, clock)
         self.enabled = config.enabled
         self._root = root
@@ -68,6 +70,8 @@ class Cache:
         self._tree = self.tiers.tree
         self._reader = Reader(config.page_size, self.tiers, self.policy, self.link, ledger, clock)
         self._writer = Writer(self.tiers, backlog, self.link, ledger, clock)
+        self._num_leases = 0
+        self._num_to_prefill = 0  # tokens, over all leases
 
     def open(self, tokens: list[int], tenant: str, cache_salt: str, no_store: bool) -> Lease:
         path = [self._tree.root(chain_seed(self._root, tenant, cache_salt))]
@@ -76,7 +80,11 @@ class Cache:
             for end in range(size, len(packed) + 1, size):
                 path.append(self._tree.child(path[-1], packed[end - size : end]))
         self._tree.pin(path[-1])
-        return Lease(tokens, path, self._reader.begin(path[1:]), publishes=self.enabled and not no_store)
+        lease = Lease(tokens, path, self._reader.begin(path[1:]), publishes=self.enabled and not no_store)
+        self._num_leases += 1
+        coming = self._run(lease, lambda node: not node.is_hole or node.computed_by is not None)
+        self._expect_prefill(lease, len(tokens) - len(coming) * self.page_size)
+        return lease
 
     def num_pages_to_admit(self, lease: Lease) -> int:
         """Device pages that its known tokens need, besides those that running requests already hold."""
@@ -116,6 +124,8 @@ class Cache:
     def confirm(self, lease: Lease, num_tokens: int) -> None:
         """Every rank has written the KV of the first `num_tokens`."""
         lease.num_confirmed = num_tokens
+        if lease.num_to_prefill:
+            self._expect_prefill(lease, len(lease.tokens) - num_tokens)
         while lease.publishes and lease.num_published < num_tokens // self.page_size:
             index = lease.num_published
             if index + 1 == len(lease.path):
@@ -124,6 +134,8 @@ class Cache:
             lease.num_published += 1
 
     def close(self, lease: Lease) -> None:
+        self._num_leases -= 1
+        self._expect_prefill(lease, 0)
         self._reader.end(lease.search)
         if lease.publishes and lease.num_confirmed % self.page_size:
             self._publish_tail(lease)
@@ -147,10 +159,14 @@ class Cache:
         return self._ledger.take_outbox()
 
     def watch_pages(self) -> None:
-        """The next page events are a snapshot."""
+        """The next page events end in a snapshot."""
+        self._journal.watch()
 
     def take_page_events(self) -> list[PageEvents]:
-        return []
+        if not self._journal.is_watched:
+            return []
+        work = Work(self._num_leases, self._num_to_prefill, self.tiers.device.num_available * self.page_size)
+        return self._journal.take(self._tree, work, self._profile)
 
     @property
     def num_pending_writes(self) -> int:
@@ -164,6 +180,20 @@ class Cache:
             store=self.link.status(),
             counters=self._ledger.counters.snapshot(),
         )
+
+    def _profile(self) -> Profile:
+        load_s = self._ledger.seconds_per_page("load")
+        prefill_s = self.policy.prefill_s_per_token.value(0.0) or None
+        speeds = Speeds(prefill_s, load_s and load_s / self.page_size, self.policy.fetch_s_per_token)
+        if (store := self.link.store) is None:
+            return Profile(self.enabled, speeds)
+        num_pages = store.capacity_bytes and store.capacity_bytes // self._ledger.page_bytes
+        view = StoreView(self.link.generation, store.is_local, num_pages, self.policy.reads_store)
+        return Profile(self.enabled, speeds, view)
+
+    def _expect_prefill(self, lease: Lease, num_tokens: int) -> None:
+        self._num_to_prefill += num_tokens - lease.num_to_prefill
+        lease.num_to_prefill = num_tokens
 
     def _run(self, lease: Lease, wanted: Callable[[Node], bool]) -> list[Node]:
         """The lease's next nodes, while they are wanted. The last token's page is never shared: it must be written."""
@@ -186,7 +216,7 @@ class Cache:
         if targets is not None:
             lease.load_id = self.tiers.load("load", sources, targets)
             for node, page in zip(nodes, targets, strict=True):
-                node.device, page.node = page, node
+                self.tiers.place_on_device(node, page)
                 self._take(lease, node, page, from_host=True)
         for page in reversed(sources):
             self.tiers.host.release(page)
@@ -233,6 +263,7 @@ class Cache:
         if lease.publishes:
             for node in lease.path[index + 1 :]:
                 node.computed_by = node.computed_by or lease
+        self._expect_prefill(lease, len(lease.tokens) - lease.cached.total)
         lease.is_matched = True
         return True
 
@@ -243,7 +274,7 @@ class Cache:
 
     def _publish(self, node: Node, page: Page) -> None:
         if node.device is None:  # Otherwise another request got there first, and this page stays private.
-            node.device, page.node = page, node
+            self.tiers.place_on_device(node, page)
         node.computed_by = None
         self.tiers.use(node)
 

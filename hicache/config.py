@@ -26,6 +26,12 @@ class StoreConfig(Struct, frozen=True, kw_only=True):
     backend: str
     settings: dict[str, Any] = {}  # the backend's own; may hold secrets
     tuning: StoreTuning = StoreTuning()
+    capacity_bytes: int | None = None  # if the settings say
+
+    @property
+    def is_local(self) -> bool:
+        """Whether each machine may have a store of its own. A folder may be a network mount, but nothing says so."""
+        return self.backend == "file"
 
 
 class CacheConfig(Struct, frozen=True, kw_only=True):

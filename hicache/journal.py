@@ -1,7 +1,146 @@
-"""What a replica tells routers about the pages that it holds."""
+"""What a replica tells routers: the whole pages that it holds, the work that it has, and how fast it is.
+
+The journal records nothing until it is watched. From then on a turn that changes anything ends in one numbered
+`PageEvents`, which gives each changed page's state at the end of the turn. A snapshot repeats the latest number, so
+routers that are up to date can skip the one that another has asked for.
+"""
+
+import math
+import struct
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
+from spillover.hicache.clock import Clock
+from spillover.hicache.link import StoreLink
+from spillover.hicache.names import TOKEN_BYTES
+from spillover.hicache.tree import Node, RadixTree
 
-class PageEvents(Struct, frozen=True, tag=True):
+# A page's key is the start of its name. Keys only steer requests, so two that collide cost time, never an answer.
+_KEY_BYTES = 8
+# An event goes out this often even if nothing has changed, so that the loss of the one before is noticed.
+_HEARTBEAT_S = 1.0
+
+
+class Work(Struct, frozen=True, array_like=True):
+    """What a replica has to do, for all routers together."""
+
+    requests: int = 0
+    prefill_tokens: int = 0  # that they have yet to compute
+    available_tokens: int = 0  # of the device pool, which no request holds
+
+
+class Speeds(Struct, frozen=True, array_like=True):
+    """Seconds for each token, or None until measured."""
+
+    prefill_s: float | None = None
+    load_s: float | None = None
+    fetch_s: float | None = None
+
+
+class StoreView(Struct, frozen=True, array_like=True):
+    generation: int  # changes when the store is cleared or swapped
+    is_local: bool  # other machines may not see what this one puts
+    capacity_pages: int | None
+    is_read: bool  # it is up, and a request would wait for its pages
+
+
+class Profile(Struct, frozen=True, array_like=True):
+    """What changes slowly."""
+
+    keeps_pages: bool = True
+    speeds: Speeds = Speeds()
+    store: StoreView | None = None
+
+
+class PageEvents(Struct, frozen=True, tag=True, omit_defaults=True):
     sequence: int
+    sent_at: float  # by the replica's clock
+    work: Work
+    is_snapshot: bool = False
+    device: bytes = b""  # packed keys, like the next three
+    host: bytes = b""  # and not on the device
+    gone: bytes = b""  # from both pools
+    stored: bytes = b""  # were put or fetched; a store evicts without telling anyone
+    profile: Profile | None = None  # with a snapshot, a heartbeat or a change of store
+
+
+def pack_keys(names: Iterable[bytes]) -> bytes:
+    return b"".join([name[:_KEY_BYTES] for name in names])
+
+
+def unpack_keys(packed: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"<{len(packed) // _KEY_BYTES}Q", packed)
+
+
+class Journal:
+    def __init__(self, page_size: int, link: StoreLink, clock: Clock) -> None:
+        self.is_watched = False
+        self._whole_page_bytes = page_size * TOKEN_BYTES
+        self._link = link
+        self._clock = clock
+        self._sequence = 0
+        self._owes_snapshot = False
+        self._moved: dict[bytes, Node] = {}  # by name: a page that is pruned may come back as another node
+        self._stored: list[Node] = []
+        self._told_work = Work()
+        self._told_store: tuple[bool, int] | None = None
+        self._profiled_at = -math.inf
+
+    def watch(self) -> None:
+        self.is_watched = self._owes_snapshot = True
+
+    def note_moved(self, node: Node) -> None:
+        """The node has entered or left a pool."""
+        if self.is_watched:
+            self._moved[node.name] = node
+
+    def note_stored(self, nodes: list[Node]) -> None:
+        if self.is_watched:
+            self._stored += nodes
+
+    def take(self, tree: RadixTree, work: Work, profile: Callable[[], Profile]) -> list[PageEvents]:
+        events = []
+        store = self._link.up, self._link.generation
+        # No alarm is set for the heartbeat: whoever watches also asks for the status, which makes a turn.
+        owes_profile = store != self._told_store or self._clock.now >= self._profiled_at + _HEARTBEAT_S
+        # A decode changes the available tokens alone, and they can wait for the page that it fills.
+        has_news = (work.requests, work.prefill_tokens) != (self._told_work.requests, self._told_work.prefill_tokens)
+        if self._moved or self._stored or has_news or owes_profile:
+            self._sequence += 1
+            events.append(self._event(self._moved.values(), self._stored, work, profile() if owes_profile else None))
+            self._moved, self._stored, self._told_work, self._told_store = {}, [], work, store
+            if owes_profile:
+                self._profiled_at = self._clock.now
+        if self._owes_snapshot:
+            self._owes_snapshot = False
+            nodes = tree.nodes()
+            stored = [node for node in nodes if node.stored_at >= self._link.trusted_since > -math.inf]
+            held = [node for node in nodes if not node.is_hole]
+            events.append(self._event(held, stored, work, profile(), is_snapshot=True))
+        return events
+
+    def _event(
+        self, moved: Iterable[Node], stored: list[Node], work: Work, profile: Profile | None, is_snapshot: bool = False
+    ) -> PageEvents:
+        device, host, gone = [], [], []
+        for node in moved:
+            if len(node.tokens) < self._whole_page_bytes:
+                continue
+            if node.device is not None:
+                device.append(node.name)
+            elif node.host is not None and node.host.arriving != "fetch":  # An offload cannot fail, as a fetch can.
+                host.append(node.name)
+            else:
+                gone.append(node.name)
+        return PageEvents(
+            sequence=self._sequence,
+            sent_at=self._clock.now,
+            work=work,
+            is_snapshot=is_snapshot,
+            device=pack_keys(device),
+            host=pack_keys(host),
+            gone=pack_keys(gone),
+            stored=pack_keys(node.name for node in stored),
+            profile=profile,
+        )

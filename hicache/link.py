@@ -23,6 +23,7 @@ class StoreLink:
         self.up = False
         self.last_error: str | None = None
         self.trusted_since = -math.inf  # what the store held before this moment may be gone
+        self.generation = 0  # counts the times that it was surely gone: cleared, or swapped for another
         self._ledger = ledger
         self._clock = clock
         self._connection = 0  # counts attempts, so that a late failure is not blamed on a newer one
@@ -63,6 +64,7 @@ class StoreLink:
                 on_done(f"the store failed its self-test: {done.detail}")
             else:
                 self.store, self.last_error = store, None
+                self.generation += 1
                 self._come_up()
                 on_done(None)
 
@@ -71,6 +73,7 @@ class StoreLink:
     def clear(self, on_done: Callable[[str | None], None]) -> None:
         def finish(done: Done) -> None:
             self.trusted_since = self._clock.now
+            self.generation += 1
             on_done(f"the store could not be cleared: {done.detail}" if done.failure else None)
 
         if self.up:

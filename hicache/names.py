@@ -37,6 +37,15 @@ def page_name(previous: bytes, packed_tokens: bytes) -> bytes:
     return blake3(previous + packed_tokens).digest()
 
 
+def page_names(seed: bytes, tokens: Sequence[int], page_size: int) -> list[bytes]:
+    """Of each whole page."""
+    packed, size = pack_tokens(tokens), page_size * TOKEN_BYTES
+    names, name = [], seed
+    for end in range(size, len(packed) + 1, size):
+        names.append(name := page_name(name, packed[end - size : end]))
+    return names
+
+
 def object_key(root: bytes, name: bytes, head: int) -> str:
     """Where the store keeps one KV head of a page. `head` counts across all ranks."""
     return f"{root[:16].hex()}/{name.hex()}/{head}"

@@ -71,6 +71,15 @@ class PrefetchPolicy:
         return self._name != "auto" or fetch_s <= max(_NEGLIGIBLE_S, self._compute_s(num_pages))
 
     @property
+    def fetch_s_per_token(self) -> float | None:
+        return self._fetch_s(1) / self._page_size or None
+
+    @property
+    def reads_store(self) -> bool:
+        """Whether a request with a batch of pages in the store would wait for them."""
+        return self._link.up and self._name != "best_effort" and self.awaits_fetch(self._link.tuning.batch_size, 0)
+
+    @property
     def num_probe_pages(self) -> int:
         """A store that was found slow is timed again now and then, on a short fetch that nothing waits for."""
         if self._clock.now - self._fetch_s_per_page.updated_at < _PROBE_INTERVAL_S:

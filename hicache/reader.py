@@ -220,6 +220,7 @@ class Reader:
         if done.failure == "damaged":  # Damage rarely stops at one page, and the later ones went unchecked.
             for node in search.nodes[gap:]:
                 node.overwrite, node.stored_at = True, -math.inf
+        self._tiers.journal.note_stored(search.nodes[batch.start : gap])
         for index, page in enumerate(batch.pages, batch.start):
             node = search.nodes[index]
             self._tiers.host.end_transfer(page)
@@ -227,6 +228,7 @@ class Reader:
                 page.arriving = None
                 if not node.overwrite:
                     node.stored_at = self._clock.now
+                self._tiers.journal.note_moved(node)
                 if search.over:
                     self._tiers.settle(page)
             else:

@@ -13,6 +13,7 @@ from typing import Literal
 from spillover.hicache.backlog import Backlog
 from spillover.hicache.clock import Clock
 from spillover.hicache.config import CacheConfig
+from spillover.hicache.journal import Journal
 from spillover.hicache.names import TOKEN_BYTES
 from spillover.hicache.pool import Page, Pool
 from spillover.hicache.transfers import Copy, Done, Ledger, tally
@@ -21,9 +22,17 @@ from spillover.hicache.tree import Node, RadixTree
 
 class Tiers:
     def __init__(
-        self, config: CacheConfig, device_pages: int, host_pages: int, backlog: Backlog, ledger: Ledger, clock: Clock
+        self,
+        config: CacheConfig,
+        device_pages: int,
+        host_pages: int,
+        backlog: Backlog,
+        journal: Journal,
+        ledger: Ledger,
+        clock: Clock,
     ) -> None:
         self.tree = RadixTree()
+        self.journal = journal
         self.device = Pool(device_pages)
         self.host = Pool(host_pages)
         self.loads: dict[int, int] = {}  # pages in each load or clone under way, by id, oldest first
@@ -79,9 +88,7 @@ class Tiers:
 
     def queue_all(self) -> None:
         """Queues a put of every page, in use or not, whatever the policy."""
-        nodes = list(self.tree.roots.values())
-        for node in nodes:
-            nodes += node.children
+        for node in self.tree.nodes():
             self._queue_put(node)
 
     def empty_device(self) -> bool:
@@ -92,6 +99,10 @@ class Tiers:
     def empty_host(self) -> None:
         for page in [page for page in self.host.coldest_first() if not page.transfers]:
             self._evict_from_host(page)
+
+    def place_on_device(self, node: Node, page: Page) -> None:
+        node.device, page.node = page, node
+        self.journal.note_moved(node)
 
     def use(self, node: Node) -> None:
         """A request has computed or hit this node, which is on the device."""
@@ -152,6 +163,8 @@ class Tiers:
         assert node is not None
         node.host = None
         self.host.disown(page)
+        if node.device is None:
+            self.journal.note_moved(node)
         self._forget_if_gone(node)
 
     def _evict_from_host(self, page: Page) -> None:
@@ -190,6 +203,7 @@ class Tiers:
         self._count_eviction("device", page)
         node.device = None
         self.device.disown(page)
+        self.journal.note_moved(node)
         self._forget_if_gone(node)
 
     def _queue_put(self, node: Node) -> None:

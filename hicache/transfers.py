@@ -110,6 +110,10 @@ class Ledger:
         totals.seconds += seconds
         totals.buckets[bisect_left(TRANSFER_BUCKETS_S, seconds)] += 1
 
+    def seconds_per_page(self, direction: str) -> float | None:
+        totals = self.counters.transfers.get(direction)
+        return totals.seconds * self.page_bytes / totals.size_bytes if totals and totals.size_bytes else None
+
 
 _SEVERITY = (None, "full", "damaged", "superseded", "error", "timeout", "crashed")
 

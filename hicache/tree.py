@@ -74,6 +74,13 @@ class RadixTree:
                 best, best_len = node, shared_len
         return best, best_len
 
+    def nodes(self) -> list[Node]:
+        """All of them, each after its parent."""
+        nodes = list(self.roots.values())
+        for node in nodes:
+            nodes += node.children
+        return nodes
+
     def pin(self, node: Node) -> None:
         """Keeps the node and its ancestors in the tree. Their pages can still be evicted."""
         node.pins += 1

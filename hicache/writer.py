@@ -60,6 +60,7 @@ class Writer:
         def finish(done: Done) -> None:
             self._num_puts -= 1
             self._ledger.record("put", done.num_pages, self._clock.now - started_at)
+            self._tiers.journal.note_stored(nodes[: done.num_pages])
             for node in nodes[done.num_pages :]:  # The next request to use one offers it again.
                 node.stored_at = -math.inf
                 node.overwrite |= put.overwrite

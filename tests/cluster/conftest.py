@@ -15,7 +15,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(tiny, tmp_path_factory):
     """Two replicas of the tiny model. Requests sent one at a time all go to replica 0."""
-    options = ("--dp-size", 2, "--router-policy", "least_loaded")
+    options = ("--dp-size", 2, "--router-policy", "least_loaded", "--grpc-port", 0)
     with Server(tiny, tmp_path_factory.mktemp("server"), *options) as server:
         yield server.ready()
         assert "Traceback" not in server.log

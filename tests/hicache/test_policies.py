@@ -96,6 +96,21 @@ def test_best_effort_uses_what_was_fetched_while_the_request_was_queued():
     assert ask(replica, 0).cached.storage == 8 * PAGE
 
 
+@pytest.mark.parametrize("policy", ["auto", "timeout", "wait_complete"])
+def test_a_queued_requests_pages_are_fetched_while_it_waits(policy):
+    replica = with_stored([0], prefetch_policy=policy, running_requests=1)
+    ahead = replica.submit(document(1, 1), max_tokens=20)
+    queued = replica.submit(document(0), cache_salt="0")
+    replica.run_until(lambda: len(ahead.tokens) == 19)
+    status = replica.core.status()
+    assert status.waiting == 1
+    assert status.cache.counters.transfers["fetch"].size_bytes == 8 * PAGE * replica.info.bytes_per_token
+
+    replica.machine.objects.clear()
+    replica.settle()
+    assert queued.cached == CachedTokens(storage=8 * PAGE)
+
+
 def test_auto_stops_waiting_for_a_slow_store_and_notices_when_it_recovers():
     replica = with_stored(range(60), 64, prefetch_policy="auto")
     cold_s = replica.replies["0"].first_token_s

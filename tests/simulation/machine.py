@@ -17,6 +17,7 @@ NUM_LAYERS = 2
 VOCAB_SIZE = 5  # so that unrelated requests often share a few tokens
 EOS = 0
 JUNK = -1
+MAX_EVENTS = 500_000
 
 
 class WrongKVError(AssertionError):
@@ -47,6 +48,18 @@ class Timeline:
         self.now, _, action = heapq.heappop(self._events)
         action()
         return True
+
+    def run_until(self, condition):
+        for _ in range(MAX_EVENTS):
+            if condition():
+                return
+            assert self.step(), "stuck: nothing is left to happen"
+        raise AssertionError("no progress")
+
+    def run_for(self, seconds):
+        end = self.now + seconds
+        self.at(end, lambda: None)
+        self.run_until(lambda: self.now >= end)
 
 
 @dataclass
@@ -83,13 +96,15 @@ class Sabotage:
 
 
 class Machine:
-    def __init__(self, seed, speeds, sabotage):
-        self.timeline = Timeline()
+    """One replica's. Those of a cluster share a timeline, and perhaps a store."""
+
+    def __init__(self, seed, speeds, sabotage, timeline=None, objects=None):
+        self.timeline = timeline or Timeline()
         self.rng = random.Random(f"machine/{seed}")
         self.speeds = speeds
         self.sabotage = sabotage
         self.faults = Faults()
-        self.objects = {}  # the store: (name, head) -> (layers, is_intact)
+        self.objects = {} if objects is None else objects  # the store: (name, head) -> (layers, is_intact)
         self.first_chunks = {}  # (step, row) -> the tenant's seed, then the fingerprints of the tokens that were cached
         self.num_tokens_computed = 0
 

@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 from itertools import accumulate, count
 
 from spillover.hicache.config import CacheConfig, StoreConfig
+from spillover.hicache.journal import PageEvents, pack_keys, unpack_keys
 from spillover.hicache.layout import HeadShare
+from spillover.hicache.names import TOKEN_BYTES
 from spillover.workers.core import Core
-from spillover.workers.messages import Flush, Generate, Outputs, ReplicaInfo, Sampling
+from spillover.workers.messages import Flush, Generate, Outputs, ReplicaInfo, Sampling, Stopped
 from spillover.workers.plans import StepPlan
 from spillover.workers.scheduler import Limits
 from tests.simulation.machine import EOS, VOCAB_SIZE, FakeRank, Machine, Sabotage, Speeds, extend, next_token
 
 STORE = StoreConfig(backend="simulated")
-MAX_EVENTS = 500_000
 
 
 @dataclass
@@ -79,6 +80,8 @@ class SimulatedReplica:
         self.replies = {}
         self.answers = {}
         self.plans = []
+        self.is_dead = False
+        self.emit = lambda event: None  # hears every event, once it has been checked
         self._ids = count()
         self._inbox = []
         self._alarm = math.inf
@@ -92,7 +95,11 @@ class SimulatedReplica:
     def submit(self, prompt, max_tokens=1, ignore_eos=True, **fields):
         sampling = Sampling(max_tokens=max_tokens, seed=0, ignore_eos=ignore_eos)
         command = Generate(request_id=str(next(self._ids)), prompt=prompt, sampling=sampling, **fields)
-        self.replies[command.request_id] = Reply(command, self.timeline.now, fingerprints(command, prompt)[-1])
+        return self.accept(command)
+
+    def accept(self, command):
+        fingerprint = fingerprints(command, command.prompt + command.output)[-1]
+        self.replies[command.request_id] = Reply(command, self.timeline.now, fingerprint)
         self.send(command)
         return self.replies[command.request_id]
 
@@ -113,16 +120,18 @@ class SimulatedReplica:
         self.call(Flush, device_only=tier == "device")
 
     def run_until(self, condition):
-        for _ in range(MAX_EVENTS):
-            if condition():
-                return
-            assert self.timeline.step(), "stuck: nothing is left to happen"
-        raise AssertionError("no progress")
+        self.timeline.run_until(condition)
 
     def run_for(self, seconds):
-        end = self.timeline.now + seconds
-        self.timeline.at(end, lambda: None)
-        self.run_until(lambda: self.timeline.now >= end)
+        self.timeline.run_for(seconds)
+
+    def held_keys(self):
+        """The keys of the whole pages on the device, and of those in either pool."""
+        size = self.info.page_size * TOKEN_BYTES
+        whole = [node for node in self.core.cache.tiers.tree.nodes() if len(node.tokens) == size]
+        device = [node.name for node in whole if node.device]
+        host = [node.name for node in whole if node.host and node.host.arriving != "fetch"]
+        return set(unpack_keys(pack_keys(device))), set(unpack_keys(pack_keys(device + host)))
 
     def settle(self):
         """Runs until all is answered, and checks that nothing has leaked."""
@@ -132,9 +141,8 @@ class SimulatedReplica:
         status = self.core.status()
         assert (status.running, status.waiting) == (0, 0)
         assert status.cache.device.in_use == status.cache.host.in_use == 0
-        nodes = list(cache.tiers.tree.roots.values())
+        nodes = cache.tiers.tree.nodes()
         for node in nodes:
-            nodes += node.children
             assert not node.pins
             assert node.computed_by is None
             assert node.children or not node.is_hole, "a hole was left in the tree"
@@ -143,6 +151,8 @@ class SimulatedReplica:
         return status
 
     def _turn(self):
+        if self.is_dead:
+            return
         inbox, self._inbox = self._inbox, []
         turn = self.core.turn(self.timeline.now, inbox)
         if turn.alarm < math.inf and (turn.alarm < self._alarm or self._alarm <= self.timeline.now):
@@ -152,8 +162,11 @@ class SimulatedReplica:
             if isinstance(event, Outputs):
                 for output in event.outputs:
                     self._take(output)
-            else:
+            elif isinstance(event, Stopped):
+                self.is_dead = True
+            elif not isinstance(event, PageEvents):
                 self.answers[event.call_id] = event
+            self.emit(event)
         for work in turn.to_ranks:
             if isinstance(work, StepPlan):
                 self._note_first_chunks(work)
@@ -182,8 +195,7 @@ class SimulatedReplica:
         reply.tokens.append(output.token)
         reply.token_times.append(self.timeline.now)
         reply.cached = reply.cached or output.cached
-        assert reply.cached.total < len(reply.command.prompt)
+        assert reply.cached.total < len(reply.command.prompt) + len(reply.command.output)
+        num_generated = len(reply.command.output) + len(reply.tokens)
         stops = output.token == EOS and not sampling.ignore_eos
-        assert output.finish_reason == (
-            "stop" if stops else "length" if len(reply.tokens) == sampling.max_tokens else None
-        )
+        assert output.finish_reason == ("stop" if stops else "length" if num_generated == sampling.max_tokens else None)

@@ -1,4 +1,4 @@
-"""Seeded fault simulation: a random replica under random traffic and faults, which then stop.
+"""Seeded fault simulation: a random replica, and then a random cluster, under random traffic and faults that then stop.
 
 python -m tests.simulation.run 10000      seeds 0 to 9999
 python -m tests.simulation.run --seed 42  replays one
@@ -10,9 +10,19 @@ import random
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 
-from spillover.hicache.config import StoreConfig, StoreTuning
+from msgspec.structs import replace
+
 from spillover.workers.messages import Abort, ClearStore, Flush, SetStore
-from tests.simulation.machine import VOCAB_SIZE, Faults, Machine, Sabotage, Speeds
+from tests.simulation.cluster import SimulatedCluster
+from tests.simulation.draws import (
+    random_faults,
+    random_options,
+    random_speeds,
+    random_store,
+    random_tokens,
+    submit_random,
+)
+from tests.simulation.machine import Faults, Machine, Sabotage
 from tests.simulation.replica import SimulatedReplica
 
 NUM_ACTIONS = 80
@@ -20,14 +30,9 @@ NUM_ACTIONS = 80
 
 def simulate(seed, sabotage=None):
     rng = random.Random(seed)
-    speeds = Speeds(
-        copy=rng.choice([0.0005, 0.005, 0.05]),
-        store_call=rng.choice([0.0005, 0.005, 0.05]),
-        store_page=rng.choice([0.0001, 0.01]),
-    )
-    machine = Machine(seed, speeds, sabotage or Sabotage())
+    machine = Machine(seed, random_speeds(rng), sabotage or Sabotage())
     store = random_store(rng)
-    replica = random_replica(rng, machine, store)
+    replica = SimulatedReplica(machine=machine, **random_options(rng, store))
     history = [([], "")]
     pause_s = rng.choice([0.002, 0.02, 0.2])
     for _ in range(NUM_ACTIONS):
@@ -40,55 +45,14 @@ def simulate(seed, sabotage=None):
     return replica, replica.settle()
 
 
-def random_store(rng):
-    tuning = StoreTuning(
-        batch_size=rng.choice([1, 3, 16]),
-        threads=rng.choice([1, 2, 4]),
-        timeout_s=rng.choice([0.3, 5.0]),
-        max_queued_reads=rng.choice([2, 1024]),
-        max_queued_writes=rng.choice([4, 1024, 1024]),
-        max_write_rate=rng.choice([0, 0, 1 << 34]),
-        prefetch_threshold=rng.choice([0, 0, 8]),
-        prefetch_timeout_base=rng.choice([0.01, 1.0]),
-    )
-    return StoreConfig(backend="simulated", tuning=tuning)
-
-
-def random_replica(rng, machine, store):
-    enabled = rng.random() > 0.03
-    return SimulatedReplica(
-        machine=machine,
-        tp_size=rng.choice([1, 2, 3]),
-        one_head=rng.random() < 0.3,
-        device_pages=rng.choice([2, 6, 12, 40]),
-        host_pages=rng.choice([1, 4, 16, 80]) if enabled else 0,
-        page_bytes=rng.choice([1 << 20, 100 << 20]),  # loads overlap the step, or park their request
-        step_tokens=rng.choice([3, 16, 64]),
-        running_requests=rng.choice([1, 4, 16]),
-        plans_in_flight=rng.choice([1, 2, 2]),
-        enabled=enabled,
-        store=store if enabled and rng.random() > 0.1 else None,
-        host_ratio=rng.choice([0, 2, 2, 2]),
-        write_policy=rng.choice(["write_through", "write_through_selective", "write_back"]),
-        prefetch_policy=rng.choice(["auto", "best_effort", "wait_complete", "timeout"]),
-    )
-
-
-def random_tokens(rng, length):
-    return [rng.randrange(VOCAB_SIZE) for _ in range(length)]
-
-
 def act(rng, replica, store, history):
     kind = rng.choices(["request", "abort", "faults", "flush", "store"], [70, 14, 6, 7, 3])[0]
     if kind == "request":
-        submit(rng, replica, history)
+        submit_random(rng, replica, history)
     elif kind == "abort" and replica.replies:
         replica.send(Abort(rng.choice(list(replica.replies)[-5:])))
     elif kind == "faults":
-        chances = {
-            name: rng.choice([0, 0, 0.03, 0.3]) for name in ("error", "hang", "withhold", "damage", "partial_put")
-        }
-        replica.machine.faults = Faults(**chances, down=rng.random() < 0.15)
+        replica.machine.faults = random_faults(rng)
         if rng.random() < 0.1:
             replica.machine.objects.clear()
     elif kind == "flush":
@@ -98,24 +62,60 @@ def act(rng, replica, store, history):
         replica.call(*call, wait=False)
 
 
-def submit(rng, replica, history):
-    """Repeats, shortens or continues an earlier conversation, usually as the same tenant."""
-    tokens, tenant = rng.choice(history)
-    if rng.random() < 0.3:
-        tokens = tokens[: rng.randint(0, len(tokens))]
-    if rng.random() < 0.1:
-        tenant = rng.choice(["", "other"])
-    limit = replica.info.context_length
-    prompt = (tokens + random_tokens(rng, rng.choice([0, 1, 4, 17])))[: limit - 1] or [1]
-    max_tokens = min(rng.choice([1, 3, 12]), limit - len(prompt))
-    reply = replica.submit(prompt, max_tokens, rng.random() < 0.5, tenant=tenant, no_store=rng.random() < 0.05)
-    history.append((prompt, tenant))
-    replica.timeline.at(replica.timeline.now + 0.2, lambda: history.append((prompt + reply.tokens, tenant)))
+def simulate_cluster(seed):
+    rng = random.Random(f"cluster/{seed}")
+    store = replace(random_store(rng), backend=rng.choice(["simulated", "file"]))
+    cluster = SimulatedCluster(
+        seed=seed,
+        speeds=random_speeds(rng),
+        num_replicas=rng.choice([1, 2, 4]),
+        num_routers=rng.choice([1, 1, 2]),
+        num_nodes=2,
+        policy=rng.choice(["cache_aware"] * 8 + ["least_loaded", "round_robin"]),
+        **random_options(rng, store),
+    )
+    history = [([], "")]
+    pause_s = rng.choice([0.002, 0.02, 0.2])
+    for _ in range(NUM_ACTIONS):
+        act_on_cluster(rng, cluster, store, history)
+        cluster.timeline.run_for(rng.expovariate(1 / pause_s))
+        cluster.assert_events_are_true()
+
+    cluster.event_loss = 0.0
+    cluster.set_faults(Faults())
+    cluster.settle()
+    return cluster
+
+
+def act_on_cluster(rng, cluster, store, history):
+    kinds = {"request": 70, "cancel": 6, "loss": 4, "kill": 4, "drain": 3, "router": 1, "faults": 3, "replica": 5}
+    kind = rng.choices(list(kinds), kinds.values())[0]
+    router = rng.choice(cluster.routers)
+    streaming = [stream.visits[-1] for stream in router.unfinished if stream.tokens]
+    replica_id = rng.choice(streaming or list(cluster.replicas))
+    if kind == "request":
+        submit_random(rng, router, history, priority=rng.choice([-1, 0, 0, 1]))
+    elif kind == "cancel" and router.unfinished:
+        router.cancel(rng.choice(router.unfinished))
+    elif kind == "loss":
+        cluster.event_loss = rng.choice([0, 0.02, 0.3, 1])
+    elif kind == "kill":
+        cluster.kill(replica_id)
+    elif kind == "drain":
+        cluster.drain(replica_id, rng.choice([0.01, 5.0]))
+    elif kind == "router":
+        router.restart()
+    elif kind == "faults":
+        cluster.set_faults(random_faults(rng))
+    elif kind == "replica":
+        call = rng.choice([(Flush, True), (Flush, False), (SetStore, store), (SetStore, None), (ClearStore,)])
+        cluster.replicas[replica_id].call(*call, wait=False)
 
 
 def failure_of(seed):
     try:
         simulate(seed)
+        simulate_cluster(seed)
     except Exception:
         return traceback.format_exc()
     return None
