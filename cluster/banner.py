@@ -73,6 +73,8 @@ def _tiers(service: Service) -> Iterator[tuple[str, str]]:
         yield "store", f"{store.backend}, of a size set by its own servers"
     else:
         place = f" in {path}" if (path := store.settings.get("path")) else ""
+        if store.backend == "mooncake" and service.config.ray_address is not None:
+            place = " on each machine"
         yield "store", f"{_size(capacity_bytes, capacity_bytes // info.bytes_per_token)}, {store.backend}{place}"
 
 

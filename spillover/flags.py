@@ -70,6 +70,8 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--config", metavar="FILE", help="a YAML or JSON file of these options; flags win over it")
     for name in ServeOptions.model_fields:
         add_flag(serve, name)
+    commands.add_parser("status", help="show a running server's replicas")
+    commands.add_parser("stop", help="drain a running server, and wait until it has ended")
     bench = commands.add_parser("bench", help="measure this machine", allow_abbrev=False)
     benchmarks = bench.add_subparsers(dest="benchmark", metavar="BENCHMARK", required=True)
     for name, text in BENCHMARKS.items():

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import uvicorn
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI
 
 from spillover.cluster.access import Access
 from spillover.cluster.api.admin import AdminApi
@@ -20,13 +20,17 @@ from spillover.cluster.service import Service
 from spillover.cluster.tls import tls_context
 
 
+def routers(service: Service) -> list[APIRouter]:
+    return [api(service).routes for api in (OpenAiApi, SglangApi, ProbesApi, AdminApi)]
+
+
 class HttpServer(uvicorn.Server):
     def __init__(self, service: Service, listener: socket.socket) -> None:
         # The interactive documentation pages would load scripts from another site.
         app = FastAPI(title="Spillover", docs_url=None, redoc_url=None)
         handle_errors(app)
-        for api in OpenAiApi(service), SglangApi(service), ProbesApi(service), AdminApi(service):
-            app.include_router(api.routes)
+        for router in routers(service):
+            app.include_router(router)
         super().__init__(
             uvicorn.Config(
                 Gate(app, Access(service.config.access), is_loopback(listener)),
