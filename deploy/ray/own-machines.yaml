@@ -1,0 +1,52 @@
+# Spillover on machines that you reach by ssh. Fill in `provider` and `auth`, then, in the checkout's root:
+#
+#     ray up deploy/ray/own-machines.yaml
+#
+# What it serves is in deploy/spillover.yaml. docs/deploy.md says what the machines need.
+cluster_name: spillover
+auth_mode: token
+
+provider:
+  type: local
+  head_ip: 192.0.2.10
+  worker_ips: [192.0.2.11]
+
+auth:
+  ssh_user: ubuntu
+  ssh_private_key: ~/.ssh/spillover  # Ray copies it to the head, so make one for this cluster alone.
+
+# Named one by one, since Ray reads every file under a mount, and the checkout may hold a .venv.
+file_mounts:
+  ~/spillover-src/README.md: README.md
+  ~/spillover-src/constraints.txt: constraints.txt
+  ~/spillover-src/pyproject.toml: pyproject.toml
+  ~/spillover-src/cluster: cluster
+  ~/spillover-src/deploy: deploy
+  ~/spillover-src/hicache: hicache
+  ~/spillover-src/kernels: kernels
+  ~/spillover-src/spillover: spillover
+  ~/spillover-src/storage_backends: storage_backends
+  ~/spillover-src/workers: workers
+rsync_exclude: [__pycache__]
+
+setup_commands:
+  - ~/spillover-src/deploy/ray/setup.sh
+head_setup_commands:
+  - ~/spillover-src/deploy/ray/make-keys.sh
+
+# `ray up` turns the second version of Ray's autoscaler on, under which listed machines never join.
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n hard; RAY_enable_autoscaler_v2=0
+    ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+    --dashboard-host=127.0.0.1 --disable-usage-stats --object-store-memory=100000000 --num-cpus=$(spillover_ranks)
+  - spillover serve --config ~/spillover-src/deploy/spillover.yaml --ray-address auto --detach
+
+# `ray down` does not visit workers. Their processes end once they miss the head, all but the log monitor.
+worker_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n hard;
+    ray start --address=$RAY_HEAD_IP:6379
+    --include-log-monitor=false --object-store-memory=100000000 --num-cpus=$(spillover_ranks)

@@ -1,0 +1,188 @@
+"""What can be checked of deploy/ without launching or building it."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+from importlib.util import find_spec
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+from spillover.flags import serve_options
+from spillover.storage_backends.registry import backend_class
+
+pytestmark = pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecatedSince20")  # from Ray's command line
+
+ROOT = Path(__file__).parents[2]
+DEPLOY = ROOT / "deploy"
+COPY = "~/spillover-src/"
+# spillover/ and the folders that it links to, and what pip reads.
+PACKAGE = {
+    *("spillover", "pyproject.toml", "constraints.txt", "README.md"),
+    *(link.name for link in (ROOT / "spillover").iterdir() if link.is_symlink()),
+}
+
+
+@pytest.fixture(params=["own-machines", "aws", "gcp"])
+def cluster(request):
+    return yaml.safe_load((DEPLOY / "ray" / f"{request.param}.yaml").read_text())
+
+
+@pytest.fixture
+def manifest():
+    return {item["kind"]: item for item in yaml.safe_load_all((DEPLOY / "kuberay.yaml").read_text())}
+
+
+def arguments_of(program, commands):
+    """What follows `program` in the one command that runs it."""
+    [command] = [command for command in commands if program in command]
+    return shlex.split(command.partition(program)[2])
+
+
+def ray_start_options(arguments):
+    """As Ray's own parser reads them. Nothing is started."""
+    from ray.scripts.scripts import start
+
+    return start.make_context("start", [re.sub(r"\$\(\w+\)", "1", argument) for argument in arguments]).params
+
+
+def assert_private(head_options):
+    assert (head_options["dashboard_host"], head_options["disable_usage_stats"]) == ("127.0.0.1", True)
+
+
+def test_a_cluster_file_passes_rays_schema(cluster):
+    schema = Path(find_spec("ray").origin).parent / "autoscaler" / "ray-schema.json"
+    jsonschema.validate(cluster, json.loads(schema.read_text()))
+
+
+def test_a_cluster_file_starts_ray_with_a_token_and_keeps_it_private(cluster):
+    assert cluster["auth_mode"] == "token"
+    head = ray_start_options(arguments_of("ray start", cluster["head_start_ray_commands"]))
+    assert_private(head)
+    worker = ray_start_options(arguments_of("ray start", cluster["worker_start_ray_commands"]))
+    assert worker["address"] == f"$RAY_HEAD_IP:{head['port']}"
+
+
+def test_a_cluster_file_serves_the_shared_config(cluster):
+    arguments = arguments_of("spillover serve", cluster["head_start_ray_commands"])
+    config = serve_options(["serve", *(each.replace(COPY, f"{ROOT}/") for each in arguments)]).server_config()
+    assert (config.ray_address, config.detach, config.replica.cache.store.backend) == ("auto", True, "mooncake")
+    # A cloud's head starts alone, and has no GPU to go by.
+    assert config.replica.device == ("auto" if cluster["provider"]["type"] == "local" else "cuda")
+
+
+def test_a_cluster_file_copies_the_whole_package_and_runs_scripts_that_exist(cluster):
+    assert cluster["file_mounts"] == {COPY + name: name for name in (*PACKAGE, "deploy")}
+    for role in ("head", "worker"):
+        commands = cluster["setup_commands"] + cluster.get(f"{role}_setup_commands", [])
+        scripts = [command.split()[0].removeprefix(COPY) for command in commands]
+        assert scripts[0] == "deploy/ray/setup.sh"
+        assert all(os.access(ROOT / script, os.X_OK) for script in scripts)
+
+
+def test_the_image_is_built_from_the_whole_package():
+    assert {line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")} == PACKAGE
+
+
+@pytest.mark.parametrize("path", sorted((DEPLOY / "examples").iterdir()), ids=lambda path: path.stem)
+def test_an_example_config_loads(path):
+    store = serve_options(["serve", "--config", str(path)]).server_config().replica.cache.store
+    assert store.backend == path.stem
+    given = yaml.safe_load(path.read_text())["hicache-storage-backend-extra-config"]
+    assert given.keys() <= backend_class(store.backend).check(store.settings).keys()
+
+
+def test_the_manifest_serves_its_config_on_the_port_that_it_opens(manifest, tmp_path):
+    [(name, text)] = manifest["ConfigMap"]["data"].items()
+    (tmp_path / name).write_text(text)
+    [head] = manifest["RayCluster"]["spec"]["headGroupSpec"]["template"]["spec"]["containers"]
+    script = head["args"][0].replace(head["volumeMounts"][0]["mountPath"], str(tmp_path))
+    config = serve_options(["serve", *arguments_of("spillover serve", script.splitlines())]).server_config()
+
+    [service_port] = manifest["Service"]["spec"]["ports"]
+    [open_port] = manifest["NetworkPolicy"]["spec"]["ingress"][-1]["ports"]
+    assert config.port == service_port["port"] == open_port["port"]
+    assert (config.host, config.ray_address, config.detach) == ("0.0.0.0", "auto", False)
+
+
+def test_the_manifest_starts_the_tested_ray_with_a_token_and_keeps_it_private(manifest):
+    spec = manifest["RayCluster"]["spec"]
+    assert f"ray=={spec['rayVersion']}" in (ROOT / "constraints.txt").read_text().splitlines()
+    assert spec["authOptions"] == {"mode": "token"}
+    params = spec["headGroupSpec"]["rayStartParams"]
+    assert_private(ray_start_options([f"--{name}={value}".removesuffix("=true") for name, value in params.items()]))
+
+
+class Machine:
+    """A home that `ray up` has copied deploy/ to."""
+
+    def __init__(self, home):
+        self.home = home
+        self.deploy = home / COPY.removeprefix("~/") / "deploy"
+        self.deploy.mkdir(parents=True)
+        (self.deploy / "ray").symlink_to(DEPLOY / "ray")
+        (home / "bin").mkdir()
+
+    def install(self, program, script):
+        (self.home / "bin" / program).write_text(f"#!/bin/sh\n{script}\n")
+        (self.home / "bin" / program).chmod(0o755)
+
+    def run(self, command):
+        env = {"HOME": str(self.home), "PATH": f"{self.home}/bin:/usr/bin:/bin"}
+        argv = ["bash", "--norc", "-c", f"cd {COPY}deploy/ray && {command}"]
+        return subprocess.run(argv, env=env, capture_output=True, text=True, timeout=60)
+
+
+@pytest.fixture
+def machine(tmp_path):
+    return Machine(tmp_path / "a home")
+
+
+def test_keys_are_made_once_for_the_owner_alone_and_the_users_own_win(machine):
+    def keys():
+        return machine.run("./make-keys.sh && . ./env.sh && printenv SPILLOVER_{,ADMIN_}API_KEY").stdout.split()
+
+    user, admin = keys()
+    assert user != admin
+    assert re.fullmatch("[0-9a-f]{96}", user + admin)
+    assert (machine.home / ".config/spillover/keys.env").stat().st_mode & 0o077 == 0
+    (machine.deploy / "site.env").write_text("SPILLOVER_API_KEY=mine\n")
+    assert keys() == ["mine", admin]
+
+
+@pytest.mark.parametrize(
+    ("nvidia_smi", "site", "num_ranks"),
+    [
+        ("echo 'NVIDIA-SMI has failed'; exit 9", "", 1),
+        ("echo 'GPU 0: L4'; echo 'GPU 1: L4'", "", 2),
+        ("exit 127", "SPILLOVER_RANKS=4", 4),
+    ],
+)
+def test_a_machine_offers_a_rank_for_each_gpu_or_else_one(machine, nvidia_smi, site, num_ranks):
+    machine.install("nvidia-smi", nvidia_smi)
+    (machine.deploy / "site.env").write_text(site)
+    assert machine.run("set -euo pipefail; . ./env.sh; spillover_ranks").stdout == f"{num_ranks}\n"
+
+
+def test_setup_adds_one_line_to_the_users_bashrc_however_often_it_runs(machine):
+    machine.install("spillover", "")
+    (machine.deploy / "site.env").write_text('SPILLOVER_VENV="$HOME"')
+    (machine.home / ".bashrc").write_text("export MINE=kept")
+    ran = machine.run("./setup.sh && ./setup.sh && . ~/.bashrc && printenv MINE RAY_AUTH_MODE")
+    assert ran.stdout.split() == ["kept", "token"]
+    assert len((machine.home / ".bashrc").read_text().splitlines()) == 2
+
+
+@pytest.mark.parametrize(
+    ("site", "cause"),
+    [("SPILLOVER_VENV=/nowhere", "Spillover is not installed there"), ("SPILLOVER_PYTHON=false", "Python 3.11")],
+)
+def test_setup_names_what_a_machine_lacks(machine, site, cause):
+    (machine.deploy / "site.env").write_text(site)
+    ran = machine.run("./setup.sh")
+    assert ran.returncode == 1
+    assert cause in ran.stderr
