@@ -17,13 +17,14 @@ from spillover.workers.messages import Sampling
 from spillover.workers.metadata import StepMetadata
 from spillover.workers.models.decoder import Decoder
 from spillover.workers.parallel import Group
-from spillover.workers.plans import Chunk, StepPlan
+from spillover.workers.plans import Chunk, RowSetup, Scoring, Steering, StepPlan
 from spillover.workers.runner import Runner
 from spillover.workers.setup import Setup
 from spillover.workers.sizing import pages_that_fit
 
 _PLAIN = Sampling(max_tokens=1, seed=0)
-_COSTLIEST = replace(_PLAIN, top_p=0.5, logprobs=20, embed=True)
+_NUM_TOP = 20
+_COSTLIEST = replace(_PLAIN, top_p=0.5, min_p=0.1, repetition_penalty=2.0, logprobs=_NUM_TOP, embed=True)
 _SAMPLINGS = (_PLAIN, replace(_PLAIN, temperature=0), replace(_PLAIN, top_k=5), _COSTLIEST)
 
 
@@ -58,7 +59,11 @@ def measure_room(setup: Setup, model: Decoder, group: Group, fuse: Fuser) -> int
 def rehearsal(setup: Setup) -> Iterator[StepPlan]:
     """The largest step, then the sizes that kernels may be specialised for: descending, so that memory is reused."""
     limits = setup.limits
-    yield _plan(setup, limits.running_requests, limits.step_tokens, _COSTLIEST)
+    largest = _plan(setup, limits.running_requests, limits.step_tokens, _COSTLIEST)
+    for chunk in largest.chunks:
+        chunk.steering = Steering(RowSetup([0], [0], {0: 1.0}), is_biased=True, avoided=[0])
+        chunk.scoring = Scoring(0, chunk.tokens, _NUM_TOP)
+    yield largest
     samplings = cycle(_SAMPLINGS)
     for power in reversed(range(2, limits.step_tokens.bit_length())):
         yield _plan(setup, 1, 2**power, next(samplings))

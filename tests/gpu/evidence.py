@@ -25,7 +25,7 @@ SOURCES = [
     "hicache/memory.py",
     "workers/models/*.py",
     *(f"workers/{name}.py" for name in ("fusion", "graphs", "metadata", "parallel", "rank", "runner", "sampler")),
-    *(f"workers/{name}.py" for name in ("setup", "sizing", "warmup")),
+    *(f"workers/{name}.py" for name in ("setup", "sizing", "steering", "warmup")),
     "spillover/bench/*.py",
     "tests/gpu/*.py",
     "tests/kernels/*cases.py",

@@ -1,6 +1,7 @@
 """The engine on CUDA, with random weights and no network."""
 
 import json
+import re
 import time
 
 import pytest
@@ -14,7 +15,8 @@ from tests.models import FAMILIES
 
 TOKENS = prompt("families", 5 * PAGE + 7)
 BATCH = [prompt(length, length) for length in (1, 19, 70)]
-SAMPLINGS = [{"temperature": 0}, {}, {"top_k": 5}, {"top_p": 0.7}]
+STEERED = {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "logit_bias": {7: 2.0}, "min_p": 0.05}
+SAMPLINGS = [{"temperature": 0}, {}, {"top_k": 5}, {"top_p": 0.7}, STEERED, {"prompt_logprobs": 2}]
 LLAMA_3_8B = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -65,7 +67,7 @@ def late_copies(device, monkeypatch):
 def shrinking_batch(engine):
     """Sampled in every way, and of every size from 11 down, so that most steps are padded."""
     params = [
-        SamplingParams(max_tokens=4 + 2 * index, seed=index, logprobs=2, ignore_eos=True, **SAMPLINGS[index % 4])
+        SamplingParams(max_tokens=4 + 2 * index, seed=index, logprobs=2, ignore_eos=True, **SAMPLINGS[index % 6])
         for index in range(11)
     ]
     return engine.generate_batch([prompt(index, 1 + 2 * index) for index in range(11)], params)
@@ -160,6 +162,14 @@ def test_nothing_waits_for_the_device_while_serving(device, start, tiny_of, fami
             assert engine.generate(TOKENS, greedy()).cached.host
         finally:
             set_mode("default")
+
+
+def test_a_grammars_masks_reach_the_steps_in_flight(start, tiny_of):
+    pattern = "[a-f]{6}-[0-9]{6}"
+    params = [SamplingParams(max_tokens=20, seed=seed, regex=pattern) for seed in range(len(BATCH))]
+    with start(tiny_of("llama")[0], skip_tokenizer_init=False) as engine:
+        texts = [completion.text for completion in engine.generate_batch(BATCH, params)]
+    assert all(re.fullmatch(pattern, text) for text in texts), texts
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])

@@ -18,7 +18,8 @@ def test_the_busiest_traffic_fills_the_fraction_and_compiles_nothing(tmp_path, m
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_8B | {"num_hidden_layers": 4}))
     options = {"load_format": "dummy", "skip_tokenizer_init": True, "page_size": 64, "hicache_size": "1GiB"}
     prompts = [prompt(index, 8000 if index % 100 == 99 else 1 + index % 50, 128256) for index in range(256)]
-    params, compiled = SamplingParams(max_tokens=16, top_p=0.9, logprobs=20, ignore_eos=True), []
+    costly = {"top_p": 0.9, "logprobs": 20, "prompt_logprobs": 1, "repetition_penalty": 1.1}
+    params, compiled = SamplingParams(max_tokens=16, ignore_eos=True, **costly), []
     with start(tmp_path, device="cuda", max_total_tokens=None, mem_fraction_static=0.7, **options) as engine:
         monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"]))
         engine.generate_batch(prompts, params)

@@ -44,6 +44,7 @@ def test_the_weights_estimate_is_close(model):
     [
         ("deepseek_v2", {"topk_method": "greedy", "q_lora_rank": 16, "attention_bias": True}),
         ("deepseek_v3", {"rope_interleave": False, "norm_topk_prob": False, "n_group": 1, "topk_group": 1}),
+        ("deepseek_v2", {"rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}}),
         ("qwen3_moe", {"decoder_sparse_step": 3, "norm_topk_prob": False, "attention_bias": True}),
         ("mixtral", {"sliding_window": 9}),
         ("gemma2", {"tie_word_embeddings": True}),

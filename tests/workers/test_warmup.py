@@ -8,12 +8,13 @@ from spillover.kernels.reference import TorchKernels
 from spillover.workers import warmup
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.fusion import Fuser
+from spillover.workers.messages import Sampling
 from spillover.workers.metadata import StepMetadata
 from spillover.workers.models.layers import Shard
 from spillover.workers.models.load import build_model
 from spillover.workers.models.weights import RandomWeights
 from spillover.workers.parallel import Group
-from spillover.workers.plans import LAST_SAMPLED, Chunk, StepPlan
+from spillover.workers.plans import LAST_SAMPLED, Chunk, Steering, StepMasks, StepPlan
 from spillover.workers.runner import Runner
 from spillover.workers.setup import Setup
 from tests.models import tiny_model
@@ -37,6 +38,8 @@ def test_the_rehearsal_opens_with_the_largest_step_and_keeps_to_the_limits(tiny,
     largest, *others = warmup.rehearsal(setup)
     assert [len(chunk.tokens) for chunk in largest.chunks] == lengths
     assert all(chunk.sampling.top_p < 1 and chunk.sampling.logprobs for chunk in largest.chunks)
+    assert all(chunk.steering.is_biased and chunk.sampling.is_penalised for chunk in largest.chunks)
+    assert [len(chunk.scoring.targets) for chunk in largest.chunks] == lengths
     for plan in others:
         assert len(plan.chunks) <= rows
         assert sum(len(chunk.tokens) for chunk in plan.chunks) <= budget
@@ -85,7 +88,9 @@ def test_issuing_a_step_reads_no_value_from_the_device(tmp_path, monkeypatch, fa
     runner = Runner(model_of(setup, ShapesOnly(meta, setup.dtype)), metadata, pool, Group())
     monkeypatch.setattr(torch.Tensor, "to", to_without_waiting)
     plans = [*warmup.rehearsal(setup), StepPlan(0, [Chunk(0, 1, [LAST_SAMPLED], 0, [], None)])]
-    for plan in plans:
+    masked = Chunk(0, 2, [0], 0, [], Sampling(max_tokens=1, seed=0), Steering(is_masked=True))
+    runner.masks.put(StepMasks(0, {0: bytes(64)}))
+    for plan in [*plans, StepPlan(0, [masked])]:
         runner.start(plan, None)
     assert len(copies) >= len(plans)
 
