@@ -10,10 +10,16 @@ from spillover.errors import RequestError
 MAX_STRING_LENGTH = 1024  # characters in a stop string, a tenant or a salt
 
 
-def check_token_ids(values: object, name: str, vocab_size: int) -> list[int]:
+def check_list(values: object, name: str) -> Sequence[object]:
+    """A list that should hold token ids, none of which is read yet."""
     if not isinstance(values, Sequence) or isinstance(values, str | bytes):
         raise RequestError(f"{name} must be a list of token ids, not {reprlib.repr(values)}")
-    token_ids = [value if type(value) is int else check_integer(value, f"a token id in {name}") for value in values]
+    return values
+
+
+def check_token_ids(values: object, name: str, vocab_size: int) -> list[int]:
+    label = f"a token id in {name}"
+    token_ids = [value if type(value) is int else check_integer(value, label) for value in check_list(values, name)]
     for extreme in min(token_ids, default=0), max(token_ids, default=0):
         if not 0 <= extreme < vocab_size:
             raise RequestError(f"{name} has token id {extreme}, outside the vocabulary of 0 to {vocab_size - 1}")

@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from spillover.cluster.checks import check_flag, check_integer, check_number, check_string, check_token_ids
+from spillover.cluster.checks import check_flag, check_integer, check_list, check_number, check_string, check_token_ids
 from spillover.cluster.constraints import check_constraint
 from spillover.cluster.text import TextStream, Tokenizer
 from spillover.errors import RequestError
@@ -25,7 +25,8 @@ MAX_TEMPERATURE = 100
 MAX_PRIORITY = 100
 MAX_STOP_STRINGS = 64
 MAX_STOP_TOKEN_IDS = 1024
-MAX_LOGIT_BIAS = 100
+MAX_LOGIT_BIAS = 100  # either way
+MAX_BIASED_TOKENS = 16384
 MAX_PENALTY = 2  # presence and frequency, either way
 MAX_REPETITION_PENALTY = 100  # and 1 over it
 MAX_PROMPT_LOGPROBS = 1 << 20  # positions times entries, which all arrive in one message
@@ -99,13 +100,13 @@ class Generation:
     ) -> None:
         if not isinstance(params, SamplingParams | Pooling):
             raise RequestError(f"params must be a SamplingParams, not {reprlib.repr(params)}")
-        prompt = check_token_ids(prompt_ids, "prompt", info.vocab_size)
-        if not prompt:
+        if not (length := len(check_list(prompt_ids, "prompt"))):
             raise RequestError("the prompt is empty")
         if isinstance(params, Pooling):
-            params, sampling = SamplingParams(), _pooling(len(prompt), info)
+            params, sampling = SamplingParams(), _pooling(length, info)
         else:
-            sampling = _sampling(params, len(prompt), info)
+            sampling = _sampling(params, length, info)
+        prompt = check_token_ids(prompt_ids, "prompt", info.vocab_size)  # After its length: this reads every id.
         stop = _stop_strings(params.stop)
         if stop and tokenizer is None:
             raise RequestError("stop strings need a tokenizer; use stop_token_ids")
@@ -213,9 +214,9 @@ def _sampling(params: SamplingParams, prompt_tokens: int, info: ReplicaInfo) -> 
         temperature, top_p = 0.0, 1.0
     top_k = check_integer(params.top_k, "top_k", least=-1)
 
+    if (num_ids := len(check_list(params.stop_token_ids, "stop_token_ids"))) > MAX_STOP_TOKEN_IDS:
+        raise RequestError(f"stop_token_ids has {num_ids} ids; the limit is {MAX_STOP_TOKEN_IDS}")
     stop_token_ids = check_token_ids(params.stop_token_ids, "stop_token_ids", info.vocab_size)
-    if len(stop_token_ids) > MAX_STOP_TOKEN_IDS:
-        raise RequestError(f"stop_token_ids has {len(stop_token_ids)} ids; the limit is {MAX_STOP_TOKEN_IDS}")
 
     max_tokens = _max_tokens(params.max_tokens, prompt_tokens, info.context_length)
     min_tokens = check_integer(params.min_tokens, "min_tokens", least=0)
@@ -267,6 +268,8 @@ def _logit_bias(biases: object, vocab_size: int) -> dict[int, float]:
         return {}
     if not isinstance(biases, Mapping):
         raise RequestError(f"logit_bias must map token ids to numbers, not {reprlib.repr(biases)}")
+    if len(biases) > MAX_BIASED_TOKENS:
+        raise RequestError(f"logit_bias has {len(biases)} tokens; the limit is {MAX_BIASED_TOKENS}")
     return {
         token: check_number(bias, f"logit_bias[{token}]", least=-MAX_LOGIT_BIAS, most=MAX_LOGIT_BIAS)
         for token, bias in zip(check_token_ids(list(biases), "logit_bias", vocab_size), biases.values(), strict=True)

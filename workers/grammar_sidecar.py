@@ -25,7 +25,10 @@ from spillover.workers.grammars import MAX_CPU_S, MAX_MEMORY_BYTES
 from spillover.workers.masks import Advance, Close, Mask
 from spillover.workers.messages import Constraint
 
-_JSON_WHITESPACE = r"[ \t\r\n]{1,32}"  # between two JSON tokens; left unbounded, a model can pad for ever
+_JSON_DEFAULTS: Any = {
+    "whitespace_pattern": r"[ \t\r\n]{1,32}",  # between two JSON tokens; left unbounded, a model can pad for ever
+    "coerce_one_of": True,  # read as anyOf; otherwise it is refused unless llguidance can prove its parts disjoint
+}
 _MAX_ERROR_LENGTH = 400
 
 
@@ -50,7 +53,7 @@ def build_tokenizer(folder: Path, vocab_size: int, eos_token_ids: list[int]) -> 
 def compile_constraint(tokenizer: LLTokenizer, constraint: Constraint) -> LLMatcher:
     """A matcher to copy from. Raises ValueError."""
     if constraint.kind == "json_schema":
-        grammar = LLMatcher.grammar_from_json_schema(constraint.text, defaults={"whitespace_pattern": _JSON_WHITESPACE})
+        grammar = LLMatcher.grammar_from_json_schema(constraint.text, defaults=_JSON_DEFAULTS)
     else:
         grammar = grammar_from(constraint.kind, constraint.text)
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))

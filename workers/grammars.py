@@ -113,6 +113,7 @@ class _Grammar:
         self._drop_process()
 
     def _run(self, batch: list[Advance | Close]) -> list[Mask]:
+        """The whole batch in one exchange. With no process, or if it dies, one matcher at a time in a new one."""
         for work in batch:
             if isinstance(work, Close):
                 del self._outputs[work.matcher_id]
@@ -123,7 +124,7 @@ class _Grammar:
         self._built -= {work.matcher_id for work in closes}
         if self._process is not None:
             with contextlib.suppress(RequestError):
-                return self._ask([*closes, *map(self._catch_up, advances)])
+                return list(self._ask([*closes, *map(self._catch_up, advances)]))
         return [self._advance_alone(work) for work in advances]
 
     def _advance_alone(self, work: Advance) -> Mask:

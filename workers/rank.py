@@ -98,10 +98,11 @@ class Rank:
         deadline = time.monotonic() + _CLOSE_S
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
+        self._runner = None  # NCCL's abort waits until the graphs that use it have gone.
         self._group.abort()
         if self._memory is not None and not any(thread.is_alive() for thread in self._threads):
             self._memory.close()
-        self._memory = self._runner = self._copier = self._supervisor = None
+        self._memory = self._copier = self._supervisor = None
 
     def _serve(self) -> None:
         work = iter(self._work.get, None)

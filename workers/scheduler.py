@@ -30,6 +30,7 @@ _MAX_PASSED_OVER_S = 1.0
 # A step waits for masks as long as the quickest of this many took, which its own forward pass hides.
 _STEPS_TIMED = 16
 _LEAST_MASK_WAIT_S = 0.001
+_IDLE_MASK_WAIT_S = 0.1  # if it holds up no other request; bounded, or a slow grammar would look like a stuck step
 
 
 @dataclass(frozen=True)
@@ -108,11 +109,10 @@ class Scheduler:
         if not self._steps or not (step := self._steps[-1]).unmasked:
             return None
         if num_missing := sum(map(self.masks.is_computing, step.unmasked)):
-            if step is not self._steps[0] or num_missing == len(self.requests):
-                return None
-            if not self._clock.reached(
-                self._step_begun_at + max(_LEAST_MASK_WAIT_S, min(self._step_times_s, default=0))
-            ):
+            wait_s = max(_LEAST_MASK_WAIT_S, min(self._step_times_s, default=0))
+            if num_missing == len(self.requests):
+                wait_s = max(wait_s, _IDLE_MASK_WAIT_S)
+            if step is not self._steps[0] or not self._clock.reached(self._step_begun_at + wait_s):
                 return None
         masks = StepMasks(step.plan.id, {})
         for request in step.unmasked:
@@ -144,7 +144,8 @@ class Scheduler:
     def finish_step(self, done: StepDone) -> list[Output]:
         """Takes the result of the oldest step, once every rank has finished it."""
         step = self._steps[0]
-        if step.num_tokens - len(step.requests) >= self._cache.page_size:  # Smaller steps measure their overhead.
+        # A smaller step measures its overhead, and one that gave up on a mask its wait.
+        if step.num_tokens - len(step.requests) >= self._cache.page_size and not step.dropped:
             self._cache.policy.prefill_s_per_token.add(self.step_age_s, step.num_tokens)
         self._step_times_s.append(self.step_age_s)
         self._steps.popleft()

@@ -1,6 +1,7 @@
 """What a request may ask for, and how its outputs become deltas."""
 
 import math
+from types import MappingProxyType
 
 import msgspec
 import numpy as np
@@ -56,6 +57,20 @@ def feed(generation, tokens, finish_reason=None):
         *(("logprobs", value) for value in (-1, 21, True)),
         *(("stop", value) for value in (5, [5], b"ab", ["x"] * 65, "x" * 1025, "\ud800")),
         *(("stop_token_ids", value) for value in (5, [-1], [49152], ["a"], [0] * 1025)),
+        *(("min_p", value) for value in (-0.1, 1.1, math.nan)),
+        *(("min_tokens", value) for value in (-1, 100, 10**30)),
+        *((name, value) for name in ("presence_penalty", "frequency_penalty") for value in (-2.1, 2.1, math.nan)),
+        *(("repetition_penalty", value) for value in (0, 1e-40, math.inf)),
+        *(("logit_bias", value) for value in ([1], {"1": 1}, {49152: 1}, {1: math.nan}, {1: -101})),
+        ("logit_bias", dict.fromkeys(range(16385), 1)),
+        *(("prompt_logprobs", value) for value in (-1, 21)),
+        *(("prompt_logprobs_from", value) for value in (-1, 2)),
+        *(("json_schema", value) for value in ("{", "[]", 5, {"const": math.nan}, {"const": b""}, {"const": "\ud800"})),
+        *(("regex", value) for value in (5, "\ud800")),
+        *(("choice", value) for value in ("ab", [], [1], ["\ud800"])),
+        ("grammar", 5),
+        ("skip_special_tokens", 0),
+        ("include_stop_text", 1),
         ("seed", 1.5),
         ("ignore_eos", "no"),
     ],
@@ -89,6 +104,51 @@ def test_the_context_may_be_filled_but_not_overflowed():
         sampling([5] * 90, max_tokens=11)
     with pytest.raises(RequestError, match=r"100 tokens.* 100 tokens"):
         sampling([5] * 100)
+
+
+def test_a_request_for_no_tokens_may_fill_the_context():
+    assert sampling([5] * 100, max_tokens=0).max_tokens == 0
+    with pytest.raises(RequestError, match=r"101 tokens.* 100 tokens"):
+        sampling([5] * 101, max_tokens=0)
+
+
+def test_an_overlong_prompt_is_refused_unread():
+    with pytest.raises(RequestError, match="context length"):
+        sampling(range(10**12))
+
+
+def nested(depth):
+    schema = {}
+    for _ in range(depth - 1):
+        schema = {"items": schema}
+    return schema
+
+
+def test_a_constraint_past_a_limit_is_refused_with_the_limit():
+    sampling(json_schema=nested(100))
+    for params, message in [
+        ({"json_schema": nested(101)}, "limit is 100 levels"),
+        ({"json_schema": nested(10_000)}, "limit is 100 levels"),
+        ({"json_schema": '{"items":' * 10_000 + "{}" + "}" * 10_000}, "limit is 100 levels"),
+        ({"json_schema": {"const": "x" * 2**20}}, "limit is 1048576"),
+        ({"choice": ["x" * 2**20]}, "limit is 1048576"),
+        ({"regex": "a", "choice": ["a"]}, "one constraint, but this has regex and choice"),
+    ]:
+        with pytest.raises(RequestError, match=message):
+            sampling(**params)
+
+
+def test_too_many_prompt_logprobs_are_refused_with_the_limit():
+    info = msgspec.structs.replace(INFO, context_length=10**6)
+    with pytest.raises(RequestError, match="1200000 entries; the limit is 1048576"):
+        Generation(None, info, [5] * 60_000, SamplingParams(prompt_logprobs=20))
+
+
+def test_a_schema_keeps_the_order_of_its_keys_however_it_is_given():
+    for schema in ('{ "b": {}, "a": {} }', MappingProxyType({"b": MappingProxyType({}), "a": {}})):
+        assert (
+            Generation(None, INFO, [5], SamplingParams(json_schema=schema)).command.constraint.text == '{"b":{},"a":{}}'
+        )
 
 
 @pytest.mark.parametrize("params", [{"temperature": 1e-30}, {"top_p": 0}, {"top_p": 1e-300}], ids=repr)

@@ -28,6 +28,10 @@ def frequencies(by_seed, **fields):
         ({"top_p": 0.8}, [0, 40, 0, 30, 15]),
         ({"top_p": 1e-50}, [0, 1, 0, 0, 0]),
         ({"top_k": 3, "top_p": 0.8}, [0, 4, 0, 3, 0]),
+        ({"min_p": 0.3}, [0, 40, 0, 30, 15]),
+        ({"min_p": 1}, [0, 1, 0, 0, 0]),
+        ({"min_p": 0.3, "temperature": 0.5}, [0, 16, 0, 9, 0]),
+        ({"min_p": 0.3, "top_p": 0.75}, [0, 40, 0, 30, 15]),
     ],
 )
 def test_draws_follow_the_distribution_asked_for(by_seed, fields, weights):

@@ -1,0 +1,165 @@
+"""The cache of compiled grammars, with real llguidance in its real processes. No model."""
+
+import json
+import queue
+import shutil
+import subprocess
+import sys
+import time
+from itertools import count
+
+import psutil
+import pytest
+
+from spillover.workers import grammars as grammars_module
+from spillover.workers.grammars import Grammars
+from spillover.workers.masks import Advance, Close, Open
+from spillover.workers.messages import Constraint
+
+A, B, START, END, PAD = 64, 65, 256, 257, 258  # in the tiny model's tokenizer
+DEADLINE_S = 120
+
+
+class Client:
+    def __init__(self, folder, vocab_size=300, eos_token_ids=(END, PAD)):
+        self._masks = queue.SimpleQueue()
+        self._ids = count(1)
+        self.grammars = Grammars(folder, vocab_size, eos_token_ids, lambda masks: list(map(self._masks.put, masks)))
+
+    def open(self, text, kind="regex", output=(), tenant=""):
+        matcher_id = next(self._ids)
+        self.grammars.send([Open(matcher_id, tenant, Constraint(kind, text), list(output))])
+        return matcher_id
+
+    def receive(self):
+        return self._masks.get(timeout=DEADLINE_S)
+
+    def allowed(self):
+        mask = self.receive()
+        assert mask.error is None
+        bits = int.from_bytes(mask.bits, "little")
+        return [token for token in range(bits.bit_length()) if bits >> token & 1]
+
+    def use_once(self, text, **fields):
+        matcher_id = self.open(text, **fields)
+        allowed = self.allowed()
+        self.grammars.send([Close(matcher_id)])
+        return allowed
+
+    @property
+    def sidecar(self):
+        return psutil.Process(self.grammars._sidecar._running[0].pid)
+
+
+@pytest.fixture
+def connect(tiny):
+    clients = []
+
+    def connect(folder=tiny, **options):
+        clients.append(Client(folder, **options))
+        return clients[-1]
+
+    yield connect
+    for client in clients:
+        client.grammars.close()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + DEADLINE_S
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_every_end_token_may_end_a_match_and_no_padding_is_allowed(connect):
+    client = connect()
+    assert client.use_once("a", output=[A]) == [END, PAD]
+    assert [token for token in client.use_once("(?s).*") if token >= START] == [END, PAD]
+
+
+def test_a_token_that_only_the_tokenizers_config_declares_can_be_named(connect, tiny, tmp_path):
+    shutil.copy(tiny / "tokenizer.json", tmp_path)
+    config = {"added_tokens_decoder": {"259": {"content": "<call>", "special": True}}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    assert connect(tmp_path, vocab_size=259).use_once("start: <call>", kind="grammar") == [259]
+
+
+def test_matchers_of_one_grammar_do_not_share_their_state(connect):
+    client = connect()
+    first = client.open("ab")
+    assert client.allowed() == [A]
+    client.grammars.send([Advance(first, [A])])
+    assert client.allowed() == [B]
+    assert client.use_once("ab") == [A]
+
+
+def test_a_grammar_is_compiled_once_for_each_tenant_and_the_cache_is_bounded(connect, monkeypatch):
+    monkeypatch.setattr(grammars_module, "MAX_IDLE_GRAMMARS", 3)
+    client = connect()
+    in_use = client.open("ab")
+    client.allowed()
+    client.use_once("b")
+    first_two = set(client.sidecar.children())
+    client.use_once("b")
+    assert set(client.sidecar.children()) == first_two
+    client.use_once("b", tenant="other")
+    assert len(client.sidecar.children()) == 3
+    for length in range(10):
+        client.use_once("a" * length)
+    wait_until(lambda: len(client.sidecar.children()) == 1 + 3)
+    assert len(first_two & set(client.sidecar.children())) == 1
+    client.grammars.send([Advance(in_use, [A])])
+    assert client.allowed() == [B]
+
+
+def test_matchers_outlive_their_process_and_the_sidecar(connect):
+    client = connect()
+    matcher_id = client.open("aab", output=[A])
+    client.allowed()
+    for process in [*client.sidecar.children(), client.sidecar]:
+        process.kill()
+        wait_until(lambda process=process: has_ended(process))
+    client.grammars.send([Advance(matcher_id, [A])])
+    assert client.allowed() == [B]
+
+
+def test_a_grammar_that_takes_too_long_is_refused_and_holds_up_no_other(connect):
+    client = connect()
+    healthy = client.open("a*")
+    client.allowed()
+    slow = client.open(json.dumps([f"{number:x}" for number in range(400_000)]), kind="choice")
+    client.grammars.send([Advance(healthy, [A])])
+    assert client.receive().matcher_id == healthy
+    refusal = client.receive()
+    assert refusal.matcher_id == slow
+    assert "limit of 5 s of CPU time or 1 GiB" in refusal.error
+
+
+def test_closing_leaves_no_process(connect):
+    client = connect()
+    client.use_once("a")
+    processes = [*client.sidecar.children(), client.sidecar]
+    client.grammars.close()
+    wait_until(lambda: all(map(has_ended, processes)))
+
+
+def test_what_is_missing_is_named(connect, tmp_path, monkeypatch):
+    for client, cause in [(connect(tmp_path), "no tokenizer.json"), (connect(eos_token_ids=()), "no end token")]:
+        client.open("a")
+        assert cause in client.receive().error
+    monkeypatch.setitem(sys.modules, "llguidance", None)
+    client = connect()
+    client.open("a")
+    assert "pip install llguidance" in client.receive().error
+
+
+def test_the_engine_imports_without_llguidance():
+    code = "import sys; sys.modules['llguidance'] = None; from spillover import Engine"
+    subprocess.run([sys.executable, "-c", code], check=True)
