@@ -1,5 +1,6 @@
 """The server as Ray actors. Ray contacts outside addresses by default, so each test runs with no route out."""
 
+import json
 import os
 import signal
 import subprocess
@@ -10,16 +11,21 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
-from spillover import children
 from tests.cluster.network import at_home
+from tests.cluster.ray_cluster import RayCluster
 from tests.cluster.server import PAGE, Server, assert_answers, assert_every_tier_answers, events, tiers
 from tests.models import Reference, real_model
 from tests.servers import eventually, require_module
 
-HEAD = "127.0.0.1:6379"
+pytestmark = pytest.mark.timeout(1200)
+
+PATIENCE_S = 240
+OURS = "ray::FleetActor", "ray::RouterActor", "ray::MachineActor", "Rank", "spillover.hicache", "/mooncake_"
+LONG = {"prompt": "Hello", "max_tokens": 1500, "ignore_eos": True, "temperature": 0}
 
 
 @pytest.fixture
@@ -35,9 +41,38 @@ def env():
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:0/",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": os.urandom(32).hex(),
         }
+
+
+def until(condition):
+    return eventually(condition, timeout_s=PATIENCE_S)
+
+
+def is_ready(url):
+    with suppress(httpx.TransportError):
+        return httpx.get(f"{url}/ready", trust_env=False, timeout=60).is_success
+
+
+def states(server):
+    return [replica["state"] for replica in server.replicas()]
+
+
+def spillover(env, *argv):
+    line = [sys.executable, "-m", "spillover", *argv]
+    return subprocess.run(line, env=os.environ | env, capture_output=True, text=True, timeout=PATIENCE_S)
+
+
+def text_across(server, disturb):
+    """The text of a long stream, whose replica's id `disturb` gets after the first token."""
+    with server.http.stream("POST", "/v1/completions", json=LONG | {"stream": True}, timeout=PATIENCE_S) as stream:
+        lines = stream.iter_lines()
+        first = next(lines)
+        disturb(int(stream.headers["x-spillover-replica"]))
+        return "".join(event["choices"][0]["text"] for event in events([first, *lines]))
 
 
 def has_raylet(server):
@@ -59,6 +94,9 @@ def test_every_tier_at_tp_2_and_a_restart_at_tp_1_give_the_reference_answer(real
 
     with Server(real_model(), tmp_path, *options, env=env) as server:
         assert_answers(server.ready(), real_answer, {"storage": 3 * PAGE})
+        assert has_raylet(server)
+        server.stop(signal.SIGKILL)
+        server.assert_nothing_left()
 
 
 @at_home
@@ -83,15 +121,6 @@ def test_mooncake_and_preemption_give_the_reference_answer(real_answer, tmp_path
         server.assert_nothing_left()
 
 
-@at_home
-def test_killing_the_command_ends_the_ray_that_it_started(tiny, tmp_path, env):
-    with Server(tiny, tmp_path, "--ray-address", "local", env=env) as server:
-        server.wait_for_log("replica 0: ")
-        assert has_raylet(server)
-        server.stop(signal.SIGKILL)
-        server.assert_nothing_left()
-
-
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
 @at_home
 def test_a_signal_while_ray_starts_leaves_nothing(tiny, tmp_path, env, signal_number):
@@ -104,44 +133,128 @@ def test_a_signal_while_ray_starts_leaves_nothing(tiny, tmp_path, env, signal_nu
 
 @at_home
 def test_an_address_with_no_ray_is_reported(tiny, tmp_path, env):
-    with Server(tiny, tmp_path, "--ray-address", HEAD, env=env) as server:
+    with Server(tiny, tmp_path, "--ray-address", "127.0.0.1:6379", env=env) as server:
         assert "no Ray head answers" in server.failure()
 
 
 @at_home
-def test_replicas_come_and_go_on_a_running_cluster(tiny, tmp_path, prompt, env):
-    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", "--num-cpus=2", "--num-gpus=0"]
-    small = ["--include-dashboard=false", f"--object-store-memory={80 * 2**20}"]
-    head = subprocess.Popen([*start, *small], env=os.environ | env)
-    try:
-        eventually(Path(env["RAY_TMPDIR"], "ray", "ray_current_cluster").exists, timeout_s=120)
-        with Server(tiny, tmp_path, "--ray-address", HEAD, "--tp-size", 3, env=env) as server:
+def test_ranks_and_routers_are_replaced_and_all_end_with_the_command(tiny, tmp_path, prompt, env):
+    with RayCluster(env, head_cpus=2) as cluster:
+        with Server(tiny, tmp_path, "--ray-address", cluster.head["address"], "--device", "cuda", env=env) as server:
             assert (
-                "needs 3 CPU on one node for each replica, but the Ray cluster's nodes have 2 CPU" in server.failure()
-            )
+                "each needs 1 CPU and 1 GPU on one machine, but the Ray cluster's machines have 2 CPU and 0 GPU"
+            ) in server.failure()
 
-        options = "--ray-address", "auto", "--dp-size", 2, "--router-policy", "round_robin"
+        options = "--ray-address", "auto", "--tp-size", 2, "--num-routers", 2, "--port", 30000
         with Server(tiny, tmp_path, *options, env=env) as server:
-            first, second = [psutil.Process(replica["pids"][0]) for replica in server.ready().replicas()]
-            other_store = {"hicache_storage_backend_extra_config": {"path": str(tmp_path / "other")}}
-            body = {"hicache_storage_backend": "file", **other_store}
-            server.http.put("/hicache/storage-backend", json=body).raise_for_status()
+            server.ready().complete(prompt)
+            second = "http://127.0.0.1:30001"
+
+            def tiers_at_the_second():
+                body = {"prompt": prompt, "max_tokens": 1}
+                return tiers(httpx.post(f"{second}/v1/completions", json=body, trust_env=False, timeout=60).json())
+
+            assert tiers_at_the_second() == {"device": 3 * PAGE}
+            for process in cluster.named("ray::RouterActor", "ray::FleetActor"):
+                assert not any("libtorch" in mapped.path for mapped in process.memory_maps())
+
+            routers = json.loads(spillover(env, "status", "--ray-address", "auto", "--json").stdout)["routers"]
+            assert [router["url"] for router in routers] == [server.url, second]
+            os.kill(routers[1]["pid"], signal.SIGKILL)
+            server.wait_for_log("router 1 stopped")
+            server.complete("The other router goes on.")
+            until(lambda: is_ready(second))
+            assert tiers_at_the_second() == {"device": 3 * PAGE}
+
+            expected = server.post(**LONG).json()["choices"][0]["text"]
+            pids = server.replicas()[0]["pids"]
+            assert text_across(server, lambda _: os.kill(pids[0], signal.SIGKILL)) == expected
+            assert server.metric("num_migrated_requests_total") == 1
+            assert not any(map(psutil.pid_exists, pids))
+
+            pids = server.replicas()[0]["pids"]
+            os.kill(pids[1], signal.SIGTERM)
+            server.wait_for_log("replica 0 is draining")
+            until(lambda: server.replicas()[0]["pids"] not in ([], pids))
+            assert server.replicas()[0]["failures"] == 1  # A drain is not one.
+            assert tiers_at_the_second() == {"storage": 3 * PAGE}
+
+            assert cluster.groups() == ["CREATED"]
+            assert cluster.named(*OURS)
+            server.stop(signal.SIGKILL)
+            until(lambda: not cluster.named(*OURS) and not cluster.groups())
+            assert "Traceback" not in server.log
+
+
+@at_home
+def test_a_detached_deployment_follows_its_machines_until_it_is_stopped(tiny, tmp_path, prompt, env):
+    require_module("mooncake")
+    on_ray = "--ray-address", "auto"
+    options = [
+        *(*on_ray, "--detach", "--port", 30000, "--dp-size", 2, "--router-policy", "round_robin"),
+        *("--hicache-storage-backend", "mooncake"),
+        *("--hicache-storage-backend-extra-config", '{"global_segment_size": "64MiB"}'),
+    ]
+
+    def scale(count):
+        return server.http.put("/replicas", json={"count": count})
+
+    def replica_on(node):
+        pids = {process.pid for process in cluster.processes(node)}
+        return next((replica for replica in server.replicas() if pids & set(replica["pids"])), None)
+
+    with RayCluster(env, head_cpus=2) as cluster:
+        cluster.hold_a_cpu()
+        worker = cluster.add_node(1)
+        with Server(tiny, tmp_path, *options, env=env) as server:
+            assert server.ready().process.wait(PATIENCE_S) == 0
+            again = spillover(env, "serve", str(tiny), *on_ray)
+            assert (again.returncode, "already runs a deployment" in again.stderr) == (2, True)
+
+            # One master on the head, and an owner on each machine: what one replica wrote, the other hits.
+            assert cluster.named("/mooncake_master") == cluster.named("/mooncake_master", node=cluster.head) != []
+            assert [len(cluster.named("/mooncake_client", node=node)) for node in (cluster.head, worker)] == [1, 1]
             server.complete(prompt)
-            server.flush()
+            server.assert_clean()
             assert tiers(server.complete(prompt)) == {"storage": 3 * PAGE}
 
-            body = {"prompt": "Hello", "max_tokens": 4000, "ignore_eos": True, "stream": True}
-            with server.http.stream("POST", "/v1/completions", json=body) as stream:
-                first.kill()
-                error = events(stream.read().decode().split("\n"))[-1]["error"]
-            assert "replica 0 stopped: rank 0 lost its Ray actor" in error["message"]
-            assert server.post(prompt="Hello").headers["x-spillover-replica"] == "1"
+            # There can never be room for a fourth replica, and other work holds that of a third.
+            assert "there is room for 3 of 4 replicas" in scale(4).json()["error"]["message"]
+            scale(3).raise_for_status()
+            until(lambda: "replica 2 waits for 1 CPU on one machine" in spillover(env, "status", *on_ray).stdout)
+            assert cluster.groups() == ["CREATED", "CREATED", "PENDING"]
+            scale(2).raise_for_status()
+            until(lambda: cluster.groups() == ["CREATED", "CREATED"])
 
-            assert server.stop(signal.SIGINT) == 0
-            eventually(lambda: not second.is_running(), timeout_s=10)
-            assert head.poll() is None
-    finally:
-        started = psutil.Process(head.pid).children(recursive=True)
-        children.stop([head], grace_s=0)
-        for process in psutil.wait_procs(started, timeout=5)[1]:
-            process.kill()
+            # A machine is cut off under a stream. Its replica waits for the next machine to join.
+            expected = server.post(**LONG).json()["choices"][0]["text"]
+            doomed = replica_on(worker)["id"]
+            until(lambda: server.post(prompt="Hi", max_tokens=1).headers["x-spillover-replica"] != str(doomed))
+            assert text_across(server, lambda _: cluster.signal(worker, signal.SIGSTOP)) == expected
+            assert server.metric("num_migrated_requests_total") == 1
+            spare = cluster.add_node(1)
+            until(lambda: replica_on(spare))
+            cluster.signal(worker, signal.SIGKILL)
+
+            # A machine that is told to go drains its replica, and is then idle, which is when Ray ends it.
+            cluster.release_the_cpu()
+            failures, raylet = replica_on(spare)["failures"], psutil.Process(spare["raylet"])
+            cluster.drain(spare)
+            until(lambda: raylet.status() == psutil.STATUS_ZOMBIE)
+            until(lambda: states(server) == ["ready", "ready"])
+            assert server.replicas()[doomed]["failures"] == failures
+
+            # The deployment dies with the fleet's actor, and Ray starts it anew.
+            before = cluster.named(*OURS)
+            cluster.named("ray::FleetActor")[0].kill()
+            until(lambda: not set(before) & set(cluster.processes()))
+            until(lambda: is_ready(server.url))
+            assert cluster.groups() == ["CREATED", "CREATED"]
+            assert "2 of 2 replicas ready" in spillover(env, "status").stdout
+
+            assert spillover(env, "stop", *on_ray).stdout == "stopped\n"
+            assert not cluster.named("Rank", "/mooncake_")
+            until(lambda: not cluster.named(*OURS) and not cluster.groups())
+            for command, status in ("stop", 0), ("status", 1):
+                result = spillover(env, command, *on_ray)
+                assert (result.returncode, "runs no deployment" in result.stdout + result.stderr) == (status, True)
