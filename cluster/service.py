@@ -5,9 +5,13 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
+
+from msgspec import json
 
 from spillover.cluster.answer import Answer, Departure
+from spillover.cluster.chat import ChatModel, Conversation
+from spillover.cluster.checks import check_token_ids
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.generation import Generation
 from spillover.cluster.roster import Control
@@ -18,7 +22,12 @@ from spillover.workers.checkpoint import locate, read_json
 from spillover.workers.messages import ReplicaInfo
 
 MAX_CHARACTERS_PER_TOKEN = 32  # averaged over a full context; prose has about 4
-_INLINE_CHARACTERS = 4096  # about a millisecond; anything longer is tokenized off the event loop
+_INLINE_CHARACTERS = 8192  # a few milliseconds; anything longer is tokenized off the event loop
+_INLINE_TOKENS = 2048  # likewise, for decoding or describing tokens
+_SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_NO_TOKENIZER = "this server was started with --skip-tokenizer-init, so it takes and gives only token ids"
+
+_T = TypeVar("_T")
 
 
 class Service:
@@ -30,9 +39,12 @@ class Service:
         self.control = control
         self.created = int(time.time())
         self.embedding_size: int | None = None  # if the model's config states it
+        self.sampling_defaults: dict[str, Any] = {}  # the model's own, as fields of SamplingParams
+        self.extra_end_tokens: list[int] = []  # that the tokenizer names, but not the configs that replicas read
         self._tokenizer: Tokenizer | None = None
+        self._chat: ChatModel | None = None
         self._info: ReplicaInfo | None = None
-        self._tokenizing = ThreadPoolExecutor(2, "tokenize")
+        self._threads = ThreadPoolExecutor(2, "tokenize")
 
     async def read_model(self) -> None:
         """On a daemon thread, since an executor's would make Ctrl-C wait for a download."""
@@ -51,13 +63,11 @@ class Service:
 
     def start(self, info: ReplicaInfo) -> None:
         """Begins to serve, once `read_model` has returned."""
+        self.extra_end_tokens = [token for token in self.extra_end_tokens if token < info.vocab_size]
         self._info = info
 
-    def open(self, tokenizer: Tokenizer, info: ReplicaInfo, embedding_size: int | None) -> None:
-        self.embedding_size, self._tokenizer, self._info = embedding_size, tokenizer, info
-
     def close(self) -> None:
-        self._tokenizing.shutdown(wait=False, cancel_futures=True)
+        self._threads.shutdown(wait=False, cancel_futures=True)
 
     def loaded(self) -> tuple[Tokenizer | None, ReplicaInfo]:
         if self._info is None:
@@ -68,37 +78,66 @@ class Service:
         """For what cannot be done with token ids alone."""
         tokenizer, _ = self.loaded()
         if tokenizer is None:
-            raise RequestError(
-                "this server was started with --skip-tokenizer-init, so it takes and gives only token ids"
-            )
+            raise RequestError(_NO_TOKENIZER)
         return tokenizer
+
+    def chat(self) -> ChatModel:
+        self.loaded()
+        if self._chat is None:
+            raise RequestError(_NO_TOKENIZER)
+        return self._chat
 
     def submit(self, generations: Sequence[Generation], left: Departure | None = None) -> Answer:
         """`left` returns once the client has gone, which cancels the answer. Without it, use the answer in `with`."""
         return Answer(self.router, generations, left)
 
-    async def encode(self, text: str) -> list[int]:
-        return await self._tokenize(lambda tokenizer: tokenizer.encode(text), len(text))
+    async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        tokenizer = self.tokenizer()
+        return await self._tokenize(lambda: tokenizer.encode(text, add_special_tokens=add_special_tokens), len(text))
 
-    async def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
-        # A template spends at least a token on each message, however empty.
-        size = sum(len(message["content"]) + MAX_CHARACTERS_PER_TOKEN for message in messages)
-        return await self._tokenize(lambda tokenizer: tokenizer.encode_chat(messages), size)
+    async def encode_chat(self, conversation: Conversation) -> list[int]:
+        chat = self.chat()
+        size = len(json.encode([conversation.messages, conversation.tools, conversation.template_arguments]))
+        return await self._tokenize(lambda: chat.encode(conversation), size)
 
-    async def _tokenize(self, encode: Callable[[Tokenizer], list[int]], num_characters: int) -> list[int]:
+    async def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         tokenizer, (_, info) = self.tokenizer(), self.loaded()
+
+        def decode() -> str:
+            checked = check_token_ids(token_ids, "tokens", info.vocab_size)
+            return tokenizer.decode(checked, skip_special_tokens=skip_special_tokens)
+
+        return await self.over_tokens(decode, len(token_ids))
+
+    async def over_tokens(self, work: Callable[[], _T], num_tokens: int) -> _T:
+        """Does work that takes a moment for each token, and off the event loop if that would stall the streams."""
+        if num_tokens <= _INLINE_TOKENS:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+    async def _tokenize(self, encode: Callable[[], list[int]], num_characters: int) -> list[int]:
+        _, info = self.loaded()
         if num_characters <= _INLINE_CHARACTERS:
-            return encode(tokenizer)
+            return encode()
         # Counting the tokens of a prompt that cannot possibly fit would take seconds and gigabytes.
         if num_characters > (limit := info.context_length * MAX_CHARACTERS_PER_TOKEN):
             raise RequestError(
                 f"the prompt has over {limit} characters, but the context length is {info.context_length} tokens; "
                 "shorten the prompt"
             )
-        return await asyncio.get_running_loop().run_in_executor(self._tokenizing, encode, tokenizer)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, encode)
 
     def _read_model(self) -> None:
         folder = locate(self.config.replica.model, self.config.replica.revision, weights=False)
-        self.embedding_size = read_json(folder / "config.json").get("hidden_size")
-        if not self.config.skip_tokenizer_init:
-            self._tokenizer = Tokenizer(folder)
+        model = read_json(folder / "config.json")
+        defaults = read_json(path) if (path := folder / "generation_config.json").exists() else {}
+        self.embedding_size = model.get("hidden_size")
+        self.sampling_defaults = {name: defaults[name] for name in _SAMPLING_DEFAULTS if defaults.get(name) is not None}
+        if self.config.skip_tokenizer_init:
+            return
+        self._tokenizer = Tokenizer(folder)
+        self._chat = ChatModel(self._tokenizer, self.config.tool_call_parser, self.config.reasoning_parser)
+        ends = [each.get("eos_token_id") for each in (model, defaults)]
+        known = {token for end in ends for token in (end if isinstance(end, list) else [end])}
+        if (end := self._tokenizer.eos_id) is not None and end not in known:
+            self.extra_end_tokens = [end]

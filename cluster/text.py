@@ -1,18 +1,22 @@
 """Text in and out: prompts to token ids, and generated tokens to text that is safe to show as it arrives."""
 
+import copy
+import inspect
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
+from spillover.cluster.reference_tokenizer import load_reference
 from spillover.errors import ConfigError, RequestError
 
 _REPLACEMENT = "\ufffd"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_TEMPLATE_INPUTS = ("self", "messages", "conversations")
 _CONTEXT_TOKENS = 8  # enough to hold a whole character, even one spelt as four byte tokens
 
 
@@ -20,10 +24,8 @@ class Tokenizer:
     """A model's tokenizer and chat template. Nothing changes it once built, so threads may share it."""
 
     def __init__(self, folder: Path) -> None:
-        from transformers import AutoTokenizer  # Takes seconds, which a caller with only token ids is spared.
-
         try:
-            self._reference: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._reference = load_reference(folder)
             self.backend: tokenizers.Tokenizer = self._reference.backend_tokenizer
         except Exception as error:  # Each file format fails in a way of its own.
             raise ConfigError(f"cannot load a tokenizer from {folder}: {_first_line(error)}") from error
@@ -32,19 +34,53 @@ class Tokenizer:
         if self.backend.get_vocab_size() <= len(added):  # With no files, transformers builds an empty one.
             raise ConfigError(f"cannot load a tokenizer from {folder}: it has no tokenizer.json")
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.eos_id: int | None = self._reference.eos_token_id
+        templates = self._reference.chat_template or ""
+        self.chat_template: str = "\n".join(templates.values()) if isinstance(templates, dict) else templates  # source
         self._added_ids = frozenset(added)
+        self._added_tokens = {token.content: token_id for token_id, token in added.items()}
         self._decoders = _decoder_types(self.backend)
+        # A template's argument of one of these names would steer transformers instead: `chat_template` is a program.
+        self._reserved = {*inspect.signature(self._reference.apply_chat_template).parameters, *_TEMPLATE_INPUTS}
         # transformers switches off any saved truncation and padding on first use, which must not race with a decode.
-        self.encode("")
+        self._reference.encode("")
 
-    def encode(self, text: str) -> list[int]:
+    def added_token(self, text: str) -> int | None:
+        """The id of the token that was added to the vocabulary for exactly this text."""
+        return self._added_tokens.get(text)
+
+    def showing(self, marks: Iterable[str]) -> "Tokenizer":
+        """The same tokenizer, except that these do not count as special tokens, and so are not hidden from text."""
+        if not (shown := self.special_ids.intersection(map(self.added_token, marks))):
+            return self
+        tokenizer = copy.copy(self)
+        tokenizer.special_ids = self.special_ids - shown
+        return tokenizer
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         check_unicode(text, "prompt")
-        return list(self._reference.encode(text, verbose=False))
+        # Only the batch calls release the GIL, and this one skips the offsets.
+        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
 
-    def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
-        """The conversation, followed by the opening of the assistant's turn."""
-        if not self._reference.chat_template:
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        (text,) = self.backend.decode_batch([list(token_ids)], skip_special_tokens=skip_special_tokens)
+        return str(text)
+
+    def encode_chat(
+        self,
+        messages: list[dict[str, Any]],
+        *,
+        tools: list[dict[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The conversation, by default followed by the opening of the assistant's turn."""
+        if not self.chat_template:
             raise RequestError("this model has no chat template; send it a plain prompt instead")
+        if reserved := self._reserved.intersection(arguments or ()) - {"documents"}:
+            raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}")
         if not isinstance(messages, list | tuple) or not messages:
             raise RequestError("messages must be a list of at least one message")
         for index, message in enumerate(messages):
@@ -54,7 +90,13 @@ class Tokenizer:
         try:
             return list(
                 self._reference.apply_chat_template(
-                    messages, add_generation_prompt=True, return_dict=False, tokenizer_kwargs={"verbose": False}
+                    messages,
+                    tools=tools,
+                    add_generation_prompt=add_generation_prompt,
+                    continue_final_message=continue_final_message,
+                    return_dict=False,
+                    tokenizer_kwargs={"verbose": False},
+                    **(arguments or {}),
                 )
             )
         except Exception as error:  # A template is a program, and fails however it likes on what it did not expect.

@@ -1,75 +1,144 @@
-"""OpenAI's routes. No header is sent before the first token, so any failure up to then has its proper status."""
+"""OpenAI's routes. Every generation of a request is checked before any runs."""
 
 import asyncio
 import reprlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import StreamingResponse
 from msgspec import json
 
 from spillover.cluster.api.bodies import JsonRoute
-from spillover.cluster.api.errors import UnknownModelError, describe
-from spillover.cluster.api.openai_replies import ChatReplies, CompletionReplies, Json, Replies, embedding_entry, usage
+from spillover.cluster.api.errors import UnknownModelError
+from spillover.cluster.api.events import departure, event_response, whole_response
+from spillover.cluster.api.gate import tenant_of
+from spillover.cluster.api.openai_chat import ChatRequest, TokenizeRequest
+from spillover.cluster.api.openai_replies import (
+    ChatChoice,
+    Choice,
+    CompletionChoice,
+    Json,
+    Reply,
+    embedding_entry,
+    usage,
+)
 from spillover.cluster.api.openai_requests import (
-    ChatRequest,
+    MAX_BATCH,
     CompletionRequest,
+    DetokenizeRequest,
     EmbeddingRequest,
     GenerationRequest,
     ModelRequest,
 )
 from spillover.cluster.generation import Generation, Pooling, SamplingParams, as_batch, blaming
 from spillover.cluster.service import Service
-from spillover.cluster.stream import Stream
-from spillover.errors import RequestError, SpilloverError
+from spillover.cluster.text import Tokenizer
+from spillover.errors import RequestError
+
+MAX_BATCH_TOKENS = 1 << 24  # in a request's prompts, counted once for each sample, as each is sent to a replica
 
 
 class OpenAiApi:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._model = service.config.served_model_name
-        self._watchers: set[asyncio.Task[None]] = set()  # the loop itself holds tasks only weakly
-        self.routes = APIRouter(prefix="/v1", route_class=JsonRoute)
+        self.routes = APIRouter(route_class=JsonRoute)
         is_embedding = service.config.is_embedding
-        self.routes.post("/completions")(_refuse_generation if is_embedding else self.complete)
-        self.routes.post("/chat/completions")(_refuse_generation if is_embedding else self.chat)
-        self.routes.post("/embeddings")(self.embed)
-        self.routes.get("/models")(self.list_models)
-        self.routes.get("/models/{model:path}")(self.get_model)
+        self.routes.post("/v1/completions")(_refuse_generation if is_embedding else self.complete)
+        self.routes.post("/v1/chat/completions")(_refuse_generation if is_embedding else self.chat)
+        self.routes.post("/v1/embeddings")(self.embed)
+        self.routes.get("/v1/models")(self.list_models)
+        self.routes.get("/v1/models/{model:path}")(self.get_model)
+        for prefix in "/v1", "":  # vLLM has them at the root
+            self.routes.post(f"{prefix}/tokenize")(self.tokenize)
+            self.routes.post(f"{prefix}/detokenize")(self.detokenize)
 
     async def complete(self, body: CompletionRequest, request: Request) -> Response:
         self._check_model(body.model)
-        _, info = self._service.loaded()
-        prompt = body.single_prompt()
-        prompt_ids = await self._service.encode(prompt) if isinstance(prompt, str) else prompt
-        params = body.params(room=info.context_length - len(prompt_ids))
-        return await self._answer(request, body, prompt_ids, params, CompletionReplies)
+        service = self._service
+        tokenizer, info = service.loaded()
+        prompts = as_batch(body.prompt)
+        if len(prompts) * body.n > MAX_BATCH:
+            raise RequestError(
+                f"{len(prompts)} prompts with n of {body.n} are too many; the limit is {MAX_BATCH} choices"
+            )
+        choices: list[Choice] = []
+        num_tokens = 0
+        for index, prompt in enumerate(prompts):
+            with _blaming(f"prompt[{index}]", prompts):
+                prompt_ids = await self._prompt_ids(prompt, body.add_special_tokens)
+                _check_batch_tokens(num_tokens := num_tokens + len(prompt_ids) * body.n)
+                params = body.params(service.sampling_defaults, room=info.context_length - len(prompt_ids))
+                samples = [each async for each in self._samples(request, body, tokenizer, prompt_ids, params)]
+                echo = await self._echo(prompt) if body.echo else None
+                choices += [CompletionChoice(body, sample, tokenizer, echo) for sample in samples]
+        return await self._answer(request, body, choices)
 
     async def chat(self, body: ChatRequest, request: Request) -> Response:
         self._check_model(body.model)
-        prompt_ids = await self._service.encode_chat([message.for_template() for message in body.messages])
-        return await self._answer(request, body, prompt_ids, body.params(), ChatReplies)
+        model, conversation = self._service.chat(), body.conversation()
+        tokenizer = model.tokenizer_for(conversation)
+        prompt_ids = await self._service.encode_chat(conversation)
+        _check_batch_tokens(len(prompt_ids) * body.n)
+        params = model.constrain(conversation, prompt_ids, body.params(self._service.sampling_defaults))
+        choices = [
+            ChatChoice(body, sample, tokenizer, model.parser(conversation, prompt_ids))
+            async for sample in self._samples(request, body, tokenizer, prompt_ids, params)
+        ]
+        return await self._answer(request, body, choices)
 
     async def embed(self, body: EmbeddingRequest, request: Request) -> Response:
         self._check_model(body.model)
         self._service.loaded()
         if body.dimensions not in (None, self._service.embedding_size):
             raise RequestError("dimensions is supported only at the model's hidden size; leave it out")
-        # A batch may take seconds to tokenize and to encode, so each input lets the other streams have a turn.
         generations = []
         for index, prompt in enumerate(as_batch(body.input)):
             with blaming(f"input[{index}]"):
-                prompt_ids = await self._service.encode(prompt) if isinstance(prompt, str) else prompt
-                generations.append(self._generation(body, prompt_ids, Pooling()))
+                prompt_ids = await self._prompt_ids(prompt, body.add_special_tokens)
+                generations.append(self._generation(request, body, None, prompt_ids, Pooling()))
+        answer = self._service.submit(generations, departure(request))
+        await answer.whole()
+        data = await self._service.over_tokens(
+            lambda: [embedding_entry(*each, body.encoding_format) for each in enumerate(generations)],
+            sum(len(each.embedding) for each in generations) // 16,  # A number costs far less than a token.
+        )
+        return whole_response(
+            answer, {"object": "list", "model": self._model, "data": data, "usage": usage(generations)}
+        )
+
+    async def tokenize(self, body: TokenizeRequest) -> Response:
+        self._check_model(body.model)
+        service = self._service
+        tokenizer, (_, info) = service.tokenizer(), service.loaded()
+        if body.prompt is None:
+            batch = [await service.encode_chat(body.conversation())]
+        else:
+            texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+            batch = [await self._prompt_ids(text, body.add_special_tokens) for text in texts]
+
+        def reply() -> bytes:
+            columns: Json = {"tokens": batch, "count": list(map(len, batch))}
+            if body.return_token_strs:
+                columns["token_strs"] = [list(map(tokenizer.backend.id_to_token, tokens)) for tokens in batch]
+            if not isinstance(body.prompt, list):
+                columns = {name: column[0] for name, column in columns.items()}
+            return json.encode(columns | {"max_model_len": info.context_length})
+
+        return Response(await service.over_tokens(reply, sum(map(len, batch))), media_type="application/json")
+
+    async def detokenize(self, body: DetokenizeRequest) -> Response:
+        """SGLang answers in `text`, by default without special tokens, and vLLM in `prompt`, with them."""
+        self._check_model(body.model)
+        batch = as_batch(body.tokens)
+        texts, prompts = [], []
+        for tokens in batch:
+            texts.append(await self._service.decode(tokens, skip_special_tokens=body.skip_special_tokens))
+            prompts.append(await self._service.decode(tokens, skip_special_tokens=False))
             await asyncio.sleep(0)
-        streams = self._submit(request, generations)
-        data = []
-        for index, stream in enumerate(streams):
-            await stream.begun()  # Its first output is its last.
-            data.append(embedding_entry(index, stream.generation, body.encoding_format))
-            await asyncio.sleep(0)
-        reply = {"object": "list", "model": self._model, "data": data, "usage": usage(generations)}
-        return Response(json.encode(reply), headers=_headers(streams), media_type="application/json")
+        reply = {"text": texts, "prompt": prompts} if batch is body.tokens else {"text": texts[0], "prompt": prompts[0]}
+        return Response(json.encode(reply), media_type="application/json")
 
     async def list_models(self) -> Json:
         return {"object": "list", "data": [await self.get_model(self._model)]}
@@ -90,67 +159,81 @@ class OpenAiApi:
             asked = repr(model) if len(model) < 200 else reprlib.repr(model)
             raise UnknownModelError(f"the model {asked} is not served here; this server has {self._model!r}")
 
-    async def _answer(
+    async def _prompt_ids(self, prompt: str | list[int], add_special_tokens: bool) -> list[int]:
+        await asyncio.sleep(0)  # A batch may take seconds, so each prompt lets the other streams have a turn.
+        if isinstance(prompt, str):
+            return await self._service.encode(prompt, add_special_tokens=add_special_tokens)
+        return prompt
+
+    async def _echo(self, prompt: str | list[int]) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        tokenizer, _ = self._service.loaded()
+        return await self._service.decode(prompt, skip_special_tokens=False) if tokenizer else ""
+
+    async def _samples(
         self,
         request: Request,
         body: GenerationRequest,
+        tokenizer: Tokenizer | None,
         prompt_ids: list[int],
         params: SamplingParams,
-        wording: type[Replies],
-    ) -> Response:
-        tokenizer, _ = self._service.loaded()
-        generation = self._generation(body, prompt_ids, params)
-        replies = wording(generation, tokenizer, self._model)
-        (stream,) = self._submit(request, [generation])
-        await stream.begun()
-        headers = _headers([stream])
-        if not body.stream:
-            deltas = [delta async for arrived in stream for delta in arrived]
-            return Response(json.encode(replies.whole(deltas)), headers=headers, media_type="application/json")
-        events = _events(stream, replies, body.stream_options.include_usage)
-        return StreamingResponse(
-            events, headers=headers | {"cache-control": "no-cache"}, media_type="text/event-stream"
-        )
+    ) -> AsyncIterator[Generation]:
+        if self._service.extra_end_tokens and not params.ignore_eos:
+            params = replace(params, stop_token_ids=[*params.stop_token_ids, *self._service.extra_end_tokens])
+        yield self._generation(request, body, tokenizer, prompt_ids, params)
+        for index in range(1, body.n):
+            await asyncio.sleep(0)
+            seed = None if params.seed is None else params.seed + index
+            yield self._generation(request, body, tokenizer, prompt_ids, replace(params, seed=seed))
 
-    def _generation(self, body: ModelRequest, prompt_ids: list[int], params: SamplingParams | Pooling) -> Generation:
-        tokenizer, info = self._service.loaded()
+    def _generation(
+        self,
+        request: Request,
+        body: ModelRequest,
+        tokenizer: Tokenizer | None,
+        prompt_ids: list[int],
+        params: SamplingParams | Pooling,
+    ) -> Generation:
+        _, info = self._service.loaded()
         return Generation(
-            tokenizer, info, prompt_ids, params, tenant=body.tenant, cache_salt=body.cache_salt, no_store=body.no_store
+            tokenizer,
+            info,
+            prompt_ids,
+            params,
+            tenant=tenant_of(request, body.tenant),
+            cache_salt=body.cache_salt,
+            no_store=body.no_store,
+            priority=body.priority,
         )
 
-    def _submit(self, request: Request, generations: list[Generation]) -> list[Stream]:
-        streams = self._service.router.submit(generations)
-        watcher = asyncio.create_task(self._cancel_on_disconnect(request, streams))
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
-        return streams
-
-    async def _cancel_on_disconnect(self, request: Request, streams: list[Stream]) -> None:
-        """ASGI also reports a disconnect once the response is over, so no path can leave a request running."""
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-        for stream in streams:
-            self._service.router.cancel(stream, "the client disconnected")
+    async def _answer(self, request: Request, body: GenerationRequest, choices: Sequence[Choice]) -> Response:
+        reply = Reply(body, self._model, choices)
+        answer = self._service.submit([choice.generation for choice in choices], departure(request))
+        for index, stream in enumerate(answer.streams):
+            stream.is_repeat = index % body.n > 0
+        if body.stream:
+            return await event_response(answer, reply.chunks, reply.ending)
+        deltas = await answer.whole()
+        size = sum(_num_entries(choice.generation) for choice in choices)
+        return whole_response(answer, await self._service.over_tokens(lambda: reply.whole(deltas), size))
 
 
 async def _refuse_generation() -> Response:
     raise RequestError("this server was started with --is-embedding, so it answers only /v1/embeddings")
 
 
-def _headers(streams: list[Stream]) -> dict[str, str]:
-    return {"x-spillover-replica": ",".join(map(str, sorted({stream.replica_id or 0 for stream in streams})))}
+def _blaming(name: str, batch: Sequence[object]) -> AbstractContextManager[None]:
+    return blaming(name) if len(batch) > 1 else nullcontext()
 
 
-async def _events(stream: Stream, replies: Replies, include_usage: bool) -> AsyncIterator[bytes]:
-    """One event for each token, and one write for all the tokens that are waiting."""
-    try:
-        async for arrived in stream:
-            yield b"".join([_event(replies.chunk(delta)) for delta in arrived])
-        ending = _event(replies.usage_chunk()) if include_usage else b""
-    except SpilloverError as error:
-        ending = _event(describe(error).body())
-    yield ending + b"data: [DONE]\n\n"
+def _check_batch_tokens(num_tokens: int) -> None:
+    if num_tokens > MAX_BATCH_TOKENS:
+        raise RequestError(f"the prompts' tokens times n are over the limit of {MAX_BATCH_TOKENS}")
 
 
-def _event(payload: Json) -> bytes:
-    return b"data: %b\n\n" % json.encode(payload)
+def _num_entries(generation: Generation) -> int:
+    """How many tokens its reply describes."""
+    sampling = generation.command.sampling
+    num_top = max(sampling.logprobs or 0, sampling.prompt_logprobs or 0)
+    return (generation.completion_tokens + len(generation.prompt_logprobs)) * (1 + num_top)

@@ -1,13 +1,19 @@
 """OpenAI's replies. A whole reply and a chunk are built from deltas by the same code, so they cannot disagree."""
 
 import base64
+import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, ClassVar
 
 from msgspec import Raw, json
 
+from spillover.cluster.api.openai_chat import ChatRequest
+from spillover.cluster.api.openai_requests import CompletionRequest, GenerationRequest
+from spillover.cluster.calls.parser import Piece, TurnParser
 from spillover.cluster.generation import Delta, Generation
 from spillover.cluster.text import Tokenizer
 from spillover.hicache.status import CachedTokens
@@ -16,94 +22,213 @@ from spillover.workers.messages import Logprobs
 Json = dict[str, Any]
 
 
-class Replies(ABC):
-    """Words one request's answer. Give it each delta once, in order."""
+class Choice(ABC):
+    """Words one generation. Give it each delta once, in order."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, generation: Generation, tokenizer: Tokenizer, model: str) -> None:
-        self._generation = generation
+    def __init__(self, body: GenerationRequest, generation: Generation, tokenizer: Tokenizer | None) -> None:
+        self.generation = generation
+        self.num_tokens = 0  # worded so far
+        self._request = body
         self._tokenizer = tokenizer
         self._wants_logprobs = generation.command.sampling.logprobs is not None
-        self._head = {"id": self.id_prefix + generation.command.request_id, "created": int(time.time()), "model": model}
+        self._wants_ids = body.return_token_ids or tokenizer is None
+        self._is_first = True
 
-    def whole(self, deltas: Sequence[Delta]) -> Json:
-        choice = self._choice(deltas, streamed=False)
-        return {**self._head, "object": self.whole_object, "choices": [choice], "usage": self._usage()}
+    def word(self, index: int, deltas: Sequence[Delta]) -> Json:
+        choice = {"index": index, "logprobs": None, "finish_reason": deltas[-1].finish_reason, **self._content(deltas)}
+        tokens = [delta.token for delta in deltas if delta.token is not None]
+        if self._wants_ids:
+            choice["token_ids"] = tokens
+        if deltas[-1].finish_reason:
+            matched = self.generation.matched_stop
+            was_asked = isinstance(matched, str) or matched in self._request.stop_token_ids
+            choice |= {"matched_stop": matched, "stop_reason": matched if was_asked else None}  # SGLang's, vLLM's
+        self.num_tokens += len(tokens)
+        self._is_first = False
+        return choice
 
-    def chunk(self, delta: Delta) -> Json:
-        return {**self._head, "object": self.chunk_object, "choices": [self._choice([delta], streamed=True)]}
-
-    def usage_chunk(self) -> Json:
-        return {**self._head, "object": self.chunk_object, "choices": [], "usage": self._usage()}
+    def about_reply(self) -> Json:
+        """What goes beside `choices`, in a whole reply or a first chunk."""
+        return {}
 
     @abstractmethod
-    def _content(self, text: str, *, streamed: bool) -> Json: ...
+    def _content(self, deltas: Sequence[Delta]) -> Json: ...
 
-    @abstractmethod
-    def _logprobs(self, deltas: Sequence[Delta]) -> Json: ...
+    def _about_prompt(self) -> Json:
+        """In vLLM's shape. A token outside the likeliest has no known rank."""
+        prompt, about = self.generation.command.prompt, dict[str, Any]()
+        if self._request.return_token_ids:
+            about["prompt_token_ids"] = prompt
+        if self._request.prompt_logprobs is not None:
+            about["prompt_logprobs"] = [
+                logprobs and self._ranked(token, logprobs)
+                for token, logprobs in zip(prompt, self.generation.prompt_logprobs, strict=True)
+            ]
+        return about
 
-    def _choice(self, deltas: Sequence[Delta], *, streamed: bool) -> Json:
+    def _ranked(self, chosen: int, logprobs: Logprobs) -> dict[int, Json]:
+        ranked = [(chosen, logprobs.chosen, None), *((*top, rank) for rank, top in enumerate(logprobs.top, 1))]
         return {
-            "index": 0,
-            **self._content("".join(delta.text for delta in deltas), streamed=streamed),
-            "logprobs": self._logprobs(deltas) if self._wants_logprobs else None,
-            "finish_reason": deltas[-1].finish_reason,
+            token: {"logprob": value, "rank": rank, "decoded_token": self._label(token)}
+            for token, value, rank in ranked
         }
 
-    def _usage(self) -> Json:
-        generation = self._generation
-        return usage([generation]) | {"completion_tokens": generation.completion_tokens}
+    def _label(self, token: int) -> str:
+        if self._tokenizer is None or self._request.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        return self._tokenizer.token_text(token)
+
+    def _bytes(self, token: int) -> bytes:
+        return self._tokenizer.token_bytes(token) if self._tokenizer else b""
 
 
-class CompletionReplies(Replies):
+class CompletionChoice(Choice):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
-    _text_offset = 0
 
-    def _content(self, text: str, *, streamed: bool) -> Json:
-        return {"text": text}
+    def __init__(
+        self, body: CompletionRequest, generation: Generation, tokenizer: Tokenizer | None, echo: str | None
+    ) -> None:
+        super().__init__(body, generation, tokenizer)
+        self._echo = echo
+        self._text_offset = 0
 
-    def _logprobs(self, deltas: Sequence[Delta]) -> Json:
-        label = self._tokenizer.token_text
-        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, logprobs in _scored(deltas):
-            columns["tokens"].append(label(token))
-            columns["token_logprobs"].append(logprobs.chosen)
-            columns["top_logprobs"].append({label(t): value for t, value in [*logprobs.top, (token, logprobs.chosen)]})
-            columns["text_offset"].append(self._text_offset)
-            # Counts the characters that begin in this token, which may end in a later one.
-            self._text_offset += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.token_bytes(token))
-        return columns
+    def _content(self, deltas: Sequence[Delta]) -> Json:
+        echo = self._echo if self._is_first else None
+        content: Json = {"text": (echo or "") + "".join([delta.text for delta in deltas])}
+        if self._wants_logprobs:
+            columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+            if echo is not None:
+                self._score_echo(columns, echo)
+            for token, logprobs in _scored(deltas):
+                self._score(columns, token, logprobs)
+            content["logprobs"] = columns
+        return content | self._about_prompt() if self._is_first else content
+
+    def _score_echo(self, columns: Json, echo: str) -> None:
+        for token, logprobs in zip(self.generation.command.prompt, self.generation.prompt_logprobs, strict=True):
+            self._score(columns, token, logprobs)
+        # The tokens may begin with what the text lacks: a start token, or a space.
+        if surplus := self._text_offset - len(echo):
+            columns["text_offset"] = [max(offset - max(surplus, 0), 0) for offset in columns["text_offset"]]
+            self._text_offset = len(echo)
+
+    def _score(self, columns: Json, token: int, logprobs: Logprobs | None) -> None:
+        columns["tokens"].append(self._label(token))
+        columns["token_logprobs"].append(logprobs and logprobs.chosen)
+        columns["top_logprobs"].append(
+            logprobs and {self._label(each): value for each, value in [*logprobs.top, (token, logprobs.chosen)]}
+        )
+        columns["text_offset"].append(self._text_offset)
+        # Counts the characters that begin in this token, which may end in a later one.
+        self._text_offset += sum(byte & 0xC0 != 0x80 for byte in self._bytes(token))
 
 
-class ChatReplies(Replies):
+class ChatChoice(Choice):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    _role_given = False
 
-    def _content(self, text: str, *, streamed: bool) -> Json:
-        message = {"content": text} if self._role_given else {"role": "assistant", "content": text}
-        self._role_given = True
-        return {"delta" if streamed else "message": message}
+    def __init__(self, body: ChatRequest, generation: Generation, tokenizer: Tokenizer, parser: TurnParser) -> None:
+        super().__init__(body, generation, tokenizer)
+        self._chat = body
+        self._parser = parser
+        self._num_calls = 0
 
-    def _logprobs(self, deltas: Sequence[Delta]) -> Json:
-        return {
-            "content": [
-                self._entry(token, logprobs.chosen) | {"top_logprobs": [self._entry(*top) for top in logprobs.top]}
-                for token, logprobs in _scored(deltas)
-            ]
-        }
+    def about_reply(self) -> Json:
+        return self._about_prompt()
+
+    def _content(self, deltas: Sequence[Delta]) -> Json:
+        parser = self._parser
+        pieces = [piece for each in deltas for piece in parser.feed(each.text, is_last=bool(each.finish_reason))]
+        content: Json = {"delta" if self._chat.stream else "message": self._message(pieces)}
+        if deltas[-1].finish_reason == "stop" and parser.num_calls and not parser.is_in_call:
+            content["finish_reason"] = "tool_calls"
+        if self._wants_logprobs:
+            content["logprobs"] = {
+                "content": [
+                    self._entry(token, logprobs.chosen) | {"top_logprobs": [self._entry(*top) for top in logprobs.top]}
+                    for token, logprobs in _scored(deltas)
+                ]
+            }
+        return content
+
+    def _message(self, pieces: Sequence[Piece]) -> Json:
+        texts = {"content": "", "reasoning": ""}
+        calls: list[Json] = []
+        for piece in _joined(pieces) if len(pieces) > 1 else pieces:
+            if piece.kind in texts:
+                texts[piece.kind] += piece.text
+            else:
+                self._add_to_calls(calls, piece)
+        message: Json = {"role": "assistant"} if self._is_first else {}
+        message["content"] = texts["content"] or (None if calls or texts["reasoning"] else "")
+        if texts["reasoning"] and self._chat.include_reasoning:
+            message["reasoning_content"] = message["reasoning"] = texts["reasoning"]  # SGLang's name, vLLM's
+        if calls:
+            message["tool_calls"] = calls
+        return message
+
+    def _add_to_calls(self, calls: list[Json], piece: Piece) -> None:
+        self._num_calls += piece.kind == "name"
+        if self._num_calls > 1 and not self._chat.parallel_tool_calls:
+            return
+        place = {"index": self._num_calls - 1} if self._chat.stream else {}
+        if piece.kind == "name":
+            function = {"name": piece.text, "arguments": ""}
+            calls.append({**place, "id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function})
+        elif calls:
+            calls[-1]["function"]["arguments"] += piece.text
+        else:
+            calls.append({**place, "function": {"arguments": piece.text}})
 
     def _entry(self, token: int, logprob: float) -> Json:
-        return {
-            "token": self._tokenizer.token_text(token),
-            "logprob": logprob,
-            "bytes": list(self._tokenizer.token_bytes(token)),
+        return {"token": self._label(token), "logprob": logprob, "bytes": list(self._bytes(token))}
+
+
+class Reply:
+    """`choices` has each prompt's `n` samples in turn. A prompt is charged once, as its first sample found it."""
+
+    def __init__(self, body: GenerationRequest, model: str, choices: Sequence[Choice]) -> None:
+        self._request = body
+        self._choices = choices
+        first = choices[0]
+        self._head = {
+            "id": first.id_prefix + first.generation.command.request_id,
+            "object": first.chunk_object if body.stream else first.whole_object,
+            "created": int(time.time()),
+            "model": model,
         }
+        self._is_first = True
+
+    def whole(self, deltas: Sequence[Sequence[Delta]]) -> Json:
+        # Each choice is encoded at once, so that no one step is long for a large batch.
+        choices = [Raw(json.encode(choice.word(index, deltas[index]))) for index, choice in enumerate(self._choices)]
+        return {**self._head, "choices": choices, "usage": self._usage(), **self._choices[0].about_reply()}
+
+    def chunks(self, index: int, deltas: Sequence[Delta]) -> Iterator[Json]:
+        """One for each token, even if it adds no text, since benchmarks time the chunks."""
+        choice = self._choices[index]
+        for delta in deltas:
+            chunk = {**self._head, "choices": [choice.word(index, [delta])]}
+            if self._is_first:
+                chunk |= choice.about_reply()
+                self._is_first = False
+            if self._request.stream_options.continuous_usage_stats:
+                chunk["usage"] = usage([choice.generation], choice.num_tokens)
+            yield chunk
+
+    def ending(self) -> list[Json]:
+        is_wanted = self._request.stream_options.include_usage
+        return [{**self._head, "choices": [], "usage": self._usage()}] if is_wanted else []
+
+    def _usage(self) -> Json:
+        charged = [choice.generation for choice in self._choices[:: self._request.n]]
+        return usage(charged, sum(choice.num_tokens for choice in self._choices))
 
 
 def embedding_entry(index: int, generation: Generation, encoding_format: str) -> Raw:
@@ -113,15 +238,21 @@ def embedding_entry(index: int, generation: Generation, encoding_format: str) ->
     return Raw(json.encode({"object": "embedding", "index": index, "embedding": value}))
 
 
-def usage(generations: Sequence[Generation]) -> Json:
-    prompt_tokens = sum(each.prompt_tokens for each in generations)
-    cached = {tier: sum(getattr(each.cached, tier) for each in generations) for tier in CachedTokens.__struct_fields__}
+def usage(charged: Sequence[Generation], completion_tokens: int | None = None) -> Json:
+    prompt_tokens = sum(each.prompt_tokens for each in charged)
+    cached = {tier: sum(getattr(each.cached, tier) for each in charged) for tier in CachedTokens.__struct_fields__}
     return {
         "prompt_tokens": prompt_tokens,
-        "total_tokens": prompt_tokens + sum(each.completion_tokens for each in generations),
+        **({} if completion_tokens is None else {"completion_tokens": completion_tokens}),
+        "total_tokens": prompt_tokens + (completion_tokens or 0),
         "prompt_tokens_details": {"cached_tokens": sum(cached.values()), "cached_tokens_details": cached},
     }
 
 
-def _scored(deltas: Sequence[Delta]) -> Iterator[tuple[int, Logprobs]]:
+def _joined(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    for kind, run in groupby(pieces, attrgetter("kind")):
+        yield from run if kind == "name" else [Piece(kind, "".join(piece.text for piece in run))]
+
+
+def _scored(deltas: Iterable[Delta]) -> Iterator[tuple[int, Logprobs]]:
     return ((delta.token, delta.logprobs) for delta in deltas if delta.token is not None and delta.logprobs)

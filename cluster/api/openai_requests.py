@@ -1,191 +1,211 @@
-"""OpenAI's request bodies, and their translation to sampling parameters. Ranges are `Generation`'s to check."""
+"""OpenAI's request bodies, with vLLM's and SGLang's additions. Ranges are `Generation`'s to check."""
 
-import json
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from spillover.cluster.api.bodies import Body
+from spillover.cluster.api.fields import Options, Strings, TokenIds, expecting
 from spillover.cluster.generation import SamplingParams
+from spillover.errors import RequestError
 
-MAX_EMBEDDING_INPUTS = 2048  # OpenAI's, which clients size their batches by
+MAX_BATCH = 2048  # OpenAI's limit on an embedding's inputs, which clients size their batches by
+MAX_SAMPLES = 128  # OpenAI's
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
+_ANY_OBJECT = {"type": "object"}
+
+Prompts = Annotated[
+    str | TokenIds | Annotated[list[str | TokenIds], Field(max_length=MAX_BATCH, fail_fast=True)],
+    expecting(f"a string, a list of token ids, or a list of at most {MAX_BATCH} of either"),
+]
+Schema = Annotated[dict[str, Any] | str, expecting("a JSON schema, as an object or a string")]
 
 
-def _expecting(description: str) -> WrapValidator:
-    """One plain complaint for a union, in place of one for each of its members."""
-
-    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-        try:
-            return handler(value)
-        except ValidationError:
-            raise ValueError(f"must be {description}") from None
-
-    return WrapValidator(validate)
-
-
-TokenIds = Annotated[list[int], Field(fail_fast=True)]
-Strings = Annotated[list[str], Field(fail_fast=True)]
-BatchOfOne = Annotated[list[str | TokenIds], Field(max_length=1, fail_fast=True)]
+def _token_id(key: object) -> int:
+    if not (isinstance(key, str) and key.isascii() and key.isdigit() and len(key) < 20):
+        raise ValueError("must be a token id")
+    return int(key)
 
 
 class StreamOptions(Body):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-class ModelRequest(Body):
-    # Options that would change the answer and are not implemented, each with the values that change nothing.
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"lora_path": (), "truncate_prompt_tokens": ()}
+class NamedSchema(Body):
+    value: dict[str, Any] = Field(default=_ANY_OBJECT, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    value: dict[str, Any] | None = Field(default=None, alias="schema")  # where SGLang also takes it
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None and self.value is None:
+            raise ValueError("has the type json_schema, but no json_schema")
+        return self
+
+    def wanted_schema(self) -> dict[str, Any] | None:
+        if self.type == "text":
+            return None
+        return self.json_schema.value if self.json_schema else self.value or _ANY_OBJECT
+
+
+class StructuredOutputs(Options):
+    unsupported: ClassVar = {"structural_tag": (), "whitespace_pattern": (), "disable_additional_properties": (False,)}
+
+    json_schema: Schema | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Strings | None = None
+    grammar: str | None = None
+
+
+class ModelRequest(Options):
+    unsupported: ClassVar = {"lora_path": (), "truncate_prompt_tokens": ()}
 
     model: str | None = None
     cache_salt: str = ""
     tenant: str = ""
     no_store: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, fields: Any) -> Any:
-        for name, neutral in cls.unsupported.items() if isinstance(fields, dict) else ():
-            if fields.get(name) not in (None, *neutral):
-                advice = f" or set it to {json.dumps(neutral[0])}" if neutral else ""
-                raise ValueError(f"sets {name}, which is not supported; leave it out{advice}")
-        return fields
+    priority: int = 0
 
 
 class EmbeddingRequest(ModelRequest):
-    unsupported = ModelRequest.unsupported | {
-        "normalize": (True,),
-        "add_special_tokens": (True,),
-    }
+    unsupported = ModelRequest.unsupported | {"normalize": (True,)}
 
-    input: Annotated[
-        str | TokenIds | Annotated[list[str | TokenIds], Field(max_length=MAX_EMBEDDING_INPUTS, fail_fast=True)],
-        _expecting(f"a string, a list of token ids, or a list of at most {MAX_EMBEDDING_INPUTS} of either"),
-    ]
+    input: Prompts
+    add_special_tokens: bool = True
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
 
 
 class GenerationRequest(ModelRequest):
     unsupported = ModelRequest.unsupported | {
-        "n": (1,),
-        "best_of": (1,),
         "use_beam_search": (False,),
-        "echo": (False,),
-        "prompt_logprobs": (),
-        "suffix": ("",),
-        "frequency_penalty": (0,),
-        "presence_penalty": (0,),
-        "repetition_penalty": (1,),
-        "logit_bias": ({},),
         "bad_words": ([],),
         "allowed_token_ids": (),
-        "min_p": (0,),
-        "min_tokens": (0,),
-        "response_format": ({"type": "text"},),
-        "regex": (),
-        "json_schema": (),
-        "ebnf": (),
-        "structured_outputs": ({},),
-        "guided_json": (),
-        "guided_regex": (),
-        "guided_choice": (),
-        "guided_grammar": (),
+        "logits_processors": ([],),
+        "custom_logit_processor": (),
+        "structural_tag": (),
+        "guided_whitespace_pattern": (),
         "stop_regex": ([],),
-        "no_stop_trim": (False,),
-        "include_stop_str_in_output": (False,),
-        "skip_special_tokens": (True,),
     }
 
+    n: int = Field(default=1, ge=1, le=MAX_SAMPLES)
+    best_of: int | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    temperature: float = 1.0
-    top_p: float = 1.0
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[Annotated[int, BeforeValidator(_token_id)], float] = Field(default={})
     seed: int | None = None
-    stop: Annotated[str | Strings, _expecting("a string or a list of strings")] = Field(default=[])
+
+    stop: Annotated[str | Strings, expecting("a string or a list of strings")] = Field(default=[])
+    stop_token_ids: TokenIds = Field(default=[])
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = Field(
+        default=False, validation_alias=AliasChoices("include_stop_str_in_output", "no_stop_trim")
+    )
+    skip_special_tokens: bool = True
+
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    prompt_logprobs: int | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
 
-    top_k: int = 0
-    ignore_eos: bool = False
-    stop_token_ids: TokenIds = Field(default=[])
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    json_schema: Schema | None = Field(default=None, validation_alias=AliasChoices("json_schema", "guided_json"))
+    regex: str | None = Field(default=None, validation_alias=AliasChoices("regex", "guided_regex"))
+    choice: Strings | None = Field(default=None, validation_alias=AliasChoices("choice", "guided_choice"))
+    grammar: str | None = Field(default=None, validation_alias=AliasChoices("grammar", "guided_grammar", "ebnf"))
 
-    def _params(self, max_tokens: int | None, logprobs: int | None) -> SamplingParams:
+    @model_validator(mode="after")
+    def _options_agree(self) -> Self:
+        if self.best_of not in (None, 1, self.n):
+            raise ValueError("sets best_of, which is not supported; leave it out or set it to n")
+        if self.stream and self.prompt_logprobs is not None:
+            raise ValueError("sets prompt_logprobs, which a stream cannot carry; completions can stream with echo")
+        return self
+
+    def _params(self, defaults: Mapping[str, Any], **fields: Any) -> SamplingParams:
+        """`defaults` are the model's. `fields` are what each route words in its own way."""
+        asked = {
+            "max_tokens": self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
+            "temperature": self.temperature,
+            "top_k": self.top_k,
+            "top_p": self.top_p,
+            "min_p": self.min_p,
+            "repetition_penalty": self.repetition_penalty,
+            "prompt_logprobs": self.prompt_logprobs,
+        }
         return SamplingParams(
-            max_tokens=max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
+            **{**defaults, **fields, **{name: value for name, value in asked.items() if value is not None}},
+            **self._constraint(),
+            min_tokens=self.min_tokens,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias=self.logit_bias,
             seed=self.seed,
             stop=self.stop,
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
-            logprobs=logprobs,
+            include_stop_text=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
         )
+
+    def _constraint(self) -> dict[str, Any]:
+        """Libraries send one schema in two spellings, or `json_object` beside the schema that narrows it."""
+        spellings: list[tuple[str, object]] = [
+            (kind, getattr(holder, kind))
+            for holder in (self, self.structured_outputs)
+            for kind in ("json_schema", "regex", "choice", "grammar")
+        ]
+        spellings.append(("json_schema", self.response_format and self.response_format.wanted_schema()))
+        spellings.append(("json_schema", _ANY_OBJECT if self.structured_outputs.json_object else None))
+        given: dict[str, Any] = {}
+        for kind, value in spellings:
+            if value is not None and given.get(kind, _ANY_OBJECT) == _ANY_OBJECT:
+                given[kind] = value
+            elif value not in (None, _ANY_OBJECT, given.get(kind)):
+                raise RequestError(f"a request can have one constraint, but this has two different ones of {kind}")
+        return given
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: Annotated[str | TokenIds | BatchOfOne, _expecting("one string or one list of token ids")]
+    unsupported = GenerationRequest.unsupported | {"suffix": ("",), "prompt_embeds": ()}
+
+    prompt: Prompts
+    add_special_tokens: bool = True
+    echo: bool = False
     logprobs: int | None = None
 
-    def single_prompt(self) -> str | list[int]:
-        match self.prompt:
-            case [str() | list() as only]:
-                return only
-        return self.prompt  # type: ignore[return-value]  # Only a batch has items that match.
-
-    def params(self, room: int) -> SamplingParams:
+    def params(self, defaults: Mapping[str, Any], room: int) -> SamplingParams:
         """`room` is what the prompt leaves of the context, which the default length must not overrun."""
-        default = _DEFAULT_COMPLETION_TOKENS if room > _DEFAULT_COMPLETION_TOKENS else None
-        return self._params(default if self.max_tokens is None else self.max_tokens, self.logprobs)
+        length = max(_DEFAULT_COMPLETION_TOKENS, self.min_tokens)
+        return self._params(
+            defaults,
+            max_tokens=length if room > length else None,
+            logprobs=self.logprobs,
+            prompt_logprobs=self.logprobs if self.echo else None,
+        )
 
 
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
-
-
-class Message(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[
-        str | Annotated[list[TextPart], Field(fail_fast=True)],
-        _expecting("a string or a list of text parts; this model takes no images, audio or files"),
-    ] = ""
-    name: str | None = None
-    tool_calls: Annotated[list[Any], Field(max_length=0), _expecting("empty; tool calls are not supported")] = Field(
-        default=[]
-    )
-
-    def for_template(self) -> dict[str, Any]:
-        """Templates know the `developer` role by its older name."""
-        content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        message = {"role": "system" if self.role == "developer" else self.role, "content": content}
-        return message | {"name": self.name} if self.name else message
-
-
-class ChatRequest(GenerationRequest):
-    unsupported = GenerationRequest.unsupported | {
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "functions": ([],),
-        "function_call": ("none", "auto"),
-        "modalities": (["text"],),
-        "audio": (),
-        "chat_template": (),
-        "chat_template_kwargs": ({},),
-        "add_generation_prompt": (True,),
-        "continue_final_message": (False,),
-    }
-
-    messages: Annotated[list[Message], Field(fail_fast=True, max_length=65536)]
-    logprobs: bool = False
-    top_logprobs: int = 0
-
-    @model_validator(mode="after")
-    def _top_logprobs_need_logprobs(self) -> Self:
-        if self.top_logprobs and not self.logprobs:
-            raise ValueError("sets top_logprobs, which needs logprobs to be true")
-        return self
-
-    def params(self) -> SamplingParams:
-        return self._params(self.max_tokens, self.top_logprobs if self.logprobs else None)
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: Annotated[
+        TokenIds | Annotated[list[TokenIds], Field(max_length=MAX_BATCH, fail_fast=True)],
+        expecting(f"a list of token ids, or a list of at most {MAX_BATCH} such lists"),
+    ]
+    skip_special_tokens: bool = True

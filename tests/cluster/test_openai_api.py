@@ -13,6 +13,7 @@ from tests.servers import eventually
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 CONTEXT = 4096
+TOOL = {"type": "function", "function": {"name": "f"}}
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client's view of /v1/completions
 
@@ -161,21 +162,42 @@ BAD_REQUESTS = {
     "nested too deeply": ("/v1/completions", "[" * 10_000 + "]" * 10_000),
     "prompt is required": completion_with(prompt=None),
     "prompt is empty": completion_with(prompt=[]),
-    "one string or one list of token ids": completion_with(prompt=["a", "b"]),
+    "prompt must be a string, a list of token ids": completion_with(prompt=["a", 1]),
     "token id -1": completion_with(prompt=[-1], stream=True),
     "outside the vocabulary": completion_with(prompt=[10**30]),
     "characters, but the context length is 4096": completion_with(prompt="x" * 1_000_000),
     "tokens, but the context length is 4096": completion_with(prompt="x y" * 10_000),
     "max_tokens should be a valid integer": completion_with(max_tokens="many"),
-    "max_tokens must be at least 1": completion_with(max_tokens=0),
+    "max_tokens must be at least 0": completion_with(max_tokens=-1),
     "temperature must be a number from 0": completion_with(temperature=-1),
     "stop must be a string or a list of strings": completion_with(stop=[1]),
-    "sets n, which is not supported; leave it out or set it to 1": completion_with(n=10_000),
-    "sets echo": completion_with(echo=True),
-    "sets min_p": completion_with(min_p=0.1),
-    "sets frequency_penalty": chat_with(frequency_penalty=0.5),
-    "sets tools": chat_with(tools=[{"type": "function", "function": {"name": "f"}}]),
-    "sets response_format": chat_with(response_format={"type": "json_object"}),
+    "n should be less than or equal to 128": completion_with(n=10_000),
+    "the limit is 2048 choices": completion_with(prompt=["a"] * 100, n=100),
+    "prompt[1]: the prompt is empty": completion_with(prompt=["a", ""]),
+    "sets best_of": completion_with(best_of=3),
+    'sets suffix, which is not supported; leave it out or set it to ""': completion_with(suffix="x"),
+    "a stream cannot carry": completion_with(prompt_logprobs=1, stream=True),
+    "min_p must be a number from 0 to 1": completion_with(min_p=2),
+    "priority must be at most": completion_with(priority=10**6),
+    "frequency_penalty must be a number from -2 to 2": chat_with(frequency_penalty=3),
+    "must be a token id": chat_with(logit_bias={"one": 1}),
+    "logit_bias has token id 9999": chat_with(logit_bias={"9999": 1}),
+    "has json_schema and regex": chat_with(response_format={"type": "json_object"}, regex="a"),
+    "two different ones of regex": chat_with(regex="a", structured_outputs={"regex": "b"}),
+    "but no json_schema": chat_with(response_format={"type": "json_schema"}),
+    "cannot set chat_template": chat_with(chat_template_kwargs={"chat_template": "{{ 1 }}"}),
+    "cannot set messages": chat_with(chat_template_kwargs={"messages": []}),
+    "sets both add_generation_prompt": chat_with(add_generation_prompt=True, continue_final_message=True),
+    "but has no tools": chat_with(tool_choice="required"),
+    "not among its tools": chat_with(tools=[TOOL], tool_choice={"type": "function", "function": {"name": "g"}}),
+    "two tools of the same name": chat_with(tools=[TOOL, TOOL]),
+    "tools[0].function.name": chat_with(tools=[{"type": "function", "function": {"name": 'a"b'}}]),
+    "arguments is not valid JSON": chat_with(
+        messages=[*HELLO, {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{a}"}}]}]
+    ),
+    "sets functions": chat_with(functions=[TOOL["function"]]),
+    "either prompt or messages": ("/v1/tokenize", "{}"),
+    "tokens has token id -1": ("/v1/detokenize", '{"tokens": [-1]}'),
     "needs logprobs": chat_with(top_logprobs=2),
     "at least one message": chat_with(messages=[]),
     "messages[0].role": chat_with(messages=[{"role": "wizard", "content": "Hello"}]),

@@ -1,5 +1,8 @@
 """Text in and out, on the real model's byte-level BPE and on a sentencepiece-style tokenizer with byte fallback."""
 
+import json
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -200,3 +203,34 @@ def test_threads_share_a_tokenizer(byte_level):
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(round_trip, range(64))) == [f"{index} {MIXED}" for index in range(64)]
+
+
+def test_the_stop_string_is_named_and_may_be_shown(byte_level):
+    stream = TextStream(byte_level, [1], ["three", "two"], include_stop_text=True)
+    assert "".join(map(stream.push, byte_level.encode("one two three"))) == "one two"
+    assert stream.matched == "two"
+
+
+@pytest.mark.parametrize(("min_tokens", "shown"), [(2, "x"), (3, "xab-"), (5, "xab-"), (6, "xab-ab-")])
+def test_a_stop_string_that_ends_within_min_tokens_is_plain_text(byte_level, min_tokens, shown):
+    stream = TextStream(byte_level, [1], ["ab"], min_tokens=min_tokens)
+    assert "".join(map(stream.push, spelt_out(byte_level, "xab-ab-"))) + stream.finish() == shown
+
+
+def test_special_tokens_can_be_shown_all_or_some(byte_level):
+    text = "a<|im_start|>b<|im_end|>"
+    tokens = byte_level.encode(text)
+    assert "".join(map(TextStream(byte_level, [1], skip_special_tokens=False).push, tokens)) == text
+    assert "".join(run(byte_level.showing(["<|im_end|>", "other"]), tokens)[0]) == "ab<|im_end|>"
+    assert "".join(run(byte_level, tokens)[0]) == "ab"
+
+
+def test_a_process_without_torch_gets_the_same_ids_and_stays_without(byte_level):
+    program = (
+        "import json, pathlib, sys; from spillover.cluster.text import Tokenizer; "
+        "ids = Tokenizer(pathlib.Path(sys.argv[1])).encode_chat(json.loads(sys.argv[2])); "
+        "print(json.dumps([ids, 'torch' in sys.modules]))"
+    )
+    argv = [sys.executable, "-c", program, real_model(), json.dumps(CHAT)]
+    ran = subprocess.run(argv, capture_output=True, check=True)
+    assert (json.loads(ran.stdout), ran.stderr) == ([byte_level.encode_chat(CHAT), False], b"")

@@ -1,0 +1,97 @@
+"""Grammars, in llguidance's Lark, for a turn that must call tools, or must reason before a constrained answer."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from spillover.cluster.calls.formats import CallFormat, ReasoningFormat
+from spillover.errors import RequestError
+from spillover.workers.messages import Constraint
+
+Schemas = Mapping[str, Mapping[str, Any]]  # of each tool's arguments, by its name
+
+# As templates write arguments. Free white space would let a model that is lost write it for ever.
+_JSON_STYLE = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+
+
+class TurnGrammar:
+    """Methods add rules, and return an expression for them. `token_of` gives a mark's own token, if it has one."""
+
+    def __init__(self, token_of: Callable[[str], int | None]) -> None:
+        self._token_of = token_of
+        self._rules = ["TEXT: /(?s:.*)/"]
+
+    def finish(self, prefix: str, alternatives: Sequence[str]) -> str:
+        return "\n".join([f"start: {prefix} ({' | '.join(alternatives)})", *self._rules])
+
+    def reasoning(self, marks: ReasoningFormat, *, is_open: bool) -> str:
+        rest = f"{self._text_through(marks.closing)} /\\n\\n?/?"
+        return rest if is_open else f"({self._mark(marks.opening)} {rest})?"
+
+    def answer(self, constraint: Constraint) -> str:
+        match constraint.kind:
+            case "json_schema":
+                return self._json(json.loads(constraint.text))
+            case "regex":
+                return self._rule(f"/{regex_to_lark(constraint.text, '')}/")
+            case "choice":
+                return self._rule(" | ".join(map(_literal, json.loads(constraint.text))))
+        try:
+            return self._rule(f"%lark {{\n{any_to_lark(constraint.text)}\n}}")
+        except Exception as error:  # GBNF's converter raises a bare Exception.
+            raise RequestError(f"grammar is neither Lark nor GBNF: {str(error)[:200]}") from None
+
+    def calls(self, calls: CallFormat, schemas: Schemas, *, is_parallel: bool, is_marked: bool) -> str:
+        """`is_marked` asks for the opening even where the format can do without it."""
+        opening = self._mark(calls.opening) if is_marked or not calls.is_bare else ""
+        return f"{opening} {self._after_opening(calls, schemas, is_parallel)}"
+
+    def text_or_calls(self, calls: CallFormat, schemas: Schemas, *, is_parallel: bool) -> str:
+        """Any text, but whatever begins as a call must go on as a valid one."""
+        rest = self._after_opening(calls, schemas, is_parallel)
+        if calls.is_bare:
+            return f"{self._mark(calls.opening)}? {rest} | /[^{{<\\s](?s:.*)/"
+        return f"TEXT | {self._text_through(calls.opening)} {rest}"
+
+    def _after_opening(self, calls: CallFormat, schemas: Schemas, is_parallel: bool) -> str:
+        heads = (
+            f"{self._spelt(calls.head(name), calls.inner_marks)} {self._json({**schema, 'type': 'object'})}"
+            for name, schema in schemas.items()
+        )
+        call = self._rule(f"({' | '.join(heads)}) {self._spelt(calls.tail + calls.closing, [calls.closing])}")
+        more = ""
+        if is_parallel and calls.separator is not None:
+            opening = "" if calls.is_list else self._mark(calls.opening)
+            more = f"({_literal(calls.separator)} {opening} {call})*"
+        return self._rule(f'"[" {call} {more} "]"' if calls.is_list else f"{call} {more}")
+
+    def _spelt(self, text: str, marks: Sequence[str]) -> str:
+        """Text that may end in one of the marks."""
+        for mark in marks:
+            if mark and text.endswith(mark):
+                return f"{_literal(text.removesuffix(mark))} {self._mark(mark)}"
+        return _literal(text)
+
+    def _text_through(self, mark: str) -> str:
+        """The parser sees only text, so a mark counts even if the model spells it out."""
+        spelt = self._rule(f"TEXT {_literal(mark)}", "[lazy]")
+        return spelt if self._token_of(mark) is None else f"({spelt} | TEXT {self._mark(mark)})"
+
+    def _mark(self, mark: str) -> str:
+        token = self._token_of(mark)
+        return _literal(mark) if token is None else f"<[{token}]>"
+
+    def _json(self, schema: Mapping[str, Any]) -> str:
+        return self._rule(f"%json {json.dumps(_JSON_STYLE | dict(schema), ensure_ascii=False)}")
+
+    def _rule(self, body: str, options: str = "") -> str:
+        name = f"r{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {body}")
+        return name
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -1,0 +1,61 @@
+"""Loads the tokenizer that transformers' AutoTokenizer would, without the torch that AutoTokenizer imports.
+
+torch would cost a router seconds and hundreds of megabytes. The tokenizer classes themselves do not need it, so a child
+process that cannot see torch asks AutoTokenizer for the class, and this process loads that class.
+"""
+
+import hashlib
+import importlib
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from spillover.children import spawn_module
+
+
+def load_reference(folder: Path) -> Any:
+    if "torch" not in sys.modules:
+        # Whatever goes wrong here, AutoTokenizer below either does better or gives the reason.
+        with suppress(Exception):
+            module, name, digest = _ask_child(folder).split()
+            tokenizer = getattr(importlib.import_module(module), name).from_pretrained(folder)
+            if _digest(tokenizer) == digest:
+                return tokenizer
+    return _load_auto(folder)
+
+
+def _ask_child(folder: Path) -> str:
+    reading, writing = os.pipe()
+    with open(reading) as answer:
+        try:
+            child = spawn_module(__name__, str(folder), str(writing), pass_fds=[writing])
+        finally:
+            os.close(writing)
+        text = answer.read()
+    child.wait()
+    return text
+
+
+def _load_auto(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _digest(tokenizer: Any) -> str:
+    parts = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _answer_parent(folder: str, answer_fd: str) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # transformers would warn that it has no torch.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    tokenizer = _load_auto(Path(folder))
+    with open(int(answer_fd), "w") as answer:
+        print(type(tokenizer).__module__, type(tokenizer).__name__, _digest(tokenizer), file=answer)
+
+
+if __name__ == "__main__":
+    _answer_parent(*sys.argv[1:])
