@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice, repeat
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from spillover.hicache.journal import PageEvents, StoreView, unpack_keys
 
@@ -21,6 +21,14 @@ _SHARED = ""  # in place of a node, for a store that all of them see
 
 Owner = TypeVar("Owner", bound=Hashable)
 Keys = Sequence[int]
+
+
+class Match(NamedTuple):
+    """How many leading pages of a prompt a replica has. Each count includes the one before."""
+
+    device: int
+    pooled: int
+    anywhere: int  # with its store
 
 
 class Holdings(Generic[Owner]):
@@ -103,6 +111,10 @@ class _Feed:
     def store_name(self) -> str:
         return self.node if self.store and self.store.is_local else _SHARED
 
+    @property
+    def reads_store(self) -> bool:
+        return self.store is not None and self.store.is_read
+
 
 class PageIndex:
     def __init__(self) -> None:
@@ -147,18 +159,14 @@ class PageIndex:
             self._remember(feed.store_name, unpack_keys(events.stored))
         return True
 
-    def match(self, keys: Keys, replica_ids: Iterable[int]) -> list[tuple[int, int, int]]:
-        """For each replica, the leading pages that it has on its device; in either pool; and with its store's too."""
-        device, pooled, booked = self.device.runs(keys), self.pooled.runs(keys), self.booked.runs(keys)
-        stored = self.stored.runs(keys)
-        matches = []
-        for replica_id in replica_ids:
-            feed, num_booked = self._feeds[replica_id], booked.get(replica_id, 0)
-            num_anywhere = num_pooled = max(num_booked, pooled.get(replica_id, 0))
-            if stored and feed.store and feed.store.is_read:
-                num_anywhere = max(num_pooled, stored.get(feed.store_name, 0))
-            matches.append((max(num_booked, device.get(replica_id, 0)), num_pooled, num_anywhere))
-        return matches
+    def match(self, keys: Keys, replica_ids: Sequence[int]) -> list[Match]:
+        stored = {}
+        if in_store := self.stored.runs(keys):
+            stored = {each: in_store.get(feed.store_name, 0) for each, feed in self._feeds.items() if feed.reads_store}
+        runs = self.booked.runs(keys), self.device.runs(keys), self.pooled.runs(keys), stored
+        rows = list(zip(*(map(run.get, replica_ids, repeat(0)) for run in runs), strict=True))
+        matches = {row: Match(max(row[:2]), max(row[:3]), max(row)) for row in set(rows)}  # Most replicas are alike.
+        return [matches[row] for row in rows]
 
     def _forget(self, replica_id: int) -> None:
         self.device.clear(replica_id)

@@ -8,9 +8,10 @@ and its pages are booked when it is sent, so the next one of a burst sees both.
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 
 from spillover.cluster.config import RouterPolicy
-from spillover.cluster.index import Keys, PageIndex
+from spillover.cluster.index import Keys, Match, PageIndex
 from spillover.hicache.journal import PageEvents, Profile, pack_keys, unpack_keys
 from spillover.hicache.names import chain_seed, page_names
 from spillover.hicache.status import CachedTokens
@@ -145,35 +146,35 @@ class Routing:
         matches = self.index.match(keys, candidates)
 
         # A popular prefix would keep all its traffic on its first replicas, since elsewhere each request alone would
-        # pay for it. So when it has earned a copy, it is free on a replica that has had little work.
+        # pay for it. So once it has earned a copy, it is free on a replica that has had little work.
         num_popular = 0 if command.no_store else self._num_popular_pages(keys)
-        holders = [each for each, match in zip(replicas, matches, strict=True) if match[1] >= num_popular > 0]
+        holders = [each for each, match in zip(replicas, matches, strict=True) if match.pooled >= num_popular > 0]
         little = min((each.recent_requests for each in holders), default=0.0) / 2
 
+        by_tier = cache(partial(_by_tier, page_size=info.page_size, num_reusable=_num_reusable(command)))
         num_output = min(command.sampling.max_tokens - len(command.output), _TYPICAL_OUTPUT_TOKENS)
-        splits = {match: _by_tier(match, info.page_size, len(tokens)) for match in set(matches)}
         offers = []
         for replica_id, replica, match in zip(candidates, replicas, matches, strict=True):
-            cached = splits[match]
-            if match[1] < num_popular and replica.recent_requests < little:
-                cached = _by_tier((num_popular, num_popular, max(num_popular, match[2])), info.page_size, len(tokens))
-            cost = self._cost(replica, cached, len(tokens), num_output)
+            priced = match
+            if match.pooled < num_popular and replica.recent_requests < little:
+                priced = Match(num_popular, num_popular, max(num_popular, match.anywhere))
+            cost = self._cost(replica, by_tier(priced), len(tokens), num_output)
             offers.append((cost, replica.recent_requests, replica_id, match))
         *_, chosen, match = min(offers)
 
         replica = self._replicas[chosen]
         replica.recent_requests += 1
         if command.no_store or not replica.profile.keeps_pages:
-            return Booking(chosen, replica.load, len(tokens), splits[match])
-        if match[1] < num_popular:
+            return Booking(chosen, replica.load, len(tokens), by_tier(match))
+        if match.pooled < num_popular:
             del self._branches[keys[num_popular - 1]]
-        elif num_known := max(each[2] for each in splits):
+        elif num_known := max(each.anywhere for each in set(matches)):
             self._count_branch(keys[num_known - 1])
-        return Booking(chosen, replica.load, len(tokens), splits[match], keys)
+        return Booking(chosen, replica.load, len(tokens), by_tier(match), keys)
 
     def _cost(self, replica: _Replica, cached: CachedTokens, num_tokens: int, num_output: int) -> float:
-        num_requests = replica.load.requests + replica.load.other_requests
-        queued = replica.load.prefill_tokens + replica.load.other_prefill_tokens
+        load = replica.load
+        num_requests, queued = load.requests + load.other_requests, load.prefill_tokens + load.other_prefill_tokens
         # What does not fit the device pool waits, or preempts: either way, about as much is computed first.
         overflow = max(0, queued + num_tokens - cached.device + num_output - replica.available_tokens)
         prefill = (_PREFILL_WEIGHT + num_requests) * (num_tokens - cached.total + overflow)
@@ -207,9 +208,15 @@ class Routing:
             self._fetch_cost = fetch_s / prefill_s if fetch_s else _UNMEASURED_FETCH_COST
 
 
-def _by_tier(match: tuple[int, int, int], page_size: int, num_tokens: int) -> CachedTokens:
-    """The last token is always computed."""
-    device, pooled, anywhere = (min(num_pages * page_size, num_tokens - 1) for num_pages in match)
+def _num_reusable(command: Generate) -> int:
+    """Tokens that a cache may supply. The last is always computed, and so is the one before each that is scored."""
+    if command.sampling.prompt_logprobs is None or command.output:
+        return len(command.prompt) + len(command.output) - 1
+    return max(0, min(len(command.prompt), command.sampling.prompt_logprobs_from) - 1)
+
+
+def _by_tier(match: Match, page_size: int, num_reusable: int) -> CachedTokens:
+    device, pooled, anywhere = (min(num_pages * page_size, num_reusable) for num_pages in match)
     return CachedTokens(device, pooled - device, anywhere - pooled)
 
 

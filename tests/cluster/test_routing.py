@@ -41,9 +41,12 @@ def assert_predicted(stream, replica_id, **tiers):
     assert stream.predicted == stream.cached == CachedTokens(**tiers)
 
 
-def predicted_on(cluster, replica_id, prompt):
-    command = Generate(request_id="", prompt=prompt, sampling=Sampling(max_tokens=1, seed=0))
-    booking = cluster.router.routing.book(command, [replica_id], cluster.timeline.now)
+def request(prompt, **sampling):
+    return Generate(request_id="", prompt=prompt, sampling=Sampling(max_tokens=1, seed=0, **sampling))
+
+
+def predicted_on(cluster, replica_id, prompt, **sampling):
+    booking = cluster.router.routing.book(request(prompt, **sampling), [replica_id], cluster.timeline.now)
     cluster.router.routing.finish(booking)
     return booking.predicted
 
@@ -77,6 +80,14 @@ def test_pages_that_will_not_be_kept_are_not_booked(options, fields):
     cluster.settle()
     assert_predicted(first, 0)
     assert_predicted(second, 1)
+
+
+@pytest.mark.parametrize(("first_scored", "num_cached"), [(0, 0), (10, 9), (100, 8 * PAGE)])
+def test_no_hit_is_expected_on_tokens_that_must_be_scored(first_scored, num_cached):
+    cluster = started()
+    cluster.router.generate(document(0))
+    predicted = predicted_on(cluster, 0, document(0), prompt_logprobs=0, prompt_logprobs_from=first_scored)
+    assert predicted == CachedTokens(device=num_cached)
 
 
 def test_a_small_burst_with_one_prefix_computes_it_once_and_a_large_one_spreads():
@@ -225,13 +236,13 @@ def test_the_index_stays_bounded_over_100_000_unique_prompts(monkeypatch):
     """Real caches and their events, with no ranks to compute: those would take minutes."""
     monkeypatch.setattr(routing, "_MAX_BRANCH_POINTS", 100)
     replicas = [SimulatedReplica(store=None, device_pages=64, host_pages=0) for _ in range(2)]
-    router, sampling = Routing("cache_aware"), Sampling(max_tokens=1, seed=0)
+    router = Routing("cache_aware")
     for replica_id, replica in enumerate(replicas):
         router.join(replica_id, replica.info, "node")
         replica.core.cache.watch_pages()
     for number in range(100_000):
         prompt = [number // 2, 0, 0, 0, number, 0, 0, 0, 0]
-        booking = router.book(Generate(request_id="", prompt=prompt, sampling=sampling), [0, 1], number / 100)
+        booking = router.book(request(prompt), [0, 1], number / 100)
         cache = replicas[booking.replica_id].core.cache
         lease = cache.open(prompt, "", "", no_store=False)
         assert cache.grow(lease, len(prompt))
@@ -253,8 +264,7 @@ def test_what_is_remembered_of_stores_is_bounded_by_their_capacity_and_in_all(mo
         profile = Profile(store=StoreView(0, True, capacity_pages, True))
         router.join(0, info, node)
         assert router.apply(0, PageEvents(1, 0.0, Work(), is_snapshot=True, stored=pack_keys(names), profile=profile))
-        command = Generate(request_id="", prompt=document(node, 2000), sampling=Sampling(max_tokens=1, seed=0))
-        booking = router.book(command, [0], 0.0)
+        booking = router.book(request(document(node, 2000)), [0], 0.0)
         router.leave(0)
         router.finish(booking)
         return booking.predicted.storage // PAGE
@@ -267,7 +277,7 @@ def test_what_is_remembered_of_stores_is_bounded_by_their_capacity_and_in_all(mo
 
 def test_a_booking_that_outlives_its_replica_does_not_touch_the_next_life():
     router, info = Routing("cache_aware"), SimulatedReplica().info
-    command = Generate(request_id="", prompt=document(0), sampling=Sampling(max_tokens=1, seed=0))
+    command = request(document(0))
     router.join(0, info, "node")
     old = router.book(command, [0], 0.0)
     router.leave(0)
