@@ -150,7 +150,8 @@ class Router:
         match message:
             case Outputs(outputs):
                 now = time.monotonic()
-                self.metrics.of_replica(link.id).stepped(sum(output.embedding is None for output in outputs), now)
+                num_tokens = sum(output.token is not None and output.embedding is None for output in outputs)
+                self.metrics.of_replica(link.id).stepped(num_tokens, now)
                 for output in outputs:
                     if run := self._runs.get(output.request_id):
                         self._deliver(run, output, now)
