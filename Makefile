@@ -10,7 +10,7 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint
 SERVE_EXTRAS := $(if $(shell command -v nvidia-smi),[cuda])
 GPU_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: serve test lint test-gpu gpu-status simulate
+.PHONY: serve test lint test-gpu gpu-status simulate proto
 
 serve: .venv/.serve-installed
 	exec $(BIN)/spillover serve "$(MODEL)" $(ARGS)
@@ -34,6 +34,10 @@ gpu-status:
 
 simulate: .venv/.dev-installed
 	$(BIN)/python -m tests.simulation.run $(SEEDS)
+
+proto: .venv/.dev-installed
+	$(BIN)/python -m grpc_tools.protoc --proto_path=. --python_out=. --pyi_out=. --grpc_python_out=. \
+		spillover/cluster/grpc/v1/inference.proto
 
 .venv/.serve-installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) ".$(SERVE_EXTRAS)"

@@ -1,12 +1,13 @@
 """A router's life, the same in the launching process as in a Ray actor: load, announce, serve, drain, stop.
 
-HTTP answers from the start, with 503 until the tokenizer and every replica have loaded.
+HTTP and gRPC answer from the start, as unavailable until the tokenizer and every replica have loaded.
 """
 
 import asyncio
 import gc
 import socket
 from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 
 from spillover.cluster.api.app import HttpServer
 from spillover.cluster.banner import banner
@@ -39,6 +40,7 @@ async def run_frontend(
     service = Service(config, router, control)
     http = HttpServer(service, listener)
     answering = asyncio.create_task(http.serve([listener]))
+    grpc = AsyncExitStack()
 
     async def answer() -> None:
         await asyncio.shield(answering)
@@ -53,6 +55,11 @@ async def run_frontend(
         await asyncio.Future()
 
     try:
+        if config.grpc_port is not None:
+            from spillover.cluster.grpc.server import serving_grpc  # Others are spared its threads.
+
+            address = await grpc.enter_async_context(serving_grpc(service, listener.getsockname()[0], config.grpc_port))
+            say(f"gRPC listens at {address}")
         await first_of(answer(), serve(), shutdown.asked.wait())
         await first_of(router.drain(), asyncio.sleep(config.timeouts.drain_s), shutdown.hurried.wait())
         if before_exit:
@@ -61,7 +68,7 @@ async def run_frontend(
     finally:
         router.close()
         http.should_exit = True
-        await answering
+        await asyncio.gather(answering, grpc.aclose())
         service.close()
 
 

@@ -1,0 +1,164 @@
+"""The `spillover.v1.Inference` service.
+
+gRPC cancels a handler's task when its call is cancelled or passes its deadline. Leaving `with answer` then aborts
+the work on the replica.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+from grpc import StatusCode
+
+from spillover.cluster.access import Access
+from spillover.cluster.answer import Answer
+from spillover.cluster.api.errors import describe
+from spillover.cluster.checks import check_string
+from spillover.cluster.generation import Pooling, blaming
+from spillover.cluster.grpc import translate
+from spillover.cluster.grpc.guard import Context, authorization
+from spillover.cluster.grpc.v1 import inference_pb2 as pb
+from spillover.cluster.samples import Samples
+from spillover.cluster.service import Service
+from spillover.cluster.tickets import Tickets
+from spillover.errors import RequestError, SpilloverError
+
+NAME: str = pb.DESCRIPTOR.services_by_name["Inference"].full_name
+
+_MAX_CHAT_MESSAGES = 65536
+_MAX_DETAILS_BYTES = 2000  # They travel percent-encoded in a trailer, and clients take 8 KiB of those.
+_CODES = {  # by HTTP status
+    400: StatusCode.INVALID_ARGUMENT,
+    401: StatusCode.UNAUTHENTICATED,
+    403: StatusCode.PERMISSION_DENIED,
+    422: StatusCode.FAILED_PRECONDITION,
+    429: StatusCode.RESOURCE_EXHAUSTED,
+    503: StatusCode.UNAVAILABLE,
+}
+
+M = TypeVar("M", bound=Message)
+
+
+class Inference:
+    """Its methods take bytes: gRPC would report a message that does not parse as the server's own failure."""
+
+    def __init__(self, service: Service, access: Access) -> None:
+        self._service = service
+        self._access = access
+        self._tickets = Tickets(service.router)
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Generate": grpc.unary_stream_rpc_method_handler(self._generate, response_serializer=_serialize),
+            "Embed": grpc.unary_unary_rpc_method_handler(self._embed, response_serializer=_serialize),
+            "Abort": grpc.unary_unary_rpc_method_handler(self._abort, response_serializer=_serialize),
+        }
+        return grpc.method_handlers_generic_handler(NAME, methods)
+
+    async def _generate(self, data: bytes, context: Context) -> None:
+        async with _as_status(context):
+            request = _parse(pb.GenerateRequest, data)
+            name = check_string(request.request_id, "request_id")
+            samples = Samples(self._service, 1, request.n or 1)
+            await samples.add(
+                await self._prompt_ids(request.prompt),
+                translate.sampling_params(request.sampling),
+                priority=request.priority,
+                **self._cache_options(request.cache, context),
+            )
+            with self._service.submit(samples.generations) as answer:
+                withdraw = self._tickets.issue((stream, [name]) for stream in answer.streams if name)
+                try:
+                    await _stream(answer, context)
+                finally:
+                    withdraw()
+
+    async def _embed(self, data: bytes, context: Context) -> pb.EmbedResponse:
+        async with _as_status(context):
+            request = _parse(pb.EmbedRequest, data)
+            samples = Samples(self._service, len(request.prompts))
+            options = self._cache_options(request.cache, context)
+            for index, prompt in enumerate(request.prompts):
+                with blaming(f"prompts[{index}]"):
+                    await samples.add(await self._prompt_ids(prompt), Pooling(), **options)
+            with self._service.submit(samples.generations) as answer:
+                await answer.whole()
+            await _name_replicas(answer, context)
+            response = pb.EmbedResponse()
+            for generation in samples.generations:
+                response.embeddings.append(translate.embedding(generation))
+                await asyncio.sleep(0)
+            return response
+
+    async def _abort(self, data: bytes, context: Context) -> pb.AbortResponse:
+        async with _as_status(context):
+            request = _parse(pb.AbortRequest, data)
+            if not request.request_id:
+                raise RequestError("request_id is required")
+            tenant = self._tenant(request.tenant, context)
+            return pb.AbortResponse(num_aborted=self._tickets.abort(tenant, request.request_id))
+
+    async def _prompt_ids(self, prompt: pb.Prompt) -> list[int]:
+        match prompt.WhichOneof("content"):
+            case "text":
+                return await self._service.encode(prompt.text)
+            case "token_ids":
+                return list(prompt.token_ids.ids)
+            case "chat":
+                if (count := len(prompt.chat.messages)) > _MAX_CHAT_MESSAGES:
+                    raise RequestError(f"the chat has {count} messages; the limit is {_MAX_CHAT_MESSAGES}")
+                messages = [{"role": message.role, "content": message.content} for message in prompt.chat.messages]
+                return await self._service.encode_chat(messages)
+        raise RequestError("the prompt needs text, token_ids or a chat")
+
+    def _cache_options(self, cache: pb.CacheOptions, context: Context) -> dict[str, Any]:
+        tenant = self._tenant(cache.tenant, context)
+        return {"tenant": tenant, "cache_salt": cache.cache_salt, "no_store": cache.no_store}
+
+    def _tenant(self, asked: str, context: Context) -> str:
+        return self._access.tenant(authorization(context.invocation_metadata()), asked)
+
+
+async def _stream(answer: Answer, context: Context) -> None:
+    await answer.begun()  # Once it has headers a client no longer retries, so they wait for the first token.
+    await _name_replicas(answer, context)
+    heard: set[int] = set()
+    async for arrivals in answer:
+        for index, deltas in arrivals:
+            generation = answer.streams[index].generation
+            await context.write(translate.generate_response(index, generation, deltas, is_first=index not in heard))
+            heard.add(index)
+
+
+async def _name_replicas(answer: Answer, context: Context) -> None:
+    await context.send_initial_metadata([("x-spillover-replica", answer.replicas)])
+
+
+def _serialize(response: Message) -> bytes:
+    return response.SerializeToString()
+
+
+def _parse(kind: type[M], data: bytes) -> M:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise RequestError(f"the request is not a valid {kind.DESCRIPTOR.full_name}") from None
+
+
+@asynccontextmanager
+async def _as_status(context: Context) -> AsyncIterator[None]:
+    """Ends the call with the status that matches HTTP's for the same error."""
+    try:
+        yield
+    except grpc.aio.BaseError:  # The call is over already.
+        raise
+    except Exception as error:
+        if not isinstance(error, SpilloverError):
+            logging.getLogger(__name__).exception("a gRPC call failed")
+        failure = describe(error)
+        details = failure.message.encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")
+        await context.abort(_CODES.get(failure.status, StatusCode.INTERNAL), details)

@@ -1,0 +1,1 @@
+"""Version 1 of the protocol: inference.proto, and the code that `make proto` generates from it."""
