@@ -127,7 +127,7 @@ class SglangApi:
             await departure(request)()
             withdraw()
 
-        answer = self._service.submit(samples.generations, left)
+        answer = samples.submit(left)
         withdraw = self._tickets.issue(
             (stream, (rid, body.given_rid(index // samples.n), EVERY))
             for index, (stream, rid) in enumerate(zip(answer.streams, body.rids(samples.n), strict=True))

@@ -17,6 +17,8 @@ from grpc import StatusCode
 from spillover.cluster.access import Access
 from spillover.cluster.answer import Answer
 from spillover.cluster.api.errors import describe
+from spillover.cluster.api.openai_chat import MAX_MESSAGES
+from spillover.cluster.chat import Conversation
 from spillover.cluster.checks import check_string
 from spillover.cluster.generation import Pooling, blaming
 from spillover.cluster.grpc import translate
@@ -29,7 +31,6 @@ from spillover.errors import RequestError, SpilloverError
 
 NAME: str = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
-_MAX_CHAT_MESSAGES = 65536
 _MAX_DETAILS_BYTES = 2000  # They travel percent-encoded in a trailer, and clients take 8 KiB of those.
 _CODES = {  # by HTTP status
     400: StatusCode.INVALID_ARGUMENT,
@@ -70,7 +71,7 @@ class Inference:
                 priority=request.priority,
                 **self._cache_options(request.cache, context),
             )
-            with self._service.submit(samples.generations) as answer:
+            with samples.submit() as answer:
                 withdraw = self._tickets.issue((stream, [name]) for stream in answer.streams if name)
                 try:
                     await _stream(answer, context)
@@ -85,7 +86,7 @@ class Inference:
             for index, prompt in enumerate(request.prompts):
                 with blaming(f"prompts[{index}]"):
                     await samples.add(await self._prompt_ids(prompt), Pooling(), **options)
-            with self._service.submit(samples.generations) as answer:
+            with samples.submit() as answer:
                 await answer.whole()
             await _name_replicas(answer, context)
             response = pb.EmbedResponse()
@@ -109,10 +110,10 @@ class Inference:
             case "token_ids":
                 return list(prompt.token_ids.ids)
             case "chat":
-                if (count := len(prompt.chat.messages)) > _MAX_CHAT_MESSAGES:
-                    raise RequestError(f"the chat has {count} messages; the limit is {_MAX_CHAT_MESSAGES}")
+                if (count := len(prompt.chat.messages)) > MAX_MESSAGES:
+                    raise RequestError(f"the chat has {count} messages; the limit is {MAX_MESSAGES}")
                 messages = [{"role": message.role, "content": message.content} for message in prompt.chat.messages]
-                return await self._service.encode_chat(messages)
+                return await self._service.encode_chat(Conversation(messages=messages))
         raise RequestError("the prompt needs text, token_ids or a chat")
 
     def _cache_options(self, cache: pb.CacheOptions, context: Context) -> dict[str, Any]:

@@ -261,7 +261,7 @@ def test_a_client_that_leaves_stops_its_whole_batch(server):
         (sglang_body("a", {"max_new_tokens": 4096}, stream=True), "max_new_tokens 4096 make 4097"),
         (sglang_body("a", {"min_new_tokens": 5}), "min_new_tokens is 5"),
         (sglang_body("a", {"n": 10000}), "n must be at most 128"),
-        (sglang_body(["a"] * 64, {"n": 128}), "prompts times n must be at most 4096"),
+        (sglang_body(["a"] * 64, {"n": 128}), "prompts times n must be at most 2048"),
         (sglang_body("a", {"logit_bias": {"x": 1}}), "logit_bias must be an object from token ids"),
         (sglang_body("a", {"regex": "("}, stream=True), "regex"),
         (sglang_body("a", {"stop_regex": "a+"}), "stop_regex, which is not supported"),
