@@ -7,7 +7,19 @@ from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapV
 
 from spillover.cluster.api.bodies import Body
 
-TokenIds = Annotated[list[int], Field(fail_fast=True)]
+_SLICE_LENGTH = 65536
+
+
+def _in_slices(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    """Validating millions of ids in one native call would hold the GIL, and so every stream."""
+    if not isinstance(value, list) or len(value) <= _SLICE_LENGTH:
+        return handler(value)
+    for start in range(0, len(value), _SLICE_LENGTH):
+        handler(value[start : start + _SLICE_LENGTH])
+    return value
+
+
+TokenIds = Annotated[list[int], Field(fail_fast=True), WrapValidator(_in_slices)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
 
 

@@ -251,7 +251,8 @@ def usage(charged: Sequence[Generation], completion_tokens: int | None = None) -
 
 def _joined(pieces: Iterable[Piece]) -> Iterator[Piece]:
     for kind, run in groupby(pieces, attrgetter("kind")):
-        yield from run if kind == "name" else [Piece(kind, "".join(piece.text for piece in run))]
+        texts = [piece.text for piece in run]
+        yield from (Piece(kind, text) for text in (texts if kind == "name" else ["".join(texts)]))
 
 
 def _scored(deltas: Iterable[Delta]) -> Iterator[tuple[int, Logprobs]]:

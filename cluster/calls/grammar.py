@@ -14,7 +14,7 @@ from spillover.workers.messages import Constraint
 Schemas = Mapping[str, Mapping[str, Any]]  # of each tool's arguments, by its name
 
 # As templates write arguments. Free white space would let a model that is lost write it for ever.
-_JSON_STYLE = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class TurnGrammar:
@@ -85,7 +85,8 @@ class TurnGrammar:
         return _literal(mark) if token is None else f"<[{token}]>"
 
     def _json(self, schema: Mapping[str, Any]) -> str:
-        return self._rule(f"%json {json.dumps(_JSON_STYLE | dict(schema), ensure_ascii=False)}")
+        styled = {**schema, "x-guidance": {**_JSON_STYLE, "coerce_one_of": True}}
+        return self._rule(f"%json {json.dumps(styled, ensure_ascii=False)}")
 
     def _rule(self, body: str, options: str = "") -> str:
         name = f"r{len(self._rules)}"

@@ -219,6 +219,7 @@ def test_a_named_choice_is_one_call_of_that_tool_after_any_reasoning(model):
     ("constraint", "good", "bad"),
     [
         ({"json_schema": SCHEMAS["weather"]}, '{"city": "Oslo"}', "{}"),
+        ({"json_schema": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}, "1.5", "x"),
         ({"response_format": {"type": "json_object"}}, '{"a": 1}', "[]"),
         ({"regex": 'a/\\d+\n"'}, 'a/12\n"', "a/"),
         ({"choice": ["y", 'y"\\好']}, 'y"\\好', "n"),

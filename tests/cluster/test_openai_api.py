@@ -3,11 +3,13 @@ import re
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
 
 import openai
 import pytest
+from transformers import AutoTokenizer
 
-from tests.cluster.server import MODEL, PAGE, events, tiers
+from tests.cluster.server import MODEL, PAGE, HollowServer, events, tiers
 from tests.servers import eventually
 
 CHAT = "/v1/chat/completions"
@@ -144,6 +146,27 @@ def test_the_context_may_be_filled_but_not_overrun(server, stream):
     assert last["usage"]["total_tokens"] == CONTEXT
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_chat_gets_the_rest_of_the_context_and_no_more(server, stream):
+    overhead = server.post("/v1/tokenize", messages=[{"role": "user", "content": ""}]).json()["count"]
+
+    def ask(room, **limits):
+        messages = [{"role": "user", "content": "x" * (CONTEXT - overhead - room)}]
+        reply = server.post(
+            CHAT, messages=messages, ignore_eos=True, stream=stream, stream_options={"include_usage": True}, **limits
+        )
+        if reply.status_code == 400:
+            return reply.json()["error"]["message"]
+        return (events(reply.iter_lines())[-1] if stream else reply.json())["usage"]["completion_tokens"]
+
+    assert ask(3) == ask(3, max_tokens=3) == ask(3, max_completion_tokens=3) == 3
+    assert ask(3, max_tokens=4, max_completion_tokens=2) == 2
+    assert ask(1) == 1
+    assert f"make {CONTEXT + 1}, but the context length is {CONTEXT}" in ask(3, max_completion_tokens=4)
+    assert f"has {CONTEXT} tokens, but the context length is {CONTEXT}" in ask(0)
+    assert f"has {CONTEXT + 1} tokens, but the context length is {CONTEXT}" in ask(-1)
+
+
 def chat_with(**fields):
     return CHAT, json.dumps({"messages": HELLO, **fields})
 
@@ -194,6 +217,10 @@ BAD_REQUESTS = {
     "tools[0].function.name": chat_with(tools=[{"type": "function", "function": {"name": 'a"b'}}]),
     "arguments is not valid JSON": chat_with(
         messages=[*HELLO, {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{a}"}}]}]
+    ),
+    "uniqueItems": chat_with(json_schema={"type": "array", "uniqueItems": True}, stream=True, n=2),
+    "nested too deeply; the limit is 100": chat_with(
+        json_schema=reduce(lambda inner, _: {"items": inner}, range(150), {})
     ),
     "sets functions": chat_with(functions=[TOOL["function"]]),
     "either prompt or messages": ("/v1/tokenize", "{}"),
@@ -249,17 +276,57 @@ def test_junk_on_the_port_is_refused(server):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_disconnects_aborts_its_request(server, prompt, stream):
+@pytest.mark.parametrize("n", [1, 3])
+def test_a_client_that_disconnects_aborts_its_request(server, prompt, stream, n):
     aborted, finished = server.metric("num_aborted_requests_total"), server.metric("num_requests_total")
-    body = {"prompt": prompt, "max_tokens": 4000, "ignore_eos": True, "stream": stream}
+    body = {"prompt": prompt, "max_tokens": 4000, "ignore_eos": True, "stream": stream, "n": n}
     server.flush()
     with send_raw(server, json.dumps(body)):
         eventually(lambda: any(replica["running"] for replica in server.replicas()))
     server.assert_clean()
-    assert server.metric("num_aborted_requests_total") == aborted + 1
+    assert server.metric("num_aborted_requests_total") == aborted + n
     assert server.metric("num_requests_total") == finished
     assert server.replicas()[0]["pages"]["device"]["cached"] < 4000 // PAGE
 
 
 def test_a_completion_takes_max_completion_tokens_too(server):
     assert server.complete("Hello", 9, max_completion_tokens=2)["usage"]["completion_tokens"] == 2
+
+
+def test_a_tiny_temperature_is_greedy(server, prompt):
+    assert server.complete(prompt, 8, temperature=1e-30)["choices"] == server.complete(prompt, 8)["choices"]
+
+
+def test_two_requests_with_one_id_both_finish(server, prompt):
+    with ThreadPoolExecutor(2) as pool:
+        one, two = pool.map(lambda _: server.complete(prompt, 32, rid="same", request_id="same"), range(2))
+    assert one["choices"] == two["choices"]
+    assert one["id"] != two["id"]
+
+
+def test_tokenize_and_detokenize_agree_with_transformers(server, tiny):
+    reference, text = AutoTokenizer.from_pretrained(tiny), "é<|end|>b"
+    ids = reference.encode(text)
+    assert server.post("/v1/tokenize", prompt=text).json() == {"tokens": ids, "count": 4, "max_model_len": CONTEXT}
+    batch = server.post("/tokenize", prompt=[text, ""], return_token_strs=True).json()
+    assert (batch["tokens"], batch["count"]) == ([ids, []], [4, 0])
+    assert batch["token_strs"] == [reference.tokenize(text), []]
+    chat = server.post("/v1/tokenize", messages=HELLO).json()["tokens"]
+    assert chat == reference.apply_chat_template(HELLO, add_generation_prompt=True, return_dict=False)
+
+    assert server.post("/v1/detokenize", tokens=ids).json() == {"text": "éb", "prompt": text}
+    assert server.post("/detokenize", tokens=[ids, []], skip_special_tokens=False).json()["text"] == [text, ""]
+    assert server.post("/detokenize", tokens=[]).json()["text"] == ""
+
+
+def test_a_server_without_a_tokenizer_takes_and_gives_only_ids(tiny, tmp_path):
+    with HollowServer(tiny, tmp_path, "--skip-tokenizer-init") as server:
+        (choice,) = server.ready().complete([11, 12], 3)["choices"]
+        assert (choice["text"], len(choice["token_ids"])) == ("", 3)
+        for reply in (
+            server.post(prompt="Hello"),
+            server.post(CHAT, messages=HELLO),
+            server.post("/tokenize", prompt=""),
+        ):
+            assert reply.status_code == 400
+            assert "--skip-tokenizer-init" in reply.json()["error"]["message"]
