@@ -2,7 +2,6 @@
 
 import random
 
-import pytest
 from msgspec.structs import replace
 
 from spillover.workers.masks import Close, Mask, Open
