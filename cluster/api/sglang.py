@@ -57,16 +57,15 @@ class SglangApi:
         ]
 
         def chunks(index: int, deltas: list[Delta]) -> list[Json]:
-            reply = replies[index].grow(deltas)
-            return [reply | {"index": index} if is_batch else reply]
+            return [chunk | {"index": index} if is_batch else chunk for chunk in replies[index].chunks(deltas)]
 
         answer = self._submit(body, request, samples)
         if body.stream:
             return await event_response(answer, chunks)
-        whole = []
-        for reply, deltas in zip(replies, await answer.whole(), strict=True):
-            whole.append(reply.grow(deltas))
-            await asyncio.sleep(0)
+        gathered = await answer.whole()
+        whole = await self._service.over_tokens(
+            lambda: list(map(Reply.grow, replies, gathered)), sum(reply.size() for reply in replies)
+        )
         return whole_response(answer, whole if is_batch else whole[0])
 
     async def encode(self, body: EncodeRequest, request: Request) -> Response:

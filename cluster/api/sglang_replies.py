@@ -13,6 +13,8 @@ from spillover.workers.messages import FinishReason, Logprobs
 Json = dict[str, Any]
 _Entry = tuple[float | None, int, str | None]  # a log-probability, a token id and its text
 
+_ENTRIES_PER_TOKEN = 4096  # that a stream may send again for each new token: about half a millisecond
+
 
 class Reply:
     """One sample's. It counts the deltas that it is given, since the generation may be further on than its reader."""
@@ -36,7 +38,21 @@ class Reply:
         self._began = time.monotonic()
         self._text = ""
         self._tokens: list[int] = []
+        self._unsent: list[Delta] = []
         self._input, self._output = _Scores(labels), _Scores(labels)
+
+    def chunks(self, deltas: list[Delta]) -> list[Json]:
+        """A stream's next event, if one is due. A reply with many log-probabilities is too costly for every token."""
+        self._unsent += deltas
+        if not deltas[-1].finish_reason and self._tokens and len(self._unsent) < self.size() // _ENTRIES_PER_TOKEN:
+            return []
+        unsent, self._unsent = self._unsent, []
+        return [self.grow(unsent)]
+
+    def size(self) -> int:
+        """How many log-probabilities the reply has."""
+        generation, num_top = self._generation, self._generation.command.sampling.logprobs
+        return 0 if num_top is None else (len(generation.prompt_logprobs) + len(generation.output)) * (1 + num_top)
 
     def grow(self, deltas: list[Delta]) -> Json:
         """The whole reply so far. The next call changes its lists."""

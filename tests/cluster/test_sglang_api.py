@@ -67,6 +67,14 @@ def test_a_stream_is_cumulative_and_ends_as_the_whole_reply(server):
         assert [token for _, token, _ in chunk["meta_info"]["output_token_logprobs"]] == chunk["output_ids"]
 
 
+def test_a_stream_with_very_many_logprobs_repeats_them_less_often(server):
+    options = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 20}
+    chunks = generate(server, [9] * 2000, {"max_new_tokens": 25}, stream=True, **options)
+    assert len(chunks) <= 4
+    meta_info = chunks[-1]["meta_info"]
+    assert (len(meta_info["input_top_logprobs"]), len(meta_info["output_top_logprobs"])) == (2000, 25)
+
+
 def test_a_batch_takes_options_for_each_prompt_and_keeps_its_order(server):
     texts, lengths = ["one", "two", "three"], [9, 1, 5]
     each = [{"max_new_tokens": length, "temperature": 0, "ignore_eos": True} for length in lengths]
