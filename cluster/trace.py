@@ -1,0 +1,164 @@
+"""Records a router's requests as a trace for `spillover plan`: times, lengths, and a keyed hash of each block.
+
+The file is a stored format, which docs/planning.md describes: keys may be added, and none may change its meaning.
+The hashes' key is never written, so a trace cannot be used to check a guess at a prompt.
+
+Recording may cost lines, never a request. A thread hashes and writes; what does not fit its queue, the file's limit or
+the disk is dropped, and the file is left with whole lines only.
+"""
+
+import fcntl
+import logging
+import os
+import queue
+import stat
+import threading
+import time
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta, Struct, json
+
+from spillover.errors import ConfigError
+from spillover.hicache.names import chain_seed, pack_tokens, page_name, page_names
+from spillover.units import format_size
+from spillover.workers.messages import Generate
+
+MAX_FILE_BYTES = 4 << 30
+MAX_QUEUED_TOKENS = 1 << 23
+MAX_LENGTH = 1 << 24  # tokens in a prompt, an output or a block
+
+_TOKENS_PER_REQUEST = 256  # what a request weighs in the queue, besides its own
+_ID_BITS = 53  # what a reader that keeps numbers as doubles can hold
+_OPENING = b'{"timestamp":'
+_CLOSE_WAIT_S = 2.0
+_WARNING_INTERVAL_S = 60.0
+
+logger = logging.getLogger("spillover")
+
+
+class Line(Struct, omit_defaults=True):
+    """One request. The first four keys are Mooncake's."""
+
+    timestamp: Annotated[float, Meta(ge=0, le=1e15)]  # of its arrival, in milliseconds
+    input_length: Annotated[int, Meta(ge=1, le=MAX_LENGTH)]
+    output_length: Annotated[int, Meta(ge=0, le=MAX_LENGTH)]
+    hash_ids: list[int]  # one for each block of the prompt, of which the last may be short
+    block_size: Annotated[int, Meta(ge=1, le=MAX_LENGTH)] | None = None
+    output_hash_ids: list[int] = []  # of the blocks that the output fills, which a later prompt may repeat
+    no_store: bool = False
+
+
+class _Ended(NamedTuple):
+    command: Generate
+    output: Sequence[int]
+    arrived_at: float  # Unix time
+
+    @property
+    def weight(self) -> int:
+        return len(self.command.prompt) + len(self.output) + _TOKENS_PER_REQUEST
+
+
+class Recorder:
+    """Appends to `path`, which other routers may do too. Those with the same `key` give a block the same id."""
+
+    def __init__(self, path: str, key: bytes, block_size: int) -> None:
+        _check_file(path)
+        self._path = path
+        self._key = key
+        self._block_size = block_size
+        self._queue: queue.SimpleQueue[_Ended | None] = queue.SimpleQueue()
+        # Each count has one thread that writes it.
+        self._weight_queued = self._num_unqueued = 0
+        self._weight_taken = self._num_unwritten = 0
+        self._warn_at = 0.0
+        self._thread = threading.Thread(target=self._serve, name="trace", daemon=True)
+        self._thread.start()
+
+    def record(self, command: Generate, output: Sequence[int], age_s: float) -> None:
+        """Takes a request that has ended, `age_s` after it arrived. Never blocks or raises."""
+        ended = _Ended(command, output, time.time() - age_s)
+        if self._weight_queued - self._weight_taken >= MAX_QUEUED_TOKENS:
+            self._num_unqueued += 1
+            self._warn("writing has fallen behind")
+        else:
+            self._weight_queued += ended.weight
+            self._queue.put(ended)
+
+    def close(self) -> None:
+        """Gives what is queued a moment to be written."""
+        self._queue.put(None)
+        self._thread.join(_CLOSE_WAIT_S)
+
+    def _serve(self) -> None:
+        for ended in iter(self._queue.get, None):
+            try:
+                self._append(json.encode(self._line(ended)) + b"\n")
+            except OSError as error:
+                self._num_unwritten += 1
+                self._warn(error.strerror or str(error))
+            self._weight_taken += ended.weight
+
+    def _line(self, ended: _Ended) -> Line:
+        command, size = ended.command, self._block_size
+        prompt, num_whole = command.prompt, len(command.prompt) // size
+        seed = chain_seed(self._key, command.tenant, command.cache_salt)
+        names = page_names(seed, [*prompt, *ended.output], size)
+        of_prompt = names[:num_whole]
+        if tail := prompt[num_whole * size :]:
+            of_prompt.append(page_name(of_prompt[-1] if of_prompt else seed, pack_tokens(tail)))
+        return Line(
+            timestamp=round(ended.arrived_at * 1000),
+            input_length=len(prompt),
+            output_length=len(ended.output),
+            hash_ids=_ids(of_prompt),
+            block_size=size,
+            output_hash_ids=_ids(names[num_whole:]),
+            no_store=command.no_store,
+        )
+
+    def _append(self, line: bytes) -> None:
+        """Opens the file each time, so that it can be moved away while the server runs."""
+        with open(self._path, "ab", buffering=0, opener=_open_private) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            size_bytes = file.seek(0, os.SEEK_END)
+            if size_bytes + len(line) > MAX_FILE_BYTES:
+                raise OSError(f"the file has reached {format_size(MAX_FILE_BYTES)}; move it away to record more")
+            try:
+                while line:
+                    line = line[file.write(line) :]
+            except OSError:
+                file.truncate(size_bytes)
+                raise
+
+    def _warn(self, cause: str) -> None:
+        if (now := time.monotonic()) >= self._warn_at:
+            self._warn_at = now + _WARNING_INTERVAL_S
+            num_lost = self._num_unqueued + self._num_unwritten
+            logger.warning("requests are being left out of the trace %s (%d so far): %s", self._path, num_lost, cause)
+
+
+def _ids(names: list[bytes]) -> list[int]:
+    return [int.from_bytes(name[:8]) >> (64 - _ID_BITS) for name in names]
+
+
+def _open_private(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK, 0o600)  # Opening a pipe would otherwise wait for its reader.
+
+
+def _check_file(path: str) -> None:
+    """Refuses a file that appending would spoil."""
+    try:
+        with open(path, "a+b", buffering=0, opener=_open_private) as file:
+            fd = file.fileno()
+            if not stat.S_ISREG(os.fstat(fd).st_mode):
+                raise ConfigError(f"record-trace: {path} is not a plain file")
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if not (size_bytes := file.seek(0, os.SEEK_END)):
+                return
+            if os.pread(fd, len(_OPENING), 0) != _OPENING:
+                raise ConfigError(f"record-trace: {path} holds something other than a trace")
+            if os.pread(fd, 1, size_bytes - 1) != b"\n":
+                file.write(b"\n")
+    except OSError as error:
+        raise ConfigError(f"record-trace: cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,133 @@
+"""Reads a Mooncake-format trace, as people save it, into requests in order of arrival."""
+
+import codecs
+import gzip
+import io
+import logging
+import re
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import msgspec
+
+from spillover.cluster.trace import Line
+from spillover.errors import ConfigError
+
+MOONCAKE_BLOCK_SIZE = 512
+
+_MAX_LINE_CHARACTERS = 1 << 25
+_BLANK = " \t\n\ufeff\x1a"  # Joined files have a byte order mark each, and `copy` ends them with Ctrl-Z.
+_DECODER = msgspec.json.Decoder(Line, strict=False)  # Some exporters write 512.0, or "512".
+
+logger = logging.getLogger("spillover")
+
+
+class Request(NamedTuple):
+    arrival_s: float  # since the first
+    input_length: int
+    output_length: int
+    blocks: list[int]  # of the prompt and, as far as the trace tells, the output; equal only if all before them are
+    no_store: bool = False
+
+
+@dataclass(frozen=True)
+class Trace:
+    requests: list[Request]
+    block_size: int
+    num_blocks: int  # which are numbered from 0
+
+    @cached_property
+    def prompt_tokens(self) -> int:
+        return sum(request.input_length for request in self.requests)
+
+    @cached_property
+    def output_tokens(self) -> int:
+        return sum(request.output_length for request in self.requests)
+
+    @property
+    def typical_length(self) -> int:
+        """Of the prompt that a token is in, on average."""
+        return sum(request.input_length**2 for request in self.requests) // self.prompt_tokens
+
+    def at_rate(self, rate: float) -> "Trace":
+        requests = [request._replace(arrival_s=request.arrival_s / rate) for request in self.requests]
+        return Trace(requests, self.block_size, self.num_blocks)
+
+
+def read_trace(path: str, block_size: int | None = None) -> Trace:
+    """`-` is standard input. `block_size` is for lines that do not give theirs."""
+    name = "standard input" if path == "-" else path
+    numbers: dict[tuple[int, int], int] = {}  # by a block's parent and id
+    requests, first_size = [], None
+    for number, line in _lines(path, name):
+        size = line.block_size or block_size or MOONCAKE_BLOCK_SIZE
+        first_size = first_size or size
+        if problem := _problem(line, size, block_size or first_size):
+            raise ConfigError(f"{name}, line {number}: {problem}")
+        ids = line.hash_ids[: line.input_length // size] + line.output_hash_ids if line.output_hash_ids else None
+        blocks, block = [], -1
+        for each in ids or line.hash_ids:
+            blocks.append(block := numbers.setdefault((block, each), len(numbers)))
+        requests.append(Request(line.timestamp / 1000, line.input_length, line.output_length, blocks, line.no_store))
+    if first_size is None:
+        raise ConfigError(f"{name} has no requests")
+    requests.sort(key=lambda request: request.arrival_s)  # A router writes each one as it ends.
+    start_s = requests[0].arrival_s
+    return Trace([each._replace(arrival_s=each.arrival_s - start_s) for each in requests], first_size, len(numbers))
+
+
+def _problem(line: Line, size: int, expected_size: int) -> str | None:
+    if size != expected_size:
+        return f"its blocks have {size} tokens, but --block-size or an earlier line says {expected_size}"
+    length, num_ids = line.input_length, len(line.hash_ids)
+    if not length // size <= num_ids <= -(-length // size):  # Some traces give no id to a short last block.
+        advice = "" if line.block_size else "; if the trace's blocks have another size, give --block-size"
+        return f"{length} tokens make {-(-length // size)} blocks of {size}, but hash_ids has {num_ids}{advice}"
+    num_filled = (length + line.output_length) // size - length // size
+    if len(line.output_hash_ids) > num_filled:
+        return f"the output fills {num_filled} blocks, but output_hash_ids has {len(line.output_hash_ids)}"
+    return None
+
+
+def _lines(path: str, name: str) -> Iterator[tuple[int, Line]]:
+    number = 0
+    try:
+        with ExitStack() as stack:
+            file = _open_text(path, stack)
+            while text := file.readline(_MAX_LINE_CHARACTERS):
+                number += 1
+                if len(text) == _MAX_LINE_CHARACTERS:
+                    raise ConfigError(f"{name}, line {number}: it is too long; a trace has one request a line")
+                if not (content := text.strip(_BLANK)):
+                    continue
+                try:
+                    yield number, _DECODER.decode(content)
+                except (msgspec.DecodeError, RecursionError) as error:
+                    if number == 1 or text.endswith("\n") or "truncated" not in str(error):
+                        raise ConfigError(f"{name}, line {number}: {_explain(error, content)}") from None
+                    logger.warning("%s, line %d: left out, as the file ends in the middle of it", name, number)
+    except (OSError, EOFError, zlib.error) as error:
+        where = f" past line {number}" if number else ""
+        raise ConfigError(f"cannot read {name}{where}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _open_text(path: str, stack: ExitStack) -> io.TextIOWrapper:
+    """Goes by the content, not the name. Bytes that are not text can only be in keys that are ignored, or errors."""
+    file: io.BufferedReader | gzip.GzipFile
+    file = stack.enter_context(open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-"))  # noqa: SIM115
+    if file.peek(2).startswith(b"\x1f\x8b"):
+        file = stack.enter_context(gzip.GzipFile(fileobj=file))
+    is_utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8", errors="replace")
+
+
+def _explain(error: Exception, content: str) -> str:
+    if isinstance(error, msgspec.ValidationError) and content.startswith("{"):
+        text = re.sub(r"(.*) - at `\$\.(.*)`", r"\2: \1", str(error)).replace("`", "")
+        return text.replace("Object missing required field", "it has no").replace("Expected", "expected")
+    return "it is not one JSON object with timestamp, input_length, output_length and hash_ids"
