@@ -47,6 +47,8 @@ def _tenants_by_key(value: object) -> dict[str, str]:
         if is_reversed or isinstance(given, Mapping) or not isinstance(tenant, str | None):
             raise ConfigError("api-key maps each key to its tenant's name; write its entries as `KEY: TENANT`")
         key = _key(given, "api-key")
+        if re.fullmatch(r"[\W_]*(comment|remark|note|description|name|tenant)s?[\W_]*", key, re.IGNORECASE):
+            raise ConfigError(f"api-key: {key} would become a key; write its entries as `KEY: TENANT`, and no others")
         if tenant is not None and not 0 < len(tenant.strip()) <= 1024:
             raise ConfigError("api-key: a tenant's name has 1 to 1024 characters")
         tenants[key] = own_tenant(key) if tenant is None else tenant.strip()

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from spillover import config_file
+from spillover.cluster.calls import REASONING_PARSERS, TOOL_CALL_PARSERS
 from spillover.units import parse_size
 
 
@@ -51,6 +52,15 @@ def _always_on(value: bool) -> bool:
     return value
 
 
+def _one_of(names: Sequence[str]) -> AfterValidator:
+    def check(value: str) -> str:
+        if value not in names:
+            raise ValueError(f"should be one of {', '.join(names)}")
+        return value
+
+    return AfterValidator(check)
+
+
 def _metric_name(value: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", value):
         raise ValueError("should be letters, digits and underscores, and not start with a digit")
@@ -68,4 +78,6 @@ Port = Annotated[Integer, Field(le=65535)]
 PageSize = Annotated[Integer, AfterValidator(_page_size)]
 HostSize = Annotated[int | None, BeforeValidator(_host_size_bytes)]
 ExtraConfig = Annotated[dict[str, Any], BeforeValidator(_extra_config)]
+ToolCallParser = Annotated[str, _one_of(TOOL_CALL_PARSERS)]
+ReasoningParser = Annotated[str, _one_of(REASONING_PARSERS)]
 MetricName = Annotated[str, AfterValidator(_metric_name)]

@@ -29,7 +29,9 @@ from spillover.option_types import (
     PageSize,
     Port,
     Ratio,
+    ReasoningParser,
     Seconds,
+    ToolCallParser,
 )
 from spillover.workers.config import ReplicaConfig
 
@@ -195,8 +197,8 @@ class ServeOptions(AccessOptions, ReplicaOptions):
     is_embedding: bool = _option(False, "serve only embeddings: the generation routes answer 400")
 
     skip_tokenizer_init: bool = _option(False, "token ids in and out")
-    tool_call_parser: Name = _option(_SERVER.tool_call_parser, "the format of the model's tool calls")
-    reasoning_parser: Name = _option(_SERVER.reasoning_parser, "how the model marks its reasoning")
+    tool_call_parser: ToolCallParser = _option(_SERVER.tool_call_parser, "the format of the model's tool calls")
+    reasoning_parser: ReasoningParser = _option(_SERVER.reasoning_parser, "how the model marks its reasoning")
     grpc_port: Port | None = _option(None, "also serve gRPC on this port")
 
     dp_size: Count = _option(_SERVER.dp_size, "replicas to start with")

@@ -71,6 +71,7 @@ def test_an_empty_section_sets_no_key(configure, file):
         *(("", f"api-key: {sign}{KEY}", "line 2: .*quotes") for sign in "!&*"),
         ("", f"api-keys:\n  {KEY}: a\n  {KEY}: b", "line 4: this API key is given twice"),
         ("", f"api-keys:\n{KEY}: a", "indent keys under api-keys"),
+        ("", f"api-keys:\n  {KEY}: red\n  _comment: ours", "_comment would become a key"),
         ("", f"api-keys:\n  red: {KEY}", "KEY: TENANT"),
         ("", f"api-keys:\n  red: [{KEY}]", "KEY: TENANT"),
         ("", f"api-keys:\n  - key: {KEY}\n    tenant: red", "KEY: TENANT"),

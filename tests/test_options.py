@@ -15,7 +15,8 @@ from spillover.errors import ConfigError
 from spillover.options import EngineOptions, ServeOptions, dashed
 from spillover.workers.config import ReplicaConfig
 
-MANUAL = (Path(__file__).parents[1] / "docs" / "options.md").read_text()
+DOCS = Path(__file__).parents[1] / "docs"
+MANUAL = (DOCS / "options.md").read_text()
 EXTRA = "hicache_storage_backend_extra_config"
 
 # Each option, a value as a flag would give it, where that lands, and as what.
@@ -149,6 +150,8 @@ def test_the_defaults_are_the_configurations_own_with_the_file_store():
         ("dtype", "fp8"),
         ("kv_cache_dtype", "fp8_e5m2"),
         ("metrics_prefix", "my-app"),
+        ("tool_call_parser", "morse"),
+        ("reasoning_parser", "morse"),
         ("enable_metrics", False),
         ("disable_radix_cache", "maybe"),
     ],
@@ -203,7 +206,8 @@ def test_the_manual_names_all_of_the_engine():
     members = [name for name in vars(Engine) if not name.startswith("_")]
     fields = [field.name for kind in (SamplingParams, Completion, Embedding) for field in dataclasses.fields(kind)]
     own_options = EngineOptions.model_fields.keys() - ServeOptions.model_fields.keys()
-    assert [name for name in [*members, *fields, *own_options] if not re.search(rf"`{name}\b", MANUAL)] == []
+    pages = MANUAL + (DOCS / "sampling.md").read_text()
+    assert [name for name in [*members, *fields, *own_options] if not re.search(rf"`{name}\b", pages)] == []
 
 
 def test_the_manuals_config_file_loads():

@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 
 import uvicorn
 from fastapi import APIRouter, FastAPI
@@ -12,6 +13,7 @@ from spillover.cluster.api.admin import AdminApi
 from spillover.cluster.api.errors import handle_errors
 from spillover.cluster.api.gate import Gate
 from spillover.cluster.api.openai import OpenAiApi
+from spillover.cluster.api.openapi import document
 from spillover.cluster.api.probes import ProbesApi
 from spillover.cluster.api.protocol import HttpProtocol
 from spillover.cluster.api.sglang import SglangApi
@@ -24,16 +26,21 @@ def routers(service: Service) -> list[APIRouter]:
     return [api(service).routes for api in (OpenAiApi, SglangApi, ProbesApi, AdminApi)]
 
 
+def application(service: Service) -> FastAPI:
+    # The interactive documentation pages would load scripts from another site.
+    app = FastAPI(title="Spillover", version="1", docs_url=None, redoc_url=None)
+    handle_errors(app)
+    for router in routers(service):
+        app.include_router(router)
+    app.openapi = cache(partial(document, app))  # type: ignore[method-assign]
+    return app
+
+
 class HttpServer(uvicorn.Server):
     def __init__(self, service: Service, listener: socket.socket) -> None:
-        # The interactive documentation pages would load scripts from another site.
-        app = FastAPI(title="Spillover", docs_url=None, redoc_url=None)
-        handle_errors(app)
-        for router in routers(service):
-            app.include_router(router)
         super().__init__(
             uvicorn.Config(
-                Gate(app, Access(service.config.access), is_loopback(listener)),
+                Gate(application(service), Access(service.config.access), is_loopback(listener)),
                 lifespan="off",
                 http=HttpProtocol,
                 ws="none",

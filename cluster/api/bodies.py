@@ -71,7 +71,7 @@ async def _receive(request: Request) -> bytes:
     return bytes(received)
 
 
-def _validated(text: bytes, kind: type[Any] | None) -> Any:
+def _validated(text: bytes, kind: object) -> Any:
     """FastAPI, which validates on the event loop, lets a ready model through as it is."""
     body = json_text.parse(text)
     try:
