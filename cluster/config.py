@@ -33,6 +33,14 @@ class AccessConfig(Struct, frozen=True, kw_only=True):
         return "AccessConfig(...)"
 
 
+class TraceConfig(Struct, frozen=True, kw_only=True):
+    path: str  # absolute, on each router's machine
+    key: bytes  # of its hashes: drawn for each server, shared by its routers, and never written
+
+    def __repr__(self) -> str:
+        return f"TraceConfig({self.path!r})"
+
+
 class ServerConfig(Struct, frozen=True, kw_only=True):
     replica: ReplicaConfig  # of every replica; the launcher fills in `replicas_on_machine`
     served_model_name: str
@@ -56,4 +64,5 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     max_queued_tokens: int = 2**22  # in those requests' prompts
 
     metrics_prefix: str = "spillover"
+    trace: TraceConfig | None = None
     options: dict[str, Any] = {}  # as the user gave them, without secrets; shown by /server_info

@@ -5,12 +5,13 @@ import re
 from collections.abc import Mapping
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from spillover.cluster.access import own_tenant
 from spillover.cluster.config import AccessConfig
 from spillover.cluster.tls import certified_names
 from spillover.errors import ConfigError
+from spillover.option_types import File
 
 KEY_VARIABLES = {"api_key": "SPILLOVER_API_KEY", "admin_api_key": "SPILLOVER_ADMIN_API_KEY"}
 
@@ -53,14 +54,6 @@ def _tenants_by_key(value: object) -> dict[str, str]:
             raise ConfigError("api-key: a tenant's name has 1 to 1024 characters")
         tenants[key] = own_tenant(key) if tenant is None else tenant.strip()
     return tenants
-
-
-def _absolute(path: str) -> str:
-    """On Ray, the router that reads the file has another working directory."""
-    return os.path.abspath(os.path.expanduser(path))
-
-
-File = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$"), AfterValidator(_absolute)]
 
 
 class AccessOptions(BaseModel):

@@ -61,6 +61,11 @@ def _one_of(names: Sequence[str]) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _absolute(path: str) -> str:
+    """On Ray, the router that opens the file has another working directory."""
+    return os.path.abspath(os.path.expanduser(path))
+
+
 def _metric_name(value: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", value):
         raise ValueError("should be letters, digits and underscores, and not start with a digit")
@@ -80,4 +85,5 @@ HostSize = Annotated[int | None, BeforeValidator(_host_size_bytes)]
 ExtraConfig = Annotated[dict[str, Any], BeforeValidator(_extra_config)]
 ToolCallParser = Annotated[str, _one_of(TOOL_CALL_PARSERS)]
 ReasoningParser = Annotated[str, _one_of(REASONING_PARSERS)]
+File = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$"), AfterValidator(_absolute)]
 MetricName = Annotated[str, AfterValidator(_metric_name)]

@@ -4,6 +4,7 @@ The flags, the keys of a config file and the keywords of `Engine` are all derive
 """
 
 import re
+import secrets
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -13,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from spillover import advice
 from spillover.access_options import AccessOptions
 from spillover.advice import dashed
-from spillover.cluster.config import Autoscaling, RouterPolicy, ServerConfig, Timeouts
+from spillover.cluster.config import Autoscaling, RouterPolicy, ServerConfig, Timeouts, TraceConfig
 from spillover.errors import ConfigError
 from spillover.hicache.attach import public_settings, store_config
 from spillover.hicache.config import CacheConfig, PrefetchPolicy, StoreConfig, WritePolicy
@@ -21,6 +22,7 @@ from spillover.option_types import (
     AlwaysOn,
     Count,
     ExtraConfig,
+    File,
     Fraction,
     HostSize,
     Integer,
@@ -233,6 +235,7 @@ class ServeOptions(AccessOptions, ReplicaOptions):
     metrics_prefix: MetricName = _option(
         _SERVER.metrics_prefix, "of the metrics' names; sglang keeps existing dashboards"
     )
+    record_trace: File | None = _option(None, "a file to append requests to, as hashes, for `spillover plan`")
     log_level: Literal["info"] = _option("info", "the only level; accepted for SGLang's launch lines")
     enable_metrics: AlwaysOn = _option(True, "always on; accepted for SGLang's launch lines")
 
@@ -267,6 +270,7 @@ class ServeOptions(AccessOptions, ReplicaOptions):
             router_policy=self.router_policy,
             max_queued_requests=self.max_queued_requests,
             metrics_prefix=self.metrics_prefix,
+            trace=TraceConfig(path=self.record_trace, key=secrets.token_bytes(32)) if self.record_trace else None,
             options=self.model_dump() | {_EXTRA_CONFIG: public_settings(store) if store else {}},
         )
 

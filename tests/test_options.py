@@ -79,6 +79,7 @@ EFFECTS = [
     ("reasoning_parser", "none", "reasoning_parser", "none"),
     ("metrics_prefix", "sglang", "metrics_prefix", "sglang"),
     ("api_key", {"k": "team"}, "access.tenants", {"k": "team"}),
+    ("record_trace", "/traces/today.jsonl", "trace.path", "/traces/today.jsonl"),
     ("admin_api_key", "k", "access.admin_key", "k"),
 ]
 TLS = {"ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"}  # in cluster/test_tls.py

@@ -166,6 +166,7 @@ class AdminApi:
                 "device": info.device,
                 "dtype": info.dtype,
                 "page_size": info.page_size,
+                "bytes_per_token": info.bytes_per_token,
                 "context_length": info.context_length,
                 "root": info.root.hex(),
             }

@@ -259,6 +259,7 @@ class Replica(BaseModel):
     device: str = ""
     dtype: str = ""
     page_size: int = 0
+    bytes_per_token: int = 0
     context_length: int = 0
     root: str = ""
     requests: int
