@@ -23,6 +23,7 @@ from spillover.cluster.launch.signals import STOP_SIGNALS, interrupt_on_signal, 
 from spillover.cluster.listener import listen
 from spillover.cluster.shutdown import Shutdown
 from spillover.cluster.tasks import first_of
+from spillover.errors import ConfigError
 
 
 def serve(config: ServerConfig) -> None:
@@ -80,6 +81,13 @@ def _serve_as_processes(config: ServerConfig, listener: socket.socket, say: Call
 
 def _serve_on_ray(config: ServerConfig, address: str, say: Callable[[str], None]) -> bool:
     """Says whether the deployment was left running."""
+    if config.port and config.grpc_port and abs(config.port - config.grpc_port) < config.num_routers:
+        raise ConfigError(
+            f"--port and --grpc-port must be at least {config.num_routers} apart, "
+            "since routers on one machine take consecutive ports"
+        )
+    if (highest := max(config.port, config.grpc_port or 0)) + config.num_routers - 1 > 65535:
+        raise ConfigError(f"{config.num_routers} routers need consecutive ports, and there are too few from {highest}")
     if address == "local":
         listen(config.host, config.port).close()  # The router would find it taken only after Ray's long start.
     say("starting Ray" if address == "local" else f"joining Ray at {address}")

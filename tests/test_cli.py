@@ -85,6 +85,13 @@ def test_sglangs_switches_are_accepted():
         ("serve m --disable-radix-cache false", "a switch takes no value"),
         ("serve m --config /absent.yaml", "cannot read /absent.yaml"),
         ("serve m --hicache-storage-backend fille", "fille"),
+        ("status a b", "unrecognized arguments: b"),
+        ("status ftp://127.0.0.1", "should look like http://127.0.0.1:30000"),
+        ("status http://user:password@127.0.0.1", "should look like"),
+        ("status http://127.0.0.1:70000", "not valid"),
+        ("stop http://127.0.0.1:1 --admin-api-key é", "a key is ASCII"),
+        ("stop http://127.0.0.1:1 --ray-address auto", "takes no URL"),
+        ("stop --ray-address local", "give the server's URL"),
     ],
 )
 def test_a_mistake_gets_one_line_that_names_it(serve_with, capsys, line, message):

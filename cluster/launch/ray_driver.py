@@ -23,7 +23,7 @@ from spillover.cluster.launch.ray_nodes import live_nodes
 from spillover.cluster.launch.signals import on_signal
 from spillover.cluster.shutdown import Shutdown
 from spillover.cluster.tasks import first_of
-from spillover.errors import ConfigError, ReplicaError
+from spillover.errors import ConfigError, ReplicaError, SpilloverError
 
 _NAME = "spillover-fleet"
 _FLEET = "the fleet's actor"
@@ -35,8 +35,10 @@ Say = Callable[[str], None]
 
 async def deploy(config: ServerConfig, say: Say) -> bool:
     """Returns once the deployment has stopped or, if it is detached, serves. Says whether it is still running."""
-    if await _find():
+    if await _running():
         raise _already_deployed(config)
+    if ended := _named():
+        await _remove(ended)
     loop, shutdown = asyncio.get_running_loop(), Shutdown()
     with on_signal(*(partial(loop.call_soon_threadsafe, stop) for stop in (shutdown.gently, shutdown.now))):
         fleet, is_left_running = _start(config), False
@@ -55,7 +57,7 @@ async def deploy(config: ServerConfig, say: Say) -> bool:
 
 
 async def status() -> dict[str, Any]:
-    if not (fleet := await _find()):
+    if not (fleet := await _running()):
         raise ReplicaError("this Ray cluster runs no deployment")
     return dict(await answer(fleet.status.remote(), _FLEET, _ANSWER_TIMEOUT_S))
 
@@ -64,9 +66,11 @@ async def stop() -> bool:
     """Drains the deployment, and returns once it has ended. False if there was none."""
     if not (fleet := _named()):
         return False
-    with suppress(ReplicaError, TimeoutError):  # One that does not answer is killed, and the rest goes with it.
-        drain_s = await answer(fleet.stop.remote(hurried=False), _FLEET, _ANSWER_TIMEOUT_S)
+    with suppress(SpilloverError, TimeoutError):  # One that does not answer is killed, and the rest goes with it.
+        drain_s, is_detached = await answer(fleet.stop.remote(hurried=False), _FLEET, _ANSWER_TIMEOUT_S)
         await asyncio.wait_for(_follow(fleet, lambda _: None, lambda: False), most_to_stop_s(drain_s))
+        if not is_detached:  # The command that owns it has yet to hear of the end.
+            return True
     await _remove(fleet)
     return True
 
@@ -112,15 +116,14 @@ def _named() -> Actor | None:
     return None
 
 
-async def _find() -> Actor | None:
-    """The deployment, unless it has ended. The name may outlast it by a moment."""
+async def _running() -> Actor | None:
+    """The deployment, unless it has ended. The name outlasts it for a while."""
     if fleet := _named():
         try:
             news: News = await answer(fleet.news.remote(0, wait=False), _FLEET, _ANSWER_TIMEOUT_S)
         except ActorLostError:
             return await _released()  # Or it is being restarted.
         if news.has_ended:
-            await _remove(fleet)
             return None
     return fleet
 

@@ -44,7 +44,6 @@ class News:
 
 class FleetActor:
     _fleet: Fleet
-    _routers: Routers
 
     def __init__(self, config: ServerConfig, home_id: str) -> None:
         self._config = config
@@ -57,14 +56,15 @@ class FleetActor:
         self._changed = asyncio.Event()
         self._has_ended = False
         self._error: SpilloverError | None = None
-        self._life = asyncio.create_task(self._live(home_id))
+        self._routers = Routers(config, home_id, self._itself, self._say)
+        self._life = asyncio.create_task(self._live())
 
     async def news(self, after: int, *, wait: bool = True) -> News:
         """What was said after the first `after` lines. If nothing, it may wait a while for more, or for the end."""
         if wait and after == self._num_said and not self._has_ended:
             await first_of(self._changed.wait(), asyncio.sleep(POLL_S))
         lines = list(self._lines)[max(0, after - self._num_said + len(self._lines)) :]
-        return News(lines, self._num_said, self._routers_serve(), self._has_ended, self._error)
+        return News(lines, self._num_said, self._routers.serving.is_set(), self._has_ended, self._error)
 
     async def status(self) -> dict[str, Any]:
         """`/server_info` and more. With no router to ask, the replicas are listed as the fleet knows them."""
@@ -80,10 +80,10 @@ class FleetActor:
             "events": [line for line in self._lines if "\n" not in line][-_RECENT_LINES:],
         }
 
-    async def stop(self, *, hurried: bool) -> float:
-        """Returns the drain timeout."""
+    async def stop(self, *, hurried: bool) -> tuple[float, bool]:
+        """Begins to. Returns the drain timeout, and whether the deployment is detached."""
         (self._shutdown.now if hurried else self._shutdown.gently)()
-        return self._config.timeouts.drain_s
+        return self._config.timeouts.drain_s, self._config.detach
 
     async def say(self, text: str) -> None:
         self._say(text)
@@ -105,20 +105,17 @@ class FleetActor:
     async def clear_store(self) -> None:
         await self._fleet.clear_store()
 
-    def _routers_serve(self) -> bool:
-        return hasattr(self, "_routers") and self._routers.serving.is_set()
-
     def _say(self, text: str) -> None:
-        if self._config.detach and (self._is_restart or self._routers_serve()):
+        if self._config.detach and (self._is_restart or self._routers.serving.is_set()):
             print(text, flush=True)  # Nobody follows the news any more, so it goes to Ray's log of this actor.
         self._lines.append(text)
         self._num_said += 1
         self._changed.set()
         self._changed = asyncio.Event()
 
-    async def _live(self, home_id: str) -> None:
+    async def _live(self) -> None:
         try:
-            await self._deploy(home_id)
+            await self._deploy()
         except SpilloverError as error:
             self._error = error
         except Exception as error:
@@ -131,7 +128,7 @@ class FleetActor:
         await asyncio.sleep(_LINGER_S)
         ray.kill(self._itself)
 
-    async def _deploy(self, home_id: str) -> None:
+    async def _deploy(self) -> None:
         if self._is_restart:
             self._say("warning: the fleet's actor died, so the deployment starts anew")
         nodes, may_grow, config = live_nodes(), cluster_may_grow(), self._config
@@ -142,18 +139,17 @@ class FleetActor:
                 self._say("note: the Ray cluster has no GPU yet, so this runs on CPUs; --device cuda would ask for one")
         launcher = RayLauncher(config, nodes, may_grow, self._say)
         fleet = self._fleet = Fleet(config, launcher, self._say, self._shutdown.gently)
-        routers = self._routers = Routers(config, home_id, self._itself, self._say)
 
         async def route() -> None:
-            await first_of(routers.run(insist=self._is_restart), self._shutdown.asked.wait())
-            await routers.drain(self._shutdown.hurried)
+            await first_of(self._routers.run(insist=self._is_restart), self._shutdown.asked.wait())
+            await self._routers.drain(self._shutdown.hurried)
 
         try:
             await first_of(fleet.run(), route(), self._watch_nodes(launcher))
         finally:
             await fleet.close(self._shutdown.hurried)
             await launcher.close()
-            routers.close()
+            self._routers.close()
 
     async def _watch_nodes(self, launcher: RayLauncher) -> None:
         while True:

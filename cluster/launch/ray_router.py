@@ -88,6 +88,9 @@ class RouterActor:
         """Waits until it serves."""
         return await self._banner
 
+    async def ping(self) -> None:
+        pass
+
     async def server_info(self) -> dict[str, Any]:
         from spillover.cluster.api.admin import AdminApi
 

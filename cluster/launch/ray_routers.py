@@ -1,4 +1,4 @@
-"""Keeps a deployment's routers running: picks each one's machine and port, and replaces one that dies.
+"""Keeps a deployment's routers running: picks each one's machine and port, and replaces one that fails.
 
 Router 0 runs on the machine of the command that started the deployment, its home. The others go to the machines with
 the fewest routers if `--host` is every interface, and otherwise stay at home. A machine's first router takes `--port`,
@@ -22,9 +22,11 @@ from spillover.cluster.launch.ray_nodes import Node, live_nodes
 from spillover.cluster.launch.ray_router import RouterActor
 from spillover.cluster.link import State
 from spillover.cluster.tasks import first_of
-from spillover.errors import ConfigError, SpilloverError
+from spillover.errors import SpilloverError
 
 _EVERY_INTERFACE = ("0.0.0.0", "::")
+_PING_EVERY_S = 1.0
+_PATIENCE = 6  # times that with a replica, whose streams would survive a false alarm
 _MAX_RETRY_S = 30.0
 _DRAIN_GRACE_S = 2.0
 _INFO_TIMEOUT_S = 10.0
@@ -52,11 +54,6 @@ class Routers:
         self._say = say
         self._posts = [_Post(router_id) for router_id in range(config.num_routers)]
         self._banner = ""
-        if config.port and config.grpc_port and abs(config.port - config.grpc_port) < config.num_routers:
-            raise ConfigError(
-                f"--port and --grpc-port must be at least {config.num_routers} apart, "
-                "since routers on one machine take consecutive ports"
-            )
 
     async def run(self, *, insist: bool) -> None:
         """Until cancelled, which leaves them running. Unless it must `insist`, raises if one fails to start."""
@@ -133,11 +130,13 @@ class Routers:
         post.port, post.pid = await answer(actor.listen.remote(self._config.host, post.port), whom, START_TIMEOUT_S)
         config = replace(self._config, port=post.port, grpc_port=grpc_port and grpc_port + post.offset)
 
-        async def welcome() -> None:
+        async def watch() -> None:
             self._welcome(post, await answer(actor.banner.remote(), whom, None))
-            await asyncio.Future()
+            while True:
+                await asyncio.sleep(_PING_EVERY_S)
+                await answer(actor.ping.remote(), whom, _PATIENCE * config.timeouts.replica_s)
 
-        await first_of(answer(actor.run.remote(config), whom, None), welcome())
+        await first_of(answer(actor.run.remote(config), whom, None), watch())
 
     def _welcome(self, post: _Post, banner: str) -> None:
         post.state, post.retry_s = "ready", 0.0

@@ -25,7 +25,14 @@ pytestmark = pytest.mark.timeout(1200)
 
 PATIENCE_S = 240
 OURS = "ray::FleetActor", "ray::RouterActor", "ray::MachineActor", "Rank", "spillover.hicache", "/mooncake_"
-LONG = {"prompt": "Hello", "max_tokens": 1500, "ignore_eos": True, "temperature": 0}
+# In a process of its own, since gRPC's threads stay in the network namespace where they were first needed.
+GRPC_CLIENT = """
+import sys
+from tests.cluster.protocols import InferenceStub, channel_to, grpc_request, joined
+for port in sys.argv[1:]:
+    with channel_to(f"127.0.0.1:{port}") as channel:
+        print(len(joined(InferenceStub(channel).Generate(grpc_request("Hello"))).token_ids))
+"""
 
 
 @pytest.fixture
@@ -66,12 +73,13 @@ def spillover(env, *argv):
     return subprocess.run(line, env=os.environ | env, capture_output=True, text=True, timeout=PATIENCE_S)
 
 
-def text_across(server, disturb):
-    """The text of a long stream, whose replica's id `disturb` gets after the first token."""
-    with server.http.stream("POST", "/v1/completions", json=LONG | {"stream": True}, timeout=PATIENCE_S) as stream:
+def text_across(server, num_tokens, disturb=lambda: None):
+    """The text of a greedy stream that is disturbed after its first token."""
+    body = {"prompt": "Hello", "max_tokens": num_tokens, "ignore_eos": True, "temperature": 0, "stream": True}
+    with server.http.stream("POST", "/v1/completions", json=body, timeout=PATIENCE_S) as stream:
         lines = stream.iter_lines()
         first = next(lines)
-        disturb(int(stream.headers["x-spillover-replica"]))
+        disturb()
         return "".join(event["choices"][0]["text"] for event in events([first, *lines]))
 
 
@@ -137,6 +145,15 @@ def test_an_address_with_no_ray_is_reported(tiny, tmp_path, env):
         assert "no Ray head answers" in server.failure()
 
 
+@pytest.mark.parametrize(
+    ("ports", "message"), [("--port 30000 --grpc-port 30001", "at least 2 apart"), ("--port 65535", "too few")]
+)
+@at_home
+def test_routers_that_would_not_each_get_their_ports_are_refused(tiny, tmp_path, env, ports, message):
+    with Server(tiny, tmp_path, "--ray-address", "local", "--num-routers", 2, *ports.split(), env=env) as server:
+        assert message in server.failure()
+
+
 @at_home
 def test_ranks_and_routers_are_replaced_and_all_end_with_the_command(tiny, tmp_path, prompt, env):
     with RayCluster(env, head_cpus=2) as cluster:
@@ -145,7 +162,7 @@ def test_ranks_and_routers_are_replaced_and_all_end_with_the_command(tiny, tmp_p
                 "each needs 1 CPU and 1 GPU on one machine, but the Ray cluster's machines have 2 CPU and 0 GPU"
             ) in server.failure()
 
-        options = "--ray-address", "auto", "--tp-size", 2, "--num-routers", 2, "--port", 30000
+        options = "--ray-address", "auto", "--tp-size", 2, "--num-routers", 2, "--port", 30000, "--grpc-port", 31000
         with Server(tiny, tmp_path, *options, env=env) as server:
             server.ready().complete(prompt)
             second = "http://127.0.0.1:30001"
@@ -165,10 +182,11 @@ def test_ranks_and_routers_are_replaced_and_all_end_with_the_command(tiny, tmp_p
             server.complete("The other router goes on.")
             until(lambda: is_ready(second))
             assert tiers_at_the_second() == {"device": 3 * PAGE}
+            assert subprocess.check_output([sys.executable, "-c", GRPC_CLIENT, "31000", "31001"]) == b"4\n4\n"
 
-            expected = server.post(**LONG).json()["choices"][0]["text"]
+            expected = text_across(server, 150)
             pids = server.replicas()[0]["pids"]
-            assert text_across(server, lambda _: os.kill(pids[0], signal.SIGKILL)) == expected
+            assert text_across(server, 150, lambda: os.kill(pids[0], signal.SIGKILL)) == expected
             assert server.metric("num_migrated_requests_total") == 1
             assert not any(map(psutil.pid_exists, pids))
 
@@ -218,6 +236,10 @@ def test_a_detached_deployment_follows_its_machines_until_it_is_stopped(tiny, tm
             server.assert_clean()
             assert tiers(server.complete(prompt)) == {"storage": 3 * PAGE}
 
+            (owner,) = cluster.named("/mooncake_client", node=worker)
+            cluster.named("ray::MachineActor", node=worker)[0].kill()
+            until(lambda: cluster.named("/mooncake_client", node=worker) not in ([], [owner]))
+
             # There can never be room for a fourth replica, and other work holds that of a third.
             assert "there is room for 3 of 4 replicas" in scale(4).json()["error"]["message"]
             scale(3).raise_for_status()
@@ -227,10 +249,10 @@ def test_a_detached_deployment_follows_its_machines_until_it_is_stopped(tiny, tm
             until(lambda: cluster.groups() == ["CREATED", "CREATED"])
 
             # A machine is cut off under a stream. Its replica waits for the next machine to join.
-            expected = server.post(**LONG).json()["choices"][0]["text"]
+            expected = text_across(server, 1500)
             doomed = replica_on(worker)["id"]
             until(lambda: server.post(prompt="Hi", max_tokens=1).headers["x-spillover-replica"] != str(doomed))
-            assert text_across(server, lambda _: cluster.signal(worker, signal.SIGSTOP)) == expected
+            assert text_across(server, 1500, lambda: cluster.signal(worker, signal.SIGSTOP)) == expected
             assert server.metric("num_migrated_requests_total") == 1
             spare = cluster.add_node(1)
             until(lambda: replica_on(spare))
