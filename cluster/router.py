@@ -24,6 +24,7 @@ from spillover.cluster.replicas import Replicas
 from spillover.cluster.roster import Control
 from spillover.cluster.routing import Booking, Routing
 from spillover.cluster.stream import Stream
+from spillover.cluster.trace import Recorder
 from spillover.errors import ReplicaError, RequestError, SpilloverError
 from spillover.hicache.journal import PageEvents
 from spillover.workers.messages import Abort, Output, Outputs, Stopped, WatchPages
@@ -57,6 +58,8 @@ class _Run:
 
 class Router:
     def __init__(self, config: ServerConfig, control: Control) -> None:
+        trace, page_size = config.trace, config.replica.cache.page_size
+        self._recorder = Recorder(trace.path, trace.key, page_size) if trace else None
         self.is_closing = False
         self.routing = Routing(config.router_policy)
         self.replicas = Replicas(control, config.timeouts.replica_s, self._hear)
@@ -111,6 +114,8 @@ class Router:
         for stream in [*self._parked, *self._placed]:
             self._abort(stream, ReplicaError("the server is shutting down"))
         self.replicas.close()
+        if self._recorder:
+            self._recorder.close()
 
     def _has_room(self, num_requests: int, num_tokens: int) -> bool:
         return num_requests < self._config.max_queued_requests and num_tokens < self._config.max_queued_tokens
@@ -239,9 +244,12 @@ class Router:
             self._unbook(run)
         else:
             self._parked.pop(stream).cancel()
+        generation, elapsed_s = stream.generation, time.monotonic() - stream.admitted_at
+        if self._recorder:
+            self._recorder.record(generation.command, generation.output, elapsed_s)
         metrics = run.metrics if run else self.metrics.of_replica(None)
         if error is None:
-            metrics.finished(stream.generation, time.monotonic() - stream.admitted_at, is_repeat=stream.is_repeat)
+            metrics.finished(generation, elapsed_s, is_repeat=stream.is_repeat)
         else:
             metrics.aborted()
             stream.fail(error)

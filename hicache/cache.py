@@ -133,20 +133,24 @@ class Cache:
             self._publish(lease.path[index + 1], lease.pages[index])
             lease.num_published += 1
 
-    def close(self, lease: Lease) -> None:
+    def close(self, lease: Lease, will_resume: bool = False) -> None:
         self._num_leases -= 1
         self._expect_prefill(lease, 0)
         self._reader.end(lease.search)
-        if lease.publishes and lease.num_confirmed % self.page_size:
-            self._publish_tail(lease)
+        tail = self._publish_tail(lease) if lease.publishes and lease.num_confirmed % self.page_size else None
+        if self.tiers.reuse and lease.publishes and not will_resume:
+            names = [node.name for node in (*lease.path[1 : lease.num_published + 1], tail) if node]
+            self.tiers.reuse.record(names, len(names) - (lease.cached.device + lease.cached.host) // self.page_size)
+        if tail:
+            self.tiers.touch(tail)
         for index in reversed(range(max(len(lease.pages), len(lease.path) - 1))):
-            if index < len(lease.pages):
-                self.tiers.device.release(lease.pages[index])
             if index + 1 < len(lease.path):
                 node = lease.path[index + 1]
                 self.tiers.touch(node)
                 if node.computed_by is lease:
                     node.computed_by = None
+            if index < len(lease.pages):
+                self.tiers.device.release(lease.pages[index])
         self._tree.unpin(lease.path[-1])
 
     def take_transfers(self) -> list[Transfer]:
@@ -278,7 +282,7 @@ class Cache:
         node.computed_by = None
         self.tiers.use(node)
 
-    def _publish_tail(self, lease: Lease) -> None:
+    def _publish_tail(self, lease: Lease) -> Node:
         index = lease.num_published
         tokens = lease.tokens[index * self.page_size : lease.num_confirmed]
         packed = pack_tokens(tokens)
@@ -287,4 +291,4 @@ class Cache:
             node = self._tree.child(lease.path[index], packed)
         if node.tokens == packed:  # Otherwise a longer page holds all of these tokens.
             self._publish(node, lease.pages[index])
-        self.tiers.touch(node)
+        return node

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 WritePolicy = Literal["write_through", "write_through_selective", "write_back"]
+EvictionPolicy = Literal["learned", "lru"]
 PrefetchPolicy = Literal["auto", "best_effort", "wait_complete", "timeout"]
 
 
@@ -39,6 +40,7 @@ class CacheConfig(Struct, frozen=True, kw_only=True):
     page_size: int = 64
     host_ratio: float = 2.0  # host pool over device pool; 0 keeps only a staging area for the store
     host_size_bytes: int | None = None  # of a replica; overrides the ratio
+    eviction_policy: EvictionPolicy = "learned"
     write_policy: WritePolicy = "write_through"
     prefetch_policy: PrefetchPolicy = "auto"
     store: StoreConfig | None = None

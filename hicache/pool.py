@@ -1,14 +1,13 @@
 """The page ids of one tier, and the fence on their reuse.
 
 An id is free only when no request holds the page, no node owns it and no transfer can touch it. Pages that only a
-node owns are idle, and wait in eviction order. Requests release their pages tail first, so a page is never colder
-than its descendants and eviction goes leaf first, in O(1).
+node owns are idle, and wait in eviction order.
 """
 
-from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Literal
 
+from spillover.hicache.eviction import Order
 from spillover.hicache.status import PoolStatus
 from spillover.hicache.tree import Node
 
@@ -26,11 +25,11 @@ class Page:
 
 
 class Pool:
-    def __init__(self, num_pages: int) -> None:
+    def __init__(self, num_pages: int, order: Order) -> None:
         self.num_pages = num_pages
         self.num_draining = 0  # pages that will be free when their transfers end
         self._free = list(reversed(range(num_pages)))
-        self._idle: OrderedDict[Page, None] = OrderedDict()
+        self._idle = order
 
     @property
     def num_free(self) -> int:
@@ -47,7 +46,7 @@ class Pool:
 
     def hold(self, page: Page) -> None:
         if not page.holds:
-            del self._idle[page]
+            self._idle.remove(page)
         page.holds += 1
 
     def release(self, page: Page) -> None:
@@ -57,12 +56,12 @@ class Pool:
         if page.node is None:
             self._retire(page)
         else:
-            self._idle[page] = None
+            self._idle.add(page)
 
     def disown(self, page: Page) -> None:
         page.node = None
         if not page.holds:
-            del self._idle[page]
+            self._idle.remove(page)
             self._retire(page)
 
     def begin_transfer(self, page: Page) -> None:
@@ -76,11 +75,13 @@ class Pool:
 
     def touch(self, page: Page) -> None:
         if page in self._idle:
-            self._idle.move_to_end(page)
+            self._idle.remove(page)
+            self._idle.add(page)
 
     def demote(self, page: Page) -> None:
         if page in self._idle:
-            self._idle.move_to_end(page, last=False)
+            self._idle.remove(page)
+            self._idle.add_first(page)
 
     def coldest_first(self) -> Iterator[Page]:
         return iter(self._idle)

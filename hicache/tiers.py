@@ -8,14 +8,17 @@ A page that is offloaded also joins the store's backlog. Pages own no memory her
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Literal
 
 from spillover.hicache.backlog import Backlog
 from spillover.hicache.clock import Clock
 from spillover.hicache.config import CacheConfig
+from spillover.hicache.eviction import eviction_order
 from spillover.hicache.journal import Journal
 from spillover.hicache.names import TOKEN_BYTES
 from spillover.hicache.pool import Page, Pool
+from spillover.hicache.reuse import Reuse
 from spillover.hicache.transfers import Copy, Done, Ledger, tally
 from spillover.hicache.tree import Node, RadixTree
 
@@ -33,8 +36,11 @@ class Tiers:
     ) -> None:
         self.tree = RadixTree()
         self.journal = journal
-        self.device = Pool(device_pages)
-        self.host = Pool(host_pages)
+        self._writes_back = config.write_policy == "write_back"
+        capacity = device_pages + host_pages if self._writes_back else max(device_pages, host_pages)
+        self.reuse = Reuse(capacity) if config.eviction_policy == "learned" else None
+        self.device = Pool(device_pages, eviction_order(self.reuse, attrgetter("device")))
+        self.host = Pool(host_pages, eviction_order(self.reuse, attrgetter("host")))
         self.loads: dict[int, int] = {}  # pages in each load or clone under way, by id, oldest first
         self._num_offloading = 0  # pages
         self._num_decoding = 0
@@ -44,7 +50,6 @@ class Tiers:
         self._clock = clock
         self._whole_page_bytes = config.page_size * TOKEN_BYTES
         self._host_is_staging = config.host_is_staging
-        self._writes_back = config.write_policy == "write_back"
         self._uses_to_keep = 2 if config.write_policy == "write_through_selective" else 0
         self._offloads: list[tuple[Page, Page]] = []  # gathered into one copy by `tick`
 

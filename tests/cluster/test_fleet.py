@@ -1,4 +1,4 @@
-"""Replacing, draining and scaling replicas, and requests that kill them. The ranks are hollow, so faults come on cue."""
+"""Replacing, draining and scaling replicas, and requests that kill them. The ranks are hollow."""
 
 import os
 import signal

@@ -48,6 +48,7 @@ def random_options(rng, store):
         "host_ratio": rng.choice([0, 2, 2, 2]),
         "write_policy": rng.choice(["write_through", "write_through_selective", "write_back"]),
         "prefetch_policy": rng.choice(["auto", "best_effort", "wait_complete", "timeout"]),
+        "eviction_policy": rng.choice(["learned", "learned", "lru"]),
     }
 
 

@@ -1,0 +1,55 @@
+"""The learned eviction policy, beside LRU."""
+
+import pytest
+
+from tests.hicache.traffic import WORKLOADS, Draw, Replay, hit_rate, scan
+
+
+@pytest.mark.parametrize(
+    ("name", "num_pages", "least_gain"),
+    [("agents", 500, 1.05), ("documents", 500, 1.2), ("scan", 1500, 1.2), ("chat", 500, 1), ("shift", 1500, 0.99)],
+)
+def test_it_beats_lru_where_there_is_something_to_learn_and_matches_it_elsewhere(name, num_pages, least_gain):
+    prompts = WORKLOADS[name](3000)
+    assert hit_rate(prompts, num_pages, "learned") > least_gain * hit_rate(prompts, num_pages, "lru")
+
+
+def test_a_loop_that_does_not_fit_still_hits():
+    prompts = WORKLOADS["loop"](1500)
+    assert hit_rate(prompts, 2000, "lru") == 0
+    assert hit_rate(prompts, 2000, "learned") > 0.4
+
+
+@pytest.mark.parametrize(("write_policy", "host_pages"), [("write_through", 1500), ("write_back", 1000)])
+def test_two_pools_do_as_well_as_one_of_their_size(write_policy, host_pages):
+    prompts = scan(3000)
+    two = hit_rate(prompts, 500, "learned", host_pages, write_policy=write_policy)
+    assert two == pytest.approx(hit_rate(prompts, 1500, "learned"), abs=0.01)
+
+
+def test_no_page_is_kept_without_the_page_before_it():
+    replay = Replay(300)
+    for prompt in WORKLOADS["agents"](1500):
+        if len(prompt) < 300:
+            replay.serve(prompt)
+    assert not any(node.is_hole for node in replay.cache.tiers.tree.nodes() if node.parent)
+
+
+def test_a_preempted_request_is_kept_although_its_kind_is_not():
+    replay, draw = Replay(1500), Draw()
+    draw.pages(10**5)
+    for prompt in scan(2700):
+        replay.serve(prompt)
+    ended, preempted = draw.pages(30), draw.pages(30)
+    replay.serve(ended)
+    replay.serve(preempted, will_resume=True)
+    for _ in range(30):
+        replay.serve(draw.pages(30))
+    assert (replay.serve(preempted), replay.serve(ended)) == (30, 0)
+
+
+def test_what_it_remembers_is_bounded():
+    replay, draw = Replay(256), Draw()
+    for _ in range(5000):
+        replay.serve(draw.pages(4))
+    assert len(replay.cache.tiers.reuse._pages) < 9 * 256
