@@ -17,7 +17,7 @@ COPY constraints.txt /opt/constraints.txt
 
 # Torch has a layer of its own, which a change to Spillover leaves cached.
 FROM base AS cpu
-RUN pip install --constraint /opt/constraints.txt --index-url https://download.pytorch.org/whl/cpu torch
+RUN pip install --constraint /opt/constraints.txt --no-deps --index-url https://download.pytorch.org/whl/cpu torch
 
 # Torch's wheels bring CUDA's libraries, and the container runtime brings the driver. Triton builds its launchers in C.
 FROM base AS cuda

@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC1090,SC1091
+# shellcheck shell=bash disable=SC1090,SC1091,SC2034
 # A cluster machine's environment. setup.sh has ~/.bashrc read it, so every command that Ray runs over ssh has it.
 
 set -a

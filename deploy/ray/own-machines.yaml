@@ -41,7 +41,9 @@ head_start_ray_commands:
     ulimit -n hard; RAY_enable_autoscaler_v2=0
     ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
     --dashboard-host=127.0.0.1 --disable-usage-stats --object-store-memory=100000000 --num-cpus=$(spillover_ranks)
-  - spillover serve --config ~/spillover-src/deploy/spillover.yaml --ray-address auto --detach
+  - >-
+    RAY_enable_autoscaler_v2=0
+    spillover serve --config ~/spillover-src/deploy/spillover.yaml --ray-address auto --detach
 
 # `ray down` does not visit workers. Their processes end once they miss the head, all but the log monitor.
 worker_start_ray_commands:

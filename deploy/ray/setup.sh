@@ -21,12 +21,16 @@ if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
     exit 1
 fi
 
-# The store moves host memory only, so Mooncake's build without CUDA serves GPU machines too.
-extras=mooncake-cpu,valkey,s3
-if (($(spillover_gpus))); then extras+=,cuda; fi
-
 [[ -x ~/spillover-venv/bin/pip ]] || "$python" -m venv ~/spillover-venv
 install=(~/spillover-venv/bin/pip install --disable-pip-version-check --progress-bar off --constraint constraints.txt)
-[[ $extras == *cuda ]] || "${install[@]}" --index-url "${SPILLOVER_CPU_TORCH_INDEX:-https://download.pytorch.org/whl/cpu}" torch
+
+# The store moves host memory only, so Mooncake's build without CUDA serves GPU machines too.
+extras=mooncake-cpu,valkey,s3
+if (($(spillover_gpus))); then
+    extras+=,cuda
+else # Torch's own index has a build without CUDA, but not every version of torch's dependencies.
+    "${install[@]}" --no-deps --index-url "${SPILLOVER_CPU_TORCH_INDEX:-https://download.pytorch.org/whl/cpu}" torch
+fi
+
 rm -rf build # Or setuptools would install what it finds there from the last time.
 "${install[@]}" ".[$extras]" "$@"
