@@ -52,7 +52,7 @@ spec:
             command: [tini, --, bash, -c]
             args:
               - |
-                ulimit -n hard
+                ulimit -n 65536
                 rm -f /tmp/ray/ray_current_cluster
                 eval "$KUBERAY_GEN_RAY_START_CMD" &
                 until [ -s /tmp/ray/ray_current_cluster ]; do kill -0 $! || exit; sleep 1; done

@@ -3,6 +3,7 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 dp-size: 2  # replicas in the whole cluster
 tp-size: 1  # ranks in a replica, all on one machine
+# device: cuda  # needed if the workers have GPUs and the head has none
 
 # The router listens on the head. Its API keys come from the head's environment.
 host: 0.0.0.0

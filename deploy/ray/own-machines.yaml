@@ -45,7 +45,7 @@ head_start_ray_commands:
     RAY_enable_autoscaler_v2=0
     spillover serve --config ~/spillover-src/deploy/spillover.yaml --ray-address auto --detach
 
-# `ray down` does not visit workers. Their processes end once they miss the head, all but the log monitor.
+# `ray down` does not visit workers. Their processes end minutes after they miss the head; a log monitor never would.
 worker_start_ray_commands:
   - ray stop
   - >-

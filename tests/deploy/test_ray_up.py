@@ -150,9 +150,9 @@ def check_that_nothing_is_left(deployment):
     assert not running(head, "mooncake")
     assert not running(head, "Rank")
     deployment.ray("down --yes")
-    # The worker is still cut off, so it has to notice by itself.
+    worker.run("ray stop")  # as the docs say, since `ray down` does not visit workers
     with suppress(AssertionError):
-        eventually(lambda: not head.processes() and not worker.processes(), timeout_s=180)
+        eventually(lambda: not head.processes() and not worker.processes(), timeout_s=120)
     assert (head.processes(), worker.processes()) == ([], [])
 
 
