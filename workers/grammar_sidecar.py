@@ -30,6 +30,7 @@ _JSON_DEFAULTS: Any = {
     "coerce_one_of": True,  # read as anyOf; otherwise it is refused unless llguidance can prove its parts disjoint
 }
 _MAX_ERROR_LENGTH = 400
+_SPECIAL_MARK = b"\xff"  # how llguidance begins the bytes of a special token
 
 
 def build_tokenizer(folder: Path, vocab_size: int, eos_token_ids: list[int]) -> LLTokenizer:
@@ -87,15 +88,22 @@ def _serve_grammar(channel: Channel[Any], tokenizer: LLTokenizer | str) -> None:
                 continue
             if work.matcher_id not in matchers:
                 matchers[work.matcher_id] = template.deep_copy()
-            masks.append(_advance(matchers[work.matcher_id], work, constraint))
+            masks.append(_advance(tokenizer, matchers[work.matcher_id], work, constraint))
         channel.send(masks)
 
 
-def _advance(matcher: LLMatcher, work: Advance, constraint: Constraint) -> Mask:
+def _advance(tokenizer: LLTokenizer, matcher: LLMatcher, work: Advance, constraint: Constraint) -> Mask:
     matcher.consume_tokens(work.tokens)
     bits = matcher.compute_bitmask()
     if matcher.is_error():
         return Mask(work.matcher_id, error=f"{constraint.kind} cannot be followed: {_brief(matcher.get_error())}")
+    # llguidance tokenizes text that must come next. Where that spells a special token, it allows only that token, and
+    # would then reject it. Once the first byte is out, the rest is plain text.
+    forced = matcher.compute_ff_tokens()[:1]
+    if forced and tokenizer.is_special_token(forced[0]) and not matcher.validate_tokens(forced):
+        first_byte = matcher.compute_ff_bytes()[:1]
+        if first_byte not in (b"", _SPECIAL_MARK):  # Otherwise the grammar itself names an end token.
+            bits = (1 << tokenizer.tokenize_bytes(first_byte)[0]).to_bytes(len(bits), "little")
     return Mask(work.matcher_id, bits)
 
 

@@ -10,6 +10,7 @@ from itertools import count
 
 import psutil
 import pytest
+from tokenizers import Tokenizer
 
 from spillover.workers import grammars as grammars_module
 from spillover.workers.grammars import Grammars
@@ -81,6 +82,7 @@ def has_ended(process):
 def test_every_end_token_may_end_a_match_and_no_padding_is_allowed(connect):
     client = connect()
     assert client.use_once("a", output=[A]) == [END, PAD]
+    assert client.use_once("start: <|end|>", kind="grammar") == [END]
     assert [token for token in client.use_once("(?s).*") if token >= START] == [END, PAD]
 
 
@@ -89,6 +91,25 @@ def test_a_token_that_only_the_tokenizers_config_declares_can_be_named(connect, 
     config = {"added_tokens_decoder": {"259": {"content": "<call>", "special": True}}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     assert connect(tmp_path, vocab_size=259).use_once("start: <call>", kind="grammar") == [259]
+
+
+@pytest.mark.parametrize(
+    ("kind", "constraint", "text"),
+    [
+        ("choice", '["a<|start|>b"]', "a<|start|>b"),
+        ("regex", r"<\|end\|><\|pad\|>", "<|end|><|pad|>"),
+        ("json_schema", '{"const": "<|end|>"}', '"<|end|>"'),
+        ("grammar", 'start: <|start|> "<|start|>"', "<|start|><|start|>"),
+    ],
+)
+def test_text_that_spells_a_special_token_is_plain_text(connect, tiny, kind, constraint, text):
+    client, output = connect(), []
+    matcher_id = client.open(constraint, kind)
+    while (allowed := client.allowed()) != [END, PAD]:
+        output += allowed[:1]
+        client.grammars.send([Advance(matcher_id, allowed[:1])])
+    assert Tokenizer.from_file(str(tiny / "tokenizer.json")).decode(output, skip_special_tokens=False) == text
+    assert [token for token in output if token >= START] == [START] * (kind == "grammar")
 
 
 def test_matchers_of_one_grammar_do_not_share_their_state(connect):
