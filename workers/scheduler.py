@@ -278,7 +278,7 @@ class Scheduler:
 
     def _release(self, request: Request) -> None:
         self.leaving.remove(request)
-        self._cache.close(request.lease)
+        self._cache.close(request.lease, will_resume=not request.is_finished)
         self._free_rows.append(request.row)
         if not request.is_finished:
             request.num_scheduled, request.num_pages_sent, request.is_row_set_up = None, 0, False
