@@ -1,0 +1,129 @@
+"""Fits the costs to a running server, by timing requests that leave nothing in its cache."""
+
+import logging
+import math
+import random
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import product
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
+
+from spillover.client import Client
+from spillover.errors import SpilloverError
+from spillover.plan.costs import DEFAULT_LIMITS, Costs, Hardware
+
+_SHORT = 8  # tokens in a prompt that only starts decodes
+_OUTPUT = 33
+_BATCH = 8  # on each replica
+_LONG_ENOUGH_S = 1.5  # Prompts grow until one takes this long, or is as long as the trace's.
+_ROUNDS = 5
+_TIMEOUT_S = 300.0
+_POOR_FIT = 0.15
+
+logger = logging.getLogger("spillover")
+
+
+class Probe(NamedTuple):
+    """Requests that one replica gets together."""
+
+    num_requests: int
+    input_length: int
+    output_length: int
+
+    def work(self, step_tokens: int) -> dict[str, float]:
+        """How many times it pays each of the costs."""
+        num_tokens, num_decodes = self.num_requests * self.input_length, self.output_length - 1
+        return {
+            "request_s": 1,
+            "step_s": math.ceil(num_tokens / step_tokens) + num_decodes,
+            "decode_s": self.num_requests * num_decodes,
+            "context_s": self.num_requests * num_decodes * (self.input_length + self.output_length / 2),
+            "prefill_s": num_tokens,
+            "pair_s": num_tokens * self.input_length / 2,
+        }
+
+
+def calibrate(url: str, key: str | None, typical_length: int) -> Costs:
+    client = Client(url, key, _TIMEOUT_S)
+    info = client.server_info()
+    if not (replicas := [each for each in info["replicas"] if each["state"] == "ready"]):
+        raise SpilloverError(f"{client.url} has no replica that is ready")
+    if any(each["running"] or each["waiting"] for each in replicas):
+        logger.warning("%s is serving other requests, which will make it seem slower than it is", client.url)
+    step_tokens, running_requests = DEFAULT_LIMITS[replicas[0]["device"]]
+    step_tokens = info.get("chunked_prefill_size") or step_tokens
+    running_requests = info.get("max_running_requests") or running_requests
+    context_length = replicas[0]["context_length"]
+    if context_length < (least := _BATCH * (_SHORT + _OUTPUT)):
+        raise SpilloverError(f"{client.url} has a context of {context_length} tokens; calibrating needs {least}")
+
+    def seconds(probe: Probe) -> float:
+        return _time(client, probe, len(replicas))
+
+    longest, length = min(context_length - _OUTPUT, max(2 * typical_length, 256)), 64
+    while length < longest and seconds(Probe(1, length, 1)) < _LONG_ENOUGH_S:
+        length = min(2 * length, longest)
+    probes = [Probe(1, each, 1) for each in (_SHORT, length // 8, length // 3, length)]
+    probes += [Probe(1, _SHORT, _OUTPUT), Probe(min(_BATCH, running_requests), _SHORT, _OUTPUT)]
+    probes += [Probe(1, length // 2, 1), Probe(1, length // 2, _OUTPUT)]
+    rounds = [list(map(seconds, probes)) for _ in range(_ROUNDS)]
+    terms, error = fit(dict(zip(probes, map(median, zip(*rounds, strict=True)), strict=True)), step_tokens)
+    if error > _POOR_FIT:
+        logger.warning("the costs fit the server's times only within %.0f%%; is its machine busy?", 100 * error)
+
+    speeds, usual = _transfer_speeds(client), Hardware()
+    return Costs(
+        **terms,
+        kv_bytes=replicas[0]["bytes_per_token"],
+        host_bytes_per_s=speeds.get("load") or speeds.get("offload") or usual.host_bytes_per_s,
+        store_bytes_per_s=speeds.get("fetch") or speeds.get("put") or usual.store_bytes_per_s,
+        step_tokens=step_tokens,
+        running_requests=running_requests,
+    )
+
+
+def fit(seconds: Mapping[Probe, float], step_tokens: int) -> tuple[dict[str, float], float]:
+    """The costs, none negative, with the least squared relative error; and the worst relative error that is left."""
+    works = [probe.work(step_tokens) for probe in seconds]
+    matrix = np.array([list(work.values()) for work in works]) / np.array(list(seconds.values()))[:, None]
+    units = matrix.max(axis=0)
+    # With six unknowns, every choice of those that are zero can be tried.
+    solutions = (
+        np.linalg.lstsq(matrix / units * kept, np.ones(len(matrix)))[0].clip(0) / units
+        for kept in map(np.array, product((1, 0), repeat=len(units)))
+    )
+    best = min(solutions, key=lambda terms: float(np.square(matrix @ terms - 1).sum()))
+    return dict(zip(works[0], best.tolist(), strict=True)), float(np.abs(matrix @ best - 1).max())
+
+
+def _time(client: Client, probe: Probe, num_replicas: int) -> float:
+    """A batch is multiplied, since every routing policy spreads prompts that share nothing evenly."""
+    num_prompts = probe.num_requests * num_replicas if probe.num_requests > 1 else 1
+    body = {
+        "input_ids": [random.choices(range(100), k=probe.input_length) for _ in range(num_prompts)],
+        "sampling_params": {"max_new_tokens": probe.output_length, "temperature": 0, "ignore_eos": True},
+        "cache_salt": secrets.token_hex(8),
+        "no_store": True,
+    }
+    began = time.perf_counter()
+    client.read("POST", "/generate", body)
+    return time.perf_counter() - began
+
+
+def _transfer_speeds(client: Client) -> dict[str, float]:
+    """In bytes a second, for each direction in which the server has moved pages since it started."""
+    size_bytes: dict[str, float] = defaultdict(float)
+    seconds: dict[str, float] = defaultdict(float)
+    for family in text_string_to_metric_families(client.read("GET", "/metrics").decode()):
+        for sample in family.samples:
+            if sample.name.endswith("transfer_bytes_total"):
+                size_bytes[sample.labels["direction"]] += sample.value
+            elif sample.name.endswith("transfer_seconds_sum"):
+                seconds[sample.labels["direction"]] += sample.value
+    return {direction: size / seconds[direction] for direction, size in size_bytes.items() if seconds[direction]}

@@ -1,0 +1,249 @@
+"""`spillover plan`: its flags, and the sweep that they ask for."""
+
+import argparse
+import json
+import math
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from decimal import Decimal
+from functools import cache, partial
+from itertools import product
+from pathlib import Path
+from typing import TypeVar, get_args
+
+from spillover.cluster.config import RouterPolicy
+from spillover.errors import ConfigError
+from spillover.flags import Parser
+from spillover.hicache.config import CacheConfig, EvictionPolicy, WritePolicy
+from spillover.plan import timed, untimed
+from spillover.plan.costs import DEFAULT_LIMITS, Costs, Hardware, Shape, read_shape
+from spillover.plan.limits import clairvoyant_hit_rate
+from spillover.plan.miniature import Deployment
+from spillover.plan.report import Result, table
+from spillover.plan.trace import MOONCAKE_BLOCK_SIZE, Trace, read_trace
+from spillover.units import parse_size
+
+MAX_CONFIGURATIONS = 1000
+MAX_REPLICAS = 1024
+
+_CHART_SUFFIXES = (".png", ".svg", ".pdf")
+_SPEEDS = {"tflops": "flops", "memory_speed": "memory_bytes_per_s"}  # each flag's field of `Hardware`
+_TRANSFER_SPEEDS = {"host_speed": "host_bytes_per_s", "store_speed": "store_bytes_per_s"}
+_LIMITS = {"chunked_prefill_size": "step_tokens", "max_running_requests": "running_requests"}  # of `Costs`
+
+Value = TypeVar("Value")
+
+
+def main(argv: Sequence[str]) -> int:
+    arguments = _parse(argv)
+    trace = read_trace(arguments.trace, arguments.block_size).at_rate(arguments.rate or 1)
+    deployments = _deployments(arguments, arguments.page_size or trace.block_size)
+    results = []
+    for result in _sweep(trace, deployments, arguments):
+        results.append(result)
+        if arguments.json:
+            print(json.dumps(result.as_json()), flush=True)
+    if not arguments.json:
+        print("\n".join(table(results)), flush=True)
+    if arguments.chart:
+        from spillover.plan.chart import save_chart
+
+        save_chart(results, arguments.chart)
+    return 0
+
+
+def _sweep(trace: Trace, deployments: list[Deployment], arguments: argparse.Namespace) -> Iterator[Result]:
+    costs, limit = _costs(trace, arguments), cache(partial(clairvoyant_hit_rate, trace))
+    kv_bytes = costs.kv_bytes if arguments.model or arguments.calibrate else None
+    for number, deployment in enumerate(deployments, 1):
+        _show_progress(f"replaying configuration {number} of {len(deployments)}")
+        if arguments.timed:
+            outcome = timed.replay(trace, deployment, costs)
+        else:
+            outcome = untimed.replay(trace, deployment, costs.kv_bytes)
+        limits = limit(deployment.capacity_tokens), limit(math.inf)
+        _show_progress("")
+        yield Result(trace, deployment, outcome, *limits, kv_bytes, costs if arguments.timed else None)
+
+
+def _show_progress(text: str) -> None:
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+
+
+def _costs(trace: Trace, arguments: argparse.Namespace) -> Costs:
+    def given(fields: dict[str, str]) -> dict[str, int]:
+        return {field: value for flag, field in fields.items() if (value := getattr(arguments, flag)) is not None}
+
+    if arguments.calibrate:
+        from spillover.plan.calibrate import calibrate
+
+        _show_progress("timing the server")
+        costs = calibrate(arguments.calibrate, arguments.admin_api_key, trace.typical_length)
+    else:
+        is_fp8 = arguments.kv_cache_dtype == "fp8_e4m3"
+        shape = read_shape(arguments.model, trace.typical_length, is_fp8) if arguments.model else Shape()
+        costs = shape.costs(Hardware(**given(_SPEEDS)))
+    return replace(costs, **given(_TRANSFER_SPEEDS | _LIMITS))
+
+
+def _deployments(arguments: argparse.Namespace, page_size: int) -> list[Deployment]:
+    for flag in "device_tokens", "host_tokens", "store_tokens":
+        for num_tokens in getattr(arguments, flag):
+            if num_tokens < page_size and (num_tokens or flag == "device_tokens"):
+                raise ConfigError(f"{_flag(flag)} {num_tokens} is less than a page of {page_size} tokens")
+    policies = arguments.radix_eviction_policy, arguments.hicache_write_policy, arguments.router_policy
+    sizes = arguments.replicas, arguments.device_tokens, arguments.host_tokens, arguments.store_tokens
+    if (number := math.prod(map(len, policies + sizes))) > MAX_CONFIGURATIONS:
+        raise ConfigError(f"the lists make {number:,} configurations; the limit is {MAX_CONFIGURATIONS:,}")
+    return [
+        Deployment(
+            replicas=replicas,
+            device_tokens=device,
+            host_tokens=host,
+            store_tokens=store,
+            router_policy=router,
+            cache=CacheConfig(page_size=page_size, eviction_policy=eviction, write_policy=write),
+        )
+        for eviction, write, router in product(*policies)
+        for replicas, device, host, store in product(*sizes)
+    ]
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Refuses a flag that would have no effect."""
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    given = [flag for flag, value in vars(arguments).items() if value]
+    needs = dict.fromkeys([*_SPEEDS, *_TRANSFER_SPEEDS, *_LIMITS, "calibrate", "rate"], "timed")
+    for flag, needed in (needs | {"kv_cache_dtype": "model", "admin_api_key": "calibrate"}).items():
+        if flag in given and needed not in given:
+            parser.error(f"{_flag(flag)} needs {_flag(needed)}")
+    for flag in (*_SPEEDS, "model") if arguments.calibrate else ():
+        if flag in given:
+            parser.error(f"--calibrate measures the server, so it takes no {_flag(flag)}")
+    return arguments
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        prog="spillover plan",
+        usage="spillover plan TRACE [options]",
+        description="Replays a trace through the server's own routing and cache, with no GPU.",
+        epilog="example: spillover plan trace.jsonl --replicas 4 --device-tokens 400k --host-tokens 0,1M,3M --timed",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("trace", metavar="TRACE", help="a Mooncake-format or recorded trace, plain or gzipped; - is standard input")
+    add(
+        "--block-size",
+        type=_count,
+        metavar="N",
+        help=f"tokens for each of the trace's hash ids (default: what it says, or {MOONCAKE_BLOCK_SIZE})",
+    )
+    add("--page-size", type=_count, metavar="N", help="tokens in a page (default: the block size)")
+    add("--model", help="a hub name or a folder, whose config gives sizes in bytes and the costs of --timed")
+    add("--kv-cache-dtype", choices=["auto", "fp8_e4m3"], help="of that model's KV")
+    add("--json", action="store_true", help="print one JSON object for each configuration, a line each")
+    add("--chart", type=_chart_path, metavar="FILE", help="draw the results in a .png, .svg or .pdf file")
+    _add_sweeps(parser)
+    _add_timing(parser)
+    return parser
+
+
+def _add_sweeps(parser: Parser) -> None:
+    group = parser.add_argument_group("configurations", "Each takes a comma list, and every combination is replayed.")
+
+    def add(flag: str, read: Callable[[str], object], default: str, metavar: str, text: str) -> None:
+        text += f" (default: {default})"
+        group.add_argument(flag, type=partial(_listed, read), default=default, metavar=metavar, help=text)
+
+    add("--replicas", partial(_count, most=MAX_REPLICAS), "1", "N", "behind one router")
+    add("--device-tokens", _tokens, "1M", "N", "in each replica's device pool, like 400k or 1.5M")
+    add("--host-tokens", _tokens, "0", "N", "in each replica's host pool")
+    add("--store-tokens", _tokens, "0", "N", "in the store that all replicas share")
+    for flag, policy, default in (
+        ("--radix-eviction-policy", EvictionPolicy, CacheConfig().eviction_policy),
+        ("--hicache-write-policy", WritePolicy, CacheConfig().write_policy),
+        ("--router-policy", RouterPolicy, Deployment.router_policy),
+    ):
+        add(flag, partial(_choice, get_args(policy)), default, "NAME", ", ".join(get_args(policy)))
+
+
+def _add_timing(parser: Parser) -> None:
+    about = "Speeds are what one replica achieves. With no --model or --calibrate, the model is Llama 3.1 8B."
+    add, usual = parser.add_argument_group("first-token times", about).add_argument, Hardware()
+    add("--timed", action="store_true", help="follow the trace's clock, in place of one request at a time")
+    add("--rate", type=_number, metavar="TIMES", help="run that clock this many times as fast")
+    add("--calibrate", metavar="URL", help="measure the costs on this idle server")
+    add("--admin-api-key", metavar="KEY", help="of that server; also SPILLOVER_ADMIN_API_KEY")
+    add("--tflops", type=lambda text: _number(text) * 1e12, help=f"of arithmetic (default: {usual.flops / 1e12:g})")
+    for flag, text in (
+        ("memory_speed", "read from device memory"),
+        ("host_speed", "between host and device"),
+        ("store_speed", "between store and host"),
+    ):
+        default = f"{getattr(usual, (_SPEEDS | _TRANSFER_SPEEDS)[flag]) / 1e9:g}GB"
+        add(_flag(flag), type=partial(_speed, flag), metavar="SIZE", help=f"a second, {text} (default: {default})")
+    for flag, default_limit in zip(_LIMITS, DEFAULT_LIMITS["cuda"], strict=True):
+        add(_flag(flag), type=_count, metavar="N", help=f"as for serve (default: {default_limit})")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _listed(read: Callable[[str], Value], text: str) -> list[Value]:
+    if re.search(r",0\d", text):
+        raise argparse.ArgumentTypeError(f"a comma separates values, so write {text!r} without it")
+    return list(dict.fromkeys(read(each.strip()) for each in text.split(",")))
+
+
+def _choice(names: Sequence[str], text: str) -> str:
+    if text not in names:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(names)}")
+    return text
+
+
+def _tokens(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15})|(\d{1,6}(?:\.\d{1,9})?) ?([kmgt])", text.lower())
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of tokens; write it like 4096, 400k or 1.5M")
+    return int(match[1] or Decimal(match[2]) * 1000 ** ("kmgt".index(match[3]) + 1))
+
+
+def _count(text: str, most: int = 1 << 20) -> int:
+    if not re.fullmatch(r"\d{1,9}", text) or not 1 <= int(text) <= most:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {most:,}")
+    return int(text)
+
+
+def _number(text: str) -> float:
+    if not re.fullmatch(r"\d{1,9}(\.\d{1,9})?|\.\d{1,9}", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0, like 2 or 0.5")
+    return float(text)
+
+
+def _speed(flag: str, text: str) -> int:
+    """In bytes a second. As for --hicache-size, a bare number is GB."""
+    if re.search(r"[KMGT]b", text):
+        raise argparse.ArgumentTypeError(f"{text!r} looks like bits; give bytes, like 25GB")
+    try:
+        bytes_per_s = parse_size(text.removesuffix("/s"), flag, bare_unit_bytes=10**9)
+    except ConfigError:
+        bytes_per_s = 0
+    if not bytes_per_s:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a speed; write it like 25GB or 800MiB/s")
+    return bytes_per_s
+
+
+def _chart_path(text: str) -> Path:
+    """Checked before the sweep, which may take minutes."""
+    path = Path(text).expanduser()
+    if path.suffix.lower() not in _CHART_SUFFIXES:
+        raise argparse.ArgumentTypeError(f"{text!r} should end in one of {', '.join(_CHART_SUFFIXES)}")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{path.parent} is not a folder")
+    return path

@@ -1,0 +1,89 @@
+"""How long a replica takes over its work, and that time from a model's shape and its hardware's speeds."""
+
+from dataclasses import dataclass
+
+_REQUEST_S = 0.005
+_STORE_CALL_S = 0.001
+_TYPICAL_BATCH = 32  # the experts that a step reads grow with its batch, and are taken to grow evenly up to this
+
+# A server's own, by device, where its options give none: tokens in a step, and running requests.
+DEFAULT_LIMITS = {"cpu": (512, 64), "cuda": (8192, 256)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Costs:
+    """A step takes the sum of the five terms from `step_s` on. Transfers run beside it."""
+
+    request_s: float  # outside the replica, before the first token
+    step_s: float
+    decode_s: float  # for each request that it decodes
+    context_s: float  # for each token that a decode attends to
+    prefill_s: float  # for each prompt token
+    pair_s: float  # for each token that a prompt token attends to
+    kv_bytes: int  # of a token
+    host_bytes_per_s: float  # of a replica, each way
+    store_bytes_per_s: float  # likewise
+    store_call_s: float = _STORE_CALL_S
+    step_tokens: int = DEFAULT_LIMITS["cuda"][0]
+    running_requests: int = DEFAULT_LIMITS["cuda"][1]
+
+    def chunk_s(self, start: float, num_tokens: float) -> float:
+        """What this much of a prompt adds to a step."""
+        return num_tokens * (self.prefill_s + self.pair_s * (start + num_tokens / 2))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """What a replica achieves, over all its GPUs. The defaults are round figures for one large GPU."""
+
+    flops: float = 400e12
+    memory_bytes_per_s: float = 2.5e12
+    host_bytes_per_s: float = 25e9
+    store_bytes_per_s: float = 5e9
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """A model's least work. The defaults are Llama 3.1 8B's in 16 bits."""
+
+    token_flops: float = 13.96e9
+    pair_flops: float = 524_288
+    step_bytes: float = 15.01e9  # read by every step
+    decode_bytes: float = 0.0  # more for each request in it, under a mixture of experts
+    context_bytes: float = 131_072  # of KV that a decode reads for a token; sliding windows lower it
+    kv_bytes: int = 131_072
+
+    def costs(self, hardware: Hardware) -> Costs:
+        token_s = self.token_flops / hardware.flops
+        return Costs(
+            request_s=_REQUEST_S,
+            step_s=self.step_bytes / hardware.memory_bytes_per_s,
+            decode_s=token_s + self.decode_bytes / hardware.memory_bytes_per_s,
+            context_s=self.context_bytes / hardware.memory_bytes_per_s,
+            prefill_s=token_s,
+            pair_s=self.pair_flops / hardware.flops,
+            kv_bytes=self.kv_bytes,
+            host_bytes_per_s=hardware.host_bytes_per_s,
+            store_bytes_per_s=hardware.store_bytes_per_s,
+        )
+
+
+def read_shape(model: str, length: int, is_fp8_kv: bool = False) -> Shape:
+    """From a model's config alone, with attention priced as in a prompt of `length` tokens. Imports torch."""
+    from spillover.bench.least_work import decode_bytes, prefill_flops
+    from spillover.workers.checkpoint import locate
+    from spillover.workers.models.load import read_spec
+
+    spec = read_spec(locate(model, weights=False))
+    net, itemsize, length = spec.architecture, spec.dtype.itemsize, max(2, length)
+    kv_itemsize = 1 if is_fp8_kv else itemsize
+    none, one, whole = (prefill_flops(net, 1, num_tokens) for num_tokens in (0, 1, length))
+    alone, batched = (decode_bytes(net, batch, 0, itemsize, kv_itemsize) for batch in (1, _TYPICAL_BATCH))
+    return Shape(
+        token_flops=one - none,
+        pair_flops=(whole - none - length * (one - none)) / (length * (length - 1) / 2),
+        step_bytes=alone,
+        decode_bytes=(batched - alone) / (_TYPICAL_BATCH - 1),
+        context_bytes=decode_bytes(net, 1, length, 0, kv_itemsize) / length,
+        kv_bytes=int(decode_bytes(net, 1, 1, 0, kv_itemsize)),
+    )

@@ -1,0 +1,154 @@
+"""A deployment to replay, and its miniature: the same pages, each with fewer tokens.
+
+The cache moves pages, so it behaves alike at any scale, and a large trace need not be spelt out token by token. One
+token of the miniature stands for `scale` real ones. A small trace has a scale of 1.
+"""
+
+import math
+from collections import OrderedDict
+from dataclasses import dataclass
+from itertools import takewhile
+
+from msgspec.structs import replace
+
+from spillover.cluster.config import RouterPolicy
+from spillover.cluster.routing import Routing
+from spillover.hicache.config import CacheConfig, StoreConfig
+from spillover.hicache.transfers import Copy, Done, Fetch, Lookup, Put, Transfer
+from spillover.plan.trace import Request, Trace
+from spillover.workers.config import ReplicaConfig
+from spillover.workers.messages import Generate, ReplicaInfo, Sampling
+from spillover.workers.sizing import size_pools
+
+_TOKENS_TO_SCALE = 10_000_000  # A trace is scaled down towards this many.
+_LEAST_PAGE_SIZE = 8
+_AMPLE_BYTES = 1 << 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    replicas: int = 1
+    device_tokens: int  # of each replica
+    host_tokens: int = 0  # likewise
+    store_tokens: int = 0  # which all of them share
+    router_policy: RouterPolicy = "cache_aware"
+    cache: CacheConfig  # its page size and policies
+
+    @property
+    def capacity_tokens(self) -> int:
+        return self.replicas * (self.device_tokens + self.host_tokens) + self.store_tokens
+
+
+class Store:
+    """Knows which pages a store has. Like the real ones it evicts the least recently used, and a call's last first."""
+
+    def __init__(self, num_pages: int) -> None:
+        self._num_pages = num_pages
+        self._names: OrderedDict[bytes, None] = OrderedDict()
+
+    def answer(self, transfer: Transfer) -> Done:
+        """What the ranks say once they have done it."""
+        match transfer:
+            case Copy():
+                return Done(transfer.id, len(transfer.sources))
+            case Lookup():
+                return Done(transfer.id, len(self._leading(transfer.names)))
+            case Fetch():
+                return Done(transfer.id, self._use(self._leading(transfer.names)))
+            case Put():
+                return Done(transfer.id, self._use(transfer.names[: self._num_pages]))
+        return Done(transfer.id)
+
+    def _leading(self, names: list[bytes]) -> list[bytes]:
+        return list(takewhile(self._names.__contains__, names))
+
+    def _use(self, names: list[bytes]) -> int:
+        for name in reversed(names):
+            self._names[name] = None
+            self._names.move_to_end(name)
+        while len(self._names) > self._num_pages:
+            self._names.popitem(last=False)
+        return len(names)
+
+
+class Miniature:
+    def __init__(self, trace: Trace, deployment: Deployment, kv_bytes: int, scale: int) -> None:
+        """`kv_bytes` are those of a real token. `scale` divides the page and the block."""
+        page_size = deployment.cache.page_size
+        self.scale = scale
+        self._trace = trace
+        self._device_tokens = deployment.device_tokens // page_size * page_size
+        # A pool lists its pages, so it gets no more than twice what the trace could fill.
+        ample = 2 * (trace.prompt_tokens + trace.output_tokens * self.scale + len(trace.requests) * page_size)
+        store = StoreConfig(backend="simulated", capacity_bytes=deployment.store_tokens * kv_bytes)
+        cache = replace(
+            deployment.cache,
+            host_size_bytes=min(deployment.host_tokens, ample) * kv_bytes,
+            store=store if deployment.store_tokens else None,
+        )
+        page_bytes = page_size * kv_bytes
+        pools = size_pools(
+            ReplicaConfig(model="", max_total_tokens=min(deployment.device_tokens, ample), cache=cache),
+            device_page_bytes=page_bytes,
+            host_page_bytes=page_bytes,
+            weight_bytes=0,
+            context_length=0,
+            gpu_pages=None,
+            memory_bytes=_AMPLE_BYTES,
+        )
+        self.cache = replace(cache, page_size=page_size // self.scale)
+        self.info = ReplicaInfo(
+            root=bytes(32),
+            pids=[0],
+            device="none",
+            dtype="none",
+            vocab_size=1 << 32,
+            context_length=pools.device_pages * self.cache.page_size + 2,  # `fits` decides, before any rounding
+            page_size=self.cache.page_size,
+            bytes_per_token=kv_bytes * self.scale,
+            device_tokens=pools.device_pages * self.cache.page_size,
+            device_bytes=pools.device_pages * page_bytes,
+            host_tokens=pools.host_pages * self.cache.page_size,
+            host_bytes=pools.host_pages * page_bytes,
+            host_is_staging=cache.host_is_staging,
+        )
+        self.store = Store(deployment.store_tokens // page_size)
+        self.replica_ids = list(range(deployment.replicas))
+        self.routing = Routing(deployment.router_policy if deployment.replicas > 1 else "round_robin")
+        for replica_id in self.replica_ids:
+            self.routing.join(replica_id, self.info, f"node {replica_id}")
+
+    def fits(self, request: Request) -> bool:
+        """A server refuses a request that is longer than its device pool."""
+        return request.input_length + request.output_length <= self._device_tokens
+
+    def command(self, index: int) -> Generate:
+        request = self._trace.requests[index]
+        num_prompt = -(-request.input_length // self.scale)
+        num_output = min(-(-request.output_length // self.scale), self.info.device_tokens + 1 - num_prompt)
+        return Generate(
+            request_id=str(index),
+            prompt=self.tokens(index, num_prompt),
+            sampling=Sampling(max_tokens=num_output, seed=index),
+            no_store=request.no_store,
+        )
+
+    def tokens(self, index: int, length: int) -> list[int]:
+        """The start of a request's prompt and output."""
+        size, tokens = self._trace.block_size // self.scale, []
+        for block in self._trace.requests[index].blocks[: -(-length // size)]:
+            tokens += [block] * min(size, length - len(tokens))
+        return tokens + [self._trace.num_blocks + index] * (length - len(tokens))
+
+    def token(self, index: int, position: int) -> int:
+        """A block's tokens are all its number. Those that the trace does not tell are the request's alone."""
+        blocks, block = self._trace.requests[index].blocks, position * self.scale // self._trace.block_size
+        return blocks[block] if block < len(blocks) else self._trace.num_blocks + index
+
+
+def pick_scale(trace: Trace, deployment: Deployment, most: float = math.inf) -> int:
+    scale, page_size = 1, deployment.cache.page_size
+    most = min(most, page_size / _LEAST_PAGE_SIZE, 2 * (trace.prompt_tokens + trace.output_tokens) / _TOKENS_TO_SCALE)
+    while 2 * scale <= most and trace.block_size % (2 * scale) == 0 and page_size % (2 * scale) == 0:
+        scale *= 2
+    return scale

@@ -1,0 +1,77 @@
+"""Replays requests one at a time through the real routing and cache. Nothing takes time, so only capacity counts."""
+
+from msgspec.structs import replace
+
+from spillover.hicache.cache import Cache, Match
+from spillover.hicache.clock import Clock
+from spillover.hicache.status import CachedTokens
+from spillover.hicache.transfers import Ledger
+from spillover.plan.miniature import Deployment, Miniature, pick_scale
+from spillover.plan.outcome import Outcome
+from spillover.plan.trace import Trace
+from spillover.workers.messages import Generate
+
+
+class _Replica:
+    def __init__(self, replica_id: int, miniature: Miniature, clock: Clock) -> None:
+        info, size = miniature.info, miniature.info.page_size
+        config = replace(miniature.cache, prefetch_policy="wait_complete")
+        self._id = replica_id
+        self._miniature = miniature
+        self._ledger = Ledger(1, info.bytes_per_token * size)
+        self._cache = Cache(
+            config, info.root, info.device_tokens // size, info.host_tokens // size, self._ledger, clock
+        )
+        if miniature.routing.wants_pages:
+            self._cache.watch_pages()
+        self.settle()
+
+    def serve(self, index: int, command: Generate) -> CachedTokens:
+        cache = self._cache
+        lease = cache.open(command.prompt, command.tenant, command.cache_salt, command.no_store)
+        while cache.match(lease) is not Match.DONE:
+            self._await_transfers()
+        self._transfer()
+        num_computed = len(command.prompt) + max(0, command.sampling.max_tokens - 1)  # The last token never is.
+        lease.tokens = self._miniature.tokens(index, num_computed)
+        while not cache.grow(lease, num_computed):
+            self._await_transfers()
+        cache.confirm(lease, num_computed)
+        cache.close(lease)
+        return lease.cached
+
+    def settle(self) -> None:
+        self._transfer()
+        for events in self._cache.take_page_events():
+            self._miniature.routing.apply(self._id, events)
+
+    def _await_transfers(self) -> None:
+        has_moved = self._transfer()
+        assert has_moved, "a request that is alone waits only for transfers"
+
+    def _transfer(self) -> bool:
+        """Completes all that is due, and says whether anything was."""
+        has_moved = False
+        while transfers := self._cache.take_transfers():
+            has_moved = True
+            for transfer in transfers:
+                self._ledger.report(self._miniature.store.answer(transfer))
+        return has_moved
+
+
+def replay(trace: Trace, deployment: Deployment, kv_bytes: int, scale: int | None = None) -> Outcome:
+    miniature = Miniature(trace, deployment, kv_bytes, scale or pick_scale(trace, deployment))
+    clock, outcome = Clock(), Outcome()
+    replicas = [_Replica(replica_id, miniature, clock) for replica_id in miniature.replica_ids]
+    for index, request in enumerate(trace.requests):
+        if not miniature.fits(request):
+            outcome.num_refused += 1
+            continue
+        clock.set(request.arrival_s)  # Policies still see how long ago a page was used.
+        command = miniature.command(index)
+        booking = miniature.routing.book(command, miniature.replica_ids, clock.now)
+        replica = replicas[booking.replica_id]
+        outcome.count(replica.serve(index, command), miniature.scale)
+        replica.settle()
+        miniature.routing.finish(booking)
+    return outcome
