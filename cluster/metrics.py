@@ -1,30 +1,36 @@
 """Prometheus metrics. The router counts requests and tokens itself; the rest is read off each replica's status.
 
-Tokens are counted once, when their request finishes, from the same numbers as its `usage`.
+Tokens are counted once, when their request finishes, from the same numbers as its `usage`. Every series that
+an alert reads exists at 0 from the start, since Prometheus cannot see a rise from nothing.
 """
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import accumulate
+from typing import get_args
 
 from msgspec.structs import asdict
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from spillover.cluster.buckets import LENGTH_BOUNDS, TOKEN_GAP_BOUNDS_S, WAIT_BOUNDS_S, Bounds, Buckets
 from spillover.cluster.generation import Generation
+from spillover.cluster.recent import Recent
 from spillover.cluster.replicas import Replicas
-from spillover.hicache.status import TRANSFER_BUCKETS_S, CachedTokens, Counters
+from spillover.hicache.status import TRANSFER_BUCKETS_S, CachedTokens, Counters, TransferTotals
+from spillover.hicache.transfers import Failure
 from spillover.workers.messages import ReplicaStatus
 
 _LABELS = ("model_name", "replica")
 _THROUGHPUT_WINDOW_S = 10.0
 _HIT_RATE_WINDOW_REQUESTS = 256
 
-_WAIT_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
-_TOKEN_GAP_BUCKETS_S = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10)
-_LENGTH_BUCKETS = tuple(2**power for power in range(4, 21))
+_NO_ERRORS = dict.fromkeys(get_args(Failure), 0)
+_NO_DROPS = {"queue_full": 0, "evicted": 0, "full": 0}
+_NO_SKIPS = dict.fromkeys(("below_threshold", "slower", "deadline", "store_down", "host_full", "queue_full"), 0)
+_NO_TRANSFERS = {direction: TransferTotals() for direction in ("offload", "load", "put", "fetch")}
 
 _COUNTERS = {
     "prompt_tokens_total": "Prompt tokens of finished requests.",
@@ -37,14 +43,6 @@ _COUNTERS = {
     "mispredicted_cached_tokens_total": "The differences between the two, request by request.",
     "resumed_cached_tokens_total": "Tokens that requests from another replica did not have to compute again.",
 }
-_HISTOGRAMS: dict[str, tuple[str, Sequence[float]]] = {
-    "time_to_first_token_seconds": ("From admission to the first token.", _WAIT_BUCKETS_S),
-    "inter_token_latency_seconds": ("From one token of a request to the next.", _TOKEN_GAP_BUCKETS_S),
-    "e2e_request_latency_seconds": ("From admission to the last token.", _WAIT_BUCKETS_S),
-    "queue_time_seconds": ("Spent waiting in the replica before being scheduled.", _WAIT_BUCKETS_S),
-    "prompt_tokens_histogram": ("Prompt tokens of each finished request.", _LENGTH_BUCKETS),
-    "generation_tokens_histogram": ("Generated tokens of each finished request.", _LENGTH_BUCKETS),
-}
 # Each is a function of the status and the page size.
 _GAUGES: dict[str, tuple[str, Callable[[ReplicaStatus, int], float]]] = {
     "num_running_reqs": ("Requests being computed.", lambda status, _: status.running),
@@ -54,6 +52,14 @@ _GAUGES: dict[str, tuple[str, Callable[[ReplicaStatus, int], float]]] = {
         "Share of the device pool in use.",
         lambda status, _: status.cache.device.in_use / status.cache.device.total,
     ),
+    "kv_evictable_tokens": (
+        "Tokens of the device pool that are cached and not in use.",
+        lambda status, page: status.cache.device.cached * page,
+    ),
+    "max_total_num_tokens": (
+        "Tokens that the device pool holds.",
+        lambda status, page: status.cache.device.total * page,
+    ),
     "hicache_host_used_tokens": (
         "Tokens of the host pool that are cached or in use.",
         lambda status, page: (status.cache.host.total - status.cache.host.free) * page,
@@ -62,6 +68,7 @@ _GAUGES: dict[str, tuple[str, Callable[[ReplicaStatus, int], float]]] = {
         "Tokens that the host pool holds.",
         lambda status, page: status.cache.host.total * page,
     ),
+    "storage_attached": ("1 if a store is attached.", lambda status, _: status.cache.store is not None),
     "storage_up": (
         "1 if a store is attached and answering.",
         lambda status, _: status.cache.store is not None and status.cache.store.up,
@@ -70,26 +77,54 @@ _GAUGES: dict[str, tuple[str, Callable[[ReplicaStatus, int], float]]] = {
 # Each has one more label, and a count for each of its values.
 _CACHE_COUNTERS: dict[str, tuple[str, str, Callable[[Counters], dict[str, int]]]] = {
     "evicted_tokens_total": ("Tokens evicted.", "tier", lambda c: {"device": 0, "host": 0} | c.evicted_tokens),
-    "storage_errors_total": ("Failed store calls and damaged objects.", "reason", lambda c: c.storage_errors),
-    "dropped_writes_total": ("Pages that were not put in the store.", "reason", lambda c: c.dropped_writes),
-    "skipped_fetches_total": ("Requests that went without a fetch.", "reason", lambda c: c.skipped_fetches),
+    "storage_errors_total": (
+        "Failed store calls and damaged objects.",
+        "reason",
+        lambda c: _NO_ERRORS | c.storage_errors,
+    ),
+    "dropped_writes_total": ("Pages that were not put in the store.", "reason", lambda c: _NO_DROPS | c.dropped_writes),
+    "skipped_fetches_total": ("Requests that went without a fetch.", "reason", lambda c: _NO_SKIPS | c.skipped_fetches),
     "transfer_bytes_total": (
         "Bytes moved between tiers.",
         "direction",
-        lambda c: {direction: totals.size_bytes for direction, totals in c.transfers.items()},
+        lambda c: {direction: totals.size_bytes for direction, totals in (_NO_TRANSFERS | c.transfers).items()},
     ),
 }
+
+
+def _histograms(buckets: Buckets) -> dict[str, tuple[str, Bounds]]:
+    return {
+        "time_to_first_token_seconds": (
+            "From admission to the first token.",
+            buckets.time_to_first_token_s or WAIT_BOUNDS_S,
+        ),
+        "inter_token_latency_seconds": (
+            "From one token of a request to the next.",
+            buckets.inter_token_latency_s or TOKEN_GAP_BOUNDS_S,
+        ),
+        "e2e_request_latency_seconds": (
+            "From admission to the last token.",
+            buckets.e2e_request_latency_s or WAIT_BOUNDS_S,
+        ),
+        "queue_time_seconds": ("Spent waiting in the replica before being scheduled.", WAIT_BOUNDS_S),
+        "prompt_tokens_histogram": ("Prompt tokens of each finished request.", buckets.prompt_tokens or LENGTH_BOUNDS),
+        "generation_tokens_histogram": (
+            "Generated tokens of each finished request.",
+            buckets.generation_tokens or LENGTH_BOUNDS,
+        ),
+    }
 
 
 class RequestMetrics:
     """One replica's series, with their labels bound once rather than at each token."""
 
     def __init__(
-        self, counters: dict[str, Counter], histograms: dict[str, Histogram], cached: dict[str, Counter]
+        self, counters: dict[str, Counter], histograms: dict[str, Histogram], cached: dict[str, Counter], recent: Recent
     ) -> None:
         self._counters = counters
         self._histograms = histograms
         self._cached = cached
+        self._recent = recent
         self._steps: deque[tuple[float, int]] = deque()  # time, tokens
         self._prompts: deque[tuple[int, int]] = deque(maxlen=_HIT_RATE_WINDOW_REQUESTS)  # cached tokens, all tokens
 
@@ -101,6 +136,7 @@ class RequestMetrics:
     def first_token(self, elapsed_s: float, queue_time_s: float) -> None:
         self._histograms["time_to_first_token_seconds"].observe(elapsed_s)
         self._histograms["queue_time_seconds"].observe(queue_time_s)
+        self._recent.first_token(elapsed_s, time.monotonic())
 
     def next_token(self, elapsed_s: float) -> None:
         self._histograms["inter_token_latency_seconds"].observe(elapsed_s)
@@ -117,6 +153,7 @@ class RequestMetrics:
             self._cached[tier].inc(num_tokens)
         self._histograms["prompt_tokens_histogram"].observe(generation.prompt_tokens)
         self._prompts.append((generation.cached.total, generation.prompt_tokens))
+        self._recent.finished(generation.prompt_tokens, generation.cached, time.monotonic())
 
     def matched(self, predicted: CachedTokens, actual: CachedTokens, is_resumed: bool) -> None:
         self._counters["predicted_cached_tokens_total"].inc(predicted.total)
@@ -140,8 +177,9 @@ class RequestMetrics:
 
 
 class Metrics(Collector):
-    def __init__(self, prefix: str, model_name: str, replicas: Replicas) -> None:
+    def __init__(self, prefix: str, model_name: str, replicas: Replicas, buckets: Buckets | None = None) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.recent = Recent()
         self._prefix = f"{prefix}:"
         self._model_name = model_name
         self._replicas = replicas
@@ -152,8 +190,8 @@ class Metrics(Collector):
             for name, text in _COUNTERS.items()
         }
         self._histograms = {
-            name: Histogram(self._prefix + name, text, _LABELS, registry=self._registry, buckets=buckets)
-            for name, (text, buckets) in _HISTOGRAMS.items()
+            name: Histogram(self._prefix + name, text, _LABELS, registry=self._registry, buckets=bounds)
+            for name, (text, bounds) in _histograms(buckets or Buckets()).items()
         }
         self._cached = Counter(
             self._prefix + "cached_tokens_total",
@@ -170,7 +208,7 @@ class Metrics(Collector):
         return self._requests[replica_id]
 
     def render(self) -> bytes:
-        for member in self._replicas.roster.members:  # A series should exist at 0, or its first rise goes unseen.
+        for member in self._replicas.roster.members:
             self.of_replica(member.id)
         return generate_latest(self._registry)
 
@@ -231,7 +269,7 @@ class Metrics(Collector):
         )
         bounds = [*map(str, TRANSFER_BUCKETS_S), "+Inf"]
         for labels, status in known:
-            for direction, totals in status.cache.counters.transfers.items():
+            for direction, totals in (_NO_TRANSFERS | status.cache.counters.transfers).items():
                 counts = accumulate(totals.buckets or [0] * len(bounds))
                 histogram.add_metric([*labels, direction], list(zip(bounds, counts, strict=True)), totals.seconds)
         return histogram
@@ -241,6 +279,7 @@ class Metrics(Collector):
             {name: counter.labels(*labels) for name, counter in self._counters.items()},
             {name: histogram.labels(*labels) for name, histogram in self._histograms.items()},
             {tier: self._cached.labels(*labels, tier) for tier in CachedTokens.__struct_fields__},
+            self.recent,
         )
 
     def _labels(self, replica_id: int | None) -> list[str]:

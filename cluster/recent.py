@@ -1,0 +1,67 @@
+"""The last minutes of a router's traffic, in slots of a few seconds, for the status page. Pure, and of bounded size."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import asdict
+
+from spillover.hicache.status import CachedTokens
+
+SLOT_S = 5
+NUM_SLOTS = 60
+
+_BIN_RATIO = 1.02  # Times are counted in bins this far apart, so a quantile is within 1%.
+_LEAST_TIME_S = 1e-6
+
+
+@dataclass(slots=True)
+class _Slot:
+    num_requests: int = 0
+    tokens: Counter[str] = field(default_factory=Counter)  # of prompts, by where they came from
+    first_tokens: Counter[int] = field(default_factory=Counter)  # by bin
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "requests": self.num_requests,
+            "tokens": {source: self.tokens[source] for source in (*CachedTokens.__struct_fields__, "computed")},
+            "first_token_s": {"p50": self._quantile(0.5), "p95": self._quantile(0.95)} if self.first_tokens else None,
+        }
+
+    def _quantile(self, share: float) -> float:
+        rank = share * self.first_tokens.total()
+        for index in sorted(self.first_tokens):
+            if (rank := rank - self.first_tokens[index]) <= 0:
+                break
+        return _BIN_RATIO**index
+
+
+class Recent:
+    def __init__(self) -> None:
+        self._slots: dict[int, _Slot] = {}  # by time over SLOT_S
+
+    def first_token(self, elapsed_s: float, now: float) -> None:
+        self._slot(now).first_tokens[round(math.log(max(elapsed_s, _LEAST_TIME_S), _BIN_RATIO))] += 1
+
+    def finished(self, prompt_tokens: int, cached: CachedTokens, now: float) -> None:
+        slot = self._slot(now)
+        slot.num_requests += 1
+        slot.tokens.update(asdict(cached), computed=prompt_tokens - cached.total)
+
+    def describe(self, now: float) -> dict[str, Any]:
+        """Each slot, oldest first, and all of them as one."""
+        newest = int(now // SLOT_S)
+        slots = [self._slots.get(number) or _Slot() for number in range(newest - NUM_SLOTS + 1, newest + 1)]
+        whole = _Slot()
+        for slot in slots:
+            whole.num_requests += slot.num_requests
+            whole.tokens.update(slot.tokens)
+            whole.first_tokens.update(slot.first_tokens)
+        return {"slot_s": SLOT_S, "slots": [slot.describe() for slot in slots], "whole": whole.describe()}
+
+    def _slot(self, now: float) -> _Slot:
+        if (newest := int(now // SLOT_S)) not in self._slots:
+            self._slots = {number: slot for number, slot in self._slots.items() if number > newest - NUM_SLOTS}
+            self._slots[newest] = _Slot()
+        return self._slots[newest]
