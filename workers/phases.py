@@ -1,0 +1,46 @@
+"""Where a request's time goes in a replica, up to its first token. Pure.
+
+At any moment it is in one phase. A load that overlaps the first step counts as a load until it has landed, and what is
+in none of the three phases is queueing.
+"""
+
+from collections.abc import Container
+from typing import Literal
+
+from msgspec import Struct
+
+from spillover.hicache.cache import Lease
+from spillover.hicache.clock import Clock
+
+Phase = Literal["queue", "fetch", "load", "prefill"]
+
+
+class Phases(Struct, frozen=True, array_like=True):
+    fetch_s: float  # admitted, and waiting for the store
+    load_s: float  # waiting for pages from the host pool
+    prefill_s: float
+
+
+class Stopwatch:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._phase: Phase = "queue"
+        self._since = clock.now
+        self._seconds = {"queue": 0.0, "fetch": 0.0, "load": 0.0, "prefill": 0.0}
+
+    def enter(self, phase: Phase) -> None:
+        self._seconds[self._phase] += self._clock.now - self._since
+        self._phase, self._since = phase, self._clock.now
+
+    def read(self) -> Phases:
+        self.enter(self._phase)
+        return Phases(self._seconds["fetch"], self._seconds["load"], self._seconds["prefill"])
+
+
+def phase_of(lease: Lease, loads: Container[int], is_scheduled: bool) -> Phase:
+    """Of a request that has been admitted, given the ids of the loads under way."""
+    if not lease.is_matched:
+        return "queue" if lease.search.waiting_since is None or lease.search.over else "fetch"
+    if lease.load_id in loads and lease.cached.total > lease.cached.device:
+        return "load"
+    return "prefill" if is_scheduled else "queue"
