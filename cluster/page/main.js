@@ -1,0 +1,238 @@
+// Polls the server's figures and shows them, asks for a key when the server does, and runs the prompt box.
+
+const POLL_MS = 1000;
+const POLL_TIMEOUT_MS = 10000;
+const MAX_ANSWERS = 5;
+const MAX_ANSWER_TOKENS = 128;
+const MOODS = { serving: "good", ready: "good", loading: "warn", starting: "warn", draining: "warn", stopping: "warn" };
+
+const byId = (id) => document.getElementById(id);
+
+let key = "";
+let figures = null;
+let latestPoll = 0;
+let nextPoll = null;
+let sending = null; // aborts the answer under way
+
+/** The key lasts as long as the tab, or as the page where the browser allows it no storage. */
+function withStorage(use) {
+  try {
+    use(sessionStorage);
+  } catch {}
+}
+
+/** Paths are relative, so the page also works under a proxy's prefix. */
+function call(path, options) {
+  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  return fetch(path, { headers, ...options });
+}
+
+async function poll() {
+  clearTimeout(nextPoll);
+  const thisPoll = ++latestPoll;
+  let status = 0;
+  let body = null;
+  try {
+    const reply = await call("status", { signal: AbortSignal.timeout(POLL_TIMEOUT_MS) });
+    status = reply.status;
+    body = reply.ok ? await reply.json() : null;
+  } catch {} // Shown below, as unreachable.
+  if (thisPoll !== latestPoll) return;
+  if (status === 401) return lock();
+  nextPoll = setTimeout(() => document.hidden || poll(), POLL_MS);
+  document.querySelector("main").classList.toggle("stale", !body);
+  if (body) show((figures = body));
+  else fill("state", pill("bad", "unreachable"));
+}
+
+function lock() {
+  document.querySelector("main").hidden = true;
+  fill("model");
+  fill("state", pill("warn", "needs a key"));
+  askForKey(key ? "The server does not know that key." : "This server needs a key. It is kept only in this tab.");
+}
+
+function askForKey(reason) {
+  fill("key-reason", reason);
+  byId("key-form").hidden = false;
+  byId("key").focus();
+}
+
+function useKey(event) {
+  event.preventDefault();
+  const typed = byId("key").value.trim();
+  if (!/^[ -~]*$/.test(typed)) return askForKey("A key has only ASCII letters, digits and punctuation.");
+  if (typed !== key) fill("answers"); // They were another tenant's, perhaps.
+  key = typed;
+  withStorage((storage) => storage.setItem("key", key));
+  byId("key").value = "";
+  byId("key-form").hidden = true;
+  poll();
+}
+
+function show({ model, version, state, replicas, store, recent, prompt_route }) {
+  const minutes = (recent.slots.length * recent.slot_s) / 60;
+  document.title = `${model} · Spillover`;
+  document.querySelector("h1").title = `Version ${version}`;
+  document.querySelector("main").hidden = false;
+  byId("try").hidden = !prompt_route;
+  fill("model", model);
+  fill("state", pill(MOODS[state] ?? "bad", state));
+  showSummary(replicas, recent.whole, minutes);
+  showHits(recent, minutes);
+  showFirstTokens(recent, minutes);
+  fill("replicas", ...replicas.flatMap(replicaRows));
+  showStore(store);
+}
+
+function showSummary(replicas, { tokens, requests, first_token_s }, minutes) {
+  const total = sum(Object.values(tokens));
+  const over = (field) => count(sum(replicas.map((replica) => replica[field] ?? 0)));
+  const ready = replicas.filter((replica) => replica.state === "ready").length;
+  const tiles = [
+    ["Hit rate", percent(total - tokens.computed, total), `of ${compact(total)} prompt tokens in ${minutes} min`],
+    ["First token", duration(first_token_s?.p50), `median in ${minutes} min`],
+    ["Prompts", count(requests), `in ${minutes} min; ${over("running")} running, ${over("waiting")} waiting`],
+    ["Replicas ready", `${ready} of ${replicas.length}`, `${over("tokens_per_s")} tokens/s generated`],
+  ];
+  const tile = ([name, value, note]) =>
+    element("div.card", element("p.muted", name), element("strong", value), element("p.muted", note));
+  fill("summary", ...tiles.map(tile));
+}
+
+function showHits({ slots, whole }, minutes) {
+  const sources = Object.entries(SOURCES);
+  const total = sum(Object.values(whole.tokens));
+  const title = (tokens) => sources.map(([source, name]) => `${name} ${count(tokens[source])}`).join("\n");
+  fill("hits", ...chart(slots.map(({ tokens }) => ({ parts: tokens, title: title(tokens) })), minutes, 100, compact));
+  fill("hits-legend", ...sources.map(([source, name]) => legendEntry(source, name, percent(whole.tokens[source], total))));
+}
+
+function showFirstTokens({ slots, whole }, minutes) {
+  const columns = slots.map(({ first_token_s: times }) => ({
+    parts: times ? { p50: times.p50, p95: times.p95 - times.p50 } : {},
+    title: `Median ${duration(times?.p50)}\n95th percentile ${duration(times?.p95)}`,
+  }));
+  fill("first-tokens", ...chart(columns, minutes, 0.01, duration));
+  fill(
+    "first-tokens-legend",
+    legendEntry("p50", "Median", duration(whole.first_token_s?.p50)),
+    legendEntry("p95", "95th percentile", duration(whole.first_token_s?.p95)),
+  );
+}
+
+function replicaRows(replica) {
+  const { id, node, device, state, failures, error, pools } = replica;
+  const name = element("td", element("b", id), node && ` on ${node}`, element("small", device));
+  const row = element(
+    "tr",
+    name,
+    element("td", pill(MOODS[state] ?? "bad", state)),
+    ...["running", "waiting", "tokens_per_s"].map((field) => element("td.number", pools ? count(replica[field]) : "–")),
+    ...["device", "host"].map((tier) => poolCell(tier, pools?.[tier])),
+  );
+  if (!failures) return [row];
+  const note = element("td.error", `Failed ${failures === 1 ? "once" : `${failures} times`}`, error && `: ${error}`);
+  return [row, element("tr.note", Object.assign(note, { colSpan: row.cells.length }))];
+}
+
+function poolCell(tier, pool) {
+  if (!pool?.total) return element("td.muted", pool ? "none" : "–");
+  const { total, in_use, cached, size_bytes } = pool;
+  const text = `${percent(in_use + cached, total)} of ${compact(total)} tokens, ${size(size_bytes)}`;
+  const cell = element("td", bar({ [tier]: in_use, [`${tier}.cached`]: cached }, total), element("small", text));
+  return Object.assign(cell, { title: `${count(in_use)} tokens in use\n${count(cached)} cached` });
+}
+
+function showStore(store) {
+  if (!store) {
+    fill("store-state");
+    return fill("store", element("p.muted", "No store is attached, so replicas share no pages."));
+  }
+  const down = store.replicas - store.replicas_up;
+  if (!store.replicas) fill("store-state");
+  else if (!down) fill("store-state", pill("good", "up"));
+  else fill("store-state", store.replicas_up ? pill("warn", `down for ${down} of ${store.replicas}`) : pill("bad", "down"));
+  const facts = {
+    Backend: store.capacity_bytes ? `${store.backend}, ${size(store.capacity_bytes)}` : store.backend,
+    Put: size(store.put_bytes),
+    Fetched: size(store.fetched_bytes),
+    "Failed calls": count(store.errors - store.damaged),
+    "Damaged reads": count(store.damaged),
+  };
+  const rows = Object.entries(facts).flatMap(([name, value]) => [element("dt", name), element("dd", value)]);
+  fill("store", element("dl", ...rows), store.last_error && element("p.error", `Last error: ${store.last_error}`));
+}
+
+/** The payloads of a stream of server-sent events. */
+async function* events(reply) {
+  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = "", read; !(read = await reader.read()).done; ) {
+    const lines = (rest + read.value).split("\n");
+    rest = lines.pop();
+    for (const line of lines) {
+      if (line === "data: [DONE]") return;
+      if (line.startsWith("data: ")) yield JSON.parse(line.slice(6));
+    }
+  }
+  throw new Error("the connection was lost");
+}
+
+async function complete(prompt, signal) {
+  const { prompt_route: route, context_length: contextLength } = figures;
+  const input = route.includes("chat") ? { messages: [{ role: "user", content: prompt }] } : { prompt };
+  const max_tokens = Math.min(MAX_ANSWER_TOKENS, Math.ceil(contextLength / 4));
+  const body = JSON.stringify({ ...input, max_tokens, stream: true, stream_options: { include_usage: true } });
+  const reply = await call(route, { method: "POST", body, signal });
+  if (reply.ok) return reply;
+  const refusal = await reply.json().catch(() => null);
+  throw new Error(refusal?.error?.message ?? `the server answered ${reply.status}`);
+}
+
+function origin(usage, replica, firstTokenS) {
+  const { cached_tokens, cached_tokens_details } = usage.prompt_tokens_details;
+  const tokens = { ...cached_tokens_details, computed: usage.prompt_tokens - cached_tokens };
+  const used = Object.entries(SOURCES).filter(([source]) => tokens[source]);
+  return [
+    element("p.muted", `Replica ${replica}, first token in ${duration(firstTokenS)}`),
+    bar(tokens, usage.prompt_tokens),
+    element("div.legend", ...used.map(([source, name]) => legendEntry(source, name, count(tokens[source])))),
+  ];
+}
+
+async function send(event) {
+  event.preventDefault();
+  if (sending) return sending.abort();
+  const prompt = byId("prompt").value;
+  const [answer, source] = [element("p.answer"), element("div.origin")];
+  const words = element("div.words", element("p.question.muted", prompt), answer);
+  byId("answers").prepend(element("li", words, source));
+  byId("answers").children[MAX_ANSWERS]?.remove();
+  sending = new AbortController();
+  fill("send", "Stop");
+  try {
+    const began = performance.now();
+    const reply = await complete(prompt, sending.signal);
+    const firstTokenS = (performance.now() - began) / 1000; // The server holds its headers until then.
+    for await (const { choices, usage, error } of events(reply)) {
+      if (error) throw new Error(error.message);
+      for (const { text, delta } of choices) answer.append(text ?? (delta.reasoning_content ?? "") + (delta.content ?? ""));
+      if (usage) source.replaceChildren(...origin(usage, reply.headers.get("x-spillover-replica"), firstTokenS));
+    }
+  } catch (error) {
+    words.append(sending.signal.aborted ? element("p.muted", "Stopped.") : element("p.error", error.message));
+  } finally {
+    sending = null;
+    fill("send", "Send");
+  }
+}
+
+withStorage((storage) => (key = storage.getItem("key") ?? ""));
+byId("key-form").onsubmit = useKey;
+byId("change-key").onclick = () => askForKey("The admin key also shows machines and errors. Leave it empty to forget the key.");
+byId("prompt-form").onsubmit = send;
+byId("prompt").onkeydown = (event) => {
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId("prompt-form").requestSubmit();
+};
+document.onvisibilitychange = () => document.hidden || poll();
+poll();
