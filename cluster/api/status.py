@@ -10,7 +10,6 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from msgspec import json
 
-from spillover import __version__
 from spillover.cluster import page
 from spillover.cluster.access import ForbiddenError, UnauthenticatedError
 from spillover.cluster.roster import Member
@@ -39,7 +38,6 @@ class StatusApi:
         """From each link's last beat, so that any number of open pages costs the replicas nothing."""
         router, is_admin = self._service.router, _is_admin(request)
         figures = {
-            "version": __version__,
             "model": self._service.config.served_model_name,
             "state": self._state(),
             "prompt_route": self._prompt_route(),

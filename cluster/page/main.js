@@ -70,10 +70,9 @@ function useKey(event) {
   poll();
 }
 
-function show({ model, version, state, replicas, store, recent, prompt_route }) {
+function show({ model, state, replicas, store, recent, prompt_route }) {
   const minutes = (recent.slots.length * recent.slot_s) / 60;
   document.title = `${model} · Spillover`;
-  document.querySelector("h1").title = `Version ${version}`;
   document.querySelector("main").hidden = false;
   byId("try").hidden = !prompt_route;
   fill("model", model);
