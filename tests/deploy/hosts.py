@@ -88,10 +88,10 @@ class Host:
 
     def unplug(self):
         """Packets to and from the host vanish, and neither side is told."""
-        _ip(f"link set {self.name} nomaster")
+        _ip(f"link set dev {self.name} nomaster")
 
     def plug_in(self):
-        _ip(f"link set {self.name} master switch up")
+        _ip(f"link set dev {self.name} master switch up")
 
     @contextmanager
     def _running(self, common, visible):
@@ -106,7 +106,7 @@ class Host:
             said = boot.stdout.readline()
             require(said == "booted\n", f"cannot make a test host: {said}")
             [self._init] = psutil.Process(boot.pid).children()
-            _ip(f"link add {self.name} type veth peer name eth0 netns {self._init.pid}")
+            _ip(f"link add name {self.name} type veth peer name eth0 netns {self._init.pid}")
             self.plug_in()
             self.run(f"ip address add {self.address}/24 dev eth0 && ip link set eth0 up")
             yield self

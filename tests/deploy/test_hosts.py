@@ -1,0 +1,32 @@
+"""The test hosts keep their two promises: no way out, and no process left."""
+
+import psutil
+import pytest
+
+from tests.cluster.network import at_home
+from tests.deploy.hosts import hosts
+
+
+@at_home
+def test_a_host_has_a_route_to_its_own_network_alone(tmp_path):
+    with hosts(tmp_path, "alone") as [host]:
+        [route] = host.run("ip route").splitlines()
+        assert route.split()[0] == host.address.rpartition(".")[0] + ".0/24"
+
+
+@at_home
+def test_a_daemon_ends_with_a_test_that_fails(tmp_path):
+    started = []
+
+    def failing_test():
+        with hosts(tmp_path, "alone") as [host]:
+            host.run("trap '' TERM HUP && setsid --fork sleep 600")
+            assert any("sleep 600" in command for command in host.processes())
+            started.extend(set(psutil.Process().children(recursive=True)) - before)
+            raise ZeroDivisionError
+
+    before = set(psutil.Process().children(recursive=True))
+    with pytest.raises(ZeroDivisionError):
+        failing_test()
+    assert started
+    assert not [process for process in started if process.is_running()]
