@@ -17,6 +17,7 @@ import pytest
 
 from spillover import __version__, children
 from tests.models import tiny_model
+from tests.servers import require
 
 CHECKOUT = Path(__file__).parents[1]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
@@ -31,8 +32,7 @@ def run(*argv, cwd=None):
 @pytest.fixture
 def source(tmp_path):
     """The tracked files as they are now, links included."""
-    if not (CHECKOUT / ".git").exists():
-        pytest.skip("needs a git checkout, to know which files ship")
+    require((CHECKOUT / ".git").exists(), "needs a git checkout, to know which files ship")
     for name in run("git", "ls-files", "-z", cwd=CHECKOUT).split("\0")[:-1]:
         copy = tmp_path / "source" / name
         copy.parent.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,13 @@ from tests.cluster.crowd import Reader, progress
 from tests.cluster.server import PAGE, Server, tiers
 from tests.servers import eventually
 
-SAMPLINGS = {"temperature": 0}, {"temperature": 1}, {"temperature": 0.8, "top_p": 0.9, "top_k": 40}
+SAMPLINGS = [
+    {"temperature": 0},
+    {"temperature": 1, "regex": "([a-f]{3}[0-9]{2} ){1000}"},
+    {"temperature": 1, "frequency_penalty": 0.3, "repetition_penalty": 1.1},
+    {"temperature": 0.8, "top_p": 0.9, "top_k": 40},
+    {"temperature": 1},
+]
 
 
 def bodies(count, max_tokens):
