@@ -6,10 +6,9 @@ The heavy imports come after the port is bound and the replicas are started, so 
 import asyncio
 import signal
 import socket
-import sys
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from importlib import import_module
 
@@ -22,6 +21,7 @@ from spillover.cluster.launch.ray_session import ray_session
 from spillover.cluster.launch.signals import STOP_SIGNALS, interrupt_on_signal, on_signal
 from spillover.cluster.listener import listen
 from spillover.cluster.shutdown import Shutdown
+from spillover.cluster.stderr import Stderr
 from spillover.cluster.tasks import first_of
 from spillover.errors import ConfigError
 
@@ -31,12 +31,11 @@ def serve(config: ServerConfig) -> None:
 
     A detached deployment is the exception: this returns once it serves.
     """
-    began = time.monotonic()
+    began, stderr = time.monotonic(), Stderr()
 
     def say(text: str) -> None:
         stamp = "" if "\n" in text else f"[{time.monotonic() - began:5.1f} s] "
-        with suppress(OSError):  # A closed terminal is no reason to stop serving.
-            print(stamp + text, file=sys.stderr, flush=True)
+        stderr.write(stamp + text)
 
     handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     try:
@@ -53,7 +52,9 @@ def serve(config: ServerConfig) -> None:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+        stderr.flush()
     say("stopped")
+    stderr.flush()
 
 
 def _serve_as_processes(config: ServerConfig, listener: socket.socket, say: Callable[[str], None]) -> None:
