@@ -225,7 +225,10 @@ def test_a_detached_deployment_follows_its_machines_until_it_is_stopped(tiny, tm
         cluster.hold_a_cpu()
         worker = cluster.add_node(1)
         with Server(tiny, tmp_path, *options, env=env) as server:
-            assert server.ready().process.wait(PATIENCE_S) == 0
+            assert server.process.wait(PATIENCE_S) == 0
+            server.url = "http://127.0.0.1:30000"
+            server.http = httpx.Client(base_url=server.url, timeout=PATIENCE_S, trust_env=False)
+            assert is_ready(server.url)
             again = spillover(env, "serve", str(tiny), *on_ray)
             assert (again.returncode, "already runs a deployment" in again.stderr) == (2, True)
 
