@@ -135,7 +135,8 @@ class Miniature:
 
     def tokens(self, index: int, length: int) -> list[int]:
         """The start of a request's prompt and output."""
-        size, tokens = self._trace.block_size // self.scale, []
+        size = self._trace.block_size // self.scale
+        tokens: list[int] = []
         for block in self._trace.requests[index].blocks[: -(-length // size)]:
             tokens += [block] * min(size, length - len(tokens))
         return tokens + [self._trace.num_blocks + index] * (length - len(tokens))

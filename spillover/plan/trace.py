@@ -5,6 +5,7 @@ import gzip
 import io
 import logging
 import re
+import reprlib
 import sys
 import zlib
 from collections.abc import Iterator
@@ -127,7 +128,11 @@ def _open_text(path: str, stack: ExitStack) -> io.TextIOWrapper:
 
 
 def _explain(error: Exception, content: str) -> str:
-    if isinstance(error, msgspec.ValidationError) and content.startswith("{"):
-        text = re.sub(r"(.*) - at `\$\.(.*)`", r"\2: \1", str(error)).replace("`", "")
-        return text.replace("Object missing required field", "it has no").replace("Expected", "expected")
-    return "it is not one JSON object with timestamp, input_length, output_length and hash_ids"
+    if content.startswith("["):
+        return "it starts a JSON array, but a trace has one object a line; jq -c '.[]' converts it"
+    if not content.startswith("{"):
+        return f"expected a JSON object, got {reprlib.repr(content)}"
+    if not isinstance(error, msgspec.ValidationError):
+        return f"it is not valid JSON: {str(error).removeprefix('JSON is malformed: ')}"
+    text = re.sub(r"(.*) - at `\$\.(.*)`", r"\2: \1", str(error)).replace("`", "")
+    return text.replace("Object missing required field", "it has no").replace("Expected", "expected")

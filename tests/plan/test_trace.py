@@ -69,10 +69,10 @@ def test_an_id_after_another_prefix_is_another_block(read):
 @pytest.mark.parametrize(
     ("bad", "cause"),
     [
-        ("timestamp,input_length\n", "it is not one JSON object"),
-        ("[1, 2]\n", "it is not one JSON object"),
-        ('{"timestamp": 0,\n', "it is not one JSON object"),
-        ('{"a":' + "[" * 100_000 + "\n", "it is not one JSON object"),
+        ("timestamp,input_length\n", "expected a JSON object, got 'timestamp,input_length'"),
+        ("[1, 2]\n", "it starts a JSON array"),
+        ('{"timestamp": 0,\n', "it is not valid JSON"),
+        ('{"a":' + "[" * 100_000 + "\n", "it is not valid JSON"),
         ('{"timestamp": 0, "input_length": 1, "output_length": 1}\n', "it has no hash_ids"),
         (line(0, 0, []), "input_length: expected int >= 1"),
         (line(0, 1.5, [1]), "input_length: expected int"),
