@@ -8,6 +8,7 @@ from spillover.cluster.answer import Answer, Departure
 from spillover.cluster.checks import check_integer
 from spillover.cluster.generation import Generation, Pooling, SamplingParams
 from spillover.cluster.service import Service
+from spillover.cluster.text import Tokenizer
 from spillover.errors import RequestError
 
 MAX_PROMPTS = 2048  # each counted n times
@@ -16,10 +17,12 @@ MAX_PROMPT_TOKENS = 1 << 24  # over all samples, each of which holds a copy of i
 
 
 class Samples:
-    def __init__(self, service: Service, num_prompts: int, n: int = 1) -> None:
+    def __init__(self, service: Service, num_prompts: int, n: int = 1, tokenizer: Tokenizer | None = None) -> None:
+        """`tokenizer` makes the outputs' text, in place of the service's."""
         self.generations: list[Generation] = []  # those of one prompt are next to each other
         self.n = check_integer(n, "n", least=1, most=MAX_N)
         self._service = service
+        self._tokenizer = tokenizer
         self._prompt_tokens = 0
         check_integer(num_prompts, "the number of prompts", least=1, most=MAX_PROMPTS)
         check_integer(num_prompts * n, "the number of prompts times n", most=MAX_PROMPTS)
@@ -35,7 +38,7 @@ class Samples:
         self._prompt_tokens += self.n * len(prompt_ids)
         check_integer(self._prompt_tokens, "the number of prompt tokens over all samples", most=MAX_PROMPT_TOKENS)
         for _ in range(self.n):
-            self.generations.append(Generation(tokenizer, info, prompt_ids, params, **options))
+            self.generations.append(Generation(self._tokenizer or tokenizer, info, prompt_ids, params, **options))
             if isinstance(params, SamplingParams) and params.seed is not None:
                 params = replace(params, seed=params.seed + 1)
             await asyncio.sleep(0)  # A large call takes seconds, in which the other streams must go on.

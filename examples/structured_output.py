@@ -24,7 +24,7 @@ question = [{"role": "user", "content": "Give the capital of France and its cont
 reply = client.chat.completions.parse(model=model, messages=question, response_format=Capital, temperature=0)
 print(repr(reply.choices[0].message.parsed))
 
-question = [{"role": "user", "content": "Is this review positive or negative? 'I loved every minute.'"}]
-choice = {"choice": ["positive", "negative"]}
+question = [{"role": "user", "content": "What colour is grass?"}]
+choice = {"choice": ["Red", "Green", "Blue"]}
 reply = client.chat.completions.create(model=model, messages=question, temperature=0, extra_body=choice)
 print(reply.choices[0].message.content)

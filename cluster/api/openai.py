@@ -2,9 +2,9 @@
 
 import asyncio
 import reprlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from msgspec import json
@@ -24,19 +24,16 @@ from spillover.cluster.api.openai_replies import (
     usage,
 )
 from spillover.cluster.api.openai_requests import (
-    MAX_BATCH,
     CompletionRequest,
     DetokenizeRequest,
     EmbeddingRequest,
     GenerationRequest,
     ModelRequest,
 )
-from spillover.cluster.generation import Generation, Pooling, SamplingParams, as_batch, blaming
+from spillover.cluster.generation import Generation, Pooling, as_batch, blaming
+from spillover.cluster.samples import Samples
 from spillover.cluster.service import Service
-from spillover.cluster.text import Tokenizer
 from spillover.errors import RequestError
-
-MAX_BATCH_TOKENS = 1 << 24  # in a request's prompts, counted once for each sample, as each is sent to a replica
 
 
 class OpenAiApi:
@@ -59,46 +56,45 @@ class OpenAiApi:
         service = self._service
         tokenizer, info = service.loaded()
         prompts = as_batch(body.prompt)
-        if len(prompts) * body.n > MAX_BATCH:
-            raise RequestError(
-                f"{len(prompts)} prompts with n of {body.n} are too many; the limit is {MAX_BATCH} choices"
-            )
+        samples = Samples(service, len(prompts), body.n)
         choices: list[Choice] = []
-        num_tokens = 0
         for index, prompt in enumerate(prompts):
             with _blaming(f"prompt[{index}]", prompts):
                 prompt_ids = await self._prompt_ids(prompt, body.add_special_tokens)
-                _check_batch_tokens(num_tokens := num_tokens + len(prompt_ids) * body.n)
                 params = body.params(service.sampling_defaults, room=info.context_length - len(prompt_ids))
-                samples = [each async for each in self._samples(request, body, tokenizer, prompt_ids, params)]
-                echo = await self._echo(prompt) if body.echo else None
-                choices += [CompletionChoice(body, sample, tokenizer, echo) for sample in samples]
-        return await self._answer(request, body, choices)
+                await samples.add(prompt_ids, params, **_options(request, body))
+            echo = await self._echo(prompt) if body.echo else None
+            choices += [CompletionChoice(body, each, tokenizer, echo) for each in samples.generations[-body.n :]]
+        return await self._answer(request, body, samples, choices)
 
     async def chat(self, body: ChatRequest, request: Request) -> Response:
         self._check_model(body.model)
         model, conversation = self._service.chat(), body.conversation()
         tokenizer = model.tokenizer_for(conversation)
         prompt_ids = await self._service.encode_chat(conversation)
-        _check_batch_tokens(len(prompt_ids) * body.n)
-        params = model.constrain(conversation, prompt_ids, body.params(self._service.sampling_defaults))
+        asked = body.params(self._service.sampling_defaults)
+        params = await self._service.over_tokens(
+            lambda: model.constrain(conversation, prompt_ids, asked), len(asked.grammar or "")
+        )
+        samples = Samples(self._service, 1, body.n, tokenizer)
+        await samples.add(prompt_ids, params, **_options(request, body))
         choices = [
-            ChatChoice(body, sample, tokenizer, model.parser(conversation, prompt_ids))
-            async for sample in self._samples(request, body, tokenizer, prompt_ids, params)
+            ChatChoice(body, each, tokenizer, model.parser(conversation, prompt_ids)) for each in samples.generations
         ]
-        return await self._answer(request, body, choices)
+        return await self._answer(request, body, samples, choices)
 
     async def embed(self, body: EmbeddingRequest, request: Request) -> Response:
         self._check_model(body.model)
         self._service.loaded()
         if body.dimensions not in (None, self._service.embedding_size):
             raise RequestError("dimensions is supported only at the model's hidden size; leave it out")
-        generations = []
-        for index, prompt in enumerate(as_batch(body.input)):
+        prompts = as_batch(body.input)
+        samples = Samples(self._service, len(prompts))
+        for index, prompt in enumerate(prompts):
             with blaming(f"input[{index}]"):
                 prompt_ids = await self._prompt_ids(prompt, body.add_special_tokens)
-                generations.append(self._generation(request, body, None, prompt_ids, Pooling()))
-        answer = self._service.submit(generations, departure(request))
+                await samples.add(prompt_ids, Pooling(), **_options(request, body))
+        answer, generations = samples.submit(departure(request)), samples.generations
         await answer.whole()
         data = await self._service.over_tokens(
             lambda: [embedding_entry(*each, body.encoding_format) for each in enumerate(generations)],
@@ -116,7 +112,10 @@ class OpenAiApi:
             batch = [await service.encode_chat(body.conversation())]
         else:
             texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-            batch = [await self._prompt_ids(text, body.add_special_tokens) for text in texts]
+            batch = []
+            for text in texts:
+                batch.append(await service.encode(text, add_special_tokens=body.add_special_tokens))
+                await asyncio.sleep(0)  # A batch may take seconds, in which the streams must go on.
 
         def reply() -> bytes:
             columns: Json = {"tokens": batch, "count": list(map(len, batch))}
@@ -160,7 +159,6 @@ class OpenAiApi:
             raise UnknownModelError(f"the model {asked} is not served here; this server has {self._model!r}")
 
     async def _prompt_ids(self, prompt: str | list[int], add_special_tokens: bool) -> list[int]:
-        await asyncio.sleep(0)  # A batch may take seconds, so each prompt lets the other streams have a turn.
         if isinstance(prompt, str):
             return await self._service.encode(prompt, add_special_tokens=add_special_tokens)
         return prompt
@@ -171,47 +169,11 @@ class OpenAiApi:
         tokenizer, _ = self._service.loaded()
         return await self._service.decode(prompt, skip_special_tokens=False) if tokenizer else ""
 
-    async def _samples(
-        self,
-        request: Request,
-        body: GenerationRequest,
-        tokenizer: Tokenizer | None,
-        prompt_ids: list[int],
-        params: SamplingParams,
-    ) -> AsyncIterator[Generation]:
-        if self._service.extra_end_tokens and not params.ignore_eos:
-            params = replace(params, stop_token_ids=[*params.stop_token_ids, *self._service.extra_end_tokens])
-        yield self._generation(request, body, tokenizer, prompt_ids, params)
-        for index in range(1, body.n):
-            await asyncio.sleep(0)
-            seed = None if params.seed is None else params.seed + index
-            yield self._generation(request, body, tokenizer, prompt_ids, replace(params, seed=seed))
-
-    def _generation(
-        self,
-        request: Request,
-        body: ModelRequest,
-        tokenizer: Tokenizer | None,
-        prompt_ids: list[int],
-        params: SamplingParams | Pooling,
-    ) -> Generation:
-        _, info = self._service.loaded()
-        return Generation(
-            tokenizer,
-            info,
-            prompt_ids,
-            params,
-            tenant=tenant_of(request, body.tenant),
-            cache_salt=body.cache_salt,
-            no_store=body.no_store,
-            priority=body.priority,
-        )
-
-    async def _answer(self, request: Request, body: GenerationRequest, choices: Sequence[Choice]) -> Response:
+    async def _answer(
+        self, request: Request, body: GenerationRequest, samples: Samples, choices: Sequence[Choice]
+    ) -> Response:
         reply = Reply(body, self._model, choices)
-        answer = self._service.submit([choice.generation for choice in choices], departure(request))
-        for index, stream in enumerate(answer.streams):
-            stream.is_repeat = index % body.n > 0
+        answer = samples.submit(departure(request))
         if body.stream:
             return await event_response(answer, reply.chunks, reply.ending)
         deltas = await answer.whole()
@@ -220,16 +182,16 @@ class OpenAiApi:
 
 
 async def _refuse_generation() -> Response:
-    raise RequestError("this server was started with --is-embedding, so it answers only /v1/embeddings")
+    raise RequestError("this server was started with --is-embedding, so it gives only embeddings, at /v1/embeddings")
 
 
 def _blaming(name: str, batch: Sequence[object]) -> AbstractContextManager[None]:
     return blaming(name) if len(batch) > 1 else nullcontext()
 
 
-def _check_batch_tokens(num_tokens: int) -> None:
-    if num_tokens > MAX_BATCH_TOKENS:
-        raise RequestError(f"the prompts' tokens times n are over the limit of {MAX_BATCH_TOKENS}")
+def _options(request: Request, body: ModelRequest) -> dict[str, Any]:
+    tenant = tenant_of(request, body.tenant)
+    return {"tenant": tenant, "cache_salt": body.cache_salt, "no_store": body.no_store, "priority": body.priority}
 
 
 def _num_entries(generation: Generation) -> int:

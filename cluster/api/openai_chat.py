@@ -8,9 +8,10 @@ from pydantic_core import from_json
 
 from spillover.cluster.api.bodies import Body
 from spillover.cluster.api.fields import Options, expecting
-from spillover.cluster.api.openai_requests import MAX_BATCH, GenerationRequest
+from spillover.cluster.api.openai_requests import GenerationRequest
 from spillover.cluster.chat import Conversation
 from spillover.cluster.generation import SamplingParams
+from spillover.cluster.samples import MAX_PROMPTS
 
 MAX_MESSAGES = 65536
 MAX_TOOLS = 1024
@@ -168,8 +169,8 @@ class ChatRequest(GenerationRequest, ConversationFields):
 class TokenizeRequest(ConversationFields):
     model: str | None = None
     prompt: Annotated[
-        str | Annotated[list[str], Field(max_length=MAX_BATCH, fail_fast=True)] | None,
-        expecting(f"a string or a list of at most {MAX_BATCH} strings"),
+        str | Annotated[list[str], Field(max_length=MAX_PROMPTS, fail_fast=True)] | None,
+        expecting(f"a string or a list of at most {MAX_PROMPTS} strings"),
     ] = None
     messages: list[Message] = Field(default=[], fail_fast=True, max_length=MAX_MESSAGES)
     add_special_tokens: bool = True

@@ -8,16 +8,15 @@ from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 from spillover.cluster.api.bodies import Body
 from spillover.cluster.api.fields import Options, Strings, TokenIds, expecting
 from spillover.cluster.generation import SamplingParams
+from spillover.cluster.samples import MAX_N, MAX_PROMPTS
 from spillover.errors import RequestError
 
-MAX_BATCH = 2048  # OpenAI's limit on an embedding's inputs, which clients size their batches by
-MAX_SAMPLES = 128  # OpenAI's
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
 _ANY_OBJECT = {"type": "object"}
 
 Prompts = Annotated[
-    str | TokenIds | Annotated[list[str | TokenIds], Field(max_length=MAX_BATCH, fail_fast=True)],
-    expecting(f"a string, a list of token ids, or a list of at most {MAX_BATCH} of either"),
+    str | TokenIds | Annotated[list[str | TokenIds], Field(max_length=MAX_PROMPTS, fail_fast=True)],
+    expecting(f"a string, a list of token ids, or a list of at most {MAX_PROMPTS} of either"),
 ]
 Schema = Annotated[dict[str, Any] | str, expecting("a JSON schema, as an object or a string")]
 
@@ -95,7 +94,7 @@ class GenerationRequest(ModelRequest):
         "stop_regex": ([],),
     }
 
-    n: int = Field(default=1, ge=1, le=MAX_SAMPLES)
+    n: int = Field(default=1, ge=1, le=MAX_N)
     best_of: int | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
@@ -205,7 +204,7 @@ class CompletionRequest(GenerationRequest):
 class DetokenizeRequest(Body):
     model: str | None = None
     tokens: Annotated[
-        TokenIds | Annotated[list[TokenIds], Field(max_length=MAX_BATCH, fail_fast=True)],
-        expecting(f"a list of token ids, or a list of at most {MAX_BATCH} such lists"),
+        TokenIds | Annotated[list[TokenIds], Field(max_length=MAX_PROMPTS, fail_fast=True)],
+        expecting(f"a list of token ids, or a list of at most {MAX_PROMPTS} such lists"),
     ]
     skip_special_tokens: bool = True

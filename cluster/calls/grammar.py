@@ -1,18 +1,23 @@
 """Grammars, in llguidance's Lark, for a turn that must call tools, or must reason before a constrained answer."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from spillover.cluster.calls.formats import CallFormat, ReasoningFormat
 from spillover.errors import RequestError
 from spillover.workers.messages import Constraint
 
+MAX_GBNF_LENGTH = 16384  # characters; converting it takes time that grows with the square of this
+
 Schemas = Mapping[str, Mapping[str, Any]]  # of each tool's arguments, by its name
 
+# llguidance's own test of this takes hours over a megabyte of newlines, and holds the GIL.
+_LARK = re.compile(r"^[ \t]*(%llguidance\b|start[ \t]*:)", re.MULTILINE)
 # As templates write arguments. Free white space would let a model that is lost write it for ever.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -39,10 +44,7 @@ class TurnGrammar:
                 return self._rule(f"/{regex_to_lark(constraint.text, '')}/")
             case "choice":
                 return self._rule(" | ".join(map(_literal, json.loads(constraint.text))))
-        try:
-            return self._rule(f"%lark {{\n{any_to_lark(constraint.text)}\n}}")
-        except Exception as error:  # GBNF's converter raises a bare Exception.
-            raise RequestError(f"grammar is neither Lark nor GBNF: {str(error)[:200]}") from None
+        return self._rule(f"%lark {{\n{_as_lark(constraint.text)}\n}}")
 
     def calls(self, calls: CallFormat, schemas: Schemas, *, is_parallel: bool, is_marked: bool) -> str:
         """`is_marked` asks for the opening even where the format can do without it."""
@@ -92,6 +94,17 @@ class TurnGrammar:
         name = f"r{len(self._rules)}"
         self._rules.append(f"{name}{options}: {body}")
         return name
+
+
+def _as_lark(grammar: str) -> str:
+    if _LARK.search(grammar):
+        return grammar
+    if len(grammar) > MAX_GBNF_LENGTH:
+        raise RequestError(f"beside tools or reasoning, the limit for GBNF is {MAX_GBNF_LENGTH} characters; use Lark")
+    try:
+        return gbnf_to_lark(grammar)
+    except Exception as error:  # The converter raises a bare Exception.
+        raise RequestError(f"grammar is neither Lark nor GBNF: {str(error)[:200]}") from None
 
 
 def _literal(text: str) -> str:

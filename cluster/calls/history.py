@@ -27,13 +27,16 @@ def with_tools_described(messages: Sequence[Message], tools: Sequence[Tool], cal
 def with_calls_as_text(messages: Sequence[Message], calls: CallFormat) -> list[Message]:
     """For a template that would drop the calls. A run of results becomes one user message, so that roles alternate."""
     written: list[Message] = []
+    names: dict[str, str] = {}  # by call id
     last_role = None
     for message in messages:
         if message["role"] == "tool":
             if last_role != "tool":
                 written.append({"role": "user", "content": []})
-            written[-1]["content"].append(f"<tool_response>\n{message['content']}\n</tool_response>")
+            name = names.get(message.get("tool_call_id", ""), message.get("name", "The function"))
+            written[-1]["content"].append(f"{name} returned: {message['content']}")  # A small model would copy tags.
         elif "tool_calls" in message:
+            names |= {call["id"]: call["function"]["name"] for call in message["tool_calls"]}
             functions = [call["function"] for call in message["tool_calls"]]
             texts = [calls.write(each["name"], json.dumps(each["arguments"], ensure_ascii=False)) for each in functions]
             written.append({"role": message["role"], "content": [message["content"], *texts]})

@@ -134,7 +134,7 @@ def test_a_template_that_knows_no_tools_is_told_of_them_in_text(model):
     assert re.findall(r"<\|start\|>(\w+)", prompt) == ["user", "assistant", "user", "assistant"]
     assert json.dumps(TOOLS[0]["function"]) in prompt
     assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Köln"}}\n</tool_call>' in prompt
-    assert "<tool_response>\nrain\n</tool_response>\n<tool_response>\nsnow\n</tool_response>" in prompt
+    assert "weather returned: rain\nweather returned: snow" in prompt
 
 
 def test_a_call_that_was_cut_short_can_be_sent_back(model):
@@ -258,3 +258,13 @@ def test_a_free_choice_may_be_constrained_too(model, name, text, has_tokens):
     assert formatted.accepts('{"name": "Ada"}')
     assert formatted.accepts(text)
     assert not formatted.accepts("No need.")
+
+
+@pytest.mark.parametrize(
+    ("grammar", "cause"),
+    [("root ::= (", "neither Lark nor GBNF"), ("\n" * 1_000_000, "limit")],
+    ids=["broken", "long"],
+)
+def test_gbnf_that_cannot_follow_reasoning_is_refused(model, grammar, cause):
+    with pytest.raises(RequestError, match=cause):
+        model("hermes").ask(grammar=grammar)

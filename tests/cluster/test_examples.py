@@ -32,7 +32,7 @@ def test_the_second_turn_of_the_chat_finds_the_first_in_the_cache(run):
 
 
 def test_structured_output(run):
-    assert re.fullmatch(r"Capital\(city='Paris', continent='\w+'\)\n(positive|negative)\n", run("structured_output.py"))
+    assert re.fullmatch(r"Capital\(city='Paris', continent='\w+'\)\n(Red|Green|Blue)\n", run("structured_output.py"))
 
 
 def test_tool_calls(run):

@@ -195,7 +195,7 @@ BAD_REQUESTS = {
     "temperature must be a number from 0": completion_with(temperature=-1),
     "stop must be a string or a list of strings": completion_with(stop=[1]),
     "n should be less than or equal to 128": completion_with(n=10_000),
-    "the limit is 2048 choices": completion_with(prompt=["a"] * 100, n=100),
+    "prompts times n must be at most 2048": completion_with(prompt=["a"] * 100, n=100),
     "prompt[1]: the prompt is empty": completion_with(prompt=["a", ""]),
     "sets best_of": completion_with(best_of=3),
     'sets suffix, which is not supported; leave it out or set it to ""': completion_with(suffix="x"),
