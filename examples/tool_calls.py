@@ -1,4 +1,4 @@
-"""Has the model call a function, and answer from its result.
+"""Has the model call a function, and gives it the result.
 
 python examples/tool_calls.py [URL]
 """
@@ -31,6 +31,7 @@ message = reply.choices[0].message
 (call,) = message.tool_calls
 print(call.function.name, call.function.arguments)
 
+# The default model makes little of a result, and may only repeat its call. One that was taught tools answers from it.
 city = json.loads(call.function.arguments)["city"]
 messages += [message, {"role": "tool", "tool_call_id": call.id, "content": f"It is {DEGREES[city]} °C in {city}."}]
 reply = client.chat.completions.create(model=model, messages=messages, max_tokens=32, temperature=0)
