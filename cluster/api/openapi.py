@@ -79,6 +79,7 @@ def _content(route: str, schemas: dict[Any, Json]) -> Json | None:
     if route not in _REPLIES:
         return _NOT_JSON.get(route)
     content: Json = {"application/json": {"schema": schemas[_REPLIES[route]]}}
-    if route in _EVENTS:  # OpenAPI 3.1 has no words for a stream's events.
-        content["text/event-stream"] = {"schema": {"type": "string"}, "x-event-schema": schemas[_EVENTS[route]]}
+    if route in _EVENTS:  # An event's data is not always JSON, so its usual shape is only noted.
+        event = {"type": "object", "required": ["data"], "properties": {"data": {"type": "string"}}}
+        content["text/event-stream"] = {"schema": event, "x-data-schema": schemas[_EVENTS[route]]}
     return content

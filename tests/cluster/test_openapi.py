@@ -48,7 +48,7 @@ def assert_described(method, path, reply):
         return
     kind = reply.headers["content-type"].partition(";")[0]
     if kind == "text/event-stream":
-        schema, payloads = content[kind]["x-event-schema"], events(reply.text.split("\n"))
+        schema, payloads = content[kind]["x-data-schema"], events(reply.text.split("\n"))
         # A constraint can fail midway, but the server must not.
         payloads = [each for each in payloads if each.get("error", {}).get("type") != "invalid_request_error"]
     else:
