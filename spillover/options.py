@@ -17,7 +17,7 @@ from spillover.advice import dashed
 from spillover.cluster.config import Autoscaling, RouterPolicy, ServerConfig, Timeouts, TraceConfig
 from spillover.errors import ConfigError
 from spillover.hicache.attach import public_settings, store_config
-from spillover.hicache.config import CacheConfig, PrefetchPolicy, StoreConfig, WritePolicy
+from spillover.hicache.config import CacheConfig, EvictionPolicy, PrefetchPolicy, StoreConfig, WritePolicy
 from spillover.option_types import (
     AlwaysOn,
     Count,
@@ -98,7 +98,9 @@ class ReplicaOptions(BaseModel):
     disable_overlap_schedule: bool = _option(False, "plan each step only after the one before has finished")
 
     disable_radix_cache: bool = _option(False, "turn every tier of the cache off")
-    radix_eviction_policy: Literal["lru"] = _option("lru", "which pages leave a full pool first")
+    radix_eviction_policy: EvictionPolicy = _option(
+        _DEFAULT.cache.eviction_policy, "which pages leave a full pool first"
+    )
     hicache_ratio: Ratio = _option(
         _DEFAULT.cache.host_ratio, "host pool over device pool; 0 keeps only a staging area for the store"
     )
@@ -176,6 +178,7 @@ class ReplicaOptions(BaseModel):
                 page_size=self.page_size,
                 host_ratio=self.hicache_ratio,
                 host_size_bytes=self.hicache_size,
+                eviction_policy=self.radix_eviction_policy,
                 write_policy=self.hicache_write_policy,
                 prefetch_policy=self.hicache_storage_prefetch_policy,
                 store=self.store_config(),

@@ -42,6 +42,7 @@ EFFECTS = [
     ("disable_overlap_schedule", "true", "replica.plans_in_flight", 1),
     ("disable_radix_cache", "yes", "replica.cache.enabled", False),
     ("disable_radix_cache", "True", "replica.cache.store", None),
+    ("radix_eviction_policy", "lru", "replica.cache.eviction_policy", "lru"),
     ("hicache_ratio", "0", "replica.cache.host_ratio", 0),
     ("hicache_size", "512MiB", "replica.cache.host_size_bytes", 512 << 20),
     ("hicache_size", "1.5", "replica.cache.host_size_bytes", 1_500_000_000),
@@ -88,7 +89,6 @@ NEEDS = {
     **dict.fromkeys(["num_routers", "detach"], ("ray_address", "auto")),
 }
 ONE_VALUE_ONLY = {
-    "radix_eviction_policy": "lru",
     "enable_hierarchical_cache": True,
     "enable_cache_report": True,
     "enable_metrics": True,
