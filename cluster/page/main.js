@@ -181,7 +181,8 @@ async function complete(prompt, signal) {
   const { prompt_route: route, context_length: contextLength } = figures;
   const input = route.includes("chat") ? { messages: [{ role: "user", content: prompt }] } : { prompt };
   const max_tokens = Math.min(MAX_ANSWER_TOKENS, Math.ceil(contextLength / 4));
-  const body = JSON.stringify({ ...input, max_tokens, stream: true, stream_options: { include_usage: true } });
+  const options = { max_tokens, temperature: 0, stream: true, stream_options: { include_usage: true } };
+  const body = JSON.stringify({ ...input, ...options });
   const reply = await call(route, { method: "POST", body, signal });
   if (reply.ok) return reply;
   const refusal = await reply.json().catch(() => null);
