@@ -32,7 +32,7 @@ def banner(service: Service, url: str) -> str:
         *_warnings(service),
         *(() if is_loopback_host(config.host) else exposure(config.access, config.host)),
         "",
-        f"Ready at {address}{'' if config.detach else ' (Ctrl-C stops it)'}. Try{_needs(config.access)}:",
+        f"Ready at {address} ({'detached' if config.detach else 'Ctrl-C stops it'}). Try{_needs(config.access)}:",
         "",
         *_example(service, address),
         "",

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from spillover.cluster.buckets import Buckets
 from spillover.workers.config import ReplicaConfig
 
 RouterPolicy = Literal["cache_aware", "least_loaded", "round_robin"]
@@ -65,4 +66,6 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
 
     metrics_prefix: str = "spillover"
     trace: TraceConfig | None = None
+    buckets: Buckets = Buckets()
+    log_requests: bool = True
     options: dict[str, Any] = {}  # as the user gave them, without secrets; shown by /server_info

@@ -26,13 +26,11 @@ _LEFT_OUT = {
     r"enable-lmcache|kv-transfer-config": "--hicache-storage-backend chooses the store",
     r"enable-(prefix-caching|chunked-prefill|auto-tool-choice|prompt-tokens-details|mixed-chunk)": "it is always on",
     r"trust-remote-code": "code that comes with a model is never run",
-    r"(disable-|enable-)?log-requests(-level)?|log-level-http|uvicorn-log-level": "requests are never logged",
+    r"(enable-)?log-requests(-level)?|log-level-http|uvicorn-log-level": "each request is logged, and never its text",
     r"ssl-keyfile-password": "write the key in the clear with `openssl pkey`",
     r"enable-ssl-refresh": "certificates are read once, at the start",
     r"quantization|(enable-)?lora(-.*)?|speculative-.*|(pp|ep)(-size)?|(pipeline|expert)-parallel-size|"
-    r"enable-dp-attention|chat-template|tokenizer-path|(prompt|generation)-tokens-buckets|bucket-.*": (
-        "it is not supported by this server"
-    ),
+    r"enable-dp-attention|chat-template|tokenizer-path": "it is not supported by this server",
 }
 _MOUNTED = 'file, with {"path": FOLDER} on the mounted file system as its extra config'
 _OTHER_STORES = {

@@ -45,8 +45,9 @@ def serve_options(argv: Sequence[str]) -> ServeOptions:
         )
     if arguments.MODEL is not None and flags.setdefault("model", arguments.MODEL) != arguments.MODEL:
         raise ConfigError(f"two models given: {shown(arguments.MODEL)} and {flags['model']!r}")
-    if len(flags.get("api_key", ())) > 1 and "model" not in flags and arguments.config is None:
-        raise ConfigError("no model given; name it before --api-key, which takes every value that follows")
+    greedy = [name for name, value in flags.items() if isinstance(value, list) and len(value) > 1]
+    if greedy and "model" not in flags and arguments.config is None:
+        raise ConfigError(f"no model given; name it before {_flag(greedy[-1])}, which takes every value that follows")
     from_file = {} if arguments.config is None else config_file.read_file(arguments.config)
     return ServeOptions.compose(from_file, take_keys_from_environment(), flags)
 
@@ -90,6 +91,9 @@ def add_flag(parser: argparse.ArgumentParser, name: str) -> None:
         return
     if name == "api_key":
         parser.add_argument(*flags, nargs="+", action="extend", default=argparse.SUPPRESS, metavar="KEY", help=text)
+        return
+    if "bucket" in name:
+        parser.add_argument(*flags, nargs="+", default=argparse.SUPPRESS, metavar="VALUE", help=text)
         return
     if isinstance(field.default, str | int | float):
         text += f" (default: {field.default})"

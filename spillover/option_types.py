@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from spillover import config_file
+from spillover.cluster.buckets import Bounds, parse_bounds
 from spillover.cluster.calls import REASONING_PARSERS, TOOL_CALL_PARSERS
 from spillover.units import parse_size
 
@@ -86,4 +87,5 @@ ExtraConfig = Annotated[dict[str, Any], BeforeValidator(_extra_config)]
 ToolCallParser = Annotated[str, _one_of(TOOL_CALL_PARSERS)]
 ReasoningParser = Annotated[str, _one_of(REASONING_PARSERS)]
 File = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$"), AfterValidator(_absolute)]
+BucketRule = Annotated[Bounds | None, BeforeValidator(parse_bounds)]
 MetricName = Annotated[str, AfterValidator(_metric_name)]

@@ -14,12 +14,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from spillover import advice
 from spillover.access_options import AccessOptions
 from spillover.advice import dashed
+from spillover.cluster.buckets import Buckets
 from spillover.cluster.config import Autoscaling, RouterPolicy, ServerConfig, Timeouts, TraceConfig
 from spillover.errors import ConfigError
 from spillover.hicache.attach import public_settings, store_config
 from spillover.hicache.config import CacheConfig, EvictionPolicy, PrefetchPolicy, StoreConfig, WritePolicy
 from spillover.option_types import (
     AlwaysOn,
+    BucketRule,
     Count,
     ExtraConfig,
     File,
@@ -239,6 +241,12 @@ class ServeOptions(AccessOptions, ReplicaOptions):
         _SERVER.metrics_prefix, "of the metrics' names; sglang keeps existing dashboards"
     )
     record_trace: File | None = _option(None, "a file to append requests to, as hashes, for `spillover plan`")
+    prompt_tokens_buckets: BucketRule = _option(None, "of prompt lengths: default, tse MIDDLE BASE COUNT, custom V...")
+    generation_tokens_buckets: BucketRule = _option(None, "of output lengths, by the same rules")
+    bucket_time_to_first_token: BucketRule = _option(None, "the histogram's upper bounds, in seconds")
+    bucket_inter_token_latency: BucketRule = _option(None, "the histogram's upper bounds, in seconds")
+    bucket_e2e_request_latency: BucketRule = _option(None, "the histogram's upper bounds, in seconds")
+    disable_log_requests: bool = _option(False, "do not write a line to stderr for each request")
     log_level: Literal["info"] = _option("info", "the only level; accepted for SGLang's launch lines")
     enable_metrics: AlwaysOn = _option(True, "always on; accepted for SGLang's launch lines")
 
@@ -274,6 +282,14 @@ class ServeOptions(AccessOptions, ReplicaOptions):
             max_queued_requests=self.max_queued_requests,
             metrics_prefix=self.metrics_prefix,
             trace=TraceConfig(path=self.record_trace, key=secrets.token_bytes(32)) if self.record_trace else None,
+            buckets=Buckets(
+                prompt_tokens=self.prompt_tokens_buckets,
+                generation_tokens=self.generation_tokens_buckets,
+                time_to_first_token_s=self.bucket_time_to_first_token,
+                inter_token_latency_s=self.bucket_inter_token_latency,
+                e2e_request_latency_s=self.bucket_e2e_request_latency,
+            ),
+            log_requests=not self.disable_log_requests,
             options=self.model_dump() | {_EXTRA_CONFIG: public_settings(store) if store else {}},
         )
 

@@ -79,6 +79,12 @@ EFFECTS = [
     ("tool_call_parser", "hermes", "tool_call_parser", "hermes"),
     ("reasoning_parser", "none", "reasoning_parser", "none"),
     ("metrics_prefix", "sglang", "metrics_prefix", "sglang"),
+    ("prompt_tokens_buckets", "tse 100 2 2", "buckets.prompt_tokens", (98, 100, 102)),
+    ("generation_tokens_buckets", ["custom", "8", "4"], "buckets.generation_tokens", (4, 8)),
+    ("bucket_time_to_first_token", ["0.1", "1"], "buckets.time_to_first_token_s", (0.1, 1)),
+    ("bucket_inter_token_latency", "0.1", "buckets.inter_token_latency_s", (0.1,)),
+    ("bucket_e2e_request_latency", [1, 60], "buckets.e2e_request_latency_s", (1, 60)),
+    ("disable_log_requests", "true", "log_requests", False),
     ("api_key", {"k": "team"}, "access.tenants", {"k": "team"}),
     ("record_trace", "/traces/today.jsonl", "trace.path", "/traces/today.jsonl"),
     ("admin_api_key", "k", "access.admin_key", "k"),
@@ -200,7 +206,7 @@ def test_the_options_on_show_hold_no_secret():
 
 def test_the_manual_names_every_option_and_no_other():
     own = MANUAL[: MANUAL.index("## Launch lines from SGLang and vLLM")]
-    assert set(re.findall(r"`--([a-z-]+)", own)) == {"config", *map(dashed, ServeOptions.names())}
+    assert set(re.findall(r"`--([a-z0-9-]+)", own)) == {"config", *map(dashed, ServeOptions.names())}
 
 
 def test_the_manual_names_all_of_the_engine():

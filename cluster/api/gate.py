@@ -16,8 +16,9 @@ from spillover.cluster.access import Access, ForbiddenError, UnauthenticatedErro
 from spillover.cluster.api.bodies import JsonRoute
 from spillover.cluster.api.errors import describe
 
-# For load balancers and Prometheus, which poll with no key. These tell nothing of any prompt or tenant.
-OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})
+# Load balancers and Prometheus poll with no key, and a browser opens the status page with none. These tell nothing of
+# any prompt or tenant.
+OPEN_PATHS = frozenset({"/", "/health", "/health_generate", "/ready", "/metrics"})
 
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip", "via")
 

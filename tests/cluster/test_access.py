@@ -30,7 +30,7 @@ from tests.servers import require
 RED, ALSO_RED, BLUE, ADMIN = KEYS = "sk-red-Xq1", "sk-red-Zw2", "sk-blue-Jv3", "sk-admin-Kp4"
 SECRET_PROMPT = "the combination is swordfish"
 
-OPEN = {"/health", "/health_generate", "/ready", "/metrics"}
+OPEN = {"/", "/health", "/health_generate", "/ready", "/metrics"}
 ADMIN_PATHS = r"/(get_)?server_info|/flush_cache|/hicache/.*|/replicas.*|/shutdown"
 ROUTES = [
     (method, re.sub(r"{.*?}", "999", route.path))
