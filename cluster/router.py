@@ -21,6 +21,7 @@ from spillover.cluster.generation import MAX_PRIORITY, Generation
 from spillover.cluster.link import Link
 from spillover.cluster.metrics import Metrics, RequestMetrics
 from spillover.cluster.replicas import Replicas
+from spillover.cluster.request_log import RequestLog
 from spillover.cluster.roster import Control
 from spillover.cluster.routing import Booking, Routing
 from spillover.cluster.stream import Stream
@@ -63,7 +64,8 @@ class Router:
         self.is_closing = False
         self.routing = Routing(config.router_policy)
         self.replicas = Replicas(control, config.timeouts.replica_s, self._hear)
-        self.metrics = Metrics(config.metrics_prefix, config.served_model_name, self.replicas)
+        self.metrics = Metrics(config.metrics_prefix, config.served_model_name, self.replicas, config.buckets)
+        self._log = RequestLog() if config.log_requests else None
         self._config = config
         self._runs: dict[str, _Run] = {}  # by the id that the replica knows
         self._placed: dict[Stream, _Run] = {}
@@ -116,6 +118,8 @@ class Router:
         self.replicas.close()
         if self._recorder:
             self._recorder.close()
+        if self._log:
+            self._log.flush()
 
     def _has_room(self, num_requests: int, num_tokens: int) -> bool:
         return num_requests < self._config.max_queued_requests and num_tokens < self._config.max_queued_tokens
@@ -181,6 +185,7 @@ class Router:
                 continue
             self._strikes[stream] = strikes
             self._unbook(run)
+            stream.num_migrations += 1
             run.metrics.migrated()
             self._park(stream, cause)
         if link.info is not None:
@@ -199,7 +204,7 @@ class Router:
         if not run.has_begun:
             self._begin(run, output)
         if stream.last_token_at is None:
-            stream.replica_id = run.link.id
+            stream.replica_id, stream.first_token_at, stream.phases = run.link.id, now, output.phases
             run.metrics.first_token(now - stream.admitted_at, output.queue_time_s or 0.0)
         else:
             run.metrics.next_token(now - stream.last_token_at)
@@ -253,3 +258,5 @@ class Router:
         else:
             metrics.aborted()
             stream.fail(error)
+        if self._log:
+            self._log.write(stream, run.link.id if run else None, error)

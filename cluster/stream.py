@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 
 from spillover.cluster.generation import Delta, Generation
 from spillover.errors import SpilloverError
+from spillover.workers.phases import Phases
 
 
 class Stream:
@@ -16,7 +17,10 @@ class Stream:
         self.replica_id: int | None = None  # that gave the first token
         self.is_repeat = False  # a further sample of a prompt that another stream is charged for
         self.admitted_at = time.monotonic()
+        self.first_token_at: float | None = None
         self.last_token_at: float | None = None
+        self.phases: Phases | None = None  # in the replica that gave the first token
+        self.num_migrations = 0
         self.unread: list[Delta] = []
         self._error: SpilloverError | None = None
         self._changed = asyncio.Event()

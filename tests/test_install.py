@@ -86,6 +86,7 @@ def test_an_installed_copy_is_one_name_and_serves(package, source, tmp_path, mon
 
     assert set(os.listdir(packages)) == {"borrowed.pth", "spillover", f"spillover-{__version__}.dist-info"}
     assert (packages / "spillover" / "py.typed").exists()
+    assert (packages / "spillover/cluster/grpc/v1/inference.proto").exists()
     found = run(scripts / "python", "-c", "import spillover.kernels.reference as module; print(module.__file__)")
     assert Path(found.strip()).resolve().is_relative_to(packages.resolve())
 

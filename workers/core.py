@@ -71,6 +71,7 @@ class Core:
                 plans.append(work)
             else:
                 masks.append(work)
+        self.scheduler.time_phases()
         # Transfers go first: a step may wait for a load.
         to_ranks = [*self.cache.take_transfers(), *plans]
         events: list[Event] = [

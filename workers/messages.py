@@ -7,6 +7,7 @@ from msgspec import Struct
 from spillover.hicache.config import StoreConfig
 from spillover.hicache.journal import PageEvents
 from spillover.hicache.status import CachedTokens, CacheStatus
+from spillover.workers.phases import Phases
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -118,6 +119,7 @@ class Output(Struct, frozen=True, array_like=True):
     error: str | None = None  # with `abort`, if the replica refused the request
     embedding: bytes | None = None  # little-endian float32
     prompt_logprobs: list[Logprobs] | None = None  # with the first token of all; position 0 has none
+    phases: Phases | None = None  # with the first token that this replica gives
 
 
 class Outputs(Struct, frozen=True, tag=True):

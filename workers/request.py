@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from spillover.hicache.cache import Lease
 from spillover.hicache.status import CachedTokens
 from spillover.workers.messages import FinishReason, Generate, Logprobs, Output
+from spillover.workers.phases import Stopwatch
 from spillover.workers.plans import RowSetup, Scoring, Steering
 
 # Each level of priority counts as having waited this long already, so a request of any priority ages to the front.
@@ -16,6 +17,7 @@ class Request:
     command: Generate
     eos_token_ids: frozenset[int]
     arrived_at: float
+    stopwatch: Stopwatch
     tokens: list[int] = field(init=False)  # the prompt, then the output
     lease: Lease = field(init=False)
     cached: CachedTokens | None = None  # of its first run: a resumed request hits its own pages, which saves nothing
@@ -51,6 +53,11 @@ class Request:
     @property
     def num_generated(self) -> int:
         return len(self.tokens) - len(self.command.prompt)
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether this replica has given it a token."""
+        return self.num_generated > len(self.command.output)
 
     @property
     def is_fully_planned(self) -> bool:
@@ -92,14 +99,17 @@ class Request:
 
     def accept(self, token: int, logprobs: Logprobs | None, embedding: bytes | None) -> Output:
         command = self.command
-        is_first = self.num_generated == len(command.output)
-        cached, queue_time_s = (self.cached, self.queue_time_s) if is_first else (None, None)
+        cached, queue_time_s, phases = None, None, None
+        if not self.has_begun:
+            cached, queue_time_s, phases = self.cached, self.queue_time_s, self.stopwatch.read()
         scores, self.prompt_logprobs = self.prompt_logprobs, None
         if not command.sampling.max_tokens:
-            return Output(command.request_id, None, None, "length", cached, queue_time_s, prompt_logprobs=scores)
+            return Output(command.request_id, None, None, "length", cached, queue_time_s, None, None, scores, phases)
         self.tokens.append(token)
         reason = self._finish_reason(token)
-        return Output(command.request_id, token, logprobs, reason, cached, queue_time_s, None, embedding, scores)
+        return Output(
+            command.request_id, token, logprobs, reason, cached, queue_time_s, None, embedding, scores, phases
+        )
 
     def _finish_reason(self, token: int) -> FinishReason | None:
         """Nothing can follow a grammar's end, so there even `ignore_eos` stops."""

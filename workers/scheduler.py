@@ -21,6 +21,7 @@ from spillover.hicache.cache import Cache, Match
 from spillover.hicache.clock import Clock
 from spillover.workers.masks import Mask, Masks
 from spillover.workers.messages import Generate, Output
+from spillover.workers.phases import Stopwatch, phase_of
 from spillover.workers.plans import LAST_SAMPLED, Chunk, StepDone, StepMasks, StepPlan
 from spillover.workers.request import Request
 
@@ -85,11 +86,12 @@ class Scheduler:
     def suspects(self) -> list[str]:
         """The requests of the steps in flight. Decodes have been through other steps, so prefills are blamed first."""
         requests = dict.fromkeys(request for step in self._steps for request in step.requests)
-        untried = [request for request in requests if request.num_generated == len(request.command.output)]
+        untried = [request for request in requests if not request.has_begun]
         return [request.command.request_id for request in untried or requests]
 
     def add(self, command: Generate) -> None:
-        request = self.requests[command.request_id] = Request(command, self._eos_token_ids, self._clock.now)
+        request = Request(command, self._eos_token_ids, self._clock.now, Stopwatch(self._clock))
+        self.requests[command.request_id] = request
         self._enqueue(request)
         if len(self.masks) < self._limits.running_requests:  # Otherwise its grammar is compiled once it is admitted.
             self.masks.open(request)
@@ -140,6 +142,13 @@ class Scheduler:
         step.plan.id = next(self._step_ids)
         self._steps.append(step)
         return step.plan
+
+    def time_phases(self) -> None:
+        """Notes what each running request is waiting for, until its first token."""
+        for request in self.running:
+            if not request.has_begun:
+                is_scheduled = request.num_scheduled is not None
+                request.stopwatch.enter(phase_of(request.lease, self._cache.tiers.loads, is_scheduled))
 
     def finish_step(self, done: StepDone) -> list[Output]:
         """Takes the result of the oldest step, once every rank has finished it."""
@@ -289,4 +298,5 @@ class Scheduler:
         request.lease = self._cache.open(
             request.tokens_to_match(), command.tenant, command.cache_salt, command.no_store
         )
+        request.stopwatch.enter("queue")
         insort(self.waiting, request, key=attrgetter("place"))
