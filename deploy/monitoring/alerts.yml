@@ -1,0 +1,62 @@
+# Each router repeats what the replicas report, so `max without (instance)` makes one alert of them.
+# `increase` cannot see what was counted before a series' first scrape; the `unless ... offset` branches can.
+groups:
+  - name: spillover
+    rules:
+      - alert: SpilloverStoreDown
+        expr: max without (instance) (spillover:storage_attached - spillover:storage_up) > 0
+        for: 30s
+        labels: {severity: warning}
+        annotations:
+          summary: "Replica {{ $labels.replica }} of {{ $labels.model_name }} cannot use the store"
+          description: It computes what it would have fetched, and keeps trying. GET /hicache/storage-backend has the error.
+
+      - alert: SpilloverDamagedPages
+        expr: |
+          max without (instance, reason) (
+            increase(spillover:storage_errors_total{reason="damaged"}[10m]) > 0
+            or
+            (spillover:storage_errors_total{reason="damaged"} > 0 unless spillover:storage_errors_total offset 10m)
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "Replica {{ $labels.replica }} of {{ $labels.model_name }} read damaged pages from the store"
+          description: No answer used them. Check the store's disks, memory and network.
+
+      - alert: SpilloverReplicaLost
+        expr: |
+          max without (instance) (
+            increase(spillover:replica_failures_total[10m]) > 0
+            or
+            (spillover:replica_failures_total > 0 unless spillover:replica_failures_total offset 10m)
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "Replica {{ $labels.replica }} of {{ $labels.model_name }} failed"
+          description: Its requests moved, and it is being replaced. GET /replicas has the cause.
+
+      - alert: SpilloverSlowFirstTokens
+        # Set the 5 s to your own target.
+        expr: |
+          histogram_quantile(0.95, sum by (job, model_name, le) (rate(spillover:time_to_first_token_seconds_bucket[5m]))) > 5
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "First tokens of {{ $labels.model_name }} are slow"
+          description: The request log says whether the time goes to the queue, the store or prefill.
+
+      - alert: SpilloverNoReplica
+        expr: max without (instance, replica) (spillover:replica_up) == 0
+        for: 5m # longer than the model takes to load
+        labels: {severity: critical}
+        annotations:
+          summary: "No replica of {{ $labels.model_name }} is ready"
+          description: Requests wait for one until --failover-timeout. GET /replicas has the cause.
+
+      - alert: SpilloverRouterDown
+        expr: up{job="spillover"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The router at {{ $labels.instance }} does not answer"
+          description: The other alerts are blind while no router does.

@@ -1,0 +1,78 @@
+# For `promtool test rules`. Each case lists every alert that fires, so that a false alarm fails too.
+rule_files: [../../deploy/monitoring/alerts.yml]
+evaluation_interval: 10s
+
+tests:
+  - name: a store that goes down is one alert for two routers, and a server with no store is none
+    interval: 10s
+    input_series:
+      - {series: 'spillover:storage_attached{instance="a", model_name="m", replica="0"}', values: 1x30}
+      - {series: 'spillover:storage_up{instance="a", model_name="m", replica="0"}', values: 1x5 0x11 1x12}
+      - {series: 'spillover:storage_attached{instance="b", model_name="m", replica="0"}', values: 1x30}
+      - {series: 'spillover:storage_up{instance="b", model_name="m", replica="0"}', values: 1x5 0x11 1x12}
+      - {series: 'spillover:storage_attached{instance="c", model_name="bare", replica="0"}', values: 0x30}
+      - {series: 'spillover:storage_up{instance="c", model_name="bare", replica="0"}', values: 0x30}
+    promql_expr_test:
+      - {eval_time: 80s, expr: &firing 'count by (alertname, replica) (ALERTS{alertstate="firing"})', exp_samples: []}
+      - {eval_time: 90s, expr: *firing, exp_samples: [{labels: '{alertname="SpilloverStoreDown", replica="0"}', value: 1}]}
+      - {eval_time: 3m, expr: *firing, exp_samples: []}
+    alert_rule_test:
+      - eval_time: 90s
+        alertname: SpilloverStoreDown
+        exp_alerts:
+          - exp_labels: {model_name: m, replica: "0", severity: warning}
+            exp_annotations:
+              summary: Replica 0 of m cannot use the store
+              description: It computes what it would have fetched, and keeps trying. GET /hicache/storage-backend has the error.
+
+  - name: the first damaged page fires, even if it came before the first scrape, and other errors do not
+    interval: 1m
+    input_series:
+      - {series: 'spillover:storage_errors_total{replica="0", reason="damaged"}', values: 0x14 1x20}
+      - {series: 'spillover:storage_errors_total{replica="1", reason="damaged"}', values: _x15 1x20}
+      - {series: 'spillover:storage_errors_total{replica="2", reason="timeout"}', values: 0+1x35}
+    promql_expr_test:
+      - {eval_time: 14m, expr: *firing, exp_samples: []}
+      - eval_time: 15m
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="SpilloverDamagedPages", replica="0"}', value: 1}
+          - {labels: '{alertname="SpilloverDamagedPages", replica="1"}', value: 1}
+      - {eval_time: 26m, expr: *firing, exp_samples: []}
+
+  - name: the first lost replica fires, though it is replaced between two scrapes
+    interval: 1m
+    input_series:
+      - {series: 'spillover:replica_failures_total{replica="0"}', values: 0x14 1x20}
+      - {series: 'spillover:replica_failures_total{replica="1"}', values: _x15 1x20}
+      - {series: 'spillover:replica_up{replica="0"}', values: 1x35}
+    promql_expr_test:
+      - {eval_time: 14m, expr: *firing, exp_samples: []}
+      - eval_time: 15m
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="SpilloverReplicaLost", replica="0"}', value: 1}
+          - {labels: '{alertname="SpilloverReplicaLost", replica="1"}', value: 1}
+      - {eval_time: 26m, expr: *firing, exp_samples: []}
+
+  - name: first tokens are slow when over one in twenty takes over 5 s, and not when there are none
+    interval: 1m
+    input_series:
+      - {series: 'spillover:time_to_first_token_seconds_bucket{le="5.0"}', values: 0+99x10 1080+90x9 1890x10}
+      - {series: 'spillover:time_to_first_token_seconds_bucket{le="10.0"}', values: 0+100x20 2000x10}
+      - {series: 'spillover:time_to_first_token_seconds_bucket{le="+Inf"}', values: 0+100x20 2000x10}
+    promql_expr_test:
+      - {eval_time: 10m, expr: *firing, exp_samples: []}
+      - {eval_time: 16m, expr: *firing, exp_samples: [{labels: '{alertname="SpilloverSlowFirstTokens"}', value: 1}]}
+      - {eval_time: 28m, expr: *firing, exp_samples: []}
+
+  - name: the last replica goes, and later the router
+    interval: 1m
+    input_series:
+      - {series: 'spillover:replica_up{replica="0"}', values: 0x19 stale}
+      - {series: 'spillover:replica_up{replica="1"}', values: 1x9 0x9 stale}
+      - {series: 'up{job="spillover"}', values: 1x19 0x5}
+    promql_expr_test:
+      - {eval_time: 14m, expr: *firing, exp_samples: []}
+      - {eval_time: 15m, expr: *firing, exp_samples: [{labels: '{alertname="SpilloverNoReplica"}', value: 1}]}
+      - {eval_time: 21m, expr: *firing, exp_samples: [{labels: '{alertname="SpilloverRouterDown"}', value: 1}]}
