@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 import torch
+import xxhash
 
 from spillover.hicache.memory import KVMemory
-from spillover.hicache.transfers import Copy, Done
+from spillover.hicache.transfers import Copy, Digest, Done
 from spillover.kernels.reference import TorchKernels
 
 
@@ -48,14 +49,14 @@ class Copier:
         self._report = report
         self._num_layers = len(memory.device_kv)
         self._gates: dict[int, LayerGate] = {}
-        self._loads: queue.SimpleQueue[Copy | None] = queue.SimpleQueue()
-        self._offloads: queue.SimpleQueue[Copy | None] = queue.SimpleQueue()
+        self._loads: queue.SimpleQueue[Copy | Digest | None] = queue.SimpleQueue()
+        self._offloads: queue.SimpleQueue[Copy | Digest | None] = queue.SimpleQueue()
         self._warm_up()
         start_thread("loads", lambda: self._serve(self._loads))
         start_thread("offloads", lambda: self._serve(self._offloads))
 
-    def submit(self, copy: Copy) -> None:
-        if copy.kind == "offload":
+    def submit(self, copy: Copy | Digest) -> None:
+        if isinstance(copy, Digest) or copy.kind == "offload":  # No step waits for this thread.
             self._offloads.put(copy)
         else:
             self._gates[copy.id] = LayerGate(self._num_layers)
@@ -81,12 +82,15 @@ class Copier:
         if device_kv.is_cuda:
             torch.cuda.current_stream().synchronize()
 
-    def _serve(self, copies: queue.SimpleQueue[Copy | None]) -> None:
+    def _serve(self, copies: queue.SimpleQueue[Copy | Digest | None]) -> None:
         device = self._kernels.device
         # At a higher priority, or a copy's few blocks would queue behind all of a prefill kernel's.
         stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         with torch.cuda.stream(stream) if stream is not None else nullcontext():
             for copy in iter(copies.get, None):
+                if isinstance(copy, Digest):
+                    self._report(Done(copy.id, digests=[[self._digest(page)] for page in copy.pages]))
+                    continue
                 if copy.kind == "offload":
                     self._offload(copy)
                 else:
@@ -99,6 +103,11 @@ class Copier:
     def _page_ids(self, pages: Sequence[int]) -> torch.Tensor:
         device = self._kernels.device
         return torch.tensor(pages, dtype=torch.int32, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+
+    def _digest(self, page: int) -> int:
+        """Reads the page with plain torch, since the copy kernels are what it checks."""
+        content = self._memory.device_kv[:, page].view(torch.uint8).contiguous().cpu().numpy()
+        return xxhash.xxh3_64_intdigest(content.data, seed=self._memory.layout.heads[0].head)
 
     def _offload(self, copy: Copy) -> None:
         share = self._memory.layout.heads[0]

@@ -30,6 +30,11 @@ class Search:
     over: bool = False
     waiting_since: float | None = None
     fetched: dict[Node, Page] = field(default_factory=dict)  # held until they are loaded
+    insists: bool = False
+
+    def insist(self) -> None:
+        """For a search that has just begun: it will wait for all that the store has, whatever the policy."""
+        self.insists, self.over = True, False
 
 
 @dataclass(slots=True)
@@ -83,6 +88,8 @@ class Reader:
                 return False
             elif not self._reserve(search, index, self._tiers.host.num_pages) and search.fetched:
                 self._give_up(search, "host_full")  # Waiting for host pages while holding some could deadlock.
+        if search.insists:
+            return not search.over
         if search.waiting_since is None:
             search.waiting_since = self._clock.now
         end = len(search.nodes) if search.asking or search.end <= index else search.end
@@ -126,14 +133,16 @@ class Reader:
                 self._land(batch, Done(0))
 
     def _ask(self, search: Search, index: int) -> None:
-        tuning = self._link.tuning
-        if (len(search.nodes) - index) * self._page_size < tuning.prefetch_threshold:
+        if self._is_below_threshold(search, len(search.nodes) - index):
             self._give_up(search, "below_threshold")
-        elif len(self._lookups) + len(self._batches) >= tuning.max_queued_reads:
+        elif len(self._lookups) + len(self._batches) >= self._link.tuning.max_queued_reads:
             self._give_up(search, "queue_full")
         else:
             search.start, search.end, search.asking = index, index, True
             self._lookups.append(search)
+
+    def _is_below_threshold(self, search: Search, num_pages: int) -> bool:
+        return num_pages * self._page_size < self._link.tuning.prefetch_threshold and not search.insists
 
     def _start_lookup(self, search: Search) -> None:
         """A long prompt takes several, so that each can meet the deadline of one call."""
@@ -160,11 +169,11 @@ class Reader:
     def _decide(self, search: Search, start: int) -> None:
         num_pages = search.end - start
         missing = [index for index in range(start, search.end) if search.nodes[index].is_hole]
-        if num_pages * self._page_size < self._link.tuning.prefetch_threshold:
+        if self._is_below_threshold(search, num_pages):
             self._give_up(search, "below_threshold")
         elif not missing:
             return
-        elif self._policy.awaits_fetch(len(missing), self._num_pages_coming):
+        elif search.insists or self._policy.awaits_fetch(len(missing), self._num_pages_coming):
             # The request may be far back in the queue, so it leaves half of the pool to those that are running.
             host = self._tiers.host
             self._reserve(search, missing[0], host.num_available - (host.num_pages + 1) // 2)

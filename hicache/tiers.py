@@ -7,7 +7,7 @@
 A page that is offloaded also joins the store's backlog. Pages own no memory here, only ids.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Literal
 
@@ -19,7 +19,7 @@ from spillover.hicache.journal import Journal
 from spillover.hicache.names import TOKEN_BYTES
 from spillover.hicache.pool import Page, Pool
 from spillover.hicache.reuse import Reuse
-from spillover.hicache.transfers import Copy, Done, Ledger, tally
+from spillover.hicache.transfers import Copy, Digest, Done, Ledger, tally
 from spillover.hicache.tree import Node, RadixTree
 
 
@@ -96,6 +96,14 @@ class Tiers:
         for node in self.tree.nodes():
             self._queue_put(node)
 
+    def put_next(self, nodes: Sequence[Node]) -> None:
+        """Whatever the policy."""
+        for node in nodes:
+            self._queue_put(node)
+
+    def is_queued(self, node: Node) -> bool:
+        return node in self._backlog
+
     def empty_device(self) -> bool:
         """False if some pages must wait for the offloads that it has started."""
         self._make_room(self.device.num_pages)
@@ -104,6 +112,31 @@ class Tiers:
     def empty_host(self) -> None:
         for page in [page for page in self.host.coldest_first() if not page.transfers]:
             self._evict_from_host(page)
+
+    def drop(self, node: Node, keeps_host: bool) -> None:
+        """Takes the node out of the pools, unless a request is using it. This is no eviction, and writes nothing."""
+        if any(page is not None and page.holds for page in (node.device, node.host)):
+            return
+        if node in self._backlog and not keeps_host:
+            self._backlog.remove(node)
+        if node.device is not None:
+            self._discard_device(node, node.device)
+        if node.host is not None and keeps_host:
+            self.host.touch(node.host)
+        elif node.host is not None and not node.host.transfers:
+            self.discard_host(node.host)
+
+    def digest(self, pages: Sequence[Page], on_done: Callable[[list[list[int]]], None]) -> None:
+        """Has every rank hash these device pages, which no step may be writing."""
+
+        def finish(done: Done) -> None:
+            for page in pages:
+                self.device.end_transfer(page)
+            on_done(done.digests)
+
+        for page in pages:
+            self.device.begin_transfer(page)
+        self._ledger.start(Digest([page.id for page in pages]), finish)
 
     def place_on_device(self, node: Node, page: Page) -> None:
         node.device, page.node = page, node
@@ -206,6 +239,9 @@ class Tiers:
 
     def _evict_from_device(self, node: Node, page: Page) -> None:
         self._count_eviction("device", page)
+        self._discard_device(node, page)
+
+    def _discard_device(self, node: Node, page: Page) -> None:
         node.device = None
         self.device.disown(page)
         self.journal.note_moved(node)

@@ -7,7 +7,7 @@ longer touches the pages. A transfer is over when all ranks have answered.
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count
 from typing import Literal
 
 from msgspec import Struct
@@ -29,6 +29,12 @@ class Copy(Operation):
     kind: Literal["offload", "load", "clone"]
     sources: list[int]
     targets: list[int]
+
+
+class Digest(Operation):
+    """Hashes the rank's share of each of these device pages."""
+
+    pages: list[int]
 
 
 class Connect(Operation):
@@ -57,7 +63,7 @@ class Clear(Operation):
 
 
 StoreCall = Connect | Lookup | Fetch | Put | Clear
-Transfer = Copy | StoreCall
+Transfer = Copy | Digest | StoreCall
 
 
 class Done(Struct, tag=True):
@@ -65,6 +71,7 @@ class Done(Struct, tag=True):
     num_pages: int = 0  # the leading run that was found, verified or stored
     failure: Failure | None = None
     detail: str = ""
+    digests: list[list[int]] = []  # for a `Digest`: of each page, one from each rank that this answer stands for
 
 
 @dataclass(slots=True)
@@ -100,7 +107,8 @@ class Ledger:
             del self._pending[done.id]
             worst = max(pending.answers, key=lambda answer: _SEVERITY.index(answer.failure))
             num_pages = min(answer.num_pages for answer in pending.answers)
-            pending.on_done(Done(done.id, num_pages, worst.failure, worst.detail))
+            digests = [list(chain(*page)) for page in zip(*(answer.digests for answer in pending.answers), strict=True)]
+            pending.on_done(Done(done.id, num_pages, worst.failure, worst.detail, digests))
 
     def record(self, direction: str, num_pages: int, seconds: float) -> None:
         totals = self.counters.transfers.get(direction)

@@ -23,6 +23,7 @@ from spillover.workers.messages import (
     Inspect,
     Output,
     Outputs,
+    Probe,
     ReplicaInfo,
     ReplicaStatus,
     Reply,
@@ -31,6 +32,7 @@ from spillover.workers.messages import (
     WatchPages,
 )
 from spillover.workers.plans import StepDone, StepMasks, StepPlan
+from spillover.workers.probe import ProbeRun
 from spillover.workers.refusal import refusal
 from spillover.workers.scheduler import Limits, Scheduler
 
@@ -56,6 +58,7 @@ class Core:
         self.scheduler = Scheduler(self.cache, limits, eos_token_ids, self._clock)
         self._step_answers: dict[int, list[StepDone]] = {}
         self._admin: deque[Iterator[None]] = deque()  # run one at a time; each yields while it waits
+        self._probes: list[ProbeRun] = []
         self._outputs: list[Output] = []
         self._replies: list[Reply | Stopped] = []
         self._max_running = limits.running_requests
@@ -64,6 +67,7 @@ class Core:
         self._clock.set(now)
         for message in inbox:
             self._take(message)
+        self._run_probes()
         self._run_admin()
         plans, masks = [], []
         while work := self.scheduler.release_masks() or self.scheduler.plan():
@@ -116,6 +120,8 @@ class Core:
                 self._admin.append(self._set_store(message))
             case ClearStore():
                 self._admin.append(self._await(message.call_id, self.cache.link.clear))
+            case Probe():
+                self._start_probe(message)
             case Drain():
                 self._admin.append(self._drain(self._clock.now + message.timeout_s))
             case WatchPages():
@@ -137,6 +143,22 @@ class Core:
                 self._admin.popleft()
             else:
                 return
+
+    def _start_probe(self, call: Probe) -> None:
+        if error := refusal(call.command, self._info, self.scheduler.requests):
+            self._reply(call.call_id, error)
+        else:
+            self._probes.append(ProbeRun(call, self.scheduler, self.cache, self._clock))
+
+    def _run_probes(self) -> None:
+        for probe in list(self._probes):
+            self._outputs = probe.take_output(self._outputs)
+            try:
+                next(probe.steps)
+            except StopIteration as end:
+                self._probes.remove(probe)
+                error = None if end.value else "the probe was aborted"
+                self._replies.append(Reply(probe.call_id, self.status(), error, end.value))
 
     def _flush(self, call: Flush) -> Iterator[None]:
         deadline = self._clock.now + _FLUSH_WAIT_S

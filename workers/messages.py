@@ -10,6 +10,7 @@ from spillover.hicache.status import CachedTokens, CacheStatus
 from spillover.workers.phases import Phases
 
 FinishReason = Literal["stop", "length", "abort"]
+Tier = Literal["device", "host", "storage"]
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -89,6 +90,13 @@ class ClearStore(Call, frozen=True):
     """Removes all of Spillover's objects from the store."""
 
 
+class Probe(Call, frozen=True):
+    """Scores a prompt, waiting for the store whatever the policy. Then leaves its salt's pages in one tier, or none."""
+
+    command: Generate  # with the call's id, `max_tokens=0` and `prompt_logprobs`
+    leave_in: Tier | None
+
+
 class Drain(Struct, frozen=True, tag=True):
     """Puts every page in the store while requests go on, for up to `timeout_s`. Answered by `Stopped`."""
 
@@ -99,7 +107,7 @@ class WatchPages(Struct, frozen=True, tag=True):
     """Answered by a snapshot of what the pools hold, and from then on by their changes."""
 
 
-Command = Generate | Abort | Inspect | Flush | SetStore | ClearStore | Drain | WatchPages
+Command = Generate | Abort | Inspect | Flush | SetStore | ClearStore | Probe | Drain | WatchPages
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
@@ -136,10 +144,19 @@ class ReplicaStatus(Struct, frozen=True, kw_only=True):
     cache: CacheStatus
 
 
+class Probed(Struct, frozen=True):
+    cached: CachedTokens
+    logprobs: list[float]
+    digests: list[list[int]]  # of each device page that the cache could have supplied: one from each rank, in any order
+    seconds: float
+    was_preempted: bool  # so pages that it found may have been computed again
+
+
 class Reply(Struct, frozen=True, tag=True):
     call_id: str
     status: ReplicaStatus
     error: str | None = None
+    probed: Probed | None = None
 
 
 class Stopped(Struct, frozen=True, tag=True):

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from spillover.hicache.transfers import Clear, Connect, Copy, Done, Fetch, Lookup, Put
+from spillover.hicache.transfers import Clear, Connect, Copy, Digest, Done, Fetch, Lookup, Put
 from spillover.workers.messages import Logprobs, Sampling
 
 # Stands for the token that this row's previous step sampled, which may not have reached the scheduler yet.
@@ -109,5 +109,5 @@ class Failed(Struct, tag=True):
     is_raised: bool = False  # by the rank's own code, so perhaps because of a request
 
 
-ToRank = StepPlan | Copy | Connect | Lookup | Fetch | Put | Clear | Join | Allocate
+ToRank = StepPlan | Copy | Digest | Connect | Lookup | Fetch | Put | Clear | Join | Allocate
 FromRank = StepDone | Done | Hello | Loaded | Ready | Beat | Failed

@@ -21,7 +21,7 @@ from spillover.errors import ConfigError
 from spillover.hicache.copier import Copier
 from spillover.hicache.memory import KVMemory
 from spillover.hicache.supervisor import Supervisor
-from spillover.hicache.transfers import Copy
+from spillover.hicache.transfers import Copy, Digest
 from spillover.kernels.backends import select_kernels
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.fusion import Fuser
@@ -75,7 +75,7 @@ class Rank:
         """Never blocks."""
         if isinstance(message, StepPlan | Join | Allocate):
             self._work.put(message)
-        elif isinstance(message, Copy):
+        elif isinstance(message, Copy | Digest):
             assert self._copier is not None
             self._copier.submit(message)
         else:

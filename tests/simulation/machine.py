@@ -10,7 +10,8 @@ import random
 from dataclasses import dataclass
 from itertools import count
 
-from spillover.hicache.transfers import Clear, Connect, Copy, Done, Fetch, Lookup, Put
+from spillover.hicache.transfers import Clear, Connect, Copy, Digest, Done, Fetch, Lookup, Put
+from spillover.workers.messages import Logprobs
 from spillover.workers.plans import LAST_SAMPLED, StepDone, StepPlan
 
 NUM_LAYERS = 2
@@ -30,6 +31,10 @@ def extend(fingerprint, token):
 
 def next_token(fingerprint):
     return EOS if fingerprint % 37 == 0 else 1 + fingerprint % (VOCAB_SIZE - 1)
+
+
+def digest_of(layers):
+    return hash(tuple(map(tuple, layers)))
 
 
 class Timeline:
@@ -138,6 +143,8 @@ class FakeRank:
             self._step(message)
         elif isinstance(message, Copy):
             self._copy(message)
+        elif isinstance(message, Digest):
+            self._digest(message)
         elif isinstance(message, Connect):
             self._connect(message)
         else:
@@ -178,7 +185,9 @@ class FakeRank:
             sampled = {chunk.row: next_token(self.rows[chunk.row][1][-1]) for chunk in plan.chunks if chunk.sampling}
             self.last_sampled |= sampled
             tokens = list(sampled.values()) if self.rank == 0 else []
-            self.deliver(StepDone(plan.id, tokens, [None] * len(tokens)))
+            scored = [chunk for chunk in plan.chunks if chunk.scoring and self.rank == 0]
+            scores = {chunk.row: [Logprobs(0.0, [])] * len(chunk.scoring.targets) for chunk in scored}
+            self.deliver(StepDone(plan.id, tokens, [None] * len(tokens), prompt_logprobs=scores))
 
     def _follow(self, plan, chunk):
         pages, expected = self.rows.setdefault(chunk.row, ([], []))
@@ -214,6 +223,13 @@ class FakeRank:
                 self.device[layer][target] = list(self.host.get(source, self._junk())[layer])
             else:
                 self.device[layer][target] = list(self._slots(layer, source))
+
+    def _digest(self, digest):
+        def finish():
+            pages = ([self._slots(layer, page) for layer in range(NUM_LAYERS)] for page in digest.pages)
+            self.deliver(Done(digest.id, digests=[[digest_of(layers)] for layers in pages]))
+
+        self.timeline.at(self._layer_times("offload", self.machine.speeds.copy)[-1], finish)
 
     def _kill_sidecar(self, failure):
         self.is_connected = False

@@ -10,10 +10,21 @@ from spillover.hicache.journal import PageEvents, pack_keys, unpack_keys
 from spillover.hicache.layout import HeadShare
 from spillover.hicache.names import TOKEN_BYTES
 from spillover.workers.core import Core
-from spillover.workers.messages import Flush, Generate, Outputs, ReplicaInfo, Sampling, Stopped
+from spillover.workers.messages import Flush, Generate, Outputs, Probe, ReplicaInfo, Sampling, Stopped
 from spillover.workers.plans import StepPlan
 from spillover.workers.scheduler import Limits
-from tests.simulation.machine import EOS, VOCAB_SIZE, FakeRank, Machine, Sabotage, Speeds, extend, next_token
+from tests.simulation.machine import (
+    EOS,
+    NUM_LAYERS,
+    VOCAB_SIZE,
+    FakeRank,
+    Machine,
+    Sabotage,
+    Speeds,
+    digest_of,
+    extend,
+    next_token,
+)
 
 STORE = StoreConfig(backend="simulated")
 
@@ -79,6 +90,7 @@ class SimulatedReplica:
         ]
         self.replies = {}
         self.answers = {}
+        self.probes = {}
         self.plans = []
         self.is_dead = False
         self.emit = lambda event: None  # hears every event, once it has been checked
@@ -115,6 +127,17 @@ class SimulatedReplica:
         if wait:
             self.run_until(lambda: self.answers[call_id])
         return self.answers[call_id]
+
+    def probe(self, prompt, num_pages, leave_in, wait=True, **fields):
+        first = num_pages * self.info.page_size + 1
+        sampling = Sampling(max_tokens=0, seed=0, prompt_logprobs=0, prompt_logprobs_from=first)
+
+        def make(call_id):
+            self.probes[call_id] = Generate(request_id=call_id, prompt=prompt, sampling=sampling, **fields)
+            return Probe(call_id, self.probes[call_id], leave_in)
+
+        answer = self.call(make, wait=wait)
+        return answer and answer.probed
 
     def flush(self, tier="all"):
         self.call(Flush, device_only=tier == "device")
@@ -166,6 +189,8 @@ class SimulatedReplica:
                 self.is_dead = True
             elif not isinstance(event, PageEvents):
                 self.answers[event.call_id] = event
+                if event.probed:
+                    self._check_probed(self.probes[event.call_id], event.probed)
             self.emit(event)
         for work in turn.to_ranks:
             if isinstance(work, StepPlan):
@@ -181,6 +206,15 @@ class SimulatedReplica:
                 request = next(r for r in (*scheduler.running, *scheduler.leaving) if r.row == chunk.row)
                 cached = request.tokens[: chunk.start]
                 self.machine.first_chunks[plan.id, chunk.row] = fingerprints(request.command, cached)
+
+    def _check_probed(self, command, probed):
+        size, first = self.info.page_size, command.sampling.prompt_logprobs_from
+        slots = fingerprints(command, command.prompt)[1:first]
+        for index, digests in enumerate(probed.digests):
+            page = slots[index * size : (index + 1) * size]
+            expected = [digest_of([[slot + rank.head for slot in page]] * NUM_LAYERS) for rank in self.ranks]
+            assert sorted(digests) == sorted(expected), "a wrong digest"
+        assert len(probed.logprobs) == len(command.prompt) - first
 
     def _take(self, output):
         reply = self.replies[output.request_id]

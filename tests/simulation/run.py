@@ -46,11 +46,11 @@ def simulate(seed, sabotage=None):
 
 
 def act(rng, replica, store, history):
-    kind = rng.choices(["request", "abort", "faults", "flush", "store"], [70, 14, 6, 7, 3])[0]
+    kind = rng.choices(["request", "abort", "faults", "flush", "store", "probe"], [70, 14, 6, 7, 3, 6])[0]
     if kind == "request":
         submit_random(rng, replica, history)
     elif kind == "abort" and replica.replies:
-        replica.send(Abort(rng.choice(list(replica.replies)[-5:])))
+        replica.send(Abort(rng.choice(list(replica.replies)[-5:] + list(replica.probes)[-1:])))
     elif kind == "faults":
         replica.machine.faults = random_faults(rng)
         if rng.random() < 0.1:
@@ -60,6 +60,11 @@ def act(rng, replica, store, history):
     elif kind == "store":
         call = rng.choice([(SetStore, store), (SetStore, store), (SetStore, None), (ClearStore,)])
         replica.call(*call, wait=False)
+    elif kind == "probe":  # Unlike a real one, it may share its pages with requests and with other probes.
+        tokens, tenant = rng.choice(history)
+        prompt = (tokens + random_tokens(rng, 2))[: replica.info.context_length]
+        num_pages = (len(prompt) - 2) // replica.info.page_size
+        replica.probe(prompt, num_pages, rng.choice(["device", "host", "storage", None]), wait=False, tenant=tenant)
 
 
 def simulate_cluster(seed):

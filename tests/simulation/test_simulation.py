@@ -25,6 +25,9 @@ def test_a_quick_set_of_seeds_passes_and_reaches_every_path():
     assert {reason for each in counters for reason in each.dropped_writes} >= {"evicted", "queue_full", "detached"}
     assert {reply.finish_reason for reply in replies} == {"stop", "length", "abort"}
     assert any(status.num_preemptions for _, status in results)
+    probed = [answer.probed for replica, _ in results for answer in replica.answers.values() if answer.probed]
+    assert any(each.was_preempted for each in probed)
+    assert any(each.cached.storage for each in probed)
     for tier in ("device", "host", "storage"):
         assert any(reply.cached and getattr(reply.cached, tier) for reply in replies)
 
