@@ -1,0 +1,1 @@
+"""`spillover verify`: proves on a running server that every tier gives the same answer."""

@@ -1,0 +1,196 @@
+"""Which round trips a server should be able to make, and the verdict on each.
+
+An attempt is two probes under a new salt and a new prompt. The cold one computes the pages and leaves them in a tier;
+the warm one should find them there, and leaves nothing. Other traffic may take the pages in between, so a miss is
+tried again, with a shorter prompt. A mismatch never is: it may be a race.
+"""
+
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Literal
+
+from spillover.client import Client, Json
+from spillover.errors import SpilloverError
+
+Verdict = Literal["ok", "mismatch", "no_hit", "not_shared"]
+
+TIERS = ("device", "host", "storage")
+
+_ATTEMPTS = 5
+_SCORED_TOKENS = 32
+_LEAST_PAGES = 2  # One page could come back to the place that it left, which would hide a copy that does nothing.
+_NOISE_SAMPLES = 2  # on each replica
+_NOISE_MARGIN = 4
+# In nats. Cold runs may happen to round alike, so a tolerance is at least about eight roundings of the dtype.
+_LEAST_TOLERANCE = {"float32": 0.001, "float16": 0.008, "bfloat16": 0.06}
+_MOST_TOLERANCE = 0.5  # Cold runs that disagree wildly must not excuse everything.
+
+
+@dataclass(frozen=True)
+class Trip:
+    tier: str
+    writer: int
+    reader: int
+    must_hit: bool = True
+
+
+@dataclass(frozen=True)
+class Check:
+    tier: str
+    writer: int
+    reader: int
+    verdict: Verdict
+    attempts: int
+    prefix_tokens: int
+    hit_tokens: int  # from this tier
+    pages_compared: int
+    pages_equal: int
+    logprob_difference: float
+    cold_s: float
+    warm_s: float
+    speedup: float | None  # None with no hit
+
+    @property
+    def has_failed(self) -> bool:
+        return self.verdict in ("mismatch", "no_hit")
+
+
+@dataclass(frozen=True)
+class Report:
+    ok: bool
+    model: str
+    dtype: str
+    noise: float
+    tolerance: float
+    checks: list[Check]
+    notes: list[str]
+
+
+class Verifier:
+    def __init__(self, client: Client, prefix_tokens: int) -> None:
+        self._client = client
+        self._info = client.server_info()
+        self._replicas = [each for each in self._info["replicas"] if each["state"] == "ready"]
+        if not self._replicas:
+            raise SpilloverError(f"{client.url} has no replica that is ready")
+        self._tiers = configured_tiers(self._info)
+        self._page_size = self._replicas[0]["page_size"]
+        most = min(map(self._most_pages, self._replicas))
+        self._num_pages = max(_LEAST_PAGES, min(prefix_tokens // self._page_size, most))
+        room = min(each["context_length"] for each in self._replicas) - self._num_pages * self._page_size - 1
+        self._num_scored = max(1, min(_SCORED_TOKENS, room))
+
+    def run(self) -> Report:
+        dtype = self._replicas[0]["dtype"]
+        noise = max(self._noise(each["id"]) for each in self._replicas for _ in range(_NOISE_SAMPLES))
+        tolerance = min(max(_NOISE_MARGIN * noise, _LEAST_TOLERANCE[dtype]), _MOST_TOLERANCE)
+        checks = [self._check(trip, tolerance) for trip in trips(self._info, self._replicas)]
+        ok = not any(check.has_failed for check in checks)
+        return Report(ok, self._info["served_model_name"], dtype, noise, tolerance, checks, list(self._notes(checks)))
+
+    def _most_pages(self, replica: Json) -> int:
+        """A probe takes at most a quarter of a pool, so that it fits beside other traffic."""
+        pools = [pool["total"] // 4 for tier, pool in (replica["pages"] or {}).items() if tier in self._tiers]
+        return int(min([(replica["context_length"] - _SCORED_TOKENS - 1) // self._page_size, *pools]))
+
+    def _noise(self, replica_id: int) -> float:
+        """A warm run computes its tokens in a short step, and a cold one in a long step. This does both, uncached."""
+        seed, extra = secrets.randbits(63), self._num_pages * self._page_size
+        short, long = (
+            self._probe(replica_id, secrets.token_hex(16), seed, 0, num_scored)["logprobs"]
+            for num_scored in (self._num_scored, self._num_scored + extra)
+        )
+        return _difference(short, long[: len(short)])
+
+    def _check(self, trip: Trip, tolerance: float) -> Check:
+        for attempt in range(_ATTEMPTS):
+            check = self._attempt(trip, max(_LEAST_PAGES, self._num_pages >> attempt), tolerance)
+            if check.verdict != "no_hit":
+                break
+        return replace(check, attempts=attempt + 1)
+
+    def _attempt(self, trip: Trip, num_pages: int, tolerance: float) -> Check:
+        prompt = (secrets.token_hex(16), secrets.randbits(63), num_pages, self._num_scored)
+        cold = self._probe(trip.writer, *prompt, leave_in=trip.tier)
+        warm = self._probe(trip.reader, *prompt)
+        return judge(trip, cold, warm, num_pages, self._page_size, tolerance)
+
+    def _probe(self, replica_id: int, salt: str, seed: int, pages: int, scored: int, leave_in: str = "none") -> Json:
+        body = {"salt": salt, "seed": seed, "prefix_pages": pages, "scored_tokens": scored, "leave_in": leave_in}
+        return self._client.ask("POST", f"/replicas/{replica_id}/probe", body)
+
+    def _notes(self, checks: list[Check]) -> Iterator[str]:
+        if off := [tier for tier in TIERS if tier not in self._tiers]:
+            yield f"Turned off, so not checked: {', '.join(off)}."
+        for replica in self._info["replicas"]:
+            if replica not in self._replicas:
+                yield f"Replica {replica['id']} is {replica['state']}, and was not checked."
+        if "storage" not in self._tiers:
+            return
+        if (policy := self._info["hicache_storage_prefetch_policy"]) != "wait_complete":
+            yield f"Probes wait for the store. Under the {policy} prefetch policy, other requests may recompute."
+        if any(check.verdict == "not_shared" for check in checks):
+            yield "The file store is not shared between machines, as it would be on a network mount."
+        if any(check.tier == "storage" and check.verdict == "no_hit" for check in checks):
+            for store in self._client.ask("GET", "/hicache/storage-backend")["replicas"]:
+                error = f"its last error was: {store['last_error']}" if store["last_error"] else "has had no error"
+                yield f"Replica {store['id']}'s store is {'up' if store['up'] else 'down'}, and {error}."
+
+
+def configured_tiers(info: Json) -> list[str]:
+    if info["disable_radix_cache"]:
+        return []
+    host = info["hicache_ratio"] if info["hicache_size"] is None else info["hicache_size"]
+    return [tier for tier, is_on in zip(TIERS, (True, host, info["hicache_storage_backend"]), strict=True) if is_on]
+
+
+def trips(info: Json, replicas: list[Json]) -> list[Trip]:
+    """Each tier of each replica, and then a ring through the store, in which those of one machine are neighbours."""
+    tiers = configured_tiers(info)
+    found = [Trip(tier, each["id"], each["id"]) for each in replicas for tier in tiers]
+    if "storage" in tiers and len(replicas) > 1:
+        ring = sorted(replicas, key=lambda each: each["node"])
+        for writer, reader in zip(ring, ring[1:] + ring[:1], strict=True):
+            must_hit = info["hicache_storage_backend"] != "file" or writer["node"] == reader["node"]
+            found.append(Trip("storage", writer["id"], reader["id"], must_hit))
+    return found
+
+
+def judge(trip: Trip, cold: Json, warm: Json, num_pages: int, page_size: int, tolerance: float) -> Check:
+    # A page that was computed again need not have the same bits.
+    was_preempted = cold["preempted"] or warm["preempted"]
+    num_compared = 0 if was_preempted else sum(warm["cached"].values()) // page_size
+    # Ranks that hold the same head may round it differently, and all then load the copy of one of them.
+    pairs = zip(cold["digests"][:num_compared], warm["digests"], strict=False)
+    num_equal = sum(set(after) <= set(before) for before, after in pairs)
+    difference, hit = _difference(cold["logprobs"], warm["logprobs"]), warm["cached"][trip.tier]
+
+    verdict: Verdict
+    if num_equal < num_compared or difference > tolerance:
+        verdict = "mismatch"
+    elif hit and num_compared:
+        verdict = "ok"
+    else:
+        verdict = "no_hit" if trip.must_hit else "not_shared"
+    return Check(
+        tier=trip.tier,
+        writer=trip.writer,
+        reader=trip.reader,
+        verdict=verdict,
+        attempts=1,
+        prefix_tokens=num_pages * page_size,
+        hit_tokens=hit,
+        pages_compared=num_compared,
+        pages_equal=num_equal,
+        logprob_difference=difference,
+        cold_s=cold["seconds"],
+        warm_s=warm["seconds"],
+        speedup=cold["seconds"] / warm["seconds"] if hit else None,
+    )
+
+
+def _difference(a: list[float], b: list[float]) -> float:
+    """The mean, since in a mixture of experts one rounding can move a single token far."""
+    return fmean(abs(x - y) for x, y in zip(a, b, strict=True))
