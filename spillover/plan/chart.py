@@ -73,7 +73,7 @@ def _capacities(results: Sequence[Result]) -> list[int]:
 
 
 def _dress_times(panel: Axes) -> None:
-    panel.set_title("Time to first token, simulated: median, and 90th percentile dotted", loc="left")
+    panel.set_title("First token, simulated: median, and p90 dotted", loc="left")
     least, most = panel.dataLim.intervaly
     if most > 30 * least > 0:  # An overloaded configuration would flatten all the others.
         panel.set_yscale("log")
