@@ -52,19 +52,19 @@ def with_calls_as_text(messages: Sequence[Message], calls: CallFormat) -> list[M
 def with_one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     """Each further call of a turn becomes a turn of its own, just before its result."""
     split: list[Message] = []
-    waiting: dict[str, Message] = {}
+    waiting: list[Message] = []  # Ids may be missing, or all alike.
     for message in messages:
         if message["role"] != "tool":
-            split += waiting.values()
-            waiting = {}
+            split += waiting
+            waiting = []
         if len(message.get("tool_calls", ())) > 1:
-            waiting = {call["id"]: message | {"tool_calls": [call]} for call in message["tool_calls"]}
+            waiting = [message | {"tool_calls": [call]} for call in message["tool_calls"]]
             continue
         if waiting:
-            call_id = message.get("tool_call_id", "")
-            split.append(waiting.pop(call_id if call_id in waiting else next(iter(waiting))))
+            ids, call_id = [turn["tool_calls"][0]["id"] for turn in waiting], message.get("tool_call_id", "")
+            split.append(waiting.pop(ids.index(call_id) if call_id in ids else 0))
         split.append(message)
-    return [*split, *waiting.values()]
+    return [*split, *waiting]
 
 
 def with_short_ids(messages: Sequence[Message]) -> list[Message]:

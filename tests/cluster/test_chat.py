@@ -123,6 +123,13 @@ def test_llama_gets_one_call_a_turn_each_before_its_result(model):
     assert re.findall("Oslo|Köln|rain|snow", model("llama3").ask(HISTORY).prompt) == ["Köln", "rain", "Oslo", "snow"]
 
 
+def test_llama_keeps_every_call_of_a_turn_whose_calls_have_no_ids(model):
+    calls = [{"function": {"name": "weather", "arguments": json.dumps({"city": city})}} for city in ("Oslo", "Köln")]
+    results = [{"role": "tool", "content": result} for result in ("snow", "rain")]
+    prompt = model("llama3").ask([*HELLO, {"role": "assistant", "tool_calls": calls}, *results]).prompt
+    assert re.findall("Oslo|Köln|rain|snow", prompt) == ["Oslo", "snow", "Köln", "rain"]
+
+
 def test_mistral_gets_short_ids_that_still_pair_up(model):
     one, two, *results = re.findall("[0-9a-f]{9}", model("mistral").ask(HISTORY).prompt)
     assert one != two
