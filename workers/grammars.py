@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from spillover import children
-from spillover.errors import RequestError
+from spillover.errors import ReplicaError, RequestError
 from spillover.hicache.channel import Channel
 from spillover.workers.masks import Advance, Close, Mask, MatcherWork, Open
 from spillover.workers.messages import Constraint
@@ -125,7 +125,13 @@ class _Grammar:
         if self._process is not None:
             with contextlib.suppress(RequestError):
                 return list(self._ask([*closes, *map(self._catch_up, advances)]))
-        return [self._advance_alone(work) for work in advances]
+        masks: list[Mask] = []
+        try:
+            for work in advances:
+                masks.append(self._advance_alone(work))
+        except ReplicaError as fault:  # It is not remembered: the next request tries again.
+            masks += [Mask(work.matcher_id, error=str(fault), is_fault=True) for work in advances[len(masks) :]]
+        return masks
 
     def _advance_alone(self, work: Advance) -> Mask:
         try:
@@ -185,15 +191,18 @@ class _Sidecar:
         self._is_closed = False
 
     def fork(self) -> Channel[Any]:
-        """A new process, waiting for its constraint. Raises RequestError."""
+        """A new process, waiting for its constraint. Raises ReplicaError, or RequestError if the model is at fault."""
         try:
             process: Channel[Any] = Channel(self._connect(), str | list[Mask] | None)
         except OSError as error:
-            raise RequestError(f"the grammar sidecar cannot start a process: {error}") from error
-        if (refusal := next(iter(process), "the grammar sidecar has died; try again")) is not None:
+            raise ReplicaError(f"the grammar sidecar cannot start a process: {error}") from error
+        for refusal in process:
+            if refusal is None:
+                return process
             process.close()
             raise RequestError(refusal)
-        return process
+        process.close()
+        raise ReplicaError("the grammar sidecar has died; try again")
 
     def close(self) -> None:
         with self._lock:
@@ -208,7 +217,7 @@ class _Sidecar:
     def _connect(self) -> socket.socket:
         with self._lock:
             if self._is_closed:
-                raise RequestError("the replica was closed")
+                raise ReplicaError("the replica was closed")
             if self._running is None or self._running[0].poll() is not None:
                 self._start()
             assert self._running is not None
@@ -220,7 +229,7 @@ class _Sidecar:
 
     def _start(self) -> None:
         if find_spec("llguidance") is None:
-            raise RequestError("structured output needs llguidance: pip install llguidance")
+            raise ReplicaError("structured output needs llguidance: pip install llguidance")
         if self._running is not None:
             self._running[1].close()
         ours, theirs = socket.socketpair()

@@ -33,6 +33,7 @@ class Mask(Struct, frozen=True):
     matcher_id: int
     bits: bytes = b""  # one for each token of the vocabulary, lowest first; set if it is allowed
     error: str | None = None
+    is_fault: bool = False  # the error is the replica's, and not the constraint's
 
 
 MatcherWork = Open | Advance | Close

@@ -163,6 +163,28 @@ def test_a_grammar_that_takes_too_long_is_refused_and_holds_up_no_other(connect)
     assert "limit of 5 s of CPU time or 1 GiB" in refusal.error
 
 
+def test_a_sidecar_that_cannot_start_is_the_replicas_fault_and_is_tried_again(connect, monkeypatch):
+    client, spawn = connect(), grammars_module.children.spawn_module
+
+    def out_of_processes(*_, **__):
+        raise BlockingIOError("no more processes")
+
+    def dying(_, *args, **options):
+        return spawn("spillover.errors", *args, **options)
+
+    for start, cause in (out_of_processes, "no more processes"), (dying, "grammar sidecar"):
+        with monkeypatch.context() as patch:
+            patch.setattr(grammars_module.children, "spawn_module", start)
+            client.open("a")
+            mask = client.receive()
+        assert cause in mask.error
+        assert mask.is_fault
+    wait_until(lambda: has_ended(client.sidecar))
+    assert client.use_once("a") == [A]
+    client.open("(")
+    assert not client.receive().is_fault
+
+
 def test_closing_leaves_no_process(connect):
     client = connect()
     client.use_once("a")
