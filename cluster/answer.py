@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import ExitStack
 from typing import Any, Self
 
 from spillover.cluster.generation import Delta, Generation
@@ -20,6 +21,7 @@ class Answer:
 
     def __init__(self, router: Router, generations: Sequence[Generation], left: Departure | None) -> None:
         self.streams = router.submit(generations)
+        self.on_end = ExitStack()  # closed once the client has gone, or the answer has failed
         self._router = router
         # Bounded, so that what a slow client has not read stays in its streams, where the router limits it.
         self._merged: asyncio.Queue[Arrival | SpilloverError] = asyncio.Queue(len(self.streams))
@@ -78,6 +80,7 @@ class Answer:
 
     def cancel(self, reason: str) -> None:
         """A reader that is still waiting gets a RequestError with the reason. Does nothing to what has ended."""
+        self.on_end.close()
         for stream in self.streams:
             self._router.cancel(stream, reason)
         if any(not pump.done() for pump in self._pumps):
@@ -103,3 +106,9 @@ class Answer:
     async def _cancel_after(self, left: Departure) -> None:
         await left()
         self.cancel("the client disconnected")
+
+
+def num_prompt_entries(arrivals: Sequence[Arrival]) -> int:
+    """How many log-probabilities of prompts they bring. A prompt's all come at once, and may take seconds to word."""
+    scores = (deltas[0].prompt_logprobs or () for _, deltas in arrivals)
+    return sum(len(each) * (1 + len(each[-1].top)) for each in scores if each and each[-1])

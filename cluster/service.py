@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 from msgspec import json
@@ -17,6 +18,7 @@ from spillover.cluster.generation import Generation
 from spillover.cluster.roster import Control
 from spillover.cluster.router import Router
 from spillover.cluster.text import Tokenizer
+from spillover.cluster.tickets import Tickets
 from spillover.errors import ReplicaError, RequestError
 from spillover.workers.checkpoint import locate, read_json
 from spillover.workers.messages import ReplicaInfo
@@ -38,9 +40,10 @@ class Service:
         self.router = router
         self.control = control
         self.created = int(time.time())
-        self.embedding_size: int | None = None  # if the model's config states it
+        self.tickets = Tickets(router)
         self.sampling_defaults: dict[str, Any] = {}  # the model's own, as fields of SamplingParams
         self.extra_end_tokens: list[int] = []  # that the tokenizer names, but not the configs that replicas read
+        self._embedding_size: int | None = None  # if the model's config states it
         self._tokenizer: Tokenizer | None = None
         self._chat: ChatModel | None = None
         self._info: ReplicaInfo | None = None
@@ -87,13 +90,21 @@ class Service:
             raise RequestError(_NO_TOKENIZER)
         return self._chat
 
+    def check_dimensions(self, dimensions: int | None) -> None:
+        self.loaded()
+        if dimensions not in (None, self._embedding_size):
+            raise RequestError("dimensions is supported only at the model's hidden size; leave it out")
+
     def submit(self, generations: Sequence[Generation], left: Departure | None = None) -> Answer:
         """`left` returns once the client has gone, which cancels the answer. Without it, use the answer in `with`."""
         return Answer(self.router, generations, left)
 
-    async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        tokenizer = self.tokenizer()
-        return await self._tokenize(lambda: tokenizer.encode(text, add_special_tokens=add_special_tokens), len(text))
+    async def encode(self, prompt: str | list[int], *, add_special_tokens: bool = True) -> list[int]:
+        """Token ids stay as they are."""
+        if not isinstance(prompt, str):
+            return prompt
+        encode = partial(self.tokenizer().encode, prompt, add_special_tokens=add_special_tokens)
+        return await self._tokenize(encode, len(prompt))
 
     async def encode_chat(self, conversation: Conversation) -> list[int]:
         chat = self.chat()
@@ -131,7 +142,7 @@ class Service:
         folder = locate(self.config.replica.model, self.config.replica.revision, weights=False)
         model = read_json(folder / "config.json")
         defaults = read_json(path) if (path := folder / "generation_config.json").exists() else {}
-        self.embedding_size = model.get("hidden_size")
+        self._embedding_size = model.get("hidden_size")
         self.sampling_defaults = {name: defaults[name] for name in _SAMPLING_DEFAULTS if defaults.get(name) is not None}
         if self.config.skip_tokenizer_init:
             return

@@ -1,4 +1,4 @@
-"""Finding running requests by the names that their clients gave them, in order to abort them.
+"""Finding running requests by the names that their clients know them by, in order to abort them, over any protocol.
 
 A name never leaves the router: replicas know requests by random ids. So any number of requests may share a name,
 and a name means something only within its tenant.

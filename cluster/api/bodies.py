@@ -21,7 +21,7 @@ _LARGE_BODIES = ThreadPoolExecutor(1, "parse-body")
 
 
 class Body(BaseModel):
-    """Unknown fields are ignored, null means the default, and nothing is coerced."""
+    """Unknown fields are ignored, null means the default, and nothing is coerced: 8.0 is an integer in JSON Schema."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
@@ -30,7 +30,11 @@ class Body(BaseModel):
     def _drop_nulls(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             raise ValueError("must be a JSON object")
-        return {name: value for name, value in fields.items() if value is not None}
+        return {name: _as_integer(value) for name, value in fields.items() if value is not None}
+
+
+def _as_integer(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 
 
 class JsonRoute(APIRoute):

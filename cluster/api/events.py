@@ -1,15 +1,17 @@
 """An answer over HTTP, for any dialect: noticing that the client has gone, and server-sent events."""
 
 from collections.abc import AsyncIterator, Callable, Iterable
+from functools import partial
 from typing import Any
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from msgspec import json
 
-from spillover.cluster.answer import Answer, Departure
+from spillover.cluster.answer import Answer, Arrival, Departure, num_prompt_entries
 from spillover.cluster.api.errors import describe
 from spillover.cluster.generation import Delta
+from spillover.cluster.service import Service
 from spillover.errors import SpilloverError
 
 
@@ -28,6 +30,7 @@ def whole_response(answer: Answer, payload: object) -> Response:
 
 
 async def event_response(
+    service: Service,
     answer: Answer,
     chunks: Callable[[int, list[Delta]], Iterable[Any]],
     ending: Callable[[], Iterable[Any]] = tuple,
@@ -37,10 +40,13 @@ async def event_response(
     No header is sent before the first token, so a failure up to then has its proper status. A later one is an event.
     """
 
+    def worded(arrivals: list[Arrival]) -> bytes:
+        return _events(chunk for arrival in arrivals for chunk in chunks(*arrival))
+
     async def writes() -> AsyncIterator[bytes]:
         try:
             async for arrivals in answer:
-                if events := _events(chunk for arrival in arrivals for chunk in chunks(*arrival)):
+                if events := await service.over_tokens(partial(worded, arrivals), num_prompt_entries(arrivals)):
                     yield events
             last = _events(ending())
         except SpilloverError as error:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
 from spillover.cluster.api.bodies import Body
+from spillover.cluster.checks import MAX_STRING_LENGTH
 
 _SLICE_LENGTH = 65536
 
@@ -21,6 +22,12 @@ def _in_slices(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
 
 TokenIds = Annotated[list[int], Field(fail_fast=True), WrapValidator(_in_slices)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
+Name = Annotated[str, Field(max_length=MAX_STRING_LENGTH)]
+
+
+def joined_salt(cache_salt: str, extra_key: str) -> str:
+    """SGLang has two names for a part of the cache, and both count."""
+    return f"{cache_salt}\0{extra_key}" if extra_key else cache_salt
 
 
 def expecting(description: str) -> WrapValidator:

@@ -3,7 +3,6 @@
 import asyncio
 import reprlib
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -12,6 +11,7 @@ from msgspec import json
 from spillover.cluster.api.bodies import JsonRoute
 from spillover.cluster.api.errors import UnknownModelError
 from spillover.cluster.api.events import departure, event_response, whole_response
+from spillover.cluster.api.fields import joined_salt
 from spillover.cluster.api.gate import tenant_of
 from spillover.cluster.api.openai_chat import ChatRequest, TokenizeRequest
 from spillover.cluster.api.openai_replies import (
@@ -30,8 +30,8 @@ from spillover.cluster.api.openai_requests import (
     GenerationRequest,
     ModelRequest,
 )
-from spillover.cluster.generation import Generation, Pooling, as_batch, blaming
-from spillover.cluster.samples import Samples
+from spillover.cluster.generation import Generation, Pooling, as_batch
+from spillover.cluster.samples import ONLY_EMBEDDINGS, Samples, work_to_check
 from spillover.cluster.service import Service
 from spillover.errors import RequestError
 
@@ -59,8 +59,8 @@ class OpenAiApi:
         samples = Samples(service, len(prompts), body.n)
         choices: list[Choice] = []
         for index, prompt in enumerate(prompts):
-            with _blaming(f"prompt[{index}]", prompts):
-                prompt_ids = await self._prompt_ids(prompt, body.add_special_tokens)
+            with samples.blaming(f"prompt[{index}]"):
+                prompt_ids = await service.encode(prompt, add_special_tokens=body.add_special_tokens)
                 params = body.params(service.sampling_defaults, room=info.context_length - len(prompt_ids))
                 await samples.add(prompt_ids, params, **_options(request, body))
             echo = await self._echo(prompt) if body.echo else None
@@ -74,7 +74,8 @@ class OpenAiApi:
         prompt_ids = await self._service.encode_chat(conversation)
         asked = body.params(self._service.sampling_defaults)
         params = await self._service.over_tokens(
-            lambda: model.constrain(conversation, prompt_ids, asked), len(asked.grammar or "")
+            lambda: model.constrain(conversation, prompt_ids, asked),
+            work_to_check(asked) + (len(prompt_ids) if conversation.tools else 0),  # The prompt holds their schemas.
         )
         samples = Samples(self._service, 1, body.n, tokenizer)
         await samples.add(prompt_ids, params, **_options(request, body))
@@ -85,14 +86,12 @@ class OpenAiApi:
 
     async def embed(self, body: EmbeddingRequest, request: Request) -> Response:
         self._check_model(body.model)
-        self._service.loaded()
-        if body.dimensions not in (None, self._service.embedding_size):
-            raise RequestError("dimensions is supported only at the model's hidden size; leave it out")
+        self._service.check_dimensions(body.dimensions)
         prompts = as_batch(body.input)
         samples = Samples(self._service, len(prompts))
         for index, prompt in enumerate(prompts):
-            with blaming(f"input[{index}]"):
-                prompt_ids = await self._prompt_ids(prompt, body.add_special_tokens)
+            with samples.blaming(f"input[{index}]"):
+                prompt_ids = await self._service.encode(prompt, add_special_tokens=body.add_special_tokens)
                 await samples.add(prompt_ids, Pooling(), **_options(request, body))
         answer, generations = samples.submit(departure(request)), samples.generations
         await answer.whole()
@@ -158,11 +157,6 @@ class OpenAiApi:
             asked = repr(model) if len(model) < 200 else reprlib.repr(model)
             raise UnknownModelError(f"the model {asked} is not served here; this server has {self._model!r}")
 
-    async def _prompt_ids(self, prompt: str | list[int], add_special_tokens: bool) -> list[int]:
-        if isinstance(prompt, str):
-            return await self._service.encode(prompt, add_special_tokens=add_special_tokens)
-        return prompt
-
     async def _echo(self, prompt: str | list[int]) -> str:
         if isinstance(prompt, str):
             return prompt
@@ -173,25 +167,21 @@ class OpenAiApi:
         self, request: Request, body: GenerationRequest, samples: Samples, choices: Sequence[Choice]
     ) -> Response:
         reply = Reply(body, self._model, choices)
-        answer = samples.submit(departure(request))
+        answer = samples.submit(departure(request), lambda index: [reply.id, *body.rids(index // body.n)])
         if body.stream:
-            return await event_response(answer, reply.chunks, reply.ending)
+            return await event_response(self._service, answer, reply.chunks, reply.ending)
         deltas = await answer.whole()
         size = sum(_num_entries(choice.generation) for choice in choices)
         return whole_response(answer, await self._service.over_tokens(lambda: reply.whole(deltas), size))
 
 
 async def _refuse_generation() -> Response:
-    raise RequestError("this server was started with --is-embedding, so it gives only embeddings, at /v1/embeddings")
-
-
-def _blaming(name: str, batch: Sequence[object]) -> AbstractContextManager[None]:
-    return blaming(name) if len(batch) > 1 else nullcontext()
+    raise RequestError(f"{ONLY_EMBEDDINGS}, at /v1/embeddings")
 
 
 def _options(request: Request, body: ModelRequest) -> dict[str, Any]:
-    tenant = tenant_of(request, body.tenant)
-    return {"tenant": tenant, "cache_salt": body.cache_salt, "no_store": body.no_store, "priority": body.priority}
+    tenant, salt = tenant_of(request, body.tenant), joined_salt(body.cache_salt, body.extra_key)
+    return {"tenant": tenant, "cache_salt": salt, "no_store": body.no_store, "priority": body.priority}
 
 
 def _num_entries(generation: Generation) -> int:

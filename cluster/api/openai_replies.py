@@ -65,10 +65,13 @@ class Choice(ABC):
             about["prompt_token_ids"] = prompt
         if self._request.prompt_logprobs is not None:
             about["prompt_logprobs"] = [
-                logprobs and self._ranked(token, logprobs)
-                for token, logprobs in zip(prompt, self.generation.prompt_logprobs, strict=True)
+                logprobs and self._ranked(token, logprobs) for token, logprobs in self._scored_prompt()
             ]
         return about
+
+    def _scored_prompt(self) -> Iterable[tuple[int, Logprobs | None]]:
+        """Nothing, for a request that was aborted before its first token."""
+        return zip(self.generation.command.prompt, self.generation.prompt_logprobs, strict=False)
 
     def _ranked(self, chosen: int, logprobs: Logprobs) -> dict[int, Json]:
         ranked = [(chosen, logprobs.chosen, None), *((*top, rank) for rank, top in enumerate(logprobs.top, 1))]
@@ -110,7 +113,7 @@ class CompletionChoice(Choice):
         return content | self._about_prompt() if self._is_first else content
 
     def _score_echo(self, columns: Json, echo: str) -> None:
-        for token, logprobs in zip(self.generation.command.prompt, self.generation.prompt_logprobs, strict=True):
+        for token, logprobs in self._scored_prompt():
             self._score(columns, token, logprobs)
         # The tokens may begin with what the text lacks: a start token, or a space.
         if surplus := self._text_offset - len(echo):
@@ -197,8 +200,9 @@ class Reply:
         self._request = body
         self._choices = choices
         first = choices[0]
+        self.id = first.id_prefix + first.generation.command.request_id
         self._head = {
-            "id": first.id_prefix + first.generation.command.request_id,
+            "id": self.id,
             "object": first.chunk_object if body.stream else first.whole_object,
             "created": int(time.time()),
             "model": model,

@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from spillover.cluster.api.bodies import Body
-from spillover.cluster.api.fields import Options, Strings, TokenIds, expecting
+from spillover.cluster.api.fields import Name, Options, Strings, TokenIds, expecting
+from spillover.cluster.checks import MAX_STRING_LENGTH
 from spillover.cluster.generation import SamplingParams
 from spillover.cluster.samples import MAX_N, MAX_PROMPTS
 from spillover.errors import RequestError
@@ -68,6 +69,7 @@ class ModelRequest(Options):
 
     model: str | None = None
     cache_salt: str = ""
+    extra_key: str = ""
     tenant: str = ""
     no_store: bool = False
     priority: int = 0
@@ -92,8 +94,14 @@ class GenerationRequest(ModelRequest):
         "structural_tag": (),
         "guided_whitespace_pattern": (),
         "stop_regex": ([],),
+        "session_params": (),
+        "return_hidden_states": (False,),
     }
 
+    rid: Annotated[
+        Name | Annotated[list[Name], Field(max_length=MAX_PROMPTS, fail_fast=True)],
+        expecting(f"a string of at most {MAX_STRING_LENGTH} characters, or a list with one for each prompt"),
+    ] = ""
     n: int = Field(default=1, ge=1, le=MAX_N)
     best_of: int | None = None
     max_tokens: int | None = None
@@ -137,6 +145,10 @@ class GenerationRequest(ModelRequest):
         if self.stream and self.prompt_logprobs is not None:
             raise ValueError("sets prompt_logprobs, which a stream cannot carry; completions can stream with echo")
         return self
+
+    def rids(self, index: int) -> list[str]:
+        """The client's name for a prompt, if it gave one."""
+        return self.rid[index : index + 1] if isinstance(self.rid, list) else [self.rid]
 
     def _params(self, defaults: Mapping[str, Any], **fields: Any) -> SamplingParams:
         """`defaults` are the model's. `fields` are what each route words in its own way."""

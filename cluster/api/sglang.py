@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from fastapi import APIRouter, Request, Response
 
@@ -13,10 +13,10 @@ from spillover.cluster.api.events import departure, event_response, whole_respon
 from spillover.cluster.api.gate import tenant_of
 from spillover.cluster.api.sglang_replies import Json, Reply, embedding_reply
 from spillover.cluster.api.sglang_requests import AbortRequest, EncodeRequest, GenerateRequest, PromptRequest
-from spillover.cluster.generation import Delta, blaming
+from spillover.cluster.generation import Delta
 from spillover.cluster.samples import Samples
 from spillover.cluster.service import Service
-from spillover.cluster.tickets import EVERY, Tickets
+from spillover.cluster.tickets import EVERY
 from spillover.errors import RequestError
 
 _THEIR_NAMES = {
@@ -30,7 +30,6 @@ _THEIR_NAMES = {
 class SglangApi:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._tickets = Tickets(service.router)
         self.routes = APIRouter(route_class=JsonRoute)
         for path, handle in ("/generate", self.generate), ("/encode", self.encode):
             self.routes.post(path)(handle)
@@ -61,7 +60,7 @@ class SglangApi:
 
         answer = self._submit(body, request, samples)
         if body.stream:
-            return await event_response(answer, chunks)
+            return await event_response(self._service, answer, chunks)
         gathered = await answer.whole()
         whole = await self._service.over_tokens(
             lambda: list(map(Reply.grow, replies, gathered)), sum(reply.size() for reply in replies)
@@ -69,9 +68,7 @@ class SglangApi:
         return whole_response(answer, whole if is_batch else whole[0])
 
     async def encode(self, body: EncodeRequest, request: Request) -> Response:
-        self._service.loaded()
-        if body.dimensions not in (None, self._service.embedding_size):
-            raise RequestError("dimensions is supported only at the model's hidden size; leave it out")
+        self._service.check_dimensions(body.dimensions)
         samples = await self._samples(body, request, 1)
         answer = self._submit(body, request, samples)
         await answer.whole()
@@ -85,7 +82,7 @@ class SglangApi:
         """Answers alike whether or not there was such a request."""
         if not body.rid and not body.abort_all:
             raise RequestError("the body needs a rid, or abort_all")
-        self._tickets.abort(tenant_of(request, body.tenant), EVERY if body.abort_all else body.rid)
+        self._service.tickets.abort(tenant_of(request, body.tenant), EVERY if body.abort_all else body.rid)
         return Response()
 
     async def model_info(self) -> Json:
@@ -107,8 +104,8 @@ class SglangApi:
         prompts = body.prompts()
         samples = Samples(self._service, len(prompts), n)
         for index, prompt in enumerate(prompts):
-            with blaming(f"prompt {index}") if len(prompts) > 1 else nullcontext(), _in_their_words():
-                prompt_ids = await self._service.encode(prompt) if isinstance(prompt, str) else prompt
+            with samples.blaming(f"prompt {index}"), _in_their_words():
+                prompt_ids = await self._service.encode(prompt)
                 await samples.add(
                     prompt_ids,
                     body.params(index, len(prompt_ids), info.context_length),
@@ -121,17 +118,8 @@ class SglangApi:
 
     def _submit(self, body: PromptRequest, request: Request, samples: Samples) -> Answer:
         """A sample can be aborted by its own id, or with its fellows by the `rid` that its prompt came with."""
-
-        async def left() -> None:
-            await departure(request)()
-            withdraw()
-
-        answer = samples.submit(left)
-        withdraw = self._tickets.issue(
-            (stream, (rid, body.given_rid(index // samples.n), EVERY))
-            for index, (stream, rid) in enumerate(zip(answer.streams, body.rids(samples.n), strict=True))
-        )
-        return answer
+        rids = body.rids(samples.n)
+        return samples.submit(departure(request), lambda index: [rids[index], body.given_rid(index // samples.n)])
 
 
 @contextmanager

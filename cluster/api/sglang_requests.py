@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import Field, TypeAdapter, WrapValidator, model_validator
 
 from spillover.cluster.api.bodies import Body
-from spillover.cluster.api.fields import Options, Strings, TokenIds, expecting
+from spillover.cluster.api.fields import Name, Options, Strings, TokenIds, expecting, joined_salt
 from spillover.cluster.checks import MAX_STRING_LENGTH, check_integer
 from spillover.cluster.generation import Pooling, SamplingParams, as_batch
 from spillover.cluster.samples import MAX_PROMPTS
@@ -18,7 +18,6 @@ _DEFAULT_NEW_TOKENS = 128  # SGLang's
 
 T = TypeVar("T")
 Batch = Annotated[list[T], Field(max_length=MAX_PROMPTS, fail_fast=True)]
-Name = Annotated[str, Field(max_length=MAX_STRING_LENGTH)]
 TokenIdText = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
 
 # An option of a batch is one value for all of its prompts, or a list with a value for each.
@@ -155,9 +154,7 @@ class PromptRequest(Options):
         return [f"{self.rid}_{sample}" for sample in range(n * len(self.prompts()))]
 
     def salt(self, index: int) -> str:
-        """Both of SGLang's names for a part of the cache count."""
-        salt, key = _pick(self.cache_salt, index), _pick(self.extra_key, index)
-        return f"{salt}\0{key}" if key else salt
+        return joined_salt(_pick(self.cache_salt, index), _pick(self.extra_key, index))
 
     def _given(self) -> object:
         return self.text if self.input_ids is None else self.input_ids

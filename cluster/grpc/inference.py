@@ -8,6 +8,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
@@ -15,18 +16,17 @@ from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 
 from spillover.cluster.access import Access
-from spillover.cluster.answer import Answer
+from spillover.cluster.answer import Answer, num_prompt_entries
 from spillover.cluster.api.errors import describe
 from spillover.cluster.api.openai_chat import MAX_MESSAGES
 from spillover.cluster.chat import Conversation
 from spillover.cluster.checks import check_string
-from spillover.cluster.generation import Pooling, blaming
+from spillover.cluster.generation import Pooling
 from spillover.cluster.grpc import translate
 from spillover.cluster.grpc.guard import Context, authorization
 from spillover.cluster.grpc.v1 import inference_pb2 as pb
 from spillover.cluster.samples import Samples
 from spillover.cluster.service import Service
-from spillover.cluster.tickets import Tickets
 from spillover.errors import RequestError, SpilloverError
 
 NAME: str = pb.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -45,24 +45,26 @@ M = TypeVar("M", bound=Message)
 
 
 class Inference:
-    """Its methods take bytes: gRPC would report a message that does not parse as the server's own failure."""
+    """Its methods read their own message, as the first of a stream.
+
+    gRPC would report one that does not parse as the server's failure, and would give no status to a call without one.
+    """
 
     def __init__(self, service: Service, access: Access) -> None:
         self._service = service
         self._access = access
-        self._tickets = Tickets(service.router)
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            "Generate": grpc.unary_stream_rpc_method_handler(self._generate, response_serializer=_serialize),
-            "Embed": grpc.unary_unary_rpc_method_handler(self._embed, response_serializer=_serialize),
-            "Abort": grpc.unary_unary_rpc_method_handler(self._abort, response_serializer=_serialize),
+            "Generate": grpc.stream_stream_rpc_method_handler(self._generate, response_serializer=_serialize),
+            "Embed": grpc.stream_unary_rpc_method_handler(self._embed, response_serializer=_serialize),
+            "Abort": grpc.stream_unary_rpc_method_handler(self._abort, response_serializer=_serialize),
         }
         return grpc.method_handlers_generic_handler(NAME, methods)
 
-    async def _generate(self, data: bytes, context: Context) -> None:
+    async def _generate(self, _: object, context: Context) -> None:
         async with _as_status(context):
-            request = _parse(pb.GenerateRequest, data)
+            request = await _read(pb.GenerateRequest, context)
             name = check_string(request.request_id, "request_id")
             samples = Samples(self._service, 1, request.n or 1)
             await samples.add(
@@ -71,20 +73,16 @@ class Inference:
                 priority=request.priority,
                 **self._cache_options(request.cache, context),
             )
-            with samples.submit() as answer:
-                withdraw = self._tickets.issue((stream, [name]) for stream in answer.streams if name)
-                try:
-                    await _stream(answer, context)
-                finally:
-                    withdraw()
+            with samples.submit(names=lambda _: [name]) as answer:
+                await _stream(self._service, answer, context)
 
-    async def _embed(self, data: bytes, context: Context) -> pb.EmbedResponse:
+    async def _embed(self, _: object, context: Context) -> pb.EmbedResponse:
         async with _as_status(context):
-            request = _parse(pb.EmbedRequest, data)
+            request = await _read(pb.EmbedRequest, context)
             samples = Samples(self._service, len(request.prompts))
             options = self._cache_options(request.cache, context)
             for index, prompt in enumerate(request.prompts):
-                with blaming(f"prompts[{index}]"):
+                with samples.blaming(f"prompts[{index}]"):
                     await samples.add(await self._prompt_ids(prompt), Pooling(), **options)
             with samples.submit() as answer:
                 await answer.whole()
@@ -95,13 +93,13 @@ class Inference:
                 await asyncio.sleep(0)
             return response
 
-    async def _abort(self, data: bytes, context: Context) -> pb.AbortResponse:
+    async def _abort(self, _: object, context: Context) -> pb.AbortResponse:
         async with _as_status(context):
-            request = _parse(pb.AbortRequest, data)
+            request = await _read(pb.AbortRequest, context)
             if not request.request_id:
                 raise RequestError("request_id is required")
             tenant = self._tenant(request.tenant, context)
-            return pb.AbortResponse(num_aborted=self._tickets.abort(tenant, request.request_id))
+            return pb.AbortResponse(num_aborted=self._service.tickets.abort(tenant, request.request_id))
 
     async def _prompt_ids(self, prompt: pb.Prompt) -> list[int]:
         match prompt.WhichOneof("content"):
@@ -124,14 +122,15 @@ class Inference:
         return self._access.tenant(authorization(context.invocation_metadata()), asked)
 
 
-async def _stream(answer: Answer, context: Context) -> None:
+async def _stream(service: Service, answer: Answer, context: Context) -> None:
     await answer.begun()  # Once it has headers a client no longer retries, so they wait for the first token.
     await _name_replicas(answer, context)
     heard: set[int] = set()
     async for arrivals in answer:
         for index, deltas in arrivals:
             generation = answer.streams[index].generation
-            await context.write(translate.generate_response(index, generation, deltas, is_first=index not in heard))
+            word = partial(translate.generate_response, index, generation, deltas, is_first=index not in heard)
+            await context.write(await service.over_tokens(word, num_prompt_entries([(index, deltas)])))
             heard.add(index)
 
 
@@ -143,7 +142,9 @@ def _serialize(response: Message) -> bytes:
     return response.SerializeToString()
 
 
-def _parse(kind: type[M], data: bytes) -> M:
+async def _read(kind: type[M], context: Context) -> M:
+    if not isinstance(data := await context.read(), bytes):
+        raise RequestError(f"the call has no {kind.DESCRIPTOR.full_name}")
     try:
         return kind.FromString(data)
     except DecodeError:

@@ -189,6 +189,12 @@ def test_junk_is_refused_and_serving_goes_on(server, stub):
     assert len(joined(stub.Generate(grpc_request("a"))).token_ids) == 4
 
 
+@pytest.mark.parametrize("method", ["Generate", "Embed", "Abort"])
+def test_a_call_with_no_message_is_refused_without_waiting_for_its_deadline(server, method):
+    with channel_to(grpc_address(server)) as channel, fails_with(StatusCode.INVALID_ARGUMENT, f"{method}Request"):
+        next(channel.stream_stream(f"/spillover.v1.Inference/{method}")(iter([]), timeout=20))
+
+
 def test_reflection_describes_every_service(server):
     with channel_to(grpc_address(server)) as channel:
         database = ProtoReflectionDescriptorDatabase(channel)

@@ -93,7 +93,7 @@ def test_stop_token_ids_end_the_request(server, prompt):
     assert reply["usage"]["completion_tokens"] < 50
 
 
-@pytest.mark.parametrize("field", ["tenant", "cache_salt"])
+@pytest.mark.parametrize("field", ["tenant", "cache_salt", "extra_key"])
 def test_the_cache_is_private_to_a_tenant_and_a_salt(server, prompt, field):
     server.complete(prompt, **{field: "a"})
     assert tiers(server.complete(prompt, **{field: "b"})) == {}
@@ -293,6 +293,11 @@ def test_a_completion_takes_max_completion_tokens_too(server):
     assert server.complete("Hello", 9, max_completion_tokens=2)["usage"]["completion_tokens"] == 2
 
 
+def test_a_whole_number_may_be_written_with_a_point(server, prompt):
+    assert server.complete(prompt, 3.0, top_k=40.0, n=2.0)["usage"]["completion_tokens"] == 6
+    assert server.post(prompt=prompt, max_tokens=3.5).status_code == 400
+
+
 def test_a_tiny_temperature_is_greedy(server, prompt):
     assert server.complete(prompt, 8, temperature=1e-30)["choices"] == server.complete(prompt, 8)["choices"]
 
@@ -330,3 +335,54 @@ def test_a_server_without_a_tokenizer_takes_and_gives_only_ids(tiny, tmp_path):
         ):
             assert reply.status_code == 400
             assert "--skip-tokenizer-init" in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("name", ["rid", "id", "abort_all"])
+def test_sglangs_abort_route_ends_a_chat(server, name):
+    body = {"messages": HELLO, "max_tokens": 4000, "ignore_eos": True, "stream": True, "rid": "job", "tenant": "north"}
+    with server.http.stream("POST", CHAT, json=body) as reply:
+        lines = reply.iter_lines()
+        first = json.loads(next(lines).removeprefix("data: "))
+        abort = {"rid": {"rid": "job"}, "id": {"rid": first["id"]}, "abort_all": {"abort_all": True}}[name]
+        server.http.post("/abort_request", json=abort | {"tenant": "south"}).raise_for_status()
+        assert sum(replica["requests"] for replica in server.replicas()) == 1
+        server.http.post("/abort_request", json=abort | {"tenant": "north"}).raise_for_status()
+        assert events(lines)[-1]["choices"][0]["finish_reason"] == "abort"
+    server.assert_clean()
+
+
+def test_an_echo_that_is_aborted_while_it_waits_has_no_scores(server):
+    """Only one of these fits in a replica's pool at a time."""
+    body = {"prompt": [[token] * 3000 for token in range(10, 74)], "echo": True, "logprobs": 0, "prompt_logprobs": 0}
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(server.post, **body, max_tokens=64, ignore_eos=True, no_store=True, rid="scores")
+        eventually(lambda: any(replica["requests"] for replica in server.replicas()))
+        server.http.post("/abort_request", json={"rid": "scores"}).raise_for_status()
+        last = reply.result().raise_for_status().json()["choices"][-1]
+    assert (last["finish_reason"], last["logprobs"]["tokens"], last["prompt_logprobs"]) == ("abort", [], [])
+    server.assert_clean()
+
+
+def _product(width):
+    """Each `anyOf` doubles the cases of their intersection."""
+    cases = [
+        [{"properties": {f"p{at}": {"const": value}}, "required": [f"p{at}"]} for value in "ab"] for at in range(width)
+    ]
+    return {"type": "object", "allOf": [{"anyOf": each} for each in cases]}
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"json_schema": _product(40)},
+        {"json_schema": {"type": "string", "allOf": [{"pattern": f"^.*a.{{{at}}}b$"} for at in range(30, 60)]}},
+    ],
+    ids=["cases", "patterns"],
+)
+def test_a_small_schema_that_explodes_is_refused_and_the_replicas_live(server, constraint):
+    before = [replica["pids"] for replica in server.replicas()]
+    reply = server.post(prompt="a", **constraint)
+    assert reply.status_code == 400
+    assert re.search("json_schema .*(limit|too (large|big|complex|many))", reply.json()["error"]["message"])
+    assert server.post(prompt="a", choice=["yes"]).json()["choices"][0]["text"] == "yes"
+    assert [replica["pids"] for replica in server.replicas()] == before

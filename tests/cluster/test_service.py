@@ -1,18 +1,22 @@
 """The service and its answers, with no replica: the router here is a stand-in that the test feeds."""
 
 import asyncio
+import threading
 from types import SimpleNamespace
 
 import pytest
 
+from spillover.cluster import samples
 from spillover.cluster.answer import Answer
+from spillover.cluster.api.events import event_response
 from spillover.cluster.chat import Conversation
 from spillover.cluster.config import ServerConfig
-from spillover.cluster.generation import Delta
+from spillover.cluster.generation import Delta, SamplingParams
 from spillover.cluster.service import Service
 from spillover.cluster.stream import Stream
 from spillover.errors import ReplicaError, RequestError
 from spillover.workers.config import ReplicaConfig
+from spillover.workers.messages import Logprobs
 
 MORE, LAST = Delta("a", 1), Delta("b", 2, finish_reason="stop")
 
@@ -32,6 +36,13 @@ class Router:
 
 def run(scenario):
     asyncio.run(asyncio.wait_for(scenario(), 120))
+
+
+async def started(model):
+    service = Service(ServerConfig(replica=ReplicaConfig(model=str(model)), served_model_name="tiny"), Router(), None)
+    await service.read_model()
+    service.start(SimpleNamespace(context_length=1 << 20, vocab_size=259))
+    return service
 
 
 async def settle():
@@ -87,10 +98,7 @@ def test_the_event_loop_goes_on_while_a_huge_prompt_is_tokenized(tiny, is_chat):
     """The loop gets a turn during the native call only if that is on a thread, and has let go of the GIL."""
 
     async def scenario():
-        config = ServerConfig(replica=ReplicaConfig(model=str(tiny)), served_model_name="tiny")
-        service = Service(config, router=None, control=None)
-        await service.read_model()
-        service.start(SimpleNamespace(context_length=1 << 20, vocab_size=259))
+        service = await started(tiny)
         text = "word " * 200_000
         conversation = Conversation(messages=[{"role": "user", "content": text}])
         encoding = asyncio.create_task(service.encode_chat(conversation) if is_chat else service.encode(text))
@@ -101,5 +109,53 @@ def test_the_event_loop_goes_on_while_a_huge_prompt_is_tokenized(tiny, is_chat):
         assert len(encoding.result()) >= len(text)
         assert num_turns > 10
         service.close()
+
+    run(scenario)
+
+
+@pytest.mark.parametrize(("num_values", "is_on_loop"), [(10, True), (100_000, False)])
+def test_a_large_schema_is_checked_off_the_event_loop(tiny, monkeypatch, num_values, is_on_loop):
+    threads, build = set(), samples.Generation
+    monkeypatch.setattr(samples, "Generation", lambda *args: threads.add(threading.current_thread()) or build(*args))
+
+    async def scenario():
+        await samples.Samples(await started(tiny), 1).add([1], SamplingParams(json_schema={"enum": [0] * num_values}))
+        assert (threads == {threading.current_thread()}) == is_on_loop
+
+    run(scenario)
+
+
+@pytest.mark.parametrize(("num_scores", "is_on_loop"), [(10, True), (1000, False)])
+def test_a_long_prompts_scores_are_streamed_from_off_the_event_loop(tiny, num_scores, is_on_loop):
+    async def scenario():
+        answer, loop_thread = Answer(Router(), "a", None), threading.current_thread()
+        scores = [None, *[Logprobs(0.0, [(1, 0.0)] * 20)] * num_scores]
+        answer.streams[0].put(Delta("", 1, finish_reason="length", prompt_logprobs=scores))
+        response = await event_response(
+            await started(tiny), answer, lambda *_: [threading.current_thread() is loop_thread]
+        )
+        assert await anext(response.body_iterator) == (b"data: true\n\n" if is_on_loop else b"data: false\n\n")
+
+    run(scenario)
+
+
+def test_a_constraint_counts_once_for_each_sample(tiny):
+    async def scenario():
+        call = samples.Samples(await started(tiny), 1, n=128)
+        with pytest.raises(RequestError, match="constraint characters over all samples must be at most 67108864"):
+            await call.add([1], SamplingParams(regex="a" * 1_000_000))
+        assert len(call.generations) == 1
+
+    run(scenario)
+
+
+def test_a_name_is_forgotten_when_its_client_has_gone(tiny):
+    async def scenario():
+        service = await started(tiny)
+        call = samples.Samples(service, 1, n=2)
+        await call.add([1], SamplingParams())
+        with call.submit(names=lambda _: ["job"]):
+            pass
+        assert service.tickets.abort("", "job") == 0
 
     run(scenario)
