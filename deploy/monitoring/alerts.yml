@@ -11,6 +11,15 @@ groups:
           summary: "Replica {{ $labels.replica }} of {{ $labels.model_name }} cannot use the store"
           description: It computes what it would have fetched, and keeps trying. GET /hicache/storage-backend has the error.
 
+      - alert: SpilloverStoreErrors
+        # A store that answers lookups and fails every put stays up.
+        expr: max without (instance, reason) (rate(spillover:storage_errors_total{reason=~"error|timeout|crashed"}[2m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Calls to the store from replica {{ $labels.replica }} of {{ $labels.model_name }} keep failing"
+          description: GET /hicache/storage-backend has the last error.
+
       - alert: SpilloverDamagedPages
         expr: |
           max without (instance, reason) (

@@ -30,7 +30,7 @@ tests:
     input_series:
       - {series: 'spillover:storage_errors_total{replica="0", reason="damaged"}', values: 0x14 1x20}
       - {series: 'spillover:storage_errors_total{replica="1", reason="damaged"}', values: _x15 1x20}
-      - {series: 'spillover:storage_errors_total{replica="2", reason="timeout"}', values: 0+1x35}
+      - {series: 'spillover:storage_errors_total{replica="2", reason="full"}', values: 0+1x35}
     promql_expr_test:
       - {eval_time: 14m, expr: *firing, exp_samples: []}
       - eval_time: 15m
@@ -39,6 +39,15 @@ tests:
           - {labels: '{alertname="SpilloverDamagedPages", replica="0"}', value: 1}
           - {labels: '{alertname="SpilloverDamagedPages", replica="1"}', value: 1}
       - {eval_time: 26m, expr: *firing, exp_samples: []}
+
+  - name: store calls that keep failing fire, and a single failure does not
+    interval: 1m
+    input_series:
+      - {series: 'spillover:storage_errors_total{replica="0", reason="error"}', values: 0+3x10}
+      - {series: 'spillover:storage_errors_total{replica="1", reason="timeout"}', values: 0 1x9}
+    promql_expr_test:
+      - {eval_time: 5m, expr: *firing, exp_samples: []}
+      - {eval_time: 7m, expr: *firing, exp_samples: [{labels: '{alertname="SpilloverStoreErrors", replica="0"}', value: 1}]}
 
   - name: the first lost replica fires, though it is replaced between two scrapes
     interval: 1m
