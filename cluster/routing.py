@@ -103,6 +103,9 @@ class Routing:
 
     def book(self, command: Generate, candidates: Sequence[int], now: float) -> Booking:
         """Picks among the replicas that can take a request. There is at least one."""
+        # One that came later may have a smaller pool, and so a shorter context, than requests are checked against.
+        length = len(command.prompt) + command.sampling.max_tokens - command.sampling.embed
+        candidates = [each for each in candidates if self._replicas[each].info.context_length >= length] or candidates
         if self._policy == "cache_aware":
             self._tick(now)
             booking = self._cheapest(command, candidates)

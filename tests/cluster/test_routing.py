@@ -288,6 +288,15 @@ def test_a_booking_that_outlives_its_replica_does_not_touch_the_next_life():
     assert router.book(replace(command, output=[1]), [0], 0.0).predicted.total == 8 * PAGE
 
 
+@pytest.mark.parametrize("policy", ["cache_aware", "least_loaded", "round_robin"])
+def test_a_replica_with_a_shorter_context_is_sent_only_what_fits(policy):
+    router, info = Routing(policy), SimulatedReplica().info
+    router.join(0, replace(info, context_length=2 * PAGE + 2), "node")
+    router.join(1, info, "node")
+    assert router.book(request(document(0, 2)), [0, 1], 0.0).replica_id == 0
+    assert {router.book(request([*document(name, 2), 1]), [0, 1], 0.0).replica_id for name in range(4)} == {1}
+
+
 def test_random_prompts_under_heavy_preemption_read_a_hit_rate_near_zero():
     cluster = started(device_pages=60, host_pages=200, store=STORE)
     streams = [cluster.router.submit(document(each, 12), max_tokens=60) for each in range(24)]
