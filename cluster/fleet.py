@@ -6,6 +6,7 @@ one task, which runs one life of the replica after another for as long as the id
 
 import asyncio
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,6 +53,7 @@ class Fleet:
         self._tasks: set[asyncio.Task[None]] = set()
         self._count = 0
         self._info: ReplicaInfo | None = None
+        self._root: bytes | None = None  # of the first replica to load
         self._is_closed = False
         self._failure = asyncio.Future[BaseException]()
         self._version = 0
@@ -162,6 +164,9 @@ class Fleet:
             stopped = (slot.link and slot.link.stopped) or stopped
         except SpilloverError as error:
             stopped = Stopped(str(error), isinstance(error, ConfigError))
+        except Exception as error:  # Such as a lack of descriptors or processes, which the other replicas may outlast.
+            traceback.print_exc()
+            stopped = Stopped(f"it could not be run: {type(error).__name__}: {error}")
         finally:
             if slot.link:
                 slot.link.close(_RETIRED)
@@ -180,7 +185,8 @@ class Fleet:
         store, reachable = await self._store.open_on(placement)
         config = self._config.replica
         await placement.start(replace(config, cache=replace(config.cache, store=reachable)))
-        link = slot.link = Link(slot.member.id, placement.address, self._config.timeouts.replica_s, self._hear)
+        silence_s = self._config.timeouts.replica_s
+        link = slot.link = Link(slot.member.id, placement.address, silence_s, self._hear, rejoins=True)
 
         async def enlist() -> None:
             await link.settled.wait()
@@ -199,10 +205,11 @@ class Fleet:
             await asyncio.sleep(timeout_s + _DRAIN_GRACE_S)  # Cut short when the replica stops.
 
     def _check_model(self, info: ReplicaInfo) -> None:
-        if self._info is not None and info.root != self._info.root:
+        self._root = self._root or info.root
+        if info.root != self._root:
             raise ConfigError(
-                "its weights or configuration differ from those that this server started with; "
-                "pin them with --revision, or restart the server"
+                "a replica's weights or configuration differ from those that this server started with; "
+                "give every machine the same files, or pin them with --revision"
             )
 
     def _welcome(self, slot: _Slot) -> None:
@@ -239,8 +246,11 @@ class Fleet:
         autoscaler, refused = Autoscaler(self._config.autoscaling), ""
         while True:
             await asyncio.sleep(BEAT_S)
+            if self._info is None:  # No request is served yet, so every replica would look spare.
+                continue
             links = [slot.link for slot in self._slots.values() if slot.link and slot.member.state == "ready"]
-            count = autoscaler.wanted(time.monotonic(), self._count, [link.status for link in links if link.status])
+            ready = {link.id: link.status for link in links if link.status}
+            count = autoscaler.wanted(time.monotonic(), self._count, ready)
             try:
                 await self.scale(count)
             except SpilloverError as error:

@@ -7,6 +7,7 @@ counted, not timed, so a stall of the owner's own loop is never blamed on the re
 import asyncio
 import secrets
 from collections.abc import Callable
+from itertools import islice
 from typing import Literal
 
 import zmq
@@ -17,10 +18,11 @@ from spillover.workers.messages import ClearStore, Flush, Inspect, ReplicaInfo, 
 
 State = Literal["starting", "ready", "draining", "dead"]
 MakeCall = Callable[[str], Inspect | Flush | SetStore | ClearStore]  # from a call id
-Listener = Callable[["Link", wire.Up], None]  # hears all but replies; its last message is always one `Stopped`
+Listener = Callable[["Link", wire.Up], None]  # its last message is always one `Stopped`
 
 BEAT_S = 0.5
 _PATIENCE_WHILE_LOADING = 30  # times the usual: imports and compilers hold the GIL for long
+_MESSAGES_PER_TURN = 64  # of the loop, so that clients and other links get on while a backlog is read
 
 
 class NoAnswerError(ReplicaError):
@@ -28,7 +30,10 @@ class NoAnswerError(ReplicaError):
 
 
 class Link:
-    def __init__(self, replica_id: int, address: wire.Address, silence_s: float, listener: Listener) -> None:
+    def __init__(
+        self, replica_id: int, address: wire.Address, silence_s: float, listener: Listener, *, rejoins: bool = False
+    ) -> None:
+        """A replica that forgets us drops our requests, so only an owner that sends none may have a link rejoin."""
         self.id = replica_id
         self.address = address
         self.state: State = "starting"
@@ -41,6 +46,9 @@ class Link:
         self._listener = listener
         self._silence_s = silence_s
         self._silent_s = 0.0
+        self._rejoins = rejoins
+        self._is_closing = False
+        self._will_receive = False
         self._standing: wire.Up | None = None
         self._calls: dict[str, asyncio.Future[Reply]] = {}
         self._loop = asyncio.get_running_loop()
@@ -52,11 +60,15 @@ class Link:
     def is_serving(self) -> bool:
         return self.state in ("ready", "draining")
 
+    @property
+    def takes_requests(self) -> bool:
+        """Not if it looks lost. Replicas go together with their machine, and a request should not try each in turn."""
+        return self.state == "ready" and not self._is_closing and self._silent_s <= self._silence_s / 2
+
     def send(self, message: wire.Down) -> None:
         if self.state != "dead":
             self._socket.send(wire.encode(message), zmq.DONTWAIT)
-            # ZMQ's descriptor signals only changes, and a send may have swallowed one.
-            self._loop.call_soon(self._receive)
+            self._receive_soon()  # ZMQ's descriptor signals only changes, and a send may have swallowed one.
 
     async def call(self, make_call: MakeCall, timeout_s: float) -> ReplicaStatus:
         """Raises ReplicaError if the replica refuses, dies or does not answer in time."""
@@ -90,12 +102,19 @@ class Link:
         self.state, self.stopped = "dead", stopped
         self._loop.remove_reader(self._socket.fileno())
         self._socket.close()
-        for answer in self._calls.values():
-            if not answer.done():
-                answer.set_exception(ReplicaError(f"replica {self.id} stopped: {stopped.reason}"))
+        self._fail_calls(ReplicaError(f"replica {self.id} stopped: {stopped.reason}"))
         self.settled.set()
         self.dead.set()
         self._listener(self, stopped)
+
+    def close_after(self, delay_s: float, stopped: Stopped) -> None:
+        self._is_closing = True
+        self._loop.call_later(delay_s, self.close, stopped)
+
+    def _fail_calls(self, error: ReplicaError) -> None:
+        for answer in self._calls.values():
+            if not answer.done():
+                answer.set_exception(error)
 
     def _beat(self) -> None:
         if self.state == "dead":
@@ -108,22 +127,44 @@ class Link:
         self.send(Inspect(secrets.token_hex(8)) if self.is_serving else wire.Subscribe())
         self._loop.call_later(BEAT_S, self._beat)
 
+    def _receive_soon(self) -> None:
+        if not self._will_receive:
+            self._will_receive = True
+            self._loop.call_soon(self._receive_as_planned)
+
+    def _receive_as_planned(self) -> None:
+        self._will_receive = False
+        self._receive()
+
     def _receive(self) -> None:
-        for message in wire.receive_up(self._socket):
-            self._silent_s = 0.0
-            match message:
-                case Reply(call_id, status):
-                    self.status = status
-                    if (answer := self._calls.get(call_id)) and not answer.done():
-                        answer.set_result(message)
-                case Stopped():
-                    self.close(message)
-                case wire.Forgotten():
-                    self.close(Stopped("the connection to it was lost"))
-                case wire.Progress() | wire.Ready() | wire.Draining():
-                    self._stand(message)
-                case _:
-                    self._listener(self, message)
+        try:
+            for count, message in enumerate(islice(wire.receive_up(self._socket), _MESSAGES_PER_TURN), 1):
+                self._take(message)
+                if count == _MESSAGES_PER_TURN:
+                    self._receive_soon()
+        except Exception as error:  # To read on would leave a hole in every stream that had a token in that message.
+            self.close(Stopped(f"a message from it could not be handled: {error!r}"))
+            raise
+
+    def _take(self, message: wire.Up) -> None:
+        self._silent_s = 0.0
+        match message:
+            case Reply(call_id, status):
+                self.status = status
+                if (answer := self._calls.get(call_id)) and not answer.done():
+                    answer.set_result(message)
+                self._listener(self, message)
+            case Stopped():
+                self.close(message)
+            case wire.Forgotten() if self._rejoins:
+                self._fail_calls(NoAnswerError(f"the connection to replica {self.id} was lost"))
+                self.send(wire.Subscribe())
+            case wire.Forgotten():  # The replica is well, so as after a drain, its requests are not to blame.
+                self.close(Stopped("the connection to it was lost", is_drained=True))
+            case wire.Progress() | wire.Ready() | wire.Draining():
+                self._stand(message)
+            case _:
+                self._listener(self, message)
 
     def _stand(self, message: wire.Progress | wire.Ready | wire.Draining) -> None:
         if message == self._standing:  # Each beat's `Subscribe` is answered.

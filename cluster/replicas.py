@@ -38,6 +38,10 @@ class Replicas:
     def ready(self) -> list[Link]:
         return [link for link in self.links.values() if link.state == "ready"]
 
+    def candidates(self) -> list[int]:
+        """The replicas that a request may be sent to."""
+        return [link.id for link in self.links.values() if link.takes_requests]
+
     def state(self, member: Member) -> State:
         if link := self.links.get(member.id):
             return link.state
@@ -75,8 +79,7 @@ class Replicas:
         serving = {each.id: each.address for each in roster.members if each.state in ("ready", "draining")}
         for link in self.links.values():
             if serving.get(link.id) != link.address:
-                stopped = Stopped(errors.get(link.id) or "it has left the fleet")
-                self._loop.call_later(_LAST_WORDS_S, link.close, stopped)
+                link.close_after(_LAST_WORDS_S, Stopped(errors.get(link.id) or "it has left the fleet"))
         self._connect()
 
     def _connect(self) -> None:

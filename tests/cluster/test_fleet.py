@@ -2,9 +2,13 @@
 
 import os
 import signal
+import time
+from contextlib import contextmanager
 
+import psutil
 import pytest
 
+from spillover.cluster.router import MAX_UNREAD_TOKENS
 from tests.cluster import hollow
 from tests.cluster.crowd import Reader, progress
 from tests.cluster.server import HollowServer
@@ -27,6 +31,16 @@ def assert_whole(readers):
 
 def failures(server):
     return sum(replica["failures"] for replica in server.replicas())
+
+
+@contextmanager
+def stalled(server):
+    """The router and the fleet stand still, while the replicas run."""
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        server.process.send_signal(signal.SIGCONT)
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +143,35 @@ def test_a_replica_that_long_prefills_saturate_is_left_alone(tiny, tmp_path):
         readers = [Reader(server, prompt=[seed] * 1024, seed=seed, max_tokens=1) for seed in range(2)]
         assert_whole(readers)
         assert failures(server) == 0
+
+
+def test_replicas_that_have_forgotten_a_stalled_router_are_kept_and_so_is_its_stream(tiny, tmp_path):
+    with HollowServer(tiny, tmp_path, "--dp-size", 5, "--replica-timeout", 2, step_s=0.01) as server:
+        readers = start_streams(server.ready(), 1, max_tokens=1000)
+        pids = [replica["pids"] for replica in server.replicas()]
+        with stalled(server):
+            time.sleep(3 * 2 + 3)  # A replica forgets whoever is silent for three times the timeout.
+        assert_whole(readers)
+        server.wait_for_replicas(*["ready"] * 5)
+        assert ([replica["pids"] for replica in server.replicas()], failures(server)) == (pids, 0)
+        server.http.post("/replicas/0/drain").raise_for_status()
+        server.wait_for_log("replica 0 is draining")  # The fleet is heard again.
+        server.assert_clean()
+
+
+def test_a_client_is_not_blamed_for_tokens_that_piled_up_at_a_stalled_router(tiny, tmp_path):
+    with HollowServer(tiny, tmp_path, *ROOMY, "--replica-timeout", 120) as server:
+        rank = psutil.Process(server.ready().replicas()[0]["pids"][0])
+
+        def has_finished():
+            before = rank.cpu_times()
+            time.sleep(1)
+            return rank.cpu_times() == before
+
+        readers = start_streams(server, 1, max_tokens=2 * MAX_UNREAD_TOKENS)
+        with stalled(server):
+            eventually(has_finished)
+        assert_whole(readers)
 
 
 def test_replicas_come_with_queueing_and_go_without(tiny, tmp_path):
