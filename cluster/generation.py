@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from spillover.cluster.checks import check_flag, check_integer, check_list, check_number, check_string, check_token_ids
 from spillover.cluster.constraints import check_constraint
 from spillover.cluster.text import TextStream, Tokenizer
-from spillover.errors import RequestError
+from spillover.errors import ReplicaError, RequestError
 from spillover.hicache.status import CachedTokens
 from spillover.workers.messages import FinishReason, Generate, Logprobs, Output, ReplicaInfo, Sampling
 
@@ -151,12 +151,12 @@ class Generation:
         return replace(self.command, request_id=secrets.token_hex(16), output=list(self.output))
 
     def take(self, output: Output) -> Delta:
-        """Raises RequestError if the replica refused the request. Outputs that follow the finish add nothing."""
+        """Raises if the replica refused the request, or could not run it. Outputs after the finish add nothing."""
         if self.finish_reason:
             return Delta("", None, finish_reason=self.finish_reason)
         self.finish_reason = output.finish_reason
         if output.error is not None:
-            raise RequestError(output.error)
+            raise (ReplicaError if output.is_fault else RequestError)(output.error)
         if output.cached is not None and not self.output:  # A resumed request hits its own pages.
             self.cached = output.cached
         if output.prompt_logprobs is not None:

@@ -196,7 +196,7 @@ class Router:
         stream = run.stream
         try:
             delta = stream.generation.take(output)
-        except RequestError as refusal:
+        except (RequestError, ReplicaError) as refusal:
             return self._end(stream, refusal)
         if output.finish_reason == "abort":
             return self._end(stream, ReplicaError(f"replica {run.link.id} aborted the request"))

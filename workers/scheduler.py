@@ -96,15 +96,17 @@ class Scheduler:
         if len(self.masks) < self._limits.running_requests:  # Otherwise its grammar is compiled once it is admitted.
             self.masks.open(request)
 
-    def abort(self, request_id: str, error: str | None = None) -> list[Output]:
+    def abort(self, request_id: str, error: str | None = None, is_fault: bool = False) -> list[Output]:
         if request_id not in self.requests:
             return []
         self._finish(self.requests[request_id])
-        return [Output(request_id, None, finish_reason="abort", error=error)]
+        return [Output(request_id, None, finish_reason="abort", error=error, is_fault=is_fault)]
 
     def take_mask(self, mask: Mask) -> list[Output]:
         request = self.masks.receive(mask)
-        return [] if request is None or mask.error is None else self.abort(request.command.request_id, mask.error)
+        if request is None or mask.error is None:
+            return []
+        return self.abort(request.command.request_id, mask.error, mask.is_fault)
 
     def release_masks(self) -> StepMasks | None:
         """The masks of the newest step, once all have come or it can wait no longer. No plan follows it till then."""

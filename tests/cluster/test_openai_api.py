@@ -1,7 +1,9 @@
 import json
+import os
 import re
 import socket
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 
@@ -9,7 +11,7 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from tests.cluster.server import MODEL, PAGE, HollowServer, events, tiers
+from tests.cluster.server import MODEL, PAGE, HollowServer, Server, events, tiers
 from tests.servers import eventually
 
 CHAT = "/v1/chat/completions"
@@ -386,3 +388,15 @@ def test_a_small_schema_that_explodes_is_refused_and_the_replicas_live(server, c
     assert re.search("json_schema .*(limit|too (large|big|complex|many))", reply.json()["error"]["message"])
     assert server.post(prompt="a", choice=["yes"]).json()["choices"][0]["text"] == "yes"
     assert [replica["pids"] for replica in server.replicas()] == before
+
+
+def test_a_grammar_sidecar_that_cannot_start_is_the_servers_error(tiny, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\nif 'spillover.workers.grammar_sidecar' in sys.orig_argv:\n    os._exit(1)\n"
+    )
+    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *filter(None, sys.path)])}
+    with Server(tiny, tmp_path, env=env) as server:
+        reply = server.ready().post(prompt="a", regex="b")
+        assert reply.status_code == 503
+        assert "grammar sidecar" in reply.json()["error"]["message"]
+        server.complete("a")
