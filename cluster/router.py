@@ -1,8 +1,8 @@
 """Requests in flight: admits each one, sends it to a replica, and hands its tokens to whichever API is waiting.
 
 The router holds every token, so a stream outlives its replica: it is sent again, with its output so far, to another.
-A request that may itself be what kills replicas earns strikes, which its next token clears. With a few it is a
-suspect, tried alone and never on the last replica standing; with more it fails.
+A request that may itself be what kills replicas earns strikes, which two tokens from one replica clear. With a few it
+is a suspect, tried alone and never on the last replica standing; with more it fails.
 
 Outputs become text as they arrive, not as the client reads, so a stop string stops the replica at once. Every stream
 ends exactly once, in `_end`.
@@ -28,7 +28,7 @@ from spillover.cluster.stream import Stream
 from spillover.cluster.trace import Recorder
 from spillover.errors import ReplicaError, RequestError, SpilloverError
 from spillover.hicache.journal import PageEvents
-from spillover.workers.messages import Abort, Output, Outputs, Stopped, WatchPages
+from spillover.workers.messages import Abort, Output, Outputs, Reply, Stopped, WatchPages
 
 MAX_UNREAD_TOKENS = 8192  # beyond what the sockets hold; a client this far behind has stopped reading
 
@@ -54,7 +54,7 @@ class _Run:
     link: Link
     booking: Booking
     metrics: RequestMetrics
-    has_begun: bool = False
+    num_outputs: int = 0
 
 
 class Router:
@@ -83,10 +83,8 @@ class Router:
         A batch is admitted whole, even past the queue's limits: otherwise one larger than a limit never could be.
         """
         self.check_open()
-        ready, loads = self.replicas.ready(), self.routing.loads
-        roomy = [
-            link.id for link in ready if self._has_room(loads[link.id].queued_requests, loads[link.id].queued_tokens)
-        ]
+        ready, loads = self.replicas.candidates(), self.routing.loads
+        roomy = [each for each in ready if self._has_room(loads[each].queued_requests, loads[each].queued_tokens)]
         if not roomy and (ready or not self._has_room(*self._parked_load())):
             raise OverloadedError(
                 f"the server is busy: each replica has {self._config.max_queued_requests} requests or "
@@ -144,7 +142,7 @@ class Router:
 
     def _unpark(self) -> None:
         """These were admitted long ago, so no limit of the queue applies."""
-        if not (ready := [link.id for link in self.replicas.ready()]):
+        if not (self._parked and (ready := self.replicas.candidates())):
             return
         can_risk_one = len(ready) > 1 or self.replicas.roster.count == 1
         for stream in list(self._parked):
@@ -171,6 +169,8 @@ class Router:
                 self.routing.join(link.id, info, link.address.node)
                 if self.routing.wants_pages:
                     link.send(WatchPages())
+                self._unpark()
+            case Reply():  # It may have been silent for a while.
                 self._unpark()
             case Stopped():
                 self._rescue(link, message)
@@ -201,8 +201,12 @@ class Router:
         if output.finish_reason == "abort":
             return self._end(stream, ReplicaError(f"replica {run.link.id} aborted the request"))
 
-        if not run.has_begun:
+        run.num_outputs += 1
+        if run.num_outputs == 1:
             self._begin(run, output)
+        elif run.num_outputs == 2:  # Each resumption's prefill gives a token even if every decode is fatal.
+            self._strikes.pop(stream, None)
+            self._end_trial(stream)
         if stream.last_token_at is None:
             stream.replica_id, stream.first_token_at, stream.phases = run.link.id, now, output.phases
             run.metrics.first_token(now - stream.admitted_at, output.queue_time_s or 0.0)
@@ -220,12 +224,9 @@ class Router:
         return None
 
     def _begin(self, run: _Run, output: Output) -> None:
-        run.has_begun = True
         self.routing.begin(run.booking)
         if output.cached is not None:
             run.metrics.matched(run.booking.predicted, output.cached, is_resumed=run.stream.last_token_at is not None)
-        self._strikes.pop(run.stream, None)
-        self._end_trial(run.stream)
 
     def _end_trial(self, stream: Stream) -> None:
         if self._on_trial is stream:

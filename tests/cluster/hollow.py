@@ -27,6 +27,7 @@ from spillover.workers.scheduler import Limits
 
 RAISES = 250  # A step with this token fails, and the replica says so.
 SEGFAULTS = 251  # A step with this one kills the process.
+FATAL_SEED = 252_252  # A request with this seed gets a token from each prefill, and kills the process in a decode.
 _VOCAB_SIZE = int(os.getenv("HOLLOW_VOCAB_SIZE", 0))
 _NUM_SAMPLED = _VOCAB_SIZE or 94  # The tiny model's first tokens are "!" to "~".
 
@@ -85,6 +86,9 @@ class Replica:
         while plan := self._steps.get():
             tokens = [token for chunk in plan.chunks for token in chunk.tokens]
             if SEGFAULTS in tokens:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if FATAL_SEED in [c.sampling.seed for c in plan.chunks if c.sampling and not c.tokens[1:]]:
+                time.sleep(0.5)  # for the token before to get out
                 os.kill(os.getpid(), signal.SIGKILL)
             if RAISES in tokens:
                 return self._inbox.put(RAISES)

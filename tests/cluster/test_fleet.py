@@ -118,6 +118,23 @@ def test_a_request_that_kills_replicas_is_given_up_and_harms_no_other(trio, toke
     assert failures(trio) - before == most_deaths
 
 
+def test_a_request_that_kills_replicas_only_as_it_decodes_is_given_up_too(trio):
+    before = failures(trio)
+    killer = Reader(trio, prompt=[5, 6], seed=hollow.FATAL_SEED, max_tokens=8)
+    assert "replicas keep failing under it" in killer.error()
+    assert failures(trio) - before == 4
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_stream_is_not_blamed_when_all_the_replicas_of_a_machine_go_at_once(tiny, tmp_path, signal_number):
+    with HollowServer(tiny, tmp_path, "--dp-size", 8, "--replica-timeout", 3, step_s=0.01) as server:
+        readers = start_streams(server.ready(), 1, max_tokens=300)
+        for replica in server.replicas():
+            os.kill(replica["pids"][0], signal_number)
+        assert_whole(readers)
+        assert server.metric("num_migrated_requests_total") <= 2
+
+
 def test_requests_wait_for_a_replacement_until_their_deadline(tiny, tmp_path):
     with HollowServer(tiny, tmp_path, "--failover-timeout", 3, "--max-queued-requests", 2, step_s=0.01) as server:
         (running,) = start_streams(server.ready(), 1, max_tokens=4000)
