@@ -127,8 +127,8 @@ class Output(Struct, frozen=True, array_like=True):
     error: str | None = None  # with `abort`, if the replica refused the request
     embedding: bytes | None = None  # little-endian float32
     prompt_logprobs: list[Logprobs] | None = None  # with the first token of all; position 0 has none
-    is_fault: bool = False  # `error` is the replica's doing, and not the request's
     phases: Phases | None = None  # with the first token that this replica gives
+    is_fault: bool = False  # `error` is the replica's doing, and not the request's
 
 
 class Outputs(Struct, frozen=True, tag=True):
