@@ -12,7 +12,7 @@ import zmq
 from msgspec import DecodeError, Struct, msgpack
 from zmq.utils import z85
 
-from spillover.workers.messages import Command, Event, ReplicaInfo
+from spillover.workers.messages import Command, Event, ReplicaInfo, Stopped
 
 Socket = zmq.Socket[bytes]
 
@@ -126,12 +126,12 @@ def receive_down(end: Socket) -> Iterator[tuple[bytes, Down]]:
 
 
 def receive_up(end: Socket) -> Iterator[Up]:
-    """The messages that have arrived at a router."""
+    """The messages that have arrived at a router. One that cannot be read may have held tokens, so it ends the link."""
     while _readable(end):
         try:
             yield _UP.decode(end.recv())
-        except (DecodeError, UnicodeDecodeError):
-            continue
+        except (DecodeError, UnicodeDecodeError) as error:
+            yield Stopped(f"its message cannot be read ({error}); does it run the same version of Spillover?")
 
 
 def _readable(end: Socket) -> bool:

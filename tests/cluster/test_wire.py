@@ -45,3 +45,14 @@ def test_junk_is_ignored(address):
 
 def test_an_address_does_not_print_its_key(address):
     assert address.key.secret.decode() not in repr(address)
+
+
+def test_a_message_that_a_router_cannot_read_is_the_end_of_the_replica():
+    listener, address = wire.reserve("127.0.0.1", wire.Key.generate())
+    server = ReplicaServer(listener, address)
+    with wire.connect(zmq.Context.instance(), address) as end:
+        subscribe(end)
+        server.tell(wire.Progress(text=7))
+        assert end.poll(30_000)
+        (stopped,) = wire.receive_up(end)
+    assert "the same version" in stopped.reason
