@@ -14,10 +14,20 @@ import zmq
 
 from spillover.cluster import wire
 from spillover.errors import ReplicaError
-from spillover.workers.messages import ClearStore, Flush, Inspect, ReplicaInfo, ReplicaStatus, Reply, SetStore, Stopped
+from spillover.workers.messages import (
+    ClearStore,
+    Flush,
+    Inspect,
+    Probe,
+    ReplicaInfo,
+    ReplicaStatus,
+    Reply,
+    SetStore,
+    Stopped,
+)
 
 State = Literal["starting", "ready", "draining", "dead"]
-MakeCall = Callable[[str], Inspect | Flush | SetStore | ClearStore]  # from a call id
+MakeCall = Callable[[str], Inspect | Flush | SetStore | ClearStore | Probe]  # from a call id
 Listener = Callable[["Link", wire.Up], None]  # its last message is always one `Stopped`
 
 BEAT_S = 0.5
@@ -71,6 +81,9 @@ class Link:
             self._receive_soon()  # ZMQ's descriptor signals only changes, and a send may have swallowed one.
 
     async def call(self, make_call: MakeCall, timeout_s: float) -> ReplicaStatus:
+        return (await self.ask(make_call, timeout_s)).status
+
+    async def ask(self, make_call: MakeCall, timeout_s: float) -> Reply:
         """Raises ReplicaError if the replica refuses, dies or does not answer in time."""
         if not self.is_serving:
             raise ReplicaError(f"replica {self.id} is {self.state}")
@@ -85,7 +98,7 @@ class Link:
             del self._calls[call_id]
         if reply.error is not None:
             raise ReplicaError(f"replica {self.id}: {reply.error}")
-        return reply.status
+        return reply
 
     async def refresh(self, timeout_s: float) -> bool:
         """Brings `status` up to date, and says whether the replica answered."""

@@ -49,6 +49,13 @@ class Backlog:
         if len(chain) > room:
             tally(self._counters.dropped_writes, "queue_full", len(chain) - room)
 
+    def add_first(self, nodes: list[Node]) -> None:
+        """Queues whole pages ahead of all others, in this order, even past the limit."""
+        for node in reversed(nodes) if self._link.store is not None else ():
+            if node in self._nodes or self._is_wanted(node):
+                self._nodes[node] = None
+                self._nodes.move_to_end(node, last=False)
+
     def first(self, num_pages: int) -> list[Node]:
         return list(islice(self._nodes, num_pages))
 

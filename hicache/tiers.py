@@ -97,9 +97,8 @@ class Tiers:
             self._queue_put(node)
 
     def put_next(self, nodes: Sequence[Node]) -> None:
-        """Whatever the policy."""
-        for node in nodes:
-            self._queue_put(node)
+        """Whatever the policy, and ahead of the backlog."""
+        self._backlog.add_first([node for node in nodes if len(node.tokens) == self._whole_page_bytes])
 
     def is_queued(self, node: Node) -> bool:
         return node in self._backlog

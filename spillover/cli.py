@@ -28,8 +28,8 @@ def _run(argv: Sequence[str]) -> int:
         from spillover import operate
 
         return operate.status(argv[1:]) if argv[0] == "status" else operate.stop(argv[1:])
-    if argv and argv[0] == "plan":
-        return import_module("spillover.plan.command").main(argv[1:]) or 0
+    if argv and argv[0] in ("plan", "verify"):
+        return import_module(f"spillover.{argv[0]}.command").main(argv[1:]) or 0
     config = serve_options(argv).server_config()
 
     from spillover.cluster.serve import serve

@@ -18,13 +18,14 @@ from spillover.cluster.api.probes import ProbesApi
 from spillover.cluster.api.protocol import HttpProtocol
 from spillover.cluster.api.sglang import SglangApi
 from spillover.cluster.api.status import StatusApi
+from spillover.cluster.api.verify import VerifyApi
 from spillover.cluster.listener import is_loopback
 from spillover.cluster.service import Service
 from spillover.cluster.tls import tls_context
 
 
 def routers(service: Service) -> list[APIRouter]:
-    return [api(service).routes for api in (OpenAiApi, SglangApi, ProbesApi, StatusApi, AdminApi)]
+    return [api(service).routes for api in (OpenAiApi, SglangApi, ProbesApi, StatusApi, AdminApi, VerifyApi)]
 
 
 def application(service: Service) -> FastAPI:

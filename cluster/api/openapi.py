@@ -29,6 +29,7 @@ _REPLIES: dict[str, Any] = {
     **dict.fromkeys(["put /hicache/storage-backend", "delete /hicache/storage-backend"], shapes.StoreChanged),
     "get /replicas": shapes.Replicas,
     **dict.fromkeys(["put /replicas", "post /replicas/{replica_id}/drain"], shapes.ReplicasChanged),
+    "post /replicas/{replica_id}/probe": shapes.Probed,
 }
 _EVENTS = {
     "post /v1/completions": shapes.Completion,

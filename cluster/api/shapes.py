@@ -280,6 +280,16 @@ class ReplicasChanged(Done, Replicas):
     pass
 
 
+class Probed(BaseModel):
+    """`digests` has one from each rank, for each page of the prefix on the device."""
+
+    cached: TokensByTier
+    logprobs: list[float]
+    digests: list[list[str]]
+    seconds: float
+    preempted: bool
+
+
 class _StoreOptions(BaseModel):
     hicache_storage_backend: str | None
     hicache_storage_backend_extra_config: dict[str, Any]

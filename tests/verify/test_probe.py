@@ -69,3 +69,10 @@ def test_with_the_cache_off_a_probe_only_scores():
     replica = SimulatedReplica(enabled=False, store=None, host_pages=0)
     assert round_trip(replica, "host").total == 0
     replica.settle()
+
+
+def test_a_probe_is_put_ahead_of_a_long_backlog():
+    capped = replace(STORE, tuning=StoreTuning(batch_size=1, max_write_rate=1 << 20))  # a page a second
+    replica = SimulatedReplica(store=capped, device_pages=200, host_pages=400)
+    replica.generate([1, 2, 3, 4] * 150)
+    assert round_trip(replica, "storage").storage == 16
