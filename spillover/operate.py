@@ -91,8 +91,8 @@ def _describe(info: Json) -> Iterator[str]:
         f"{printable(info['served_model_name'])}: {num_ready} of {len(replicas)} replicas ready, "
         f"store {printable(info.get('hicache_storage_backend') or 'none')}"
     )
-    yield from _table("replica|state|node|running|waiting|device|host|failures", list(map(_replica_row, replicas)))
-    yield from _table(
+    yield from table("replica|state|node|running|waiting|device|host|failures", list(map(_replica_row, replicas)))
+    yield from table(
         "router|state|url", [[each["id"], each["state"], each["url"]] for each in info.get("routers", [])]
     )
     notes = info.get("events") or [f"replica {each['id']}: {each['error']}" for each in replicas if each.get("error")]
@@ -107,7 +107,7 @@ def _replica_row(replica: Json) -> list[object]:
     return [replica["id"], replica["state"], replica["node"], *counts, *fills, replica.get("failures")]
 
 
-def _table(headings: str, rows: list[list[object]]) -> Iterator[str]:
+def table(headings: str, rows: list[list[object]]) -> Iterator[str]:
     if rows:
         lines = [headings.split("|"), *(["-" if cell is None else printable(cell) for cell in row] for row in rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

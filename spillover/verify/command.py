@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from spillover.client import DEFAULT_URL, KEY_VARIABLE, Client, printable
 from spillover.flags import Parser
-from spillover.operate import _table
+from spillover.operate import table
 from spillover.verify.checks import Check, Report, Verifier
 
 _TIMEOUT_S = 330.0  # The server gives up on a probe first, and can say why.
@@ -45,7 +45,7 @@ def _describe(report: Report) -> Iterator[str]:
         f"so up to {report.tolerance:.1e} passes"
     )
     headings = "tier|replica|tokens hit|pages equal|difference|cold ms|warm ms|speed-up|verdict"
-    yield from _table(headings, list(map(_row, report.checks)))
+    yield from table(headings, list(map(_row, report.checks)))
     yield from ("", *report.notes)
     if failed := [check for check in report.checks if check.has_failed]:
         yield f"FAILED: {len(failed)} of {len(report.checks)} checks."
