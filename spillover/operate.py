@@ -92,9 +92,7 @@ def _describe(info: Json) -> Iterator[str]:
         f"store {printable(info.get('hicache_storage_backend') or 'none')}"
     )
     yield from table("replica|state|node|running|waiting|device|host|failures", list(map(_replica_row, replicas)))
-    yield from table(
-        "router|state|url", [[each["id"], each["state"], each["url"]] for each in info.get("routers", [])]
-    )
+    yield from table("router|state|url", [[each["id"], each["state"], each["url"]] for each in info.get("routers", [])])
     notes = info.get("events") or [f"replica {each['id']}: {each['error']}" for each in replicas if each.get("error")]
     if notes:
         yield from ("", *map(printable, notes))
