@@ -19,6 +19,12 @@ class CachedTokens(Struct):
     def total(self) -> int:
         return self.device + self.host + self.storage
 
+    def after(self, earlier: "CachedTokens") -> "CachedTokens":
+        """The same hits, given that an earlier try had already brought some of them up from a slower tier."""
+        storage = min(self.total, self.storage + earlier.storage)
+        host = min(self.total - storage, self.host + earlier.host)
+        return CachedTokens(self.total - storage - host, host, storage)
+
 
 class PoolStatus(Struct, frozen=True):
     """In pages: `free + cached + in_use == total`."""

@@ -21,6 +21,7 @@ class Request:
     tokens: list[int] = field(init=False)  # the prompt, then the output
     lease: Lease = field(init=False)
     cached: CachedTokens | None = None  # of its first run: a resumed request hits its own pages, which saves nothing
+    matched_earlier: CachedTokens = field(default_factory=CachedTokens)  # before it was preempted in mid-match
     queue_time_s: float | None = None
     prompt_logprobs: list[Logprobs] | None = None  # so far; None if they are not wanted, or have been sent
     is_steered: bool = field(init=False)

@@ -225,7 +225,7 @@ class Scheduler:
                 if not self._preempt_for(request, step):
                     return
             if request.cached is None and lease.is_matched:
-                request.cached = lease.cached
+                request.cached = lease.cached.after(request.matched_earlier)
             if match is Match.WAITING:
                 return
             start = lease.cached.total
@@ -292,6 +292,7 @@ class Scheduler:
         self._cache.close(request.lease, will_resume=not request.is_finished)
         self._free_rows.append(request.row)
         if not request.is_finished:
+            request.matched_earlier = request.lease.cached.after(request.matched_earlier)
             request.num_scheduled, request.num_pages_sent, request.is_row_set_up = None, 0, False
             self._enqueue(request)
 

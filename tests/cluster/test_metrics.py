@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 from tests.cluster.server import MODEL, PAGE
 
@@ -32,10 +33,11 @@ def test_token_counters_equal_the_sums_of_usage(server, prompt):
         return [usage["prompt_tokens"], usage["completion_tokens"], usage["completion_tokens"] - 1, *cached]
 
     before = counters()
-    replies = [server.complete(prompt, 5), server.complete(prompt, 500, stop=list("aeiou"))]
+    complete = partial(server.complete, prompt, cache_salt="counted")  # Another test's prompt may begin alike.
+    replies = [complete(5), complete(500, stop=list("aeiou"))]
     for params in {"tier": "device"}, {}:
         server.flush(**params)
-        replies.append(server.complete(prompt, 3))
+        replies.append(complete(3))
     expected = [sum(column) for column in zip(*(counts(reply["usage"]) for reply in replies), strict=True)]
 
     assert [after - start for start, after in zip(before, counters(), strict=True)] == expected

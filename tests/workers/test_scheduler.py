@@ -2,7 +2,7 @@
 
 import pytest
 
-from spillover.workers.messages import Abort, Generate, Inspect, Sampling
+from spillover.workers.messages import Abort, Flush, Generate, Inspect, Sampling
 from spillover.workers.plans import LAST_SAMPLED
 from tests.simulation.replica import SimulatedReplica
 
@@ -42,6 +42,17 @@ def test_a_preempted_request_resumes_from_the_host_pool_and_reports_no_hit():
     assert sim.settle().num_preemptions
     assert [(len(reply.tokens), reply.cached.total) for reply in replies] == [(36, 0)] * 2
     assert sim.machine.num_tokens_computed == 2 * (8 + 35)
+
+
+def test_a_request_preempted_while_matching_still_credits_the_store():
+    sim, prompts = SimulatedReplica(device_pages=4, host_pages=64), ([0] * 8, [1] * 8)
+    for prompt in prompts:
+        sim.generate(prompt)
+    sim.settle()
+    sim.call(Flush)
+    replies = [sim.submit(prompt, max_tokens=8) for prompt in prompts]
+    assert sim.settle().num_preemptions
+    assert [reply.cached.storage for reply in replies] == [7, 7]
 
 
 def test_requests_with_one_new_prefix_compute_it_once():
