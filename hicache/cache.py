@@ -12,6 +12,7 @@ A lease's life:
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 from itertools import takewhile
 
 from spillover.hicache.backlog import Backlog
@@ -254,10 +255,12 @@ class Cache:
     def _finish_matching(self, lease: Lease) -> bool:
         """Starts the first private page as a copy of the closest cached one, and claims the pages left to compute."""
         index = len(lease.pages)
-        if not self.grow(lease, index * self.page_size + 1):
-            return False
         rest = lease.tokens[index * self.page_size : min((index + 1) * self.page_size, len(lease.tokens) - 1)]
-        source, num_tokens = self._tree.closest_child(lease.path[index], pack_tokens(rest))
+        closest = partial(self._tree.closest_child, lease.path[index], pack_tokens(rest))
+        with self.tiers.sparing(closest()[0]):
+            if not self.grow(lease, index * self.page_size + 1):
+                return False
+        source, num_tokens = closest()
         if source is not None:
             page = source.device or source.host
             assert page is not None

@@ -7,7 +7,8 @@
 A page that is offloaded also joins the store's backlog. Pages own no memory here, only ids.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from operator import attrgetter
 from typing import Literal
 
@@ -73,6 +74,16 @@ class Tiers:
             return [self.device.take() for _ in range(num_pages)]
         self._make_room(num_pages + self._num_decoding)  # Decodes go first, and would take what drains each time.
         return None
+
+    @contextmanager
+    def sparing(self, node: Node | None) -> Iterator[None]:
+        """Keeps the node on the device meanwhile, if there is another page to evict."""
+        page = node.device if node and self.device.num_available > 1 else None
+        if page:
+            self.device.hold(page)
+        yield
+        if page:
+            self.device.release(page)
 
     @property
     def is_making_room(self) -> bool:

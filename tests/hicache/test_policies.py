@@ -63,6 +63,13 @@ def test_eviction_takes_the_tail_of_the_coldest_prefix_first():
     assert ask(replica, 1).cached.total == 5 * PAGE
 
 
+def test_a_partly_matching_page_is_not_evicted_to_make_room_for_its_copy():
+    replica = SimulatedReplica(device_pages=3, host_pages=0, store=None)
+    for token in 1, 2, 3:
+        replica.generate([token] * (PAGE - 1))
+    assert replica.generate([1] * (PAGE - 1)).cached.device == PAGE - 2
+
+
 def test_a_prefix_longer_than_the_staging_area_passes_through_it_both_ways():
     replica = with_stored([0], 30, host_pages=4, host_ratio=0)
     assert ask(replica, 0, 30).cached == CachedTokens(storage=30 * PAGE)
