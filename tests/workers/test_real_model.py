@@ -56,8 +56,9 @@ def test_mooncake_with_a_master_and_an_owner_of_our_own(reference, encode, tp_si
         "hicache_storage_backend": "mooncake",
         "hicache_storage_backend_extra_config": {"global_segment_size": "256MiB"},
     }
+    before = set(psutil.Process().children(recursive=True))
     with start(real_model(), tp_size=tp_size, **store, **POOL) as engine:
         assert_every_tier_is_same(engine, reference, encode("Log", 2 * PAGE + 9))
-        started = psutil.Process().children(recursive=True)
+        started = set(psutil.Process().children(recursive=True)) - before
         assert {"mooncake_master", "mooncake_client"} <= {process.name() for process in started}
     assert not psutil.wait_procs(started, timeout=10)[1]
