@@ -55,15 +55,23 @@ def chat(seed: int, size_bytes: int, max_tokens: int) -> bytes:
 def first_token() -> str:
     times_ms = []
     with serving(step_s=0) as server, closing(HTTPConnection("127.0.0.1", server.port)) as client:
-        for body in [chat(seed, 4096, max_tokens=1) for seed in range(NUM_PROMPTS)]:
+        bodies = [chat(seed, 4096, max_tokens=1) for seed in range(NUM_PROMPTS)]
+        router = psutil.Process(server.process.pid)
+        cpu_s = -sum(router.cpu_times()[:2])
+        for body in bodies:
             started_at = time.perf_counter()
             client.request("POST", "/v1/chat/completions", body)
             reply = client.getresponse()
             reply.readline()
             times_ms.append(1000 * (time.perf_counter() - started_at))
             assert reply.read().endswith(b"[DONE]\n\n")
+        cpu_s += sum(router.cpu_times()[:2])
+        num_tokens = server.metric("prompt_tokens_total") / NUM_PROMPTS
     cuts = quantiles(times_ms, n=100)
-    return f"first token: median {cuts[49]:.2f} ms, 99th percentile {cuts[98]:.2f} ms"
+    return (
+        f"first token: median {cuts[49]:.2f} ms, 99th percentile {cuts[98]:.2f} ms, for {num_tokens:.0f} tokens; "
+        f"the router spends {1000 * cpu_s / NUM_PROMPTS:.2f} ms of CPU on a whole request"
+    )
 
 
 class Counter(asyncio.Protocol):

@@ -88,19 +88,17 @@ class Tokenizer:
                 raise RequestError(f"messages[{index}] must be an object with a role")
         _check_nested_unicode(messages, "messages")
         try:
-            return list(
-                self._reference.apply_chat_template(
-                    messages,
-                    tools=tools,
-                    add_generation_prompt=add_generation_prompt,
-                    continue_final_message=continue_final_message,
-                    return_dict=False,
-                    tokenizer_kwargs={"verbose": False},
-                    **(arguments or {}),
-                )
+            text = self._reference.apply_chat_template(
+                messages,
+                tools=tools,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tokenize=False,
+                **(arguments or {}),
             )
         except Exception as error:  # A template is a program, and fails however it likes on what it did not expect.
             raise RequestError(f"the model's chat template refused these messages: {_first_line(error)}") from error
+        return self.encode(text, add_special_tokens=False)
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to the text, which may be part of a character. An id in the padding adds nothing."""
