@@ -9,6 +9,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 
+from spillover import heap
 from spillover.cluster.api.app import HttpServer
 from spillover.cluster.banner import banner
 from spillover.cluster.config import ServerConfig
@@ -36,6 +37,7 @@ async def run_frontend(
 
     `on_ready` gets the banner in place of `say`. While `before_exit` runs, HTTP goes on answering with 503.
     """
+    heap.collect_only_on_growth()
     router = Router(config, control)
     service = Service(config, router, control)
     http = HttpServer(service, listener)

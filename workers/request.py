@@ -24,9 +24,12 @@ class Request:
     matched_earlier: CachedTokens = field(default_factory=CachedTokens)  # before it was preempted in mid-match
     queue_time_s: float | None = None
     prompt_logprobs: list[Logprobs] | None = None  # so far; None if they are not wanted, or have been sent
+    stop_token_ids: frozenset[int] = field(init=False)
     is_steered: bool = field(init=False)
+    has_begun: bool = False  # this replica has given it a token
     is_finished: bool = False
-    num_pending: int = 0  # tokens that steps in flight will sample
+    num_known: int = field(init=False)  # its tokens, and those that steps in flight will sample
+    max_known: int = field(init=False)
     num_steps: int = 0  # in flight
     # While it is running:
     row: int = -1
@@ -37,33 +40,19 @@ class Request:
     def __post_init__(self) -> None:
         command, sampling = self.command, self.command.sampling
         self.tokens = command.prompt + command.output
+        self.num_known = len(self.tokens)
+        self.max_known = len(command.prompt) + max(1, sampling.max_tokens)  # 0 samples once too, and drops the token.
+        heeds_eos = not sampling.ignore_eos or command.constraint is not None  # Nothing can follow a grammar's end.
+        self.stop_token_ids = frozenset(sampling.stop_token_ids).union(self.eos_token_ids if heeds_eos else ())
         self.is_steered = bool(sampling.is_penalised or sampling.min_tokens or command.logit_bias or command.constraint)
         if sampling.prompt_logprobs is not None and not command.output:
             self.prompt_logprobs = []
-
-    @property
-    def num_known(self) -> int:
-        return len(self.tokens) + self.num_pending
 
     @property
     def place(self) -> tuple[bool, float]:
         """In the queue. A preempted request has a client watching it stall, and so has one from another replica."""
         is_new = self.queue_time_s is None and not self.command.output
         return is_new, self.arrived_at - self.command.priority * SECONDS_PER_PRIORITY
-
-    @property
-    def num_generated(self) -> int:
-        return len(self.tokens) - len(self.command.prompt)
-
-    @property
-    def has_begun(self) -> bool:
-        """Whether this replica has given it a token."""
-        return self.num_generated > len(self.command.output)
-
-    @property
-    def is_fully_planned(self) -> bool:
-        """Even `max_tokens=0` samples once, and drops the token."""
-        return self.num_generated + self.num_pending == max(1, self.command.sampling.max_tokens)
 
     def tokens_to_match(self) -> list[int]:
         """The cache may supply all of these but the last. A token is scored by computing the one before it."""
@@ -99,26 +88,22 @@ class Request:
         return None
 
     def accept(self, token: int, logprobs: Logprobs | None, embedding: bytes | None) -> Output:
-        command = self.command
-        cached, queue_time_s, phases = None, None, None
+        command, sampling = self.command, self.command.sampling
+        cached = queue_time_s = scores = phases = None
         if not self.has_begun:
             cached, queue_time_s, phases = self.cached, self.queue_time_s, self.stopwatch.read()
-        scores, self.prompt_logprobs = self.prompt_logprobs, None
-        if not command.sampling.max_tokens:
+            scores, self.prompt_logprobs, self.has_begun = self.prompt_logprobs, None, True
+        if not sampling.max_tokens:
             return Output(command.request_id, None, None, "length", cached, queue_time_s, None, None, scores, phases)
         self.tokens.append(token)
-        reason = self._finish_reason(token)
+        reason: FinishReason | None = None
+        if token in self.stop_token_ids:
+            reason = "stop"
+        elif len(self.tokens) == self.max_known:
+            reason = "length"
         return Output(
             command.request_id, token, logprobs, reason, cached, queue_time_s, None, embedding, scores, phases
         )
-
-    def _finish_reason(self, token: int) -> FinishReason | None:
-        """Nothing can follow a grammar's end, so there even `ignore_eos` stops."""
-        sampling = self.command.sampling
-        heeds_eos = not sampling.ignore_eos or self.command.constraint is not None
-        if token in sampling.stop_token_ids or (heeds_eos and token in self.eos_token_ids):
-            return "stop"
-        return "length" if self.num_generated == sampling.max_tokens else None
 
     @property
     def _first_scored(self) -> int:

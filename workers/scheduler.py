@@ -125,7 +125,7 @@ class Scheduler:
             else:
                 assert request.num_scheduled is not None
                 request.num_scheduled -= 1
-                request.num_pending -= 1
+                request.num_known -= 1
                 step.dropped.add(request)
         step.unmasked.clear()
         return masks
@@ -134,7 +134,8 @@ class Scheduler:
         if len(self._steps) >= self._limits.plans_in_flight or (self._steps and self._steps[-1].unmasked):
             return None
         step, num_preemptions = _Step(StepPlan(0, []), self._clock.now), self.num_preemptions
-        for request in sorted(self.running, key=lambda request: request.num_scheduled != request.num_known - 1):
+        prefills = self._schedule_decodes(step)
+        for request in prefills:
             if request in self.running:  # An earlier one may have preempted it.
                 self._schedule(request, step)
         self._admit(step)
@@ -165,24 +166,45 @@ class Scheduler:
         samples = zip(done.tokens, done.logprobs, strict=True)
         for request, chunk in zip(step.requests, step.plan.chunks, strict=True):
             is_dropped = request in step.dropped  # Its last token will be written again, so must not be published.
-            self._cache.confirm(request.lease, min(chunk.start + len(chunk.tokens) - is_dropped, len(request.tokens)))
+            end = chunk.start + len(chunk.tokens) - is_dropped
+            self._cache.confirm(request.lease, min(end, len(request.tokens)) if request.is_finished else end)
             if chunk.scoring is not None and request.prompt_logprobs is not None:
                 request.prompt_logprobs += done.prompt_logprobs[chunk.row]
             if chunk.sampling is not None:
                 token, logprobs = next(samples)
-                request.num_pending -= not is_dropped
                 if not (is_dropped or request.is_finished):
-                    outputs.append(request.accept(token, logprobs, done.embeddings.get(chunk.row)))
-                    if outputs[-1].finish_reason:
+                    outputs.append(output := request.accept(token, logprobs, done.embeddings.get(chunk.row)))
+                    if output.finish_reason:
                         self._finish(request)
-                    self.masks.advance(request, token)
+                    elif request.is_steered:
+                        self.masks.advance(request, token)
             request.num_steps -= 1
-            if request in self.leaving and not request.num_steps:
+            if not request.num_steps and request in self.leaving:
                 self._release(request)
         return outputs
 
+    def _schedule_decodes(self, step: _Step) -> list[Request]:
+        """Returns the other running requests. Most decodes need no page and no steering, and take a short way."""
+        others, page_size, step_tokens = [], self._cache.page_size, self._limits.step_tokens
+        for request in list(self.running):
+            start, end = request.num_known - 1, request.num_known
+            if request.num_scheduled != start:
+                others.append(request)
+            elif request not in self.running or end == request.max_known or step.num_tokens == step_tokens:
+                continue
+            elif request.is_steered or not request.has_begun or end > request.num_pages_sent * page_size:
+                self._schedule(request, step)
+            else:
+                tokens, sampling = request.tokens[start:] or [LAST_SAMPLED], request.command.sampling
+                step.plan.chunks.append(Chunk(request.row, start, tokens, request.num_pages_sent, [], sampling))
+                step.requests.append(request)
+                step.num_tokens += 1
+                request.num_scheduled, request.num_known = end, end + 1
+                request.num_steps += 1
+        return others
+
     def _admit(self, step: _Step) -> None:
-        if not self.waiting or step.is_short_of_pages:
+        if not self.waiting or not self._free_rows or step.is_short_of_pages:
             return
         promised = sum(map(self._num_pages_lacking, self.running))
         while self.waiting and self._free_rows and step.num_tokens < self._limits.step_tokens:
@@ -231,7 +253,7 @@ class Scheduler:
             start = lease.cached.total
             lease.tokens = request.tokens  # It was opened on those that it may match, and publishes them all.
         end = min(request.num_known - self.masks.is_late(request), start + self._limits.step_tokens - step.num_tokens)
-        if end == start or request.is_fully_planned:
+        if end == start or request.num_known == request.max_known:
             return
         while not self._cache.grow(lease, end):
             if not self._preempt_for(request, step):
@@ -249,7 +271,7 @@ class Scheduler:
             chunk.scoring = request.scoring(start, end)
         if end == request.num_known:
             chunk.sampling, chunk.steering = request.command.sampling, request.steering()
-            request.num_pending += 1
+            request.num_known += 1
             if request.command.constraint is not None:
                 step.unmasked.append(request)
         step.plan.chunks.append(chunk)

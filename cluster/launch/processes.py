@@ -1,6 +1,7 @@
 """Replicas as child processes of the router. Run as a module, this file is a replica's rank 0."""
 
 import asyncio
+import gc
 import os
 import secrets
 import signal
@@ -11,7 +12,7 @@ import threading
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from spillover import children
+from spillover import children, heap
 from spillover.cluster import wire
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.launch.machine import Machine
@@ -91,7 +92,9 @@ def _describe_exit(status: int) -> str:
 
 def serve_rank_0(server: ReplicaServer, spec: ReplicaSpec, drain_s: float) -> None:
     """Keeps the main thread until the fleet ends the process, which it does once the replica has stopped."""
+    heap.collect_only_on_growth()
     server.load(spec)
+    gc.freeze()  # What the imports left never dies.
     on_sigterm(lambda: server.drain(drain_s))  # Until here it ends the process: there were no pages to save.
     threading.Event().wait()
 

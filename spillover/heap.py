@@ -1,0 +1,14 @@
+"""How a serving process collects garbage.
+
+A collection stops every thread for a time that grows with the heap, which is mostly the radix tree or the router's
+index. Serving frees what it allocates by reference counts alone, so collections are needed only while the heap grows.
+"""
+
+import gc
+
+_GROWTH_PER_COLLECTION = 50_000  # containers; Python's default is reached by a single step
+
+
+def collect_only_on_growth() -> None:
+    """For a process that is ours alone. Imports are quicker after it, too."""
+    gc.set_threshold(_GROWTH_PER_COLLECTION)
