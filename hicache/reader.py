@@ -16,7 +16,7 @@ from spillover.hicache.tiers import Tiers
 from spillover.hicache.transfers import Done, Fetch, Ledger, Lookup, tally
 from spillover.hicache.tree import Node
 
-_BATCHES_PER_LOOKUP = 8
+BATCHES_PER_LOOKUP = 8
 
 
 @dataclass(eq=False, slots=True)
@@ -147,7 +147,7 @@ class Reader:
     def _start_lookup(self, search: Search) -> None:
         """A long prompt takes several, so that each can meet the deadline of one call."""
         first, started_at = search.end, self._clock.now
-        names = [node.name for node in search.nodes[first : first + _BATCHES_PER_LOOKUP * self._link.tuning.batch_size]]
+        names = [node.name for node in search.nodes[first : first + BATCHES_PER_LOOKUP * self._link.tuning.batch_size]]
 
         def finish(done: Done) -> None:
             self._num_lookups -= 1

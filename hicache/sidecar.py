@@ -14,9 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 from spillover.hicache.channel import Channel
 from spillover.hicache.layout import HostLayout
 from spillover.hicache.store import PageStore
-from spillover.hicache.transfers import Clear, Connect, Done, Fetch, Lookup, Put
+from spillover.hicache.transfers import Clear, Connect, Done, Fetch, Lookup, Put, Remove
 from spillover.storage_backends.registry import backend_class
 
+_Call = Lookup | Fetch | Put | Clear | Remove
 _NO_ROOM = "the store has no room"
 
 
@@ -32,7 +33,7 @@ def serve(connection: socket.socket, pool_fd: int) -> None:
         channel.send(_failed(connect.id, error))
         return
 
-    calls: Channel[Lookup | Fetch | Put | Clear] = Channel(connection, Lookup | Fetch | Put | Clear)
+    calls: Channel[_Call] = Channel(connection, _Call)
     # The scheduler bounds each of the three kinds of call, so none ever waits for a thread.
     threads = ThreadPoolExecutor(3 * connect.store.tuning.threads + 1)
     for call in calls:
@@ -41,7 +42,7 @@ def serve(connection: socket.socket, pool_fd: int) -> None:
     store.backend.close()
 
 
-def _answer(store: PageStore, call: Lookup | Fetch | Put | Clear) -> Done:
+def _answer(store: PageStore, call: _Call) -> Done:
     try:
         match call:
             case Lookup():
@@ -59,6 +60,9 @@ def _answer(store: PageStore, call: Lookup | Fetch | Put | Clear) -> Done:
             case Clear():
                 store.backend.clear()
                 return Done(call.id)
+            case Remove():
+                store.remove(call.names)
+                return Done(call.id, len(call.names))
     except Exception as error:
         return _failed(call.id, error)
 

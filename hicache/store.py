@@ -6,6 +6,7 @@ came before it.
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from spillover.hicache.layout import HostLayout, is_intact, seal, unseal
@@ -60,8 +61,11 @@ class PageStore:
         stored = self.backend.batch_set(_keys(objects), buffers, replace=overwrite)
         return objects[stored.index(False)].page_index if False in stored else len(names)
 
+    def remove(self, names: Sequence[bytes]) -> None:
+        self.backend.remove(_keys(self._objects(names)))
+
     def self_test(self) -> bool:
-        """Writes an object and reads it back. False if the store had no room for it."""
+        """Writes an object, reads it back and removes it. False if the store had no room for it."""
         key, buffer = f"selftest/{os.urandom(16).hex()}", self._layout.scratch(self._pool)[:4096]
         buffer[:] = os.urandom(len(buffer))
         seal(key, buffer)
@@ -72,6 +76,8 @@ class PageStore:
             raise SelfTestError("an object that was just written does not exist")
         if list(self.backend.batch_get([key], [buffer])) != [len(buffer)] or not is_intact(key, buffer):
             raise SelfTestError("an object that was just written did not come back intact")
+        with suppress(Exception):  # A store that allows no removal still serves.
+            self.backend.remove([key])
         return True
 
     def _objects(self, names: Sequence[bytes]) -> list[_Object]:

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from spillover import children
 from spillover.hicache.channel import Channel
 from spillover.hicache.layout import HostLayout
-from spillover.hicache.transfers import Clear, Connect, Done, Failure, StoreCall
+from spillover.hicache.transfers import Clear, Connect, Done, Failure, Remove, StoreCall
 
 _START_S = 20.0
 _START_S_PER_GIB = 1.0  # registering memory with a network card is slow
@@ -27,11 +27,11 @@ class Supervisor:
         self._pool_fd = pool_fd
         self._report = report
         self._sidecar: _Sidecar | None = None
-        self._calls: queue.SimpleQueue[StoreCall | None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[StoreCall | Remove | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="store-calls", daemon=True)
         self._thread.start()
 
-    def submit(self, call: StoreCall) -> None:
+    def submit(self, call: StoreCall | Remove) -> None:
         """Never blocks."""
         self._calls.put(call)
 
@@ -87,7 +87,7 @@ class _Sidecar:
         threading.Thread(target=self._watch_deadlines, name="store-deadlines", daemon=True).start()
         self._channel.send((layout, connect))
 
-    def call(self, call: StoreCall) -> None:
+    def call(self, call: StoreCall | Remove) -> None:
         deadline = time.monotonic() + (_CLEAR_S if isinstance(call, Clear) else self._timeout_s)
         with self._changed:
             if self._is_gone:

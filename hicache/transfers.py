@@ -62,6 +62,12 @@ class Clear(Operation):
     pass
 
 
+class Remove(Operation):
+    """Sent only by benchmarks, for the pages that they put."""
+
+    names: list[bytes]
+
+
 StoreCall = Connect | Lookup | Fetch | Put | Clear
 Transfer = Copy | Digest | StoreCall
 

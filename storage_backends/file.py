@@ -79,6 +79,11 @@ class FileBackend(StorageBackend):
             self._sweep()
             Index.discard(self._folder)
 
+    def remove(self, keys: Sequence[str]) -> None:
+        with _unless_full(), self._lock():
+            _remove_all(map(self.path_of, keys))
+            self._update_index(lambda index: index.forget(keys))
+
     def _store(self, writes: list[_Write], cleanup: ExitStack) -> None:
         with self._lock():
             room_bytes = self._max_bytes - self._sweep()

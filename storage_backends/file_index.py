@@ -75,6 +75,10 @@ class Index:
         with self._db:
             self._db.executemany(upsert, rows)
 
+    def forget(self, keys: Iterable[str]) -> None:
+        with self._db:
+            self._db.executemany("DELETE FROM objects WHERE key = ?", zip(keys))
+
     def evict_to(self, limit_bytes: int) -> None:
         """Deletes objects, least recently used first, until the rest fit in `limit_bytes`."""
         while (excess_bytes := self.size_bytes - max(limit_bytes, 0)) > 0:

@@ -60,5 +60,12 @@ class StorageBackend(ABC):
     def clear(self) -> None:
         """Removes every object that Spillover wrote, and nothing else."""
 
+    def remove(self, keys: Sequence[str]) -> None:
+        """Removes these objects; a missing one is no error. Optional: the cache never removes a page.
+
+        Without it, what the self-test and `spillover bench store` write stays until the store evicts it.
+        """
+        raise NotImplementedError("this backend cannot remove an object")
+
     def close(self) -> None:  # noqa: B027
         """Releases connections. Not called when the process is killed."""

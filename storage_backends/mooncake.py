@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -148,6 +149,11 @@ class MooncakeBackend(StorageBackend):
         with self._slot():
             if (code := self._store.remove_by_regex(f"^{_PREFIX}.*", force=True)) < 0:  # Leased keys too.
                 raise _failure(code)
+
+    def remove(self, keys: Sequence[str]) -> None:
+        codes = self._in_batches(partial(self._store.batch_remove, force=True), keys)  # A read leases its key.
+        if failed := [code for code in codes if code < 0 and code not in _OBJECT_STATES]:
+            raise _failure(failed[0])
 
     def close(self) -> None:
         """Waits for the calls under way and refuses later ones: a call into a closed client is a segfault."""

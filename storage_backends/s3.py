@@ -60,6 +60,9 @@ class S3Backend(StorageBackend):
         for listing in self._store.list(chunk_size=1000):
             self._store.delete([entry["path"] for entry in listing if _KEY.fullmatch(entry["path"])])
 
+    def remove(self, keys: Sequence[str]) -> None:
+        _map(self._writers, self._store.delete, [list(keys)] if keys else [])  # One request takes 1,000 keys.
+
     def close(self) -> None:
         self._readers.shutdown()
         self._writers.shutdown()

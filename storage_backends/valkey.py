@@ -68,6 +68,9 @@ class ValkeyBackend(StorageBackend):
             if names:
                 self._client.unlink(*names)
 
+    def remove(self, keys: Sequence[str]) -> None:
+        self._run([("DEL", _PREFIX + key) for key in keys])
+
     def close(self) -> None:
         self._client.close()
 

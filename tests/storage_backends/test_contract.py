@@ -139,6 +139,18 @@ def test_clear_empties_the_store_and_leaves_it_usable(store):
     assert store.fetch(keys, 3) == [b"new"] * 4
 
 
+@only(*SERVERS, "file")
+def test_remove_takes_only_the_keys_that_it_is_given(store):
+    keys = new_keys(2, num_heads=2)
+    store.put(keys, [b"old"] * 4)
+    assert store.fetch(keys, 3) == [b"old"] * 4
+    store.backend.remove([])
+    store.backend.remove([keys[0], *new_keys(1), *keys[2:]])
+    assert store.fetch(keys, 3) == [None, b"old", None, None]
+    store.put(keys, [b"new"] * 4)
+    assert store.fetch(keys, 3) == [b"new", b"old", b"new", b"new"]
+
+
 @only("s3")
 def test_clear_spares_other_objects_under_the_prefix(server, store):
     names = ["test/ab/0", "test/spillover-v1/README.md"]

@@ -281,3 +281,13 @@ def test_a_write_does_not_wait_for_a_clear_that_is_deleting(tmp_path, monkeypatc
     monkeypatch.setattr(os, "unlink", write_meanwhile)
     store.clear()
     assert store.exists(["old/0"]) == [False]
+
+
+def test_removed_objects_give_their_room_back(tmp_path):
+    old, removed, new = (new_keys(2) for _ in range(3))
+    with Store("file", {"path": str(tmp_path), "max_size": 4 * KIB}) as store:
+        store.put(old, [bytes(KIB)] * 2)
+        store.put(removed, [bytes(KIB)] * 2)
+        store.backend.remove(removed)
+        store.put(new, [bytes(KIB)] * 2)
+        assert store.exists(old + removed + new) == [True, True, False, False, True, True]
