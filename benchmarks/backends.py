@@ -6,9 +6,7 @@ Both move objects of the same size between the same memory and the same server, 
 """
 
 import ctypes
-import mmap
 import os
-import queue
 import sys
 import tempfile
 import time
@@ -21,10 +19,10 @@ from statistics import median
 from types import SimpleNamespace
 from typing import Any
 
+from spillover.bench.store_rank import Rank, random_pool
 from spillover.hicache.attach import store_config
 from spillover.hicache.layout import HeadShare, HostLayout
-from spillover.hicache.supervisor import Supervisor
-from spillover.hicache.transfers import Clear, Connect, Done, Fetch, Put, StoreCall
+from spillover.hicache.transfers import Clear, Connect, Fetch, Put
 from tests.servers import MooncakeServer, S3Server, ValkeyServer
 
 LAYOUT = HostLayout(root=bytes(32), heads=[HeadShare(0)], num_pages=256, payload_bytes=1 << 20)
@@ -93,17 +91,6 @@ STORES = {
 }
 
 
-def through_sidecar(supervisor: Supervisor, answers: queue.SimpleQueue[Done], calls: list[StoreCall]) -> None:
-    for index in range(len(calls) + NUM_THREADS):
-        if index >= NUM_THREADS:
-            done = answers.get()
-            assert done.failure is None, done
-            assert done.num_pages == len(getattr(calls[done.id], "names", ())), done
-        if index < len(calls):
-            calls[index].id = index
-            supervisor.submit(calls[index])
-
-
 def mib_per_s(action: Callable[[], object]) -> float:
     started_at = time.perf_counter()
     action()
@@ -118,20 +105,19 @@ def compare(backend: str, pool_fd: int, pool: memoryview) -> None:
             list(threads.map(move, keys, buffers))
 
     start_server, connect_bare = STORES[backend]
-    answers: queue.SimpleQueue[Done] = queue.SimpleQueue()
     speeds: dict[str, list[list[float]]] = {"put": [], "fetch": []}
-    with start_server() as server, closing(Supervisor(LAYOUT, pool_fd, answers.put)) as supervisor:
-        through_sidecar(supervisor, answers, [Connect(store_config(backend, server.settings | {"timeout_s": 60}))])
+    with start_server() as server, closing(Rank(LAYOUT, pool_fd)) as rank:
+        rank.run([Connect(store_config(backend, server.settings | {"timeout_s": 60}))])
         bare_put, bare_get = connect_bare(server, pool)
         for round_number in range(NUM_ROUNDS):
             names = [[os.urandom(32) for _ in batch] for batch in BATCHES]
             puts = [Put(*batch, overwrite=False) for batch in zip(names, BATCHES, strict=True)]
             fetches = [Fetch(put.names, put.host_pages) for put in puts]
             for direction, calls, bare in [("put", puts, bare_put), ("fetch", fetches, bare_get)]:
-                turns = [partial(through_sidecar, supervisor, answers, calls), partial(through_client, bare, names)]
+                turns = [partial(rank.run, calls, NUM_THREADS), partial(through_client, bare, names)]
                 order = -1 if round_number % 2 else 1  # Whoever goes first meets the other's unfinished writes.
                 speeds[direction].append([mib_per_s(turn) for turn in turns[::order]][::order])
-        through_sidecar(supervisor, answers, [Clear()])
+        rank.run([Clear()])
     for direction, pairs in speeds.items():
         ours, bare = map(median, zip(*pairs, strict=True))
         ratio = median(a / b for a, b in pairs)
@@ -140,9 +126,6 @@ def compare(backend: str, pool_fd: int, pool: memoryview) -> None:
 
 if __name__ == "__main__":
     os.environ["MC_LOG_LEVEL"] = "ERROR"
-    fd = os.memfd_create("pool")
-    os.ftruncate(fd, LAYOUT.size_bytes)
-    memory = memoryview(mmap.mmap(fd, LAYOUT.size_bytes))
-    memory[:] = os.urandom(LAYOUT.size_bytes)
-    for name in sys.argv[1:] or STORES:
-        compare(name, fd, memory)
+    with random_pool(LAYOUT.size_bytes) as (fd, memory):
+        for name in sys.argv[1:] or STORES:
+            compare(name, fd, memory)

@@ -1,0 +1,278 @@
+"""`spillover bench store`: its flags and its report."""
+
+import argparse
+import json
+import math
+import re
+import shlex
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import product
+from typing import Any
+
+from msgspec.structs import replace
+
+from spillover import config_file
+from spillover.bench.store_advice import recommend
+from spillover.bench.store_sweep import Case, Sweep, can_remove, is_private
+from spillover.client import printable
+from spillover.errors import ConfigError
+from spillover.flags import Parser, add_flag
+from spillover.hicache.attach import public_settings
+from spillover.hicache.config import StoreConfig
+from spillover.options import ServeOptions, dashed
+from spillover.units import format_size, parse_size
+from spillover.workers.sizing import memory_limit_bytes
+
+_OPTIONS = (
+    *("hicache_storage_backend", "hicache_storage_backend_extra_config"),
+    *("model", "revision", "device", "dtype", "kv_cache_dtype", "page_size", "tp_size"),
+)
+_NO_MODEL = "\0"
+_OBJECT_SIZES = [64 << 10, 1 << 20, 4 << 20]
+_BATCH_SIZES = [1, 4, 16, 64]
+_THREADS = [1, 2, 4, 8]
+_MAX_CASES = 500
+_MAX_DURATION_S = 3600
+
+# Each figure's heading and format.
+_COLUMNS = {
+    "batch_size": ("batch", "d"),
+    "threads": ("threads", "d"),
+    **{
+        f"{kind}_{figure}": (heading, form)
+        for kind in ("put", "fetch")
+        for figure, heading, form in [
+            ("mib_per_s", f"{kind} MiB/s", ",.1f"),
+            ("p50_ms", " p50 ms", ",.2f"),
+            ("p99_ms", " p99 ms", ",.2f"),
+        ]
+    },
+    "lookup_p50_ms": ("lookup p50 ms", ",.2f"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    options = _options(arguments)
+    if (store := options.store_config()) is None:
+        raise ConfigError("these options have no store to measure; choose one with --hicache-storage-backend")
+    cases = _cases(arguments, options, store)
+    max_bytes = arguments.max_bytes
+    if store.backend != "file" and store.capacity_bytes:  # A store may start to evict well before it is full.
+        max_bytes = min(max_bytes, store.capacity_bytes // 2)
+    sweep = Sweep(store, cases, max_bytes, arguments.duration)
+    if 2 * sweep.pool_bytes > memory_limit_bytes():
+        raise ConfigError(f"{format_size(sweep.pool_bytes)} is over half of this machine's memory; lower --max-bytes")
+
+    print(_warning(store, max_bytes), file=sys.stderr)
+    try:
+        with _stopping_on_signal(sweep) as signals:
+            sweep.run(_show_progress)
+    except BaseException:
+        _report_left(sweep, store)
+        raise
+    finally:
+        _show_progress("")
+    if signals:
+        _report_left(sweep, store)
+        return 128 + signals[0]
+    report = _report(sweep, cases, store, options)
+    print(json.dumps(report, indent=2) if arguments.json else "\n".join(_text(report)))
+    return 0
+
+
+def _options(arguments: argparse.Namespace) -> ServeOptions:
+    flags = {name: value for name, value in vars(arguments).items() if name in _OPTIONS}
+    if arguments.MODEL is not None and flags.setdefault("model", arguments.MODEL) != arguments.MODEL:
+        raise ConfigError(f"two models given: {arguments.MODEL!r} and {flags['model']!r}")
+    from_file = {} if arguments.config is None else config_file.read_file(arguments.config)
+    options = ServeOptions.compose({"model": _NO_MODEL}, from_file, flags)
+    if options.model == _NO_MODEL and (idle := [name for name in _OPTIONS[2:] if name in flags]):
+        raise ConfigError(f"--{dashed(idle[0])} needs a model, whose objects it sizes")
+    return options
+
+
+def _cases(arguments: argparse.Namespace, options: ServeOptions, store: StoreConfig) -> list[Case]:
+    sizes, num_heads = _OBJECT_SIZES, 1
+    if options.model != _NO_MODEL:
+        from spillover.workers.setup import Setup
+
+        setup = Setup.resolve(replace(options.replica_config(), load_format="dummy"), gpu=0)  # Needs no weights.
+        sizes, num_heads = [setup.kv_shape.size_bytes], len(setup.kv_heads(0))
+    lists = (
+        arguments.object_size or sizes,
+        arguments.batch_size or sorted({*_BATCH_SIZES, store.tuning.batch_size}),
+        arguments.threads or sorted({*_THREADS, store.tuning.threads}),
+    )
+    if (number := math.prod(map(len, lists))) > _MAX_CASES:
+        raise ConfigError(f"the lists make {number:,} cases; the limit is {_MAX_CASES}")
+    return [Case(size, num_heads, batch_size, threads) for size, batch_size, threads in product(*lists)]
+
+
+def _warning(store: StoreConfig, max_bytes: int) -> str:
+    """What the run may cost the store's other users."""
+    size = format_size(max_bytes)
+    if store.backend == "file":
+        return f"writing to a folder of its own in {store.settings['path']!r}, up to {size} at a time; evicts nothing"
+    if is_private(store):
+        return "starting a Mooncake master and owner of its own, which end with it"
+    held = f"up to {size} at a time" if can_remove(store) else f"up to {size}, which this backend cannot remove"
+    owners = "; it starts no owner, so one must be running" if store.backend == "mooncake" else ""
+    return f"writing {held}; a full store may evict as much of its other pages{owners}"
+
+
+@contextmanager
+def _stopping_on_signal(sweep: Sweep) -> Iterator[list[int]]:
+    """The first signal lets the sweep remove its pages. A second has its usual effect."""
+    received: list[int] = []
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+    def stop(number: int, _: object) -> None:
+        received.append(number)
+        sweep.stop()
+        restore()
+
+    numbers = [
+        each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN
+    ]
+    usual = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        yield received
+    finally:
+        restore()
+
+
+def _show_progress(text: str) -> None:
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+
+
+def _report_left(sweep: Sweep, store: StoreConfig) -> None:
+    _show_progress("")
+    if sweep.written_bytes:
+        print(_what_is_left(sweep, store), file=sys.stderr)
+
+
+def _what_is_left(sweep: Sweep, store: StoreConfig) -> str:
+    wrote = f"Wrote {format_size(sweep.written_bytes)}, at most {format_size(sweep.peak_bytes)} at a time"
+    if is_private(store) or not sweep.left_bytes:
+        return f"{wrote}, and removed it all."
+    return (
+        f"{wrote}. Up to {format_size(sweep.left_bytes)} is left, in keys that have {sweep.root[:16].hex()}/ in them."
+    )
+
+
+def _report(sweep: Sweep, cases: list[Case], store: StoreConfig, options: ServeOptions) -> dict[str, Any]:
+    tuning = recommend(cases, store.tuning)
+    # The flag replaces the whole extra config, so it repeats what the user gave.
+    given = {key.replace("-", "_") for key in options.hicache_storage_backend_extra_config}
+    extra = {key: value for key, value in public_settings(store).items() if key in given}
+    notes = [_what_is_left(sweep, store)]
+    if store.backend == "file":
+        notes.append("The files were new, so the page cache served the fetches, and puts did not wait for the disk.")
+    if not tuning:
+        notes.append("The config's own batch_size and threads were skipped, so no change is recommended.")
+    if "***" in json.dumps(extra):
+        notes.append("Put your secret back in place of ***.")
+    return {
+        "backend": store.backend,
+        "objects_per_page": cases[0].num_heads,
+        "rows": [_row(case) for case in cases],
+        "written_bytes": sweep.written_bytes,
+        "left_bytes": sweep.left_bytes,
+        "notes": notes,
+        "recommended": {
+            "hicache-storage-backend": store.backend,
+            "hicache-storage-backend-extra-config": extra | tuning,
+        },
+    }
+
+
+def _row(case: Case) -> dict[str, Any]:
+    row: dict[str, Any] = {"object_bytes": case.payload_bytes, "batch_size": case.batch_size, "threads": case.threads}
+    if case.skipped:
+        return row | {"skipped": f"raise {case.skipped}"}
+    for kind in "put", "fetch", "lookup":
+        if kind != "lookup":
+            row[f"{kind}_mib_per_s"] = case.bytes_per_s(kind) / 2**20
+        row |= {f"{kind}_p{percent}_ms": 1e3 * case.latency_s(kind, percent / 100) for percent in (50, 99)}
+    return row
+
+
+def _text(report: dict[str, Any]) -> Iterator[str]:
+    backend, extra = report["recommended"].values()
+    num_objects = report["objects_per_page"]
+    yield printable(
+        f"{backend}, as one rank uses it. A batch is in pages of {num_objects} object{'s' * (num_objects > 1)}."
+    )
+    yield ""
+    yield "  ".join(["    object", *(heading for heading, _ in _COLUMNS.values())])
+    for row in report["rows"]:
+        cells = [format(row[key], form).rjust(len(heading)) for key, (heading, form) in _COLUMNS.items() if key in row]
+        is_chosen = (row["batch_size"], row["threads"]) == (extra.get("batch_size"), extra.get("threads"))
+        remark = [f"skipped: {row['skipped']}"] if "skipped" in row else ["<"] * is_chosen
+        yield "  ".join([format_size(row["object_bytes"]).rjust(10), *cells, *remark])
+    yield ""
+    yield from report["notes"]
+    yield "Recommended for spillover serve:"
+    flags = ["--hicache-storage-backend", backend, "--hicache-storage-backend-extra-config", json.dumps(extra)]
+    yield f"  {shlex.join(flags)}"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = Parser(
+        prog="spillover bench store",
+        usage="spillover bench store [MODEL] [options]",
+        description="Times puts, lookups and fetches as a rank makes them, and recommends a config. Comma lists sweep.",
+        epilog="example: spillover bench store --config server.yaml",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("MODEL", nargs="?", help="whose config gives the size of an object, and how many make a page")
+    add("--config", metavar="FILE", help="a config file of spillover serve; flags win over it")
+    text = "default: the model's, or 64KiB,1MiB,4MiB"
+    add("--object-size", type=_listed(_size), metavar="SIZE,...", help=text)
+    for flag, most, defaults, text in [
+        ("--batch-size", 1024, _BATCH_SIZES, "pages in a call"),
+        ("--threads", 64, _THREADS, "calls under way at once"),
+    ]:
+        text += f" (default: {','.join(map(str, defaults))} and the config's)"
+        add(flag, type=_listed(_count(most)), metavar="N,...", help=text)
+    text = "about how long to measure, at most (default: 60)"
+    add("--duration", type=_count(_MAX_DURATION_S), default=60, metavar="SECONDS", help=text)
+    text = "the most that it keeps in the store, and in memory, at one time (default: 1GiB)"
+    add("--max-bytes", type=_size, default="1GiB", metavar="SIZE", help=text)
+    add("--json", action="store_true", help="print one JSON object in place of the table")
+    for name in _OPTIONS:
+        add_flag(parser, name)
+    return parser
+
+
+def _listed(read: Callable[[str], int]) -> Callable[[str], list[int]]:
+    return lambda text: sorted({read(item.strip()) for item in text.split(",")})
+
+
+def _count(most: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not re.fullmatch(r"[1-9][0-9]{0,8}", text) or int(text) > most:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {most}")
+        return int(text)
+
+    return read
+
+
+def _size(text: str) -> int:
+    """The least also catches a size with no unit, and one that a comma has split."""
+    try:
+        size_bytes = parse_size(text, "")
+    except ConfigError:
+        size_bytes = 0
+    if size_bytes < 1000:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size from 1KB; write it like 512KiB or 2GB")
+    return size_bytes

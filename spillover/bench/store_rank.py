@@ -1,0 +1,81 @@
+"""A rank's dealings with the store, with no model: a host pool, and the real sidecar under its supervisor."""
+
+import mmap
+import os
+import queue
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import NamedTuple
+
+from spillover.client import printable
+from spillover.errors import SpilloverError
+from spillover.hicache.layout import HostLayout
+from spillover.hicache.supervisor import Supervisor
+from spillover.hicache.transfers import Done, Remove, StoreCall
+
+_FILL_BYTES = 16 << 20
+
+
+class StoreFailure(SpilloverError):
+    """A call did less than it was asked to."""
+
+    def __init__(self, call: StoreCall | Remove, done: Done) -> None:
+        cause = printable(done.detail) if done.failure else "a page that was just put is gone"
+        super().__init__(f"{type(call).__name__.lower()} failed: {cause}")
+        self.failure = done.failure
+
+
+class Timing(NamedTuple):
+    elapsed_s: float
+    calls_s: list[float]
+
+
+@contextmanager
+def random_pool(size_bytes: int) -> Iterator[tuple[int, memoryview]]:
+    """A host pool's memfd and its memory, full of bytes that no store can compress or share between objects."""
+    with os.fdopen(os.memfd_create("spillover-bench-pool"), "r+b") as file:
+        for start in range(0, size_bytes, _FILL_BYTES):
+            file.write(os.urandom(min(_FILL_BYTES, size_bytes - start)))
+        file.flush()
+        yield file.fileno(), memoryview(mmap.mmap(file.fileno(), size_bytes))
+
+
+def batches(names: list[bytes], pages: Sequence[int], size: int) -> Iterator[tuple[list[bytes], list[int]]]:
+    for start in range(0, len(names), size):
+        yield names[start : start + size], list(pages[start : start + size])
+
+
+class Rank:
+    def __init__(self, layout: HostLayout, pool_fd: int) -> None:
+        self.layout = layout
+        self._ids = count(1)
+        self._answers: queue.SimpleQueue[tuple[Done, float]] = queue.SimpleQueue()
+        self._supervisor = Supervisor(layout, pool_fd, lambda done: self._answers.put((done, time.perf_counter())))
+
+    def run(self, calls: Iterable[StoreCall | Remove], threads: int = 1) -> Timing:
+        """Keeps `threads` calls under way, as the scheduler does. A failure is raised once all have been answered."""
+        waiting = iter(calls)
+        under_way: dict[int, tuple[StoreCall | Remove, float]] = {}
+        failure = None
+        calls_s = []
+        started_at = ended_at = time.perf_counter()
+        while True:
+            while failure is None and len(under_way) < threads and (call := next(waiting, None)) is not None:
+                call.id = next(self._ids)
+                under_way[call.id] = call, time.perf_counter()
+                self._supervisor.submit(call)
+            if not under_way:
+                break
+            done, ended_at = self._answers.get()
+            answered, sent_at = under_way.pop(done.id)
+            calls_s.append(ended_at - sent_at)
+            if done.failure or done.num_pages < len(getattr(answered, "names", ())):
+                failure = failure or StoreFailure(answered, done)
+        if failure:
+            raise failure
+        return Timing(ended_at - started_at, calls_s)
+
+    def close(self) -> None:
+        self._supervisor.close()
