@@ -1,12 +1,13 @@
 """Spillover beside llama.cpp's server: the same model, cores and requests, taking turns in one run.
 
-    python -m benchmarks.peer LLAMA_SERVER MODEL.gguf
+    python -m benchmarks.peer LLAMA_SERVER MODEL.gguf...
 
 single   decode speed of one stream
 fresh    output tokens a second over 16 unrelated prompts of 256 tokens, 8 at a time
 cold     first token for a new document of 1,024 tokens
 warm     ...asked about again, after six such documents have passed through a pool of 4,096 tokens
 restart  ...and again after the server is restarted
+start    from launching that second server to its first answer
 """
 
 import argparse
@@ -16,9 +17,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from statistics import median
 
 import httpx
@@ -77,38 +80,28 @@ def measure(argv: list[str]) -> dict[str, float]:
         figures["fresh tok/s"] = 16 * 64 / (time.perf_counter() - started_at)
         figures |= {f"{name} s": first_token_s(client, name) for name in ("cold", "warm")}
         resident = max(each.memory_info().rss for each in [process, *process.children(recursive=True)])
+    started_at = time.perf_counter()
     with serving(argv) as (client, _):
+        figures["start s"] = time.perf_counter() - started_at
         return figures | {"restart s": first_token_s(client, "restart"), "largest process MiB": resident / 2**20}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("llama_server")
-    parser.add_argument("gguf")
+    parser.add_argument("ggufs", nargs="+", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     threads = str(psutil.cpu_count(logical=False))
-    peer = [
-        args.llama_server,
-        "-m",
-        args.gguf,
-        "-t",
-        threads,
-        "-np",
-        "8",
-        "-kvu",
-        "-c",
-        POOL_TOKENS,
-        "--offline",
-        "--no-ui",
-    ]
+    peer = [args.llama_server, "-t", threads, "-np", "8", "-kvu", "-c", POOL_TOKENS, "--offline", "--no-ui"]
     ours = [sys.executable, "-m", "spillover", "serve", MODEL, "--max-total-tokens", POOL_TOKENS]
-    rounds: dict[str, list[dict[str, float]]] = {"spillover": [], "llama-server": []}
+    rounds: dict[str, list[dict[str, float]]] = defaultdict(list)
     for _ in range(args.rounds):
         with tempfile.TemporaryDirectory() as store:
             extra = ["--hicache-storage-backend-extra-config", json.dumps({"path": store})]
             rounds["spillover"].append(measure(ours + extra))
-        rounds["llama-server"].append(measure(peer))
+        for gguf in args.ggufs:
+            rounds[f"llama-server {gguf.name}"].append(measure([*peer, "-m", str(gguf)]))
     for name, results in rounds.items():
         print(name, json.dumps({key: round(median(each[key] for each in results), 3) for key in results[0]}))
 

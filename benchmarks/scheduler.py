@@ -88,7 +88,7 @@ def measure(context: int, idle_pages: int) -> str:
     cuts = quantiles(times_ms, n=100)
     return (
         f"context {context:>6,}, {len(replica.core.cache.tiers.tree.nodes()):>9,} pages in the tree: "
-        f"median {cuts[49]:.2f} ms, mean {fmean(times_ms):.2f}, 99th percentile {cuts[98]:.2f}, worst {max(times_ms):.1f}"
+        f"median {cuts[49]:.2f} ms, mean {fmean(times_ms):.2f}, p99 {cuts[98]:.2f}, worst {max(times_ms):.1f}"
     )
 
 
