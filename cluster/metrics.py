@@ -1,6 +1,6 @@
 """Prometheus metrics. The router counts requests and tokens itself; the rest is read off each replica's status.
 
-Tokens are counted once, when their request finishes, from the same numbers as its `usage`. Every series that
+Tokens are counted once, when their request is answered, from the same numbers as its `usage`. Every series that
 an alert reads exists at 0 from the start, since Prometheus cannot see a rise from nothing.
 """
 
@@ -33,10 +33,10 @@ _NO_SKIPS = dict.fromkeys(("below_threshold", "slower", "deadline", "store_down"
 _NO_TRANSFERS = {direction: TransferTotals() for direction in ("offload", "load", "put", "fetch")}
 
 _COUNTERS = {
-    "prompt_tokens_total": "Prompt tokens of finished requests.",
-    "generation_tokens_total": "Generated tokens of finished requests.",
+    "prompt_tokens_total": "Prompt tokens of answered requests.",
+    "generation_tokens_total": "Generated tokens of answered requests.",
     "num_requests_total": "Finished requests.",
-    "num_aborted_requests_total": "Requests that were cancelled or failed.",
+    "num_aborted_requests_total": "Requests that were aborted or cancelled, or failed.",
     "num_migrated_requests_total": "Requests that left this replica for another.",
     "predicted_cached_tokens_total": "Tokens that the router expected to be cached, when it picked this replica.",
     "matched_cached_tokens_total": "Tokens that were, for the same requests.",
@@ -107,9 +107,9 @@ def _histograms(buckets: Buckets) -> dict[str, tuple[str, Bounds]]:
             buckets.e2e_request_latency_s or WAIT_BOUNDS_S,
         ),
         "queue_time_seconds": ("Spent waiting in the replica before being scheduled.", WAIT_BOUNDS_S),
-        "prompt_tokens_histogram": ("Prompt tokens of each finished request.", buckets.prompt_tokens or LENGTH_BOUNDS),
+        "prompt_tokens_histogram": ("Prompt tokens of each answered request.", buckets.prompt_tokens or LENGTH_BOUNDS),
         "generation_tokens_histogram": (
-            "Generated tokens of each finished request.",
+            "Generated tokens of each answered request.",
             buckets.generation_tokens or LENGTH_BOUNDS,
         ),
     }
@@ -141,10 +141,13 @@ class RequestMetrics:
     def next_token(self, elapsed_s: float) -> None:
         self._histograms["inter_token_latency_seconds"].observe(elapsed_s)
 
-    def finished(self, generation: Generation, elapsed_s: float, *, is_repeat: bool = False) -> None:
+    def finished(self, elapsed_s: float) -> None:
         self._counters["num_requests_total"].inc()
-        self._counters["generation_tokens_total"].inc(generation.completion_tokens)
         self._histograms["e2e_request_latency_seconds"].observe(elapsed_s)
+
+    def charge(self, generation: Generation, *, is_repeat: bool) -> None:
+        """For a request whose client is told its usage."""
+        self._counters["generation_tokens_total"].inc(generation.completion_tokens)
         self._histograms["generation_tokens_histogram"].observe(generation.completion_tokens)
         if is_repeat:
             return
@@ -195,7 +198,7 @@ class Metrics(Collector):
         }
         self._cached = Counter(
             self._prefix + "cached_tokens_total",
-            "Prompt tokens of finished requests that a tier supplied.",
+            "Prompt tokens of answered requests that a tier supplied.",
             (*_LABELS, "cache_source"),
             registry=self._registry,
         )

@@ -46,7 +46,7 @@ class RequestLog:
 
 
 def _outcome(stream: Stream, error: SpilloverError | None) -> str | None:
-    if error is None:
+    if error is None or stream.is_cut_short:
         return stream.generation.finish_reason
     if isinstance(error, RequestError):
         return "refused" if stream.generation.finish_reason == "abort" else "cancelled"

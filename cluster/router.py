@@ -254,8 +254,10 @@ class Router:
         if self._recorder:
             self._recorder.record(generation.command, generation.output, elapsed_s)
         metrics = run.metrics if run else self.metrics.of_replica(None)
+        if error is None or stream.is_cut_short:
+            metrics.charge(generation, is_repeat=stream.is_repeat)
         if error is None:
-            metrics.finished(generation, elapsed_s, is_repeat=stream.is_repeat)
+            metrics.finished(elapsed_s)
         else:
             metrics.aborted()
             stream.fail(error)

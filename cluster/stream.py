@@ -16,6 +16,7 @@ class Stream:
         self.generation = generation
         self.replica_id: int | None = None  # that gave the first token
         self.is_repeat = False  # a further sample of a prompt that another stream is charged for
+        self.is_cut_short = False  # aborted by name, so its client still gets a reply, with its usage
         self.admitted_at = time.monotonic()
         self.first_token_at: float | None = None
         self.last_token_at: float | None = None

@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 import signal
 
 import pytest
 
-from tests.cluster.server import PAGE, HollowServer
+from tests.cluster.server import PAGE, HollowServer, events
 from tests.servers import eventually
 
 PHASES = "queue_s", "fetch_s", "load_s", "prefill_s", "decode_s"
@@ -47,6 +48,19 @@ def test_a_tenants_name_stays_text_and_no_prompt_is_logged(server):
     line = line_of(server, server.complete("the combination is swordfish", tenant=tenant)["id"])
     assert line["tenant"] == tenant[:64]
     assert not any(text in server.log for text in ("swordfish", "\x1b", "\x7f", "\u2028", "\u202e"))
+
+
+def test_a_request_aborted_by_its_id_is_logged_and_counted_as_its_reply_says(server, prompt):
+    names = "prompt_tokens_total", "generation_tokens_total", "num_aborted_requests_total", "num_requests_total"
+    before = list(map(server.metric, names))
+    sampling = {"max_new_tokens": 4000, "ignore_eos": True}
+    body = {"input_ids": prompt, "sampling_params": sampling, "stream": True, "rid": "cut", "tenant": "cut-short"}
+    with server.http.stream("POST", "/generate", json=body) as reply:
+        server.http.post("/abort_request", json={"rid": "cut", "tenant": "cut-short"}).raise_for_status()
+        usage = events(reply.iter_lines())[-1]["meta_info"]
+    rises = [server.metric(name) - start for name, start in zip(names, before, strict=True)]
+    assert rises == [usage["prompt_tokens"], usage["completion_tokens"], 1, 0]
+    assert eventually(lambda: re.findall(r'"tenant":"cut-short","outcome":"(\w+)"', server.log)) == ["abort"]
 
 
 def test_a_line_tells_of_a_migration_and_a_cancellation(tiny, tmp_path):
