@@ -1,5 +1,6 @@
 # Each router repeats what the replicas report, so `max without (instance)` makes one alert of them.
 # `increase` cannot see what was counted before a series' first scrape; the `unless ... offset` branches can.
+# They look back a day, so that a failed scrape does not make an old count seem new.
 groups:
   - name: spillover
     rules:
@@ -25,7 +26,10 @@ groups:
           max without (instance, reason) (
             increase(spillover:storage_errors_total{reason="damaged"}[10m]) > 0
             or
-            (spillover:storage_errors_total{reason="damaged"} > 0 unless spillover:storage_errors_total offset 10m)
+            (
+              spillover:storage_errors_total{reason="damaged"} > 0
+              unless last_over_time(spillover:storage_errors_total{reason="damaged"}[1d] offset 10m)
+            )
           )
         labels: {severity: warning}
         annotations:
@@ -37,7 +41,7 @@ groups:
           max without (instance) (
             increase(spillover:replica_failures_total[10m]) > 0
             or
-            (spillover:replica_failures_total > 0 unless spillover:replica_failures_total offset 10m)
+            (spillover:replica_failures_total > 0 unless last_over_time(spillover:replica_failures_total[1d] offset 10m))
           )
         labels: {severity: warning}
         annotations:
@@ -45,7 +49,7 @@ groups:
           description: Its requests moved, and it is being replaced. GET /replicas has the cause.
 
       - alert: SpilloverSlowFirstTokens
-        # Set the 5 s to your own target.
+        # Set the 5 s to your own target. It can fire only if the histogram has a bucket above that.
         expr: |
           histogram_quantile(0.95, sum by (job, model_name, le) (rate(spillover:time_to_first_token_seconds_bucket[5m]))) > 5
         for: 2m

@@ -64,6 +64,14 @@ tests:
           - {labels: '{alertname="SpilloverReplicaLost", replica="1"}', value: 1}
       - {eval_time: 26m, expr: *firing, exp_samples: []}
 
+  - name: a gap in the scrapes does not raise old faults again
+    interval: 1m
+    input_series:
+      - {series: 'spillover:replica_failures_total{replica="0"}', values: 0 1x19 stale _ 1x20}
+      - {series: 'spillover:storage_errors_total{replica="0", reason="damaged"}', values: 0 1x19 stale _ 1x20}
+    promql_expr_test:
+      - {eval_time: 32m, expr: *firing, exp_samples: []}
+
   - name: first tokens are slow when over one in twenty takes over 5 s, and not when there are none
     interval: 1m
     input_series:
