@@ -1,5 +1,7 @@
 """The `spillover` command: runs what the flags ask for, and ends with one line and no traceback if it cannot."""
 
+import errno
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -16,6 +18,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # What is still buffered would fail again at exit.
+        if error.errno == errno.EPIPE:  # The reader has had enough, as `head` does.
+            return 128 + signal.SIGPIPE
+        print(f"spillover: {error}", file=sys.stderr)
+        return 1
 
 
 def _run(argv: Sequence[str]) -> int:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +21,7 @@ from spillover.hicache.config import CacheConfig, EvictionPolicy, WritePolicy
 from spillover.plan import timed, untimed
 from spillover.plan.costs import DEFAULT_LIMITS, Costs, Hardware, Shape, read_shape
 from spillover.plan.limits import clairvoyant_hit_rate
-from spillover.plan.miniature import Deployment
+from spillover.plan.miniature import Deployment, check_size
 from spillover.plan.report import Result, table
 from spillover.plan.trace import MOONCAKE_BLOCK_SIZE, Trace, read_trace
 from spillover.units import parse_size
@@ -40,6 +41,8 @@ def main(argv: Sequence[str]) -> int:
     arguments = _parse(argv)
     trace = read_trace(arguments.trace, arguments.block_size).at_rate(arguments.rate or 1)
     deployments = _deployments(arguments, arguments.page_size or trace.block_size)
+    for deployment in deployments:
+        check_size(trace, deployment)
     results = []
     for result in _sweep(trace, deployments, arguments):
         results.append(result)
@@ -55,7 +58,8 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _sweep(trace: Trace, deployments: list[Deployment], arguments: argparse.Namespace) -> Iterator[Result]:
-    costs, limit = _costs(trace, arguments), cache(partial(clairvoyant_hit_rate, trace))
+    costs = _costs(trace, arguments)
+    limit = cache(partial(clairvoyant_hit_rate, trace, page_size=deployments[0].cache.page_size))
     kv_bytes = costs.kv_bytes if arguments.model or arguments.calibrate else None
     for number, deployment in enumerate(deployments, 1):
         _show_progress(f"replaying configuration {number} of {len(deployments)}")
@@ -116,6 +120,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     """Refuses a flag that would have no effect."""
     parser = _parser()
     arguments = parser.parse_args(argv)
+    for flag in "model", "calibrate":
+        if getattr(arguments, flag) == "":
+            parser.error(f"{_flag(flag)} is empty")
     given = [flag for flag, value in vars(arguments).items() if value]
     needs = dict.fromkeys([*_SPEEDS, *_TRANSFER_SPEEDS, *_LIMITS, "calibrate", "rate"], "timed")
     for flag, needed in (needs | {"kv_cache_dtype": "model", "admin_api_key": "calibrate"}).items():
@@ -241,9 +248,11 @@ def _speed(flag: str, text: str) -> int:
 
 def _chart_path(text: str) -> Path:
     """Checked before the sweep, which may take minutes."""
-    path = Path(text).expanduser()
+    path = Path(os.path.expanduser(text))
     if path.suffix.lower() not in _CHART_SUFFIXES:
         raise argparse.ArgumentTypeError(f"{text!r} should end in one of {', '.join(_CHART_SUFFIXES)}")
-    if not path.parent.is_dir():
+    if not os.path.isdir(path.parent):
         raise argparse.ArgumentTypeError(f"{path.parent} is not a folder")
+    if os.path.isdir(path) or not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"{text!r} cannot be written")
     return path

@@ -13,12 +13,15 @@ from msgspec.structs import replace
 
 from spillover.cluster.config import RouterPolicy
 from spillover.cluster.routing import Routing
+from spillover.errors import ConfigError
 from spillover.hicache.config import CacheConfig, StoreConfig
 from spillover.hicache.transfers import Copy, Done, Fetch, Lookup, Put, Transfer
 from spillover.plan.trace import Request, Trace
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.messages import Generate, ReplicaInfo, Sampling
 from spillover.workers.sizing import size_pools
+
+MAX_PAGES = 100_000_000  # in all pools, at about 40 bytes each
 
 _TOKENS_TO_SCALE = 10_000_000  # A trace is scaled down towards this many.
 _LEAST_PAGE_SIZE = 8
@@ -78,8 +81,7 @@ class Miniature:
         self.scale = scale
         self._trace = trace
         self._device_tokens = deployment.device_tokens // page_size * page_size
-        # A pool lists its pages, so it gets no more than twice what the trace could fill.
-        ample = 2 * (trace.prompt_tokens + trace.output_tokens * self.scale + len(trace.requests) * page_size)
+        ample = _ample_tokens(trace, page_size, scale)
         store = StoreConfig(backend="simulated", capacity_bytes=deployment.store_tokens * kv_bytes)
         cache = replace(
             deployment.cache,
@@ -145,6 +147,22 @@ class Miniature:
         """A block's tokens are all its number. Those that the trace does not tell are the request's alone."""
         blocks, block = self._trace.requests[index].blocks, position * self.scale // self._trace.block_size
         return blocks[block] if block < len(blocks) else self._trace.num_blocks + index
+
+
+def check_size(trace: Trace, deployment: Deployment) -> None:
+    page_size = deployment.cache.page_size
+    ample = _ample_tokens(trace, page_size, pick_scale(trace, deployment))
+    num_tokens = deployment.replicas * (min(deployment.device_tokens, ample) + min(deployment.host_tokens, ample))
+    if num_tokens // page_size > MAX_PAGES:
+        raise ConfigError(
+            f"the pools have {num_tokens // page_size:,} pages in all, and the limit is {MAX_PAGES:,}; "
+            "raise --page-size, or lower --replicas or the pools' sizes"
+        )
+
+
+def _ample_tokens(trace: Trace, page_size: int, scale: int) -> int:
+    """A pool lists its pages, so it gets no more than this: twice what the trace could fill."""
+    return 2 * (trace.prompt_tokens + trace.output_tokens * scale + len(trace.requests) * page_size)
 
 
 def pick_scale(trace: Trace, deployment: Deployment, most: float = math.inf) -> int:

@@ -1,12 +1,11 @@
 """Reads a Mooncake-format trace, as people save it, into requests in order of arrival."""
 
-import codecs
 import gzip
 import io
+import json
 import logging
 import re
 import reprlib
-import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -120,11 +119,10 @@ def _lines(path: str, name: str) -> Iterator[tuple[int, Line]]:
 def _open_text(path: str, stack: ExitStack) -> io.TextIOWrapper:
     """Goes by the content, not the name. Bytes that are not text can only be in keys that are ignored, or errors."""
     file: io.BufferedReader | gzip.GzipFile
-    file = stack.enter_context(open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-"))  # noqa: SIM115
+    file = stack.enter_context(open(0 if path == "-" else path, "rb", closefd=path != "-"))  # noqa: SIM115
     if file.peek(2).startswith(b"\x1f\x8b"):
         file = stack.enter_context(gzip.GzipFile(fileobj=file))
-    is_utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8", errors="replace")
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="replace")
 
 
 def _explain(error: Exception, content: str) -> str:

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -153,6 +154,10 @@ def test_the_chart_draws_the_results_and_both_limits(plan, trace, tmp_path, monk
         ("--timed --host-speed fast", "is not a speed"),
         ("--timed --calibrate http://127.0.0.1:1 --model m", "takes no --model"),
         ("--kv-cache-dtype fp8_e4m3", "--kv-cache-dtype needs --model"),
+        ("--model=", "--model is empty"),
+        ("--timed --calibrate=", "--calibrate is empty"),
+        ("--replicas 1,1024 --device-tokens 1T --host-tokens 1T --page-size 1", "the limit is 100,000,000"),
+        ("--chart ~nobody-at-all/chart.png", "is not a folder"),
         ("--chart chart.txt", "should end in one of"),
         ("--chart missing/chart.png", "missing is not a folder"),
     ],
@@ -163,6 +168,26 @@ def test_a_mistake_is_one_line_that_names_it(trace, capsys, flags, cause):
     out, error = capsys.readouterr()
     assert (out, error.count("\n")) == ("", 1)
     assert cause in error
+
+
+def test_a_chart_that_cannot_be_written_is_refused_before_the_sweep(trace, tmp_path, capsys):
+    (chart_path := tmp_path / "chart.png").mkdir()
+    assert main(["plan", trace, "--chart", str(chart_path)]) == 2
+    assert "cannot be written" in capsys.readouterr().err
+
+
+def test_output_that_cannot_be_written_leaves_no_traceback(trace):
+    def run(stdout):
+        result = subprocess.run(
+            [sys.executable, "-m", "spillover", "plan", trace], stdout=stdout, stderr=subprocess.PIPE
+        )
+        return result.returncode, result.stderr
+
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as unread, open("/dev/full", "wb") as full:
+        assert run(unread) == (141, b"")
+        assert run(full) == (1, b"spillover: [Errno 28] No space left on device\n")
 
 
 def test_it_reads_a_pipe_and_imports_no_torch(trace):

@@ -115,6 +115,14 @@ def test_the_clairvoyant_keeps_what_is_needed_soonest():
     assert hits == pytest.approx([0, 2, 8, 12])
 
 
+@pytest.mark.parametrize(("length", "num_tokens"), [(8, 48), (64, 160)])
+def test_the_clairvoyant_counts_pages_where_they_are_smaller_than_blocks(length, num_tokens):
+    trace = Trace([Request(float(index), length, 0, [index % 3]) for index in range(300)], 64, 3)
+    hit = untimed.replay(trace, deployment(num_tokens, 8, "learned"), KV_BYTES).cached.total
+    assert 0 < hit / trace.prompt_tokens <= clairvoyant_hit_rate(trace, num_tokens, 8)
+    assert clairvoyant_hit_rate(trace, num_tokens, 8) > clairvoyant_hit_rate(trace, num_tokens)
+
+
 def test_first_token_time_is_the_sum_of_its_costs():
     costs = replace(COSTS, request_s=0.5, pair_s=1e-6, step_tokens=40, running_requests=4)
     cold, warm = timed.replay(trace_of("abcd", "abcd"), deployment(160), costs).first_token_s

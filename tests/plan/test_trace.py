@@ -37,6 +37,8 @@ SAVED = {
     "blank lines": "\n" + TEXT.replace("\n", "\n \t\n"),
     "no last newline": TEXT.rstrip(),
     "utf-16": TEXT.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 with no bom": TEXT.encode("utf-16-le"),
+    "utf-32": TEXT.encode("utf-32"),
     "gzip": gzip.compress(("\ufeff" + TEXT).encode()),
     "joined gzips": b"".join(gzip.compress(each.encode()) for each in TEXT.splitlines(keepends=True)),
     "floats": re.sub(r"(\d+)", r"\1.0", TEXT),
