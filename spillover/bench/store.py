@@ -178,6 +178,8 @@ def _report(sweep: Sweep, cases: list[Case], store: StoreConfig, options: ServeO
         notes.append("The files were new, so the page cache served the fetches, and puts did not wait for the disk.")
     if not tuning:
         notes.append("The config's own batch_size and threads were skipped, so no change is recommended.")
+    elif any(len(case.speeds["fetch"]) == 1 for case in cases if not case.skipped) and can_remove(store):
+        notes.append("Some cases had only one turn; a longer --duration gives a surer recommendation.")
     if "***" in json.dumps(extra):
         notes.append("Put your secret back in place of ***.")
     return {

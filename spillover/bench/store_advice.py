@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 
 from spillover.bench.store_sweep import Case
 from spillover.hicache.config import StoreTuning
@@ -12,6 +13,8 @@ _NEARLY = 0.9  # of the best speed counts as no slower: runs differ by about as 
 _HEADROOM = 4  # `timeout_s` over the slowest call
 _MAX_TIMEOUT_S = 3600
 _BUDGETS = ("--duration", "--max-bytes")
+
+_Settings = dict[tuple[int, int], list[Case]]  # by threads and batch size: a case for each object size
 
 
 def recommend(cases: Sequence[Case], current: StoreTuning) -> dict[str, int]:
@@ -24,20 +27,13 @@ def recommend(cases: Sequence[Case], current: StoreTuning) -> dict[str, int]:
     in_use = current.threads, current.batch_size
     if any(case.skipped in _BUDGETS and (case.threads, case.batch_size) == in_use for case in cases):
         return {}
-    settings: dict[tuple[int, int], list[Case]] = defaultdict(list)
+    settings: _Settings = defaultdict(list)
     for case in (case for case in cases if not case.skipped):
         settings[case.threads, case.batch_size].append(case)
     most_sizes = max(map(len, settings.values()))
     settings = {setting: own for setting, own in settings.items() if len(own) == most_sizes}
     for kind in "fetch", "put":
-        best: dict[int, float] = defaultdict(float)
-        for case in (case for own in settings.values() for case in own):
-            best[case.payload_bytes] = max(best[case.payload_bytes], case.bytes_per_s(kind))
-        shares = {
-            setting: min(case.bytes_per_s(kind) / best[case.payload_bytes] for case in own)
-            for setting, own in settings.items()
-        }
-        settings = {each: own for each, own in settings.items() if shares[each] >= _NEARLY * max(shares.values())}
+        settings = _fastest(settings, kind)
     threads, batch_size = chosen = min(settings, key=lambda each: (each != in_use, each))
     tuning = {"batch_size": batch_size, "threads": threads}
     slowest_s = max(
@@ -48,3 +44,15 @@ def recommend(cases: Sequence[Case], current: StoreTuning) -> dict[str, int]:
     if _HEADROOM * slowest_s > current.timeout_s:
         tuning["timeout_s"] = min(math.ceil(_HEADROOM * slowest_s), _MAX_TIMEOUT_S)
     return tuning
+
+
+def _fastest(settings: _Settings, kind: str) -> _Settings:
+    """Drops only those that are clearly behind: whose best turn is slower than another's worst."""
+    surely: dict[int, float] = defaultdict(float)  # by object size
+    for case in chain(*settings.values()):
+        surely[case.payload_bytes] = max(surely[case.payload_bytes], min(case.speeds[kind]))
+    shares = {
+        setting: min(1, *(max(case.speeds[kind]) / surely[case.payload_bytes] for case in own))
+        for setting, own in settings.items()
+    }
+    return {setting: own for setting, own in settings.items() if shares[setting] >= _NEARLY * max(shares.values())}

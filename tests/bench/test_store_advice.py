@@ -9,9 +9,9 @@ from spillover.hicache.config import StoreTuning
 CURRENT = StoreTuning(batch_size=16, threads=2, timeout_s=5)
 
 
-def case(batch_size, threads, fetch=100, put=100, size=1000, **slowest_s):
+def case(batch_size, threads, fetch=100, put=100, size=1000, spread=0, **slowest_s):
     calls_s = {kind: [0.001, slowest_s.get(f"{kind}_s", 0.001)] for kind in ("put", "fetch", "lookup")}
-    return Case(size, 1, batch_size, threads, {"fetch": [fetch, fetch, 10**9], "put": [put]}, calls_s)
+    return Case(size, 1, batch_size, threads, {"fetch": [fetch - spread, fetch, fetch + spread], "put": [put]}, calls_s)
 
 
 def skipped(batch_size, threads, reason, size=1000):
@@ -24,6 +24,7 @@ def skipped(batch_size, threads, reason, size=1000):
         pytest.param([case(16, 2), case(4, 8, fetch=120, put=10)], (4, 8), id="fetches decide"),
         pytest.param([case(16, 2), case(4, 8, fetch=95, put=200)], (4, 8), id="puts decide among equals"),
         pytest.param([case(1, 1, 105, 105), case(16, 2)], (16, 2), id="noise changes nothing"),
+        pytest.param([case(16, 2), case(64, 8, 150, spread=50)], (16, 2), id="a lucky turn changes nothing"),
         pytest.param([case(16, 2, 50), case(1, 8), case(64, 4), case(4, 4, 95)], (4, 4), id="the least load"),
         pytest.param(
             [case(1, 1, 100), case(1, 1, 200, size=9000), case(4, 4, 70), case(4, 4, 900, size=9000)],
