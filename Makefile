@@ -10,7 +10,7 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint
 SERVE_EXTRAS := $(if $(shell command -v nvidia-smi),[cuda])
 GPU_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: serve test lint test-gpu gpu-status simulate proto
+.PHONY: serve test lint test-gpu gpu-status simulate proto docs
 
 serve: .venv/.serve-installed
 	exec $(BIN)/spillover serve "$(MODEL)" $(ARGS)
@@ -38,6 +38,9 @@ simulate: .venv/.dev-installed
 proto: .venv/.dev-installed
 	$(BIN)/python -m grpc_tools.protoc --proto_path=. --python_out=. --pyi_out=. --grpc_python_out=. \
 		spillover/cluster/grpc/v1/inference.proto
+
+docs: .venv/.dev-installed
+	$(BIN)/python -m scripts.option_tables
 
 .venv/.serve-installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) ".$(SERVE_EXTRAS)"
