@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -11,11 +10,11 @@ from dataclasses import replace
 from decimal import Decimal
 from functools import cache, partial
 from itertools import product
-from pathlib import Path
-from typing import TypeVar, get_args
+from typing import get_args
 
 from spillover.cluster.config import RouterPolicy
 from spillover.errors import ConfigError
+from spillover.flag_types import chart_path, listed, positive_number, whole_number
 from spillover.flags import Parser
 from spillover.hicache.config import CacheConfig, EvictionPolicy, WritePolicy
 from spillover.plan import timed, untimed
@@ -29,12 +28,9 @@ from spillover.units import parse_size
 MAX_CONFIGURATIONS = 1000
 MAX_REPLICAS = 1024
 
-_CHART_SUFFIXES = (".png", ".svg", ".pdf")
 _SPEEDS = {"tflops": "flops", "memory_speed": "memory_bytes_per_s"}  # each flag's field of `Hardware`
 _TRANSFER_SPEEDS = {"host_speed": "host_bytes_per_s", "store_speed": "store_bytes_per_s"}
 _LIMITS = {"chunked_prefill_size": "step_tokens", "max_running_requests": "running_requests"}  # of `Costs`
-
-Value = TypeVar("Value")
 
 
 def main(argv: Sequence[str]) -> int:
@@ -146,15 +142,15 @@ def _parser() -> Parser:
     add("trace", metavar="TRACE", help="a Mooncake-format or recorded trace, plain or gzipped; - is standard input")
     add(
         "--block-size",
-        type=_count,
+        type=whole_number,
         metavar="N",
         help=f"tokens for each of the trace's hash ids (default: what it says, or {MOONCAKE_BLOCK_SIZE})",
     )
-    add("--page-size", type=_count, metavar="N", help="tokens in a page (default: the block size)")
+    add("--page-size", type=whole_number, metavar="N", help="tokens in a page (default: the block size)")
     add("--model", help="a hub name or a folder, whose config gives sizes in bytes and the costs of --timed")
     add("--kv-cache-dtype", choices=["auto", "fp8_e4m3"], help="of that model's KV")
     add("--json", action="store_true", help="print one JSON object for each configuration, a line each")
-    add("--chart", type=_chart_path, metavar="FILE", help="draw the results in a .png, .svg or .pdf file")
+    add("--chart", type=chart_path, metavar="FILE", help="draw the results in a .png, .svg or .pdf file")
     _add_sweeps(parser)
     _add_timing(parser)
     return parser
@@ -165,9 +161,9 @@ def _add_sweeps(parser: Parser) -> None:
 
     def add(flag: str, read: Callable[[str], object], default: str, metavar: str, text: str) -> None:
         text += f" (default: {default})"
-        group.add_argument(flag, type=partial(_listed, read), default=default, metavar=metavar, help=text)
+        group.add_argument(flag, type=partial(listed, read), default=default, metavar=metavar, help=text)
 
-    add("--replicas", partial(_count, most=MAX_REPLICAS), "1", "N", "behind one router")
+    add("--replicas", partial(whole_number, most=MAX_REPLICAS), "1", "N", "behind one router")
     add("--device-tokens", _tokens, "1M", "N", "in each replica's device pool, like 400k or 1.5M")
     add("--host-tokens", _tokens, "0", "N", "in each replica's host pool")
     add("--store-tokens", _tokens, "0", "N", "in the store that all replicas share")
@@ -183,10 +179,14 @@ def _add_timing(parser: Parser) -> None:
     about = "Speeds are what one replica achieves. With no --model or --calibrate, the model is Llama 3.1 8B."
     add, usual = parser.add_argument_group("first-token times", about).add_argument, Hardware()
     add("--timed", action="store_true", help="follow the trace's clock, in place of one request at a time")
-    add("--rate", type=_number, metavar="TIMES", help="run that clock this many times as fast")
+    add("--rate", type=positive_number, metavar="TIMES", help="run that clock this many times as fast")
     add("--calibrate", metavar="URL", help="measure the costs on this idle server")
     add("--admin-api-key", metavar="KEY", help="of that server; also SPILLOVER_ADMIN_API_KEY")
-    add("--tflops", type=lambda text: _number(text) * 1e12, help=f"of arithmetic (default: {usual.flops / 1e12:g})")
+    add(
+        "--tflops",
+        type=lambda text: positive_number(text) * 1e12,
+        help=f"of arithmetic (default: {usual.flops / 1e12:g})",
+    )
     for flag, text in (
         ("memory_speed", "read from device memory"),
         ("host_speed", "between host and device"),
@@ -195,17 +195,11 @@ def _add_timing(parser: Parser) -> None:
         default = f"{getattr(usual, (_SPEEDS | _TRANSFER_SPEEDS)[flag]) / 1e9:g}GB"
         add(_flag(flag), type=partial(_speed, flag), metavar="SIZE", help=f"a second, {text} (default: {default})")
     for flag, default_limit in zip(_LIMITS, DEFAULT_LIMITS["cuda"], strict=True):
-        add(_flag(flag), type=_count, metavar="N", help=f"as for serve (default: {default_limit})")
+        add(_flag(flag), type=whole_number, metavar="N", help=f"as for serve (default: {default_limit})")
 
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def _listed(read: Callable[[str], Value], text: str) -> list[Value]:
-    if re.search(r",0\d", text):
-        raise argparse.ArgumentTypeError(f"a comma separates values, so write {text!r} without it")
-    return list(dict.fromkeys(read(each.strip()) for each in text.split(",")))
 
 
 def _choice(names: Sequence[str], text: str) -> str:
@@ -221,18 +215,6 @@ def _tokens(text: str) -> int:
     return int(match[1] or Decimal(match[2]) * 1000 ** ("kmgt".index(match[3]) + 1))
 
 
-def _count(text: str, most: int = 1 << 20) -> int:
-    if not re.fullmatch(r"\d{1,9}", text) or not 1 <= int(text) <= most:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {most:,}")
-    return int(text)
-
-
-def _number(text: str) -> float:
-    if not re.fullmatch(r"\d{1,9}(\.\d{1,9})?|\.\d{1,9}", text) or not float(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0, like 2 or 0.5")
-    return float(text)
-
-
 def _speed(flag: str, text: str) -> int:
     """In bytes a second. As for --hicache-size, a bare number is GB."""
     if re.search(r"[KMGT]b", text):
@@ -244,15 +226,3 @@ def _speed(flag: str, text: str) -> int:
     if not bytes_per_s:
         raise argparse.ArgumentTypeError(f"{text!r} is not a speed; write it like 25GB or 800MiB/s")
     return bytes_per_s
-
-
-def _chart_path(text: str) -> Path:
-    """Checked before the sweep, which may take minutes."""
-    path = Path(os.path.expanduser(text))
-    if path.suffix.lower() not in _CHART_SUFFIXES:
-        raise argparse.ArgumentTypeError(f"{text!r} should end in one of {', '.join(_CHART_SUFFIXES)}")
-    if not os.path.isdir(path.parent):
-        raise argparse.ArgumentTypeError(f"{path.parent} is not a folder")
-    if os.path.isdir(path) or not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
-        raise argparse.ArgumentTypeError(f"{text!r} cannot be written")
-    return path

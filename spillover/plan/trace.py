@@ -98,7 +98,7 @@ def _lines(path: str, name: str) -> Iterator[tuple[int, Line]]:
     number = 0
     try:
         with ExitStack() as stack:
-            file = _open_text(path, stack)
+            file = open_text(path, stack)
             while text := file.readline(_MAX_LINE_CHARACTERS):
                 number += 1
                 if len(text) == _MAX_LINE_CHARACTERS:
@@ -116,7 +116,7 @@ def _lines(path: str, name: str) -> Iterator[tuple[int, Line]]:
         raise ConfigError(f"cannot read {name}{where}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _open_text(path: str, stack: ExitStack) -> io.TextIOWrapper:
+def open_text(path: str, stack: ExitStack) -> io.TextIOWrapper:
     """Goes by the content, not the name. Bytes that are not text can only be in keys that are ignored, or errors."""
     file: io.BufferedReader | gzip.GzipFile
     file = stack.enter_context(open(0 if path == "-" else path, "rb", closefd=path != "-"))  # noqa: SIM115

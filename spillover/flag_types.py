@@ -1,0 +1,42 @@
+"""Reads the values of flags that several commands take, for argparse's `type`."""
+
+import argparse
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+_CHART_SUFFIXES = (".png", ".svg", ".pdf")
+
+Value = TypeVar("Value")
+
+
+def listed(read: Callable[[str], Value], text: str) -> list[Value]:
+    if re.search(r",0\d", text):
+        raise argparse.ArgumentTypeError(f"a comma separates values, so write {text!r} without it")
+    return list(dict.fromkeys(read(each.strip()) for each in text.split(",")))
+
+
+def whole_number(text: str, most: int = 1 << 20, least: int = 1) -> int:
+    if not re.fullmatch(r"\d{1,9}", text) or not least <= int(text) <= most:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most:,}")
+    return int(text)
+
+
+def positive_number(text: str) -> float:
+    if not re.fullmatch(r"\d{1,9}(\.\d{1,9})?|\.\d{1,9}", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0, like 2 or 0.5")
+    return float(text)
+
+
+def chart_path(text: str) -> Path:
+    """Checked before the sweep, which may take minutes."""
+    path = Path(os.path.expanduser(text))
+    if path.suffix.lower() not in _CHART_SUFFIXES:
+        raise argparse.ArgumentTypeError(f"{text!r} should end in one of {', '.join(_CHART_SUFFIXES)}")
+    if not os.path.isdir(path.parent):
+        raise argparse.ArgumentTypeError(f"{path.parent} is not a folder")
+    if os.path.isdir(path) or not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"{text!r} cannot be written")
+    return path
