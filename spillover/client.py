@@ -39,6 +39,13 @@ class Client:
             raise ConfigError("admin-api-key: a key is ASCII letters, digits and signs, with no space")
         self._headers = {"Authorization": f"Bearer {key.strip()}"} if key else {}
 
+    @classmethod
+    def anonymous(cls, given_url: str, timeout_s: float = 30.0) -> "Client":
+        """For a server that may be anyone's: it is not sent the environment's admin key."""
+        client = cls(given_url, "unused", timeout_s)
+        client._headers = {}
+        return client
+
     def server_info(self) -> Json:
         info = self.ask("GET", "/server_info")
         if "replicas" not in info or "served_model_name" not in info:

@@ -14,6 +14,7 @@ from spillover.options import ALIASES, ServeOptions, dashed
 BENCHMARKS = {
     "kernels": "each kernel beside the device's measured limits",
     "latency": "prefill and decode of one batch, with no server",
+    "serving": "a running server under load, whether Spillover or another",
     "store": "a store's throughput and latency, and the config that suits it",
 }
 

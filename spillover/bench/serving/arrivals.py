@@ -1,0 +1,42 @@
+"""When a run's requests are due, drawn before it starts so that the server's speed has no say."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from spillover.bench.serving.workloads import Conversation
+
+
+@dataclass(frozen=True)
+class Pace:
+    request_rate: float | None = None  # None follows a trace's clock, or without one is the same as infinity
+    max_concurrency: int | None = None
+    burstiness: float = 1.0
+    think_time_s: float = 0.0
+
+
+class Schedule(NamedTuple):
+    is_timed: bool  # False if everything is due at once, and only the concurrency limit paces it
+    starts_s: list[float]  # of each conversation
+    pauses_s: list[list[float]]  # before each of its turns
+    ranks: list[list[float]]  # of each turn; in an untimed run, the lowest that is waiting gets a free slot
+
+
+def draw_schedule(conversations: Sequence[Conversation], pace: Pace, seed: int) -> Schedule:
+    rng, number = np.random.default_rng([seed, 3]), len(conversations)
+    sizes = [len(each.turns) for each in conversations]
+    # Rounds are shuffled: in a fixed order, round-robin routing would keep a conversation on one replica by luck.
+    ranks = [[index / number, *(np.arange(1, size) + rng.random(size - 1))] for index, size in enumerate(sizes)]
+    pauses_s = [[0.0, *(rng.exponential(size=size - 1) * pace.think_time_s)] for size in sizes]
+    if pace.request_rate is None and conversations[0].arrival_s is not None:
+        return Schedule(True, [each.arrival_s or 0.0 for each in conversations], pauses_s, ranks)
+    if pace.request_rate is None or pace.request_rate == math.inf:
+        return Schedule(False, [0.0] * number, pauses_s, ranks)
+    gaps = np.ones(number - 1) if pace.burstiness == math.inf else rng.gamma(pace.burstiness, size=number - 1)
+    # Scaled to their expected sum, so that a short run too is offered the rate that it is named for.
+    gaps = np.maximum(gaps, 1e-12)
+    gaps_s = gaps / gaps.sum() * sum(sizes[:-1]) / pace.request_rate
+    return Schedule(True, [0.0, *np.cumsum(gaps_s).tolist()], pauses_s, ranks)

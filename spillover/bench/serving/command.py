@@ -1,0 +1,205 @@
+"""Runs the sweep that the flags ask for. Each run is printed and appended as it ends, so Ctrl-C loses only the last."""
+
+import argparse
+import gc
+import math
+import os
+import re
+import resource
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from datetime import UTC, datetime
+from itertools import product
+from typing import Any
+
+import numpy as np
+import uvloop
+from msgspec import json
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from spillover import __version__
+from spillover.bench.serving import report
+from spillover.bench.serving.arguments import parse
+from spillover.bench.serving.arrivals import Pace, Schedule, draw_schedule
+from spillover.bench.serving.figures import doubts, measure, summarise
+from spillover.bench.serving.load import Run, play
+from spillover.bench.serving.protocols import Prompt
+from spillover.bench.serving.records import Record, append_record, check_appendable, read_records
+from spillover.bench.serving.sender import Answer, RequestOptions, connect
+from spillover.bench.serving.target import Target, find_target
+from spillover.bench.serving.words import Words, load_words
+from spillover.bench.serving.workloads import Conversation, Source
+from spillover.errors import SpilloverError
+
+_WARMUP_INPUT_LEN = 16
+_WARMUP_OUTPUT_LEN = 4
+_SECRET_NAME = re.compile(r"key|secret|passw|auth|credential|salt|(^|[_-])token$", re.IGNORECASE)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(argv)
+    if arguments.compare:
+        records = [record for path in arguments.compare for record in read_records(path)]
+        print("\n".join(report.compare(records)), flush=True)
+        _chart(records, arguments)
+        return 0
+    file, records = arguments.output_file, []
+    if file:
+        check_appendable(file)
+    try:
+        for record in _Sweep(arguments).records():
+            records.append(record)
+            try:
+                if file:
+                    append_record(record, file)
+            finally:
+                text = json.encode(record).decode() if arguments.json else "\n".join([*report.describe(record), ""])
+                print(text, flush=True)
+    finally:
+        if len(records) > 1 and not arguments.json:
+            print("\n".join(report.compare(records)), flush=True)
+        if records and arguments.chart:
+            _chart(read_records(str(file)) if file and file.is_file() else records, arguments)
+    return int(any(record.figures.failed for record in records))
+
+
+def _chart(records: list[Record], arguments: argparse.Namespace) -> None:
+    if arguments.chart:
+        from spillover.bench.serving.chart import save_chart
+
+        save_chart(records, arguments.chart)
+
+
+class _Sweep:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._arguments = arguments
+        self._target: Target = find_target(arguments)
+        self._words: Words = load_words(self._target.tokenizers)
+        self._options = RequestOptions(
+            stream=not arguments.disable_stream,
+            ignore_eos=not arguments.disable_ignore_eos,
+            extra_body=arguments.extra_request_body,
+            timeout_s=arguments.request_timeout,
+        )
+
+    def records(self) -> Iterator[Record]:
+        arguments = self._arguments
+        with suppress(ValueError, OSError):  # Each request in flight has a socket.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        loads = list(product(arguments.max_concurrency, arguments.request_rate))
+        for number, (limit, rate) in enumerate(loads):
+            name = repr([arguments.dataset_name, sorted(_settings(arguments).items()), limit, rate])
+            source = Source(self._words, arguments.seed, number, name, self._target.context_length)
+            conversations = arguments.workload.make(source)
+            pace = Pace(rate, limit, arguments.burstiness, arguments.think_time or 0.0)
+            schedule = draw_schedule(conversations, pace, arguments.seed)
+            if number == 0:
+                uvloop.run(self._warm_up())
+            if arguments.flush_cache:
+                self._target.flush()
+            num_requests = sum(len(each.turns) for each in conversations)
+            with _progress(f"run {number + 1} of {len(loads)}", num_requests, arguments.disable_progress) as on_answer:
+                gc.freeze()  # A full collection would stop every stream's clock.
+                try:
+                    run = uvloop.run(self._play(conversations, schedule, limit, on_answer))
+                finally:
+                    gc.unfreeze()
+            yield self._record(run, conversations, pace, source.notes)
+
+    async def _warm_up(self) -> None:
+        """With text that no run has. It also finds a wrong key, route or body before a run is spent on it."""
+        rng = np.random.default_rng([self._arguments.seed, 4])
+        async with connect(self._target, self._options) as sender:
+            for _ in range(self._arguments.warmup_requests):
+                answer = await sender.send(
+                    Prompt("", [], self._words.random(rng, _WARMUP_INPUT_LEN), _WARMUP_OUTPUT_LEN)
+                )
+                if answer.error:
+                    raise SpilloverError(f"a warm-up request to {self._url} failed: {answer.error}")
+
+    async def _play(
+        self,
+        conversations: list[Conversation],
+        schedule: Schedule,
+        limit: int | None,
+        on_answer: Callable[[Answer], None],
+    ) -> Run:
+        async with connect(self._target, self._options) as sender:
+            return await play(sender, conversations, schedule, limit, on_answer)
+
+    @property
+    def _url(self) -> str:
+        return self._target.url + self._target.route
+
+    def _record(self, run: Run, conversations: list[Conversation], pace: Pace, notes: list[str]) -> Record:
+        arguments, options = self._arguments, self._options
+        requests = measure(run, conversations, self._words)
+        figures = summarise(run, requests, arguments.goodput)
+        rate = pace.request_rate if pace.request_rate != math.inf else None
+        drawn = {1.0: "Poisson", math.inf: "even"}.get(pace.burstiness, f"gamma {pace.burstiness:g}")
+        return Record(
+            label=arguments.label or arguments.backend,
+            time=datetime.now(UTC).isoformat(timespec="seconds"),
+            version=__version__,
+            backend=arguments.backend,
+            url=self._url,
+            model=self._target.model,
+            dataset_name=arguments.dataset_name,
+            workload=_settings(arguments),
+            seed=arguments.seed,
+            request_rate=rate,
+            max_concurrency=pace.max_concurrency,
+            arrivals=drawn if rate else "trace" if run.is_timed else "all at once",
+            stream=options.stream,
+            ignore_eos=options.ignore_eos,
+            extra_request_body=_masked(options.extra_body, self._target.api_key),
+            goodput_ms=arguments.goodput,
+            figures=figures,
+            notes=[*notes, *doubts(run, requests, figures, options.ignore_eos)],
+            requests=[each._asdict() for each in requests] if arguments.output_details else None,
+        )
+
+
+def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Those of the workload that have an effect. A file is named without its folder, which differs between machines."""
+    settings = {name: value for name, value in asdict(arguments.workload).items() if value}
+    if path := settings.get("dataset_path"):
+        settings["dataset_path"] = os.fsencode(os.path.basename(os.path.abspath(path))).decode(errors="replace")
+        if arguments.dataset_name == "multi-turn":
+            del settings["question_len"]
+    return settings
+
+
+def _masked(value: Any, key: str | None) -> Any:
+    if isinstance(value, dict):
+        return {name: "***" if _SECRET_NAME.search(name) else _masked(item, key) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_masked(item, key) for item in value]
+    return value.replace(key, "***") if key and isinstance(value, str) else value
+
+
+@contextmanager
+def _progress(title: str, num_requests: int, is_hidden: bool) -> Iterator[Callable[[Answer], None]]:
+    columns = (
+        TextColumn(title),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}"),
+    )
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=2)
+    task, num_failed = bar.add_task("", total=num_requests), 0
+
+    def on_answer(answer: Answer) -> None:
+        nonlocal num_failed
+        num_failed += answer.error is not None
+        bar.update(task, advance=1, description=f"{num_failed:,} failed" if num_failed else "")
+
+    if is_hidden or not sys.stderr.isatty():
+        yield lambda _: None
+    else:
+        with bar:
+            yield on_answer

@@ -1,0 +1,110 @@
+"""Reads files of conversations, documents and records, as people save them."""
+
+import json
+import os
+import re
+import reprlib
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from spillover.errors import ConfigError
+from spillover.plan.trace import open_text
+
+MAX_FILE_CHARACTERS = 1 << 30
+
+_GAP = re.compile(r"[\s\ufeff\x1a]*")  # Joined files have a byte order mark each, and `copy` ends them with Ctrl-Z.
+_ASKERS = ("human", "user")
+_ANSWERERS = ("gpt", "chatgpt", "assistant", "bard", "bing", "model")
+_DOCUMENT_SUFFIXES = (".txt", ".md", ".rst")
+
+
+class Exchange(NamedTuple):
+    question: str
+    answer: str | None
+
+
+def read_text(path: str) -> str:
+    """UTF-8, or UTF-16 with its mark, and gzipped or not."""
+    pieces, size = [], 0
+    try:
+        with ExitStack() as stack:
+            file = open_text(path, stack)
+            file.reconfigure(errors="strict")
+            while piece := file.read(1 << 22):
+                pieces.append(piece)
+                if "\0" in piece:
+                    raise UnicodeError
+                if (size := size + len(piece)) > MAX_FILE_CHARACTERS:
+                    raise ConfigError(f"{path} has over {MAX_FILE_CHARACTERS:,} characters; give a part of it")
+    except UnicodeError:
+        raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    return "".join(pieces).removeprefix("\ufeff")
+
+
+def read_conversations(path: str) -> list[list[Exchange]]:
+    """In ShareGPT's, OpenAI's or MT-bench's shape. One in which the user never speaks is passed over."""
+    conversations = []
+    for number, entry in enumerate(_entries(path), 1):
+        try:
+            exchanges = _exchanges(entry)
+        except ValueError as error:
+            raise ConfigError(f"{path}, conversation {number}: {error}") from None
+        if exchanges:
+            conversations.append(exchanges)
+    if not conversations:
+        raise ConfigError(f"{path} has no conversation with a question from {' or '.join(_ASKERS)}")
+    return conversations
+
+
+def read_documents(path: str) -> Iterator[str]:
+    """A text file, or the text files in and under a folder, in order of name. Empty ones are passed over."""
+    files = [Path(path)]
+    if os.path.isdir(path):
+        found = (each for each in Path(path).rglob("*") if each.suffix.lower() in _DOCUMENT_SUFFIXES)
+        files = sorted(each for each in found if each.is_file() and not each.name.startswith("."))
+    return filter(None, (read_text(str(file)).strip() for file in files))
+
+
+def _entries(path: str) -> Iterator[Any]:
+    """The items of JSON arrays, or JSON values one after another, as in JSONL."""
+    text, decoder, position = read_text(path), json.JSONDecoder(), 0
+    while (gap := _GAP.match(text, position)) and gap.end() < len(text):
+        try:
+            value, position = decoder.raw_decode(text, gap.end())
+        except json.JSONDecodeError as error:
+            is_pointer = text.startswith("version https://git-lfs")
+            cause = "it is a Git LFS pointer, not the data" if is_pointer else f"it is not valid JSON: {error.msg}"
+            raise ConfigError(f"{path}, line {error.lineno}, column {error.colno}: {cause}") from None
+        except (RecursionError, ValueError):
+            raise ConfigError(f"{path} is nested too deeply, or has a number that is too long") from None
+        yield from value if isinstance(value, list) else [value]
+
+
+def _exchanges(entry: Any) -> list[Exchange]:
+    keys = ("conversations", "conversation", "messages", "turns")
+    messages = next((entry[key] for key in keys if entry.get(key) is not None), None) if type(entry) is dict else None
+    if not isinstance(messages, list):
+        raise ValueError(f"expected an object with a list in conversations, messages or turns: {reprlib.repr(entry)}")
+    exchanges: list[Exchange] = []
+    for role, text in map(_message, messages):
+        if role in _ASKERS and text.strip():
+            exchanges.append(Exchange(text, None))
+        elif role in _ANSWERERS and text.strip() and exchanges and exchanges[-1].answer is None:
+            exchanges[-1] = exchanges[-1]._replace(answer=text)
+    return exchanges
+
+
+def _message(message: Any) -> tuple[str, str]:
+    fields = message if isinstance(message, dict) else {"role": "user", "content": message}
+    role, text = fields.get("from") or fields.get("role"), fields.get("value") or fields.get("content") or ""
+    if isinstance(text, list) and all(isinstance(part, dict) for part in text):
+        text = "\n".join(part["text"] for part in text if isinstance(part.get("text"), str))
+    if not isinstance(role, str) or not isinstance(text, str):
+        raise ValueError(f"a message has from and value, or role and content: {reprlib.repr(message)}")
+    # JSON can spell half of a surrogate pair, which no tokenizer takes.
+    return role.strip().lower(), text if text.isascii() else text.encode(errors="replace").decode()

@@ -1,0 +1,152 @@
+"""Turns a run's answers into its figures, as docs/bench-serving.md defines them, and says when to doubt them."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import asdict
+from numpy.typing import ArrayLike
+
+from spillover.bench.serving.load import Run
+from spillover.bench.serving.protocols import Tiers
+from spillover.bench.serving.records import Figures, Spread
+from spillover.bench.serving.words import Words
+from spillover.bench.serving.workloads import Conversation
+
+_MAX_KINDS_OF_ERROR = 20
+_BUSY_CPU_SHARE = 0.8
+_NOTABLE_MS = 20.0
+
+
+class Measured(NamedTuple):
+    """One request. A failed one has no latencies."""
+
+    conversation: int
+    turn: int
+    sent_s: float  # since the run began
+    error: str | None
+    finish_reason: str | None
+    input_tokens: int
+    output_tokens: int
+    output_tokens_asked: int
+    output_tokens_retokenized: int
+    cached_tokens: int | None
+    cached_tokens_by_tier: dict[str, int] | None
+    latency_ms: dict[str, float]
+
+
+def measure(run: Run, conversations: Sequence[Conversation], words: Words) -> list[Measured]:
+    requests, history_len = [], 0
+    for sample, retokenized in zip(run.samples, words.count([each.answer.text for each in run.samples]), strict=True):
+        conversation, answer, usage = conversations[sample.conversation], sample.answer, sample.answer.usage
+        turn = conversation.turns[sample.turn]
+        if sample.turn == 0 or not conversation.is_dialogue:
+            history_len = conversation.system_len
+        input_tokens = usage.prompt_tokens or history_len + turn.input_len
+        output_tokens = usage.completion_tokens or retokenized
+        history_len += turn.input_len + output_tokens
+        seconds = {}
+        if not answer.error:
+            seconds["e2el"] = answer.ended_at - answer.sent_at
+            if answer.token_times:
+                seconds["ttft"] = answer.token_times[0] - answer.sent_at
+                if output_tokens > 1:
+                    seconds["tpot"] = (seconds["e2el"] - seconds["ttft"]) / (output_tokens - 1)
+            if run.is_timed:
+                wait_s = seconds["wait"] = answer.sent_at - sample.due_at
+                seconds |= {f"{name}_from_arrival": wait_s + seconds[name] for name in {"ttft", "e2el"} & set(seconds)}
+        tiers = {tier: num for tier, num in asdict(usage.cached_tokens_details or Tiers()).items() if num is not None}
+        requests.append(
+            Measured(
+                conversation=sample.conversation,
+                turn=sample.turn,
+                sent_s=answer.sent_at - run.started_at,
+                error=answer.error,
+                finish_reason=answer.finish_reason,
+                input_tokens=input_tokens,
+                output_tokens=output_tokens,
+                output_tokens_asked=turn.output_len,
+                output_tokens_retokenized=retokenized,
+                cached_tokens=usage.cached_tokens,
+                cached_tokens_by_tier=tiers or None,
+                latency_ms={name: 1000 * float(value) for name, value in sorted(seconds.items())},
+            )
+        )
+    return requests
+
+
+def summarise(run: Run, requests: Sequence[Measured], targets_ms: Mapping[str, float]) -> Figures:
+    done = [each for each in requests if not each.error]
+    duration_s = max(each.answer.ended_at for each in run.samples) - run.started_at
+    series: dict[str, ArrayLike] = {
+        name: [each.latency_ms[name] for each in done if name in each.latency_ms]
+        for name in ("ttft", "tpot", "itl", "e2el", "wait", "ttft_from_arrival", "e2el_from_arrival")
+    }
+    gaps_s = [np.diff(each.answer.token_times) for each in run.samples if not each.answer.error]
+    series["itl"] = 1000 * np.concatenate([[], *gaps_s])
+    errors = Counter(each.error for each in requests if each.error).most_common()
+    if others := errors[_MAX_KINDS_OF_ERROR:]:
+        errors[_MAX_KINDS_OF_ERROR:] = [("other errors", sum(number for _, number in others))]
+    cached = [each.cached_tokens for each in done if each.cached_tokens is not None]
+    tiers = Counter[str]()
+    for each in done:
+        tiers.update(each.cached_tokens_by_tier)
+    input_tokens, output_tokens = sum(each.input_tokens for each in done), sum(each.output_tokens for each in done)
+    return Figures(
+        completed=len(done),
+        failed=len(requests) - len(done),
+        errors=dict(errors),
+        duration_s=duration_s,
+        request_throughput=len(done) / duration_s,
+        input_throughput=input_tokens / duration_s,
+        output_throughput=output_tokens / duration_s,
+        request_goodput=sum(_is_good(each, targets_ms) for each in done) / duration_s if targets_ms else None,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        output_tokens_retokenized=sum(each.output_tokens_retokenized for each in done),
+        cached_tokens=sum(cached) if cached else None,
+        cached_tokens_by_tier=dict(tiers) or None,
+        mean_concurrency=sum(each.answer.ended_at - each.answer.sent_at for each in run.samples) / duration_s,
+        peak_concurrency=run.peak_concurrency,
+        latency_ms={name: _spread(values) for name, values in series.items() if np.size(values)},
+        client_cpu_share=run.cpu_share,
+        client_lag_p99_ms=1000 * float(np.percentile(run.lags_s or [0.0], 99)),
+    )
+
+
+def doubts(run: Run, requests: Sequence[Measured], figures: Figures, ignore_eos: bool) -> Iterator[str]:
+    done = [each for each in requests if not each.error]
+    if (wait := figures.latency_ms.get("wait")) and wait.p99 > _NOTABLE_MS:
+        yield (
+            f"Requests waited up to {wait.max:,.0f} ms in the client, which did not keep to the schedule or was held "
+            "by --max-concurrency. The times from arrival include that."
+        )
+    if (figures.client_cpu_share > _BUSY_CPU_SHARE and run.lags_s) or figures.client_lag_p99_ms > _NOTABLE_MS:
+        yield (
+            f"The client took {figures.client_cpu_share:.0%} of a core and ran {figures.client_lag_p99_ms:,.0f} ms "
+            "late at p99, so it may have slowed the run. Give it a core of its own."
+        )
+    if number := sum(not each.answer.error and not each.answer.usage.completion_tokens for each in run.samples):
+        yield f"The server gave no token counts for {number:,} of the requests, so the client counted them."
+    if ignore_eos and (number := sum(_ended_early(each) for each in done)):
+        yield f"{number:,} of the answers stopped short of their length: the server may not ignore EOS."
+    if done and all(2 * (each.cached_tokens or 0) > each.input_tokens for each in done):
+        yield "Every prompt was mostly a hit, so the cache was warm at the start. Another --seed gives new text."
+
+
+def _ended_early(request: Measured) -> bool:
+    return request.finish_reason not in (None, "length") and request.output_tokens < request.output_tokens_asked
+
+
+def _is_good(request: Measured, targets_ms: Mapping[str, float]) -> bool:
+    """An answer of one token has no TPOT to miss. One that was not streamed gave its first token at its end."""
+    times = request.latency_ms
+    felt = {"ttft": times["e2el"], "tpot": 0.0} | times
+    waits = {"ttft": times.get("wait", 0.0), "e2el": times.get("wait", 0.0), "tpot": 0.0}
+    return all(felt[name] + waits[name] <= most for name, most in targets_ms.items())
+
+
+def _spread(values: ArrayLike) -> Spread:
+    array = np.asarray(values, dtype=float)
+    return Spread(float(array.mean()), float(array.std()), *np.percentile(array, [0, 50, 90, 95, 99, 100]).tolist())
