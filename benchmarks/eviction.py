@@ -16,3 +16,7 @@ if __name__ == "__main__":
         for num_pages in 500, 2000, 8000:
             rates = [f"{each} {hit_rate(prompts, num_pages, each):6.1%}" for each in get_args(EvictionPolicy)]
             print(f"{name:14} {num_pages:5} pages:", *rates, sep="  ")
+    for earlier, later in ("scan", "shift"), ("loop", "chat"), ("chat", "shift"):
+        after, prompts = WORKLOADS[earlier](3000), WORKLOADS[later](3000)
+        rates = [f"{each} {hit_rate(prompts, 2000, each, after=after):6.1%}" for each in get_args(EvictionPolicy)]
+        print(f"{later} after {earlier}, 2000 pages:", *rates, sep="  ")

@@ -16,7 +16,10 @@ from dataclasses import dataclass, field
 _EPOCHS_TO_FILL = 16  # the cache: how finely ages are told apart
 _MIN_EPOCH_PAGES = 8
 _MIN_REQUESTS = 64  # Until then the order is by age.
-_HORIZON = 2**7 - 1  # epochs for which a page is remembered: eight times the cache, at about 200 bytes a page
+_HORIZON = 2**9 - 1  # epochs for which a page is remembered. A tight cache fills many times before a user replies.
+# A name takes about 200 bytes. Past both of these bounds the oldest are forgotten early.
+_AMPLE_NAMES = 1 << 19
+_NAMES_PER_PAGE = 8
 _KEEP = 1 - 1 / (2 * _HORIZON)  # of the evidence, each epoch
 _WIDTHS = [2**span for span in range(_HORIZON.bit_length())]  # of the spans of age, in epochs
 
@@ -44,12 +47,14 @@ class _Evidence:
 
     returns: list[float] = field(default_factory=lambda: [0.0] * len(_WIDTHS))
     waits: list[float] = field(default_factory=lambda: [0.0] * len(_WIDTHS))  # pages times epochs
+    waiting: list[int] = field(default_factory=lambda: [0] * len(_WIDTHS))  # pages that have not returned
 
 
 class Reuse:
     def __init__(self, num_pages: int) -> None:
         self.epoch = 0
         self._epoch_pages = max(_MIN_EPOCH_PAGES, num_pages // _EPOCHS_TO_FILL)
+        self._max_names = max(_AMPLE_NAMES, _NAMES_PER_PAGE * num_pages)
         self._num_entered = 0  # in this epoch
         self._pages: OrderedDict[bytes, _Memory] = OrderedDict()  # by name, oldest first
         self._cohorts: dict[tuple[Kind | None, int], Cohort] = {}
@@ -72,16 +77,19 @@ class Reuse:
             if memory is None:
                 memory = _Memory(own, turn, uses=1)
             else:
-                self._count_return(memory.cohort)
+                self._stop_waiting(memory.cohort, has_returned=True)
                 num_others = memory.uses - (turn - memory.turn)
                 memory.cohort = self._cohort((-1, num_others.bit_length())) if num_others > 0 else own
                 memory.uses += 1
             memory.cohort.num_waiting += 1
+            self._evidence[memory.cohort.kind].waiting[0] += 1
             self._pages[name] = memory
         for _ in range(2 * num_new):  # A few at a time, so that no step pays for a whole epoch.
-            if self.epoch - next(iter(self._pages.values())).cohort.epoch < _HORIZON:
+            oldest = next(iter(self._pages.values())).cohort
+            if self.epoch - oldest.epoch < _HORIZON and len(self._pages) <= self._max_names:
                 break
             self._pages.popitem(last=False)
+            self._stop_waiting(oldest, has_returned=False)
 
     def cohort_of(self, name: bytes) -> Cohort:
         return memory.cohort if (memory := self._pages.get(name)) else self._cohort(None)
@@ -100,24 +108,34 @@ class Reuse:
             cohort = self._cohorts[kind, self.epoch] = Cohort(kind, self.epoch)
         return cohort
 
-    def _count_return(self, cohort: Cohort) -> None:
+    def _stop_waiting(self, cohort: Cohort, has_returned: bool) -> None:
+        """For one of its pages. One that is forgotten says nothing about the ages that it did not reach."""
         cohort.num_waiting -= 1
         if (age := self.epoch - cohort.epoch) < _HORIZON:
             evidence, span = self._evidence[cohort.kind], _span(age)
-            evidence.returns[span] += 1
-            evidence.waits[span] += _share(age) / 2
+            evidence.waiting[span] -= 1
+            evidence.returns[span] += has_returned
+            evidence.waits[span] += _share(span) / 2
 
     def _advance(self, num_entered: int) -> None:
         num_epochs, self._num_entered = divmod(self._num_entered + num_entered, self._epoch_pages)
         for _ in range(num_epochs):
-            for key, cohort in list(self._cohorts.items()):
-                if cohort.num_waiting and (age := self.epoch - cohort.epoch) < _HORIZON:
-                    self._evidence[cohort.kind].waits[_span(age)] += cohort.num_waiting * _share(age)
-                else:
-                    del self._cohorts[key]
             self.epoch += 1
+            self._cohorts.pop((None, self.epoch - 1), None)
+            for kind, evidence in self._evidence.items():
+                self._age(kind, evidence)
         if num_epochs and self._evidence and self._num_requests >= _MIN_REQUESTS:
             self._fit(_KEEP**num_epochs)
+
+    def _age(self, kind: Kind | None, evidence: _Evidence) -> None:
+        """An epoch has passed, so the oldest cohort in each span leaves it."""
+        for span, width in reversed(list(enumerate(_WIDTHS))):
+            evidence.waits[span] += evidence.waiting[span] * _share(span)
+            if cohort := self._cohorts.get((kind, self.epoch - (2 * width - 1))):
+                evidence.waiting[span] -= cohort.num_waiting
+                if span + 1 < len(_WIDTHS):
+                    evidence.waiting[span + 1] += cohort.num_waiting
+        self._cohorts.pop((kind, self.epoch - _HORIZON), None)
 
     def _fit(self, keep: float) -> None:
         """Each estimate leans, with the weight of one request, on a broader one: a kind's rate at an age on its rate
@@ -144,9 +162,9 @@ def _span(age: int) -> int:
     return (age + 1).bit_length() - 1
 
 
-def _share(age: int) -> float:
+def _share(span: int) -> float:
     """Of an epoch, that a cohort's pages wait through. They join in the course of their first."""
-    return 1.0 if age else 0.5
+    return 1.0 if span else 0.5
 
 
 def _worths(rates: Sequence[float]) -> list[float]:

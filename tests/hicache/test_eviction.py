@@ -2,6 +2,7 @@
 
 import pytest
 
+from spillover.hicache import reuse
 from tests.hicache.traffic import WORKLOADS, Draw, Replay, hit_rate, scan
 
 
@@ -12,6 +13,10 @@ from tests.hicache.traffic import WORKLOADS, Draw, Replay, hit_rate, scan
 def test_it_beats_lru_where_there_is_something_to_learn_and_matches_it_elsewhere(name, num_pages, least_gain):
     prompts = WORKLOADS[name](3000)
     assert hit_rate(prompts, num_pages, "learned") > least_gain * hit_rate(prompts, num_pages, "lru")
+
+
+def test_it_learns_from_pages_that_return_after_the_cache_has_filled_many_times():
+    assert hit_rate(WORKLOADS["loop"](900), 200, "learned") > 0.025
 
 
 def test_a_loop_that_does_not_fit_still_hits():
@@ -48,8 +53,12 @@ def test_a_preempted_request_is_kept_although_its_kind_is_not():
     assert (replay.serve(preempted), replay.serve(ended)) == (30, 0)
 
 
-def test_what_it_remembers_is_bounded():
-    replay, draw = Replay(256), Draw()
-    for _ in range(5000):
-        replay.serve(draw.pages(4))
-    assert len(replay.cache.tiers.reuse._pages) < 9 * 256
+@pytest.mark.parametrize(("ample_names", "most_names"), [(10**6, 33 * 128), (0, 8 * 128)])
+def test_what_it_remembers_is_bounded_by_age_and_by_number(monkeypatch, ample_names, most_names):
+    monkeypatch.setattr(reuse, "_AMPLE_NAMES", ample_names)
+    replay, draw = Replay(128), Draw()
+    for _ in range(700):
+        replay.serve(draw.pages(10))
+    learned = replay.cache.tiers.reuse
+    assert 0.9 * most_names < len(learned._pages) <= most_names
+    assert sum(sum(each.waiting) for each in learned._evidence.values()) == pytest.approx(len(learned._pages), abs=20)

@@ -93,6 +93,9 @@ class Replay:
             self._ledger.report(Done(transfer.id))
 
 
-def hit_rate(prompts, device_pages, eviction_policy, host_pages=0, **config):
+def hit_rate(prompts, device_pages, eviction_policy, host_pages=0, after=(), **config):
+    """`after` is earlier traffic, which shares no page with `prompts`."""
     replay = Replay(device_pages, host_pages, eviction_policy=eviction_policy, **config)
+    for prompt in after:
+        replay.serve([page + 10**7 for page in prompt])
     return sum(map(replay.serve, prompts)) / sum(map(len, prompts))
