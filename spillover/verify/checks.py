@@ -18,7 +18,8 @@ Verdict = Literal["ok", "mismatch", "no_hit", "not_shared"]
 
 TIERS = ("device", "host", "storage")
 
-_ATTEMPTS = 5
+# A full pool evicts a probe's pages at once, as often as not. An attempt on a broken store is slow.
+_ATTEMPTS = {"device": 20, "host": 20, "storage": 5}
 _SCORED_TOKENS = 32
 _LEAST_PAGES = 2  # One page could come back to the place that it left, which would hide a copy that does nothing.
 _NOISE_SAMPLES = 2  # on each replica
@@ -26,6 +27,7 @@ _NOISE_MARGIN = 4
 # In nats. Cold runs may happen to round alike, so a tolerance is at least about eight roundings of the dtype.
 _LEAST_TOLERANCE = {"float32": 0.001, "float16": 0.008, "bfloat16": 0.06}
 _MOST_TOLERANCE = 0.5  # Cold runs that disagree wildly must not excuse everything.
+_NO_SCORE = -9999.0  # what a server sends for a log-probability that is not a number
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,11 @@ class Check:
     @property
     def has_failed(self) -> bool:
         return self.verdict in ("mismatch", "no_hit")
+
+    @property
+    def has_lost_pages(self) -> bool:
+        """On the attempt that is shown, or an earlier one."""
+        return self.verdict != "not_shared" and (self.hit_tokens < self.prefix_tokens or self.attempts > 1)
 
 
 @dataclass(frozen=True)
@@ -102,10 +109,15 @@ class Verifier:
             self._probe(replica_id, secrets.token_hex(16), seed, 0, num_scored)["logprobs"]
             for num_scored in (self._num_scored, self._num_scored + extra)
         )
+        if max(short) <= _NO_SCORE or max(long) <= _NO_SCORE:  # Such scores would agree whatever the cache did.
+            raise SpilloverError(
+                f"replica {replica_id} computes scores that are not numbers, even with no cache; "
+                "check its weights, or try a wider --dtype"
+            )
         return _difference(short, long[: len(short)])
 
     def _check(self, trip: Trip, tolerance: float) -> Check:
-        for attempt in range(_ATTEMPTS):
+        for attempt in range(_ATTEMPTS[trip.tier]):
             check = self._attempt(trip, max(_LEAST_PAGES, self._num_pages >> attempt), tolerance)
             if check.verdict != "no_hit":
                 break
@@ -127,13 +139,15 @@ class Verifier:
         for replica in self._info["replicas"]:
             if replica not in self._replicas:
                 yield f"Replica {replica['id']} is {replica['state']}, and was not checked."
+        if any(check.verdict == "ok" and check.has_lost_pages for check in checks):
+            yield "Some probes missed pages. That is usual on a busy server; on an idle one, a tier is losing them."
         if "storage" not in self._tiers:
             return
         if (policy := self._info["hicache_storage_prefetch_policy"]) != "wait_complete":
             yield f"Probes wait for the store. Under the {policy} prefetch policy, other requests may recompute."
         if any(check.verdict == "not_shared" for check in checks):
             yield "The file store is not shared between machines, as it would be on a network mount."
-        if any(check.tier == "storage" and check.verdict == "no_hit" for check in checks):
+        if any(check.tier == "storage" and check.has_lost_pages for check in checks):
             for store in self._client.ask("GET", "/hicache/storage-backend")["replicas"]:
                 error = f"its last error was: {store['last_error']}" if store["last_error"] else "has had no error"
                 yield f"Replica {store['id']}'s store is {'up' if store['up'] else 'down'}, and {error}."
