@@ -22,6 +22,7 @@ _SHORT = 8  # tokens in a prompt that only starts decodes
 _OUTPUT = 33
 _BATCH = 8  # on each replica
 _LONG_ENOUGH_S = 1.5  # Prompts grow until one takes this long, or is as long as the trace's.
+_FAR_LONGER = 4  # times: the cost of attention, which then dominates, was barely seen
 _ROUNDS = 5
 _TIMEOUT_S = 300.0
 _POOR_FIT = 0.15
@@ -69,6 +70,9 @@ def calibrate(url: str, key: str | None, typical_length: int) -> Costs:
     longest, length = min(context_length - _OUTPUT, max(2 * typical_length, 256)), 64
     while length < longest and seconds(Probe(1, length, 1)) < _LONG_ENOUGH_S:
         length = min(2 * length, longest)
+    if typical_length > _FAR_LONGER * length:
+        text = "the longest prompt timed has %d tokens and the trace's have about %d, so its times are a rough guess"
+        logger.warning(text, length, typical_length)
     probes = [Probe(1, each, 1) for each in (_SHORT, length // 8, length // 3, length)]
     probes += [Probe(1, _SHORT, _OUTPUT), Probe(min(_BATCH, running_requests), _SHORT, _OUTPUT)]
     probes += [Probe(1, length // 2, 1), Probe(1, length // 2, _OUTPUT)]

@@ -65,11 +65,12 @@ def test_a_recorded_trace_replays_to_the_hits_that_the_server_had(server, capsys
         assert rate > 0.05
 
 
-def test_calibration_reads_the_servers_limits_and_leaves_its_cache_alone(server):
+def test_calibration_reads_the_servers_limits_and_leaves_its_cache_alone(server, caplog):
     server.complete("x" * 100)
     server.assert_clean()
     before = server.replicas()[0]["pages"]
-    costs = calibrate(server.url, None, 100)
+    costs = calibrate(server.url, None, 30_000)
+    assert "the trace's have about 30000" in caplog.text
     assert (costs.step_tokens, costs.running_requests, costs.kv_bytes) == (128, 64, 1)
     assert costs.step_s + costs.decode_s + 100 * costs.context_s > STEP_S / 4  # A busy machine only adds.
     assert costs.host_bytes_per_s < 1e9  # Measured: its pages are 16 bytes.
