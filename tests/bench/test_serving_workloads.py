@@ -79,6 +79,13 @@ def test_sharegpt_takes_lengths_from_answers_and_repeats_no_prompt(words, tmp_pa
         workload.make(Source(words, 0, 0, "", context_length=10))
 
 
+def test_unusable_conversations_are_counted_aloud(words, tmp_path, caplog):
+    entries = [*SHAREGPT, {"turns": ["unanswered"]}, *[{"messages": [{"role": "visitor", "content": "Hello"}]}] * 2]
+    assert texts(ShareGPT(write(tmp_path / "chats", entries), 1).make(Source(words, 0, 0, ""))) == ["Café?"]
+    assert "passed over 2 with no question" in caplog.text
+    assert "passed over 1 whose first question has no answer" in caplog.text
+
+
 def test_a_short_conversation_goes_on_with_the_next(words, tmp_path):
     path = write(tmp_path / "questions", [{"turns": ["a1", "a2"]}, {"turns": ["b1", "b2"]}])
     made = MultiTurn(path, num_conversations=1, num_turns=3).make(Source(words, 0, 0, ""))
@@ -148,9 +155,11 @@ def test_conversations_read_as_people_save_them(tmp_path, content):
         (b'{"turns": ["a"]}\n{"prompt": "b"}', "conversation 2: expected an object with a list"),
         (b'{"turns": [5]}', "a message has"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (b'[{"turns": ["a"]},\n]', "no comma before ]"),
+        (b"```json\n[]", "not valid JSON at '```json"),
         (b"[" * 5000, "nested too deeply"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_bad_file_names_its_fault(tmp_path, content, message):
     (tmp_path / "chats").write_bytes(content)

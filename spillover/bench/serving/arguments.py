@@ -175,7 +175,12 @@ def _add_output(parser: Parser) -> None:
         help="like ttft:500 tpot:50 e2el:9000",
     )
     add("--label", "--tag", type=_text, help="names the runs in records and charts (default: the backend)")
-    add("--output-file", type=lambda text: Path(text).expanduser(), metavar="FILE", help="append a JSON line a run")
+    add(
+        "--output-file",
+        type=lambda text: Path(os.path.expanduser(text)),
+        metavar="FILE",
+        help="append a JSON line a run",
+    )
     add("--output-details", action="store_true", help="with each request's figures")
     add("--json", action="store_true", help="print those lines in place of the tables")
     add("--chart", type=chart_path, metavar="FILE", help="a .png, .svg or .pdf of these runs, or of all in the file")

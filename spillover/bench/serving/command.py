@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import io
 import math
 import os
 import re
@@ -41,6 +42,8 @@ _SECRET_NAME = re.compile(r"key|secret|passw|auth|credential|salt|(^|[_-])token$
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A label or a server's error may be outside the locale's alphabet.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if arguments.compare:
         records = [record for path in arguments.compare for record in read_records(path)]
         print("\n".join(report.compare(records)), flush=True)

@@ -1,6 +1,7 @@
 """Reads files of conversations, documents and records, as people save them."""
 
 import json
+import logging
 import os
 import re
 import reprlib
@@ -20,6 +21,8 @@ _ASKERS = ("human", "user")
 _ANSWERERS = ("gpt", "chatgpt", "assistant", "bard", "bing", "model")
 _DOCUMENT_SUFFIXES = (".txt", ".md", ".rst")
 
+logger = logging.getLogger("spillover")
+
 
 class Exchange(NamedTuple):
     question: str
@@ -36,7 +39,7 @@ def read_text(path: str) -> str:
             while piece := file.read(1 << 22):
                 pieces.append(piece)
                 if "\0" in piece:
-                    raise UnicodeError
+                    raise ConfigError(f"{path} has NUL bytes, so it is not text")
                 if (size := size + len(piece)) > MAX_FILE_CHARACTERS:
                     raise ConfigError(f"{path} has over {MAX_FILE_CHARACTERS:,} characters; give a part of it")
     except UnicodeError:
@@ -58,6 +61,8 @@ def read_conversations(path: str) -> list[list[Exchange]]:
             conversations.append(exchanges)
     if not conversations:
         raise ConfigError(f"{path} has no conversation with a question from {' or '.join(_ASKERS)}")
+    if number > len(conversations):
+        logger.warning("%s: passed over %d with no question from human or user", path, number - len(conversations))
     return conversations
 
 
@@ -77,12 +82,19 @@ def _entries(path: str) -> Iterator[Any]:
         try:
             value, position = decoder.raw_decode(text, gap.end())
         except json.JSONDecodeError as error:
-            is_pointer = text.startswith("version https://git-lfs")
-            cause = "it is a Git LFS pointer, not the data" if is_pointer else f"it is not valid JSON: {error.msg}"
-            raise ConfigError(f"{path}, line {error.lineno}, column {error.colno}: {cause}") from None
+            raise ConfigError(f"{path}, line {error.lineno}, column {error.colno}: {_explain(error)}") from None
         except (RecursionError, ValueError):
             raise ConfigError(f"{path} is nested too deeply, or has a number that is too long") from None
         yield from value if isinstance(value, list) else [value]
+
+
+def _explain(error: json.JSONDecodeError) -> str:
+    if error.doc.startswith("version https://git-lfs"):
+        return "it is a Git LFS pointer, not the data"
+    before, found = error.doc[max(0, error.pos - 200) : error.pos].rstrip(), error.doc[error.pos : error.pos + 20]
+    if before.endswith(",") and found.startswith(("]", "}")):
+        return f"JSON allows no comma before {found[0]}"
+    return f"it is not valid JSON at {repr(found) if found else 'its end'}: {error.msg.removesuffix(' at')}"
 
 
 def _exchanges(entry: Any) -> list[Exchange]:

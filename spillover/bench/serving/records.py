@@ -88,12 +88,13 @@ class Record(Struct, kw_only=True):
 
 def check_appendable(path: Path) -> None:
     """Before the runs, so that none is lost, and no file of another kind is spoilt."""
-    if path.is_file() and path.stat().st_size:
+    if os.path.isfile(path) and os.path.getsize(path):
         read_records(str(path))
         with path.open("rb") as file:
-            if file.read(2) in (b"\x1f\x8b", b"\xff\xfe", b"\xfe\xff"):
+            if (start := file.read(4)).startswith(b"\x1f\x8b") or b"\0" in start:
                 raise ConfigError(f"--output-file: cannot append to {path}, which is gzipped or in UTF-16")
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+    is_writable = os.access(path if os.path.exists(path) else path.parent, os.W_OK)
+    if os.path.isdir(path) or not os.path.isdir(path.parent) or not is_writable:
         raise ConfigError(f"--output-file: cannot write {path}; name a file in a folder that you can write to")
 
 

@@ -4,6 +4,7 @@ The seed decides the lengths and their order. The text also depends on the workl
 nothing in the server's cache for a different one.
 """
 
+import logging
 import math
 import zlib
 from collections.abc import Iterator
@@ -24,6 +25,8 @@ MAX_TOKENS = 1 << 28  # of a run's made-up text
 
 _TAG_TOKENS = 4
 _TEMPLATE_TOKENS = 32  # left for what a chat template adds to a turn
+
+logger = logging.getLogger("spillover")
 
 
 class Turn(NamedTuple):
@@ -130,6 +133,8 @@ class ShareGPT:
         firsts = [each[0] for each in read_conversations(self.dataset_path)]
         if not (usable := [each for each in firsts if each.answer or self.output_len]):
             raise ConfigError(f"{self.dataset_path} has no answers to take lengths from; give --output-len")
+        if num_unanswered := len(firsts) - len(usable):
+            logger.warning("%s: passed over %d whose first question has no answer", self.dataset_path, num_unanswered)
         return usable
 
     def make(self, source: Source) -> list[Conversation]:
