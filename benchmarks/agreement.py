@@ -15,6 +15,8 @@ begin, so TTFT may differ by up to a step. In the open loop the arrivals are the
 import json
 import os
 import random
+import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -61,6 +63,22 @@ def write_trace(path: Path, with_ids: bool) -> Path:
     return path
 
 
+def loads(folder: Path) -> dict[str, tuple[str, str]]:
+    """Each as our flags and as aiperf's."""
+    trace = shlex.quote(str(write_trace(folder / "trace.jsonl", with_ids=True)))
+    bare = shlex.quote(str(write_trace(folder / "bare.jsonl", with_ids=False)))
+    return {
+        "closed loop": (
+            "--backend spillover-chat --input-len 256 --output-len 32 --max-concurrency 8 --num-prompts 64",
+            "--endpoint-type chat --isl 256 --osl 32 --concurrency 8 --request-count 64",
+        ),
+        "open loop": (
+            f"--dataset-name mooncake --dataset-path {trace}",
+            f"--endpoint-type completions --custom-dataset-type mooncake_trace --input-file {bare}",
+        ),
+    }
+
+
 def run(*argv: object, **options: Any) -> str:
     result = subprocess.run(list(map(str, argv)), capture_output=True, text=True, timeout=600, **options)
     if result.returncode:
@@ -68,12 +86,12 @@ def run(*argv: object, **options: Any) -> str:
     return result.stdout
 
 
-def ours(url: str, flags: list[object]) -> dict[str, Any]:
+def ours(url: str, flags: list[str]) -> dict[str, Any]:
     command = sys.executable, "-m", "spillover", "bench", "serving"
     return json.loads(run(*command, "--base-url", url, "--goodput", f"e2el:{GOOD_MS}", "--json", *flags))["figures"]
 
 
-def theirs(aiperf: str, url: str, tokenizer: Path, flags: list[object]) -> dict[str, Any]:
+def theirs(aiperf: str, url: str, tokenizer: Path, flags: list[str]) -> dict[str, Any]:
     # It takes a folder as its tokenizer only while HF_HUB_OFFLINE is unset.
     env = {name: value for name, value in os.environ.items() if name not in ("HF_HUB_OFFLINE", "PYTHONPATH")}
     with tempfile.TemporaryDirectory() as folder:
@@ -106,49 +124,19 @@ def main(aiperf: str) -> None:
     pace = {"step_s": STEP_S, "vocab_size": read_json(model / "config.json")["vocab_size"]}
     with (
         tempfile.TemporaryDirectory() as folder,
-        redirect_stdout(StringIO()),
+        redirect_stdout(StringIO()),  # The server prints its log as it ends.
         HollowServer(model, Path(folder), "--max-total-tokens", 2**18, **pace) as server,
     ):
-        trace, bare = write_trace(Path(folder, "trace.jsonl"), True), write_trace(Path(folder, "bare.jsonl"), False)
-        loads = {
-            "closed loop": (
-                [
-                    "--backend",
-                    "spillover-chat",
-                    "--input-len",
-                    "256",
-                    "--output-len",
-                    "32",
-                    "--max-concurrency",
-                    "8",
-                    "--num-prompts",
-                    "64",
-                ],
-                [
-                    "--endpoint-type",
-                    "chat",
-                    "--isl",
-                    "256",
-                    "--osl",
-                    "32",
-                    "--concurrency",
-                    "8",
-                    "--request-count",
-                    "64",
-                ],
-            ),
-            "open loop": (
-                ["--dataset-name", "mooncake", "--dataset-path", trace],
-                ["--endpoint-type", "completions", "--custom-dataset-type", "mooncake_trace", "--input-file", bare],
-            ),
-        }
         server.ready()
-        for title, (our_flags, their_flags) in loads.items():
-            mine = ours(server.url, our_flags)
-            print(table(title, mine, theirs(aiperf, server.url, model, their_flags)), file=out, flush=True)
+        for title, (our_flags, their_flags) in loads(Path(folder)).items():
+            mine = ours(server.url, shlex.split(our_flags))
+            other = theirs(aiperf, server.url, model, shlex.split(their_flags))
+            print(table(title, mine, other), file=out, flush=True)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
         sys.exit(__doc__)
+    if not shutil.which(sys.argv[1]):
+        sys.exit(f"{sys.argv[1]} is not an executable; give the path of aiperf")
     main(sys.argv[1])
