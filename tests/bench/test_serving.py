@@ -123,6 +123,17 @@ def test_events_may_be_split_anywhere(bench, mock):
     assert record["figures"]["output_tokens_retokenized"] == 15
 
 
+@pytest.mark.parametrize(("backend", "empty"), [("openai", {"text": ""}), ("openai-chat", {"delta": {}})])
+def test_an_empty_choice_beside_the_usage_is_not_a_token(bench, mock, backend, empty):
+    def reply(route, body):
+        usage = event({"choices": [empty], "usage": {"prompt_tokens": 7, "completion_tokens": 1}})
+        return [*answer(route, body)[:-2], usage, event("[DONE]")]
+
+    mock.reply = reply
+    (record,) = bench(*SMALL, "--backend", backend, "--output-len", 1)
+    assert (record["figures"]["input_tokens"], list(record["figures"]["latency_ms"])) == (21, ["ttft", "e2el"])
+
+
 def test_no_key_is_printed_or_recorded(bench, mock, capsys, monkeypatch):
     monkeypatch.setenv("SPILLOVER_API_KEY", "hunter2 second")
     mock.reply = lambda *_: (401, {"error": {"message": "the key hunter2 is wrong"}})

@@ -119,7 +119,7 @@ class Sender:
             raise _FailedError(f"error event: {one_line(event.error, self._key)}")
         if event.finish_reason in ("abort", "error"):
             raise _FailedError(f"the server ended it with the reason {event.finish_reason}")
-        if event.text is not None:
+        if event.text or (event.text is not None and not answer.finish_reason):  # Usage may come in an empty choice.
             if self._protocol.is_cumulative:
                 answer.pieces.clear()
             answer.pieces.append(event.text)
