@@ -79,6 +79,12 @@ def test_sharegpt_takes_lengths_from_answers_and_repeats_no_prompt(words, tmp_pa
         workload.make(Source(words, 0, 0, "", context_length=10))
 
 
+def test_another_seed_gives_a_files_text_a_new_start(words, tmp_path):
+    path = write(tmp_path / "chats", SHAREGPT)
+    for workload in ShareGPT(path, 1), MultiTurn(path, 1, num_turns=1), LongDocuments(path, 1, num_turns=1):
+        assert len({words.cut(texts(workload.make(Source(words, seed, 0, "")))[0], 4) for seed in range(3)}) == 3
+
+
 def test_unusable_conversations_are_counted_aloud(words, tmp_path, caplog):
     entries = [*SHAREGPT, {"turns": ["unanswered"]}, *[{"messages": [{"role": "visitor", "content": "Hello"}]}] * 2]
     assert texts(ShareGPT(write(tmp_path / "chats", entries), 1).make(Source(words, 0, 0, ""))) == ["Café?"]

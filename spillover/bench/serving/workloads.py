@@ -64,8 +64,8 @@ class Source:
         return self.words.random(self._texts, num_tokens)
 
     def tag(self, is_repeat: bool) -> str:
-        """Goes before a file's text that the server has seen, so that it is not a hit."""
-        return self.text(_TAG_TOKENS) + "\n" if is_repeat or self.run else ""
+        """Goes before a file's text that the server may have seen, so that it is not a hit."""
+        return self.text(_TAG_TOKENS) + "\n" if is_repeat or self.run or self.seed else ""
 
     def fits(self, num_tokens: int) -> bool:
         return num_tokens <= (self.context_length or math.inf)
