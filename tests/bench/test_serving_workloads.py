@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from spillover.bench.serving.arrivals import Pace, draw_schedule
-from spillover.bench.serving.datasets import read_conversations
+from spillover.bench.serving.datasets import read_conversations, read_documents
 from spillover.bench.serving.figures import measure, summarise
 from spillover.bench.serving.load import Run, Sample
 from spillover.bench.serving.protocols import Tiers, Usage
@@ -106,6 +106,13 @@ def test_documents_come_from_a_folder_and_are_cut(words, tmp_path):
     assert len(set(texts(made))) == 4
     assert [len({turn.parts[0] for turn in each.turns}) for each in made] == [1, 1]
     assert made[0].turns[0].parts[0] != made[1].turns[0].parts[0]
+
+
+def test_hidden_folders_hold_no_documents(tmp_path):
+    for name in ".notes/.venv/LICENSE.txt", ".notes/._a.txt", ".notes/book/a.txt":
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    assert list(read_documents(str(tmp_path / ".notes"))) == [".notes/book/a.txt"]
 
 
 def test_a_scaled_trace_keeps_its_sharing(words, tmp_path):

@@ -67,11 +67,12 @@ def read_conversations(path: str) -> list[list[Exchange]]:
 
 
 def read_documents(path: str) -> Iterator[str]:
-    """A text file, or the text files in and under a folder, in order of name. Empty ones are passed over."""
+    """A text file, or the text files in and under a folder, in order of name, but for empty and hidden ones."""
     files = [Path(path)]
     if os.path.isdir(path):
         found = (each for each in Path(path).rglob("*") if each.suffix.lower() in _DOCUMENT_SUFFIXES)
-        files = sorted(each for each in found if each.is_file() and not each.name.startswith("."))
+        shown = (each for each in found if not any(part.startswith(".") for part in each.relative_to(path).parts))
+        files = sorted(filter(Path.is_file, shown))
     return filter(None, (read_text(str(file)).strip() for file in files))
 
 
