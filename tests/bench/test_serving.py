@@ -243,6 +243,17 @@ def test_labelled_runs_are_compared(bench, tmp_path, capsys):
     assert [bar.get_width() for bar in hits.patches] == pytest.approx([0.1, 0.1])
 
 
+def test_runs_that_differ_are_not_drawn_as_repeats(bench, mock, capsys):
+    for flags in "", "--seed 1", "--burstiness 0.5", "--model other --context-length 99":
+        bench(*SMALL, "--request-rate", 9000, "--label", "a", "--tokenizer", mock.card["root"], *flags.split())
+    bench(*SMALL, "--request-rate", 9000, "--label", "b", "--disable-ignore-eos")
+    names = [
+        each.get_text().replace("\n", " ") for each in draw(read_records(str(bench.file))).axes[0].get_yticklabels()
+    ]
+    assert names == ["a, mock", "a, mock, gamma 0.5 arrivals", "a, other", "b, ending at EOS"]
+    assert "9000 requests/s, gamma 0.5 arrivals, no limit" in capsys.readouterr().out
+
+
 def test_a_torn_line_costs_only_itself(bench):
     bench(*SMALL, "--label", "first")
     with bench.file.open("a") as file:

@@ -1,6 +1,6 @@
 """Draws runs side by side: a row of panels for each workload, with bars by label, or lines if the load was swept.
 
-Runs that agree in label and load are repeats, and their median is drawn.
+Runs that agree in label, model and load are repeats, and their median is drawn.
 """
 
 import textwrap
@@ -15,7 +15,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
 
 from spillover.bench.serving.records import Figures, Record
-from spillover.bench.serving.report import TIER_NAMES, by_workload, limit_name, rate_name
+from spillover.bench.serving.report import TIER_NAMES, arrivals_name, by_workload, limit_name, rate_name
 from spillover.client import printable
 from spillover.errors import ConfigError, SpilloverError
 from spillover.plan.report import format_seconds
@@ -72,8 +72,14 @@ def _swept(records: Sequence[Record]) -> str | None:
 
 
 def _load(record: Record, sweep: str | None) -> list[str]:
-    names = {"request_rate": rate_name(record), "max_concurrency": limit_name(record)}
-    return [*(text for name, text in names.items() if name != sweep), "streamed" if record.stream else "not streamed"]
+    names = {
+        "request_rate": rate_name(record),
+        "arrivals": arrivals_name(record),
+        "max_concurrency": limit_name(record),
+        "stream": "streamed" if record.stream else "not streamed",
+        "ignore_eos": "" if record.ignore_eos else "ending at EOS",
+    }
+    return [text for name, text in names.items() if text and name != sweep]
 
 
 def _shared_load(records: Sequence[Record], sweep: str | None) -> list[str]:
@@ -81,10 +87,13 @@ def _shared_load(records: Sequence[Record], sweep: str | None) -> list[str]:
 
 
 def _series(records: Sequence[Record], sweep: str | None) -> dict[str, list[Record]]:
-    """Each is named by its label, by what sets its load apart, and by its failures."""
+    """Each is named by its label, by its model if the label has several, by its own load and by its failures."""
     shared, series = _shared_load(records, sweep), dict[str, list[Record]]()
     for record in records:
-        name = ", ".join([record.label, *(text for text in _load(record, sweep) if text not in shared)])
+        has_rival = any(each.label == record.label and each.model != record.model for each in records)
+        name = ", ".join(
+            [record.label, *[record.model] * has_rival, *(text for text in _load(record, sweep) if text not in shared)]
+        )
         series.setdefault(name, []).append(record)
     failed = {name: sum(record.figures.failed for record in runs) for name, runs in series.items()}
     return {printable(name) + f" ({failed[name]:,} failed)" * bool(failed[name]): runs for name, runs in series.items()}

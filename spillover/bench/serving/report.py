@@ -36,6 +36,11 @@ def rate_name(record: Record) -> str:
     return f"{record.request_rate:g} requests/s" if record.request_rate else record.arrivals
 
 
+def arrivals_name(record: Record) -> str:
+    """Empty unless a rate's arrivals are other than Poisson."""
+    return printable(f"{record.arrivals} arrivals") if record.request_rate and record.arrivals != "Poisson" else ""
+
+
 def limit_name(record: Record) -> str:
     return f"{record.max_concurrency} at a time" if record.max_concurrency else "no limit"
 
@@ -61,7 +66,8 @@ def describe(record: Record) -> Iterator[str]:
     tiers = ", ".join(f"{TIER_NAMES[tier]} {rate:.1%}" for tier, rate in rates.items() if tier != "cached")
     rows["hits"] = f"{sum(rates.values()):.1%} of the input" + f": {tiers}" * bool(tiers) if rates else "not reported"
 
-    yield printable(f"{record.label}: {record.model} at {record.url}, {rate_name(record)}, {limit_name(record)}")
+    load = ", ".join(filter(None, [rate_name(record), arrivals_name(record), limit_name(record)]))
+    yield printable(f"{record.label}: {record.model} at {record.url}, {load}")
     yield workload_name(record)
     yield from (f"  {name:<12} {text}" for name, text in rows.items())
     if figures.latency_ms:
@@ -94,6 +100,7 @@ def _row(record: Record) -> dict[str, str]:
     return {
         "label": printable(record.label),
         "rate": f"{record.request_rate:g}" if record.request_rate else "trace" * (record.arrivals == "trace"),
+        "arrivals": arrivals_name(record).removesuffix(" arrivals"),
         "limit": str(record.max_concurrency or ""),
         "req/s": f"{figures.request_throughput:,.2f}",
         "good/s": "" if figures.request_goodput is None else f"{figures.request_goodput:,.2f}",
