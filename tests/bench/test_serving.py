@@ -254,6 +254,14 @@ def test_runs_that_differ_are_not_drawn_as_repeats(bench, mock, capsys):
     assert "9000 requests/s, gamma 0.5 arrivals, no limit" in capsys.readouterr().out
 
 
+def test_the_flag_that_a_trace_error_names_is_taken(bench, tmp_path, capsys):
+    (tmp_path / "trace").write_text('{"timestamp": 0, "input_length": 48, "output_length": 2, "hash_ids": [1, 2, 3]}')
+    flags = "--dataset-name", "mooncake", "--dataset-path", tmp_path / "trace"
+    bench(*flags, status=2)
+    (record,) = bench(*flags, capsys.readouterr().err.split()[-1], 16)
+    assert record["workload"]["mooncake_block_size"] == 16
+
+
 def test_a_torn_line_costs_only_itself(bench):
     bench(*SMALL, "--label", "first")
     with bench.file.open("a") as file:
@@ -289,6 +297,9 @@ def test_a_file_of_another_kind_is_not_appended_to(bench, mock):
         ("--output-file /no/such/folder/runs.jsonl", "cannot write"),
         ("--base-url http://me:hunter2@127.0.0.1", "the URL should look like"),
         ("--apikey hunter2", "unknown flag --apikey"),
+        ("--port 8000", "unknown flag --port (did you mean --base-url?)"),
+        ("--num-prompt 3", "did you mean --num-prompts?"),
+        ("--dataset-name multi-turn --dataset-path=", "--dataset-path: it is empty"),
         ("--compare runs.jsonl", "--compare runs nothing"),
     ],
 )

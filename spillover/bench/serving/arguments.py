@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, fields
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,9 +40,15 @@ def _number_or_inf(text: str) -> float:
     return math.inf if text.lower() == "inf" else positive_number(text)
 
 
+def _path(text: str) -> str:
+    if not text:  # as from a shell variable that is not set
+        raise argparse.ArgumentTypeError("it is empty")
+    return os.path.expanduser(text)
+
+
 # The workloads' fields: how each is read, what it is, and its other names.
 _WORKLOAD_FLAGS: dict[str, tuple[Callable[[str], Any], str, list[str]]] = {
-    "dataset_path": (os.path.expanduser, "conversations, documents or a trace", []),
+    "dataset_path": (_path, "conversations, documents or a trace", []),
     "num_prompts": (whole_number, "requests in a run", []),
     "output_len": (whole_number, "of an answer", ["--random-output-len", "--sharegpt-output-len", "--gsp-output-len"]),
     "random_input_len": (whole_number, "of a prompt", ["--input-len"]),
@@ -56,7 +63,7 @@ _WORKLOAD_FLAGS: dict[str, tuple[Callable[[str], Any], str, list[str]]] = {
     "document_len": (whole_number, "of a document; a file's is cut to this", []),
     "num_turns": (whole_number, "questions in a conversation, or about a document", []),
     "think_time": (_number_from_zero, "mean seconds between an answer and the next question", []),
-    "mooncake_block_size": (whole_number, "tokens for each hash id, if not 512 or what the trace says", []),
+    "mooncake_block_size": (whole_number, "tokens for each hash id, if not 512 or the trace's", ["--block-size"]),
     "mooncake_length_scale": (positive_number, "multiplies prompts, blocks and outputs", []),
     "mooncake_slowdown_factor": (positive_number, "multiplies the time between arrivals", []),
 }
@@ -66,8 +73,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     """The result has a `workload`, unless it has files to `compare`."""
     parser = _parser()
     arguments, unknown = parser.parse_known_args(argv)
-    if unknown:  # Only a flag is shown, as a value might be a key.
-        parser.error(f"unknown flag {unknown[0].partition('=')[0]}" if unknown[0][:1] == "-" else "a value has no flag")
+    if unknown:
+        parser.error(_for_unknown(unknown[0], [_flag(name) for name in vars(arguments)]))
     given = [name for name, value in vars(arguments).items() if value != parser.get_default(name)]
     if arguments.compare:
         for name in sorted(set(given) - {"compare", "chart"}):
@@ -88,6 +95,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         if is_wrong:
             parser.error(message)
     return arguments
+
+
+def _for_unknown(argument: str, flags: list[str]) -> str:
+    """Only a flag is shown, as a value might be a key."""
+    if not (flag := argument.partition("=")[0]).startswith("-"):
+        return "a value has no flag"
+    nearest = ["--base-url"] if flag in ("--host", "--port", "--url") else get_close_matches(flag, flags, 1, 0.8)
+    return f"unknown flag {flag}" + "".join(f" (did you mean {each}?)" for each in nearest)
 
 
 def _mistakes(arguments: argparse.Namespace, given: list[str]) -> list[tuple[object, str]]:
