@@ -189,6 +189,14 @@ def test_a_wait_for_the_concurrency_limit_is_reported(bench, mock):
     assert "waited" in record["notes"][0]
 
 
+@pytest.mark.parametrize(("num_computed", "is_warm"), [(20, False), (1, True)])
+def test_a_cached_chat_template_is_not_a_warm_cache(bench, mock, num_computed, is_warm):
+    usage = {"prompt_tokens": 50, "prompt_tokens_details": {"cached_tokens": 50 - num_computed}}
+    mock.reply = lambda route, body: answer(route, body) | {"usage": usage}
+    (record,) = bench(*SMALL, "--backend", "vllm-chat", "--disable-stream")
+    assert any("cache was warm" in note for note in record["notes"]) == is_warm
+
+
 def test_a_chat_carries_its_answers_and_goes_round_by_round(bench, mock):
     flags = "--num-conversations", 6, "--num-turns", 3, "--output-len", 2, "--system-prompt-len", 9
     bench("--dataset-name", "multi-turn", *flags, "--max-concurrency", 1)

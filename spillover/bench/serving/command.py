@@ -161,7 +161,7 @@ class _Sweep:
             extra_request_body=_masked(options.extra_body, self._target.api_key),
             goodput_ms=arguments.goodput,
             figures=figures,
-            notes=[*notes, *doubts(run, requests, figures, options.ignore_eos)],
+            notes=[*notes, *doubts(run, conversations, requests, figures, options.ignore_eos)],
             requests=[each._asdict() for each in requests] if arguments.output_details else None,
         )
 

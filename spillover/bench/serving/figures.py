@@ -115,7 +115,9 @@ def summarise(run: Run, requests: Sequence[Measured], targets_ms: Mapping[str, f
     )
 
 
-def doubts(run: Run, requests: Sequence[Measured], figures: Figures, ignore_eos: bool) -> Iterator[str]:
+def doubts(
+    run: Run, conversations: Sequence[Conversation], requests: Sequence[Measured], figures: Figures, ignore_eos: bool
+) -> Iterator[str]:
     done = [each for each in requests if not each.error]
     if (wait := figures.latency_ms.get("wait")) and wait.p99 > _NOTABLE_MS:
         yield (
@@ -131,8 +133,15 @@ def doubts(run: Run, requests: Sequence[Measured], figures: Figures, ignore_eos:
         yield f"The server gave no token counts for {number:,} of the requests, so the client counted them."
     if ignore_eos and (number := sum(_ended_early(each) for each in done)):
         yield f"{number:,} of the answers stopped short of their length: the server may not ignore EOS."
-    if done and all(2 * (each.cached_tokens or 0) > each.input_tokens for each in done):
+    firsts = [each for each in done if each.turn == 0]
+    if firsts and all(_was_warm(each, conversations[each.conversation]) for each in firsts):
         yield "Every prompt was mostly a hit, so the cache was warm at the start. Another --seed gives new text."
+
+
+def _was_warm(first: Measured, conversation: Conversation) -> bool:
+    """Goes by the client's own text, since a chat template is always a hit and may be most of a short prompt."""
+    cached, own_len = first.cached_tokens or 0, conversation.system_len + conversation.turns[0].input_len
+    return cached > 0 and 2 * (first.input_tokens - cached) < own_len
 
 
 def _ended_early(request: Measured) -> bool:
