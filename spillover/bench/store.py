@@ -169,7 +169,8 @@ def _what_is_left(sweep: Sweep, store: StoreConfig) -> str:
 
 
 def _report(sweep: Sweep, cases: list[Case], store: StoreConfig, options: ServeOptions) -> dict[str, Any]:
-    tuning = recommend(cases, store.tuning)
+    own = store.tuning
+    tuning = recommend(cases, own)
     # The flag replaces the whole extra config, so it repeats what the user gave.
     given = {key.replace("-", "_") for key in options.hicache_storage_backend_extra_config}
     extra = {key: value for key, value in public_settings(store).items() if key in given}
@@ -180,6 +181,9 @@ def _report(sweep: Sweep, cases: list[Case], store: StoreConfig, options: ServeO
         notes.append("The config's own batch_size and threads were skipped, so no change is recommended.")
     elif any(len(case.speeds["fetch"]) == 1 for case in cases if not case.skipped) and can_remove(store):
         notes.append("Some cases had only one turn; a longer --duration gives a surer recommendation.")
+    if not any((case.batch_size, case.threads) == (own.batch_size, own.threads) for case in cases):
+        pair = f"batch_size {own.batch_size} with threads {own.threads}"
+        notes.append(f"The lists leave out the config's own {pair}, which may be better.")
     if "***" in json.dumps(extra):
         notes.append("Put your secret back in place of ***.")
     return {

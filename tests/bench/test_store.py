@@ -217,6 +217,12 @@ def test_a_store_that_is_down_is_named_in_one_line(bench):
     assert re.match(rf"spillover: connect failed: .*{port}", result.err.splitlines()[-1])
 
 
+@pytest.mark.parametrize(("batch_size", "is_left_out"), [(4, False), (2, True)])
+def test_a_recommendation_says_if_the_configs_own_was_not_tried(bench, tmp_path, batch_size, is_left_out):
+    out = bench(*ONE_CASE, *flags_for("file", {"path": str(tmp_path), "batch_size": batch_size})).out
+    assert (f"leave out the config's own batch_size {batch_size} with threads 2" in out) == is_left_out
+
+
 @pytest.mark.parametrize(
     ("line", "complaint"),
     [
