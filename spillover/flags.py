@@ -34,7 +34,7 @@ def serve_options(argv: Sequence[str]) -> ServeOptions:
     """The options that `spillover serve ...` asks for, in its config file and its flags."""
     arguments, unknown = _parser().parse_known_args(argv)
     flags = {name: value for name, value in vars(arguments).items() if name in ServeOptions.model_fields}
-    valid = [_flag(name) for name in [*ServeOptions.names(), "config", "help"]]
+    valid = [as_flag(name) for name in [*ServeOptions.names(), "config", "help"]]
     if mistakes := [advice.for_unknown(each.partition("=")[0], valid) for each in unknown if re.match(r"-\D", each)]:
         raise ConfigError(advice.joined([*mistakes, *advice.for_values(flags)]))
 
@@ -49,7 +49,7 @@ def serve_options(argv: Sequence[str]) -> ServeOptions:
         raise ConfigError(f"two models given: {shown(arguments.MODEL)} and {flags['model']!r}")
     greedy = [name for name, value in flags.items() if isinstance(value, list) and len(value) > 1]
     if greedy and "model" not in flags and arguments.config is None:
-        raise ConfigError(f"no model given; name it before {_flag(greedy[-1])}, which takes every value that follows")
+        raise ConfigError(f"no model given; name it before {as_flag(greedy[-1])}, which takes every value that follows")
     from_file = {} if arguments.config is None else config_file.read_file(arguments.config)
     return ServeOptions.compose(from_file, take_keys_from_environment(), flags)
 
@@ -87,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
 def add_flag(parser: argparse.ArgumentParser, name: str) -> None:
     """A flag only collects text. The table checks it, as it does a config file's."""
     field = ServeOptions.model_fields[name]
-    flags = [_flag(name), *(_flag(alias) for alias, target in ALIASES.items() if target == name)]
+    flags = [as_flag(name), *(as_flag(alias) for alias, target in ALIASES.items() if target == name)]
     text = field.description or ""
     if field.annotation is bool:
         parser.add_argument(*flags, action="store_true", default=argparse.SUPPRESS, help=text)
@@ -105,5 +105,5 @@ def add_flag(parser: argparse.ArgumentParser, name: str) -> None:
     parser.add_argument(*flags, default=argparse.SUPPRESS, metavar=metavar, help=text)
 
 
-def _flag(name: str) -> str:
+def as_flag(name: str) -> str:
     return f"--{dashed(name)}"

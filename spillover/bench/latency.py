@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
@@ -21,9 +22,10 @@ from spillover.bench.least_work import decode_bytes, prefill_flops
 from spillover.bench.limits import measure_limits
 from spillover.bench.one_batch import Case, Driver, drive, release_memory
 from spillover.errors import ConfigError
-from spillover.flags import Parser, add_flag
+from spillover.flag_types import listed, whole_number
+from spillover.flags import Parser, add_flag, as_flag
 from spillover.kernels.backends import select_kernels
-from spillover.options import ReplicaOptions, dashed
+from spillover.options import ReplicaOptions
 from spillover.workers.setup import Setup
 
 Row = dict[str, Any]
@@ -235,7 +237,9 @@ def _parser() -> argparse.ArgumentParser:
         on_gpu, on_cpu = (",".join(map(str, each)) for each in defaults)
         text = f"default: {on_gpu} on a GPU; {on_cpu} on a CPU and for --correctness"
         least = 2 if name == "output_len" else 1  # The first token comes from the prefill.
-        parser.add_argument(f"--{dashed(name)}", type=_counts(least), metavar="N,...", help=text)
+        parser.add_argument(
+            as_flag(name), type=partial(listed, partial(whole_number, least=least)), metavar="N,...", help=text
+        )
     parser.add_argument(
         "--attention-backend",
         type=lambda text: text.split(","),
@@ -248,12 +252,3 @@ def _parser() -> argparse.ArgumentParser:
     for name in _OPTIONS:
         add_flag(parser, name)
     return parser
-
-
-def _counts(least: int) -> Callable[[str], list[int]]:
-    def parse(text: str) -> list[int]:
-        if not all(item.isdecimal() and int(item) >= least for item in text.split(",")):
-            raise argparse.ArgumentTypeError(f"should be whole numbers from {least}, between commas, not {text!r}")
-        return [int(item) for item in text.split(",")]
-
-    return parse

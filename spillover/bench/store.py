@@ -3,12 +3,12 @@
 import argparse
 import json
 import math
-import re
 import shlex
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -19,10 +19,11 @@ from spillover.bench.store_advice import recommend
 from spillover.bench.store_sweep import Case, Sweep, can_remove, is_private
 from spillover.client import printable
 from spillover.errors import ConfigError
-from spillover.flags import Parser, add_flag
+from spillover.flag_types import listed, whole_number
+from spillover.flags import Parser, add_flag, as_flag
 from spillover.hicache.attach import public_settings
 from spillover.hicache.config import StoreConfig
-from spillover.options import ServeOptions, dashed
+from spillover.options import ServeOptions
 from spillover.units import format_size, parse_size
 from spillover.workers.sizing import memory_limit_bytes
 
@@ -91,7 +92,7 @@ def _options(arguments: argparse.Namespace) -> ServeOptions:
     from_file = {} if arguments.config is None else config_file.read_file(arguments.config)
     options = ServeOptions.compose({"model": _NO_MODEL}, from_file, flags)
     if options.model == _NO_MODEL and (idle := [name for name in _OPTIONS[2:] if name in flags]):
-        raise ConfigError(f"--{dashed(idle[0])} needs a model, whose objects it sizes")
+        raise ConfigError(f"{as_flag(idle[0])} needs a model, whose objects it sizes")
     return options
 
 
@@ -104,12 +105,12 @@ def _cases(arguments: argparse.Namespace, options: ServeOptions, store: StoreCon
         sizes, num_heads = [setup.kv_shape.size_bytes], len(setup.kv_heads(0))
     lists = (
         arguments.object_size or sizes,
-        arguments.batch_size or sorted({*_BATCH_SIZES, store.tuning.batch_size}),
-        arguments.threads or sorted({*_THREADS, store.tuning.threads}),
+        arguments.batch_size or list({*_BATCH_SIZES, store.tuning.batch_size}),
+        arguments.threads or list({*_THREADS, store.tuning.threads}),
     )
     if (number := math.prod(map(len, lists))) > _MAX_CASES:
         raise ConfigError(f"the lists make {number:,} cases; the limit is {_MAX_CASES}")
-    return [Case(size, num_heads, batch_size, threads) for size, batch_size, threads in product(*lists)]
+    return [Case(size, num_heads, batch_size, threads) for size, batch_size, threads in product(*map(sorted, lists))]
 
 
 def _warning(store: StoreConfig, max_bytes: int) -> str:
@@ -243,34 +244,21 @@ def _parser() -> argparse.ArgumentParser:
     add("MODEL", nargs="?", help="whose config gives the size of an object, and how many make a page")
     add("--config", metavar="FILE", help="a config file of spillover serve; flags win over it")
     text = "default: the model's, or 64KiB,1MiB,4MiB"
-    add("--object-size", type=_listed(_size), metavar="SIZE,...", help=text)
+    add("--object-size", type=partial(listed, _size), metavar="SIZE,...", help=text)
     for flag, most, defaults, text in [
         ("--batch-size", 1024, _BATCH_SIZES, "pages in a call"),
         ("--threads", 64, _THREADS, "calls under way at once"),
     ]:
         text += f" (default: {','.join(map(str, defaults))} and the config's)"
-        add(flag, type=_listed(_count(most)), metavar="N,...", help=text)
+        add(flag, type=partial(listed, partial(whole_number, most=most)), metavar="N,...", help=text)
     text = "about how long to measure, at most (default: 60)"
-    add("--duration", type=_count(_MAX_DURATION_S), default=60, metavar="SECONDS", help=text)
+    add("--duration", type=partial(whole_number, most=_MAX_DURATION_S), default=60, metavar="SECONDS", help=text)
     text = "the most that it keeps in the store, and in memory, at one time (default: 1GiB)"
     add("--max-bytes", type=_size, default="1GiB", metavar="SIZE", help=text)
     add("--json", action="store_true", help="print one JSON object in place of the table")
     for name in _OPTIONS:
         add_flag(parser, name)
     return parser
-
-
-def _listed(read: Callable[[str], int]) -> Callable[[str], list[int]]:
-    return lambda text: sorted({read(item.strip()) for item in text.split(",")})
-
-
-def _count(most: int) -> Callable[[str], int]:
-    def read(text: str) -> int:
-        if not re.fullmatch(r"[1-9][0-9]{0,8}", text) or int(text) > most:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {most}")
-        return int(text)
-
-    return read
 
 
 def _size(text: str) -> int:

@@ -15,7 +15,7 @@ from typing import get_args
 from spillover.cluster.config import RouterPolicy
 from spillover.errors import ConfigError
 from spillover.flag_types import chart_path, listed, positive_number, whole_number
-from spillover.flags import Parser
+from spillover.flags import Parser, as_flag
 from spillover.hicache.config import CacheConfig, EvictionPolicy, WritePolicy
 from spillover.plan import timed, untimed
 from spillover.plan.costs import DEFAULT_LIMITS, Costs, Hardware, Shape, read_shape
@@ -93,7 +93,7 @@ def _deployments(arguments: argparse.Namespace, page_size: int) -> list[Deployme
     for flag in "device_tokens", "host_tokens", "store_tokens":
         for num_tokens in getattr(arguments, flag):
             if num_tokens < page_size and (num_tokens or flag == "device_tokens"):
-                raise ConfigError(f"{_flag(flag)} {num_tokens} is less than a page of {page_size} tokens")
+                raise ConfigError(f"{as_flag(flag)} {num_tokens} is less than a page of {page_size} tokens")
     policies = arguments.radix_eviction_policy, arguments.hicache_write_policy, arguments.router_policy
     sizes = arguments.replicas, arguments.device_tokens, arguments.host_tokens, arguments.store_tokens
     if (number := math.prod(map(len, policies + sizes))) > MAX_CONFIGURATIONS:
@@ -118,15 +118,15 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     arguments = parser.parse_args(argv)
     for flag in "model", "calibrate":
         if getattr(arguments, flag) == "":
-            parser.error(f"{_flag(flag)} is empty")
+            parser.error(f"{as_flag(flag)} is empty")
     given = [flag for flag, value in vars(arguments).items() if value]
     needs = dict.fromkeys([*_SPEEDS, *_TRANSFER_SPEEDS, *_LIMITS, "calibrate", "rate"], "timed")
     for flag, needed in (needs | {"kv_cache_dtype": "model", "admin_api_key": "calibrate"}).items():
         if flag in given and needed not in given:
-            parser.error(f"{_flag(flag)} needs {_flag(needed)}")
+            parser.error(f"{as_flag(flag)} needs {as_flag(needed)}")
     for flag in (*_SPEEDS, "model") if arguments.calibrate else ():
         if flag in given:
-            parser.error(f"--calibrate measures the server, so it takes no {_flag(flag)}")
+            parser.error(f"--calibrate measures the server, so it takes no {as_flag(flag)}")
     return arguments
 
 
@@ -193,13 +193,9 @@ def _add_timing(parser: Parser) -> None:
         ("store_speed", "between store and host"),
     ):
         default = f"{getattr(usual, (_SPEEDS | _TRANSFER_SPEEDS)[flag]) / 1e9:g}GB"
-        add(_flag(flag), type=partial(_speed, flag), metavar="SIZE", help=f"a second, {text} (default: {default})")
+        add(as_flag(flag), type=partial(_speed, flag), metavar="SIZE", help=f"a second, {text} (default: {default})")
     for flag, default_limit in zip(_LIMITS, DEFAULT_LIMITS["cuda"], strict=True):
-        add(_flag(flag), type=whole_number, metavar="N", help=f"as for serve (default: {default_limit})")
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+        add(as_flag(flag), type=whole_number, metavar="N", help=f"as for serve (default: {default_limit})")
 
 
 def _choice(names: Sequence[str], text: str) -> str:

@@ -88,7 +88,7 @@ def test_correctness_fails_only_the_backend_with_a_wrong_kernel(bench, tiny, mon
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--batch-size 1,x", "whole numbers"),
+        ("--batch-size 1,x", "not a whole number"),
         ("--output-len 1", "from 2"),
         ("--input-len 2048", "past the context"),
         ("--attention-backend fast", "attention-backend should be"),

@@ -19,7 +19,7 @@ from spillover.bench.serving.workloads import WORKLOADS
 from spillover.client import Json
 from spillover.errors import ConfigError
 from spillover.flag_types import chart_path, listed, positive_number, whole_number
-from spillover.flags import Parser
+from spillover.flags import Parser, as_flag
 
 MAX_RUNS = 100
 
@@ -74,17 +74,17 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
-        parser.error(_for_unknown(unknown[0], [_flag(name) for name in vars(arguments)]))
+        parser.error(_for_unknown(unknown[0], [as_flag(name) for name in vars(arguments)]))
     given = [name for name, value in vars(arguments).items() if value != parser.get_default(name)]
     if arguments.compare:
         for name in sorted(set(given) - {"compare", "chart"}):
-            parser.error(f"--compare runs nothing, so it takes no {_flag(name)}")
+            parser.error(f"--compare runs nothing, so it takes no {as_flag(name)}")
         return arguments
     name = arguments.dataset_name
     settings = {each: getattr(arguments, each) for each in _WORKLOAD_FLAGS if each in given}
     own = {each.name: each.default for each in fields(WORKLOADS[name])}
     for each in sorted(settings.keys() - own.keys()):
-        parser.error(f"{_flag(each)} is not for --dataset-name {name}, which takes {', '.join(map(_flag, own))}")
+        parser.error(f"{as_flag(each)} is not for --dataset-name {name}, which takes {', '.join(map(as_flag, own))}")
     if own.get("dataset_path") is MISSING and not arguments.dataset_path:
         parser.error(f"--dataset-name {name} needs --dataset-path")
     arguments.workload = WORKLOADS[name](**settings)
@@ -159,7 +159,7 @@ def _add_workload(parser: Parser) -> None:
             if each.name == name
         ]
         metavar = "PATH" if name == "dataset_path" else "N"
-        add(_flag(name), *aliases, type=read, metavar=metavar, help=f"{text} [{', '.join(takers)}]")
+        add(as_flag(name), *aliases, type=read, metavar=metavar, help=f"{text} [{', '.join(takers)}]")
     seed = partial(_from_zero, most=10**9 - 1)
     add("--seed", type=seed, default=0, metavar="N", help="of text, lengths and arrivals (default: 0)")
 
@@ -201,10 +201,6 @@ def _add_output(parser: Parser) -> None:
     add("--chart", type=chart_path, metavar="FILE", help="a .png, .svg or .pdf of these runs, or of all in the file")
     add("--compare", nargs="+", type=os.path.expanduser, metavar="FILE", help="run nothing; compare the runs in these")
     add("--disable-progress", "--disable-tqdm", action="store_true", help="show no progress bar")
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _targets(text: str) -> list[tuple[str, float]]:
