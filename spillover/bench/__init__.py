@@ -1,1 +1,1 @@
-"""`spillover bench`: measurements, each beside what this machine could do at best."""
+"""`spillover bench`: measurements of a running server, a store, one batch and the kernels."""
