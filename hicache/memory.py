@@ -1,8 +1,13 @@
-"""The memory behind a rank's page ids: the device pool, and the host pool that its sidecar also maps."""
+"""The memory behind a rank's page ids: the device pool, and the host pool that its sidecar also maps.
+
+Both are resident from the start. The kernel takes longer to find a fresh page than we take to fill it, and the first
+hits after a restart would pay for that twice.
+"""
 
 import math
 import mmap
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +45,15 @@ def new_host_pool() -> int:
     return os.memfd_create("spillover-host-pool")
 
 
+def _new_device_pool(dims: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if device.type != "cpu":
+        return torch.empty(dims, dtype=dtype, device=device)
+    memory = mmap.mmap(-1, math.prod(dims) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel without huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8).zero_().view(dtype).view(dims)
+
+
 class KVMemory:
     def __init__(
         self,
@@ -54,9 +68,7 @@ class KVMemory:
         """`shared_pool` is the path of the memfd that the holders of this rank's head all map."""
         layers, planes, tokens, dim = shape.dims
         # [layer, page, K/V, head, token, dim]
-        self.device_kv = torch.empty(
-            layers, device_pages, planes, len(heads), tokens, dim, dtype=shape.dtype, device=device
-        )
+        self.device_kv = _new_device_pool((layers, device_pages, planes, len(heads), tokens, dim), shape.dtype, device)
 
         self.layout = HostLayout(root=root, heads=heads, num_pages=host_pages, payload_bytes=shape.size_bytes)
         self.host_fd = new_host_pool() if shared_pool is None else os.open(shared_pool, os.O_RDWR)
@@ -71,6 +83,8 @@ class KVMemory:
         self._pinned_at = flat.data_ptr() if device.type == "cuda" else None
         if self._pinned_at is not None:
             self._pin(self._pinned_at, device)
+        else:
+            flat.view(torch.uint8)[:: mmap.PAGESIZE].max()  # A read is enough, and spoils nothing of a shared pool.
 
     def close(self) -> None:
         if self._pinned_at is not None:

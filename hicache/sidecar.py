@@ -10,6 +10,7 @@ import os
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from spillover.hicache.channel import Channel
 from spillover.hicache.layout import HostLayout
@@ -18,6 +19,7 @@ from spillover.hicache.transfers import Clear, Connect, Done, Fetch, Lookup, Put
 from spillover.storage_backends.registry import backend_class
 
 _Call = Lookup | Fetch | Put | Clear | Remove
+_MADV_POPULATE_READ = 22
 _NO_ROOM = "the store has no room"
 
 
@@ -25,10 +27,14 @@ def serve(connection: socket.socket, pool_fd: int) -> None:
     channel: Channel[tuple[HostLayout, Connect]] = Channel(connection, tuple[HostLayout, Connect])
     layout, connect = next(iter(channel))
     assert connect.store is not None
-    pool = memoryview(mmap.mmap(pool_fd, layout.size_bytes))
+    mapping = mmap.mmap(pool_fd, layout.size_bytes)
+    pool = memoryview(mapping)
     try:
         store = PageStore(backend_class(connect.store.backend)(connect.store.settings, pool), layout, pool)
-        channel.send(Done(connect.id) if store.self_test() else Done(connect.id, 0, "full", _NO_ROOM))
+        has_room = store.self_test()
+        with suppress(OSError):  # Before Linux 5.14, fetches map the pool a fault at a time.
+            mapping.madvise(_MADV_POPULATE_READ)
+        channel.send(Done(connect.id) if has_room else Done(connect.id, 0, "full", _NO_ROOM))
     except Exception as error:
         channel.send(_failed(connect.id, error))
         return
