@@ -2,6 +2,7 @@
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
+JOBS ?= 2
 SEEDS ?= 10000
 PYTHON ?= python3
 
@@ -9,15 +10,24 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt --editable
 SERVE_EXTRAS := $(if $(shell command -v nvidia-smi),[cuda])
 GPU_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+PYTEST := $(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile
+QUICK_TESTS := tests/simulation tests/kernels/test_cpu.py tests/storage_backends/test_file.py \
+	$(patsubst %,tests/test_%.py,cli config_file docs engine options) \
+	$(patsubst %,tests/cluster/test_%.py,calls chat generation parity text tiers) \
+	$(patsubst %,tests/workers/test_%.py,masks model sampler scheduler) \
+	$(patsubst %,tests/hicache/test_%.py,format policies store tree)
 
-.PHONY: serve test lint test-gpu gpu-status simulate proto docs
+.PHONY: serve test test-quick lint test-gpu gpu-status simulate proto docs
 
 serve: .venv/.serve-installed
 	exec $(BIN)/spillover serve "$(MODEL)" $(ARGS)
 
 test: lint
 	scripts/install-servers.sh
-	$(BIN)/python -m pytest
+	$(PYTEST)
+
+test-quick: .venv/.dev-installed
+	$(PYTEST) --quiet $(QUICK_TESTS)
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

@@ -21,6 +21,10 @@ dist: Any = torch.distributed  # Its stubs lack half of what it has.
 _ABORT_S = 2.0
 
 
+class LostRankError(RuntimeError):
+    """A collective broke off, because another rank has died or hangs. It is no fault of this one."""
+
+
 def _on_this_stream(options: Any) -> Any:
     """Left alone, NCCL runs on a stream of its own, at the price of two events a call."""
     options.asyncOp = False
@@ -34,8 +38,11 @@ _BROADCAST = _on_this_stream(dist.distributed_c10d.BroadcastOptions())
 
 def _wait(work: Any) -> None:
     """NCCL, on the caller's stream, returns nothing to wait for."""
-    if work is not None:
-        work.wait()
+    try:
+        if work is not None:
+            work.wait()
+    except RuntimeError as error:
+        raise LostRankError(str(error)) from error
 
 
 def split(size: int, num_parts: int, index: int) -> range:

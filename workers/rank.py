@@ -29,7 +29,7 @@ from spillover.workers.models.decoder import Decoder
 from spillover.workers.models.layers import Shard
 from spillover.workers.models.load import build_model
 from spillover.workers.models.weights import CheckpointWeights, RandomWeights, Weights
-from spillover.workers.parallel import Group
+from spillover.workers.parallel import Group, LostRankError
 from spillover.workers.plans import (
     BEAT_S,
     Allocate,
@@ -179,6 +179,8 @@ def failure(rank: int, error: Exception) -> Failed:
     if isinstance(error, torch.OutOfMemoryError):
         remedy = "raise --tp-size, or lower --chunked-prefill-size or --mem-fraction-static"
         return Failed(f"rank {rank} ran out of GPU memory; {remedy}", is_config_error=True, is_raised=True)
+    if isinstance(error, LostRankError):
+        return Failed(f"rank {rank} lost touch with another rank: {error}")
     logger.error("rank %d failed", rank, exc_info=error)
     return Failed(f"rank {rank} failed: {type(error).__name__}: {error}", is_raised=True)
 

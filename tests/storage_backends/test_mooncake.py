@@ -116,11 +116,13 @@ def test_a_full_store_evicts_for_a_put_unless_all_is_leased():
         assert store.put(new_keys(1), [bytes(24 * MIB)]) == [False]
 
 
-def test_clear_spares_other_peoples_keys(store):
-    client = store.backend._store
-    client.batch_put_from(["not/spillover/0"], [mooncake._address(store.memory)], [6])
-    store.backend.clear()
-    assert client.batch_is_exist(["not/spillover/0"]) == [1]
+def test_clear_spares_other_peoples_keys():
+    """On a master of its own: the bare client does not retry a put that is sent to an owner which has just left."""
+    with MooncakeServer() as server, Store("mooncake", server.settings) as store:
+        client = store.backend._store
+        assert client.batch_put_from(["not/spillover/0"], [mooncake._address(store.memory)], [6]) == [0]
+        store.backend.clear()
+        assert client.batch_is_exist(["not/spillover/0"]) == [1]
 
 
 def test_a_closed_client_raises_instead_of_crashing(server):

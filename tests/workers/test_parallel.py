@@ -1,10 +1,13 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from spillover.workers import parallel
-from spillover.workers.parallel import Group, split_heads
+from spillover.workers.parallel import Group, LostRankError, MeetingPoint, split_heads
+from spillover.workers.rank import failure
 
 
 @pytest.mark.parametrize(("num_heads", "num_kv_heads"), [(9, 3), (32, 8), (28, 4), (6, 6), (8, 1)])
@@ -26,3 +29,16 @@ def test_closing_goes_on_while_nccl_waits_for_a_graph_to_be_destroyed(monkeypatc
     Group(0, 2, SimpleNamespace(abort=lambda: graphs_gone.wait() and aborted.set())).abort()
     graphs_gone.set()
     assert aborted.wait(15)
+
+
+def test_a_rank_that_loses_its_peer_says_so_without_a_traceback_and_blames_no_request(caplog):
+    meeting_point = MeetingPoint()
+    with ThreadPoolExecutor(2) as threads:
+        groups = list(threads.map(lambda rank: Group.join(meeting_point.port, rank, 2, False), range(2)))
+    del groups[0]
+    with pytest.raises(LostRankError) as raised:
+        groups[0].sum(torch.ones(4))
+    failed = failure(1, raised.value)
+    assert failed.reason.startswith("rank 1 lost touch with another rank")
+    assert not failed.is_raised
+    assert not caplog.records
