@@ -83,9 +83,13 @@ def test_more_objects_than_the_client_can_queue_all_arrive(store):
         assert all(pool.map(round_trip, [128] * 20, range(0, 20 * MIB, MIB)))
 
 
-def test_the_heads_of_a_page_from_two_ranks_lie_on_the_machines_owner(server):
+def test_the_heads_of_a_page_from_two_ranks_lie_on_the_machines_owner():
+    """On a master of its own, which goes on sending puts to that owner for 10 s after it has stopped."""
     keys = new_keys(16, num_heads=2)
-    with MooncakeBackend.services({**server.settings, "global_segment_size": "32MiB"}) as settings:
+    with (
+        MooncakeServer(num_owners=2) as server,
+        MooncakeBackend.services({**server.settings, "global_segment_size": "32MiB"}) as settings,
+    ):
         for head in range(2):
             with Store("mooncake", settings) as rank:
                 rank.put(keys[head::2], random_values(16, KIB))
@@ -116,13 +120,11 @@ def test_a_full_store_evicts_for_a_put_unless_all_is_leased():
         assert store.put(new_keys(1), [bytes(24 * MIB)]) == [False]
 
 
-def test_clear_spares_other_peoples_keys():
-    """On a master of its own: the bare client does not retry a put that is sent to an owner which has just left."""
-    with MooncakeServer() as server, Store("mooncake", server.settings) as store:
-        client = store.backend._store
-        assert client.batch_put_from(["not/spillover/0"], [mooncake._address(store.memory)], [6]) == [0]
-        store.backend.clear()
-        assert client.batch_is_exist(["not/spillover/0"]) == [1]
+def test_clear_spares_other_peoples_keys(store):
+    client = store.backend._store
+    assert client.batch_put_from(["not/spillover/0"], [mooncake._address(store.memory)], [6]) == [0]
+    store.backend.clear()
+    assert client.batch_is_exist(["not/spillover/0"]) == [1]
 
 
 def test_a_closed_client_raises_instead_of_crashing(server):
