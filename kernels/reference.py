@@ -10,6 +10,7 @@ The pools are in the activations' dtype, or in float8_e4m3fn, to which values sa
 A slot is `page * page_size + token`. Slots past a sequence's length may hold anything, NaN included.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -50,7 +51,7 @@ class AttentionBatch:
     max_query_len: int
     max_seq_len: int
     host: HostBatch | None = None
-    is_graphed: bool = False  # all decodes, padded to a bucket; the step is, or will be, a replayed CUDA graph
+    is_graphed: bool = False  # all decodes, padded to a bucket; the step is, or will be, a replayed graph
 
 
 class Linear(Protocol):
@@ -64,6 +65,10 @@ class Experts(Protocol):
 
         `chosen` is int32 [tokens, k], distinct within a token. `weights` is float32 [tokens, k].
         """
+
+
+class CannotRecordError(Exception):
+    """The forward pass does something that a replay would not repeat."""
 
 
 class TorchKernels:
@@ -142,6 +147,10 @@ class TorchKernels:
         self.rope(q, positions, cos_sin)
         self.rope(k, positions, cos_sin)
         self.write_kv(k, v, kv, slots)
+
+    def record(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """For a backend with graphs of its own: a function that repeats `forward`, into the same tensor each time."""
+        raise CannotRecordError
 
     def plan_attention(self, batch: AttentionBatch) -> None:
         """Called once a step, before any `attention` on its batch and outside any CUDA graph, captured or replayed."""

@@ -95,7 +95,7 @@ class ReplicaOptions(BaseModel):
     max_running_requests: Annotated[Count, Field(le=2**14)] | None = _option(
         None, "most requests that a replica runs at once (default: fitted)"
     )
-    disable_cuda_graph: bool = _option(False, "launch decode steps kernel by kernel, not as CUDA graphs")
+    disable_cuda_graph: bool = _option(False, "launch decode steps kernel by kernel, not as graphs")
     enable_torch_compile: bool = _option(False, "compile the plain torch parts of a step with torch.compile")
     disable_overlap_schedule: bool = _option(False, "plan each step only after the one before has finished")
 

@@ -1,4 +1,4 @@
-"""Decode steps as CUDA graphs: one for each bucket of batch sizes, over the buffers that eager steps use.
+"""Decode steps as CUDA graphs or CPU recordings: one for each bucket of batch sizes, over the eager steps' buffers.
 
 A batch is padded to its bucket with one-token sequences on a scratch row and a scratch page, neither of which the
 scheduler knows. Whether a step is replayed depends on its plan alone: padding changes the size of every collective,
@@ -24,6 +24,7 @@ Forward = Callable[[], Tensor]
 Capture = Callable[[Forward], Forward]  # What it returns repeats the kernels, into the same tensor each time.
 
 _BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
+_MAX_CPU_BUCKET = 8
 _CAPTURING = threading.Lock()  # torch allows one capture in a process, which may hold several replicas.
 
 
@@ -32,13 +33,20 @@ def buckets(limits: Limits) -> list[int]:
     return [*(size for size in _BUCKETS if size < largest), largest]
 
 
+def cpu_buckets(limits: Limits) -> list[int]:
+    """Every small size: on a CPU padding costs arithmetic, and in a larger batch Python's share is slight."""
+    return list(range(1, min(limits.running_requests, limits.step_tokens, _MAX_CPU_BUCKET) + 1))
+
+
 class DecodeGraphs:
-    def __init__(self, model: Decoder, metadata: StepMetadata, device_kv: Tensor, capture: Capture) -> None:
+    def __init__(
+        self, model: Decoder, metadata: StepMetadata, device_kv: Tensor, capture: Capture, sizes: list[int]
+    ) -> None:
         """The last page of `device_kv` becomes the scratch page. The model must have run an eager step."""
         self._metadata = metadata
         self._kernels = model.kernels
         self._padding = Chunk(metadata.scratch_row, 0, [0], 0, [], None)
-        self._buckets = buckets(metadata.limits)
+        self._buckets = sizes
         self._replays: dict[int, Forward] = {}
         first = Chunk(metadata.scratch_row, 0, [0], 0, [device_kv.shape[1] - 1], None)
         for size in reversed(self._buckets):  # The smaller fit in the memory that the largest took.

@@ -5,12 +5,15 @@ They depend on the setup alone, so all ranks run the same ones. Every sequence l
 
 import gc
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import cycle
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from spillover.kernels.reference import CannotRecordError
 from spillover.workers import graphs
 from spillover.workers.fusion import Fuser
 from spillover.workers.messages import Sampling
@@ -34,9 +37,13 @@ def start_runner(setup: Setup, model: Decoder, device_kv: Tensor, group: Group, 
     runner = Runner(model, metadata, device_kv, group, fuse)
     for num_tokens in (3, 1):
         runner.start(_plan(setup, 1, num_tokens, _COSTLIEST), None)()
-    is_graphed = setup.config.cuda_graphs and model.kernels.can_be_graphed and group.can_be_graphed
-    if is_graphed and (capture := graphs.capturer(setup.device)):
-        runner.graphs = graphs.DecodeGraphs(model, metadata, device_kv, capture)
+    if setup.config.cuda_graphs and group.can_be_graphed:
+        make_graphs = partial(graphs.DecodeGraphs, model, metadata, device_kv)
+        if model.kernels.can_be_graphed and (capture := graphs.capturer(setup.device)):
+            runner.graphs = make_graphs(capture, graphs.buckets(setup.limits))
+        elif setup.device.type == "cpu":
+            with suppress(CannotRecordError):
+                runner.graphs = make_graphs(model.kernels.record, graphs.cpu_buckets(setup.limits))
     return runner
 
 

@@ -4,10 +4,12 @@ A decode step makes some 300 of these calls, each on a few kilobytes: the checks
 What only some families need (MLA, soft caps, a window that has begun to slide, GELU) runs as the reference's torch.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from spillover.kernels.cpu import attention, matmul, pages, rowwise
+from spillover.kernels.cpu import attention, matmul, pages, recording, rowwise
 from spillover.kernels.cpu.simd import WIDTH
 from spillover.kernels.cpu.team import Helpers, compile_kernel, helpers_for
 from spillover.kernels.reference import AttentionBatch, AttentionSpec, Linear, TorchKernels
@@ -65,6 +67,9 @@ class CpuKernels(TorchKernels):
         self._attention = compile_kernel(attention.attention)
         self._write_kv = compile_kernel(pages.write_kv)
         self._copy_pages = compile_kernel(pages.copy_pages)
+
+    def record(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return recording.record(forward)
 
     def _rowwise_helpers(self, tokens: int) -> Helpers | None:
         return self._helpers if tokens > rowwise.TASK_TOKENS else None

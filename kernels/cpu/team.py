@@ -11,7 +11,9 @@ import functools
 import inspect
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import torch
@@ -34,6 +36,7 @@ IDLE_YIELDS = 4000  # a millisecond or two: helpers stay awake through a step, a
 PATIENT_YIELDS = 400
 
 _WORD, _INT = ir.IntType(64), ir.IntType(32)
+_DEFERRED: ContextVar[list[Callable[[], object]] | None] = ContextVar("deferred", default=None)
 
 
 class _Tasks(types.SimpleIteratorType):  # type: ignore[misc]
@@ -178,6 +181,16 @@ def helpers_for(num_threads: int) -> Helpers | None:
     return Helpers(num_threads - 1) if num_threads > 1 else None
 
 
+@contextmanager
+def deferring_launches(launches: list[Callable[[], object]]) -> Iterator[None]:
+    """Meanwhile this thread's kernels do not run. Each joins `launches`, to be run any number of times."""
+    token = _DEFERRED.set(launches)
+    try:
+        yield
+    finally:
+        _DEFERRED.reset(token)
+
+
 @functools.cache
 def compile_kernel(body: Callable[..., None]) -> Callable[..., None]:
     """Compiles the `@jit` function `body(team, *args)`, or loads it from disk. Returns `run(helpers, *args)`."""
@@ -193,12 +206,19 @@ def compile_kernel(body: Callable[..., None]) -> Callable[..., None]:
     run_alone = compile_c(body.__name__, entry, types.CPointer(types.Tuple(fields)))
     address = run_alone.compiled.address
 
-    def run(helpers: Helpers | None, *args: float) -> None:
-        team = new_team()
-        pack(team, 0, *args)
+    def launch(helpers: Helpers | None, team: Any) -> None:
+        team[NEXT_TASK] = team[REJECTED] = 0
         if not (helpers and helpers.try_run(address, team)):
             run_alone(team)
         if team[REJECTED]:
             raise IndexError(f"{body.__name__}: an index is out of range")
+
+    def run(helpers: Helpers | None, *args: float) -> None:
+        team = new_team()
+        pack(team, 0, *args)
+        if (deferred := _DEFERRED.get()) is None:
+            launch(helpers, team)
+        else:
+            deferred.append(functools.partial(launch, helpers, team))
 
     return run

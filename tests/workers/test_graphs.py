@@ -14,6 +14,7 @@ from spillover.workers.parallel import Group
 from spillover.workers.rank import run_rank
 from spillover.workers.scheduler import Limits
 from tests.engines import PAGE, assert_clean, assert_every_tier_is_same, greedy, prompt, start
+from tests.models import Reference, tiny_model
 
 OPTIONS = {"attention_backend": "torch", "max_running_requests": 7, "skip_tokenizer_init": True}
 
@@ -120,3 +121,19 @@ def test_ranks_agree_to_run_eagerly_while_one_of_them_still_loads(tiny, tiny_ref
         assert_every_tier_is_same(engine, tiny_reference, prompt("gate", 2 * PAGE + 1))
     assert replays
     assert set(named) == {False}
+
+
+@pytest.mark.parametrize(
+    ("family", "is_recorded"), [("llama", True), ("qwen3", True), ("mistral", False), ("mixtral", False)]
+)
+def test_a_cpu_replays_small_batches_unless_values_steer_the_model(tmp_path, monkeypatch, family, is_recorded):
+    """A window that can slide, and a choice of experts, are worked out in Python."""
+    folder, sizes, run = tiny_model(tmp_path, family), set(), graphs.DecodeGraphs.run
+    monkeypatch.setattr(graphs.DecodeGraphs, "run", lambda self, plan: sizes.add(len(plan.chunks)) or run(self, plan))
+    prompts = [prompt(index, 3 + index) for index in range(10)]
+    with start(folder, skip_tokenizer_init=True) as engine:
+        completions = engine.generate_batch(prompts, [greedy(4 + 3 * index) for index in range(10)])
+    reference = Reference(folder)
+    for tokens, completion in zip(prompts, completions, strict=True):
+        reference.assert_same(tokens, completion)
+    assert sizes == (set(range(1, 9)) if is_recorded else set())

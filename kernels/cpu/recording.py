@@ -1,0 +1,60 @@
+"""Records a forward pass, to repeat it without the Python around its kernels: a CPU's counterpart of a CUDA graph.
+
+A small decode step makes some 300 calls, and checking and allocating for them takes a quarter of its time. A recording
+keeps each call's packed arguments, and the tensors that they point to.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from spillover.kernels.cpu.team import deferring_launches
+from spillover.kernels.reference import CannotRecordError
+
+# These neither read nor write a tensor's values.
+_INERT = {"__get__", "__len__", "data_ptr", "is_contiguous", "stride", "empty_like", "new_empty", "split_with_sizes"}
+# These change nothing, and give a view or a new tensor whose shape depends on no values. Any other is refused.
+_PURE = {"contiguous", "flatten", "float", "to", "view", "index_select", "zeros_like"}
+_PURE |= {"add", "mean", "mul", "rsqrt", "square"}
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.steps: list[Callable[[], object]] = []
+        self.kept: list[object] = []
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        name, keywords = func.__name__, kwargs or {}
+        is_known = name in _INERT or name in _PURE or (name == "__getitem__" and _is_slices(args[1]))
+        if not is_known or "out" in keywords:
+            raise CannotRecordError(name)
+        result = func(*args, **keywords)
+        self.kept += args, result
+        if name not in _INERT and result.untyped_storage().data_ptr() != args[0].untyped_storage().data_ptr():
+            self.steps.append(lambda: result.copy_(func(*args, **keywords)))
+        return result
+
+    def play(self) -> None:
+        for step in self.steps:
+            step()
+
+
+def _is_slices(index: object) -> bool:
+    return all(isinstance(part, slice) for part in (index if isinstance(index, tuple) else [index]))
+
+
+def record(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """What it returns repeats `forward` on the same tensors, into the same result. No kernel runs until then."""
+    with _Recorder() as recorder, deferring_launches(recorder.steps):
+        output = forward()
+    recorder.kept.append(forward)  # and with it the weights
+
+    def replay() -> Tensor:
+        recorder.play()
+        return output
+
+    return replay

@@ -1,0 +1,57 @@
+import gc
+
+import pytest
+import torch
+
+from spillover.kernels.cpu.backend import CpuKernels
+from spillover.kernels.reference import CannotRecordError
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    return CpuKernels(torch.device("cpu"), torch.float32)
+
+
+def test_a_replay_repeats_kernels_and_torch_in_order_on_new_values(kernels):
+    torch.manual_seed(0)
+    x, weight = torch.randn(3, 64), torch.randn(50)
+    first, second = kernels.linear(torch.randn(100, 64)), kernels.linear(torch.randn(7, 50))  # both padded
+
+    def forward():
+        hidden = kernels.rms_norm(kernels.silu_mul(first(x * 2)), weight, 1e-6)
+        return second(kernels.add_rms_norm(hidden, torch.zeros_like(hidden), weight, 1e-6))
+
+    replay = kernels.record(forward)
+    gc.collect()
+    for _ in range(3):
+        x.normal_()
+        assert torch.equal(replay(), forward())
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda x: x * x.tolist()[0],
+        lambda x: x * float(x[:1]),
+        lambda x: x * 2 if x[:1] else x,
+        lambda x: x[x.to(torch.bool)],
+        lambda x: x.add_(1),
+        lambda x: torch.mul(x, 2, out=x),
+    ],
+)
+def test_what_a_replay_would_get_wrong_is_refused_and_kernels_run_again(kernels, forward):
+    x = torch.ones(4)
+    with pytest.raises(CannotRecordError):
+        kernels.record(lambda: forward(x))
+    assert x.tolist() == [1] * 4
+    assert kernels.linear(torch.ones(1, 4))(x[None]).item() == 4
+
+
+def test_a_replay_checks_its_indexes_each_time(kernels):
+    x, positions, cos_sin = torch.ones(1, 1, 8), torch.zeros(1, dtype=torch.int32), torch.ones(4, 8)
+    replay = kernels.record(lambda: kernels.rope(x, positions, cos_sin))
+    positions.fill_(4)
+    with pytest.raises(IndexError):
+        replay()
+    positions.fill_(3)
+    replay()
