@@ -1,7 +1,7 @@
 """The memory behind a rank's page ids: the device pool, and the host pool that its sidecar also maps.
 
-Both are resident from the start. The kernel takes longer to find a fresh page than we take to fill it, and the first
-hits after a restart would pay for that twice.
+Both are resident from the start, if the machine has the memory to spare. The kernel takes longer to find a fresh page
+than we take to fill it, and the first hits after a restart would pay for that twice.
 """
 
 import math
@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 
 from spillover.errors import ConfigError
@@ -51,7 +52,15 @@ def _new_device_pool(dims: tuple[int, ...], dtype: torch.dtype, device: torch.de
     memory = mmap.mmap(-1, math.prod(dims) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     with suppress(OSError):  # a kernel without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8).zero_().view(dtype).view(dims)
+    flat = torch.frombuffer(memory, dtype=torch.uint8)
+    if _can_spare(flat.nbytes):
+        flat.zero_()
+    return flat.view(dtype).view(dims)
+
+
+def _can_spare(size_bytes: int) -> bool:
+    """With a wide margin, since other replicas may be asking at the same moment."""
+    return bool(size_bytes <= psutil.virtual_memory().available // 4)
 
 
 class KVMemory:
@@ -83,7 +92,7 @@ class KVMemory:
         self._pinned_at = flat.data_ptr() if device.type == "cuda" else None
         if self._pinned_at is not None:
             self._pin(self._pinned_at, device)
-        else:
+        elif _can_spare(flat.nbytes):
             flat.view(torch.uint8)[:: mmap.PAGESIZE].max()  # A read is enough, and spoils nothing of a shared pool.
 
     def close(self) -> None:

@@ -9,6 +9,7 @@ import mmap
 import os
 import socket
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -20,6 +21,7 @@ from spillover.storage_backends.registry import backend_class
 
 _Call = Lookup | Fetch | Put | Clear | Remove
 _MADV_POPULATE_READ = 22
+_MAP_AT_ONCE_BYTES = 16 << 20
 _NO_ROOM = "the store has no room"
 
 
@@ -31,10 +33,7 @@ def serve(connection: socket.socket, pool_fd: int) -> None:
     pool = memoryview(mapping)
     try:
         store = PageStore(backend_class(connect.store.backend)(connect.store.settings, pool), layout, pool)
-        has_room = store.self_test()
-        with suppress(OSError):  # Before Linux 5.14, fetches map the pool a fault at a time.
-            mapping.madvise(_MADV_POPULATE_READ)
-        channel.send(Done(connect.id) if has_room else Done(connect.id, 0, "full", _NO_ROOM))
+        channel.send(Done(connect.id) if store.self_test() else Done(connect.id, 0, "full", _NO_ROOM))
     except Exception as error:
         channel.send(_failed(connect.id, error))
         return
@@ -42,10 +41,19 @@ def serve(connection: socket.socket, pool_fd: int) -> None:
     calls: Channel[_Call] = Channel(connection, _Call)
     # The scheduler bounds each of the three kinds of call, so none ever waits for a thread.
     threads = ThreadPoolExecutor(3 * connect.store.tuning.threads + 1)
+    if os.fstat(pool_fd).st_blocks * 512 >= layout.size_bytes:  # Or mapping it would also allocate it.
+        threading.Thread(target=_map_ahead, args=(mapping,), daemon=True).start()
     for call in calls:
         threads.submit(lambda call: calls.send(_answer(store, call)), call)
     threads.shutdown()
     store.backend.close()
+
+
+def _map_ahead(pool: mmap.mmap) -> None:
+    """Spares the first fetches a fault on every page. In small parts, since each holds the GIL."""
+    with suppress(OSError):  # before Linux 5.14
+        for start in range(0, len(pool), _MAP_AT_ONCE_BYTES):
+            pool.madvise(_MADV_POPULATE_READ, start, _MAP_AT_ONCE_BYTES)
 
 
 def _answer(store: PageStore, call: _Call) -> Done:

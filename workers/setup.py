@@ -98,11 +98,12 @@ class Setup:
         return split_heads(architecture.num_heads, architecture.num_kv_heads, self.config.tp_size, rank)[1]
 
     def pool_sizes(self, gpu_pages: int | None) -> PoolSizes:
+        stays_narrow = self.spec.dtype is torch.bfloat16 and self.config.attention_backend in ("auto", "cpu")
         return size_pools(
             self.config,
             device_page_bytes=self.device_page_bytes,
             host_page_bytes=self.host_page_bytes,
-            weight_bytes=self.spec.architecture.num_parameters * min(self.dtype.itemsize, self.spec.dtype.itemsize),
+            weight_bytes=self.spec.architecture.num_parameters * (2 if stays_narrow else self.dtype.itemsize),
             context_length=self.context_length,
             gpu_pages=gpu_pages,
             memory_bytes=memory_limit_bytes(),

@@ -1,5 +1,6 @@
 import os
 from contextlib import closing
+from types import SimpleNamespace
 
 import psutil
 import torch
@@ -21,6 +22,12 @@ def test_both_pools_are_resident_before_their_first_use():
         after = psutil.Process().memory_info()
         assert os.fstat(memory.host_fd).st_blocks * 512 >= memory.layout.size_bytes
         assert (after.rss - after.shared) - (before.rss - before.shared) > 0.9 * memory.device_kv.nbytes
+
+
+def test_pools_that_would_crowd_the_machine_are_left_to_fill_with_use(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=PAGES * SHAPE.size_bytes))
+    with pools() as memory:
+        assert os.fstat(memory.host_fd).st_blocks == 0
 
 
 def test_joining_a_shared_host_pool_leaves_its_pages_as_they_are():

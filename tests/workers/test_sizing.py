@@ -1,8 +1,12 @@
+from dataclasses import replace
+
 import psutil
 import pytest
+import torch
 
 from spillover.errors import ConfigError
 from spillover.hicache.config import CacheConfig
+from spillover.workers import setup
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.sizing import PoolSizes, memory_limit_bytes, size_pools
 
@@ -79,3 +83,15 @@ def test_the_memory_limit_is_the_tightest_cgroups(tmp_path, membership, files, e
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert memory_limit_bytes(tmp_path, tmp_path / "membership") == expected
+
+
+@pytest.mark.parametrize(
+    ("stored", "backend", "size"), [("bfloat16", "auto", 2), ("bfloat16", "torch", 4), ("float16", "auto", 4)]
+)
+def test_a_cpus_weights_count_as_widened_unless_the_kernels_read_them_as_stored(
+    tiny, monkeypatch, stored, backend, size
+):
+    found = setup.Setup.resolve(ReplicaConfig(model=str(tiny), device="cpu", attention_backend=backend), 0)
+    found = replace(found, spec=replace(found.spec, dtype=getattr(torch, stored)))
+    monkeypatch.setattr(setup, "size_pools", lambda config, weight_bytes, **_: weight_bytes)
+    assert found.pool_sizes(None) == size * found.spec.architecture.num_parameters
