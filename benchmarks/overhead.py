@@ -20,7 +20,7 @@ from benchmarks.peer import MODEL, tokens
 from spillover import Engine, SamplingParams
 from tests.servers import ValkeyServer
 
-NUM_ROUNDS = 7
+NUM_ROUNDS = 15
 NUM_DOCUMENTS = 24
 
 
