@@ -56,15 +56,13 @@ class Request:
 
     def tokens_to_match(self) -> list[int]:
         """The cache may supply all of these but the last. A token is scored by computing the one before it."""
-        if self.prompt_logprobs is None:
-            return self.tokens
-        return self.tokens[: self._first_scored + len(self.prompt_logprobs)]
+        return self.tokens if self.prompt_logprobs is None else self.tokens[: self._first_unscored]
 
     def scoring(self, start: int, end: int) -> Scoring | None:
         num_top = self.command.sampling.prompt_logprobs
         if num_top is None or self.prompt_logprobs is None:
             return None
-        first = max(start + 1, self._first_scored)
+        first = max(start + 1, self._first_unscored)  # After a preemption, scored tokens may be computed again.
         targets = self.command.prompt[first : end + 1]
         return Scoring(first - 1 - start, targets, num_top) if targets else None
 
@@ -106,5 +104,5 @@ class Request:
         )
 
     @property
-    def _first_scored(self) -> int:
-        return max(1, self.command.sampling.prompt_logprobs_from)
+    def _first_unscored(self) -> int:
+        return max(1, self.command.sampling.prompt_logprobs_from) + len(self.prompt_logprobs or ())
