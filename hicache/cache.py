@@ -75,7 +75,7 @@ class Cache:
         self._num_to_prefill = 0  # tokens, over all leases
 
     def open(self, tokens: list[int], tenant: str, cache_salt: str, no_store: bool) -> Lease:
-        path = [self._tree.root(chain_seed(self._root, tenant, cache_salt))]
+        path = [self._tree.root(chain_seed(self._root, tenant, cache_salt), tenant)]
         if self.enabled:
             packed, size = pack_tokens(tokens), self.page_size * TOKEN_BYTES
             for end in range(size, len(packed) + 1, size):

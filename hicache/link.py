@@ -70,14 +70,19 @@ class StoreLink:
 
         self._connect(store, finish)
 
-    def clear(self, on_done: Callable[[str | None], None]) -> None:
+    def clear(self, call: Clear, on_done: Callable[..., None]) -> None:
+        """Gives `on_done` the reason why it failed, or None and the store's note."""
+
         def finish(done: Done) -> None:
             self.trusted_since = self._clock.now
             self.generation += 1
-            on_done(f"the store could not be cleared: {done.detail}" if done.failure else None)
+            if done.failure:
+                on_done(f"the store could not be cleared: {done.detail}")
+            else:
+                on_done(None, done.detail)
 
         if self.up:
-            self.call(Clear(), finish)
+            self.call(call, finish)
         else:
             on_done("no store is attached" if self.store is None else f"the store is down: {self.last_error}")
 

@@ -39,6 +39,8 @@ class StoreStatus(Struct, frozen=True):
     backend: str
     up: bool
     last_error: str | None
+    degraded: bool = False  # it is up, and its puts or its fetches fail
+    num_errors: int = 0  # since the replica started; a rise tells that `last_error` is new
 
 
 class TransferTotals(Struct):

@@ -59,7 +59,10 @@ class Put(Operation):
 
 
 class Clear(Operation):
-    pass
+    """Removes this model's objects, or one tenant's. What it could only make unreachable is told in `Done.detail`."""
+
+    tenant: str | None = None
+    every_model: bool = False
 
 
 class Remove(Operation):
@@ -111,7 +114,7 @@ class Ledger:
         pending.answers.append(done)
         if len(pending.answers) == self._num_ranks:
             del self._pending[done.id]
-            worst = max(pending.answers, key=lambda answer: _SEVERITY.index(answer.failure))
+            worst = max(pending.answers, key=lambda answer: (_SEVERITY.index(answer.failure), answer.detail))
             num_pages = min(answer.num_pages for answer in pending.answers)
             digests = [list(chain(*page)) for page in zip(*(answer.digests for answer in pending.answers), strict=True)]
             pending.on_done(Done(done.id, num_pages, worst.failure, worst.detail, digests))

@@ -27,6 +27,7 @@ class Node:
     parent: Node | None
     tokens: bytes  # packed
     name: bytes
+    tenant: str = ""
     children: list[Node] = field(default_factory=list)  # sorted by tokens, so the closest match is a neighbour
     pins: int = 0
     uses: int = 0
@@ -50,16 +51,16 @@ class RadixTree:
     def __init__(self) -> None:
         self.roots: dict[bytes, Node] = {}  # one for each tenant and salt, by seed
 
-    def root(self, seed: bytes) -> Node:
+    def root(self, seed: bytes, tenant: str = "") -> Node:
         if seed not in self.roots:
-            self.roots[seed] = Node(None, b"", seed)
+            self.roots[seed] = Node(None, b"", seed, tenant)
         return self.roots[seed]
 
     def child(self, parent: Node, tokens: bytes) -> Node:
         """Finds the child, or adds it as a hole, which the caller must pin or fill."""
         index = bisect_left(parent.children, tokens, key=_by_tokens)
         if index == len(parent.children) or parent.children[index].tokens != tokens:
-            parent.children.insert(index, Node(parent, tokens, page_name(parent.name, tokens)))
+            parent.children.insert(index, Node(parent, tokens, page_name(parent.name, tokens), parent.tenant))
         return parent.children[index]
 
     def closest_child(self, parent: Node, tokens: bytes) -> tuple[Node | None, int]:

@@ -13,5 +13,9 @@ class RequestError(SpilloverError, ValueError):
     """One request is invalid. Nothing else is affected."""
 
 
+class ContextLengthError(RequestError):
+    """A prompt, with the output that it asks for, is longer than the model's context."""
+
+
 class ReplicaError(SpilloverError, RuntimeError):
     """A replica has stopped, or could not do what it was asked."""

@@ -6,11 +6,12 @@ Pure, with time as an argument, so the real replica and the simulator drive the 
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from spillover.hicache.cache import Cache
 from spillover.hicache.clock import Clock
 from spillover.hicache.config import CacheConfig
-from spillover.hicache.transfers import Done, Ledger, Transfer
+from spillover.hicache.transfers import Clear, Done, Ledger, Transfer
 from spillover.workers.masks import Mask, MatcherWork
 from spillover.workers.messages import (
     Abort,
@@ -119,7 +120,8 @@ class Core:
             case SetStore():
                 self._admin.append(self._set_store(message))
             case ClearStore():
-                self._admin.append(self._await(message.call_id, self.cache.link.clear))
+                clear = partial(self.cache.link.clear, Clear(message.tenant, message.every_model))
+                self._admin.append(self._await(message.call_id, clear))
             case Probe():
                 self._start_probe(message)
             case Drain():
@@ -189,12 +191,12 @@ class Core:
         yield from self._await(call.call_id, lambda on_done: self.cache.link.attach(call.store, on_done))
         self.cache.policy.forget_store()
 
-    def _await(self, call_id: str, start: Callable[[Callable[[str | None], None]], None]) -> Iterator[None]:
-        errors: list[str | None] = []
-        start(errors.append)
-        while not errors:
+    def _await(self, call_id: str, start: Callable[[Callable[..., None]], None]) -> Iterator[None]:
+        answers: list[tuple[str | None, str]] = []
+        start(lambda error, note="": answers.append((error, note)))
+        while not answers:
             yield
-        self._reply(call_id, errors[0])
+        self._reply(call_id, *answers[0])
 
-    def _reply(self, call_id: str, error: str | None = None) -> None:
-        self._replies.append(Reply(call_id, self.status(), error))
+    def _reply(self, call_id: str, error: str | None = None, note: str = "") -> None:
+        self._replies.append(Reply(call_id, self.status(), error, note=note))

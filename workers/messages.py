@@ -87,7 +87,10 @@ class SetStore(Call, frozen=True):
 
 
 class ClearStore(Call, frozen=True):
-    """Removes all of Spillover's objects from the store."""
+    """Removes this model's pages from the store. With a tenant, only that tenant's, and from the pools as well."""
+
+    tenant: str | None = None
+    every_model: bool = False
 
 
 class Probe(Call, frozen=True):
@@ -158,6 +161,7 @@ class Reply(Struct, frozen=True, tag=True):
     status: ReplicaStatus
     error: str | None = None
     probed: Probed | None = None
+    note: str = ""  # what the caller should know of a call that succeeded
 
 
 class Stopped(Struct, frozen=True, tag=True):
