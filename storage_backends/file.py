@@ -17,13 +17,15 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from spillover.errors import ConfigError
 from spillover.storage_backends.file_index import NUM_SHARDS, Index, object_path, remove, shard_objects
 from spillover.storage_backends.interface import Settings, StorageBackend
 from spillover.storage_backends.settings import parse_text, read_settings
 from spillover.units import parse_size
+
+_T = TypeVar("_T")
 
 _INCOMING_NAME = re.compile(r"(?P<claim>[0-9a-f]{16}-(?P<size>\d+))(\.\d+)?")  # a claim, or a part written under it
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
@@ -84,6 +86,16 @@ class FileBackend(StorageBackend):
             _remove_all(map(self.path_of, keys))
             self._update_index(lambda index: index.forget(keys))
 
+    def list_keys(self, prefix: str) -> Iterator[str]:
+        """From the files, since the index may have missed the last writes before a power cut."""
+        for shard in range(NUM_SHARDS):
+            yield from [key for key, _ in shard_objects(self._folder, shard) if key.startswith(prefix)]
+
+    def used_bytes(self) -> int | None:
+        with _unless_full(), self._lock():
+            return self._update_index(lambda index: index.size_bytes)
+        return None
+
     def _store(self, writes: list[_Write], cleanup: ExitStack) -> None:
         with self._lock():
             room_bytes = self._max_bytes - self._sweep()
@@ -121,11 +133,11 @@ class FileBackend(StorageBackend):
         _remove_all(f"{self._incoming}/{name[0]}" for name in names if name["claim"] not in live)
         return sum(claims[claim] for claim in live)
 
-    def _update_index(self, update: Callable[[Index], None], *, may_rebuild: bool = True) -> None:
+    def _update_index(self, update: Callable[[Index], _T], *, may_rebuild: bool = True) -> _T:
         try:
             with closing(Index(self._folder)) as index:
                 index.prepare()
-                update(index)
+                return update(index)
         except sqlite3.DatabaseError as error:
             code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
             if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN):
@@ -133,7 +145,7 @@ class FileBackend(StorageBackend):
             if not may_rebuild:
                 raise
             Index.discard(self._folder)
-            self._update_index(update, may_rebuild=False)
+            return self._update_index(update, may_rebuild=False)
 
     @contextmanager
     def _lock(self) -> Iterator[None]:

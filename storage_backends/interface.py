@@ -1,17 +1,22 @@
-"""What a storage backend is. A backend knows keys and bytes, never models or pages.
+"""What a storage backend is. A backend knows keys and bytes, never models or tokens.
 
 Keys are `/`-separated runs of lower-case letters and digits. Every buffer is a slice of the memory that the backend
 was opened with, so a backend can move bytes with no copy of its own. Calls come from several threads at once, in a
 process that is killed if one overstays its deadline: a backend needs no timeouts or retries, and raises when the
 store cannot be reached. It need not detect damage either, since the caller verifies all that it reads.
+
+Only the abstract methods are required. An optional one that a store cannot offer raises `NotImplementedError`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
 from typing import Any
 
 Settings = Mapping[str, Any]
+
+_REMOVALS_PER_CALL = 1000
 
 
 class StorageBackend(ABC):
@@ -27,6 +32,11 @@ class StorageBackend(ABC):
     def services(cls, settings: Settings) -> AbstractContextManager[Settings]:
         """Runs whatever this machine must run for the store, and gives the settings with which ranks reach it."""
         return nullcontext(settings)
+
+    @classmethod
+    def starts_store(cls, settings: Settings) -> bool:
+        """Whether, with the user's settings, Spillover starts the store itself, so that the objects end with it."""
+        return False
 
     @classmethod
     def capacity_bytes(cls, settings: Settings) -> int | None:
@@ -61,11 +71,35 @@ class StorageBackend(ABC):
         """Removes every object that Spillover wrote, and nothing else."""
 
     def remove(self, keys: Sequence[str]) -> None:
-        """Removes these objects; a missing one is no error. Optional: the cache never removes a page.
+        """Removes these objects; a missing one is no error.
 
         Without it, what the self-test and `spillover bench store` write stays until the store evicts it.
         """
         raise NotImplementedError("this backend cannot remove an object")
+
+    def list_keys(self, prefix: str) -> Iterator[str]:
+        """The keys that start with `prefix`, which ends with `/`, in any order and possibly more than once.
+
+        The caller may remove the keys that it has been given while it goes on reading.
+        """
+        raise NotImplementedError("this backend cannot list its objects")
+
+    def remove_prefix(self, prefix: str) -> None:
+        """Removes every object whose key starts with `prefix`, which ends with `/`."""
+        keys = self.list_keys(prefix)
+        while batch := list(islice(keys, _REMOVALS_PER_CALL)):
+            self.remove(batch)
+
+    def note_order(self, parents: Mapping[str, str], page_bytes: int) -> None:  # noqa: B027
+        """A hint for eviction, given before pages are put. It must not block.
+
+        A page is the objects whose keys differ only in their last part, and is named by the rest of the key. It has
+        `page_bytes` over all ranks. It is useless without its parent, so a store should evict it before its parent.
+        """
+
+    def used_bytes(self) -> int | None:
+        """How full the store is, whoever filled it, or None if it cannot tell cheaply."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Releases connections. Not called when the process is killed."""

@@ -83,6 +83,10 @@ class MooncakeBackend(StorageBackend):
         return services.run_services(cls.check(settings))
 
     @classmethod
+    def starts_store(cls, settings: Settings) -> bool:
+        return not cls.check(settings)["master_server_address"]
+
+    @classmethod
     def capacity_bytes(cls, settings: Settings) -> int | None:
         settings = cls.check(settings)
         return None if settings["master_server_address"] else settings["global_segment_size"]
@@ -146,8 +150,12 @@ class MooncakeBackend(StorageBackend):
         return [codes[key] == 0 for key in keys]
 
     def clear(self) -> None:
+        self.remove_prefix("")
+
+    def remove_prefix(self, prefix: str) -> None:
+        """The master matches the keys itself. It has no call that lists them."""
         with self._slot():
-            if (code := self._store.remove_by_regex(f"^{_PREFIX}.*", force=True)) < 0:  # Leased keys too.
+            if (code := self._store.remove_by_regex(f"^{_PREFIX}{prefix}.*", force=True)) < 0:  # Leased keys too.
                 raise _failure(code)
 
     def remove(self, keys: Sequence[str]) -> None:

@@ -1,7 +1,7 @@
 """S3 and stores that speak its protocol, through obstore. An object is a request, so a batch runs on many threads."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any, TypeVar
@@ -57,11 +57,14 @@ class S3Backend(StorageBackend):
         return _map(self._writers, partial(self._put, replace=replace), keys, buffers)
 
     def clear(self) -> None:
-        for listing in self._store.list(chunk_size=1000):
-            self._store.delete([entry["path"] for entry in listing if _KEY.fullmatch(entry["path"])])
+        self.remove_prefix("")
 
     def remove(self, keys: Sequence[str]) -> None:
         _map(self._writers, self._store.delete, [list(keys)] if keys else [])  # One request takes 1,000 keys.
+
+    def list_keys(self, prefix: str) -> Iterator[str]:
+        for listing in self._store.list(prefix, chunk_size=1000):
+            yield from (entry["path"] for entry in listing if _KEY.fullmatch(entry["path"]))
 
     def close(self) -> None:
         self._readers.shutdown()

@@ -1,6 +1,6 @@
 """Valkey or Redis. Values go from the caller's memory to the socket and back, with no copy in between."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from io import BufferedReader
 from typing import Any
 from urllib.parse import urlsplit
@@ -62,14 +62,23 @@ class ValkeyBackend(StorageBackend):
         return stored
 
     def clear(self) -> None:
-        cursor = None
-        while cursor != 0:
-            cursor, names = self._client.scan(cursor or 0, match=f"{_PREFIX}*", count=4096)
-            if names:
-                self._client.unlink(*names)
+        self.remove_prefix("")
 
     def remove(self, keys: Sequence[str]) -> None:
-        self._run([("DEL", _PREFIX + key) for key in keys])
+        if keys:
+            self._client.unlink(*(_PREFIX + key for key in keys))
+
+    def list_keys(self, prefix: str) -> Iterator[str]:
+        for name in self._client.scan_iter(match=f"{_PREFIX}{prefix}*", count=4096):
+            yield name.decode(errors="replace").removeprefix(_PREFIX)
+
+    def used_bytes(self) -> int | None:
+        from valkey.exceptions import ResponseError
+
+        try:
+            return int(self._client.info("memory")["used_memory"])
+        except ResponseError:  # An access list may withhold INFO.
+            return None
 
     def close(self) -> None:
         self._client.close()

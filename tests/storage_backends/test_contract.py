@@ -151,6 +151,31 @@ def test_remove_takes_only_the_keys_that_it_is_given(store):
     assert store.fetch(keys, 3) == [b"new", b"old", b"new", b"new"]
 
 
+@only(*SERVERS, "file")
+def test_a_prefix_is_listed_and_removed_without_its_neighbours(server, store):
+    ours, theirs = ["aa/b/0", "aa/b/1", "aa/c/d/0"], ["aab/b/0", "b/aa/0"]
+    store.put(ours + theirs, [b"old"] * 5)
+    assert store.fetch(ours, 3) == [b"old"] * 3
+    if server.backend != "mooncake":
+        assert sorted(store.backend.list_keys("aa/")) == ours
+    store.backend.remove_prefix("aa/c/")
+    assert store.exists(ours) == [True, True, False]
+    store.backend.remove_prefix("aa/")
+    store.backend.remove_prefix("nothing/")
+    assert store.exists(ours + theirs) == [False] * 3 + [True] * 2
+
+
+def test_the_fill_is_right_or_unknown(server, store):
+    before = store.backend.used_bytes()
+    store.put(new_keys(4), random_values(4, MIB))
+    with Store(server.backend, server.settings) as restarted:
+        after = restarted.backend.used_bytes()
+    if server.backend in ("file", "valkey"):
+        assert 3 * MIB <= after - before <= 8 * MIB  # Valkey counts its buffers too.
+    else:
+        assert after is None
+
+
 @only("s3")
 def test_clear_spares_other_objects_under_the_prefix(server, store):
     names = ["test/ab/0", "test/spillover-v1/README.md"]
