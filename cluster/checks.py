@@ -5,9 +5,14 @@ from collections.abc import Sequence
 from numbers import Integral, Real
 
 from spillover.cluster.text import check_unicode
-from spillover.errors import RequestError
+from spillover.errors import ContextLengthError, RequestError
 
 MAX_STRING_LENGTH = 1024  # characters in a stop string, a tenant or a salt
+
+
+def past_context(context_length: int, problem: str) -> ContextLengthError:
+    """Opens with OpenAI's words, by which clients such as LiteLLM know to shorten a conversation."""
+    return ContextLengthError(f"This model's maximum context length is {context_length} tokens, but {problem}")
 
 
 def check_list(values: object, name: str) -> Sequence[object]:

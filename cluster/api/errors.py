@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from spillover.cluster.access import ForbiddenError, UnauthenticatedError
 from spillover.cluster.router import CrashError, OverloadedError
-from spillover.errors import ReplicaError, SpilloverError
+from spillover.errors import ContextLengthError, ReplicaError, SpilloverError
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -49,6 +49,8 @@ def describe(error: Exception) -> Failure:
             return Failure(422, str(error), code="crashes_replicas")
         case ReplicaError():
             return Failure(503, str(error), code="unavailable")
+        case ContextLengthError():
+            return Failure(400, str(error), code="context_length_exceeded")
         case SpilloverError():
             return Failure(400, str(error))
         case RequestValidationError():

@@ -128,4 +128,4 @@ def _in_their_words() -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        raise RequestError(re.sub(r"\w+", lambda word: _THEIR_NAMES.get(word[0], word[0]), str(error))) from None
+        raise type(error)(re.sub(r"\w+", lambda word: _THEIR_NAMES.get(word[0], word[0]), str(error))) from None
