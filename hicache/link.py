@@ -1,7 +1,7 @@
 """The scheduler's view of the store: which one is attached, and the circuit breaker that says whether to use it.
 
 A store is down after a timeout, a crash or a run of errors. While it is down nothing is asked of it but a self-test,
-repeated with backoff, so requests lose no time to it.
+repeated with backoff, so requests lose no time to it. A store that is up is degraded while its reads or its puts fail.
 """
 
 import math
@@ -15,6 +15,8 @@ from spillover.hicache.transfers import Clear, Connect, Done, Fetch, Ledger, Loo
 _ERRORS_TO_TRIP = 3
 _FIRST_RETRY_S = 0.25
 _LAST_RETRY_S = 4.0
+_CHECK_S = 2.0  # An idle replica asks the store something this often, or it would never learn that the store is gone.
+_FULL_FOR_S = 1.0  # A busy store turns a put away now and then, while it evicts.
 
 
 class StoreLink:
@@ -24,10 +26,13 @@ class StoreLink:
         self.last_error: str | None = None
         self.trusted_since = -math.inf  # what the store held before this moment may be gone
         self.generation = 0  # counts the times that it was surely gone: cleared, or swapped for another
+        self.puts: set[int] = set()  # the ids of those under way
         self._ledger = ledger
         self._clock = clock
         self._connection = 0  # counts attempts, so that a late failure is not blamed on a newer one
         self._errors_in_a_row = 0
+        self._reads_fail = self._puts_fail = False
+        self._called_at = self._stored_at = -math.inf
         self._retry_at = -math.inf
         self._retry_s = _FIRST_RETRY_S
 
@@ -43,15 +48,23 @@ class StoreLink:
         if self.store is not None and not self.up and self._clock.reached(self._retry_at):
             self._connect(self.store, self._reconnected)
 
+    def check(self) -> None:
+        if self.up and self._clock.now >= self._called_at + _CHECK_S:
+            self.call(Lookup([]), lambda _: None)
+
     def call(self, call: Lookup | Fetch | Put | Clear, on_done: Callable[[Done], None]) -> None:
         connection = self._connection
 
         def finish(done: Done) -> None:
+            self.puts.discard(done.id)
             if connection == self._connection:
-                self._judge(done)
+                self._judge(call, done)
             on_done(done)
 
+        self._called_at = self._clock.now
         self._ledger.start(call, finish)
+        if isinstance(call, Put):
+            self.puts.add(call.id)
 
     def attach(self, store: StoreConfig | None, on_done: Callable[[str | None], None]) -> None:
         """Switches store, or stays with the old one and gives `on_done` the reason."""
@@ -70,24 +83,24 @@ class StoreLink:
 
         self._connect(store, finish)
 
-    def clear(self, call: Clear, on_done: Callable[..., None]) -> None:
-        """Gives `on_done` the reason why it failed, or None and the store's note."""
-
+    def clear(self, call: Clear, on_done: Callable[[Done], None]) -> None:
         def finish(done: Done) -> None:
             self.trusted_since = self._clock.now
             self.generation += 1
-            if done.failure:
-                on_done(f"the store could not be cleared: {done.detail}")
-            else:
-                on_done(None, done.detail)
+            on_done(done)
 
         if self.up:
             self.call(call, finish)
         else:
-            on_done("no store is attached" if self.store is None else f"the store is down: {self.last_error}")
+            reason = "no store is attached" if self.store is None else f"the store is down: {self.last_error}"
+            on_done(Done(0, 0, "error", reason))
 
     def status(self) -> StoreStatus | None:
-        return StoreStatus(self.store.backend, self.up, self.last_error) if self.store else None
+        if self.store is None:
+            return None
+        num_errors = sum(self._ledger.counters.storage_errors.values())
+        degraded = self.up and (self._reads_fail or self._puts_fail)
+        return StoreStatus(self.store.backend, self.up, self.last_error, degraded, num_errors)
 
     def _connect(self, store: StoreConfig | None, on_done: Callable[[Done], None]) -> None:
         self.up = False
@@ -100,11 +113,17 @@ class StoreLink:
         self._note(done)
         if done.failure in (None, "full"):  # A full store can still be read.
             self._come_up()
+            self._puts_fail = done.failure == "full"
         else:
             self._go_down()
 
-    def _judge(self, done: Done) -> None:
+    def _judge(self, call: Lookup | Fetch | Put | Clear, done: Done) -> None:
         self._note(done)
+        if isinstance(call, Put):
+            self._stored_at = self._clock.now if done.num_pages else self._stored_at
+            self._puts_fail = done.failure == "error" or self._clock.now >= self._stored_at + _FULL_FOR_S
+        elif not isinstance(call, Clear):
+            self._reads_fail = done.failure == "error"
         self._errors_in_a_row = self._errors_in_a_row + 1 if done.failure == "error" else 0
         if done.failure in ("timeout", "crashed") or self._errors_in_a_row >= _ERRORS_TO_TRIP:
             if self.up:
@@ -121,6 +140,8 @@ class StoreLink:
         self.up = self.store is not None
         self.trusted_since = self._clock.now
         self._errors_in_a_row = 0
+        self._reads_fail = self._puts_fail = False
+        self._called_at = self._clock.now
 
     def _go_down(self) -> None:
         self.up = False

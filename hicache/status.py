@@ -41,6 +41,7 @@ class StoreStatus(Struct, frozen=True):
     last_error: str | None
     degraded: bool = False  # it is up, and its puts or its fetches fail
     num_errors: int = 0  # since the replica started; a rise tells that `last_error` is new
+    size_bytes: int | None = None  # what the store holds, if it can tell
 
 
 class TransferTotals(Struct):
