@@ -9,6 +9,7 @@ A lease's life:
     close    once no step can touch its pages. They stay cached.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -48,6 +49,8 @@ class Lease:
     publishes: bool
     pages: list[Page] = field(default_factory=list)  # on the device, all held
     cached: CachedTokens = field(default_factory=CachedTokens)
+    replaces: bool = False  # what it publishes takes the place of cached pages, in every tier
+    cloned_from: Node | None = None  # gave the start of its first private page
     is_matched: bool = False
     load_id: int = 0  # the last load that fills one of `pages`
     num_confirmed: int = 0  # tokens; 0 until a step of its own has finished
@@ -131,7 +134,11 @@ class Cache:
             index = lease.num_published
             if index + 1 == len(lease.path):
                 self._extend_path(lease, lease.tokens[index * self.page_size : (index + 1) * self.page_size])
-            self._publish(lease.path[index + 1], lease.pages[index])
+            node = lease.path[index + 1]
+            if lease.replaces:
+                self.tiers.forget(node)
+                node.overwrite, node.stored_at = True, -math.inf
+            self._publish(node, lease.pages[index])
             lease.num_published += 1
 
     def close(self, lease: Lease, will_resume: bool = False) -> None:
@@ -153,6 +160,26 @@ class Cache:
             if index < len(lease.pages):
                 self.tiers.device.release(lease.pages[index])
         self._tree.unpin(lease.path[-1])
+
+    def distrust(self, lease: Lease) -> None:
+        """Its hits may be spoilt. Another lease will replace the pages on its path, but not the one that it cloned."""
+        if lease.cloned_from is not None:
+            self.tiers.forget(lease.cloned_from)
+
+    def make_private(self, lease: Lease) -> None:
+        """From now on it publishes nothing, and fetches nothing."""
+        lease.publishes = False
+        self._reader.end(lease.search)
+        for node in lease.path:
+            if node.computed_by is lease:
+                node.computed_by = None
+
+    def erase(self, tenant: str) -> int:
+        """Takes the tenant's pages out of the pools, and counts them."""
+        nodes = [node for node in self._tree.nodes() if node.tenant == tenant and not node.is_hole]
+        for node in nodes:
+            self.tiers.forget(node)
+        return len(nodes)
 
     def take_transfers(self) -> list[Transfer]:
         """Starts what is due, and returns all that the ranks have not yet been told."""
@@ -266,6 +293,7 @@ class Cache:
             assert page is not None
             lease.load_id = self.tiers.load("clone" if source.device else "load", [page], lease.pages[-1:])
             self._credit(lease, source, num_tokens, from_host=source.device is None)
+            lease.cloned_from = source
         self._reader.end(lease.search)
         if lease.publishes:
             for node in lease.path[index + 1 :]:

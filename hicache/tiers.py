@@ -136,6 +136,15 @@ class Tiers:
         elif node.host is not None and not node.host.transfers:
             self.discard_host(node.host)
 
+    def forget(self, node: Node) -> None:
+        """Takes the node out of the pools at once. A request or a transfer that is using a page keeps it privately."""
+        if node in self._backlog:
+            self._backlog.remove(node)
+        if node.device is not None:
+            self._discard_device(node, node.device)
+        if node.host is not None:
+            self.discard_host(node.host)
+
     def digest(self, pages: Sequence[Page], on_done: Callable[[list[list[int]]], None]) -> None:
         """Has every rank hash these device pages, which no step may be writing."""
 
@@ -207,8 +216,8 @@ class Tiers:
             self.host.demote(page)
 
     def discard_host(self, page: Page) -> None:
-        node = page.node
-        assert node is not None
+        if (node := page.node) is None:  # It was forgotten while a fetch was filling it.
+            return
         node.host = None
         self.host.disown(page)
         if node.device is None:

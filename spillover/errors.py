@@ -19,3 +19,7 @@ class ContextLengthError(RequestError):
 
 class ReplicaError(SpilloverError, RuntimeError):
     """A replica has stopped, or could not do what it was asked."""
+
+
+class NonFiniteError(ReplicaError):
+    """The model computed NaN or infinity for one request. Nothing else is affected, and a retry would fail too."""

@@ -4,9 +4,10 @@ Pure, with time as an argument, so the real replica and the simulator drive the 
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from spillover.hicache.cache import Cache
 from spillover.hicache.clock import Clock
@@ -37,6 +38,8 @@ from spillover.workers.probe import ProbeRun
 from spillover.workers.refusal import refusal
 from spillover.workers.scheduler import Limits, Scheduler
 
+T = TypeVar("T")
+
 _FLUSH_WAIT_S = 30.0  # Under steady traffic some write is always pending.
 
 
@@ -56,7 +59,7 @@ class Core:
         self._ledger = Ledger(len(info.pids), info.bytes_per_token * info.page_size)
         device_pages, host_pages = info.device_tokens // info.page_size, info.host_tokens // info.page_size
         self.cache = Cache(config, info.root, device_pages, host_pages, self._ledger, self._clock)
-        self.scheduler = Scheduler(self.cache, limits, eos_token_ids, self._clock)
+        self.scheduler = Scheduler(self.cache, limits, eos_token_ids, info.pooling.mode, self._clock)
         self._step_answers: dict[int, list[StepDone]] = {}
         self._admin: deque[Iterator[None]] = deque()  # run one at a time; each yields while it waits
         self._probes: list[ProbeRun] = []
@@ -84,7 +87,7 @@ class Core:
         ]  # First, so that a router knows the pages of a finished request.
         events += [Outputs(self._outputs), *self._replies] if self._outputs else self._replies
         self._outputs, self._replies = [], []
-        return Turn(to_ranks, events, self._clock.alarm, masks, self.scheduler.masks.take_work())
+        return Turn(to_ranks, events, self._clock.alarm, masks, self.scheduler.take_matcher_work())
 
     def status(self) -> ReplicaStatus:
         cache, running = self.cache.status(), len(self.scheduler.running) + len(self.scheduler.leaving)
@@ -92,6 +95,8 @@ class Core:
             running=running,
             waiting=len(self.scheduler.waiting),
             num_preemptions=self.scheduler.num_preemptions,
+            num_non_finite=self.scheduler.num_non_finite,
+            num_healed=self.scheduler.num_healed,
             step_age_s=self.scheduler.step_age_s,
             queue_age_s=self.scheduler.queue_age_s,
             utilization=max(running / self._max_running, cache.device.in_use / cache.device.total),
@@ -114,14 +119,14 @@ class Core:
             case Abort():
                 self._outputs += self.scheduler.abort(message.request_id)
             case Inspect():
+                self.cache.link.check()
                 self._reply(message.call_id)
             case Flush():
                 self._admin.append(self._flush(message))
             case SetStore():
                 self._admin.append(self._set_store(message))
             case ClearStore():
-                clear = partial(self.cache.link.clear, Clear(message.tenant, message.every_model))
-                self._admin.append(self._await(message.call_id, clear))
+                self._admin.append(self._clear(message))
             case Probe():
                 self._start_probe(message)
             case Drain():
@@ -134,7 +139,7 @@ class Core:
         answers.append(done)
         if len(answers) == len(self._info.pids):
             del self._step_answers[done.id]
-            first_rank = max(answers, key=lambda answer: len(answer.tokens) + len(answer.prompt_logprobs))
+            first_rank = max(answers, key=lambda answer: answer != StepDone(done.id))  # The others say nothing.
             self._outputs += self.scheduler.finish_step(first_rank)
 
     def _run_admin(self) -> None:
@@ -159,7 +164,7 @@ class Core:
                 next(probe.steps)
             except StopIteration as end:
                 self._probes.remove(probe)
-                error = None if end.value else "the probe was aborted"
+                error = None if end.value else probe.error
                 self._replies.append(Reply(probe.call_id, self.status(), error, end.value))
 
     def _flush(self, call: Flush) -> Iterator[None]:
@@ -188,15 +193,31 @@ class Core:
         if not self.cache.enabled:
             self._reply(call.call_id, "the cache is disabled (--disable-radix-cache), so it can have no store")
             return
-        yield from self._await(call.call_id, lambda on_done: self.cache.link.attach(call.store, on_done))
+        error = yield from _answer_of(partial(self.cache.link.attach, call.store))
+        self._reply(call.call_id, error)
         self.cache.policy.forget_store()
 
-    def _await(self, call_id: str, start: Callable[[Callable[..., None]], None]) -> Iterator[None]:
-        answers: list[tuple[str | None, str]] = []
-        start(lambda error, note="": answers.append((error, note)))
-        while not answers:
+    def _clear(self, call: ClearStore) -> Iterator[None]:
+        link, done = self.cache.link, Done(0)
+        num_erased = 0 if call.tenant is None else self.scheduler.erase(call.tenant)
+        earlier_puts = set(link.puts)
+        while earlier_puts & link.puts:  # One of them could land after the clear.
             yield
-        self._reply(call_id, *answers[0])
+        if call.tenant is None or link.store is not None:
+            done = yield from _answer_of(partial(link.clear, Clear(call.tenant, call.every_model)))
+        if done.failure:
+            self._reply(call.call_id, f"the store could not be cleared: {done.detail}")
+        else:
+            self._replies.append(Reply(call.call_id, self.status(), note=done.detail, num_erased=num_erased))
 
-    def _reply(self, call_id: str, error: str | None = None, note: str = "") -> None:
-        self._replies.append(Reply(call_id, self.status(), error, note=note))
+    def _reply(self, call_id: str, error: str | None = None) -> None:
+        self._replies.append(Reply(call_id, self.status(), error))
+
+
+def _answer_of(start: Callable[[Callable[[T], None]], None]) -> Generator[None, None, T]:
+    """Starts something that answers through a callback, and yields until it has."""
+    answers: list[T] = []
+    start(answers.append)
+    while not answers:
+        yield
+    return answers[0]

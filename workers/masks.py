@@ -4,6 +4,8 @@
 so preemption does not touch it, and another replica can rebuild it.
 """
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
 
@@ -43,6 +45,7 @@ MatcherWork = Open | Advance | Close
 class _Matcher:
     id: int
     bits: bytes | None = None
+    is_compiled: bool = False
     is_late: bool = False  # a step has gone on without the mask that is being computed
 
 
@@ -53,16 +56,23 @@ class Masks:
         self._ids = count(1)
         self._outbox: list[MatcherWork] = []
 
-    def __len__(self) -> int:
-        return len(self._matchers)
+    def open_ahead(self, queue: Iterable[Request], per_tenant: int) -> None:
+        """Compiles the grammars of each tenant's first requests, so that no tenant's wait behind another's."""
+        num_ahead: Counter[str] = Counter()
+        for request in queue:
+            command = request.command
+            if command.constraint is None:
+                continue
+            num_ahead[command.tenant] += 1
+            if num_ahead[command.tenant] <= per_tenant and request not in self._matchers:
+                matcher = self._matchers[request] = _Matcher(next(self._ids))
+                self._requests[matcher.id] = request
+                output = request.tokens[len(command.prompt) :]
+                self._outbox.append(Open(matcher.id, command.tenant, command.constraint, output))
 
-    def open(self, request: Request) -> None:
-        """Does nothing if the request has no constraint, or has a matcher already."""
-        command = request.command
-        if command.constraint is not None and request not in self._matchers:
-            matcher = self._matchers[request] = _Matcher(next(self._ids))
-            self._requests[matcher.id] = request
-            self._outbox.append(Open(matcher.id, command.tenant, command.constraint, command.output))
+    def is_ready(self, request: Request) -> bool:
+        """Whether its grammar has been compiled, if it has one."""
+        return request.command.constraint is None or (request in self._matchers and self._matchers[request].is_compiled)
 
     def advance(self, request: Request, token: int) -> None:
         if matcher := self._matchers.get(request):
@@ -81,7 +91,7 @@ class Masks:
         """Whose it is, unless that request has finished."""
         if request := self._requests.get(mask.matcher_id):
             matcher = self._matchers[request]
-            matcher.bits, matcher.is_late = mask.bits, False
+            matcher.bits, matcher.is_compiled, matcher.is_late = mask.bits, True, False
         return request
 
     def is_computing(self, request: Request) -> bool:

@@ -11,6 +11,7 @@ from spillover.workers.phases import Phases
 
 FinishReason = Literal["stop", "length", "abort"]
 Tier = Literal["device", "host", "storage"]
+PoolingMode = Literal["lasttoken", "mean", "mean_sqrt_len_tokens", "weightedmean", "max", "cls"]
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -29,7 +30,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     logprobs: int | None = None  # report the chosen token's, and this many of the likeliest
     prompt_logprobs: int | None = None  # likewise for the prompt's tokens
     prompt_logprobs_from: int = 0  # the first position to report
-    embed: bool = False  # report the normalised hidden state from which each token was sampled
+    embed: bool = False  # report the prompt's hidden states, pooled and normalised
 
     @property
     def is_penalised(self) -> bool:
@@ -132,6 +133,7 @@ class Output(Struct, frozen=True, array_like=True):
     prompt_logprobs: list[Logprobs] | None = None  # with the first token of all; position 0 has none
     phases: Phases | None = None  # with the first token that this replica gives
     is_fault: bool = False  # `error` is the replica's doing, and not the request's
+    is_non_finite: bool = False  # the fault is the model's own on these tokens, so any replica would repeat it
 
 
 class Outputs(Struct, frozen=True, tag=True):
@@ -142,6 +144,8 @@ class ReplicaStatus(Struct, frozen=True, kw_only=True):
     running: int
     waiting: int
     num_preemptions: int
+    num_non_finite: int = 0  # requests that failed because the model computed NaN or infinity
+    num_healed: int = 0  # requests that met such a value after a hit, and were recomputed without the cache
     step_age_s: float  # how long the ranks have been at the current step; 0 when idle
     queue_age_s: float  # how long the oldest request that has not begun has waited
     utilization: float  # the share in use of its rows or of its device pool, whichever is greater
@@ -162,6 +166,7 @@ class Reply(Struct, frozen=True, tag=True):
     error: str | None = None
     probed: Probed | None = None
     note: str = ""  # what the caller should know of a call that succeeded
+    num_erased: int = 0  # pages of a tenant that `ClearStore` took out of the pools
 
 
 class Stopped(Struct, frozen=True, tag=True):
@@ -174,6 +179,13 @@ class Stopped(Struct, frozen=True, tag=True):
 
 
 Event = Outputs | Reply | PageEvents | Stopped
+
+
+class Pooling(Struct, frozen=True):
+    """How the model's folder says that hidden states become an embedding."""
+
+    mode: PoolingMode = "lasttoken"
+    refusal: str | None = None  # why it gives no embeddings
 
 
 class ReplicaInfo(Struct, frozen=True, kw_only=True):
@@ -192,3 +204,4 @@ class ReplicaInfo(Struct, frozen=True, kw_only=True):
     host_tokens: int
     host_bytes: int
     host_is_staging: bool  # the host pool only serves transfers to and from the store
+    pooling: Pooling = Pooling()

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from spillover.hicache.transfers import Clear, Connect, Copy, Digest, Done, Fetch, Lookup, Put
-from spillover.workers.messages import Logprobs, Sampling
+from spillover.workers.messages import Logprobs, PoolingMode, Sampling
 
 # Stands for the token that this row's previous step sampled, which may not have reached the scheduler yet.
 LAST_SAMPLED = -1
@@ -46,6 +46,7 @@ class Chunk(Struct, array_like=True):
     sampling: Sampling | None  # None if the chunk ends before the request's last token
     steering: Steering | None = None
     scoring: Scoring | None = None
+    pooling: PoolingMode | None = None  # with every chunk of a prompt that is being embedded
 
     @property
     def is_masked(self) -> bool:
@@ -73,6 +74,7 @@ class StepDone(Struct, tag=True):
     logprobs: list[Logprobs | None] = []
     embeddings: dict[int, bytes] = {}  # by row, for the chunks that ask
     prompt_logprobs: dict[int, list[Logprobs]] = {}  # likewise
+    non_finite_rows: list[int] = []  # of the chunks that computed NaN or infinity; all else about them is junk
 
 
 class Hello(Struct, tag=True):

@@ -29,6 +29,10 @@ class ProbeRun:
         request.lease.search.insist()
         self.steps = self._run(request, request.lease)  # to be resumed each turn, before a step is planned
 
+    @property
+    def error(self) -> str:
+        return (self._output and self._output.error) or "the probe was aborted"
+
     def take_output(self, outputs: list[Output]) -> list[Output]:
         """Keeps its own, and returns the others."""
         self._output = next((output for output in outputs if output.request_id == self.call_id), self._output)

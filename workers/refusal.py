@@ -13,6 +13,8 @@ def refusal(command: Generate, info: ReplicaInfo, ids_in_use: Container[str]) ->
         return f"the prompt must be one or more token ids from 0 to {info.vocab_size - 1}"
     if not all(0 <= token < info.vocab_size for token in (*command.logit_bias, *sampling.stop_token_ids)):
         return f"logit_bias and stop_token_ids must be token ids from 0 to {info.vocab_size - 1}"
+    if sampling.embed and info.pooling.refusal:
+        return info.pooling.refusal
     least = len(command.output) + 1 if command.output else 0
     if not least <= sampling.max_tokens <= info.context_length - len(prompt) + sampling.embed:
         return f"{len(prompt)} + {sampling.max_tokens} tokens do not fit a context of {info.context_length}"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from spillover.hicache.cache import Lease
 from spillover.hicache.status import CachedTokens
-from spillover.workers.messages import FinishReason, Generate, Logprobs, Output
+from spillover.workers.messages import FinishReason, Generate, Logprobs, Output, PoolingMode
 from spillover.workers.phases import Stopwatch
 from spillover.workers.plans import RowSetup, Scoring, Steering
 
@@ -18,6 +18,7 @@ class Request:
     eos_token_ids: frozenset[int]
     arrived_at: float
     stopwatch: Stopwatch
+    pooling: PoolingMode | None = None  # if it asks for an embedding
     tokens: list[int] = field(init=False)  # the prompt, then the output
     lease: Lease = field(init=False)
     cached: CachedTokens | None = None  # of its first run: a resumed request hits its own pages, which saves nothing
@@ -28,6 +29,7 @@ class Request:
     is_steered: bool = field(init=False)
     has_begun: bool = False  # this replica has given it a token
     is_finished: bool = False
+    is_healing: bool = False  # it suspects the cached pages, so it computes its own, which replace them
     num_known: int = field(init=False)  # its tokens, and those that steps in flight will sample
     max_known: int = field(init=False)
     num_steps: int = 0  # in flight
@@ -36,6 +38,7 @@ class Request:
     num_scheduled: int | None = None  # tokens whose KV is computed or in flight; None until its first chunk
     num_pages_sent: int = 0
     is_row_set_up: bool = False
+    is_spoilt: bool = False  # a step gave it NaN or infinity, so the results of its steps in flight are junk too
 
     def __post_init__(self) -> None:
         command, sampling = self.command, self.command.sampling
@@ -56,7 +59,22 @@ class Request:
 
     def tokens_to_match(self) -> list[int]:
         """The cache may supply all of these but the last. A token is scored by computing the one before it."""
+        if self.is_healing or self.pooling not in (
+            None,
+            "lasttoken",
+        ):  # Pooling reads hidden states, which no tier has.
+            return self.tokens[:1]
         return self.tokens if self.prompt_logprobs is None else self.tokens[: self._first_unscored]
+
+    def reset_row(self) -> None:
+        """It has given up its row and its pages, and will start again from its tokens."""
+        self.matched_earlier = self.lease.cached.after(self.matched_earlier)
+        self.num_known, self.num_scheduled, self.num_pages_sent = len(self.tokens), None, 0
+        self.is_row_set_up = self.is_spoilt = False
+
+    def heal(self) -> None:
+        """Its hits saved nothing after all."""
+        self.is_healing, self.cached = True, CachedTokens()
 
     def scoring(self, start: int, end: int) -> Scoring | None:
         num_top = self.command.sampling.prompt_logprobs

@@ -77,7 +77,7 @@ def sample(
 
 def score(logits: Tensor, tokens: Tensor, num_top: int) -> Scores:
     """`logits` is [rows, vocabulary], and `tokens` [rows]."""
-    logprobs = logits.log_softmax(-1, dtype=torch.float32).nan_to_num_(_LOWEST_LOGPROB).clamp_(min=_LOWEST_LOGPROB)
+    logprobs = logits.log_softmax(-1, dtype=torch.float32).clamp_(min=_LOWEST_LOGPROB)
     return Scores(logprobs.gather(1, tokens.unsqueeze(1)).squeeze(1), *logprobs.topk(min(num_top, logits.shape[1])))
 
 

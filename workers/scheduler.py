@@ -9,18 +9,25 @@ then *leaving*, and keeps its row and pages until its last step is done.
 
 A grammar's mask depends on the token before it, so it follows its plan, and is computed while the model runs. If it
 would hold up other requests, the step goes on without it: that token is dropped, and redone once the mask has come.
+A request is admitted only once its grammar is compiled, so slow grammars hold no rows.
+
+Attention spreads NaN over a whole chunk, to earlier tokens too, so a chunk that computes NaN or infinity publishes
+nothing, and its request fails. If the request had hit, the cached pages may be the cause: it is first run again
+without them, and its pages replace them.
 """
 
 from bisect import insort
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 from operator import attrgetter
+
+from msgspec.structs import replace
 
 from spillover.hicache.cache import Cache, Match
 from spillover.hicache.clock import Clock
-from spillover.workers.masks import Mask, Masks
-from spillover.workers.messages import Generate, Output
+from spillover.workers.masks import Mask, Masks, MatcherWork
+from spillover.workers.messages import Generate, Logprobs, Output, PoolingMode
 from spillover.workers.phases import Stopwatch, phase_of
 from spillover.workers.plans import LAST_SAMPLED, Chunk, StepDone, StepMasks, StepPlan
 from spillover.workers.request import Request
@@ -32,6 +39,7 @@ _MAX_PASSED_OVER_S = 1.0
 _STEPS_TIMED = 16
 _LEAST_MASK_WAIT_S = 0.001
 _IDLE_MASK_WAIT_S = 0.1  # if it holds up no other request; bounded, or a slow grammar would look like a stuck step
+_NOT_FINITE = "the model computed a value that is not finite: its weights are damaged, or overflow their dtype"
 
 
 @dataclass(frozen=True)
@@ -53,17 +61,21 @@ class _Step:
 
 
 class Scheduler:
-    def __init__(self, cache: Cache, limits: Limits, eos_token_ids: frozenset[int], clock: Clock) -> None:
+    def __init__(
+        self, cache: Cache, limits: Limits, eos_token_ids: frozenset[int], pooling: PoolingMode, clock: Clock
+    ) -> None:
         self.requests: dict[str, Request] = {}  # unfinished
         self.waiting: list[Request] = []  # by place
         self.running: dict[Request, None] = {}  # in order of admission
         self.leaving: set[Request] = set()
         self.masks = Masks()
-        self.num_preemptions = 0
+        self.num_preemptions = self.num_non_finite = self.num_healed = 0
         self._cache = cache
         self._limits = limits
         self._eos_token_ids = eos_token_ids
+        self._pooling = pooling
         self._clock = clock
+        self._queue_has_changed = False
         self._free_rows = list(reversed(range(limits.running_requests)))
         self._steps: deque[_Step] = deque()
         self._step_ids = count(1)
@@ -90,17 +102,30 @@ class Scheduler:
         return [request.command.request_id for request in untried or requests]
 
     def add(self, command: Generate) -> None:
-        request = Request(command, self._eos_token_ids, self._clock.now, Stopwatch(self._clock))
+        pooling = self._pooling if command.sampling.embed else None
+        request = Request(command, self._eos_token_ids, self._clock.now, Stopwatch(self._clock), pooling)
         self.requests[command.request_id] = request
         self._enqueue(request)
-        if len(self.masks) < self._limits.running_requests:  # Otherwise its grammar is compiled once it is admitted.
-            self.masks.open(request)
 
     def abort(self, request_id: str, error: str | None = None, is_fault: bool = False) -> list[Output]:
         if request_id not in self.requests:
             return []
         self._finish(self.requests[request_id])
         return [Output(request_id, None, finish_reason="abort", error=error, is_fault=is_fault)]
+
+    def erase(self, tenant: str) -> int:
+        """Takes the tenant's pages out of the pools, and counts them. Its requests go on, and leave nothing behind."""
+        for request in (*self.waiting, *self.running, *self.leaving):
+            if request.command.tenant == tenant:
+                request.command = replace(request.command, no_store=True)
+                self._cache.make_private(request.lease)
+        return self._cache.erase(tenant)
+
+    def take_matcher_work(self) -> list[MatcherWork]:
+        if self._queue_has_changed:
+            self._queue_has_changed = False
+            self.masks.open_ahead(self.waiting, self._limits.running_requests)
+        return self.masks.take_work()
 
     def take_mask(self, mask: Mask) -> list[Output]:
         request = self.masks.receive(mask)
@@ -165,23 +190,54 @@ class Scheduler:
         outputs = []
         samples = zip(done.tokens, done.logprobs, strict=True)
         for request, chunk in zip(step.requests, step.plan.chunks, strict=True):
-            is_dropped = request in step.dropped  # Its last token will be written again, so must not be published.
-            end = chunk.start + len(chunk.tokens) - is_dropped
-            self._cache.confirm(request.lease, min(end, len(request.tokens)) if request.is_finished else end)
-            if chunk.scoring is not None and request.prompt_logprobs is not None:
-                request.prompt_logprobs += done.prompt_logprobs[chunk.row]
-            if chunk.sampling is not None:
-                token, logprobs = next(samples)
-                if not (is_dropped or request.is_finished):
-                    outputs.append(output := request.accept(token, logprobs, done.embeddings.get(chunk.row)))
-                    if output.finish_reason:
-                        self._finish(request)
-                    elif request.is_steered:
-                        self.masks.advance(request, token)
+            sample = next(samples) if chunk.sampling is not None else None
+            if chunk.row in done.non_finite_rows:
+                outputs += self._spoil(request)
+            elif not request.is_spoilt:
+                outputs += self._commit(request, chunk, sample, done, is_dropped=request in step.dropped)
             request.num_steps -= 1
             if not request.num_steps and request in self.leaving:
                 self._release(request)
         return outputs
+
+    def _commit(
+        self,
+        request: Request,
+        chunk: Chunk,
+        sample: tuple[int, Logprobs | None] | None,
+        done: StepDone,
+        is_dropped: bool,
+    ) -> list[Output]:
+        end = chunk.start + len(chunk.tokens) - is_dropped  # A dropped chunk's last token will be written again.
+        self._cache.confirm(request.lease, min(end, len(request.tokens)) if request.is_finished else end)
+        if chunk.scoring is not None and request.prompt_logprobs is not None:
+            request.prompt_logprobs += done.prompt_logprobs[chunk.row]
+        if sample is None or is_dropped or request.is_finished:
+            return []
+        output = request.accept(*sample, done.embeddings.get(chunk.row))
+        if output.finish_reason:
+            self._finish(request)
+        elif request.is_steered:
+            self.masks.advance(request, sample[0])
+        return [output]
+
+    def _spoil(self, request: Request) -> list[Output]:
+        """One of its chunks has computed NaN or infinity."""
+        was_spoilt, request.is_spoilt = request.is_spoilt, True
+        if was_spoilt or request.is_finished:
+            return []
+        if not request.lease.cached.total:
+            self.num_non_finite += 1
+            self._finish(request)
+            failure = Output(request.command.request_id, None, finish_reason="abort", error=_NOT_FINITE)
+            return [replace(failure, is_fault=True, is_non_finite=True)]
+        self.num_healed += 1
+        request.heal()
+        self._cache.distrust(request.lease)
+        self.masks.close(request)  # Its mask went to a token that is now void, so its matcher is built again.
+        if request in self.running:
+            self._stop(request)
+        return []
 
     def _schedule_decodes(self, step: _Step) -> list[Request]:
         """Returns the other running requests. Most decodes need no page and no steering, and take a short way."""
@@ -207,26 +263,22 @@ class Scheduler:
         if not self.waiting or not self._free_rows or step.is_short_of_pages:
             return
         promised = sum(map(self._num_pages_lacking, self.running))
-        while self.waiting and self._free_rows and step.num_tokens < self._limits.step_tokens:
-            request = self._next_in_line()
+        while self._free_rows and step.num_tokens < self._limits.step_tokens and (request := self._next_in_line()):
             if self._num_pages_to_admit(request) > self._cache.tiers.device.num_available - promised:
                 return
-            self.waiting.remove(request)
+            self._dequeue(request)
             self.running[request] = None
             request.row = self._free_rows.pop()
-            self.masks.open(request)
             self._schedule(request, step)
             if step.is_short_of_pages:
                 return
             promised += self._num_pages_lacking(request)
 
-    def _next_in_line(self) -> Request:
-        head = self.waiting[0]
-        if len(self.waiting) == 1 or self._clock.now - head.arrived_at > _MAX_PASSED_OVER_S:
-            return head
-        window = [
-            request for request in self.waiting[:_QUEUE_WINDOW] if request.command.priority >= head.command.priority
-        ]
+    def _next_in_line(self) -> Request | None:
+        ready = list(islice(filter(self.masks.is_ready, self.waiting), _QUEUE_WINDOW))
+        if len(ready) < 2 or self._clock.now - ready[0].arrived_at > _MAX_PASSED_OVER_S:
+            return next(iter(ready), None)
+        window = [request for request in ready if request.command.priority >= ready[0].command.priority]
         return max(window, key=lambda request: self._cache.num_pages_readable(request.lease))
 
     def _num_pages_to_admit(self, request: Request) -> int:
@@ -266,7 +318,7 @@ class Scheduler:
             request.queue_time_s = self._clock.now - request.arrived_at
         tokens = request.tokens[start:end] or [LAST_SAMPLED]
         new_pages = [page.id for page in lease.pages[request.num_pages_sent :]]
-        chunk = Chunk(request.row, start, tokens, request.num_pages_sent, new_pages, None)
+        chunk = Chunk(request.row, start, tokens, request.num_pages_sent, new_pages, None, pooling=request.pooling)
         if request.prompt_logprobs is not None:
             chunk.scoring = request.scoring(start, end)
         if end == request.num_known:
@@ -300,7 +352,7 @@ class Scheduler:
         if request in self.running:
             self._stop(request)
         elif request not in self.leaving:
-            self.waiting.remove(request)
+            self._dequeue(request)
             self._cache.close(request.lease)
 
     def _stop(self, request: Request) -> None:
@@ -314,8 +366,7 @@ class Scheduler:
         self._cache.close(request.lease, will_resume=not request.is_finished)
         self._free_rows.append(request.row)
         if not request.is_finished:
-            request.matched_earlier = request.lease.cached.after(request.matched_earlier)
-            request.num_scheduled, request.num_pages_sent, request.is_row_set_up = None, 0, False
+            request.reset_row()
             self._enqueue(request)
 
     def _enqueue(self, request: Request) -> None:
@@ -323,5 +374,11 @@ class Scheduler:
         request.lease = self._cache.open(
             request.tokens_to_match(), command.tenant, command.cache_salt, command.no_store
         )
+        request.lease.replaces = request.is_healing
         request.stopwatch.enter("queue")
         insort(self.waiting, request, key=attrgetter("place"))
+        self._queue_has_changed = True
+
+    def _dequeue(self, request: Request) -> None:
+        self.waiting.remove(request)
+        self._queue_has_changed = True

@@ -29,10 +29,14 @@ class Rig:
         for rank in sim.ranks:
             rank._follow = self._rewinding(rank, rank._follow)
 
-    def submit(self, prompt, max_tokens, constraint=None, **fields):
+    def submit(self, prompt, max_tokens, constraint=None, tenant="", **fields):
         sampling = Sampling(max_tokens=max_tokens, seed=0, **fields)
         command = Generate(
-            request_id=f"r{len(self.sim.replies)}", prompt=prompt, sampling=sampling, constraint=constraint
+            request_id=f"r{len(self.sim.replies)}",
+            prompt=prompt,
+            sampling=sampling,
+            constraint=constraint,
+            tenant=tenant,
         )
         reply = Reply(command, self.sim.timeline.now, fingerprints(command, prompt)[-1])
         self.sim.replies[command.request_id] = reply
@@ -118,10 +122,11 @@ def test_a_mask_that_is_quicker_than_a_step_is_hidden_by_it():
     rig = Rig(mask_s=0.003)
     free_duration_s(rig)
     rig.sim.plans.clear()
-    free, constrained = rig.submit([3], 30, ignore_eos=True), rig.submit([2, 2], 30, REGEX)
+    free, constrained = rig.submit([3], 40, ignore_eos=True), rig.submit([2, 2], 30, REGEX)
     rig.sim.settle()
     assert len(constrained.tokens) > 10
-    assert constrained.token_times == free.token_times[: len(constrained.tokens)]
+    first = free.token_times.index(constrained.token_times[0])
+    assert constrained.token_times == free.token_times[first : first + len(constrained.tokens)]
 
 
 def test_slow_masks_do_not_hold_up_a_free_request():
@@ -160,6 +165,18 @@ def test_a_long_queue_compiles_a_bounded_number_of_grammars():
     replies = [rig.submit([1, 2], 3, REGEX) for _ in range(30)]
     rig.sim.run_until(lambda: counts.append(len(rig.matchers)) or all(reply.finish_reason for reply in replies))
     assert max(counts) <= 4
+
+
+def test_slow_grammars_hold_no_rows_and_keep_no_other_tenant_waiting():
+    rig = Rig(mask_s=60.0, running_requests=2)
+    slow = [rig.submit([1, 2], 1, REGEX) for _ in range(8)]
+    rig.sim.run_for(1)
+    rig.mask_s = 0.001
+    others = [rig.submit([3], 3), rig.submit([3], 3, REGEX, tenant="other")]
+    rig.sim.run_for(1)
+    assert all(reply.finish_reason for reply in others)
+    assert not any(reply.tokens for reply in slow)
+    rig.sim.settle()
 
 
 def test_only_a_rows_first_step_carries_the_requests_tokens():
