@@ -38,6 +38,10 @@ class Conversation:
     continue_final_message: bool = False
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
 
+    def starts_new_text(self, asked: SamplingParams) -> bool:
+        """For `Generation`. A constraint decides every character of the answer, even a leading space."""
+        return not (self.continue_final_message or asked.is_constrained)
+
 
 class ChatModel:
     """Nothing changes it once built, so threads may share it."""
@@ -58,6 +62,9 @@ class ChatModel:
         self._has_other_format = own is None and self._lists_tools and self._shows_calls
 
     def encode(self, conversation: Conversation) -> list[int]:
+        return self._tokenizer.encode(self.render(conversation), add_special_tokens=False)
+
+    def render(self, conversation: Conversation) -> str:
         messages, tools = conversation.messages, conversation.tools
         if not self._shows_calls:
             messages = history.with_calls_as_text(messages, self._calls)
@@ -67,7 +74,7 @@ class ChatModel:
             messages = history.with_short_ids(messages)
         if messages and tools and not self._lists_tools:
             messages, tools = history.with_tools_described(messages, tools, self._calls), ()
-        return self._tokenizer.encode_chat(
+        return self._tokenizer.render_chat(
             list(messages),
             tools=list(tools) or None,
             add_generation_prompt=conversation.add_generation_prompt,
@@ -159,7 +166,7 @@ def _probe(tokenizer: Tokenizer) -> tuple[bool, bool]:
 
     def shows(messages: list[Message], *words: str) -> bool:
         try:
-            text = tokenizer.decode(tokenizer.encode_chat(messages, tools=tools), skip_special_tokens=False)
+            text = tokenizer.render_chat(messages, tools=tools)
         except RequestError:
             return False
         return all(word in text for word in words)

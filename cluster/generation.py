@@ -13,7 +13,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from spillover.cluster.checks import check_flag, check_integer, check_list, check_number, check_string, check_token_ids
+from spillover.cluster.checks import (
+    check_flag,
+    check_integer,
+    check_list,
+    check_number,
+    check_string,
+    check_token_ids,
+    past_context,
+)
 from spillover.cluster.constraints import check_constraint
 from spillover.cluster.text import TextStream, Tokenizer
 from spillover.errors import ReplicaError, RequestError
@@ -40,13 +48,15 @@ class SamplingParams:
 
     max_tokens: int | None = None  # None is the rest of the context; 0 only computes the prompt
     min_tokens: int = 0  # nothing stops the request before it has this many
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0  # 0 or -1 is no limit
-    top_p: float = 1.0
-    min_p: float = 0.0  # drops tokens whose probability is below this share of the likeliest's
+    # For these five, None is the model's own value where the caller applies those, and otherwise has no effect:
+    temperature: float | None = None  # 0 is greedy
+    top_k: int | None = None  # 0 or -1 is no limit
+    top_p: float | None = None
+    min_p: float | None = None  # drops tokens whose probability is below this share of the likeliest's
+    repetition_penalty: float | None = None  # scales the logit of each token in the prompt or the output
+
     presence_penalty: float = 0.0  # taken from the logit of each token in the output
     frequency_penalty: float = 0.0  # likewise, for each time that it is there
-    repetition_penalty: float = 1.0  # scales the logit of each token in the prompt or the output
     logit_bias: Mapping[int, float] | None = None
     seed: int | None = None  # None draws one
     stop: str | Sequence[str] = ()
@@ -62,6 +72,10 @@ class SamplingParams:
     regex: str | None = None
     choice: Sequence[str] | None = None
     grammar: str | None = None  # Lark or GBNF
+
+    @property
+    def is_constrained(self) -> bool:
+        return any(each is not None for each in (self.json_schema, self.regex, self.choice, self.grammar))
 
 
 class Pooling:
@@ -84,6 +98,8 @@ class Generation:
 
     Only this side sees text, so when a stop string ends the request the replica is still running it: the delta has a
     finish reason that the output lacks, and the caller sends `Abort`.
+
+    `is_new_text` says that the output does not go on from the prompt's text, as a chat's answer does not.
     """
 
     def __init__(
@@ -97,6 +113,7 @@ class Generation:
         cache_salt: str = "",
         no_store: bool = False,
         priority: int = 0,
+        is_new_text: bool = False,
     ) -> None:
         if not isinstance(params, SamplingParams | Pooling):
             raise RequestError(f"params must be a SamplingParams, not {reprlib.repr(params)}")
@@ -105,7 +122,7 @@ class Generation:
         if isinstance(params, Pooling):
             params, sampling = SamplingParams(), _pooling(length, info)
         else:
-            sampling = _sampling(params, length, info)
+            sampling = _sampling(params, length, info, tokenizer.eos_id if tokenizer else None)
         prompt = check_token_ids(prompt_ids, "prompt", info.vocab_size)  # After its length: this reads every id.
         stop = _stop_strings(params.stop)
         if stop and tokenizer is None:
@@ -135,7 +152,7 @@ class Generation:
         if tokenizer and not sampling.embed:
             self._text = TextStream(
                 tokenizer,
-                prompt,
+                () if is_new_text else prompt,
                 stop,
                 skip_special_tokens=skip_special_tokens,
                 include_stop_text=self._include_stop_text,
@@ -145,6 +162,10 @@ class Generation:
     @property
     def completion_tokens(self) -> int:
         return len(self.output)
+
+    def hides(self, token: int) -> bool:
+        """Whether this token of the output is left out of its text."""
+        return self._text is None or self._text.hides(token)
 
     def next_command(self) -> Generate:
         """`command` under a new id, going on from the output so far: what a router sends to each replica it tries."""
@@ -194,29 +215,30 @@ def blaming(name: str) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        raise RequestError(f"{name}: {error}") from None
+        raise type(error)(f"{name}: {error}") from None
 
 
 def _pooling(prompt_tokens: int, info: ReplicaInfo) -> Sampling:
     if prompt_tokens > info.context_length:
-        raise RequestError(
-            f"the prompt has {prompt_tokens} tokens, but the context length is {info.context_length} tokens; "
-            "shorten the prompt"
-        )
+        raise past_context(info.context_length, f"the prompt has {prompt_tokens} tokens; shorten it")
     return Sampling(max_tokens=1, seed=0, temperature=0.0, embed=True)
 
 
-def _sampling(params: SamplingParams, prompt_tokens: int, info: ReplicaInfo) -> Sampling:
-    temperature = check_number(params.temperature, "temperature", most=MAX_TEMPERATURE)
-    top_p = check_number(params.top_p, "top_p", most=1)
+def _sampling(params: SamplingParams, prompt_tokens: int, info: ReplicaInfo, eos_id: int | None) -> Sampling:
+    """`eos_id` is the tokenizer's end token. Replicas know only those that the model's configs name."""
+    temperature = check_number(_given(params.temperature, 1), "temperature", most=MAX_TEMPERATURE)
+    top_p = check_number(_given(params.top_p, 1), "top_p", most=1)
     # The likeliest token holds at least 1 / vocab_size, so a smaller top_p keeps it alone.
     if temperature < _GREEDY_BELOW_TEMPERATURE or top_p * info.vocab_size <= 1:
         temperature, top_p = 0.0, 1.0
-    top_k = check_integer(params.top_k, "top_k", least=-1)
+    top_k = check_integer(_given(params.top_k, 0), "top_k", least=-1)
 
     if (num_ids := len(check_list(params.stop_token_ids, "stop_token_ids"))) > MAX_STOP_TOKEN_IDS:
         raise RequestError(f"stop_token_ids has {num_ids} ids; the limit is {MAX_STOP_TOKEN_IDS}")
     stop_token_ids = check_token_ids(params.stop_token_ids, "stop_token_ids", info.vocab_size)
+    ignore_eos = check_flag(params.ignore_eos, "ignore_eos")
+    if eos_id is not None and eos_id < info.vocab_size and not ignore_eos:
+        stop_token_ids = [*stop_token_ids, eos_id]
 
     max_tokens = _max_tokens(params.max_tokens, prompt_tokens, info.context_length)
     min_tokens = check_integer(params.min_tokens, "min_tokens", least=0)
@@ -237,22 +259,26 @@ def _sampling(params: SamplingParams, prompt_tokens: int, info: ReplicaInfo) -> 
         temperature=temperature,
         top_k=top_k if 0 < top_k < info.vocab_size else 0,
         top_p=top_p,
-        min_p=check_number(params.min_p, "min_p", most=1),
+        min_p=check_number(_given(params.min_p, 0), "min_p", most=1),
         presence_penalty=_penalty(params.presence_penalty, "presence_penalty"),
         frequency_penalty=_penalty(params.frequency_penalty, "frequency_penalty"),
         repetition_penalty=check_number(
-            params.repetition_penalty,
+            _given(params.repetition_penalty, 1),
             "repetition_penalty",
             least=1 / MAX_REPETITION_PENALTY,
             most=MAX_REPETITION_PENALTY,
         ),
         min_tokens=min_tokens,
-        ignore_eos=check_flag(params.ignore_eos, "ignore_eos"),
+        ignore_eos=ignore_eos,
         stop_token_ids=tuple(stop_token_ids),
         logprobs=_num_logprobs(params.logprobs, "logprobs", info.vocab_size),
         prompt_logprobs=prompt_logprobs,
         prompt_logprobs_from=first,
     )
+
+
+def _given(value: object, otherwise: float) -> object:
+    return otherwise if value is None else value
 
 
 def _penalty(value: object, name: str) -> float:
@@ -280,14 +306,14 @@ def _max_tokens(asked: int | None, prompt_tokens: int, context_length: int) -> i
     max_tokens = None if asked is None else check_integer(asked, "max_tokens", least=0)
     room = context_length - prompt_tokens
     if room < (0 if max_tokens == 0 else 1):
-        raise RequestError(
-            f"the prompt has {prompt_tokens} tokens, but the context length is {context_length} tokens, "
-            "prompt and output together; shorten the prompt"
+        raise past_context(
+            context_length, f"the prompt has {prompt_tokens} tokens, which leaves no room for output; shorten it"
         )
     if max_tokens is not None and max_tokens > room:
-        raise RequestError(
-            f"the prompt's {prompt_tokens} tokens and max_tokens {max_tokens} make {prompt_tokens + max_tokens}, "
-            f"but the context length is {context_length} tokens; shorten the prompt or ask for at most {room}"
+        raise past_context(
+            context_length,
+            f"the prompt has {prompt_tokens} tokens and max_tokens is {max_tokens}, which make "
+            f"{prompt_tokens + max_tokens}; shorten the prompt or ask for at most {room}",
         )
     return room if max_tokens is None else max_tokens
 

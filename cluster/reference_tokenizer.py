@@ -6,13 +6,23 @@ process that cannot see torch asks AutoTokenizer for the class, and this process
 
 import hashlib
 import importlib
+import json
 import os
 import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+import tokenizers
+
 from spillover.children import spawn_module
+
+
+class _Saved(msgspec.Struct):
+    """What is needed of a tokenizer.json."""
+
+    decoder: dict[str, Any] | None = None
 
 
 def load_reference(folder: Path) -> Any:
@@ -24,6 +34,15 @@ def load_reference(folder: Path) -> Any:
             if _digest(tokenizer) == digest:
                 return tokenizer
     return _load_auto(folder)
+
+
+def decoder_types(backend: tokenizers.Tokenizer) -> frozenset[str]:
+    """The names of the decoder's steps, which only its serialized form lists."""
+    return _step_types(backend.decoder and json.loads(backend.decoder.__getstate__()))
+
+
+def _step_types(decoder: dict[str, Any] | None) -> frozenset[str]:
+    return frozenset(step["type"] for step in decoder.get("decoders", [decoder])) if decoder else frozenset()
 
 
 def _ask_child(folder: Path) -> str:
@@ -39,9 +58,18 @@ def _ask_child(folder: Path) -> str:
 
 
 def _load_auto(folder: Path) -> Any:
-    from transformers import AutoTokenizer
+    """A tokenizer's class builds its own pipeline around the saved vocabulary, and checkpoints name the wrong class.
 
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    A byte-level vocabulary in a sentencepiece pipeline, or the reverse, loses every space. The file is then the truth.
+    """
+    from transformers import AutoTokenizer, TokenizersBackend
+
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if (path := folder / "tokenizer.json").is_file():
+        saved = _step_types(msgspec.json.decode(path.read_bytes(), type=_Saved).decoder)
+        if saved and "ByteLevel" in saved ^ decoder_types(tokenizer.backend_tokenizer):
+            return TokenizersBackend.from_pretrained(folder)
+    return tokenizer
 
 
 def _digest(tokenizer: Any) -> str:

@@ -2,8 +2,8 @@
 
 import copy
 import inspect
-import json
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,11 @@ from typing import Any
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
-from spillover.cluster.reference_tokenizer import load_reference
+from spillover.cluster.reference_tokenizer import decoder_types, load_reference
 from spillover.errors import ConfigError, RequestError
 
 _REPLACEMENT = "\ufffd"
+_HIDDEN = "\ud800"  # half a surrogate pair, so no decoded text has it
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _TEMPLATE_INPUTS = ("self", "messages", "conversations")
 _CONTEXT_TOKENS = 8  # enough to hold a whole character, even one spelt as four byte tokens
@@ -37,9 +38,8 @@ class Tokenizer:
         self.eos_id: int | None = self._reference.eos_token_id
         templates = self._reference.chat_template or ""
         self.chat_template: str = "\n".join(templates.values()) if isinstance(templates, dict) else templates  # source
-        self._added_ids = frozenset(added)
         self._added_tokens = {token.content: token_id for token_id, token in added.items()}
-        self._decoders = _decoder_types(self.backend)
+        self._decoders = decoder_types(self.backend)
         # A template's argument of one of these names would steer transformers instead: `chat_template` is a program.
         self._reserved = {*inspect.signature(self._reference.apply_chat_template).parameters, *_TEMPLATE_INPUTS}
         # transformers switches off any saved truncation and padding on first use, which must not race with a decode.
@@ -67,7 +67,10 @@ class Tokenizer:
         (text,) = self.backend.decode_batch([list(token_ids)], skip_special_tokens=skip_special_tokens)
         return str(text)
 
-    def encode_chat(
+    def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
+        return self.encode(self.render_chat(messages), add_special_tokens=False)
+
+    def render_chat(
         self,
         messages: list[dict[str, Any]],
         *,
@@ -75,7 +78,7 @@ class Tokenizer:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         arguments: Mapping[str, Any] | None = None,
-    ) -> list[int]:
+    ) -> str:
         """The conversation, by default followed by the opening of the assistant's turn."""
         if not self.chat_template:
             raise RequestError("this model has no chat template; send it a plain prompt instead")
@@ -98,17 +101,16 @@ class Tokenizer:
             )
         except Exception as error:  # A template is a program, and fails however it likes on what it did not expect.
             raise RequestError(f"the model's chat template refused these messages: {_first_line(error)}") from error
-        return self.encode(text, add_special_tokens=False)
+        return str(text)
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to the text, which may be part of a character. An id in the padding adds nothing."""
         piece = self.backend.id_to_token(token_id)
         if piece is None:
             return b""
-        if token_id in self._added_ids:
-            return piece.encode()
         if "ByteLevel" in self._decoders:
-            return b"".join(_BYTE_LEVEL_ALPHABET.get(char) or char.encode() for char in piece)
+            is_spelt = all(char in _BYTE_LEVEL_ALPHABET for char in piece)  # An added token may be plain text.
+            return b"".join(_BYTE_LEVEL_ALPHABET[char] for char in piece) if is_spelt else piece.encode()
         if "ByteFallback" in self._decoders and (byte := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         return piece.replace("\u2581", " ").encode()
@@ -122,6 +124,8 @@ class TextStream:
     """Turns one request's tokens into text, holding back half a character and whatever may become a stop string.
 
     Nothing past a stop string is ever returned. One that ends within the first `min_tokens` tokens is plain text.
+    A hidden token that a stop string names is matched as if it were shown. With no `prompt_ids` the text is a new one,
+    from which a sentencepiece decoder drops the leading space.
     """
 
     def __init__(
@@ -136,23 +140,30 @@ class TextStream:
     ) -> None:
         self.matched: str | None = None  # the stop string that ended the text
         self._tokenizer = tokenizer
-        self._stop = stop
+        self._stop = sorted(stop)
         self._hidden_ids = tokenizer.special_ids if skip_special_tokens else frozenset()
         self._include_stop_text = include_stop_text
         self._min_tokens = min_tokens
         self._num_tokens = 0
-        self._decoder = self._decoder_after(prompt_ids)
+        self._decoder = self._decoder_after(prompt_ids) if prompt_ids else DecodeStream(skip_special_tokens=False)
         self._undecoded: list[int] = []
         self._held = ""
+        self._held_shown = ""  # the same, with _HIDDEN for each character of a hidden token
 
     @property
     def stopped(self) -> bool:
         return self.matched is not None
 
+    def hides(self, token: int) -> bool:
+        return token in self._hidden_ids
+
     def push(self, token: int) -> str:
         self._num_tokens += 1
-        if self.stopped or token in self._hidden_ids:
+        if self.stopped:
             return ""
+        if self.hides(token):
+            label = self._tokenizer.token_text(token)
+            return self._release(label, is_hidden=True) if any(label in stop for stop in self._stop) else ""
         self._undecoded.append(token)
         try:
             text = self._decoder.step(self._tokenizer.backend, token)
@@ -171,7 +182,8 @@ class TextStream:
         if self.stopped:
             return ""
         text = self._release(self._take_undecoded())
-        text, self._held = text + self._held, ""
+        text += self._held_shown.replace(_HIDDEN, "")
+        self._held = self._held_shown = ""
         return text
 
     def _decoder_after(self, token_ids: Sequence[int]) -> DecodeStream:
@@ -193,30 +205,30 @@ class TextStream:
         tokens, self._undecoded = self._undecoded, []
         return b"".join(map(self._tokenizer.token_bytes, tokens)).decode(errors="replace")
 
-    def _release(self, new_text: str) -> str:
+    def _release(self, new_text: str, *, is_hidden: bool = False) -> str:
         if not self._stop:
             return new_text
         text = self._held + new_text
+        shown = self._held_shown + (_HIDDEN * len(new_text) if is_hidden else new_text)
         matches = [(start, stop) for stop in self._stop if (start := text.find(stop)) >= 0]
         if matches and self._num_tokens > self._min_tokens:
             start, self.matched = min(matches)
-            self._held = ""
-            return text[:start] + (self.matched if self._include_stop_text else "")
-        cut = len(text) - overhang(text, self._stop)
-        self._held = text[cut:]
-        return text[:cut]
+            cut = start + (len(self.matched) if self._include_stop_text else 0)
+            self._held = self._held_shown = ""
+        else:
+            cut = len(text) - overhang(text, self._stop)
+            self._held, self._held_shown = text[cut:], shown[cut:]
+        return shown[:cut].replace(_HIDDEN, "")
 
 
 def overhang(text: str, marks: Sequence[str]) -> int:
-    """How many characters at the end of the text are the beginning, but not the whole, of one of the marks."""
-    longest = 0
-    for mark in marks:
-        start = max(len(text) - len(mark), -1)
-        while (start := text.find(mark[0], start + 1)) >= 0:
-            if mark.startswith(text[start:]):
-                longest = max(longest, len(text) - start)
-                break
-    return longest
+    """How many characters at the end of the text are the beginning, but not the whole, of one of the sorted marks."""
+    for start in range(max(len(text) - max(map(len, marks)), 0), len(text)):
+        tail = text[start:]
+        index = bisect_right(marks, tail)  # What begins with the tail sorts right after it.
+        if index < len(marks) and marks[index].startswith(tail):
+            return len(tail)
+    return 0
 
 
 def check_unicode(text: str, name: str) -> None:
@@ -243,14 +255,6 @@ def _check_nested_unicode(value: object, name: str) -> None:
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
-def _decoder_types(backend: tokenizers.Tokenizer) -> frozenset[str]:
-    """The names of the decoder's steps, which only its serialized form lists."""
-    if backend.decoder is None:
-        return frozenset()
-    decoder = json.loads(backend.decoder.__getstate__())
-    return frozenset(step["type"] for step in decoder.get("decoders", [decoder]))
 
 
 def _byte_level_alphabet() -> dict[str, bytes]:

@@ -16,6 +16,7 @@ from typing import Any, Literal, Self
 from msgspec.structs import replace
 
 from spillover import children
+from spillover.cluster.defaults import read_sampling_defaults, with_defaults
 from spillover.cluster.generation import Delta, Generation, Pooling, SamplingParams, as_batch, blaming
 from spillover.cluster.text import Tokenizer
 from spillover.errors import ReplicaError, RequestError
@@ -98,6 +99,7 @@ class Engine:
         config = checked.replica_config()
         folder = locate(config.model, config.revision, weights=False)
         self._tokenizer = None if checked.skip_tokenizer_init else Tokenizer(folder)
+        self._defaults = read_sampling_defaults(folder)
         self._model = config.model
         self._mail = _Mail()
         self._store_lock = threading.Lock()
@@ -172,7 +174,8 @@ class Engine:
     ) -> Completion:
         """The assistant's next turn, through the model's chat template."""
         prompt = self._need_tokenizer().encode_chat(messages)
-        return self.generate(prompt, params, tenant=tenant, cache_salt=cache_salt, no_store=no_store)
+        is_new_text = not (isinstance(params, SamplingParams) and params.is_constrained)
+        return self._complete([self._generation(prompt, params, tenant, cache_salt, no_store, is_new_text)])[0]
 
     def stream(
         self,
@@ -233,15 +236,19 @@ class Engine:
             raise RequestError("this engine was started with skip_tokenizer_init, so it takes only token ids")
         return self._tokenizer
 
-    def _generation(self, prompt: Prompt, params: _Params, tenant: str, cache_salt: str, no_store: bool) -> Generation:
+    def _generation(
+        self, prompt: Prompt, params: _Params, tenant: str, cache_salt: str, no_store: bool, is_new_text: bool = False
+    ) -> Generation:
+        params = SamplingParams() if params is None else params
         return Generation(
             self._tokenizer,
             self.info,
             self._need_tokenizer().encode(prompt) if isinstance(prompt, str) else prompt,
-            SamplingParams() if params is None else params,
+            with_defaults(params, self._defaults) if isinstance(params, SamplingParams) else params,
             tenant=tenant,
             cache_salt=cache_salt,
             no_store=no_store,
+            is_new_text=is_new_text,
         )
 
     def _batch(

@@ -108,7 +108,7 @@ class CompletionChoice(Choice):
             if echo is not None:
                 self._score_echo(columns, echo)
             for token, logprobs in _scored(deltas):
-                self._score(columns, token, logprobs)
+                self._score(columns, token, logprobs, is_shown=not self.generation.hides(token))
             content["logprobs"] = columns
         return content | self._about_prompt() if self._is_first else content
 
@@ -120,15 +120,15 @@ class CompletionChoice(Choice):
             columns["text_offset"] = [max(offset - max(surplus, 0), 0) for offset in columns["text_offset"]]
             self._text_offset = len(echo)
 
-    def _score(self, columns: Json, token: int, logprobs: Logprobs | None) -> None:
+    def _score(self, columns: Json, token: int, logprobs: Logprobs | None, *, is_shown: bool = True) -> None:
         columns["tokens"].append(self._label(token))
         columns["token_logprobs"].append(logprobs and logprobs.chosen)
         columns["top_logprobs"].append(
             logprobs and {self._label(each): value for each, value in [*logprobs.top, (token, logprobs.chosen)]}
         )
         columns["text_offset"].append(self._text_offset)
-        # Counts the characters that begin in this token, which may end in a later one.
-        self._text_offset += sum(byte & 0xC0 != 0x80 for byte in self._bytes(token))
+        if is_shown:  # Counts the characters that begin in this token, which may end in a later one.
+            self._text_offset += sum(byte & 0xC0 != 0x80 for byte in self._bytes(token))
 
 
 class ChatChoice(Choice):

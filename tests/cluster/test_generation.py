@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from spillover.cluster.generation import Delta, Generation, SamplingParams
 from spillover.cluster.text import Tokenizer
-from spillover.errors import RequestError
+from spillover.errors import ContextLengthError, RequestError
 from spillover.hicache.status import CachedTokens
 from spillover.workers.messages import Generate, Logprobs, Output, ReplicaInfo
 from tests.models import real_model
@@ -51,7 +51,7 @@ def feed(generation, tokens, finish_reason=None):
     ("name", "value"),
     [
         *(("max_tokens", value) for value in (-1, 1.5, "8", True, 10**30)),
-        *(("temperature", value) for value in (-0.1, math.nan, math.inf, 10**400, "1", None, True)),
+        *(("temperature", value) for value in (-0.1, math.nan, math.inf, 10**400, "1", True)),
         *(("top_p", value) for value in (-0.1, 1.01, math.nan)),
         *(("top_k", value) for value in (-2, 0.5)),
         *(("logprobs", value) for value in (-1, 21, True)),
@@ -100,7 +100,7 @@ def test_a_bad_cache_setting_is_refused_by_name(name, value):
 def test_the_context_may_be_filled_but_not_overflowed():
     assert sampling([5] * 90).max_tokens == sampling([5] * 90, max_tokens=10).max_tokens == 10
     assert sampling([5] * 99).max_tokens == 1
-    with pytest.raises(RequestError, match=r"90 tokens and max_tokens 11 make 101.* 100 tokens"):
+    with pytest.raises(ContextLengthError, match=r"100 tokens.* 90 tokens and max_tokens is 11, which make 101"):
         sampling([5] * 90, max_tokens=11)
     with pytest.raises(RequestError, match=r"100 tokens.* 100 tokens"):
         sampling([5] * 100)
@@ -108,7 +108,7 @@ def test_the_context_may_be_filled_but_not_overflowed():
 
 def test_a_request_for_no_tokens_may_fill_the_context():
     assert sampling([5] * 100, max_tokens=0).max_tokens == 0
-    with pytest.raises(RequestError, match=r"101 tokens.* 100 tokens"):
+    with pytest.raises(ContextLengthError, match=r"100 tokens.* 101 tokens"):
         sampling([5] * 101, max_tokens=0)
 
 

@@ -1,6 +1,7 @@
 """Text in and out, on the real model's byte-level BPE and on a sentencepiece-style tokenizer with byte fallback."""
 
 import json
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ import pytest
 import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from tokenizers import decoders, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -223,6 +225,55 @@ def test_special_tokens_can_be_shown_all_or_some(byte_level):
     assert "".join(map(TextStream(byte_level, [1], skip_special_tokens=False).push, tokens)) == text
     assert "".join(run(byte_level.showing(["<|im_end|>", "other"]), tokens)[0]) == "ab<|im_end|>"
     assert "".join(run(byte_level, tokens)[0]) == "ab"
+
+
+@pytest.mark.parametrize(
+    ("stop", "shown", "stopped"),
+    [
+        ("<|im_start|>", "a\n", True),
+        ("\n<|im_start|>user", "a", True),
+        ("<|im_start|>system", "a\nuser b", False),
+        ("b<|im_end|>c", "a\nuser b", False),
+        ("start", "a\nuser b", False),
+        ("\nuser", "a", True),
+    ],
+)
+def test_a_stop_string_may_name_a_hidden_token_which_stays_hidden(byte_level, stop, shown, stopped):
+    pieces, rest, did_stop = run(byte_level, byte_level.encode("a\n<|im_start|>user b<|im_end|>"), [stop])
+    assert ("".join(pieces) + rest, did_stop) == (shown, stopped)
+
+
+def test_a_new_text_has_no_leading_space(sentencepiece):
+    stream, tokens = TextStream(sentencepiece, ()), sentencepiece.encode("a a")
+    assert "".join(map(stream.push, tokens)) + stream.finish() == sentencepiece.decode(tokens) == "a a"
+
+
+def test_an_added_tokens_label_is_the_text_that_it_adds(tmp_path):
+    reference = AutoTokenizer.from_pretrained(save_sentencepiece(tmp_path))
+    reference.add_tokens([tokenizers.AddedToken("▁▁▁▁", normalized=False)])
+    reference.save_pretrained(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    token = tokenizer.added_token("▁▁▁▁")
+    assert tokenizer.token_text(token) == run(tokenizer, [token])[0][0] == "    "
+
+
+@pytest.mark.parametrize(
+    ("model_type", "label"), [("llama", "LlamaTokenizerFast"), ("mistral", "LlamaTokenizer"), ("gemma2", None)]
+)
+def test_a_byte_level_tokenizer_keeps_its_spaces_whatever_class_it_names(tmp_path, byte_level, model_type, label):
+    shutil.copy(real_model() / "tokenizer.json", tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": label}))
+    assert Tokenizer(tmp_path).encode(MIXED) == byte_level.encode(MIXED)
+
+
+def test_a_folder_with_only_a_sentencepiece_model_loads(tmp_path):
+    llamas = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        SentencePieceTrainer.train(sentence_iterator=iter(["hello world"]), model_writer=file, vocab_size=275, **llamas)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    expected = SentencePieceProcessor(str(tmp_path / "tokenizer.model")).encode("hello 好 world")
+    assert Tokenizer(tmp_path).encode("hello 好 world", add_special_tokens=False) == expected
 
 
 def test_a_process_without_torch_gets_the_same_ids_and_stays_without(byte_level):
