@@ -6,14 +6,16 @@ Every child process imports this package, so the names that need more than the s
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from spillover.errors import ConfigError, ReplicaError, RequestError, SpilloverError
+from spillover.errors import ConfigError, ContextLengthError, NonFiniteError, ReplicaError, RequestError, SpilloverError
 
 __version__ = "0.1.0"
 __all__ = [
     "Completion",
     "ConfigError",
+    "ContextLengthError",
     "Embedding",
     "Engine",
+    "NonFiniteError",
     "ReplicaError",
     "RequestError",
     "SamplingParams",
