@@ -181,6 +181,9 @@ class SimulatedRouter:
 
     def _deliver(self, output):
         stream, _, booking = self.runs[output.request_id]
+        if output.is_non_finite:
+            self._unbook(output.request_id).finish_reason = "abort"
+            return
         assert output.token == next_token(stream.fingerprint), "a token was lost or repeated"
         if booking.is_queued:
             self.routing.begin(booking)

@@ -13,8 +13,9 @@ def random_speeds(rng):
 
 
 def random_faults(rng):
-    chances = {name: rng.choice([0, 0, 0.03, 0.3]) for name in ("error", "hang", "withhold", "damage", "partial_put")}
-    return Faults(**chances, down=rng.random() < 0.15)
+    names = "error", "hang", "withhold", "damage", "partial_put", "spoilt"
+    chances = {name: rng.choice([0, 0, 0.03, 0.3]) for name in names}
+    return Faults(**chances, non_finite=rng.choice([0, 0, 0.01, 0.1]), down=rng.random() < 0.15)
 
 
 def random_store(rng):

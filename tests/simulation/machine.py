@@ -3,10 +3,15 @@
 A KV slot holds a fingerprint of all the tokens up to its own, its tenant's and its head's. Attention checks every slot
 that it reads, so KV that is stale, misplaced, late or another tenant's fails the run at the step that reads it.
 Everything takes a random time, and touches memory at the worst moment that its contract allows.
+
+A chunk that is not finite writes junk over all of its slots and draws a junk token, and so do its row's later chunks.
+Reading that junk fails the run. A store may also hold spoilt pages, which pass its checks and make their readers not
+finite.
 """
 
 import heapq
 import random
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import count
 
@@ -18,6 +23,7 @@ NUM_LAYERS = 2
 VOCAB_SIZE = 5  # so that unrelated requests often share a few tokens
 EOS = 0
 JUNK = -1
+SPOILT = -2
 MAX_EVENTS = 500_000
 
 
@@ -82,13 +88,15 @@ class Speeds:
 
 @dataclass
 class Faults:
-    """Chances, for each call by each rank."""
+    """Chances, for each call by each rank, or for each chunk."""
 
     error: float = 0.0
     hang: float = 0.0
     withhold: float = 0.0
     damage: float = 0.0
     partial_put: float = 0.0
+    spoilt: float = 0.0
+    non_finite: float = 0.0
     down: bool = False
 
 
@@ -98,6 +106,7 @@ class Sabotage:
 
     layer_wait: bool = False
     checksum: bool = False
+    finite_check: bool = False
 
 
 class Machine:
@@ -111,6 +120,7 @@ class Machine:
         self.faults = Faults()
         self.objects = {} if objects is None else objects  # the store: (name, head) -> (layers, is_intact)
         self.first_chunks = {}  # (step, row) -> the tenant's seed, then the fingerprints of the tokens that were cached
+        self.non_finite_rows = defaultdict(list)  # by step; one list for all ranks, as their hidden states are summed
         self.num_tokens_computed = 0
 
     def takes(self, seconds):
@@ -133,6 +143,7 @@ class FakeRank:
         self.host = host  # page -> layers; one for all the holders of a head
         self.rows = {}  # row -> (pages, the fingerprint that each position should have)
         self.last_sampled = {}
+        self.junk_rows = set()
         self.busy_until = {"step": 0.0, "load": 0.0, "offload": 0.0}
         self.layers_loaded_at = {}
         self.calls = set()  # that the sidecar has yet to answer
@@ -169,31 +180,44 @@ class FakeRank:
             self.timeline.at(moment, lambda layer=layer: self._layer(plan, layer))
 
     def _layer(self, plan, layer):
+        non_finite_rows = self.machine.non_finite_rows[plan.id]
         for chunk in plan.chunks:
             if layer == 0:
                 self._follow(plan, chunk)
+            if chunk.row in non_finite_rows:
+                self.junk_rows.add(chunk.row)
             pages, expected = self.rows[chunk.row]
             for position in range(chunk.start, len(expected)):
-                slots = self._slots(layer, pages[position // self.page_size])
-                slots[position % self.page_size] = expected[position] + self.head
+                slot = JUNK if chunk.row in self.junk_rows else expected[position] + self.head
+                self._slots(layer, pages[position // self.page_size])[position % self.page_size] = slot
         for chunk in plan.chunks:
             pages, expected = self.rows[chunk.row]
-            found = [slot - self.head for page in pages for slot in self._slots(layer, page)][: len(expected)]
-            if found != expected:
+            found = [slot for page in pages for slot in self._slots(layer, page)][: len(expected)]
+            if chunk.row in self.junk_rows or SPOILT in found:
+                non_finite_rows.append(chunk.row)
+            elif [slot - self.head for slot in found] != expected:
                 raise WrongKVError(f"step {plan.id} read wrong KV for row {chunk.row} in layer {layer}")
         if layer == NUM_LAYERS - 1:
-            sampled = {chunk.row: next_token(self.rows[chunk.row][1][-1]) for chunk in plan.chunks if chunk.sampling}
-            self.last_sampled |= sampled
-            tokens = list(sampled.values()) if self.rank == 0 else []
-            scored = [chunk for chunk in plan.chunks if chunk.scoring and self.rank == 0]
-            scores = {chunk.row: [Logprobs(0.0, [])] * len(chunk.scoring.targets) for chunk in scored}
-            self.deliver(StepDone(plan.id, tokens, [None] * len(tokens), prompt_logprobs=scores))
+            self._finish(plan, non_finite_rows)
+
+    def _finish(self, plan, non_finite_rows):
+        rows = [chunk.row for chunk in plan.chunks if chunk.sampling]
+        sampled = {row: EOS if row in non_finite_rows else next_token(self.rows[row][1][-1]) for row in rows}
+        self.last_sampled |= sampled
+        done = StepDone(plan.id)
+        if self.rank == 0:
+            done.tokens, done.logprobs = list(sampled.values()), [None] * len(sampled)
+            scored = [chunk for chunk in plan.chunks if chunk.scoring]
+            done.prompt_logprobs = {chunk.row: [Logprobs(0.0, [])] * len(chunk.scoring.targets) for chunk in scored}
+            done.non_finite_rows = [] if self.machine.sabotage.finite_check else non_finite_rows
+        self.deliver(done)
 
     def _follow(self, plan, chunk):
         pages, expected = self.rows.setdefault(chunk.row, ([], []))
         pages[chunk.first_new_page :] = chunk.new_pages
         if chunk.first_new_page == 0:
             fingerprint, *expected[:] = self.machine.first_chunks[plan.id, chunk.row]
+            self.junk_rows.discard(chunk.row)
         assert len(expected) == chunk.start, "a chunk skips or repeats tokens"
         fingerprint = expected[-1] if expected else fingerprint
         for token in chunk.tokens:
@@ -203,8 +227,8 @@ class FakeRank:
     def _slots(self, layer, page):
         return self.device[layer].setdefault(page, [JUNK] * self.page_size)
 
-    def _junk(self):
-        return [[JUNK] * self.page_size for _ in range(NUM_LAYERS)]
+    def _junk(self, slot=JUNK):
+        return [[slot] * self.page_size for _ in range(NUM_LAYERS)]
 
     def _copy(self, copy):
         moments = self._layer_times("offload" if copy.kind == "offload" else "load", self.machine.speeds.copy)
@@ -298,6 +322,8 @@ class FakeRank:
                     return Done(call.id, index)
                 if machine.happens(machine.faults.damage):
                     machine.objects[key] = (self._junk(), False)
+                elif machine.faults.spoilt and machine.happens(machine.faults.spoilt):
+                    machine.objects[key] = (self._junk(SPOILT), True)
                 layers, is_intact = machine.objects[key]
                 if not is_intact and not machine.sabotage.checksum:
                     return Done(call.id, index, "damaged")

@@ -16,6 +16,7 @@ from spillover.workers.scheduler import Limits
 from tests.simulation.machine import (
     EOS,
     NUM_LAYERS,
+    SPOILT,
     VOCAB_SIZE,
     FakeRank,
     Machine,
@@ -38,6 +39,7 @@ class Reply:
     token_times: list = field(default_factory=list)
     cached: object = None
     finish_reason: str | None = None
+    is_non_finite: bool = False
 
     @property
     def first_token_s(self):
@@ -92,6 +94,7 @@ class SimulatedReplica:
         self.answers = {}
         self.probes = {}
         self.plans = []
+        self.made_non_finite = set()  # request ids
         self.is_dead = False
         self.emit = lambda event: None  # hears every event, once it has been checked
         self._ids = count()
@@ -194,18 +197,21 @@ class SimulatedReplica:
             self.emit(event)
         for work in turn.to_ranks:
             if isinstance(work, StepPlan):
-                self._note_first_chunks(work)
+                self._note_plan(work)
             for rank in self.ranks:
                 rank.send(work)
 
-    def _note_first_chunks(self, plan):
+    def _note_plan(self, plan):
         self.plans.append(plan)
-        scheduler = self.core.scheduler
+        scheduler, machine = self.core.scheduler, self.machine
+        requests = {request.row: request for request in (*scheduler.running, *scheduler.leaving)}
         for chunk in plan.chunks:
+            request = requests[chunk.row]
             if chunk.first_new_page == 0:
-                request = next(r for r in (*scheduler.running, *scheduler.leaving) if r.row == chunk.row)
-                cached = request.tokens[: chunk.start]
-                self.machine.first_chunks[plan.id, chunk.row] = fingerprints(request.command, cached)
+                machine.first_chunks[plan.id, chunk.row] = fingerprints(request.command, request.tokens[: chunk.start])
+            if machine.faults.non_finite and machine.happens(machine.faults.non_finite):
+                machine.non_finite_rows[plan.id].append(chunk.row)
+                self.made_non_finite.add(request.command.request_id)
 
     def _check_probed(self, command, probed):
         size, first = self.info.page_size, command.sampling.prompt_logprobs_from
@@ -213,7 +219,8 @@ class SimulatedReplica:
         for index, digests in enumerate(probed.digests):
             page = slots[index * size : (index + 1) * size]
             expected = [digest_of([[slot + rank.head for slot in page]] * NUM_LAYERS) for rank in self.ranks]
-            assert sorted(digests) == sorted(expected), "a wrong digest"
+            spoilt = digest_of([[SPOILT] * size] * NUM_LAYERS)
+            assert spoilt in digests or sorted(digests) == sorted(expected), "a wrong digest"
         assert len(probed.logprobs) == len(command.prompt) - first
 
     def _take(self, output):
@@ -223,6 +230,8 @@ class SimulatedReplica:
         reply.finish_reason = output.finish_reason
         if output.token is None:
             assert output.finish_reason == "abort"
+            assert output.request_id in self.made_non_finite or not output.is_non_finite, "another's NaN failed it"
+            reply.is_non_finite = output.is_non_finite
             return
         assert output.token == next_token(reply.fingerprint), "a wrong token"
         reply.fingerprint = extend(reply.fingerprint, output.token)

@@ -58,7 +58,7 @@ def act(rng, replica, store, history):
     elif kind == "flush":
         replica.call(Flush, device_only=rng.random() < 0.5, wait=False)
     elif kind == "store":
-        call = rng.choice([(SetStore, store), (SetStore, store), (SetStore, None), (ClearStore,)])
+        call = rng.choice([(SetStore, store), (SetStore, store), (SetStore, None), (ClearStore,), (ClearStore, "")])
         replica.call(*call, wait=False)
     elif kind == "probe":  # Unlike a real one, it may share its pages with requests and with other probes.
         tokens, tenant = rng.choice(history)
@@ -93,7 +93,8 @@ def simulate_cluster(seed):
 
 
 def act_on_cluster(rng, cluster, store, history):
-    kinds = {"request": 70, "cancel": 6, "loss": 4, "kill": 4, "drain": 3, "router": 1, "faults": 3, "replica": 5}
+    kinds = {"request": 70, "cancel": 6, "kill": 4, "drain": 3, "handover": 1, "router": 1}
+    kinds |= {"loss": 4, "faults": 3, "replica": 5}
     kind = rng.choices(list(kinds), kinds.values())[0]
     router = rng.choice(cluster.routers)
     streaming = [stream.visits[-1] for stream in router.unfinished if stream.tokens]
@@ -108,12 +109,18 @@ def act_on_cluster(rng, cluster, store, history):
         cluster.kill(replica_id)
     elif kind == "drain":
         cluster.drain(replica_id, rng.choice([0.01, 5.0]))
+    elif kind == "handover":  # A long stream is drained from under, so that it may resume from the store.
+        half = router.info.context_length // 2
+        stream = router.submit(random_tokens(rng, half), half)
+        cluster.timeline.run_until(lambda: stream.tokens or stream.finish_reason)
+        cluster.drain(stream.visits[-1])
     elif kind == "router":
         router.restart()
     elif kind == "faults":
         cluster.set_faults(random_faults(rng))
     elif kind == "replica":
-        call = rng.choice([(Flush, True), (Flush, False), (SetStore, store), (SetStore, None), (ClearStore,)])
+        clear = ClearStore, rng.choice([None, ""])
+        call = rng.choice([(Flush, True), (Flush, False), (SetStore, store), (SetStore, None), clear])
         cluster.replicas[replica_id].call(*call, wait=False)
 
 

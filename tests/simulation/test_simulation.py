@@ -25,6 +25,9 @@ def test_a_quick_set_of_seeds_passes_and_reaches_every_path():
     assert {reason for each in counters for reason in each.dropped_writes} >= {"evicted", "queue_full", "detached"}
     assert {reply.finish_reason for reply in replies} == {"stop", "length", "abort"}
     assert any(status.num_preemptions for _, status in results)
+    assert any(reply.is_non_finite for reply in replies)
+    assert any(status.num_healed > status.num_non_finite for _, status in results)
+    assert any(answer.num_erased for replica, _ in results for answer in replica.answers.values())
     probed = [answer.probed for replica, _ in results for answer in replica.answers.values() if answer.probed]
     assert any(each.was_preempted for each in probed)
     assert any(each.cached.storage for each in probed)
@@ -103,6 +106,22 @@ def test_without_the_layer_wait_a_step_reads_wrong_kv():
 
 def test_without_the_checksum_a_step_reads_wrong_kv():
     assert_wrong_kv_is_noticed(Sabotage(checksum=True))
+
+
+def test_without_the_finite_check_a_request_gets_a_wrong_token():
+    with pytest.raises(AssertionError, match=r"a wrong token|wrong KV"):
+        [simulate(seed, Sabotage(finite_check=True)) for seed in SEEDS]
+
+
+def test_if_a_chunk_that_is_not_finite_is_published_a_step_reads_wrong_kv(monkeypatch):
+    spoil = Scheduler._spoil
+
+    def publish_first(scheduler, request):
+        scheduler._cache.confirm(request.lease, min(request.num_scheduled, len(request.tokens)))
+        return spoil(scheduler, request)
+
+    monkeypatch.setattr(Scheduler, "_spoil", publish_first)
+    assert_wrong_kv_is_noticed()
 
 
 def test_without_the_fence_on_transfers_a_step_reads_wrong_kv(monkeypatch):

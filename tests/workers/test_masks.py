@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from spillover.workers.masks import Close, Mask, Open
 from spillover.workers.messages import Abort, Constraint, Generate, Inspect, Logprobs, Sampling
 from spillover.workers.plans import StepDone, StepPlan
-from tests.simulation.machine import VOCAB_SIZE, Machine, Sabotage, Speeds
+from tests.simulation.machine import VOCAB_SIZE, Faults, Machine, Sabotage, Speeds
 from tests.simulation.replica import Reply, SimulatedReplica, fingerprints
 
 REGEX = Constraint("regex", ".*")
@@ -199,6 +199,7 @@ def random_run(seed):
         step_tokens=rng.choice([3, 8]),
         plans_in_flight=rng.choice([1, 2, 3]),
     )
+    rig.sim.machine.faults = Faults(non_finite=rng.choice([0, 0.05]))
     shared, replies = rng.choices(range(VOCAB_SIZE), k=20), []
     for _ in range(20):
         prompt = shared[: rng.randrange(20)] + rng.choices(range(VOCAB_SIZE), k=rng.randint(1, 9))
@@ -210,7 +211,7 @@ def random_run(seed):
     return rig, replies
 
 
-def test_masks_and_scores_keep_their_places_under_preemption_and_aborts():
+def test_masks_and_scores_keep_their_places_under_preemption_aborts_and_nan():
     num_dropped = num_preemptions = 0
     for seed in range(60):
         rig, replies = random_run(seed)

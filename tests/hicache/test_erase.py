@@ -1,0 +1,48 @@
+"""Erasing a tenant from a replica's pools, on the real core under simulated time."""
+
+import random
+
+from spillover.hicache.transfers import Clear, Put
+from spillover.workers.messages import ClearStore
+from tests.simulation.draws import random_options, random_speeds, random_store, submit_random
+from tests.simulation.machine import Machine, Sabotage
+from tests.simulation.replica import SimulatedReplica
+
+PROMPT = [1, 2, 3, 4] * 3 + [1]
+
+
+def test_without_a_store_the_pools_forget_one_tenant_under_every_salt():
+    replica = SimulatedReplica(store=None)
+    owners = [{"tenant": "a"}, {"tenant": "a", "cache_salt": "s"}, {"tenant": "b"}]
+    for owner in owners:
+        replica.generate(PROMPT, **owner)
+    replica.flush("device")
+    answer = replica.call(ClearStore, "a")
+    assert (answer.error, answer.num_erased) == (None, 8)
+    assert [replica.generate(PROMPT, **owner).cached.total for owner in owners] == [0, 0, 12]
+
+
+def test_a_store_that_is_down_is_an_error():
+    replica = SimulatedReplica()
+    replica.machine.faults.down = True
+    replica.run_for(1)
+    assert "could not be cleared" in replica.call(ClearStore, "a").error
+
+
+def test_requests_and_transfers_under_way_leave_nothing_behind():
+    for seed in range(60):
+        rng = random.Random(seed)
+        machine = Machine(seed, random_speeds(rng), Sabotage())
+        replica = SimulatedReplica(machine=machine, **random_options(rng, random_store(rng)))
+        rank, calls, history = replica.ranks[-1], [], [([], "")]
+        answer = rank._answer
+        rank._answer = lambda call, answer=answer, calls=calls: calls.append(call) or answer(call)
+        for _ in range(20):
+            submit_random(rng, replica, history)
+            replica.run_for(rng.expovariate(50))
+        for tenant in "", "other":
+            replica.call(ClearStore, tenant)
+        status = replica.settle()
+        assert status.cache.device.cached == status.cache.host.cached == 0, seed
+        writes = [type(call) for call in calls if isinstance(call, Put | Clear)]
+        assert Clear not in writes or writes[-1] is Clear, seed

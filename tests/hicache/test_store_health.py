@@ -1,0 +1,31 @@
+"""What a replica says of its store, on the real core under simulated time."""
+
+from spillover.workers.messages import Inspect
+from tests.simulation.machine import Faults
+from tests.simulation.replica import SimulatedReplica
+
+
+def health_after(replica, seconds):
+    for _ in range(seconds):
+        replica.run_for(1)
+        store = replica.call(Inspect).status.cache.store
+    return "down" if not store.up else "degraded" if store.degraded else "up"
+
+
+def test_an_idle_replica_learns_that_its_store_has_stopped_and_that_it_is_back():
+    replica = SimulatedReplica()
+    assert health_after(replica, 5) == "up"
+    replica.machine.faults = Faults(down=True)
+    assert health_after(replica, 10) == "down"
+    replica.machine.faults = Faults()
+    assert health_after(replica, 10) == "up"
+
+
+def test_a_store_that_takes_no_put_is_degraded_until_it_takes_one():
+    replica = SimulatedReplica()
+    replica.machine.faults = Faults(partial_put=1.0)
+    replica.generate([1] * 9)
+    assert health_after(replica, 10) == "degraded"
+    replica.machine.faults = Faults()
+    replica.generate([2] * 9)
+    assert health_after(replica, 1) == "up"
