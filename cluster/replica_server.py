@@ -5,12 +5,12 @@ failed start. Each hears only of its own requests and calls. One that vanishes o
 requests are aborted. The server outlasts its replica: it goes on giving the reason until its launcher ends it.
 """
 
+import logging
 import math
 import os
 import socket
 import threading
 import time
-import traceback
 from collections import defaultdict, deque
 from dataclasses import dataclass
 from typing import Protocol
@@ -38,6 +38,8 @@ from spillover.workers.messages import (
 
 _SWEEP_S = 1.0
 _SILENCES_TO_FORGET = 3  # A router should give up on a replica first: it can then say why.
+
+logger = logging.getLogger("spillover")
 
 
 class ReplicaSpec(Struct, frozen=True, kw_only=True):
@@ -88,7 +90,7 @@ class ReplicaServer:
         except SpilloverError as error:
             self.tell(Stopped(str(error), isinstance(error, ConfigError)))
         except Exception as error:
-            traceback.print_exc()
+            logger.exception("the replica could not start")
             self.tell(Stopped(f"{type(error).__name__}: {error}"))
         else:
             self.serve(replica)

@@ -14,11 +14,12 @@ from importlib import import_module
 
 import uvloop
 
+from spillover.children import IGNORED_SIGNALS
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.fleet import Fleet
 from spillover.cluster.launch.processes import ProcessLauncher
 from spillover.cluster.launch.ray_session import ray_session
-from spillover.cluster.launch.signals import STOP_SIGNALS, interrupt_on_signal, on_signal
+from spillover.cluster.launch.signals import STOP_SIGNALS, interrupt_on_signal, on_signal, report_ignored_signals
 from spillover.cluster.listener import listen
 from spillover.cluster.shutdown import Shutdown
 from spillover.cluster.stderr import Stderr
@@ -37,9 +38,10 @@ def serve(config: ServerConfig) -> None:
         stamp = "" if "\n" in text else f"[{time.monotonic() - began:5.1f} s] "
         stderr.write(stamp + text)
 
-    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    handlers = {number: signal.getsignal(number) for number in (*STOP_SIGNALS, *IGNORED_SIGNALS)}
     try:
         interrupt_on_signal()
+        report_ignored_signals(say)
         if config.ray_address is None:
             with listen(config.host, config.port) as listener:
                 say(f"loading {config.replica.model}")

@@ -18,6 +18,9 @@ from typing import IO
 
 Child = subprocess.Popen[bytes]
 
+# A closed terminal, a service manager or a log rotator may send these to every process, and means none to end.
+IGNORED_SIGNALS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
 _PR_SET_PDEATHSIG = 1
 
 
@@ -86,5 +89,7 @@ def _spawner(pid: int) -> queue.SimpleQueue[Callable[[], None]]:
 
 if __name__ == "__main__":
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    for number in IGNORED_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     if os.getppid() == int(sys.argv[1]):  # Otherwise the parent died before we asked.
         os.execvp(sys.argv[2], sys.argv[2:])

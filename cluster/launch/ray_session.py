@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from spillover.cluster.launch.signals import ignore_signals, interrupt_on_signal
+from spillover.cluster.launch.signals import ignore_signals, interrupt_on_signal, shielding_children
 from spillover.cluster.launch.sweeper import sweeping
 from spillover.errors import ConfigError
 
@@ -38,7 +38,7 @@ _OBJECT_STORE_BYTES = 80 * 1024**2  # about the least that Ray accepts; nothing 
 @contextmanager
 def ray_session(address: str, *, num_ranks: int = 0, show_logs: bool = True) -> Iterator[None]:
     with ExitStack() as stack:
-        options: dict[str, Any] = {"runtime_env": {"env_vars": dict(_ACTOR_ENVIRONMENT)}}
+        options: dict[str, Any] = {"runtime_env": {"env_vars": dict(_ACTOR_ENVIRONMENT)}, "log_to_driver": show_logs}
         if address == "local":
             # Actors need the user's own home, for the models and caches in it.
             options["runtime_env"]["env_vars"]["HOME"] = str(Path.home())
@@ -56,7 +56,8 @@ def ray_session(address: str, *, num_ranks: int = 0, show_logs: bool = True) -> 
         stack.callback(ray.shutdown)
         stack.callback(ignore_signals)
         try:
-            ray.init(address, namespace="spillover", logging_level=logging.ERROR, log_to_driver=show_logs, **options)
+            with shielding_children():
+                ray.init(address, namespace="spillover", logging_level=logging.ERROR, **options)
         except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise ConfigError(f"--ray-address {address}: {cause}") from None

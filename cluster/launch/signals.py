@@ -1,10 +1,15 @@
-"""SIGINT and SIGTERM. A first SIGTERM lets requests finish; SIGINT, or any second signal, stops the server at once."""
+"""Signals. A first SIGTERM lets requests finish; SIGINT, or a second of either, stops the server at once.
+
+Those that a closed terminal or a log rotator sends stop nothing.
+"""
 
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+from spillover.children import IGNORED_SIGNALS
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -32,6 +37,25 @@ def on_signal(gently: Callable[[], object], now: Callable[[], object]) -> Iterat
         yield
     finally:
         ignore_signals()
+
+
+def report_ignored_signals(say: Callable[[str], None]) -> None:
+    def report(number: int, _: object) -> None:
+        say(f"{signal.Signals(number).name} is ignored; SIGTERM or `spillover stop` stops the server")
+
+    for number in IGNORED_SIGNALS:
+        signal.signal(number, report)
+
+
+@contextmanager
+def shielding_children() -> Iterator[None]:
+    """Processes that start inside ignore those signals too. It is for those that stay in our process group."""
+    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in IGNORED_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def on_sigterm(action: Callable[[], object]) -> None:

@@ -154,11 +154,11 @@ class HollowServer(Server):
 
     module = "tests.cluster.hollow"
 
-    def __init__(self, model, folder, *options, **pace):
+    def __init__(self, model, folder, *options, wrapper=(), **pace):
         self.broken = folder / "broken"
         env = {f"HOLLOW_{name.upper()}": str(value) for name, value in {**pace, "broken": self.broken}.items()}
         no_store = "--hicache-storage-backend", "none", "--hicache-storage-backend-extra-config", "{}"
-        super().__init__(model, folder, *no_store, *options, env=env)
+        super().__init__(model, folder, *no_store, *options, env=env, wrapper=wrapper)
 
 
 def tiers(reply):

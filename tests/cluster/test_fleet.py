@@ -1,10 +1,13 @@
 """Replacing, draining and scaling replicas, and requests that kill them. The ranks are hollow."""
 
 import os
+import re
 import signal
 import time
 from contextlib import contextmanager
+from itertools import chain
 
+import httpx
 import psutil
 import pytest
 
@@ -99,6 +102,34 @@ def test_sigterm_to_a_replica_drains_it(trio):
     eventually(lambda: trio.replicas()[1]["pids"] not in ([], [pid]))
     assert_whole(readers)
     assert failures(trio) == before
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGHUP, signal.SIGUSR1])
+def test_a_hangup_to_every_process_cuts_no_stream(trio, signal_number):
+    pids, readers = [replica["pids"] for replica in trio.replicas()], start_streams(trio, 3, max_tokens=50)
+    for pid in trio.process.pid, *chain(*pids):
+        os.kill(pid, signal_number)
+    assert_whole(readers)
+    trio.wait_for_log(f"{signal_number.name} is ignored")
+    assert [replica["pids"] for replica in trio.replicas()] == pids
+
+
+def test_a_server_outlives_its_terminal_and_still_replaces_a_replica(tiny, tmp_path):
+    screen, terminal = os.openpty()
+    # A session's leader takes the first terminal that it opens for its own, and is sent SIGHUP when that closes.
+    wrapper = "sh", "-c", f'exec "$@" <>{os.ttyname(terminal)} >&0 2>&0', "sh"
+    with HollowServer(tiny, tmp_path, step_s=0.01, wrapper=wrapper) as server:
+        shown = b""
+        while not (address := re.search(rb"Ready at \S+:(\d+) ", shown)):
+            shown += os.read(screen, 4096)
+        server.port = int(address[1])
+        server.http = httpx.Client(base_url=f"http://127.0.0.1:{server.port}", trust_env=False, timeout=60)
+        readers = start_streams(server, 2, max_tokens=100)
+        os.close(terminal)
+        os.close(screen)
+        os.kill(server.replicas()[0]["pids"][0], signal.SIGKILL)
+        assert_whole(readers)
+        assert server.stop() == 0
 
 
 def test_invalid_requests_leave_every_replica_in_service(trio):
