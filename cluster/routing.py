@@ -13,7 +13,7 @@ from functools import cache, partial
 from spillover.cluster.config import RouterPolicy
 from spillover.cluster.index import Keys, Match, PageIndex
 from spillover.hicache.journal import PageEvents, Profile, pack_keys, unpack_keys
-from spillover.hicache.names import chain_seed, page_names
+from spillover.hicache.names import chain_seed, pack_tokens, page_name, page_names
 from spillover.hicache.status import CachedTokens
 from spillover.workers.messages import Generate, ReplicaInfo
 
@@ -27,6 +27,7 @@ _UNMEASURED_FETCH_COST = 0.3
 # A prefix earns one more copy each time this many requests have branched from it.
 _BRANCHES_PER_COPY = 8
 _MAX_BRANCH_POINTS = 4096
+_MAX_SEEN_PROMPTS = 4096
 _RECENT_HALF_LIFE_S = 60.0
 _TICK_S = 1.0
 
@@ -56,7 +57,7 @@ class Booking:
     is_queued: bool = True
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class _Replica:
     info: ReplicaInfo
     load: Load
@@ -73,6 +74,7 @@ class Routing:
         self._replicas: dict[int, _Replica] = {}
         self._last = -1
         self._branches: OrderedDict[int, int] = OrderedDict()  # how many requests' cached prefix ended at each key
+        self._seen: OrderedDict[bytes, _Replica] = OrderedDict()  # where each recent prompt went, by its name
         self._load_cost = _UNMEASURED_LOAD_COST
         self._fetch_cost = _UNMEASURED_FETCH_COST
         self._ticked_at: float | None = None
@@ -145,8 +147,12 @@ class Routing:
         replicas = [self._replicas[each] for each in candidates]
         tokens, info = command.prompt + command.output, replicas[0].info  # All replicas name pages alike.
         seed = chain_seed(info.root, command.tenant, command.cache_salt)
-        keys = unpack_keys(pack_keys(page_names(seed, tokens, info.page_size)))
+        names = page_names(seed, tokens, info.page_size)
+        keys = unpack_keys(pack_keys(names))
         matches = self.index.match(keys, candidates)
+        # The index has only whole pages, but a replica also keeps the rest of a prompt, which may be all of it.
+        prompt_name = page_name(names[-1] if names else seed, pack_tokens(tokens[len(names) * info.page_size :]))
+        seen_by = self._seen.get(prompt_name)
 
         # A popular prefix would keep all its traffic on its first replicas, since elsewhere each request alone would
         # pay for it. So once it has earned a copy, it is free on a replica that has had little work.
@@ -162,13 +168,15 @@ class Routing:
             if match.pooled < num_popular and replica.recent_requests < little:
                 priced = Match(num_popular, num_popular, max(num_popular, match.anywhere))
             cost = self._cost(replica, by_tier(priced), len(tokens), num_output)
-            offers.append((cost, replica.recent_requests, replica_id, match))
+            has_seen = replica is seen_by and match.pooled == len(keys)
+            offers.append((cost, not has_seen, replica.recent_requests, replica_id, match))
         *_, chosen, match = min(offers)
 
         replica = self._replicas[chosen]
         replica.recent_requests += 1
         if command.no_store or not replica.profile.keeps_pages:
             return Booking(chosen, replica.load, len(tokens), by_tier(match))
+        self._note_seen(prompt_name, replica)
         if match.pooled < num_popular:
             del self._branches[keys[num_popular - 1]]
         elif num_known := max(each.anywhere for each in set(matches)):
@@ -193,6 +201,12 @@ class Routing:
         self._branches[key] = self._branches.pop(key, 0) + 1
         if len(self._branches) > _MAX_BRANCH_POINTS:
             self._branches.popitem(last=False)
+
+    def _note_seen(self, prompt_name: bytes, replica: _Replica) -> None:
+        self._seen[prompt_name] = replica
+        self._seen.move_to_end(prompt_name)
+        if len(self._seen) > _MAX_SEEN_PROMPTS:
+            self._seen.popitem(last=False)
 
     def _tick(self, now: float) -> None:
         if self._ticked_at is not None and now - self._ticked_at < _TICK_S:

@@ -66,6 +66,14 @@ def test_a_request_follows_its_pages_and_the_router_knows_their_tier():
     assert_predicted(router.generate(document(1), cache_salt="1"), 0)
 
 
+@pytest.mark.parametrize(("fields", "visits"), [({}, [0, 1, 1, 0]), ({"no_store": True}, [0, 1, 0, 1])])
+def test_a_prompt_shorter_than_a_page_goes_back_to_the_replica_that_kept_it(fields, visits):
+    router = started().router
+    streams = [router.generate(prompt, **fields) for prompt in ([1, 2, 3], [2, 3, 1], [2, 3, 1], [1, 2, 3])]
+    assert [stream.visits[0] for stream in streams] == visits
+    assert [stream.cached.device for stream in streams[2:]] == [0 if fields else 2] * 2
+
+
 @pytest.mark.parametrize("other", [{"tenant": "b", "cache_salt": "s"}, {"tenant": "a", "cache_salt": "t"}])
 def test_another_tenant_or_salt_is_not_drawn_to_a_prefix(other):
     router = started().router
@@ -235,6 +243,7 @@ def test_the_index_converges_with_no_traffic_to_prompt_it(upset, is_kept):
 def test_the_index_stays_bounded_over_100_000_unique_prompts(monkeypatch):
     """Real caches and their events, with no ranks to compute: those would take minutes."""
     monkeypatch.setattr(routing, "_MAX_BRANCH_POINTS", 100)
+    monkeypatch.setattr(routing, "_MAX_SEEN_PROMPTS", 100)
     replicas = [SimulatedReplica(store=None, device_pages=64, host_pages=0) for _ in range(2)]
     router = Routing("cache_aware")
     for replica_id, replica in enumerate(replicas):
@@ -252,7 +261,7 @@ def test_the_index_stays_bounded_over_100_000_unique_prompts(monkeypatch):
         router.finish(booking)
     assert [set(router.index.pooled.keys_of[each]) for each in (0, 1)] == [each.held_keys()[1] for each in replicas]
     assert 100 < len(router.index.pooled) == len(router.index.device) <= 128
-    assert (len(router.index.booked), len(router._branches)) == (0, 100)
+    assert (len(router.index.booked), len(router._branches), len(router._seen)) == (0, 100, 100)
 
 
 def test_what_is_remembered_of_stores_is_bounded_by_their_capacity_and_in_all(monkeypatch):
