@@ -35,6 +35,6 @@ class Autoscaler:
         waits_s, target_s = [status.queue_age_s for status in ready.values()], self._config.queue_time_s
         if fmean(waits_s) > target_s:
             return int(len(ready) == count)  # Those that are still starting may be enough.
-        room = _SPARE_UTILIZATION * sum(replica_id < count - 1 for replica_id in ready)  # The highest id would go.
+        room = _SPARE_UTILIZATION * min(len(ready), count - 1)  # One that is not ready would go first.
         used = sum(status.utilization for status in ready.values())
         return -(room > 0 and used <= room and max(waits_s) <= _SPARE_QUEUE_SHARE * target_s)

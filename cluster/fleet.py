@@ -1,6 +1,6 @@
 """Keeps the wanted number of replicas running: starts, replaces and drains them, and tells routers who they are.
 
-No request passes through here, so routers go on serving without it. Replicas have the ids 0 to count - 1. Each id has
+No request passes through here, so routers go on serving without it. A new replica takes the lowest free id. Each id has
 one task, which runs one life of the replica after another for as long as the id is wanted.
 """
 
@@ -18,12 +18,12 @@ from spillover.cluster.autoscaler import Autoscaler
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.launch.interface import Launcher, Placement
 from spillover.cluster.link import BEAT_S, Link
-from spillover.cluster.roster import Member, Roster
+from spillover.cluster.roster import Cleared, Member, Roster
 from spillover.cluster.store_switch import StoreSwitch
 from spillover.cluster.tasks import first_of
 from spillover.errors import ConfigError, ReplicaError, RequestError, SpilloverError
 from spillover.hicache.config import StoreConfig
-from spillover.workers.messages import Drain, ReplicaInfo, Stopped
+from spillover.workers.messages import Drain, ReplicaInfo, ReplicaStatus, Reply, Stopped
 
 MAX_REPLICAS = 4096
 _MAX_RETRY_S = 60.0
@@ -35,9 +35,27 @@ _RETIRED = Stopped("it was drained", is_drained=True)
 @dataclass
 class _Slot:
     member: Member
+    is_wanted: bool = True
     link: Link | None = None
+    reported: ReplicaStatus | None = None  # the last of this life that was checked for faults
     retire: asyncio.Event = field(default_factory=asyncio.Event)  # ends the present life
     retry_s: float = 0.0  # grows while lives end before they serve
+
+    @property
+    def is_staying(self) -> bool:
+        """Whether it serves, and has not been told to stop."""
+        return self.member.state == "ready" and not self.retire.is_set()
+
+    def usefulness(self) -> tuple[int, ...]:
+        """Orders replicas by what would be lost with each. Of equals, the highest id is the least useful."""
+        link, status = self.link, self.link.status if self.link else None
+        if not (self.is_staying and link and link.takes_requests):
+            return 0, self.member.state != "dead" and not self.retire.is_set(), -self.member.id
+        if status is None:  # It has only just started.
+            return 1, True, 0, 0, -self.member.id
+        cache = status.cache
+        store_works = cache.store is None or (cache.store.up and not cache.store.degraded)
+        return 1, store_works, status.running + status.waiting, cache.device.cached + cache.host.cached, -self.member.id
 
 
 class Fleet:
@@ -53,7 +71,7 @@ class Fleet:
         self._tasks: set[asyncio.Task[None]] = set()
         self._count = 0
         self._info: ReplicaInfo | None = None
-        self._root: bytes | None = None  # of the first replica to load
+        self._first: ReplicaInfo | None = None  # of the first replica to load
         self._is_closed = False
         self._failure = asyncio.Future[BaseException]()
         self._version = 0
@@ -105,29 +123,40 @@ class Fleet:
 
     async def drain(self, replica_id: int) -> None:
         if replica_id not in self._slots:
-            raise RequestError(f"there is no replica {replica_id}; the ids are 0 to {self._count - 1}")
+            ids = sorted(self._slots)
+            listed = f"0 to {ids[-1]}" if ids[1:] and ids[-1] < len(ids) else ", ".join(map(str, ids))
+            raise RequestError(f"there is no replica {replica_id}; the ids are {listed}")
         self._slots[replica_id].retire.set()
 
     async def set_store(self, store: StoreConfig | None) -> None:
         await self._store.set(store)
         self._publish()
 
-    async def clear_store(self) -> None:
-        await self._store.clear()
+    async def clear_store(self, tenant: str | None, every_model: bool) -> Cleared:
+        homes = {slot.member.address.node for slot in self._slots.values() if slot.member.address}
+        return await self._store.clear(tenant, every_model, homes)
 
     async def shut_down(self) -> None:
         self._shut_down()
 
+    def say(self, text: str) -> None:
+        self._say(text)
+
     def _resize(self, count: int) -> None:
         self._count = count
-        for replica_id in range(count):
-            if replica_id not in self._slots:
+        wanted = [slot for slot in self._slots.values() if slot.is_wanted]
+        for slot in sorted(wanted, key=_Slot.usefulness, reverse=True)[count:]:
+            slot.is_wanted = False
+            slot.retire.set()
+        # An id also picks a replica's GPUs, so one that is still draining is taken again before a higher one.
+        free_ids = sorted(set(range(count)) - {slot.member.id for slot in wanted})
+        for replica_id in free_ids[: max(0, count - len(wanted))]:
+            if replica_id in self._slots:
+                self._slots[replica_id].is_wanted = True
+            else:
                 slot = self._slots[replica_id] = _Slot(Member(id=replica_id))
                 self._tasks.add(task := asyncio.create_task(self._keep(slot)))
                 task.add_done_callback(self._reap)
-        for replica_id, slot in self._slots.items():
-            if replica_id >= count:
-                slot.retire.set()
         self._publish()
 
     def _reap(self, task: asyncio.Task[None]) -> None:
@@ -140,7 +169,7 @@ class Fleet:
 
     async def _keep(self, slot: _Slot) -> None:
         replica_id = slot.member.id
-        while replica_id < self._count:
+        while slot.is_wanted:
             slot.retire.clear()
             self._update(slot, state="starting", address=None)
             stopped = await self._live(slot)
@@ -165,17 +194,20 @@ class Fleet:
         except SpilloverError as error:
             stopped = Stopped(str(error), isinstance(error, ConfigError))
         except Exception as error:  # Such as a lack of descriptors or processes, which the other replicas may outlast.
-            traceback.print_exc()
+            self._say(traceback.format_exc())
             stopped = Stopped(f"it could not be run: {type(error).__name__}: {error}")
         finally:
-            if slot.link:
-                slot.link.close(_RETIRED)
-            slot.link = None
+            if link := slot.link:
+                link.close(_RETIRED)
+            slot.link = slot.reported = None
             if not stopped.is_drained:
-                self._update(slot, num_failures=slot.member.num_failures + 1, error=stopped.reason)
+                num_failures = slot.member.num_failures + 1
+                self._update(slot, num_failures=num_failures, error=stopped.reason, failed_at=time.time())
             self._update(slot, state="dead")
             for placement in placed:
                 await placement.stop()
+            if link:
+                self._store.dismiss(link)
         return stopped
 
     async def _serve(self, slot: _Slot, placed: list[Placement]) -> None:
@@ -205,8 +237,10 @@ class Fleet:
             await asyncio.sleep(timeout_s + _DRAIN_GRACE_S)  # Cut short when the replica stops.
 
     def _check_model(self, info: ReplicaInfo) -> None:
-        self._root = self._root or info.root
-        if info.root != self._root:
+        first = self._first = self._first or info
+        if info.device != first.device:
+            raise ConfigError(f"a replica came up on {info.device}, but this server started on {first.device}")
+        if (info.root, info.pooling) != (first.root, first.pooling):
             raise ConfigError(
                 "a replica's weights or configuration differ from those that this server started with; "
                 "give every machine the same files, or pin them with --revision"
@@ -230,6 +264,16 @@ class Fleet:
             self._update(self._slots[link.id], state="draining")
             if not self._is_closed:
                 self._say(f"replica {link.id} is draining")
+        elif isinstance(message, Reply):
+            self._report_faults(self._slots[link.id], message.status)
+
+    def _report_faults(self, slot: _Slot, status: ReplicaStatus) -> None:
+        before, slot.reported = slot.reported, status
+        opening = f"warning: replica {slot.member.id} computed NaN or infinity for"
+        if num_healed := status.num_healed - (before.num_healed if before else 0):
+            self._say(f"{opening} {num_healed} request(s) that had hit, and tried them again without the cache")
+        if num_failed := status.num_non_finite - (before.num_non_finite if before else 0):
+            self._say(f"{opening} {num_failed} request(s), which failed")
 
     def _update(self, slot: _Slot, **changes: Any) -> None:
         slot.member = replace(slot.member, **changes)
@@ -248,7 +292,7 @@ class Fleet:
             await asyncio.sleep(BEAT_S)
             if self._info is None:  # No request is served yet, so every replica would look spare.
                 continue
-            links = [slot.link for slot in self._slots.values() if slot.link and slot.member.state == "ready"]
+            links = [slot.link for slot in self._slots.values() if slot.link and slot.is_staying]
             ready = {link.id: link.status for link in links if link.status}
             count = autoscaler.wanted(time.monotonic(), self._count, ready)
             try:

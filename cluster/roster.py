@@ -16,6 +16,7 @@ class Member(Struct, frozen=True, kw_only=True):
     address: Address | None = None  # once it has a machine
     num_failures: int = 0
     error: str | None = None  # why the last one with this id failed
+    failed_at: float | None = None  # and when, in Unix time
 
 
 class Roster(Struct, frozen=True, kw_only=True):
@@ -24,6 +25,11 @@ class Roster(Struct, frozen=True, kw_only=True):
     members: list[Member]
     info: ReplicaInfo | None  # the limits that any replica can meet; None until all have first started
     store: StoreConfig | None
+
+
+class Cleared(Struct, frozen=True):
+    erased_pages: int  # a tenant's, from the pools of all replicas
+    notes: list[str]  # what fell short of a deletion, or looks like a mistake
 
 
 class Control(Protocol):
@@ -40,7 +46,11 @@ class Control(Protocol):
     async def set_store(self, store: StoreConfig | None) -> None:
         """Attaches a store in place of the present one, or detaches with None."""
 
-    async def clear_store(self) -> None: ...
+    async def clear_store(self, tenant: str | None, every_model: bool) -> Cleared:
+        """As `ClearStore`, on every replica."""
 
     async def shut_down(self) -> None:
         """Begins what SIGTERM would."""
+
+    def say(self, text: str) -> None:
+        """Adds a line to the deployment's log. It neither waits nor raises."""

@@ -1,15 +1,20 @@
-"""Which store the replicas use, and changing it under traffic: all of them change, or none does."""
+"""Which store the replicas use, and changing or clearing it under traffic.
+
+In a change, all replicas change or none does. A clear succeeds only if no replica is left that could undo it.
+"""
 
 import asyncio
 import secrets
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from spillover.cluster.launch.interface import Launcher, Placement
 from spillover.cluster.link import Link, NoAnswerError
+from spillover.cluster.roster import Cleared
 from spillover.errors import ReplicaError, RequestError, SpilloverError
 from spillover.hicache.config import StoreConfig
-from spillover.workers.messages import ClearStore, SetStore
+from spillover.workers.messages import ClearStore, Reply, SetStore
 
 _SET_TIMEOUT_S = 120.0
 _CLEAR_TIMEOUT_S = 600.0
@@ -25,11 +30,18 @@ class Store:
         return await placement.open_store(self.handle, self.config) if self.config else None
 
 
+@dataclass(frozen=True)
+class _User:
+    placement: Placement
+    gone: asyncio.Event = field(default_factory=asyncio.Event)  # its processes have ended, so it puts no more
+
+
 class StoreSwitch:
     def __init__(self, launcher: Launcher, config: StoreConfig | None) -> None:
         self._launcher = launcher
         self._store = Store(config)
-        self._users: dict[Link, Placement] = {}
+        self._users: dict[Link, _User] = {}
+        self._nodes = set[str]()  # the machines whose replicas have used this store
         self._lock = asyncio.Lock()
 
     @property
@@ -44,11 +56,17 @@ class StoreSwitch:
     async def enlist(self, link: Link, placement: Placement, started_with: Store) -> None:
         """A replica has loaded. If the store has changed meanwhile, it follows."""
         async with self._lock:
-            self._users = {each: self._users[each] for each in self._links()} | {link: placement}
+            self._users[link] = _User(placement)
+            self._nodes.add(link.address.node)
             if started_with is not self._store:
                 if error := await self._switch(link, self._store):
                     raise error
                 await self._launcher.close_store(started_with.handle)  # Its start may have opened it again.
+
+    def dismiss(self, link: Link) -> None:
+        """The replica's processes have ended."""
+        if user := self._users.pop(link, None):
+            user.gone.set()
 
     async def set(self, config: StoreConfig | None) -> None:
         async with self._lock:
@@ -56,21 +74,64 @@ class StoreSwitch:
             try:
                 await self._switch_all(new)
                 self._store, unused = new, self._store
+                self._nodes = {link.address.node for link in self._users}
             finally:
                 await self._launcher.close_store(unused.handle)
 
-    async def clear(self) -> None:
-        """Every replica is asked: each must forget what it had put, and a `file` store may be its machine's own."""
-        async with self._lock:
-            if self.config is None:
-                raise RequestError("no store is attached")
-            await asyncio.gather(*(link.call(ClearStore, _CLEAR_TIMEOUT_S) for link in self._ready_links()))
+    async def clear(self, tenant: str | None, every_model: bool, homes: Collection[str]) -> Cleared:
+        """`homes` are the machines that have a replica, in any state.
 
-    def _links(self) -> list[Link]:
-        return [link for link in self._users if link.state == "ready"]
+        Every replica is asked: each must forget what it had put, and a `file` store may be its machine's own.
+        """
+        async with self._lock:
+            if self.config is None and tenant is None:
+                raise RequestError("no store is attached")
+            # One replica may still put or fetch a page after another has cleared. Once all have answered, none holds
+            # an old page that it could put, so a second round leaves none anywhere.
+            rounds = [await self._clear_all(tenant, every_model) for _ in range(2 if len(self._users) > 1 else 1)]
+            replies = [reply for each in rounds for reply in each.values()]
+            notes = [*sorted({reply.note for reply in replies} - {""}), *self._missed(rounds[-1], homes)]
+            num_erased = sum(reply.num_erased for reply in replies)
+            if tenant is not None and not num_erased:
+                notes.append("no page of this tenant was in any pool; if you expected some, check its spelling")
+            return Cleared(num_erased, notes)
+
+    def _missed(self, answered: Iterable[Link], homes: Collection[str]) -> Iterator[str]:
+        """Notes on the stores that a clear did not reach. Raises for one that another try could."""
+        if self.config is None:
+            yield "no store is attached, so only the pools were erased"
+        elif self.config.is_local:
+            for node in sorted(self._nodes - {link.address.node for link in answered}):
+                missed = f"the {self.config.backend} store on {node} was not cleared"
+                if node in homes:
+                    raise ReplicaError(f"{missed}, since no replica there is ready; try again")
+                yield f"{missed}, since that machine no longer runs a replica"
+
+    async def _clear_all(self, tenant: str | None, every_model: bool) -> dict[Link, Reply]:
+        """Raises only once every replica has done what it can."""
+
+        async def clear(link: Link, user: _User) -> Reply | None:
+            try:
+                return await link.ask(lambda call_id: ClearStore(call_id, tenant, every_model), _CLEAR_TIMEOUT_S)
+            except ReplicaError:
+                if not (link.stopped and link.stopped.is_drained):
+                    raise
+            await user.gone.wait()  # It finished its drain first, and its pools end with it.
+            return None
+
+        users, replies = dict(self._users), {}
+        answers = await asyncio.gather(*map(clear, users, users.values()), return_exceptions=True)
+        for link, answer in zip(users, answers, strict=True):
+            if isinstance(answer, BaseException):
+                raise ReplicaError(f"the clear is incomplete, so try again: {answer}") from answer
+            if answer is not None:
+                replies[link] = answer
+        if not replies:
+            raise ReplicaError("no replica is ready")
+        return replies
 
     def _ready_links(self) -> list[Link]:
-        if not (links := self._links()):
+        if not (links := [link for link in self._users if link.state == "ready"]):
             raise ReplicaError("no replica is ready")
         return links
 
@@ -89,7 +150,7 @@ class StoreSwitch:
 
     async def _switch(self, link: Link, store: Store) -> SpilloverError | None:
         try:
-            config = await store.open_on(self._users[link])
+            config = await store.open_on(self._users[link].placement)
             await link.call(lambda call_id: SetStore(call_id, config), _SET_TIMEOUT_S)
         except SpilloverError as error:
             return error

@@ -1,16 +1,18 @@
 """The operator's routes: inspecting the server, and managing its replicas, cache and store."""
 
 import asyncio
+import difflib
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter
+from fastapi import Query
 from msgspec import to_builtins
 from pydantic import Field
 from pydantic_core import from_json
 
+from spillover.cluster.access import own_tenant
+from spillover.cluster.api.admin_route import admin_routes, quoted
 from spillover.cluster.api.bodies import Body
-from spillover.cluster.api.gate import AdminRoute
 from spillover.cluster.roster import Member
 from spillover.cluster.service import Service
 from spillover.errors import RequestError
@@ -38,6 +40,8 @@ class AttachRequest(Body):
             raise RequestError(f"{name} is not valid JSON: {error}") from None
         if not isinstance(parsed, dict):
             raise RequestError(f"{name} must hold a JSON object")
+        if twice := parsed.keys() & self.hicache_storage_backend_extra_config.keys():
+            raise RequestError(f"the setting {quoted(min(twice))} is given both in {name} and as an object")
         return parsed | self.hicache_storage_backend_extra_config
 
 
@@ -50,7 +54,7 @@ class AdminApi:
         self._service = service
         self._control = service.control
         self._replicas = service.router.replicas
-        self.routes = APIRouter(route_class=AdminRoute)
+        self.routes = admin_routes(service.control.say)
         self.routes.get("/server_info")(self.server_info)
         self.routes.get("/get_server_info", include_in_schema=False)(self.server_info)  # SGLang's older name
         self.routes.post("/flush_cache")(self.flush_cache)
@@ -122,7 +126,9 @@ class AdminApi:
         for policy in "hicache_storage_prefetch_policy", "hicache_write_policy":
             if getattr(body, policy) not in (None, present[policy]):
                 raise RequestError(f"{policy} is {present[policy]}, and cannot be changed without a restart")
-        store = await asyncio.to_thread(store_config, body.hicache_storage_backend, body.extra_config())
+        store = await asyncio.to_thread(store_config, body.hicache_storage_backend, settings := body.extra_config())
+        if store is None and settings:
+            raise RequestError("the backend none takes no settings")
         await self._control.set_store(store)
         await self._replicas.catch_up()
         return {"success": True, **await self.inspect_store()}
@@ -133,10 +139,32 @@ class AdminApi:
         await self._replicas.catch_up()
         return {"success": True, **await self.inspect_store()}
 
-    async def clear_store(self) -> Json:
+    async def clear_store(
+        self,
+        tenant: Annotated[str | None, Query(description="Erase only this tenant's pages, from every tier.")] = None,
+        every_model: Annotated[bool, Query(alias="all", description="Every model's pages, not only ours.")] = False,
+        force: Annotated[bool, Query(description="Erase the tenant although no API key is its.")] = False,
+    ) -> Json:
+        """Removes this model's pages from the store."""
         self._service.loaded()
-        await self._control.clear_store()
-        return {"success": True}
+        if tenant is not None and every_model:
+            raise RequestError("a tenant is erased from this model only; all=true clears every tenant of every model")
+        if tenant is None and force:
+            raise RequestError("force goes only with tenant")
+        if tenant is not None and not force:
+            self._check_tenant(tenant)
+        return {"success": True, **to_builtins(await self._control.clear_store(tenant, every_model))}
+
+    def _check_tenant(self, tenant: str) -> None:
+        """With no API keys, requests name their own tenants, so any name may be one."""
+        access = self._service.config.access
+        known = {*access.tenants.values(), *([own_tenant(access.admin_key)] if access.admin_key else [])}
+        if access.tenants and tenant not in known:
+            guess = "".join(f"; did you mean {quoted(each)}?" for each in difflib.get_close_matches(tenant, known, n=1))
+            raise RequestError(
+                f"nothing was erased, since no API key belongs to that tenant{guess or '.'} "
+                "For a tenant whose keys have been removed, add force=true."
+            )
 
     def _store_options(self) -> Json:
         store, cache = self._replicas.roster.store, self._service.config.replica.cache
@@ -177,6 +205,7 @@ class AdminApi:
             "waiting": status.waiting if status else 0,
             "pending_transfers": status.cache.pending_transfers if status else 0,
             "pages": to_builtins({"device": status.cache.device, "host": status.cache.host}) if status else None,
+            "store": to_builtins(status.cache.store) if status else None,
             "failures": member.num_failures,
             "error": member.error,
         }

@@ -24,7 +24,8 @@ _REPLIES: dict[str, Any] = {
     **dict.fromkeys(["get /model_info", "get /get_model_info"], shapes.ModelInfo),
     **dict.fromkeys(["get /health", "get /ready"], shapes.Healthy),
     "get /server_info": shapes.ServerInfo,
-    **dict.fromkeys(["post /flush_cache", "post /hicache/storage-backend/clear", "post /shutdown"], shapes.Done),
+    **dict.fromkeys(["post /flush_cache", "post /shutdown"], shapes.Done),
+    "post /hicache/storage-backend/clear": shapes.Cleared,
     "get /hicache/storage-backend": shapes.Store,
     **dict.fromkeys(["put /hicache/storage-backend", "delete /hicache/storage-backend"], shapes.StoreChanged),
     "get /replicas": shapes.Replicas,
@@ -40,6 +41,7 @@ _NOT_JSON: dict[str, Json] = {"get /metrics": {"text/plain": {"schema": {"type":
 
 _DESCRIPTION = """\
 OpenAI's and SGLang's routes, and the operator's. In a body, unknown fields are ignored and null means the default.
+The operator's routes refuse an argument that is unknown, repeated or empty.
 A stream's events are JSON, an error if it fails midway, and at last `[DONE]`."""
 _ERRORS = {
     "4XX": "400 invalid, 401 no valid key, 403 not the admin, 404 another model, 413 too large, "

@@ -238,6 +238,20 @@ class Done(BaseModel):
     success: Literal[True]
 
 
+class Cleared(Done):
+    """`erased_pages` are a tenant's, from the pools. `notes` tell what fell short of a deletion."""
+
+    erased_pages: int
+    notes: list[str]
+
+
+class StoreHealth(BaseModel, extra="allow"):
+    backend: str
+    up: bool
+    degraded: bool
+    last_error: str | None
+
+
 class Pool(BaseModel):
     total: int
     free: int
@@ -267,6 +281,7 @@ class Replica(BaseModel):
     waiting: int
     pending_transfers: int
     pages: Pools | None
+    store: StoreHealth | None
     failures: int
     error: str | None
 
@@ -304,10 +319,8 @@ class ServerInfo(_StoreOptions, extra="allow"):
     replicas: list[Replica]
 
 
-class StoreAtReplica(BaseModel, extra="allow"):
+class StoreAtReplica(StoreHealth):
     id: int
-    backend: str
-    up: bool
 
 
 class Store(_StoreOptions):

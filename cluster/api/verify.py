@@ -7,13 +7,12 @@ A probe goes past the router, and so is in no request metric or trace.
 import random
 from typing import Any, Literal
 
-from fastapi import APIRouter
 from msgspec import to_builtins
 from msgspec.structs import replace
 from pydantic import Field
 
+from spillover.cluster.api.admin_route import admin_routes
 from spillover.cluster.api.bodies import Body
-from spillover.cluster.api.gate import AdminRoute
 from spillover.cluster.generation import MAX_PRIORITY, Generation, SamplingParams
 from spillover.cluster.service import Service
 from spillover.errors import RequestError
@@ -36,7 +35,7 @@ class ProbeRequest(Body):
 class VerifyApi:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self.routes = APIRouter(route_class=AdminRoute)
+        self.routes = admin_routes(service.control.say)
         self.routes.post("/replicas/{replica_id}/probe")(self.probe)
 
     async def probe(self, replica_id: int, body: ProbeRequest) -> dict[str, Any]:

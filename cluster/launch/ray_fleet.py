@@ -21,7 +21,7 @@ from spillover.cluster.launch.ray_launcher import RayLauncher
 from spillover.cluster.launch.ray_nodes import cluster_may_grow, live_nodes
 from spillover.cluster.launch.ray_router import POLL_S
 from spillover.cluster.launch.ray_routers import Routers
-from spillover.cluster.roster import Roster
+from spillover.cluster.roster import Cleared, Roster
 from spillover.cluster.shutdown import Shutdown
 from spillover.cluster.tasks import first_of
 from spillover.errors import ReplicaError, SpilloverError
@@ -102,8 +102,8 @@ class FleetActor:
     async def set_store(self, store: StoreConfig | None) -> None:
         await self._fleet.set_store(store)
 
-    async def clear_store(self) -> None:
-        await self._fleet.clear_store()
+    async def clear_store(self, tenant: str | None, every_model: bool) -> Cleared:
+        return await self._fleet.clear_store(tenant, every_model)
 
     def _say(self, text: str) -> None:
         if self._config.detach and (self._is_restart or self._routers.serving.is_set()):

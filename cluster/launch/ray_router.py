@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.launch.ray_calls import Actor, answer
 from spillover.cluster.listener import listen
-from spillover.cluster.roster import Roster
+from spillover.cluster.roster import Cleared, Roster
 from spillover.cluster.shutdown import Shutdown
 from spillover.hicache.config import StoreConfig
 
@@ -40,11 +40,16 @@ class RemoteFleet:
     async def set_store(self, store: StoreConfig | None) -> None:
         await answer(self._actor.set_store.remote(store), "the fleet", _STORE_TIMEOUT_S)
 
-    async def clear_store(self) -> None:
-        await answer(self._actor.clear_store.remote(), "the fleet", _STORE_TIMEOUT_S)
+    async def clear_store(self, tenant: str | None, every_model: bool) -> Cleared:
+        call = self._actor.clear_store.remote(tenant, every_model)
+        cleared: Cleared = await answer(call, "the fleet", _STORE_TIMEOUT_S)
+        return cleared
 
     async def shut_down(self) -> None:
         await answer(self._actor.stop.remote(hurried=False), "the fleet", _CALL_TIMEOUT_S)
+
+    def say(self, text: str) -> None:
+        self._actor.say.remote(text)
 
 
 class RouterActor:

@@ -96,6 +96,11 @@ def test_every_tier_at_tp_2_and_a_restart_at_tp_1_give_the_reference_answer(real
         (replica,) = server.replicas()
         titles = [psutil.Process(pid).cmdline()[0].partition(".")[0] for pid in replica["pids"]]
         assert titles == ["ray::FirstRank", "ray::OtherRank"]
+        hang_up = partial(os.killpg, server.process.pid, signal.SIGHUP)  # Ray's own processes are in the group.
+        assert text_across(server, 40, hang_up) == text_across(server, 40)
+        assert server.replicas()[0]["pids"] == replica["pids"]
+        assert server.http.post("/hicache/storage-backend/clear?tenant=nobody").json()["success"]
+        server.wait_for_log('admin: POST /hicache/storage-backend/clear tenant="nobody"')
         assert server.stop(signal.SIGTERM) == 0
         server.assert_nothing_left()
         assert "Traceback" not in server.log
