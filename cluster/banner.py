@@ -89,11 +89,14 @@ def _warnings(service: Service) -> Iterator[str]:
     if (attached := service.router.replicas.roster.store) and attached.backend == "mooncake":
         yield "warning: Mooncake listens on all interfaces, with no authentication; keep it on a trusted network"
     for link in service.router.replicas.ready():
-        if link.status and (store := link.status.cache.store) and not store.up:
+        store = link.status.cache.store if link.status else None
+        if store and not store.up:
             yield (
                 f"warning: replica {link.id} cannot use the {store.backend} store: {store.last_error}. "
                 "It serves without it, and keeps trying."
             )
+        elif store and store.degraded:
+            yield f"warning: the {store.backend} store is degraded for replica {link.id}: {store.last_error}"
 
 
 def _example(service: Service, address: str) -> Iterator[str]:

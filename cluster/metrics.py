@@ -43,8 +43,8 @@ _COUNTERS = {
     "mispredicted_cached_tokens_total": "The differences between the two, request by request.",
     "resumed_cached_tokens_total": "Tokens that requests from another replica did not have to compute again.",
 }
-# Each is a function of the status and the page size.
-_GAUGES: dict[str, tuple[str, Callable[[ReplicaStatus, int], float]]] = {
+# Each is a function of the status and the page size, which gives None if the value is not known.
+_GAUGES: dict[str, tuple[str, Callable[[ReplicaStatus, int], float | None]]] = {
     "num_running_reqs": ("Requests being computed.", lambda status, _: status.running),
     "num_queue_reqs": ("Requests waiting.", lambda status, _: status.waiting),
     "num_used_tokens": ("Tokens of the device pool in use.", lambda status, page: status.cache.device.in_use * page),
@@ -70,8 +70,27 @@ _GAUGES: dict[str, tuple[str, Callable[[ReplicaStatus, int], float]]] = {
     ),
     "storage_attached": ("1 if a store is attached.", lambda status, _: status.cache.store is not None),
     "storage_up": (
-        "1 if a store is attached and answering.",
-        lambda status, _: status.cache.store is not None and status.cache.store.up,
+        "1 if a store is attached, and neither down nor degraded.",
+        lambda status, _: (store := status.cache.store) is not None and store.up and not store.degraded,
+    ),
+    "storage_degraded": (
+        "1 if the store answers, but its puts or its fetches fail.",
+        lambda status, _: (store := status.cache.store) is not None and store.up and store.degraded,
+    ),
+    "storage_used_bytes": (
+        "Bytes that the store holds, if it can tell.",
+        lambda status, _: status.cache.store.size_bytes if status.cache.store else None,
+    ),
+}
+_REPLICA_COUNTERS: dict[str, tuple[str, Callable[[ReplicaStatus], int]]] = {
+    "num_retracted_requests_total": ("Preemptions.", lambda status: status.num_preemptions),
+    "num_non_finite_requests_total": (
+        "Requests that failed because the model computed NaN or infinity for them.",
+        lambda status: status.num_non_finite,
+    ),
+    "num_healed_requests_total": (
+        "Requests that were computed again without the cache, since the pages that they hit may have been spoilt.",
+        lambda status: status.num_healed,
     ),
 }
 # Each has one more label, and a count for each of its values.
@@ -238,8 +257,8 @@ class Metrics(Collector):
         for name, (text, read) in _GAUGES.items():
             gauge = GaugeMetricFamily(self._prefix + name, text, labels=_LABELS)
             for link in ready:
-                if link.status and link.info:
-                    gauge.add_metric(self._labels(link.id), read(link.status, link.info.page_size))
+                if link.status and link.info and (value := read(link.status, link.info.page_size)) is not None:
+                    gauge.add_metric(self._labels(link.id), value)
             yield gauge
         for name, text, measure in (
             ("gen_throughput", f"Tokens a second over {_THROUGHPUT_WINDOW_S:g} s.", RequestMetrics.throughput),
@@ -255,10 +274,11 @@ class Metrics(Collector):
             yield gauge
 
     def _collect_counters(self, known: list[tuple[list[str], ReplicaStatus]]) -> Iterator[Metric]:
-        counter = CounterMetricFamily(self._prefix + "num_retracted_requests_total", "Preemptions.", labels=_LABELS)
-        for labels, status in known:
-            counter.add_metric(labels, status.num_preemptions)
-        yield counter
+        for name, (text, read_count) in _REPLICA_COUNTERS.items():
+            counter = CounterMetricFamily(self._prefix + name, text, labels=_LABELS)
+            for labels, status in known:
+                counter.add_metric(labels, read_count(status))
+            yield counter
         for name, (text, label, read) in _CACHE_COUNTERS.items():
             counter = CounterMetricFamily(self._prefix + name, text, labels=(*_LABELS, label))
             for labels, status in known:

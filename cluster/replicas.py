@@ -5,12 +5,16 @@ loses a replica that the fleet still lists connects to it again.
 """
 
 import asyncio
+import time
+
+from msgspec.structs import replace
 
 from spillover.cluster import wire
 from spillover.cluster.link import Link, Listener, State
 from spillover.cluster.roster import Control, Member, Roster
+from spillover.cluster.store_history import StoreHistory
 from spillover.errors import SpilloverError
-from spillover.workers.messages import ReplicaInfo, Stopped
+from spillover.workers.messages import ReplicaInfo, Reply, Stopped
 
 _RETRY_S = 1.0
 _LAST_WORDS_S = 0.1  # The roster may overtake a replica's last tokens, and its account of why it stopped.
@@ -20,6 +24,7 @@ class Replicas:
     def __init__(self, control: Control, silence_s: float, listener: Listener) -> None:
         self.roster = Roster(version=-1, count=0, members=[], info=None, store=None)
         self.links: dict[int, Link] = {}  # none is dead
+        self.store_history = StoreHistory()
         self._control = control
         self._silence_s = silence_s
         self._listener = listener
@@ -59,7 +64,7 @@ class Replicas:
 
     def close(self) -> None:
         self._follower.cancel()
-        self.roster = Roster(version=self.roster.version, count=0, members=[], info=None, store=None)
+        self.roster = replace(self.roster, count=0, members=[])
         for link in list(self.links.values()):
             link.close(Stopped("the server is shutting down"))
 
@@ -75,6 +80,8 @@ class Replicas:
             return
         known = {each.id: each.num_failures for each in self.roster.members}
         errors = {each.id: each.error for each in roster.members if each.num_failures > known.get(each.id, 0)}
+        if roster.store != self.roster.store:
+            self.store_history.last_error = None
         self.roster = roster
         serving = {each.id: each.address for each in roster.members if each.state in ("ready", "draining")}
         for link in self.links.values():
@@ -91,4 +98,6 @@ class Replicas:
         if isinstance(message, Stopped):
             del self.links[link.id]
             self._loop.call_later(_RETRY_S, self._connect)
+        elif isinstance(message, Reply) and link.info:
+            self.store_history.note(link.id, (link.address.node, *link.info.pids), message.status.cache, time.time())
         self._listener(link, message)

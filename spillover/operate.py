@@ -4,8 +4,10 @@ import argparse
 import asyncio
 import http.client
 import json
+import sys
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from spillover.client import DEFAULT_URL, KEY_VARIABLE, Client, Json, json_object, printable
 from spillover.cluster.config import Timeouts
@@ -15,10 +17,15 @@ from spillover.errors import SpilloverError
 from spillover.flags import Parser
 
 _POLL_S = 0.2
+_STORE_FAILS = 3  # an exit status; 1 is for no replica, and 2 for a mistake in the command
 
 
 def status(argv: Sequence[str]) -> int:
-    parser = _parser("status", "Shows a running server's replicas. Exits with 0 if one of them is ready.")
+    parser = _parser(
+        "status",
+        "Shows a running server's replicas and store. "
+        f"Exits with 1 if no replica is ready, and with {_STORE_FAILS} if the store is down or degraded for any.",
+    )
     parser.add_argument("--json", action="store_true", help="print all that the server tells, as one JSON object")
     arguments = _parse(parser, argv)
     if arguments.ray_address is None:
@@ -29,7 +36,9 @@ def status(argv: Sequence[str]) -> int:
 
             info = asyncio.run(ray_driver.status())
     print(json.dumps(info, indent=2) if arguments.json else "\n".join(_describe(info)))
-    return 0 if any(replica["state"] == "ready" for replica in info["replicas"]) else 1
+    if not any(replica["state"] == "ready" for replica in info["replicas"]):
+        return 1
+    return _STORE_FAILS if any(map(_store_fault, info["replicas"])) else 0
 
 
 def stop(argv: Sequence[str]) -> int:
@@ -41,7 +50,7 @@ def stop(argv: Sequence[str]) -> int:
         with ray_session(arguments.ray_address, show_logs=False):
             from spillover.cluster.launch import ray_driver
 
-            was_running = asyncio.run(ray_driver.stop())
+            was_running = asyncio.run(ray_driver.stop(partial(print, file=sys.stderr)))
     print("stopped" if was_running else "this Ray cluster runs no deployment")
     return 0
 
@@ -87,15 +96,24 @@ def _answers(client: Client) -> bool:
 def _describe(info: Json) -> Iterator[str]:
     replicas = info["replicas"]
     num_ready = sum(replica["state"] == "ready" for replica in replicas)
+    faults = [(each, fault) for each in replicas if (fault := _store_fault(each))]
+    health = f" ({' or '.join(sorted({fault for _, fault in faults}))} for {len(faults)} of them)" if faults else ""
     yield (
         f"{printable(info['served_model_name'])}: {num_ready} of {len(replicas)} replicas ready, "
-        f"store {printable(info.get('hicache_storage_backend') or 'none')}"
+        f"store {printable(info.get('hicache_storage_backend') or 'none')}{health}"
     )
     yield from table("replica|state|node|running|waiting|device|host|failures", list(map(_replica_row, replicas)))
     yield from table("router|state|url", [[each["id"], each["state"], each["url"]] for each in info.get("routers", [])])
     notes = info.get("events") or [f"replica {each['id']}: {each['error']}" for each in replicas if each.get("error")]
-    if notes:
-        yield from ("", *map(printable, notes))
+    causes = [f"replica {each['id']}: the store is {fault}: {each['store']['last_error']}" for each, fault in faults]
+    if notes or causes:
+        yield from ("", *map(printable, [*notes, *causes]))
+
+
+def _store_fault(replica: Json) -> str | None:
+    if not (store := replica.get("store")):
+        return None
+    return "down" if not store["up"] else "degraded" if store["degraded"] else None
 
 
 def _replica_row(replica: Json) -> list[object]:

@@ -15,8 +15,6 @@ from spillover.cluster.access import ForbiddenError, UnauthenticatedError
 from spillover.cluster.roster import Member
 from spillover.cluster.service import Service
 from spillover.errors import SpilloverError
-from spillover.hicache.attach import store_capacity_bytes
-from spillover.hicache.config import StoreConfig
 
 Json = dict[str, Any]
 
@@ -26,7 +24,6 @@ class StatusApi:
         self._service = service
         self._replicas = service.router.replicas
         self._html, self._headers = page.assemble()
-        self._capacity: tuple[StoreConfig, int | None] | None = None
         self.routes = APIRouter(include_in_schema=False)  # The figures are the page's own, and change with it.
         self.routes.get("/")(self.page)
         self.routes.get("/status")(self.figures)
@@ -37,25 +34,37 @@ class StatusApi:
     async def figures(self, request: Request) -> Response:
         """From each link's last beat, so that any number of open pages costs the replicas nothing."""
         router, is_admin = self._service.router, _is_admin(request)
+        store = self._store(is_admin)
         figures = {
             "model": self._service.config.served_model_name,
-            "state": self._state(),
+            "state": self._state(store),
+            "key": self._judge_key(is_admin),
             "prompt_route": self._prompt_route(),
             "context_length": info.context_length if (info := self._replicas.roster.info) else None,
             "replicas": [self._describe(member, is_admin) for member in self._replicas.roster.members],
-            "store": self._store(is_admin),
+            "store": store,
             "recent": router.metrics.recent.describe(time.monotonic()),
         }
         return Response(json.encode(figures), media_type="application/json", headers={"Cache-Control": "no-store"})
 
-    def _state(self) -> str:
+    def _state(self, store: Json | None) -> str:
         if self._service.router.is_closing:
             return "stopping"
         try:
             self._service.loaded()
         except SpilloverError:
             return "loading"
-        return "serving" if self._replicas.ready() else "no replica"
+        if not (num_ready := len(self._replicas.candidates())):
+            return "no replica"
+        lacks_store = store is not None and (store["replicas_down"] or store["replicas_degraded"])
+        return "degraded" if lacks_store or num_ready < self._replicas.roster.count else "serving"
+
+    def _judge_key(self, is_admin: bool) -> str:
+        """The gate has refused a wrong key if there are API keys. With only an admin key, it lets anyone in."""
+        access = self._service.config.access
+        if not access.tenants and access.admin_key is None:
+            return "needless"
+        return "known" if access.tenants or is_admin else "unknown"
 
     def _prompt_route(self) -> str | None:
         """Where the prompt box should send text, if this server can answer it."""
@@ -68,11 +77,17 @@ class StatusApi:
         return "v1/chat/completions" if tokenizer.chat_template else "v1/completions"
 
     def _describe(self, member: Member, is_admin: bool) -> Json:
-        entry: Json = {"id": member.id, "state": self._replicas.state(member), "failures": member.num_failures}
+        link, state = self._replicas.links.get(member.id), self._replicas.state(member)
+        is_silent = state == "ready" and link is not None and not link.takes_requests
+        entry: Json = {
+            "id": member.id,
+            "state": "silent" if is_silent else state,
+            "failures": member.num_failures,
+            "failed_at": member.failed_at,
+        }
         if is_admin:
             entry |= {"node": member.address and member.address.node, "error": member.error}
-        link = self._replicas.links.get(member.id)
-        if link is None or (info := link.info) is None or (status := link.status) is None:
+        if link is None or is_silent or (info := link.info) is None or (status := link.status) is None:
             return entry
         pools = ("device", status.cache.device, info.device_bytes), ("host", status.cache.host, info.host_bytes)
         return entry | {
@@ -92,27 +107,27 @@ class StatusApi:
         }
 
     def _store(self, is_admin: bool) -> Json | None:
-        if (store := self._replicas.roster.store) is None:
+        roster, history = self._replicas.roster, self._replicas.store_history
+        # Until the fleet has been heard from, the store is the one that the server was started with.
+        if (store := roster.store if roster.version >= 0 else self._service.config.replica.cache.store) is None:
             return None
-        if self._capacity is None or self._capacity[0] != store:  # Finding a plug-in searches the installed packages.
-            self._capacity = store, store_capacity_bytes(store)
-        caches = [link.status.cache for link in self._replicas.links.values() if link.status]
-        views = [cache.store for cache in caches if cache.store]
-        errors = [view.last_error for view in sorted(views, key=lambda view: view.up) if view.last_error]
-
-        def moved_bytes(direction: str) -> int:
-            return sum(totals.size_bytes for cache in caches if (totals := cache.counters.transfers.get(direction)))
-
+        views = [
+            (link.address.node if store.is_local else "", link.status.cache.store)
+            for link in self._replicas.links.values()
+            if link.status and link.status.cache.store
+        ]
+        sizes = {place: view.size_bytes for place, view in views if view.up}  # Each machine's folder counts once.
+        error, error_at = history.last_error or (None, None)
         return {
             "backend": store.backend,
-            "capacity_bytes": self._capacity[1],
+            "capacity_bytes": store.capacity_bytes,
+            "size_bytes": sum(filter(None, sizes.values())) if sizes and None not in sizes.values() else None,
             "replicas": len(views),
-            "replicas_up": sum(view.up for view in views),
-            "put_bytes": moved_bytes("put"),
-            "fetched_bytes": moved_bytes("fetch"),
-            "errors": sum(sum(cache.counters.storage_errors.values()) for cache in caches),
-            "damaged": sum(cache.counters.storage_errors.get("damaged", 0) for cache in caches),
-            "last_error": errors[0] if errors and is_admin else None,
+            "replicas_down": sum(not view.up for _, view in views),
+            "replicas_degraded": sum(view.up and view.degraded for _, view in views),
+            **{name: history.totals[name] for name in ("put_bytes", "fetched_bytes", "errors", "damaged")},
+            "last_error": error if is_admin else None,
+            "last_error_at": error_at,
         }
 
 

@@ -29,6 +29,7 @@ _NAME = "spillover-fleet"
 _FLEET = "the fleet's actor"
 _ANSWER_TIMEOUT_S = 60.0
 _RELEASE_TIMEOUT_S = 10.0
+_OVERSTAYED = "warning: the deployment did not stop in time, so it is killed"
 
 Say = Callable[[str], None]
 
@@ -49,7 +50,7 @@ async def deploy(config: ServerConfig, say: Say) -> bool:
             is_left_running = not news.has_ended
 
         try:
-            await first_of(follow(), _pass_on(shutdown, fleet, config.timeouts.drain_s))
+            await first_of(follow(), _pass_on(shutdown, fleet, config.timeouts.drain_s, say))
         finally:
             if not is_left_running:
                 await _remove(fleet)
@@ -62,15 +63,17 @@ async def status() -> dict[str, Any]:
     return dict(await answer(fleet.status.remote(), _FLEET, _ANSWER_TIMEOUT_S))
 
 
-async def stop() -> bool:
+async def stop(say: Say) -> bool:
     """Drains the deployment, and returns once it has ended. False if there was none."""
     if not (fleet := _named()):
         return False
-    with suppress(SpilloverError, TimeoutError):  # One that does not answer is killed, and the rest goes with it.
+    try:
         drain_s, is_detached = await answer(fleet.stop.remote(hurried=False), _FLEET, _ANSWER_TIMEOUT_S)
         await asyncio.wait_for(_follow(fleet, lambda _: None, lambda: False), most_to_stop_s(drain_s))
         if not is_detached:  # The command that owns it has yet to hear of the end.
             return True
+    except (SpilloverError, TimeoutError) as error:
+        say(f"warning: the deployment did not stop cleanly, so it is killed: {error}" if str(error) else _OVERSTAYED)
     await _remove(fleet)
     return True
 
@@ -99,7 +102,7 @@ async def _follow(fleet: Actor, say: Say, leaves_once_serving: Callable[[], bool
             return news
 
 
-async def _pass_on(shutdown: Shutdown, fleet: Actor, drain_s: float) -> None:
+async def _pass_on(shutdown: Shutdown, fleet: Actor, drain_s: float, say: Say) -> None:
     """Returns if the deployment overstays the time that it has to stop."""
 
     async def ask(asked: asyncio.Event, hurried: bool) -> None:
@@ -108,6 +111,7 @@ async def _pass_on(shutdown: Shutdown, fleet: Actor, drain_s: float) -> None:
         await asyncio.sleep(most_to_stop_s(0 if hurried else drain_s))
 
     await first_of(ask(shutdown.asked, False), ask(shutdown.hurried, True))
+    say(_OVERSTAYED)
 
 
 def _named() -> Actor | None:

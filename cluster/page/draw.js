@@ -12,6 +12,17 @@ function duration(seconds) {
   return seconds < 1 ? `${compact(seconds * 1000)} ms` : `${compact(seconds)} s`;
 }
 
+function age(milliseconds) {
+  const seconds = Math.round(milliseconds / 1000);
+  return seconds < 120 ? `${seconds} s` : `${count(seconds / 60)} min`;
+}
+
+/** A Unix time in the reader's zone, with its date unless that is today. */
+function moment(seconds) {
+  const date = new Date(1000 * seconds);
+  return date.toDateString() === new Date().toDateString() ? date.toLocaleTimeString() : date.toLocaleString();
+}
+
 function size(bytes) {
   const power = Math.min(4, Math.floor(Math.log2(bytes || 1) / 10));
   return `${+(bytes / 1024 ** power).toFixed(1)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;

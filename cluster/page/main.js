@@ -2,14 +2,18 @@
 
 const POLL_MS = 1000;
 const POLL_TIMEOUT_MS = 10000;
+const STALE_MS = 3000;
 const MAX_ANSWERS = 5;
 const MAX_ANSWER_TOKENS = 128;
-const MOODS = { serving: "good", ready: "good", loading: "warn", starting: "warn", draining: "warn", stopping: "warn" };
+const GOOD = ["serving", "ready", "up"];
+const PASSING = ["loading", "starting", "draining", "stopping", "degraded", "silent"];
 
 const byId = (id) => document.getElementById(id);
+const statePill = (state, text = state) => pill(GOOD.includes(state) ? "good" : PASSING.includes(state) ? "warn" : "bad", text);
 
 let key = "";
 let figures = null;
+let shownAt = 0; // when they came
 let latestPoll = 0;
 let nextPoll = null;
 let sending = null; // aborts the answer under way
@@ -30,6 +34,7 @@ function call(path, options) {
 async function poll() {
   clearTimeout(nextPoll);
   const thisPoll = ++latestPoll;
+  const late = setTimeout(() => thisPoll === latestPoll && showUnreachable(), STALE_MS);
   let status = 0;
   let body = null;
   try {
@@ -37,19 +42,41 @@ async function poll() {
     status = reply.status;
     body = reply.ok ? await reply.json() : null;
   } catch {} // Shown below, as unreachable.
+  clearTimeout(late);
   if (thisPoll !== latestPoll) return;
   if (status === 401) return lock();
   nextPoll = setTimeout(() => document.hidden || poll(), POLL_MS);
-  document.querySelector("main").classList.toggle("stale", !body);
-  if (body) show((figures = body));
-  else fill("state", pill("bad", "unreachable"));
+  if (!body) return showUnreachable();
+  show(body);
+  if (key && body.key === "unknown") refuseKey();
+}
+
+/** The last figures stay, dimmed and with their age. */
+function showUnreachable() {
+  fill("state", statePill("unreachable"));
+  document.querySelector("main").classList.add("stale");
+  byId("stale").hidden = !figures;
+  showAge();
+}
+
+function showAge() {
+  fill("stale", `The server does not answer. These figures are ${age(Date.now() - shownAt)} old.`);
 }
 
 function lock() {
-  document.querySelector("main").hidden = true;
+  figures = null;
+  document.title = "Spillover";
+  document.querySelector("main").hidden = byId("stale").hidden = true;
+  byId("change-key").hidden = false;
   fill("model");
   fill("state", pill("warn", "needs a key"));
-  askForKey(key ? "The server does not know that key." : "This server needs a key. It is kept only in this tab.");
+  if (key) refuseKey();
+  else askForKey("This server needs a key. It is kept only in this tab.");
+}
+
+function refuseKey() {
+  setKey("");
+  askForKey("The server does not know that key.");
 }
 
 function askForKey(reason) {
@@ -58,25 +85,43 @@ function askForKey(reason) {
   byId("key").focus();
 }
 
+function closeKeyForm() {
+  byId("key").value = "";
+  byId("key-form").hidden = true;
+}
+
+/** What was typed or answered under one key is not left for whoever has the next. */
+function setKey(next) {
+  if (next !== key) {
+    sending?.abort();
+    fill("answers");
+    byId("prompt").value = "";
+  }
+  key = next;
+  withStorage((storage) => storage.setItem("key", key));
+}
+
 function useKey(event) {
   event.preventDefault();
   const typed = byId("key").value.trim();
   if (!/^[ -~]*$/.test(typed)) return askForKey("A key has only ASCII letters, digits and punctuation.");
-  if (typed !== key) fill("answers"); // They were another tenant's, perhaps.
-  key = typed;
-  withStorage((storage) => storage.setItem("key", key));
-  byId("key").value = "";
-  byId("key-form").hidden = true;
+  setKey(typed);
+  closeKeyForm();
   poll();
 }
 
-function show({ model, state, replicas, store, recent, prompt_route }) {
+function show(body) {
+  [figures, shownAt] = [body, Date.now()];
+  const { model, state, replicas, store, recent, prompt_route } = figures;
   const minutes = (recent.slots.length * recent.slot_s) / 60;
   document.title = `${model} · Spillover`;
   document.querySelector("main").hidden = false;
+  document.querySelector("main").classList.remove("stale");
+  byId("stale").hidden = true;
+  byId("change-key").hidden = figures.key === "needless" && !key;
   byId("try").hidden = !prompt_route;
   fill("model", model);
-  fill("state", pill(MOODS[state] ?? "bad", state));
+  fill("state", statePill(state));
   showSummary(replicas, recent.whole, minutes);
   showHits(recent, minutes);
   showFirstTokens(recent, minutes);
@@ -92,7 +137,7 @@ function showSummary(replicas, { tokens, requests, first_token_s }, minutes) {
     ["Hit rate", percent(total - tokens.computed, total), `of ${compact(total)} prompt tokens in ${minutes} min`],
     ["First token", duration(first_token_s?.p50), `median in ${minutes} min`],
     ["Prompts", count(requests), `in ${minutes} min; ${over("running")} running, ${over("waiting")} waiting`],
-    ["Replicas ready", `${ready} of ${replicas.length}`, `${over("tokens_per_s")} tokens/s generated`],
+    ["Replicas ready", replicas.length ? `${ready} of ${replicas.length}` : "0", `${over("tokens_per_s")} tokens/s generated`],
   ];
   const tile = ([name, value, note]) =>
     element("div.card", element("p.muted", name), element("strong", value), element("p.muted", note));
@@ -121,25 +166,28 @@ function showFirstTokens({ slots, whole }, minutes) {
 }
 
 function replicaRows(replica) {
-  const { id, node, device, state, failures, error, pools } = replica;
-  const name = element("td", element("b", id), node && ` on ${node}`, element("small", device));
+  const { id, node, device, state, failures, failed_at, error, pools } = replica;
+  const name = element("td.name", element("b", id), node && ` on ${node}`, element("small", device));
   const row = element(
     "tr",
     name,
-    element("td", pill(MOODS[state] ?? "bad", state)),
+    element("td.state", statePill(state)),
     ...["running", "waiting", "tokens_per_s"].map((field) => element("td.number", pools ? count(replica[field]) : "–")),
     ...["device", "host"].map((tier) => poolCell(tier, pools?.[tier])),
   );
+  // A narrow screen has no room for the table's head, so each cell shows its own heading there.
+  for (const heading of document.querySelectorAll("th")) row.cells[heading.cellIndex].dataset.heading = heading.textContent;
   if (!failures) return [row];
-  const note = element("td.error", `Failed ${failures === 1 ? "once" : `${failures} times`}`, error && `: ${error}`);
+  const when = failures === 1 ? `once, at ${moment(failed_at)}` : `${failures} times, last at ${moment(failed_at)}`;
+  const note = element("td.error", `Failed ${when}`, error && `: ${error}`);
   return [row, element("tr.note", Object.assign(note, { colSpan: row.cells.length }))];
 }
 
 function poolCell(tier, pool) {
-  if (!pool?.total) return element("td.muted", pool ? "none" : "–");
+  if (!pool?.total) return element("td.pool.muted", pool ? "none" : "–");
   const { total, in_use, cached, size_bytes } = pool;
   const text = `${percent(in_use + cached, total)} of ${compact(total)} tokens, ${size(size_bytes)}`;
-  const cell = element("td", bar({ [tier]: in_use, [`${tier}.cached`]: cached }, total), element("small", text));
+  const cell = element("td.pool", bar({ [tier]: in_use, [`${tier}.cached`]: cached }, total), element("small", text));
   return Object.assign(cell, { title: `${count(in_use)} tokens in use\n${count(cached)} cached` });
 }
 
@@ -148,25 +196,29 @@ function showStore(store) {
     fill("store-state");
     return fill("store", element("p.muted", "No store is attached, so replicas share no pages."));
   }
-  const down = store.replicas - store.replicas_up;
-  if (!store.replicas) fill("store-state");
-  else if (!down) fill("store-state", pill("good", "up"));
-  else fill("store-state", store.replicas_up ? pill("warn", `down for ${down} of ${store.replicas}`) : pill("bad", "down"));
+  const [state, affected] = store.replicas_down ? ["down", store.replicas_down] : ["degraded", store.replicas_degraded];
+  if (!store.replicas) fill("store-state", pill("unknown", "unknown"));
+  else if (!affected) fill("store-state", statePill("up"));
+  else if (affected === store.replicas) fill("store-state", statePill(state));
+  else fill("store-state", pill("warn", `${state} for ${affected} of ${store.replicas}`));
   const facts = {
     Backend: store.capacity_bytes ? `${store.backend}, ${size(store.capacity_bytes)}` : store.backend,
-    Put: size(store.put_bytes),
+    Holds: store.size_bytes == null ? "unknown" : size(store.size_bytes),
+    "Put since start": size(store.put_bytes),
     Fetched: size(store.fetched_bytes),
     "Failed calls": count(store.errors - store.damaged),
     "Damaged reads": count(store.damaged),
   };
   const rows = Object.entries(facts).flatMap(([name, value]) => [element("dt", name), element("dd", value)]);
-  fill("store", element("dl", ...rows), store.last_error && element("p.error", `Last error: ${store.last_error}`));
+  const { last_error: error, last_error_at: errorAt } = store;
+  fill("store", element("dl", ...rows), errorAt && element("p.error", `Last error at ${moment(errorAt)}`, error && `: ${error}`));
 }
 
 /** The payloads of a stream of server-sent events. */
 async function* events(reply) {
   const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", read; !(read = await reader.read()).done; ) {
+  const next = () => reader.read().catch(() => ({ done: true }));
+  for (let rest = "", read; !(read = await next()).done; ) {
     const lines = (rest + read.value).split("\n");
     rest = lines.pop();
     for (const line of lines) {
@@ -174,7 +226,7 @@ async function* events(reply) {
       if (line.startsWith("data: ")) yield JSON.parse(line.slice(6));
     }
   }
-  throw new Error("the connection was lost");
+  throw new Error("The connection to the server was lost.");
 }
 
 async function complete(prompt, signal) {
@@ -183,10 +235,11 @@ async function complete(prompt, signal) {
   const max_tokens = Math.min(MAX_ANSWER_TOKENS, Math.ceil(contextLength / 4));
   const options = { max_tokens, temperature: 0, stream: true, stream_options: { include_usage: true } };
   const body = JSON.stringify({ ...input, ...options });
-  const reply = await call(route, { method: "POST", body, signal });
+  const reply = await call(route, { method: "POST", body, signal }).catch(() => null);
+  if (!reply) throw new Error("The server could not be reached. It may have stopped.");
   if (reply.ok) return reply;
   const refusal = await reply.json().catch(() => null);
-  throw new Error(refusal?.error?.message ?? `the server answered ${reply.status}`);
+  throw new Error(refusal?.error?.message ?? `The server answered with status ${reply.status}.`);
 }
 
 function origin(usage, replica, firstTokenS) {
@@ -202,7 +255,7 @@ function origin(usage, replica, firstTokenS) {
 
 async function send(event) {
   event.preventDefault();
-  if (sending) return sending.abort();
+  if (sending) return;
   const prompt = byId("prompt").value;
   const [answer, source] = [element("p.answer"), element("div.origin")];
   const words = element("div.words", element("p.question.muted", prompt), answer);
@@ -227,12 +280,24 @@ async function send(event) {
   }
 }
 
+/** The button sends, or stops what is being sent. The second click of a double click would do the other. */
+function pressButton(event) {
+  if (event.detail > 1) return;
+  if (sending) sending.abort();
+  else byId("prompt-form").requestSubmit();
+}
+
 withStorage((storage) => (key = storage.getItem("key") ?? ""));
 byId("key-form").onsubmit = useKey;
 byId("change-key").onclick = () => askForKey("The admin key also shows machines and errors. Leave it empty to forget the key.");
 byId("prompt-form").onsubmit = send;
+byId("send").onclick = pressButton;
 byId("prompt").onkeydown = (event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId("prompt-form").requestSubmit();
+  if (event.key === "Enter" && !event.repeat && (event.ctrlKey || event.metaKey)) byId("prompt-form").requestSubmit();
+};
+document.onkeydown = (event) => {
+  if (event.key === "Escape") closeKeyForm();
 };
 document.onvisibilitychange = () => document.hidden || poll();
+setInterval(showAge, POLL_MS);
 poll();

@@ -5,15 +5,23 @@ groups:
   - name: spillover
     rules:
       - alert: SpilloverStoreDown
-        expr: max without (instance) (spillover:storage_attached - spillover:storage_up) > 0
+        expr: max without (instance) ((spillover:storage_attached - spillover:storage_up) unless spillover:storage_degraded == 1) > 0
         for: 30s
         labels: {severity: warning}
         annotations:
           summary: "Replica {{ $labels.replica }} of {{ $labels.model_name }} cannot use the store"
           description: It computes what it would have fetched, and keeps trying. GET /hicache/storage-backend has the error.
 
+      - alert: SpilloverStoreDegraded
+        expr: max without (instance) (spillover:storage_degraded) > 0
+        for: 30s
+        labels: {severity: warning}
+        annotations:
+          summary: "The store fails the puts or fetches of replica {{ $labels.replica }} of {{ $labels.model_name }}"
+          description: It still answers other calls. GET /hicache/storage-backend has the error.
+
       - alert: SpilloverStoreErrors
-        # A store that answers lookups and fails every put stays up.
+        # For a store that fails now and then, but is never down or degraded for long.
         expr: max without (instance, reason) (rate(spillover:storage_errors_total{reason=~"error|timeout|crashed"}[2m])) > 0
         for: 5m
         labels: {severity: warning}
@@ -35,6 +43,36 @@ groups:
         annotations:
           summary: "Replica {{ $labels.replica }} of {{ $labels.model_name }} read damaged pages from the store"
           description: No answer used them. Check the store's disks, memory and network.
+
+      - alert: SpilloverNonFiniteValues
+        expr: |
+          max without (instance) (
+            increase(spillover:num_non_finite_requests_total[10m]) > 0
+            or
+            (
+              spillover:num_non_finite_requests_total > 0
+              unless last_over_time(spillover:num_non_finite_requests_total[1d] offset 10m)
+            )
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "Replica {{ $labels.replica }} of {{ $labels.model_name }} computed NaN or infinity"
+          description: Those requests failed, and left nothing in the cache. Check the weights, --dtype and the device.
+
+      - alert: SpilloverSuspectPages
+        expr: |
+          max without (instance) (
+            increase(spillover:num_healed_requests_total[10m]) > 0
+            or
+            (
+              spillover:num_healed_requests_total > 0
+              unless last_over_time(spillover:num_healed_requests_total[1d] offset 10m)
+            )
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "Replica {{ $labels.replica }} of {{ $labels.model_name }} computed cached pages again"
+          description: A request that hit them got NaN or infinity. If SpilloverNonFiniteValues is quiet, the pages were spoilt, and are now replaced.
 
       - alert: SpilloverReplicaLost
         expr: |

@@ -25,6 +25,31 @@ tests:
               summary: Replica 0 of m cannot use the store
               description: It computes what it would have fetched, and keeps trying. GET /hicache/storage-backend has the error.
 
+  - name: a store that fails every put is degraded, and not down
+    interval: 10s
+    input_series:
+      - {series: 'spillover:storage_attached{replica="0"}', values: 1x30}
+      - {series: 'spillover:storage_up{replica="0"}', values: 1x5 0x11 1x12}
+      - {series: 'spillover:storage_degraded{replica="0"}', values: 0x5 1x11 0x12}
+    promql_expr_test:
+      - {eval_time: 80s, expr: *firing, exp_samples: []}
+      - {eval_time: 90s, expr: *firing, exp_samples: [{labels: '{alertname="SpilloverStoreDegraded", replica="0"}', value: 1}]}
+      - {eval_time: 3m, expr: *firing, exp_samples: []}
+
+  - name: the first value that is not finite fires, and so does the first request that is computed again
+    interval: 1m
+    input_series:
+      - {series: 'spillover:num_non_finite_requests_total{replica="0"}', values: 0x14 1x20}
+      - {series: 'spillover:num_healed_requests_total{replica="1"}', values: _x15 1x20}
+    promql_expr_test:
+      - {eval_time: 14m, expr: *firing, exp_samples: []}
+      - eval_time: 15m
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="SpilloverNonFiniteValues", replica="0"}', value: 1}
+          - {labels: '{alertname="SpilloverSuspectPages", replica="1"}', value: 1}
+      - {eval_time: 26m, expr: *firing, exp_samples: []}
+
   - name: the first damaged page fires, even if it came before the first scrape, and other errors do not
     interval: 1m
     input_series:

@@ -8,9 +8,10 @@ import signal
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from spillover import cli
 from tests.cluster.outage import store_outage
 from tests.cluster.server import HollowServer, Server
-from tests.servers import require
+from tests.servers import eventually, require
 
 USER, ADMIN = "sk-user-Xq1", "sk-admin-Kp4"
 MARKUP = '<img src=x onerror="document.title=1"></script><b>bold</b> &amp;'
@@ -130,11 +131,15 @@ def test_markup_stays_text_and_a_refusal_is_shown(page, guarded):
     assert page.locator("img, #model *, .question *").count() == 0
 
 
-def test_a_store_that_is_down_is_shown_and_only_an_admin_sees_why(page, guarded):
+def test_a_store_that_is_down_is_shown_and_only_an_admin_sees_why(page, guarded, capsys):
     open_with(page, guarded, USER)
     with store_outage(guarded):
         guarded.complete([10] * 40, 1, model=MARKUP)
         expect(page.locator("#store-state")).to_contain_text("down")
+        expect(page.get_by_role("status")).to_have_text("degraded")
+        expect(page.locator("#store .error")).to_have_text(re.compile(r"^Last error at [\d:]+\s\w+$"))
+        assert cli.main(["status", guarded.url, "--admin-api-key", ADMIN]) == 3
+        assert "the store is down" in capsys.readouterr().out
         as_user = guarded.http.get("/status", headers={"Authorization": f"Bearer {USER}"}).json()
         assert as_user["store"]["last_error"] is None
         assert "node" not in as_user["replicas"][0]
@@ -145,6 +150,55 @@ def test_a_store_that_is_down_is_shown_and_only_an_admin_sees_why(page, guarded)
     expect(page.locator("#store-state")).to_have_text("up")
 
 
+def test_the_stores_figures_outlast_a_replica_whose_loss_degrades_the_server(page, guarded):
+    def store():
+        figures = guarded.http.get("/status").json()["store"]
+        return {name: figures[name] for name in ("put_bytes", "errors", "last_error", "last_error_at")}
+
+    open_with(page, guarded, ADMIN)
+    guarded.complete([11] * 40, 1, model=MARKUP)
+    guarded.assert_clean()
+    expect(page.locator("#store dd").nth(1)).to_contain_text("KiB")
+    before = store()
+    assert before["put_bytes"]
+    os.kill(guarded.replicas()[0]["pids"][0], signal.SIGKILL)
+    expect(page.get_by_role("status")).to_have_text("degraded")
+    expect(page.locator("#replicas .error")).to_contain_text(re.compile(r"Failed once, at \d"))
+    assert store() == before
+    guarded.wait_for_replicas("ready", "ready")
+    assert store() == before
+
+
+def test_a_phone_shows_the_whole_name_and_both_pools(page, guarded):
+    page.set_viewport_size({"width": 390, "height": 844})
+    open_with(page, guarded, ADMIN)
+    shown = page.locator("html, #model, #replicas td.pool")
+    assert shown.count() == 6
+    assert shown.evaluate_all("all => all.every(e => e.scrollWidth <= e.clientWidth)")
+    assert shown.evaluate_all("all => all.every(e => e.getBoundingClientRect().right <= 390)")
+
+
+def test_with_only_an_admin_key_a_wrong_one_is_refused_and_forgetting_leaves_nothing(page, tiny, tmp_path):
+    with HollowServer(tiny, tmp_path, "--admin-api-key", ADMIN, "--dp-size", 2) as server:
+        page.goto(server.ready().url)
+        assert ["Device" in sources(ask(page, "Why is the sky")) for _ in range(2)] == [False, True]
+        page.get_by_role("button", name="Key").click()
+        enter_key(page, "sk-wrong")
+        expect(page.locator("#key-reason")).to_contain_text("does not know that key")
+        page.keyboard.press("Escape")
+        expect(page.locator("#key-form")).to_be_hidden()
+
+        page.get_by_role("button", name="Key").click()
+        enter_key(page, ADMIN)
+        expect(page.locator("#replicas")).to_contain_text("on 127.0.0.1")
+        ask(page, "a secret")
+        page.get_by_role("button", name="Key").click()
+        enter_key(page, "")
+        expect(page.locator("#replicas")).not_to_contain_text("on 127.0.0.1")
+        expect(page.get_by_label("Try a prompt")).to_have_value("")
+        assert "a secret" not in page.content()
+
+
 def test_with_no_keys_it_follows_a_stopped_answer_a_lost_replica_and_the_servers_end(page, tiny, tmp_path):
     with HollowServer(tiny, tmp_path, step_s=1) as server:
         page.goto(server.ready().url)
@@ -152,10 +206,13 @@ def test_with_no_keys_it_follows_a_stopped_answer_a_lost_replica_and_the_servers
         expect(page.locator("#key-form")).to_be_hidden()
 
         page.get_by_label("Try a prompt").fill("slowly")
-        page.keyboard.press("Control+Enter")
+        page.get_by_role("button", name="Send").dblclick()
+        page.get_by_label("Try a prompt").press("Control+Enter")
         expect(page.locator("#replicas td").nth(2)).to_have_text("1")
+        page.get_by_label("Try a prompt").clear()
         page.get_by_role("button", name="Stop").click()
-        expect(page.locator("#answers")).to_contain_text("Stopped.")
+        expect(page.locator("#answers li")).to_contain_text(["Stopped."])
+        assert page.locator("#answers li").count() == 1
         server.assert_clean()
 
         server.broken.touch()
@@ -163,3 +220,19 @@ def test_with_no_keys_it_follows_a_stopped_answer_a_lost_replica_and_the_servers
         expect(page.get_by_role("status")).to_have_text("no replica")
         expect(page.locator("#replicas .error")).to_contain_text(re.compile(r"Failed .*: \w"))
     expect(page.get_by_role("status")).to_have_text("unreachable")
+    expect(page.locator("#stale")).to_contain_text(re.compile(r"These figures are \d+ s old"))
+    expect(ask(page, "anyone?").locator(".error")).to_contain_text("The server could not be reached.")
+
+
+def test_a_server_that_is_stopping_still_has_its_store(page, guarded):
+    """The last test of this server. A frozen replica holds its stop up."""
+    open_with(page, guarded, ADMIN)
+    frozen = guarded.replicas()[0]["pids"][0]
+    os.kill(frozen, signal.SIGSTOP)
+    guarded.process.terminate()
+    eventually(lambda: guarded.http.get("/status").json()["replicas"] == [])
+    expect(page.locator("#store-state")).to_have_text("unknown")
+    expect(page.get_by_role("status")).to_have_text("stopping")
+    expect(page.locator("#store dd").first).to_contain_text("file")
+    os.kill(frozen, signal.SIGKILL)
+    assert guarded.process.wait(60) == 0
