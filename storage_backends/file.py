@@ -14,14 +14,18 @@ import re
 import secrets
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, compress
 from typing import NamedTuple, TypeVar
 
 from spillover.errors import ConfigError
+from spillover.storage_backends.file_access import make_private
 from spillover.storage_backends.file_index import NUM_SHARDS, Index, object_path, remove, shard_objects
-from spillover.storage_backends.interface import Settings, StorageBackend
+from spillover.storage_backends.interface import PINNED_PREFIX, Settings, StorageBackend
+from spillover.storage_backends.page_order import PageOrder
 from spillover.storage_backends.settings import parse_text, read_settings
 from spillover.units import parse_size
 
@@ -54,6 +58,7 @@ class FileBackend(StorageBackend):
         self._max_bytes: int = settings["max_size"]
         self._folder = f"{settings['path']}/spillover-v1"  # `path` may hold other people's files.
         self._incoming = f"{self._folder}/incoming"
+        self._order = PageOrder()
         with _unless_full():
             self._make_folders()
 
@@ -68,9 +73,10 @@ class FileBackend(StorageBackend):
 
     def batch_set(self, keys: Sequence[str], buffers: Sequence[memoryview], *, replace: bool = False) -> list[bool]:
         writes = map(_Write, keys, buffers, _use_times(keys), accumulate(map(len, buffers)))
-        if wanted := [write for write in writes if replace or not _touch(self.path_of(write.key), write.used_ns)]:
+        fitting = compress(writes, self._order.fit(keys, self._max_bytes))
+        if wanted := [write for write in fitting if replace or not _touch(self.path_of(write.key), write.used_ns)]:
             with _unless_full(), suppress(FileNotFoundError), ExitStack() as cleanup:
-                self._store(wanted, cleanup)
+                self._store(wanted, self._order.depths(keys), replace, cleanup)
         return self.exists(keys)
 
     def clear(self) -> None:
@@ -91,17 +97,20 @@ class FileBackend(StorageBackend):
         for shard in range(NUM_SHARDS):
             yield from [key for key, _ in shard_objects(self._folder, shard) if key.startswith(prefix)]
 
+    def note_order(self, parents: Mapping[str, str], page_bytes: int) -> None:
+        self._order.note(parents, page_bytes)
+
     def used_bytes(self) -> int | None:
         with _unless_full(), self._lock():
             return self._update_index(lambda index: index.size_bytes)
         return None
 
-    def _store(self, writes: list[_Write], cleanup: ExitStack) -> None:
+    def _store(self, writes: list[_Write], spared_pages: Container[str], replace: bool, cleanup: ExitStack) -> None:
         with self._lock():
             room_bytes = self._max_bytes - self._sweep()
             writes = [write for write in writes if write.needs_bytes <= room_bytes]
+            writes = self._update_index(partial(self._make_room, writes, room_bytes, spared_pages, replace))
             claimed_bytes = sum(len(write.buffer) for write in writes)
-            self._update_index(lambda index: index.evict_to(room_bytes - claimed_bytes))
             claim = f"{self._incoming}/{secrets.token_hex(8)}-{claimed_bytes}"
             cleanup.enter_context(_locked(claim))
             parts = {f"{claim}.{number}": write for number, write in enumerate(writes)}
@@ -118,12 +127,25 @@ class FileBackend(StorageBackend):
             rows = [(write.key, len(write.buffer), write.used_ns) for write in written.values()]
             if short_bytes := claimed_bytes - sum(size_bytes for _, size_bytes, _ in rows):
                 # The disk filled before the cap did. Old objects still give way, or the store would never change again.
-                self._update_index(lambda index: index.evict_to(index.size_bytes - short_bytes))
-            self._update_index(lambda index: index.add(rows))
+                self._update_index(lambda index: index.evict_to(index.size_bytes - short_bytes, spared_pages))
+            parents = [(key, parent) for key, _, _ in rows if (parent := self._order.parent(key))]
+            self._update_index(lambda index: index.add(rows, parents))
             for part, write in written.items():
                 _publish(part, self.path_of(write.key))
                 del parts[part]
             cleanup.close()  # Under the lock, or the next writer would count these bytes twice.
+
+    def _make_room(
+        self, writes: list[_Write], room_bytes: int, spared_pages: Container[str], replace: bool, index: Index
+    ) -> list[_Write]:
+        """Returns the leading writes that fit without evicting a page that they need."""
+        # Their pages are spared, so the room of a damaged or deleted object has to be taken back here.
+        if replace:
+            _remove_all(self.path_of(write.key) for write in writes if not write.key.startswith(PINNED_PREFIX))
+        index.forget(write.key for write in writes if not os.path.exists(self.path_of(write.key)))
+        totals = list(accumulate(len(write.buffer) for write in writes))
+        free_bytes = room_bytes - index.evict_to(room_bytes - max(totals, default=0), spared_pages)
+        return writes[: bisect_right(totals, free_bytes)]
 
     def _sweep(self) -> int:
         """Removes what dead writers left. Returns the bytes that live ones have claimed."""
@@ -149,14 +171,15 @@ class FileBackend(StorageBackend):
 
     @contextmanager
     def _lock(self) -> Iterator[None]:
-        if not os.path.isdir(self._incoming):
-            self._make_folders()
+        self._make_folders()
         with _locked(f"{self._folder}/lock"):
             yield
 
     def _make_folders(self) -> None:
-        for folder in (os.path.dirname(self._folder), self._folder, self._incoming):
+        for folder in (os.path.dirname(self._folder), self._folder):
             os.makedirs(folder, 0o700, exist_ok=True)
+        make_private(self._folder)
+        os.makedirs(self._incoming, 0o700, exist_ok=True)
 
 
 def _parse_folder(value: object, name: str) -> str:

@@ -3,6 +3,9 @@
 An object's modification time is its last use, so readers need no index. A row holds that time as last seen, which
 is never too late: eviction takes the oldest row, and sends it to its true place if the file has been used since.
 
+A page outlasts the pages that follow it. Eviction parks its rows out of the way, and a trigger brings them back to the
+front when the last of those pages goes.
+
 Every object has a row: a row is committed before its file appears, and deleted after the file is gone. A kill can
 therefore only leave rows without files, which age out like any other. Only the holder of the store's lock opens this.
 """
@@ -11,8 +14,11 @@ import os
 import re
 import sqlite3
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
+
+from spillover.storage_backends.interface import PINNED_PREFIX
+from spillover.storage_backends.page_order import page_of
 
 NUM_SHARDS = 256
 
@@ -29,6 +35,19 @@ _SCHEMA = """
     PRAGMA user_version = 1;
     COMMIT;
 """
+# Version 2 only adds to version 1, so servers of both can share a folder. `0` is the character after `/`.
+_ADD_PARENTS = """
+    BEGIN;
+    CREATE TABLE parents (key TEXT PRIMARY KEY, parent TEXT) WITHOUT ROWID;
+    CREATE INDEX by_parent ON parents (parent);
+    CREATE TRIGGER unlinked AFTER DELETE ON objects BEGIN DELETE FROM parents WHERE key = old.key; END;
+    CREATE TRIGGER unparked AFTER DELETE ON parents WHEN NOT EXISTS (SELECT 1 FROM parents WHERE parent = old.parent)
+        BEGIN UPDATE objects SET used = 0 WHERE key > old.parent || '/' AND key < old.parent || '0'; END;
+    PRAGMA user_version = 2;
+    COMMIT;
+"""
+_PARKED = (1 << 63) - 1
+_STEPS_PER_COMMIT = 128
 
 Row = tuple[str, int, int]  # key, size in bytes, last use in nanoseconds
 
@@ -60,6 +79,8 @@ class Index:
         self._db.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = PERSIST")
         if self._value("PRAGMA user_version") == 0:
             self._db.executescript(_SCHEMA)
+        if self._value("PRAGMA user_version") == 1:
+            self._db.executescript(_ADD_PARENTS)
         for shard in range(self._value("SELECT scanned_shards FROM totals"), NUM_SHARDS):
             self._db.execute("UPDATE totals SET scanned_shards = ?", (shard + 1,))
             if rows := list(self._scan(shard)):
@@ -70,41 +91,76 @@ class Index:
     def size_bytes(self) -> int:
         return self._value("SELECT size FROM totals")
 
-    def add(self, rows: Iterable[Row]) -> None:
+    def add(self, rows: Iterable[Row], parents: Iterable[tuple[str, str]] = ()) -> None:
+        """`parents` pairs keys of these rows with the page before theirs."""
         upsert = "INSERT INTO objects VALUES (?1, ?2, ?3) ON CONFLICT (key) DO UPDATE SET size = ?2, used = ?3"
         with self._db:
             self._db.executemany(upsert, rows)
+            self._db.executemany("INSERT OR IGNORE INTO parents VALUES (?, ?)", parents)
 
     def forget(self, keys: Iterable[str]) -> None:
         with self._db:
             self._db.executemany("DELETE FROM objects WHERE key = ?", zip(keys))
 
-    def evict_to(self, limit_bytes: int) -> None:
-        """Deletes objects, least recently used first, until the rest fit in `limit_bytes`."""
-        while (excess_bytes := self.size_bytes - max(limit_bytes, 0)) > 0:
-            oldest = self._db.execute("SELECT key, size, used FROM objects ORDER BY used LIMIT 128").fetchall()
-            if not oldest:
-                raise sqlite3.DatabaseError("the total counts objects that have no row")
-            with self._db:
-                self._evict_from(oldest, excess_bytes)
+    def evict_to(self, limit_bytes: int, spared_pages: Container[str] = ()) -> int:
+        """Deletes pages, least recently used first, until the rest fit in `limit_bytes` or must all stay.
 
-    def _evict_from(self, oldest: list[Row], excess_bytes: int) -> None:
-        earliest_moved_ns = oldest[-1][2]
-        for key, size_bytes, seen_ns in oldest:
-            if excess_bytes <= 0 or seen_ns > earliest_moved_ns:  # A row that was moved may now be next in line.
-                return
-            path = object_path(self._folder, key)
-            try:
-                used_ns = os.stat(path).st_mtime_ns
-            except FileNotFoundError:
-                used_ns = seen_ns
-            if used_ns > seen_ns:
-                self._db.execute("UPDATE objects SET used = ? WHERE key = ?", (used_ns, key))
-                earliest_moved_ns = min(earliest_moved_ns, used_ns)
+        Returns the size of the rest.
+        """
+        while (size_bytes := self.size_bytes) > max(limit_bytes, 0):
+            with self._db:  # In parts, so that a kill does not lose the work done.
+                if not self._evict_some(size_bytes - max(limit_bytes, 0), spared_pages):
+                    return self.size_bytes
+        return size_bytes
+
+    def _evict_some(self, excess_bytes: int, spared_pages: Container[str]) -> bool:
+        """Returns whether there may be more to evict."""
+        spared: list[Row] = []
+        steps_left = _STEPS_PER_COMMIT
+        while excess_bytes > 0 and steps_left and (rows := self._oldest_page()):
+            keys, page = [key for key, _, _ in rows], page_of(rows[0][0])
+            if keys[0].startswith(PINNED_PREFIX) or self._is_parent(page):
+                self._set_use(keys, _PARKED)
+            elif page in spared_pages:
+                self._set_use(keys, _PARKED)
+                spared += rows
+                continue  # This step is undone below, so it is no progress.
+            elif (used_ns := max(map(self._last_use_ns, keys))) > rows[0][2]:
+                self._set_use(keys, used_ns)
             else:
-                remove(path)
-                self._db.execute("DELETE FROM objects WHERE key = ?", (key,))
-                excess_bytes -= size_bytes
+                for key, size_bytes, _ in rows:
+                    remove(object_path(self._folder, key))
+                    self._db.execute("DELETE FROM objects WHERE key = ?", (key,))
+                    excess_bytes -= size_bytes
+            steps_left -= 1
+        for key, _, seen_ns in spared:
+            self._set_use([key], seen_ns)
+        return not steps_left
+
+    def _oldest_page(self) -> list[Row]:
+        """The oldest row, then the others of its page, which are useless without it. Empty if all are parked."""
+        oldest = self._db.execute("SELECT key, size, used FROM objects ORDER BY used LIMIT 1").fetchone()
+        if oldest is None:
+            raise sqlite3.DatabaseError("the total counts objects that have no row")
+        if oldest[2] == _PARKED:
+            return []
+        page = page_of(oldest[0])
+        rows = self._db.execute(
+            "SELECT key, size, used FROM objects WHERE key > ? AND key < ?", (f"{page}/", f"{page}0")
+        )
+        return [oldest, *(row for row in rows if row != oldest and page_of(row[0]) == page)]
+
+    def _is_parent(self, page: str) -> bool:
+        return self._db.execute("SELECT 1 FROM parents WHERE parent = ?", (page,)).fetchone() is not None
+
+    def _set_use(self, keys: Iterable[str], used_ns: int) -> None:
+        self._db.executemany("UPDATE objects SET used = ? WHERE key = ?", [(used_ns, key) for key in keys])
+
+    def _last_use_ns(self, key: str) -> int:
+        try:
+            return os.stat(object_path(self._folder, key)).st_mtime_ns
+        except FileNotFoundError:
+            return 0
 
     def _scan(self, shard: int) -> Iterator[Row]:
         for key, entry in shard_objects(self._folder, shard):

@@ -16,6 +16,9 @@ from typing import Any
 
 Settings = Mapping[str, Any]
 
+# The few small objects under this prefix record what was erased, so a store should never evict or expire them.
+PINNED_PREFIX = "erased/"
+
 _REMOVALS_PER_CALL = 1000
 
 

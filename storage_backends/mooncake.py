@@ -9,7 +9,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from importlib import import_module
@@ -19,7 +19,8 @@ from typing import IO, Any
 
 from spillover.errors import ConfigError
 from spillover.storage_backends import mooncake_services as services
-from spillover.storage_backends.interface import Settings, StorageBackend
+from spillover.storage_backends.interface import PINNED_PREFIX, Settings, StorageBackend
+from spillover.storage_backends.page_order import PageOrder, page_of
 from spillover.storage_backends.settings import parse_count, parse_text, read_settings, require_client
 from spillover.units import parse_size
 
@@ -33,7 +34,7 @@ _VARIABLES = {
     "global_segment_size": "MOONCAKE_GLOBAL_SEGMENT_SIZE",
     "local_buffer_size": "MOONCAKE_LOCAL_BUFFER_SIZE",
 }
-_ALWAYS_ON = ("check_server", "master_metrics_port")  # SGLang's way to ask that the master be probed first
+_ALWAYS_ON = ("check_server",)  # SGLang's way to ask that the master be probed first
 
 # The client queues 1,024 transfers to an owner. Any more wait for a second at most, then fail or hang for a minute.
 _MAX_CALLS = 8
@@ -63,6 +64,7 @@ class MooncakeBackend(StorageBackend):
             "mooncake",
             given,
             master_server_address=(_parse_master, ""),
+            master_metrics_port=(parse_count, 0),
             local_hostname=(parse_text, ""),
             metadata_server=(parse_text, "P2PHANDSHAKE"),
             protocol=(parse_text, "tcp"),
@@ -72,6 +74,10 @@ class MooncakeBackend(StorageBackend):
             replica_num=(parse_count, 1),
             preferred_segment=(parse_text, ""),
         )
+        if checked["device_name"] and "protocol" not in given:
+            raise ConfigError(
+                "the mooncake store has a device_name, which TCP ignores: set protocol to rdma, or to tcp"
+            )
         if not checked["replica_num"]:
             raise ConfigError("the mooncake store's replica_num must be 1 or more")
         if not checked["master_server_address"] and not checked["global_segment_size"]:
@@ -97,6 +103,8 @@ class MooncakeBackend(StorageBackend):
         if not master or not services.master_may_answer(settings):  # `setup` would hold the GIL for 90 s.
             raise ConnectionError(f"no Mooncake master is listening at {master or 'any configured address'}")
         os.environ.setdefault("MC_STORE_CLIENT_SETUP_RETRIES", "1")
+        os.environ.update(services.transport_variables(settings))
+        self._order = PageOrder()
         self._slots = threading.Semaphore(_MAX_CALLS)
         self._closed = False
         self._client = _import_client()
@@ -110,10 +118,14 @@ class MooncakeBackend(StorageBackend):
                 settings["protocol"],
                 settings["device_name"],
                 master,
-            ) or self._store.register_buffer(_address(memory), len(memory))
+            )
+            # Over TCP, transfers need no registration, and registered memory is open to whoever reaches this client.
+            if not code and settings["protocol"] != "tcp":
+                code = self._store.register_buffer(_address(memory), len(memory))
             if code:
                 log.seek(0)
-                raise ConnectionError(f"{_failure(code)}: {services.last_complaints(log.read())}")
+                hint = " (RDMA needs a working card, and no memlock limit)" if settings["protocol"] == "rdma" else ""
+                raise ConnectionError(f"{_failure(code)}{hint}: {services.last_complaints(log.read())}")
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
         codes = self._in_batches(self._store.batch_is_exist, keys)
@@ -131,7 +143,8 @@ class MooncakeBackend(StorageBackend):
         return [sizes[key] for key in keys]
 
     def batch_set(self, keys: Sequence[str], buffers: Sequence[memoryview], *, replace: bool = False) -> list[bool]:
-        # The master skips existing keys by itself. Asking it first would lease them, which holds up eviction.
+        self.exists(self._order.keys_to_renew(keys))  # A lookup leases a key, so this put cannot evict its own head.
+        # The master skips existing keys by itself. Asking it first would lease them too, which holds up eviction.
         write = self._store.batch_upsert_from if replace else self._store.batch_put_from
 
         def put(names: list[str], pointers: list[int], sizes: list[int]) -> Any:
@@ -163,6 +176,12 @@ class MooncakeBackend(StorageBackend):
         if failed := [code for code in codes if code < 0 and code not in _OBJECT_STATES]:
             raise _failure(failed[0])
 
+    def note_order(self, parents: Mapping[str, str], page_bytes: int) -> None:
+        self._order.note(parents, page_bytes)
+
+    def used_bytes(self) -> int | None:
+        return services.allocated_bytes(self._settings)
+
     def close(self) -> None:
         """Waits for the calls under way and refuses later ones: a call into a closed client is a segfault."""
         if self._closed:
@@ -177,7 +196,8 @@ class MooncakeBackend(StorageBackend):
         config = self._client.ReplicateConfig()
         config.replica_num = self._settings["replica_num"]
         config.preferred_segment = self._settings["preferred_segment"]
-        config.group_ids = [name.rpartition("/")[0] for name in names]
+        config.group_ids = list(map(page_of, names))
+        config.with_hard_pin = all(name.startswith(_PREFIX + PINNED_PREFIX) for name in names)
         return config
 
     def _transfer(self, call: Callable[..., list[int]], buffers: dict[str, memoryview]) -> dict[str, int]:

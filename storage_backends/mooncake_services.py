@@ -8,8 +8,10 @@ import re
 import socket
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from glob import glob
+from http.client import HTTPConnection, HTTPException
 from importlib.util import find_spec
 from tempfile import TemporaryFile
 
@@ -23,6 +25,9 @@ LOOPBACK = "127.0.0.1"
 _START_TIMEOUT_S = 120.0  # Registering a large segment with an RDMA card is slow.
 _WATCH_INTERVAL_S = 1.0
 _MAX_LOG_BYTES = 1 << 20
+_RDMA_PROTOCOLS = ("rdma", "efa")
+_RDMA_CARDS = "/sys/class/infiniband"
+_RDMA_DEVICES = "/dev/infiniband"
 
 Address = tuple[str, int]
 
@@ -30,8 +35,9 @@ Address = tuple[str, int]
 class Daemon:
     """A program that is ready once it listens on `address`. Its output is kept only to explain a failure."""
 
-    def __init__(self, argv: Sequence[str], address: Address) -> None:
+    def __init__(self, argv: Sequence[str], address: Address, env: Mapping[str, str] | None = None) -> None:
         self._argv = argv
+        self._env = env
         self.address = address
 
     def __enter__(self) -> "Daemon":
@@ -45,7 +51,7 @@ class Daemon:
 
     def start(self) -> None:
         self._log.truncate(0)
-        self.child = children.spawn(self._argv, output=self._log)
+        self.child = children.spawn(self._argv, env=self._env, output=self._log)
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_TIMEOUT_S
@@ -67,9 +73,12 @@ class Daemon:
 def run_services(settings: Settings) -> Iterator[Settings]:
     """Runs what checked `settings` ask of this machine, and gives them back with the addresses filled in."""
     settings = dict(settings)
+    if settings["protocol"] in _RDMA_PROTOCOLS:
+        _check_rdma(settings)
     with ExitStack() as stack:
         if not settings["master_server_address"]:
-            settings["master_server_address"] = stack.enter_context(run_master(LOOPBACK))
+            metrics_port = settings["master_metrics_port"] = free_ports(1)[0]
+            settings["master_server_address"] = stack.enter_context(run_master(LOOPBACK, metrics_port))
         if settings["global_segment_size"]:
             owner, segment = owner_daemon(settings)
             stack.enter_context(owner)
@@ -81,22 +90,22 @@ def run_services(settings: Settings) -> Iterator[Settings]:
 
 
 @contextmanager
-def run_master(host: str) -> Iterator[str]:
+def run_master(host: str, metrics_port: int = 0) -> Iterator[str]:
     """Gives its address. Whoever can reach `host` can use it."""
-    with master_daemon(host=host) as master:
+    with master_daemon(host=host, metrics_port=metrics_port) as master:
         master.wait_until_ready()
         with _tended(master):
             yield f"[{host}]:{master.address[1]}" if ":" in host else f"{host}:{master.address[1]}"
 
 
-def master_daemon(*flags: str, host: str = LOOPBACK) -> Daemon:
-    rpc_port, metrics_port = free_ports(2)
+def master_daemon(*flags: str, host: str = LOOPBACK, metrics_port: int = 0) -> Daemon:
+    rpc_port, spare_port, *_ = (port for port in free_ports(3) if port != metrics_port)
     argv = [
         _program("mooncake_master"),
         f"--rpc_address={host}",
         f"--rpc_port={rpc_port}",
         f"--metrics_host={LOOPBACK}",
-        f"--metrics_port={metrics_port}",
+        f"--metrics_port={metrics_port or spare_port}",
         *flags,
     ]
     return Daemon(argv, (host, rpc_port))
@@ -124,7 +133,24 @@ def owner_daemon(settings: Settings) -> tuple[Daemon, str]:
         f"--device_names={settings['device_name']}",
         "--start_offload_rpc_server=false",
     ]
-    return Daemon(argv, (host, service_port)), segment
+    return Daemon(argv, (host, service_port), transport_variables(settings)), segment
+
+
+def transport_variables(settings: Settings) -> dict[str, str]:
+    """Left to itself, Mooncake falls back to TCP when it finds no card that it can use."""
+    return {"MC_FORCE_HCA": "1"} if settings["protocol"] in _RDMA_PROTOCOLS else {}
+
+
+def allocated_bytes(settings: Settings) -> int | None:
+    """What all owners hold, from the master's metrics, if they can be reached."""
+    if not (settings["master_metrics_port"] and (master := split_address(settings["master_server_address"]))):
+        return None
+    connection = HTTPConnection(master[0], settings["master_metrics_port"], timeout=1)
+    with suppress(OSError, HTTPException), closing(connection):
+        connection.request("GET", "/metrics")
+        if found := re.search(rb"^master_allocated_bytes (\d+)$", connection.getresponse().read(), re.MULTILINE):
+            return int(found[1])
+    return None
 
 
 def local_hostname(settings: Settings) -> str:
@@ -167,6 +193,20 @@ def last_complaints(log: bytes) -> str:
     lines = [line for line in log.decode(errors="replace").splitlines() if not routine.search(line)]
     text = "; ".join(re.sub(r"^[WEF]\d{4} .*?\] ", "", line) for line in lines[-6:])
     return re.sub(r"://\S*@", "://", text)
+
+
+def _check_rdma(settings: Settings) -> None:
+    """A container sees its host's cards under /sys, but can use them only if it was given their devices."""
+    needs = f"the mooncake store's protocol is {settings['protocol']}, but {socket.gethostname()}"
+    cards = sorted(os.listdir(_RDMA_CARDS)) if os.path.isdir(_RDMA_CARDS) else []
+    if not cards:
+        raise ConfigError(f"{needs} has no RDMA card in {_RDMA_CARDS}; load its driver, or set protocol to tcp")
+    if not any(os.access(device, os.R_OK | os.W_OK) for device in glob(f"{_RDMA_DEVICES}/uverbs*")):
+        raise ConfigError(f"{needs} cannot open {_RDMA_DEVICES}/uverbs*; a container must be given these devices")
+    if unknown := [name for name in re.findall(r"[^,\s]+", settings["device_name"]) if name not in cards]:
+        raise ConfigError(f"{needs} has no card {unknown[0]!r}; device_name can be any of {', '.join(cards)}")
+    if "MC_FORCE_TCP" in os.environ:
+        raise ConfigError(f"{needs} has MC_FORCE_TCP set; unset it, or set protocol to tcp")
 
 
 def _program(name: str) -> str:

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,6 +19,15 @@ _URL = re.compile(r"s3://[\w.-]+(/[\w=+-][\w.=+-]*)*/?", re.ASCII)
 _ENDPOINT = re.compile(r"https?://([\w.-]+|\[[\w:.]+\])(:\d{1,5})?(/[\w./-]*)?", re.ASCII)
 _KEY = re.compile(r"[a-z0-9]+(/[a-z0-9]+)*")
 _NO_ROOM = re.compile(r"Insufficient Storage|QuotaExceeded")
+_DENIED = re.compile(r"403 Forbidden|AccessDenied")
+_BAD_CERTIFICATE = re.compile(r"InvalidCertificate\(\s*(\w+)")
+_TO_READ = "s3:GetObject, and s3:ListBucket, without which S3 refuses to say that a key is missing"
+# S3 answers SlowDown while it scales a prefix up. The last try ends within a call's default deadline of 5 s.
+_RETRIES: Any = {
+    "max_retries": 30,
+    "retry_timeout": timedelta(seconds=3),
+    "backoff": {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=1), "base": 3},
+}
 
 
 class S3Backend(StorageBackend):
@@ -40,7 +51,7 @@ class S3Backend(StorageBackend):
             bucket,
             prefix=f"{prefix.rstrip('/')}/spillover-v1".lstrip("/"),  # The prefix may hold other people's objects.
             client_options={"allow_http": True},  # An endpoint may come from a variable; https is used unless it says.
-            retry_config={"max_retries": 2},  # S3 fails a request now and then by design.
+            retry_config=_RETRIES,
             **{key: settings[key] for key in ("endpoint", "region") if settings[key]},
         )
         # Apart, so that a read never queues behind writes.
@@ -54,55 +65,78 @@ class S3Backend(StorageBackend):
         return _map(self._readers, self._get, keys, buffers)
 
     def batch_set(self, keys: Sequence[str], buffers: Sequence[memoryview], *, replace: bool = False) -> list[bool]:
-        return _map(self._writers, partial(self._put, replace=replace), keys, buffers)
+        stored: set[str] = set()
+        try:
+            _map(self._writers, partial(self._put, stored, replace=replace), keys, buffers)
+        except ConnectionError as error:
+            if not _NO_ROOM.search(str(error)):
+                raise
+        return [key in stored for key in keys]
 
     def clear(self) -> None:
         self.remove_prefix("")
 
     def remove(self, keys: Sequence[str]) -> None:
-        _map(self._writers, self._store.delete, [list(keys)] if keys else [])  # One request takes 1,000 keys.
+        with _needing("s3:DeleteObject"):
+            self._store.delete(list(keys))  # One request takes 1,000 keys.
 
     def list_keys(self, prefix: str) -> Iterator[str]:
-        for listing in self._store.list(prefix, chunk_size=1000):
-            yield from (entry["path"] for entry in listing if _KEY.fullmatch(entry["path"]))
+        with _needing("s3:ListBucket"):
+            for listing in self._store.list(prefix, chunk_size=1000):
+                yield from (entry["path"] for entry in listing if _KEY.fullmatch(entry["path"]))
 
     def close(self) -> None:
         self._readers.shutdown()
         self._writers.shutdown()
 
     def _has(self, key: str) -> bool:
-        try:
+        with _needing(_TO_READ), suppress(FileNotFoundError):
             self._store.head(key)
-        except FileNotFoundError:
-            return False
-        return True
+            return True
+        return False
 
     def _get(self, key: str, buffer: memoryview) -> int | None:
-        try:
+        with _needing(_TO_READ), suppress(FileNotFoundError):
             reply = self._store.get(key)
-        except FileNotFoundError:
-            return None
-        if (size_bytes := reply.meta["size"]) == len(buffer):
-            buffer[:] = memoryview(reply.bytes())
-        return size_bytes
+            if (size_bytes := reply.meta["size"]) == len(buffer):
+                buffer[:] = memoryview(reply.bytes())
+            return size_bytes
+        return None
 
-    def _put(self, key: str, buffer: memoryview, *, replace: bool) -> bool:
-        try:
-            if replace or not self._has(key):  # A conditional put would send the bytes before it is refused.
+    def _put(self, stored: set[str], key: str, buffer: memoryview, *, replace: bool) -> None:
+        if replace or not self._has(key):  # A conditional put would send the bytes before it is refused.
+            with _needing("s3:PutObject"):
                 self._store.put(key, buffer, use_multipart=False)
-        except Exception as error:
-            if _NO_ROOM.search(str(error)):
-                return False
-            raise
-        return True
+        stored.add(key)
+
+
+@contextmanager
+def _needing(permissions: str) -> Iterator[None]:
+    """Turns the client's errors into one line, which for a refusal names what the credentials need."""
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).partition("\n")[0]  # The other lines are a Rust debug dump.
+        if _DENIED.search(cause):
+            cause = f"S3 answered 403 Forbidden: the credentials are wrong, or lack {permissions}. {cause}"
+        elif problem := _BAD_CERTIFICATE.search(str(error)):
+            cause = f"the certificate of S3's endpoint is refused: {problem[1]}. {cause}"
+        raise ConnectionError(cause) from error
 
 
 def _map(pool: ThreadPoolExecutor, call: Callable[..., _T], *columns: Sequence[Any]) -> list[_T]:
-    """Like `pool.map`, but even on failure returns only when no thread can still touch a buffer."""
-    futures = [pool.submit(call, *row) for row in zip(*columns, strict=True)]
-    try:
-        return [future.result() for future in futures]
-    except Exception as error:
-        raise ConnectionError(str(error).partition("\n")[0]) from error  # The other lines are a Rust debug dump.
-    finally:
-        wait([future for future in futures if not future.cancel()])
+    """Like `pool.map`, but starts nothing after a failure, and returns only when no thread can still touch a buffer."""
+    failures: list[Exception] = []
+
+    def run(*row: Any) -> _T:
+        if failures:
+            raise failures[0]
+        try:
+            return call(*row)
+        except Exception as error:
+            failures.append(error)
+            raise
+
+    futures = [pool.submit(run, *row) for row in zip(*columns, strict=True)]
+    wait(futures)
+    return [future.result() for future in futures]

@@ -1,16 +1,19 @@
 """Valkey or Redis. Values go from the caller's memory to the socket and back, with no copy in between."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from io import BufferedReader
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 from spillover.errors import ConfigError
-from spillover.storage_backends.interface import Settings, StorageBackend
+from spillover.storage_backends.interface import PINNED_PREFIX, Settings, StorageBackend
+from spillover.storage_backends.page_order import PageOrder
 from spillover.storage_backends.settings import parse_count, parse_text, read_settings, require_client
 
 _PREFIX = "spillover:"
 _WINDOW_BYTES = 4 << 20  # The server buffers the replies to all the reads that it has been sent.
+_USABLE_SHARE = 2 / 3  # Of `maxmemory`, which also covers the server's buffers and its allocator's rounding.
 
 
 class ValkeyBackend(StorageBackend):
@@ -22,20 +25,22 @@ class ValkeyBackend(StorageBackend):
     def __init__(self, settings: Settings, memory: memoryview) -> None:
         settings = self.check(settings)
         self._ttl_s: int = settings["ttl"]
+        self._order = PageOrder()
         self._client = _client(settings["url"])
         self._client.ping()
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
-        return [bool(reply) for reply in self._run([("EXISTS", _PREFIX + key) for key in keys])]
+        """The server has no pins. TOUCH counts as a use, so a key that every lookup asks for is the last to go."""
+        commands = [("TOUCH" if key.startswith(PINNED_PREFIX) else "EXISTS", _PREFIX + key) for key in keys]
+        return [bool(reply) for reply in self._run(commands)]
 
     def batch_get(self, keys: Sequence[str], buffers: Sequence[memoryview]) -> list[int | None]:
         """Reads the replies itself, since the client's parser would copy each value several times."""
-        get, expiry = ("GETEX", ("EX", self._ttl_s)) if self._ttl_s else ("GET", ())
-        commands = [(get, _PREFIX + key, *expiry) for key in keys]
+        commands = [("GETEX" if self._ttl_s else "GET", _PREFIX + key, *self._expiry(key)) for key in keys]
         step = _WINDOW_BYTES // max([1, *map(len, buffers)]) + 1
         sizes: list[int | None] = []
         pool = self._client.connection_pool
-        connection = pool.get_connection(get)
+        connection = pool.get_connection("GET")
         try:
             with connection._sock.makefile("rb") as replies:
                 connection.send_packed_command(connection.pack_commands(commands[:step]), check_health=False)
@@ -53,10 +58,13 @@ class ValkeyBackend(StorageBackend):
     def batch_set(self, keys: Sequence[str], buffers: Sequence[memoryview], *, replace: bool = False) -> list[bool]:
         from valkey.exceptions import OutOfMemoryError
 
-        options = (("EX", self._ttl_s) if self._ttl_s else ()) + (() if replace else ("NX",))
+        options = () if replace else ("NX",)
+        fits = self._fit(keys)
+        self._refresh(self._order.keys_to_renew(keys))
         stored = [False] * len(keys) if replace else self._refresh(keys)
-        wanted = [index for index, is_stored in enumerate(stored) if not is_stored]
-        replies = self._run([("SET", _PREFIX + keys[i], buffers[i], *options) for i in wanted], OutOfMemoryError)
+        wanted = [index for index, is_stored in enumerate(stored) if fits[index] and not is_stored]
+        commands = [("SET", _PREFIX + keys[i], buffers[i], *self._expiry(keys[i]), *options) for i in wanted]
+        replies = self._run(commands, OutOfMemoryError)
         for index, reply in zip(wanted, replies, strict=True):
             stored[index] = not isinstance(reply, OutOfMemoryError)
         return stored
@@ -70,22 +78,39 @@ class ValkeyBackend(StorageBackend):
 
     def list_keys(self, prefix: str) -> Iterator[str]:
         for name in self._client.scan_iter(match=f"{_PREFIX}{prefix}*", count=4096):
-            yield name.decode(errors="replace").removeprefix(_PREFIX)
+            yield self._client.get_encoder().decode(name, force=True).removeprefix(_PREFIX)
+
+    def note_order(self, parents: Mapping[str, str], page_bytes: int) -> None:
+        self._order.note(parents, page_bytes)
 
     def used_bytes(self) -> int | None:
-        from valkey.exceptions import ResponseError
-
-        try:
-            return int(self._client.info("memory")["used_memory"])
-        except ResponseError:  # An access list may withhold INFO.
-            return None
+        return self._memory_info().get("used_memory")
 
     def close(self) -> None:
         self._client.close()
 
+    def _expiry(self, key: str) -> tuple[object, ...]:
+        return ("EX", self._ttl_s) if self._ttl_s and not key.startswith(PINNED_PREFIX) else ()
+
+    def _fit(self, keys: Sequence[str]) -> list[bool]:
+        """The server ages keys by the second, so a prompt that overflows it would lose pages from anywhere."""
+        if self._order.page_bytes and (max_bytes := self._memory_info().get("maxmemory")):
+            return self._order.fit(keys, int(max_bytes * _USABLE_SHARE))
+        return [True] * len(keys)
+
+    def _memory_info(self) -> dict[str, int]:
+        from valkey.exceptions import ResponseError
+
+        try:
+            return dict(self._client.info("memory"))
+        except ResponseError:  # An access list may withhold INFO.
+            return {}
+
     def _refresh(self, keys: Sequence[str]) -> list[bool]:
         """Counts as a use of each key, and says which exist."""
-        commands = [("EXPIRE", _PREFIX + key, self._ttl_s) if self._ttl_s else ("TOUCH", _PREFIX + key) for key in keys]
+        commands = [
+            ("EXPIRE", _PREFIX + key, self._ttl_s) if self._expiry(key) else ("TOUCH", _PREFIX + key) for key in keys
+        ]
         return [bool(reply) for reply in self._run(commands)]
 
     def _run(self, commands: Sequence[tuple[object, ...]], *tolerated: type[Exception]) -> list[Any]:
@@ -117,7 +142,10 @@ def _read_value(replies: BufferedReader, buffer: memoryview) -> int | None:
 def _client(url: str) -> Any:
     from valkey import Valkey
 
-    return Valkey.from_url(url, socket_timeout=None)
+    parts = urlsplit(url)
+    # By default the client accepts a trusted certificate for any host. The URL's own options win over these.
+    verifies = parts.scheme in ("valkeys", "rediss") and parse_qs(parts.query).get("ssl_cert_reqs") != ["none"]
+    return Valkey.from_url(url, socket_timeout=None, **({"ssl_check_hostname": True} if verifies else {}))
 
 
 def _parse_url(value: object, name: str) -> str:
@@ -125,8 +153,10 @@ def _parse_url(value: object, name: str) -> str:
     try:
         _client(url).connection_pool.make_connection()  # Checks the options, and does not connect.
         parts = urlsplit(url)
+        # The client would take a database that is not a number for database 0.
+        names_database = parts.scheme == "unix" or re.fullmatch(r"/?[0-9]*/?", parts.path)
         # With a bare / ? or # in it, part of a password would be taken for the address, which errors show.
-        if "@" not in parts.path + parts.query + parts.fragment:
+        if names_database and "@" not in parts.path + parts.query + parts.fragment:
             return url
     except (ValueError, TypeError):
         pass  # The client's message may quote the password.

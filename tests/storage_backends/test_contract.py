@@ -195,9 +195,12 @@ def test_an_outage_raises_and_ends_with_the_server_back(server, store):
     assert store.fetch(keys, 3) == [b"old"] * 2
 
     server.kill()
-    for call in (lambda: store.exists(keys), lambda: store.fetch(keys, 3), lambda: store.put(keys, [b"new"] * 2)):
+    with ThreadPoolExecutor(3) as pool:  # Each takes seconds to give up.
+        calls = [pool.submit(store.exists, keys), pool.submit(store.fetch, keys, 3)]
+        calls.append(pool.submit(store.put, keys, [b"new"] * 2, offset=MIB))
+    for call in calls:
         with pytest.raises(Exception, match=r"(?i)connect|cannot be reached|error sending request"):
-            call()
+            call.result()
     server.restart()
 
     def is_back():

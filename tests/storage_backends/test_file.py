@@ -8,6 +8,7 @@ import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -291,3 +292,26 @@ def test_removed_objects_give_their_room_back(tmp_path):
         store.backend.remove(removed)
         store.put(new, [bytes(KIB)] * 2)
         assert store.exists(old + removed + new) == [True, True, False, False, True, True]
+
+
+def test_a_folder_that_was_opened_to_every_user_is_closed_again(tmp_path):
+    store, keys, folder = open_store(tmp_path, 2), new_keys(1), tmp_path / "spillover-v1"
+    put(store, keys)
+    folder.chmod(0o777)
+    assert open_store(tmp_path, 2).fetch(keys, SIZE) == [VALUE]
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o770
+
+
+@pytest.mark.parametrize("planted", ["store", "store/spillover-v1"])
+def test_a_folder_that_another_user_made_in_a_public_place_is_refused(tmp_path, monkeypatch, planted):
+    (tmp_path / "store/spillover-v1").mkdir(parents=True)
+    real = Path.lstat
+
+    def lstat(path):
+        return SimpleNamespace(st_uid=os.geteuid() + 1) if path == tmp_path / planted else real(path)
+
+    monkeypatch.setattr(Path, "lstat", lstat)
+    open_store(tmp_path / "store", 2)  # Only we could have put it there.
+    (tmp_path / planted).parent.chmod(0o1777)
+    with pytest.raises(PermissionError, match=f"{planted} belongs to another user"):
+        open_store(tmp_path / "store", 2)

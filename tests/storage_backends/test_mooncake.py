@@ -61,14 +61,14 @@ def test_the_pointers_handed_to_mooncake_are_the_callers_own(server, monkeypatch
             return lambda *args: calls.update({name: args}) or getattr(real, name)(*args)
 
     monkeypatch.setattr(client, "MooncakeDistributedStore", Spy)
-    with Store("mooncake", {**server.settings, "device_name": "mlx5_0"}) as store:
+    with Store("mooncake", {**server.settings, "protocol": "tcp", "device_name": "mlx5_0"}) as store:
         keys, values = new_keys(2), random_values(2, KIB)
         store.put(keys, values, offset=MIB)
         store.put(keys, values, offset=2 * MIB, replace=True)
         assert store.fetch(keys, KIB, offset=3 * MIB) == values
     base = ctypes.addressof(ctypes.c_char.from_buffer(store.memory))
     assert calls["setup"][2:6] == (0, 0, "tcp", "mlx5_0")  # No segment, and no staging buffer.
-    assert calls["register_buffer"] == (base, len(store.memory))
+    assert "register_buffer" not in calls  # Mooncake would serve registered memory to whoever connects.
     for number, name in enumerate(["batch_put_from", "batch_upsert_from", "batch_get_into"], start=1):
         assert calls[name][1] == [base + number * MIB, base + number * MIB + KIB]
 
@@ -197,3 +197,45 @@ def test_each_machine_finds_its_own_name(server, monkeypatch):
     assert mooncake_services.local_hostname({**settings, "local_hostname": "shared"}) == "shared"
     monkeypatch.setenv("MOONCAKE_LOCAL_HOSTNAME", "mine")
     assert mooncake_services.local_hostname({**settings, "local_hostname": "shared"}) == "mine"
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "message"),
+    [
+        ([], {"protocol": "rdma"}, "has no RDMA card"),
+        ([], {"protocol": "efa"}, "has no RDMA card"),
+        (["mlx5_0"], {"protocol": "rdma"}, "a container must be given these devices"),
+        (["mlx5_0", "uverbs0"], {"protocol": "rdma", "device_name": "mlx5_0, mlx5_1"}, "has no card 'mlx5_1'"),
+        (["mlx5_0", "uverbs0"], {"protocol": "rdma"}, "did not start: .*RDMA"),  # Mooncake cannot use this card.
+    ],
+)
+def test_rdma_without_a_card_never_becomes_tcp(tmp_path, monkeypatch, files, settings, message):
+    if "did not start" in message and os.path.exists("/dev/infiniband"):
+        pytest.skip("this machine has a real card")
+    for name in files:
+        (tmp_path / name).touch()
+    monkeypatch.setattr(mooncake_services, "_RDMA_CARDS", str(tmp_path))
+    monkeypatch.setattr(mooncake_services, "_RDMA_DEVICES", str(tmp_path))
+    with (
+        pytest.raises(ConfigError, match=message),
+        MooncakeBackend.services({"global_segment_size": "32MiB", **settings}),
+    ):
+        pass
+
+
+@pytest.mark.skipif(os.path.exists("/dev/infiniband"), reason="this machine has a real card")
+def test_a_ranks_client_does_not_fall_back_to_tcp_either(server, monkeypatch):
+    monkeypatch.setenv("MC_FORCE_HCA", "")  # So that the variable is removed afterwards.
+    monkeypatch.delenv("MC_FORCE_HCA")
+    with pytest.raises(ConnectionError, match="RDMA"):
+        Store("mooncake", {**server.settings, "protocol": "rdma"})
+
+
+def test_the_store_that_spillover_starts_tells_its_fill(server):
+    settings = {"global_segment_size": "32MiB"}
+    assert [MooncakeBackend.starts_store(each) for each in (settings, server.settings)] == [True, False]
+    with MooncakeBackend.services(settings) as settings, Store("mooncake", settings) as store:
+        assert eventually(lambda: store.backend.used_bytes() == 0)
+        store.put(new_keys(3), [bytes(MIB)] * 3)
+        assert store.backend.used_bytes() == 3 * MIB
+    assert store.backend.used_bytes() is None

@@ -75,6 +75,8 @@ def test_a_missing_client_is_reported_with_its_install_command(monkeypatch, back
         ("mooncake", {"replica_num": 0}, "1 or more"),
         ("mooncake", {"replica_num": True}, "whole number"),
         ("mooncake", {"global_segment_size": 0}, "has no memory"),
+        ("mooncake", {"device_name": "mlx5_0"}, "which TCP ignores"),
+        ("valkey", {"url": "valkey://localhost/pages"}, "must look like valkey://"),
         ("valkey", {"ttl": -1}, "ttl must be a whole number, 0 or more, not -1"),
         ("valkey", {"ttl": 1.5}, "whole number"),
         ("valkey", {"ttl": [1]}, "not a list"),

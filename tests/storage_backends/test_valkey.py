@@ -2,7 +2,9 @@ import traceback
 
 import pytest
 
-from tests.servers import ValkeyServer
+from spillover.storage_backends.mooncake_services import free_ports, is_listening
+from tests.cluster.certificates import issue
+from tests.servers import ValkeyServer, eventually
 from tests.storage_backends.stores import MIB, Store, new_keys
 
 
@@ -63,3 +65,23 @@ def test_a_refused_read_does_not_leak_its_replies_into_the_next(server):
         with pytest.raises(ConnectionError, match="NOPERM"):
             store.fetch(["b/0", "a/0"], 4)
         assert store.fetch(["a/1", "a/0"], 4) == [None, b"aaaa"]
+
+
+@pytest.mark.parametrize("scheme", ["valkeys", "rediss"])
+def test_a_certificate_for_another_host_is_refused_unless_the_url_allows_it(tmp_path, scheme):
+    authority = issue(tmp_path, "ca")
+    ours, [port] = issue(tmp_path, "ours", ["localhost"], by=authority), free_ports(1)
+    flags = ["--tls-port", str(port), "--tls-auth-clients", "no"]
+
+    def round_trips(host, options):
+        with Store("valkey", {"url": f"{scheme}://{host}:{port}?{options}"}) as store:
+            return store.put(["a/0"], [b"page"]) == [True] and store.fetch(["a/0"], 4) == [b"page"]
+
+    with ValkeyServer(*flags, "--tls-cert-file", ours.certfile, "--tls-key-file", ours.keyfile):
+        trust = f"ssl_ca_certs={authority.certfile}"
+        assert eventually(lambda: is_listening(("127.0.0.1", port)))
+        assert round_trips("localhost", trust)
+        with pytest.raises(Exception, match=r"certificate is not valid for '127\.0\.0\.1'"):
+            round_trips("127.0.0.1", trust)
+        assert round_trips("127.0.0.1", f"{trust}&ssl_check_hostname=false")
+        assert round_trips("127.0.0.1", "ssl_cert_reqs=none")

@@ -1,0 +1,64 @@
+"""Which page follows which, as far as a backend has been told. It lets a store keep the head of a prompt, without
+which the rest can never hit.
+
+It is only a hint: a page that was never noted, or has been forgotten, counts as the first of its prompt.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+
+_MAX_PAGES = 1 << 16
+
+
+def page_of(key: str) -> str:
+    return key.rpartition("/")[0]
+
+
+class PageOrder:
+    def __init__(self) -> None:
+        self.page_bytes = 0
+        self._parents: OrderedDict[str, str] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def note(self, parents: Mapping[str, str], page_bytes: int) -> None:
+        with self._lock:
+            self.page_bytes = page_bytes
+            for page, parent in parents.items():
+                self._parents[page] = parent
+                self._parents.move_to_end(page)
+            while len(self._parents) > _MAX_PAGES:
+                self._parents.popitem(last=False)
+
+    def parent(self, key: str) -> str | None:
+        return self._parents.get(page_of(key))
+
+    def depths(self, keys: Sequence[str]) -> dict[str, int]:
+        """The keys' pages and all the pages before them, each with its place in its prompt, from 1. Parents lead."""
+        depths: dict[str, int] = {}
+        for key in keys:
+            unplaced = []
+            page: str | None = page_of(key)
+            while page is not None and page not in depths:
+                unplaced.append(page)
+                page = self._parents.get(page)
+            for depth, each in enumerate(reversed(unplaced), 1 if page is None else depths[page] + 1):
+                depths[each] = depth
+        return depths
+
+    def fit(self, keys: Sequence[str], capacity_bytes: int) -> list[bool]:
+        """Whether each key's page fits in a store beside the pages before it."""
+        depths = self.depths(keys)
+        return [depths[page_of(key)] * self.page_bytes <= capacity_bytes for key in keys]
+
+    def keys_to_renew(self, keys: Sequence[str]) -> list[str]:
+        """Earlier pages' keys, last to first. A store that evicts by age should be told of a use of them before a put.
+
+        They are given only when a prompt passes one of eight marks between two powers of two. The renewals then grow
+        with its length and not with the square, and at most an eighth of it is ever younger than its head.
+        """
+        depths, pages = self.depths(keys), set(map(page_of, keys))
+        if not any(depths[page] % (1 << max(0, depths[page].bit_length() - 4)) == 0 for page in pages):
+            return []
+        heads = sorted({key.rpartition("/")[2] for key in keys})
+        return [f"{page}/{head}" for page in reversed(depths) if page not in pages for head in heads]
