@@ -6,7 +6,8 @@ Layouts, for one rank:
     host pool     [head, page, layer, K/V, token, dim]    contiguous from `layer` on; a trailer follows each page
 
 Under MLA there is one head, and the K/V axis has one entry: a key of latent and RoPE part, whose start is the value.
-The pools are in the activations' dtype, or in float8_e4m3fn, to which values saturate and round, with no scale.
+The pools are in the activations' dtype, or in float8_e4m3fn, to which finite values saturate and round, with no
+scale. That type has no infinity, so one is written as NaN: a value that is not finite never comes back finite.
 A slot is `page * page_size + token`. Slots past a sequence's length may hold anything, NaN included.
 """
 
@@ -137,7 +138,8 @@ class TorchKernels:
         page_size, limit = kv.shape[3], torch.finfo(kv.dtype).max
         pages, offsets = slots // page_size, slots % page_size
         for plane, values in enumerate([k] if v is None else [k, v]):
-            values = values if values.dtype == kv.dtype else values.clamp(-limit, limit).to(kv.dtype)
+            if values.dtype != kv.dtype:
+                values = values.clamp(-limit, limit).where(values.isfinite(), torch.nan).to(kv.dtype)
             _bits(kv)[pages, plane, :, offsets] = _bits(values)
 
     def rope_and_write_kv(

@@ -16,7 +16,7 @@ def as_bits(pool: Tensor) -> Tensor:
 
 @triton.jit  # type: ignore[untyped-decorator]
 def store_rounded(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    """Stores as the pointers' type. To FP8 it rounds to nearest even and saturates, and NaN stays NaN."""
+    """Stores as the pointers' type. To FP8 it rounds to nearest even and saturates. Infinity and NaN become NaN."""
     if pointers.dtype.element_ty == tl.int8:
         bits = values.to(tl.float32).to(tl.int32, bitcast=True)
         magnitude = tl.minimum(bits & 0x7FFFFFFF, 0x43E00000)  # 448
@@ -24,17 +24,18 @@ def store_rounded(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> No
         # Floats near 2**14 are 2**-9 apart, as FP8's subnormals are, so the addition does the rounding.
         subnormal = (magnitude.to(tl.float32, bitcast=True) + 16384.0).to(tl.int32, bitcast=True) & 0xF
         code = tl.where(magnitude < 0x3C800000, subnormal, normal)  # 2**-6
-        code = tl.where(bits & 0x7FFFFFFF > 0x7F800000, 0x7F, code)
+        code = tl.where(bits & 0x7FFFFFFF >= 0x7F800000, 0x7F, code)
         values = (code | ((bits >> 24) & 0x80)).to(tl.int8)
     tl.store(pointers, values, mask=mask)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
 def load_widened(pointers: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Loads as `dtype`, exactly, with zeros where masked. By bits, NaN reads as 480, which spares a comparison."""
+    """Loads as `dtype`, exactly, with zeros where masked."""
     values = tl.load(pointers, mask=mask, other=0.0)
     if pointers.dtype.element_ty == tl.int8:
         # Moved to their places in a float16, the fields are right, subnormals too, but for a bias greater by 8.
         fields = (values.to(tl.int16) << 7) & ~0x4000
+        fields = tl.where(values & 0x7F == 0x7F, 0x7E00, fields).to(tl.int16)  # NaN would otherwise read as 480.
         values = fields.to(tl.float16, bitcast=True) * 256.0
     return values.to(dtype)

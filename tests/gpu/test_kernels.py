@@ -32,6 +32,12 @@ def test_kv_write_and_attention_match_the_reference(name, dtype):
     cases.check_step("cuda", dtype, STEPS[name])
 
 
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("name", cases.SPOILT)
+def test_a_spoilt_sequence_and_a_recycled_page_reach_no_other(name, poison):
+    cases.check_spoilt_neighbours("cuda", torch.bfloat16, cases.SPOILT[name], poison)
+
+
 @pytest.mark.parametrize("name", cases.ROPES)
 def test_fused_rope_and_write_match_the_reference(name):
     cases.check_rope_and_write("cuda", torch.bfloat16, *cases.ROPES[name])

@@ -78,6 +78,8 @@ STEPS = {
     "MLA in FP8": replace(MLA, fp8=True),
     "MLA with 128 heads": replace(MLA, decodes=(40,), prefills=((30, 2),), group=128, num_sms=4),
 }
+MIXED = Step(decodes=(20, 3), prefills=((0, 7), (13, 9), (5, 2)), kv_heads=1, dim=32)
+SPOILT = {"plain": MIXED, "FP8": replace(MIXED, fp8=True), "MLA": replace(MIXED, dim=48, value_dim=32)}
 ROPES = {  # a step, and its RoPE dim
     "whole heads": (Step(decodes=(70,), prefills=((13, 5),), kv_heads=8, dim=128), 128),
     "ragged blocks of heads": (Step(decodes=(70,), prefills=((13, 2),), kv_heads=9, group=3, dim=80), 80),
@@ -233,7 +235,7 @@ def check_fp8_conversions(device, dtype, by_bits=True):
     values = patterns.to(dtype).view(16, 16, 256)
     kv = torch.empty(1, 1, 16, 16, 256, dtype=FP8, device=device)
     kernels.write_kv(values.to(device), None, kv, ids(range(16), device))
-    written, is_nan = kv[0, 0].transpose(0, 1).cpu().float(), values.isnan()
+    written, is_nan = kv[0, 0].transpose(0, 1).cpu().float(), ~values.isfinite()
     assert torch.equal(written.isnan(), is_nan)
     assert_same_bits(written[~is_nan], values[~is_nan].clamp(-448, 448).to(FP8).float())
 
@@ -244,6 +246,9 @@ def check_fp8_conversions(device, dtype, by_bits=True):
     REFERENCE.write_kv(torch.zeros_like(numbers), numbers, inputs.kv, batch.slots.cpu())
     out = kernels.attention(inputs.split(device, dtype)[0], inputs.kv.to(device), batch, inputs.step.spec)
     assert torch.equal(out.cpu().float(), numbers)
+    REFERENCE.write_kv(torch.zeros_like(numbers), numbers + math.nan, inputs.kv, batch.slots.cpu())
+    out = kernels.attention(inputs.split(device, dtype)[0], inputs.kv.to(device), batch, inputs.step.spec)
+    assert out.isnan().all()
 
 
 def check_padded_decodes(device, dtype, step, num_sms):
@@ -262,6 +267,24 @@ def check_padded_decodes(device, dtype, step, num_sms):
     torch.testing.assert_close(out[:1].cpu().double(), expected, atol=TOLERANCE[dtype], rtol=0)
     assert out[1].isfinite().all()
     assert not out[2:].any()
+
+
+def check_spoilt_neighbours(device, dtype, step, poison, backend="triton"):
+    """Every other sequence is `poison`, and so is every unwritten slot. The rest must come out bit for bit the same."""
+    kernels, inputs = select_kernels(backend, torch.device(device), dtype), build_inputs(step, dtype)
+    is_spoilt = (torch.arange(len(inputs.rows)) % 2 == 0).repeat_interleave(torch.tensor(inputs.query_lens))
+
+    def attend(unwritten):
+        q, k, v = inputs.split(device, dtype)
+        kv, batch = inputs.kv.float().nan_to_num(unwritten).to(device, inputs.kv.dtype), inputs.batch(device)
+        kernels.write_kv(k, v, kv, batch.slots)
+        return kernels.attention(q, kv, batch, step.spec).cpu()
+
+    expected = attend(0.0)
+    inputs.qkv[is_spoilt, step.kv_heads * step.group :] = poison  # The queries stay finite, so the pool must carry it.
+    out = attend(poison)
+    assert_same_bits(out[~is_spoilt], expected[~is_spoilt])
+    assert not out[is_spoilt].isfinite().all(-1).any()
 
 
 def sparse_empty(shape, dtype, device):

@@ -94,7 +94,9 @@ class Embedding:
             return self._table.index_select(0, tokens).to(self._dtype)
         rows = tokens - self._part.start
         ours = rows.clamp(0, len(self._table) - 1)
-        return self._group.sum(self._table.index_select(0, ours).to(self._dtype) * (ours == rows).unsqueeze(1))
+        # Another rank's token lands on our first or last row, and multiplying by zero would keep a NaN there.
+        found = self._table.index_select(0, ours).to(self._dtype)
+        return self._group.sum(found.masked_fill((ours != rows).unsqueeze(1), 0))
 
 
 class GatedMLP:
