@@ -13,7 +13,6 @@ from spillover.workers.models.spec import Architecture, describe_decoder, read_w
 
 def describe(config: Any) -> Architecture:
     require(config, "hidden_activation", "gelu_pytorch_tanh")
-    require(config, "use_bidirectional_attention", None, False)
     return describe_decoder(
         config,
         attention_bias=config.attention_bias,

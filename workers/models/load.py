@@ -11,10 +11,11 @@ from spillover.workers.checkpoint import read_json
 from spillover.workers.models.decoder import Decoder
 from spillover.workers.models.families import SUPPORTED, family_of
 from spillover.workers.models.layers import Shard
-from spillover.workers.models.rope import context_length
-from spillover.workers.models.spec import ModelSpec
+from spillover.workers.models.rope import context_length, with_one_spelling
+from spillover.workers.models.spec import ModelSpec, refuse_unapplied
 
 _TRAINED_LENGTH = "original_max_position_embeddings"
+_QUIET = {"ignore_keys_at_rope_validation": {"attn_factor"}}  # transformers would warn that it is not recognised.
 
 
 def read_spec(folder: Path) -> ModelSpec:
@@ -23,11 +24,12 @@ def read_spec(folder: Path) -> ModelSpec:
     raw = read_json(folder / "config.json")
     family = family_of(raw, folder, str(folder))
     try:
-        config: Any = CONFIG_MAPPING[family].from_dict(raw | {"model_type": family})
+        config: Any = CONFIG_MAPPING[family].from_dict(with_one_spelling(raw) | {"model_type": family} | _QUIET)
         architecture = _module(family).describe(config)
         length = context_length(architecture.rope, config.max_position_embeddings)
         # Qwen's 1M models go past this by dual chunk attention, which we do not have.
         length = min(length, (raw.get("dual_chunk_attention_config") or {}).get(_TRAINED_LENGTH, length))
+        refuse_unapplied(raw, architecture, length)
     except ConfigError:
         raise
     except Exception as error:

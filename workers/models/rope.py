@@ -18,30 +18,68 @@ _KEYS = {
     "llama3": ["factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"],
     "yarn": ["original_max_position_embeddings"],
 }
+_YARN_KEYS = ["factor", "attention_factor", "attn_factor", "mscale", "mscale_all_dim"]
+_YARN_KEYS += ["beta_fast", "beta_slow", "truncate", "finetuned"]  # The last matters only to dynamic YaRN.
+_COMMON_KEYS = ["rope_type", "rope_theta", "original_max_position_embeddings"]
+_NEUTRAL = {"partial_rotary_factor": 1, "extrapolation_factor": 1, "factor": 1}  # At these values they do nothing.
+
+
+def with_one_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Merges `rope_theta` and `rope_scaling` into `rope_parameters`.
+
+    Given both spellings, transformers drops one. So adding `rope_scaling` to a newer config would lose its theta.
+    """
+    rest = dict(config)
+    theta = {key: value for key, value in config.items() if key == "rope_theta"}
+    merged: dict[str, Any] = {}
+    for part in filter(None, [rest.pop("rope_parameters", None), rest.pop("rope_scaling", None), theta]):
+        stated = {key: value for key, value in part.items() if key not in ("type", "rope_type")}
+        if (kind := part.get("rope_type") or part.get("type") or "default") != "default":
+            stated["rope_type"] = kind
+        for key, value in stated.items():
+            if merged.get(key) is None:
+                merged[key] = value
+            elif value not in (None, merged[key]):
+                raise ConfigError(f"the model's config gives RoPE's {key} as both {merged[key]!r} and {value!r}")
+    return rest | {"rope_parameters": merged}
 
 
 def read_rope(parameters: Mapping[str, Any], max_positions: int) -> Rope:
     kind = parameters.get("rope_type", "default")
     if kind not in _KEYS:
         raise ConfigError(f"the RoPE scaling {kind!r} is not supported; supported: {', '.join(_KEYS)}")
-    if parameters.get("partial_rotary_factor") not in (None, 1):
-        raise ConfigError("the model's partial_rotary_factor is not supported")
+    known = [*_COMMON_KEYS, *_KEYS[kind], *(_YARN_KEYS if kind == "yarn" else [])]
+    for key, value in parameters.items():
+        if key not in known and value not in (None, _NEUTRAL.get(key)):
+            raise ConfigError(f"the model's RoPE setting {key!r} is not supported under the scaling {kind!r}")
     rope = {"type": kind, "theta": float(parameters["rope_theta"])} | {
         key: float(parameters[key]) for key in _KEYS[kind]
     }
     if kind == "yarn":
         factor = float(parameters.get("factor") or max_positions / rope["original_max_position_embeddings"])
-        gain = yarn_gain(factor, 1.0)
-        if parameters.get("mscale") and parameters.get("mscale_all_dim"):
-            gain = yarn_gain(factor, parameters["mscale"]) / yarn_gain(factor, parameters["mscale_all_dim"])
         rope |= {
             "factor": factor,
-            "gain": portable(parameters.get("attention_factor") or gain),
+            "gain": portable(_read_gain(parameters, factor)),
             "beta_fast": float(parameters.get("beta_fast") or 32),
             "beta_slow": float(parameters.get("beta_slow") or 1),
             "truncate": bool(parameters.get("truncate", True)),
         }
     return rope
+
+
+def _read_gain(parameters: Mapping[str, Any], factor: float) -> float:
+    """What YaRN multiplies queries and keys by. `attn_factor` scales it, and `attention_factor` states it outright."""
+    parameters = {key: value for key, value in parameters.items() if value is not None}
+    mscale, mscale_all_dim = parameters.get("mscale", 1), parameters.get("mscale_all_dim", 0)
+    gain = yarn_gain(factor, mscale) / yarn_gain(factor, mscale_all_dim) * float(parameters.get("attn_factor", 1))
+    if (stated := parameters.get("attention_factor")) is not None:
+        if "attn_factor" in parameters and not math.isclose(stated, gain, rel_tol=1e-3):
+            raise ConfigError(f"the model's attention_factor is {stated}, but its attn_factor makes it {gain:.4g}")
+        return float(stated)
+    # DeepSeek's code reads either of the two alone, and transformers ignores one without the other.
+    if (mscale, mscale_all_dim) != (1, 0) and not (parameters.get("mscale") and mscale_all_dim):
+        raise ConfigError("the model's RoPE scaling must give both mscale and mscale_all_dim, or neither")
+    return gain
 
 
 def yarn_gain(factor: float, strength: float) -> float:

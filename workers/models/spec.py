@@ -1,5 +1,6 @@
 """A model's shape, in our own terms."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
@@ -7,6 +8,18 @@ import torch
 
 from spillover.errors import ConfigError
 from spillover.workers.models.rope import Rope, read_rope
+
+# Keys of related families and of other engines, each with the value at which it does nothing. A model that was
+# converted to one of our families may still depend on one.
+_NEUTRAL: dict[str, object] = {
+    **dict.fromkeys(["logit_scale", "logits_scaling", "embedding_multiplier", "residual_multiplier", "scale_emb"], 1),
+    **dict.fromkeys(["rotary_pct", "rope_pct", "rope_ratio"], 1),
+    **dict.fromkeys(["rope_interleaved", "alibi", "use_qk_norm", "use_bidirectional_attention"], False),
+    **dict.fromkeys(["attention_multiplier", "scale_depth", "clip_qkv", "swiglu_limit", "llama_4_scaling"]),
+    **dict.fromkeys(["interleaved_sliding_window", "attention_chunk_size", "no_rope_layers", "rope_local_base_freq"]),
+    "per_layer_config": {},
+}
+_OPT_IN_WINDOWS = ("qwen2", "qwen3", "qwen3_moe")  # Their `sliding_window` counts only with `use_sliding_window`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +135,27 @@ def read_windows(config: Any) -> tuple[int, ...]:
         return ()
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     return tuple(config.sliding_window if kind == "sliding_attention" else 0 for kind in kinds)
+
+
+def refuse_unapplied(raw: Mapping[str, Any], model: Architecture, context_length: int) -> None:
+    """Refuses a key of config.json that changes the forward pass elsewhere, and that this family would drop."""
+    applied = {
+        "attn_logit_softcapping": model.attention_soft_cap,
+        "final_logit_softcapping": model.logit_soft_cap,
+        "rope_interleave": bool(model.latent and model.latent.is_interleaved),
+        "rotary_dim": model.head_dim,
+    }
+    dropped = [key for key, value in (_NEUTRAL | applied).items() if raw.get(key) not in (None, value)]
+    if set(raw.get("layer_types") or []) - {"full_attention", "sliding_attention"}:
+        dropped.append("layer_types")
+    window = raw.get("sliding_window") if raw.get("use_sliding_window", model.family not in _OPT_IN_WINDOWS) else None
+    if window and window < context_length and not model.windows:
+        dropped.append("sliding_window")
+    if dropped:
+        raise ConfigError(
+            f"the model's {dropped[0]} {raw[dropped[0]]!r} is not supported in the {model.family} family; "
+            "if the model was not trained with it, remove it from config.json"
+        )
 
 
 def require(config: Any, key: str, *supported: object) -> None:
