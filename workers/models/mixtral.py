@@ -22,5 +22,7 @@ def describe(config: Any) -> Architecture:
 
 
 def block(shard: Shard, layer: int) -> Block:
-    mlp = MixtureMLP(shard, f"model.layers.{layer}.block_sparse_moe", ("w1", "w3", "w2"))
+    published, resaved = (f"model.layers.{layer}.{name}" for name in ("block_sparse_moe", "mlp"))
+    name = resaved if shard.weights.has(f"{resaved}.gate.weight") else published
+    mlp = MixtureMLP(shard, name, ("w1", "w3", "w2"))
     return PreNormBlock(shard, layer, Attention(shard, layer), mlp)
