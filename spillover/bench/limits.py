@@ -4,8 +4,12 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
+import torch.nn.functional as F
+
+from spillover.kernels.backends import select_kernels
 
 _MAX_RUNS = 100
 _CACHE_FLUSH_BYTES = 256 << 20  # several times a card's L2, or the L3 that a CPU core sees
@@ -74,7 +78,13 @@ def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Of random values, since a GPU clocks higher on zeros. Many CPUs emulate 16 bits, hundreds of times slower."""
     size = 8192 if device.type == "cuda" else 1024 if dtype == torch.float32 else 256
     x, weight, out = torch.randn(3, size, size, dtype=dtype, device=device)
-    return 2 * size**3 / device_seconds(lambda: torch.mm(x, weight.T, out=out), device)
+    products: list[Callable[[], object]] = [lambda: torch.mm(x, weight.T, out=out)]
+    if device.type == "cpu" and dtype == torch.float32:
+        # A limit is the best that any library does, and torch's default leaves most of an AMD core idle.
+        products.append(partial(select_kernels("cpu", device, dtype).linear(weight.bfloat16()), x))
+        if torch.backends.mkldnn.is_available():
+            products.append(partial(F.linear, x.to_mkldnn(), weight.to_mkldnn()))
+    return 2 * size**3 / min(device_seconds(product, device) for product in products)
 
 
 def _host_to_device_rate(device: torch.device) -> float:
