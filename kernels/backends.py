@@ -1,12 +1,15 @@
 """Picks a rank's kernels. A backend that is asked for and cannot run is an error, never a fallback."""
 
 import importlib.util
+import logging
 import os
 
 import torch
 
 from spillover.errors import ConfigError
 from spillover.kernels.reference import TorchKernels
+
+logger = logging.getLogger("spillover")
 
 
 def select_kernels(
@@ -15,6 +18,8 @@ def select_kernels(
     is_float32 = dtype == torch.float32 and kv_dtype in (None, dtype)
     if name == "auto":
         name = "triton" if device.type == "cuda" else "cpu" if is_float32 else "torch"
+        if name == "torch":
+            logger.warning("the cpu backend computes and caches only in float32, so the slower torch backend runs")
     if name == "cpu":
         if device.type != "cpu" or not is_float32:
             raise ConfigError("--attention-backend cpu needs --device cpu, --dtype float32 and --kv-cache-dtype auto")

@@ -1,12 +1,8 @@
 """Finds a model's files, on disk or on the hub, and says what is in them. No torch."""
 
-import contextlib
 import glob
-import hashlib
 import json
 import os
-import re
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -55,37 +51,11 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def weight_digests(folder: Path) -> list[str]:
-    """The SHA-256 of each weight file, which is what names the model in the cache."""
-    with ThreadPoolExecutor(8) as threads:
-        return list(threads.map(_digest, weight_files(folder)))
-
-
 def _shard_names(folder: Path) -> list[str]:
     shards = read_json(folder / _INDEX).get("weight_map", {}) if (folder / _INDEX).exists() else {}
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise ConfigError(f"the weight_map of {folder / _INDEX} does not map tensors to file names")
     return sorted(set(shards.values()))
-
-
-def _digest(path: Path) -> str:
-    path = path.resolve()
-    if path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name):  # The hub names a file by its digest.
-        return path.name
-    stat = path.stat()
-    # Copying tools restore mtime, but cannot restore ctime.
-    identity = f"{stat.st_dev}-{stat.st_ino}-{stat.st_size}-{stat.st_mtime_ns}-{stat.st_ctime_ns}"
-    memo = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "spillover", "digests", identity)
-    with contextlib.suppress(OSError, ValueError):
-        if re.fullmatch("[0-9a-f]{64}", remembered := memo.read_text()):
-            return remembered
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    with contextlib.suppress(OSError):
-        memo.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        memo.parent.mkdir(exist_ok=True)
-        memo.write_text(digest)
-    return digest
 
 
 def _download(model: str, revision: str, patterns: list[str]) -> Path:

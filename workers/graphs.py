@@ -44,29 +44,40 @@ class DecodeGraphs:
     ) -> None:
         """The last page of `device_kv` becomes the scratch page. The model must have run an eager step."""
         self._metadata = metadata
-        self._kernels = model.kernels
+        self._model = model
+        self._kv = device_kv.unbind()
         self._padding = Chunk(metadata.scratch_row, 0, [0], 0, [], None)
-        self._buckets = sizes
+        self.sizes = sizes
         self._replays: dict[int, Forward] = {}
         first = Chunk(metadata.scratch_row, 0, [0], 0, [device_kv.shape[1] - 1], None)
-        for size in reversed(self._buckets):  # The smaller fit in the memory that the largest took.
-            step = self._prepare([first], size)
-            inputs = StepInput(step.tokens, step.positions, step.batch, device_kv.unbind(), None)
-            self._replays[size] = capture(partial(model, inputs))
+        for size in reversed(sizes):  # The smaller fit in the memory that the largest took.
+            self._replays[size] = capture(self._forward([first], size))
 
     def covers(self, plan: StepPlan) -> bool:
         """Not a step that names a load, even one that this rank has finished: a graph cannot wait at a gate."""
         is_decode = all(len(chunk.tokens) == 1 for chunk in plan.chunks)
-        return is_decode and not plan.load_id and len(plan.chunks) <= self._buckets[-1]
+        return is_decode and not plan.load_id and len(plan.chunks) <= self.sizes[-1]
 
     def run(self, plan: StepPlan) -> tuple[StepTensors, Tensor]:
         """The padded step and its hidden states, which the next replay of any bucket may overwrite."""
-        size = self._buckets[bisect_left(self._buckets, len(plan.chunks))]
+        size = self.sizes[bisect_left(self.sizes, len(plan.chunks))]
         return self._prepare(plan.chunks, size), self._replays[size]()
+
+    def replay(self, chunks: list[Chunk], size: int) -> Tensor:
+        """The hidden states from one bucket. The start-up check compares them with those of `run_eagerly`."""
+        self._prepare(chunks, size)
+        return self._replays[size]()
+
+    def run_eagerly(self, chunks: list[Chunk], size: int) -> Tensor:
+        return self._forward(chunks, size)()
+
+    def _forward(self, chunks: list[Chunk], size: int) -> Forward:
+        step = self._prepare(chunks, size)
+        return partial(self._model, StepInput(step.tokens, step.positions, step.batch, self._kv, None))
 
     def _prepare(self, chunks: list[Chunk], size: int) -> StepTensors:
         step = self._metadata.prepare(StepPlan(0, chunks + [self._padding] * (size - len(chunks))), is_graphed=True)
-        self._kernels.plan_attention(step.batch)
+        self._model.kernels.plan_attention(step.batch)
         return step
 
 

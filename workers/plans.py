@@ -88,6 +88,8 @@ class Join(Struct, tag=True):
 
 class Loaded(Struct, tag=True):
     max_device_pages: int | None  # that fit its GPU; None on a CPU
+    model: str  # what it made of the config
+    blocks: list[dict[int, bytes]]  # for each weight file, by offset, the digest of each block that it read
 
 
 class Allocate(Struct, tag=True):
@@ -109,6 +111,7 @@ class Failed(Struct, tag=True):
     reason: str
     is_config_error: bool = False
     is_raised: bool = False  # by the rank's own code, so perhaps because of a request
+    is_lost_rank: bool = False  # a collective broke off, so the cause lies with another rank
 
 
 ToRank = StepPlan | Copy | Digest | Connect | Lookup | Fetch | Put | Clear | Join | Allocate

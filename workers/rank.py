@@ -23,12 +23,16 @@ from spillover.hicache.memory import KVMemory
 from spillover.hicache.supervisor import Supervisor
 from spillover.hicache.transfers import Copy, Digest
 from spillover.kernels.backends import select_kernels
+from spillover.kernels.reference import TorchKernels
+from spillover.workers.check.kernels import CheckedKernels, check_kernels
+from spillover.workers.check.replays import check_replays
+from spillover.workers.check.transfers import check_collectives, check_copies
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.fusion import Fuser
 from spillover.workers.models.decoder import Decoder
 from spillover.workers.models.layers import Shard
 from spillover.workers.models.load import build_model
-from spillover.workers.models.weights import CheckpointWeights, RandomWeights, Weights
+from spillover.workers.models.weights import CheckpointWeights, RandomWeights
 from spillover.workers.parallel import Group, LostRankError
 from spillover.workers.plans import (
     BEAT_S,
@@ -56,6 +60,7 @@ logger = logging.getLogger("spillover")
 
 class Rank:
     def __init__(self, setup: Setup, rank: int, report: Callable[[FromRank], None]) -> None:
+        self.weight_files = setup.open_weights()  # Open until the model has its name.
         self._setup = setup
         self._rank = rank
         self._report = report
@@ -98,6 +103,7 @@ class Rank:
         deadline = time.monotonic() + _CLOSE_S
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
+        self.weight_files.close()
         self._runner = None  # NCCL's abort waits until the graphs that use it have gone.
         self._group.abort()
         if self._memory is not None and not any(thread.is_alive() for thread in self._threads):
@@ -108,14 +114,16 @@ class Rank:
         work = iter(self._work.get, None)
         if not isinstance(join := next(work, None), Join):
             return
-        shard = self._join(join)
-        model = build_model(shard, self._setup.context_length)
+        kernels, fuse = self._join(join)
+        model = self._load(kernels, fuse)
         is_cuda = self._setup.device.type == "cuda"
-        self._report(Loaded(measure_room(self._setup, model, self._group, shard.fuse) if is_cuda else None))
+        max_device_pages = measure_room(self._setup, model, self._group, fuse) if is_cuda else None
+        self._report(Loaded(max_device_pages, self._setup.description, self.weight_files.blocks()))
 
         if not isinstance(allocate := next(work, None), Allocate):
             return
-        runner, copier = self._allocate(allocate, model, shard)
+        self.weight_files.close()
+        runner, copier = self._allocate(allocate, model, kernels, fuse)
         self._report(Ready())
 
         for plan in work:
@@ -132,28 +140,41 @@ class Rank:
         for result in iter(self._results.get, None):
             self._report(result())
 
-    def _join(self, join: Join) -> Shard:
+    def _join(self, join: Join) -> tuple[TorchKernels, Fuser]:
         setup, config = self._setup, self._setup.config
         torch.set_num_threads(setup.num_threads)
         kernels = select_kernels(config.attention_backend, setup.device, setup.dtype, setup.kv_shape.dtype)
         self._group = Group.join(join.port, self._rank, config.tp_size, setup.uses_nccl)
+        check_collectives(self._group, setup.device, setup.dtype)
         fuse = Fuser(config.torch_compile)
         fuse.fuse_kernels(kernels)
-        is_dummy = config.load_format == "dummy"
-        weights: Weights = (
-            RandomWeights(config.random_seed, setup.device) if is_dummy else CheckpointWeights(setup.folder)
-        )
-        return Shard(setup.spec.architecture, weights, kernels, self._group, fuse)
+        return kernels, fuse
 
-    def _allocate(self, allocate: Allocate, model: Decoder, shard: Shard) -> tuple[Runner, Copier]:
+    def _load(self, kernels: TorchKernels, fuse: Fuser) -> Decoder:
+        setup, architecture = self._setup, self._setup.spec.architecture
+        stored, is_dummy = CheckpointWeights(self.weight_files), setup.config.load_format == "dummy"
+        weights = RandomWeights(setup.config.random_seed, setup.device) if is_dummy else stored
+        checked = CheckedKernels(kernels, setup)
+        model = build_model(Shard(architecture, weights, checked, self._group, fuse), setup.context_length)
+        if self._rank == 0:
+            stored.refuse_unread(architecture.num_layers)
+        check_kernels(setup, model, checked, self._rank)
+        return model
+
+    def _allocate(
+        self, allocate: Allocate, model: Decoder, kernels: TorchKernels, fuse: Fuser
+    ) -> tuple[Runner, Copier]:
         setup, heads = self._setup, self._setup.kv_heads(self._rank)
         sizes = (allocate.device_pages + 1, allocate.host_pages)  # The last device page is a graph's scratch.
         shared_pool = allocate.shared_pools.get(heads[0].head)
         memory = KVMemory(setup.kv_shape, heads, allocate.root, setup.device, *sizes, shared_pool)
         self._memory = memory
-        runner = self._runner = start_runner(setup, model, memory.device_kv, self._group, shard.fuse)
-        shard.fuse.freeze()
-        self._copier = Copier(memory, shard.kernels, self._report, self._start_thread)
+        runner = self._runner = start_runner(setup, model, memory.device_kv, self._group, fuse)
+        fuse.freeze()
+        if runner.graphs is not None:
+            check_replays(setup, model, runner.graphs, memory.device_kv)
+        check_copies(memory, kernels)
+        self._copier = Copier(memory, kernels, self._report, self._start_thread)
         self._supervisor = Supervisor(memory.layout, memory.host_fd, self._report)
         return runner, self._copier
 
@@ -180,7 +201,7 @@ def failure(rank: int, error: Exception) -> Failed:
         remedy = "raise --tp-size, or lower --chunked-prefill-size or --mem-fraction-static"
         return Failed(f"rank {rank} ran out of GPU memory; {remedy}", is_config_error=True, is_raised=True)
     if isinstance(error, LostRankError):
-        return Failed(f"rank {rank} lost touch with another rank: {error}")
+        return Failed(f"rank {rank} lost touch with another rank: {error}", is_lost_rank=True)
     logger.error("rank %d failed", rank, exc_info=error)
     return Failed(f"rank {rank} failed: {type(error).__name__}: {error}", is_raised=True)
 

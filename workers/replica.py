@@ -33,14 +33,17 @@ from spillover.workers.plans import (
     StepDone,
     ToRank,
 )
+from spillover.workers.pooling import read_pooling
 from spillover.workers.rank import Rank, failure
 from spillover.workers.rendezvous import accept_ranks
 from spillover.workers.setup import Setup
 from spillover.workers.sizing import PoolSizes
+from spillover.workers.weight_files import changed
 
 _STORE_WAIT_S = 10.0  # A store that has not answered by then is connected to in the background.
 _CLOSE_WAIT_S = 5.0
 _BLAME_WAIT_S = 0.25  # A rank's death also makes the others raise, and that is no request's fault.
+_LOST_RANK_WAIT_S = 3.0  # A collective may break off before the link to the dead rank does.
 _CLOSING = Flush("closing", device_only=True)
 
 Answer = TypeVar("Answer", Loaded, Ready)
@@ -66,11 +69,11 @@ class Replica:
         self._emit = emit
         self._config = config
         self._silent_s: dict[int, float] = {}  # by rank, for ranks 1 and above
-        self._rank_has_died = threading.Event()
+        self._deaths: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._inbox: queue.SimpleQueue[Command | FromRank | list[Mask]] = queue.SimpleQueue()
         self._ranks: list[Rank | Channel[FromRank]] = []
         self._store_is_settled = threading.Event()
-        self._store_was_up: bool | None = None
+        self._store_health: str | None = None
         self._meeting_point: MeetingPoint | None = None
         try:
             setup = Setup.resolve(config, gpu)
@@ -118,8 +121,13 @@ class Replica:
         progress("loading weights and kernels")
         self._meeting_point = MeetingPoint() if config.tp_size > 1 else None
         self._send_to_ranks(Join(self._meeting_point.port if self._meeting_point else 0))
-        root = setup.root()
-        fits = [loaded.max_device_pages for loaded in self._gather(Loaded) if loaded.max_device_pages is not None]
+        files = self._first_rank.weight_files
+        files.hash_new_files()
+        loaded = self._gather(Loaded)
+        if any(each.model != setup.description for each in loaded):
+            raise changed(setup.folder / "config.json")
+        root = setup.root(files.digests(each.blocks for each in loaded))
+        fits = [each.max_device_pages for each in loaded if each.max_device_pages is not None]
         sizes = setup.pool_sizes(min(fits, default=None))
 
         progress("allocating pools and warming up")
@@ -133,7 +141,8 @@ class Replica:
         for _ in self._ranks:
             answer = self._inbox.get()
             if isinstance(answer, Failed):
-                raise (ConfigError if answer.is_config_error else ReplicaError)(answer.reason)
+                death = self._wait_for_death(_LOST_RANK_WAIT_S) if answer.is_lost_rank else None
+                raise (ConfigError if answer.is_config_error else ReplicaError)(death or answer.reason)
             assert isinstance(answer, kind)
             answers.append(answer)
         return answers
@@ -143,8 +152,15 @@ class Replica:
             self._silent_s[hello.rank] = 0.0
             if not isinstance(message, Beat):
                 self._inbox.put(message)
-        self._rank_has_died.set()
-        self._inbox.put(Failed(f"rank {hello.rank} (process {hello.pid}) has died"))
+        self._deaths.put(death := f"rank {hello.rank} (process {hello.pid}) has died")
+        self._inbox.put(Failed(death))
+
+    def _wait_for_death(self, timeout_s: float) -> str | None:
+        """The news of the first rank to die, if one has died or does so in time."""
+        try:
+            return self._deaths.get(timeout=timeout_s if self._silent_s else 0)
+        except queue.Empty:
+            return None
 
     def _watch_ranks(self, limit_s: float) -> None:
         """Counts beats rather than time, so that a stall of this process is not blamed on another."""
@@ -167,8 +183,13 @@ class Replica:
         self._close_ranks()
 
     def _stopped_by(self, failed: Failed) -> Stopped:
-        blames_step = failed.is_raised and not (self._silent_s and self._rank_has_died.wait(_BLAME_WAIT_S))
-        return Stopped(failed.reason, suspects=self._core.scheduler.suspects() if blames_step else [])
+        if failed.is_lost_rank:
+            return Stopped(self._wait_for_death(_LOST_RANK_WAIT_S) or failed.reason)
+        if not failed.is_raised:
+            return Stopped(failed.reason)
+        if death := self._wait_for_death(_BLAME_WAIT_S):
+            return Stopped(f"{death}, and {failed.reason}")
+        return Stopped(failed.reason, suspects=self._core.scheduler.suspects())
 
     def _take_turns(self) -> Stopped:
         alarm, watchdog_s = -math.inf, self._config.watchdog_s or math.inf
@@ -209,13 +230,17 @@ class Replica:
 
     def _watch_store(self) -> None:
         link = self._core.cache.link
-        if link.store is None or link.is_connecting or link.up == self._store_was_up:
+        if link.is_connecting or (store := link.status()) is None:
             return
-        if not link.up:
-            logger.warning("the %s store is down, so prefixes are recomputed: %s", link.store.backend, link.last_error)
-        elif self._store_was_up is not None:
-            logger.warning("the %s store is back", link.store.backend)
-        self._store_was_up = link.up
+        health = "down" if not store.up else "degraded" if store.degraded else "up"
+        if health == self._store_health:
+            return
+        if health != "up":
+            message = "the %s store is %s, so prefixes may be recomputed: %s"
+            logger.warning(message, store.backend, health, store.last_error)
+        elif self._store_health is not None:
+            logger.warning("the %s store is back", store.backend)
+        self._store_health = health
         self._store_is_settled.set()
 
     def _send_to_ranks(self, message: ToRank) -> None:
@@ -256,4 +281,5 @@ def _describe(setup: Setup, sizes: PoolSizes, root: bytes, pids: list[int]) -> R
         host_tokens=sizes.host_pages * cache.page_size,
         host_bytes=sizes.host_pages * setup.host_page_bytes,
         host_is_staging=cache.host_is_staging,
+        pooling=read_pooling(setup.folder),
     )

@@ -4,6 +4,7 @@ Every rank resolves the same config to the same values, before anything large is
 """
 
 import os
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,13 +14,15 @@ from spillover.errors import ConfigError
 from spillover.hicache.layout import HeadShare
 from spillover.hicache.memory import KVShape
 from spillover.hicache.names import chain_root
-from spillover.workers.checkpoint import locate, weight_digests
+from spillover.workers.checkpoint import locate, weight_files
 from spillover.workers.config import ReplicaConfig
+from spillover.workers.gpus import has_gpu
 from spillover.workers.models.load import read_spec
 from spillover.workers.models.spec import ModelSpec
 from spillover.workers.parallel import split_heads
 from spillover.workers.scheduler import Limits
 from spillover.workers.sizing import PoolSizes, memory_limit_bytes, size_pools
+from spillover.workers.weight_files import WeightFiles, changed
 
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 _RUNNING_REQUESTS = {"cpu": 64, "cuda": 256}
@@ -78,6 +81,11 @@ class Setup:
         return str(self.dtype).removeprefix("torch.")
 
     @property
+    def description(self) -> str:
+        """All that the ranks of a replica must have resolved alike."""
+        return repr((self.spec.architecture, self.context_length, self.device.type, self.dtype))
+
+    @property
     def host_page_bytes(self) -> int:
         return self.kv_shape.size_bytes * self.spec.architecture.num_kv_heads
 
@@ -109,13 +117,22 @@ class Setup:
             memory_bytes=memory_limit_bytes(),
         )
 
-    def root(self) -> bytes:
+    def open_weights(self) -> WeightFiles:
+        files = WeightFiles([] if self.config.load_format == "dummy" else weight_files(self.folder))
+        with ExitStack() as on_error:
+            on_error.callback(files.close)
+            if read_spec(self.folder) != self.spec:  # Then these weights may be some other config's.
+                raise changed(self.folder / "config.json")
+            on_error.pop_all()
+        return files
+
+    def root(self, weight_digests: list[str]) -> bytes:
         """Covers all that the KV depends on, and nothing else: not the model's name or path, nor the TP size."""
         if self.config.load_format == "dummy":  # The same seed draws other numbers on other hardware and versions.
             hardware = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
             weights = [f"seed {self.config.random_seed} on {hardware}, torch {torch.__version__}"]
         else:
-            weights = weight_digests(self.folder)
+            weights = weight_digests
         model = {
             "weights": weights,
             "architecture": self.spec.architecture.identity(),
@@ -126,7 +143,7 @@ class Setup:
 
 
 def _device(config: ReplicaConfig, gpu: int) -> torch.device:
-    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+    if config.device == "cpu" or (not has_gpu() and config.device == "auto"):
         return torch.device("cpu")
     needed = max(gpu + 1, config.tp_size * config.replicas_on_machine)
     if _SHARE_GPU in os.environ:

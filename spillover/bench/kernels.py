@@ -17,6 +17,7 @@ from spillover.errors import ConfigError
 from spillover.flags import Parser
 from spillover.kernels.backends import select_kernels
 from spillover.kernels.reference import TorchKernels
+from spillover.workers.gpus import has_gpu
 
 Bound = Literal["memory", "matmul", "host"]
 
@@ -113,9 +114,9 @@ def _parse(argv: Sequence[str]) -> Namespace:
     parser.add_argument("--attention-backend", choices=["auto", "triton", "flashinfer", "cpu", "torch"], default="auto")
     parser.add_argument("--json", action="store_true", help="print one JSON object in place of the table")
     arguments = parser.parse_args(argv)
-    if arguments.device == "cuda" and not torch.cuda.is_available():
+    is_cuda = arguments.device != "cpu" and has_gpu()
+    if arguments.device == "cuda" and not is_cuda:
         raise ConfigError("--device cuda needs an NVIDIA GPU and a CUDA build of torch")
-    is_cuda = arguments.device != "cpu" and torch.cuda.is_available()
     arguments.device = "cuda" if is_cuda else "cpu"
     arguments.shape = arguments.shape or ("llama-3-8b" if is_cuda else "small")
     if arguments.dtype == "auto":

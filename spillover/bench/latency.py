@@ -26,6 +26,7 @@ from spillover.flag_types import listed, whole_number
 from spillover.flags import Parser, add_flag, as_flag
 from spillover.kernels.backends import select_kernels
 from spillover.options import ReplicaOptions
+from spillover.workers.gpus import has_gpu
 from spillover.workers.setup import Setup
 
 Row = dict[str, Any]
@@ -72,7 +73,7 @@ _COLUMNS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(argv)
-    on_gpu = getattr(arguments, "device", "auto") != "cpu" and torch.cuda.is_available()
+    on_gpu = getattr(arguments, "device", "auto") != "cpu" and has_gpu()
     is_large = on_gpu and not arguments.correctness
     sweeps = [getattr(arguments, name) or defaults[not is_large] for name, defaults in _SWEEPS.items()]
     cases = [Case(*values) for values in product(*sweeps)]

@@ -1,38 +1,12 @@
-import hashlib
 import json
-import os
 import shutil
-import time
 
 import huggingface_hub
 import pytest
 
 from spillover.errors import ConfigError
-from spillover.workers.checkpoint import locate, weight_digests
-from spillover.workers.models.weights import CheckpointWeights
-from tests.models import real_model
-
-
-def sha256(folder):
-    return [hashlib.sha256((folder / "model.safetensors").read_bytes()).hexdigest()]
-
-
-def test_the_hubs_digest_is_that_of_the_content():
-    assert weight_digests(real_model()) == sha256(real_model())
-
-
-def test_a_digest_is_remembered_until_the_file_changes_even_if_its_mtime_is_restored(tmp_path, monkeypatch):
-    file = tmp_path / "model.safetensors"
-    file.write_bytes(b"first")
-    assert weight_digests(tmp_path) == sha256(tmp_path)
-    with monkeypatch.context() as patch:
-        patch.delattr(hashlib, "file_digest")
-        assert weight_digests(tmp_path) == sha256(tmp_path)
-    before = file.stat()
-    time.sleep(0.02)  # A file's times advance by the kernel's tick.
-    file.write_bytes(b"other")
-    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert weight_digests(tmp_path) == sha256(tmp_path)
+from spillover.workers.checkpoint import locate, weight_files
+from spillover.workers.weight_files import WeightFiles
 
 
 @pytest.mark.parametrize(
@@ -42,6 +16,8 @@ def test_a_digest_is_remembered_until_the_file_changes_even_if_its_mtime_is_rest
         ("config.json", b"{", "not valid JSON"),
         ("config.json", b"[]", "not a JSON object"),
         ("model.safetensors", None, "has no model.safetensors"),
+        ("model.safetensors", b"\x02" + bytes(7) + b"{}cut", "do not fill its 13 bytes"),
+        ("model.safetensors", b"\x07" + bytes(7) + b'{"a":1}', "not a whole safetensors file: Expected `object`"),
         ("model.safetensors", b"version https://git-lfs", "not a whole safetensors file"),
     ],
 )
@@ -51,14 +27,14 @@ def test_a_broken_folder_is_refused_with_the_file_at_fault(tiny, tmp_path, name,
     if content:
         (folder / name).write_bytes(content)
     with pytest.raises(ConfigError, match=message):
-        CheckpointWeights(locate(str(folder), weights=True))
+        WeightFiles(weight_files(locate(str(folder), weights=True)))
 
 
 @pytest.mark.parametrize("weight_map", [[], {"lm_head.weight": 1}])
 def test_a_broken_index_is_refused(tmp_path, weight_map):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     with pytest.raises(ConfigError, match="weight_map"):
-        weight_digests(tmp_path)
+        weight_files(tmp_path)
 
 
 def test_the_shards_that_the_index_names_are_downloaded_and_no_others(tiny, tmp_path, monkeypatch):

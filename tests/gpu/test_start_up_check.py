@@ -1,0 +1,27 @@
+"""The start-up check on a card: it refuses wrong kernels and graphs, and passes right ones in every dtype."""
+
+import pytest
+
+from spillover.errors import ConfigError
+from tests.workers.wrong_kernels import FAULTS, break_kernel, freeze_replays
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_wrong_kernel_is_refused_by_name(start, tiny_of, monkeypatch, name):
+    family, kernel, fault, finding = FAULTS[name]
+    break_kernel(monkeypatch, kernel, fault)
+    with pytest.raises(ConfigError, match=f"the start-up check failed: .*{finding}"):
+        start(tiny_of(family)[0]).close()
+
+
+def test_a_graph_that_ignores_its_inputs_is_refused(start, tiny_of, monkeypatch):
+    freeze_replays(monkeypatch)
+    with pytest.raises(ConfigError, match=r"for a batch of 1 .*--disable-cuda-graph"):
+        start(tiny_of("llama")[0]).close()
+
+
+@pytest.mark.parametrize(("dtype", "kv_cache_dtype"), [("bfloat16", "auto"), ("float16", "fp8_e4m3")])
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_moe", "deepseek_v3"])
+def test_rounding_is_no_reason_to_refuse(start, tiny_of, family, dtype, kv_cache_dtype):
+    with start(tiny_of(family)[0], dtype=dtype, kv_cache_dtype=kv_cache_dtype) as engine:
+        assert engine.info.dtype == dtype
