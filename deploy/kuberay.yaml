@@ -1,11 +1,11 @@
 # Spillover on Kubernetes, under the KubeRay operator, 1.6 or newer. Push the image of deploy/Dockerfile, name it
 # below, and then:
 #
-#     kubectl create secret generic spillover \
-#         --from-literal=SPILLOVER_API_KEY="$(openssl rand -hex 24)" \
-#         --from-literal=SPILLOVER_ADMIN_API_KEY="$(openssl rand -hex 24)"
+#     for name in API_KEY ADMIN_API_KEY STORE_SECRET; do echo "SPILLOVER_$name=$(openssl rand -hex 24)"; done |
+#         kubectl create secret generic spillover-keys --from-env-file=/dev/stdin
 #     kubectl apply --filename deploy/kuberay.yaml
 #
+# KubeRay keeps Ray's token in a Secret that has the cluster's name, so ours must have another.
 # This manifest has not been applied to a cluster.
 apiVersion: v1
 kind: ConfigMap
@@ -23,6 +23,7 @@ data:
     hicache-storage-backend: mooncake
     hicache-storage-backend-extra-config:
       global_segment_size: 4GiB
+      # protocol: rdma  # with the workers' lines for RDMA below
 ---
 apiVersion: ray.io/v1
 kind: RayCluster
@@ -44,7 +45,8 @@ spec:
         annotations:
           ray.io/overwrite-container-cmd: "true"
       spec:
-        terminationGracePeriodSeconds: 90  # to drain
+        terminationGracePeriodSeconds: 120  # twice drain-timeout, and a minute
+        securityContext: &owner {fsGroup: 1000}  # so that the image's user can write to the volume
         containers:
           - name: head
             image: &image registry.example.com/spillover:cuda
@@ -58,15 +60,30 @@ spec:
                 until [ -s /tmp/ray/ray_current_cluster ]; do kill -0 $! || exit; sleep 1; done
                 exec spillover serve --config /etc/spillover/spillover.yaml --ray-address auto
             envFrom:
-              - secretRef: {name: spillover}
+              - secretRef: {name: spillover-keys}
+            # Workers join a head that is not yet ready, since KubeRay's own headless Service publishes it anyway.
+            readinessProbe:
+              httpGet: {path: /ready, port: 30000}
+              periodSeconds: 5
+              timeoutSeconds: 5
             volumeMounts:
               - {name: config, mountPath: /etc/spillover}
+              - &models-mount {name: models, mountPath: /home/spillover/.cache}
             resources:
               requests: {cpu: "4", memory: 16Gi}
               limits: {memory: 16Gi}
         volumes:
           - name: config
             configMap: {name: spillover}
+          # Each pod downloads the model to a disk of its own. To download it once, name a ReadWriteMany claim in place
+          # of `ephemeral`:  persistentVolumeClaim: {claimName: NAME}
+          - &models
+            name: models
+            ephemeral:
+              volumeClaimTemplate:
+                spec:
+                  accessModes: [ReadWriteOnce]
+                  resources: {requests: {storage: 200Gi}}
   workerGroupSpecs:
     - groupName: gpu
       replicas: 2
@@ -76,13 +93,26 @@ spec:
         object-store-memory: "100000000"
       template:
         spec:
+          terminationGracePeriodSeconds: 90
+          securityContext: *owner
           containers:
             - name: worker
               image: *image
+              env:
+                # After SIGTERM, Ray gives replicas this long to finish their requests and write their pages out.
+                - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "80"}
               envFrom:
-                - secretRef: {name: spillover}  # for HF_TOKEN, if you add one
+                - secretRef: {name: spillover-keys}  # for HF_TOKEN, if you add one
+              volumeMounts: [*models-mount]
               resources:
-                limits: {cpu: "8", memory: 48Gi, nvidia.com/gpu: "1"}  # as many GPUs as tp-size, or a multiple
+                limits:
+                  cpu: "8"
+                  memory: 48Gi
+                  nvidia.com/gpu: "1"  # as many as tp-size, or a multiple
+                  # For RDMA, ask your device plug-in for /dev/infiniband, under the name that it advertises. A pod
+                  # cannot raise memlock, so the nodes' container runtime needs LimitMEMLOCK=infinity.
+                  # rdma/hca_shared_devices_a: "1"
+          volumes: [*models]
 ---
 apiVersion: v1
 kind: Service
@@ -95,7 +125,7 @@ spec:
   ports:
     - {name: http, port: 30000}
 ---
-# Mooncake authenticates nothing, so other pods may reach the router alone.
+# Whoever reaches Mooncake can delete pages, so other pods may reach the router alone.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

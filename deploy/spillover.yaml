@@ -5,7 +5,7 @@ dp-size: 2  # replicas in the whole cluster
 tp-size: 1  # ranks in a replica, all on one machine
 # device: cuda  # needed if the workers have GPUs and the head has none
 
-# The router listens on the head. Its API keys come from the head's environment.
+# The router listens on the head. Its API keys, and the store's secret, come from the head's environment.
 host: 0.0.0.0
 port: 30000
 

@@ -1,4 +1,5 @@
-# Spillover on AWS: a head with no GPU, and as many GPU workers as the replicas need. In the checkout's root:
+# Spillover on AWS: a head with no GPU, and as many GPU workers as the replicas need. Make the roles, once, with
+# the command in aws-roles.yaml. Then, in the checkout's root:
 #
 #     pip install boto3 && ray up deploy/ray/aws.yaml
 #
@@ -24,6 +25,7 @@ available_node_types:
     resources: {CPU: 0}  # no replica runs here
     node_config:
       InstanceType: m7i.2xlarge
+      IamInstanceProfile: {Name: spillover-head}
       ImageId: resolve:ssm:/aws/service/canonical/ubuntu/server/24.04/stable/current/amd64/hvm/ebs-gp3/ami-id
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
@@ -34,6 +36,7 @@ available_node_types:
     resources: {CPU: 16, GPU: 1}
     node_config:
       InstanceType: g6.4xlarge  # one L4, 64 GiB of memory
+      IamInstanceProfile: {Name: spillover-worker}
       # Ubuntu 24.04 with NVIDIA's driver. The head launches these, and its role cannot read SSM, so give the id:
       #     aws ssm get-parameter --region us-west-2 --query Parameter.Value --output text \
       #         --name /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id

@@ -32,7 +32,7 @@ available_node_types:
           initializeParams:
             diskSizeGb: 100
             sourceImage: projects/ubuntu-os-cloud/global/images/family/ubuntu-2404-lts-amd64
-  gpu:
+  gpu:  # with no service account: no store uses one, and Cloud Storage takes HMAC keys from deploy/site.env
     min_workers: 0
     max_workers: 8
     resources: {CPU: 16, GPU: 1}

@@ -38,7 +38,7 @@ head_setup_commands:
 head_start_ray_commands:
   - ray stop
   - >-
-    ulimit -n hard; RAY_enable_autoscaler_v2=0
+    ulimit -n hard -l hard; RAY_enable_autoscaler_v2=0
     ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
     --dashboard-host=127.0.0.1 --disable-usage-stats --object-store-memory=100000000 --num-cpus=$(spillover_ranks)
   - >-
@@ -49,6 +49,6 @@ head_start_ray_commands:
 worker_start_ray_commands:
   - ray stop
   - >-
-    ulimit -n hard;
+    ulimit -n hard -l hard;
     ray start --address=$RAY_HEAD_IP:6379
     --include-log-monitor=false --object-store-memory=100000000 --num-cpus=$(spillover_ranks)

@@ -12,6 +12,8 @@ import jsonschema
 import pytest
 import yaml
 
+from spillover.cluster.config import Timeouts
+from spillover.cluster.launch.interface import most_to_stop_s
 from spillover.flags import serve_options
 from spillover.storage_backends.registry import backend_class
 
@@ -117,6 +119,50 @@ def test_the_manifest_starts_the_tested_ray_with_a_token_and_keeps_it_private(ma
     assert_private(ray_start_options([f"--{name}={value}".removesuffix("=true") for name, value in params.items()]))
 
 
+def pods(manifest):
+    spec = manifest["RayCluster"]["spec"]
+    return [group["template"]["spec"] for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"])]
+
+
+def test_the_manifests_command_makes_the_secret_that_its_pods_read_and_not_kuberays(manifest, machine):
+    command = re.search(r"for name in .*?/dev/stdin", (DEPLOY / "kuberay.yaml").read_text(), re.DOTALL)[0]
+    machine.install("kubectl", 'echo "$@"; cat')
+    machine.install("openssl", "echo random")
+    arguments, *entries = machine.run(command.replace("#", "")).stdout.splitlines()
+    name = arguments.split()[3]
+    assert name != manifest["RayCluster"]["metadata"]["name"]
+    assert entries == [f"SPILLOVER_{each}=random" for each in ("API_KEY", "ADMIN_API_KEY", "STORE_SECRET")]
+    assert [pod["containers"][0]["envFrom"] for pod in pods(manifest)] == [[{"secretRef": {"name": name}}]] * 2
+
+
+def test_the_manifests_pods_are_probed_have_time_to_drain_and_keep_models_on_a_volume(manifest):
+    head, worker = pods(manifest)
+    [service_port] = manifest["Service"]["spec"]["ports"]
+    assert head["containers"][0]["readinessProbe"]["httpGet"] == {"path": "/ready", "port": service_port["port"]}
+    assert head["terminationGracePeriodSeconds"] >= most_to_stop_s(Timeouts().drain_s)
+    [ray_waits] = worker["containers"][0]["env"]
+    assert worker["terminationGracePeriodSeconds"] > float(ray_waits["value"]) > 2 * Timeouts().drain_s
+    for pod in (head, worker):
+        mounts = {mount["mountPath"]: mount["name"] for mount in pod["containers"][0]["volumeMounts"]}
+        assert mounts["/home/spillover/.cache"] in [volume["name"] for volume in pod["volumes"]]
+
+
+def test_on_aws_the_head_may_pass_the_workers_a_role_that_can_use_the_bucket():
+    cluster, template = (yaml.safe_load((DEPLOY / "ray" / f"{name}.yaml").read_text()) for name in ("aws", "aws-roles"))
+    resources = {name: resource["Properties"] for name, resource in template["Resources"].items()}
+    roles = {
+        each["InstanceProfileName"]: each["Roles"][0] for each in resources.values() if "InstanceProfileName" in each
+    }
+    nodes = cluster["available_node_types"]
+    head, worker = (roles[nodes[name]["node_config"]["IamInstanceProfile"]["Name"]] for name in ("head", "gpu"))
+
+    [passing] = resources[head["Ref"]]["Policies"][0]["PolicyDocument"]["Statement"]
+    assert (passing["Action"], passing["Resource"]) == ("iam:PassRole", {"Fn::GetAtt": [worker["Ref"], "Arn"]})
+    assert worker in resources["StorePolicy"]["Roles"]
+    named_in_errors = re.findall(r"s3:[A-Z]\w+", (ROOT / "storage_backends/s3.py").read_text())
+    assert set(re.findall(r"s3:[A-Z]\w+", str(resources["StorePolicy"]))) == set(named_in_errors)
+
+
 class Machine:
     """A home that `ray up` has copied deploy/ to."""
 
@@ -144,14 +190,15 @@ def machine(tmp_path):
 
 def test_keys_are_made_once_for_the_owner_alone_and_the_users_own_win(machine):
     def keys():
-        return machine.run("./make-keys.sh && . ./env.sh && printenv SPILLOVER_{,ADMIN_}API_KEY").stdout.split()
+        names = "SPILLOVER_{API_KEY,ADMIN_API_KEY,STORE_SECRET}"
+        return machine.run(f"./make-keys.sh && . ./env.sh && printenv {names}").stdout.split()
 
-    user, admin = keys()
-    assert user != admin
-    assert re.fullmatch("[0-9a-f]{96}", user + admin)
+    user, admin, secret = keys()
+    assert len({user, admin, secret}) == 3
+    assert re.fullmatch("[0-9a-f]{144}", user + admin + secret)
     assert (machine.home / ".config/spillover/keys.env").stat().st_mode & 0o077 == 0
     (machine.deploy / "site.env").write_text("SPILLOVER_API_KEY=mine\n")
-    assert keys() == ["mine", admin]
+    assert keys() == ["mine", admin, secret]
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,7 @@ class Deployment:
         assert "Traceback" not in output
         keys = dict(line.split("=") for line in (self.head.home / ".config/spillover/keys.env").read_text().split())
         assert not [key for key in keys.values() if key in output]
+        self.store_secret = keys["SPILLOVER_STORE_SECRET"]
         self.url = f"http://{self.head.address}:30000"
         with (
             self._client(keys["SPILLOVER_API_KEY"]) as self.user,
@@ -110,6 +111,7 @@ def check_the_locks(deployment):
     assert httpx.get(f"{deployment.url}/v1/models", trust_env=False).status_code == 401
     assert head.run("ss -Hltn sport = 8265").split()[3::5] == ["127.0.0.1:8265"]
     for host in (head, deployment.worker):
+        assert not [command for command in host.processes() if deployment.store_secret in command]
         assert {"RAY_AUTH_MODE=token", "RAY_USAGE_STATS_ENABLED=0"} <= set(
             host.run("xargs -0n1 </proc/$(pgrep -x raylet)/environ").split()
         )
