@@ -70,6 +70,8 @@ class StoreSwitch:
 
     async def set(self, config: StoreConfig | None) -> None:
         async with self._lock:
+            # A replica that is draining cannot change, and is still putting its pages in the old store.
+            await asyncio.gather(*(user.gone.wait() for link, user in self._users.items() if link.state != "ready"))
             unused = new = Store(config)
             try:
                 await self._switch_all(new)

@@ -1,6 +1,8 @@
 """A router as a Ray actor, and its way to the fleet's actor. It needs no GPU, and imports no model code."""
 
 import asyncio
+import hashlib
+import json
 import os
 import socket
 from importlib import import_module
@@ -59,7 +61,7 @@ class RouterActor:
     def __init__(self, fleet: Actor) -> None:
         self._fleet = fleet
         self._shutdown = Shutdown()
-        self._banner = asyncio.Future[str]()
+        self._ready = asyncio.Future[tuple[str, str]]()
         self._drained = asyncio.Event()
 
     async def listen(self, host: str, port: int) -> tuple[int, int]:
@@ -72,7 +74,7 @@ class RouterActor:
 
         def on_ready(service: "Service", banner: str) -> None:
             self._service = service
-            self._banner.set_result(banner)
+            self._ready.set_result((banner, _text_digest(service)))
 
         async def before_exit() -> None:
             self._drained.set()
@@ -89,9 +91,9 @@ class RouterActor:
             before_exit=before_exit,
         )
 
-    async def banner(self) -> str:
-        """Waits until it serves."""
-        return await self._banner
+    async def ready(self) -> tuple[str, str]:
+        """Waits until it serves. Returns its banner, and a digest of what it read from the model's folder."""
+        return await self._ready
 
     async def ping(self) -> None:
         pass
@@ -108,3 +110,10 @@ class RouterActor:
 
     async def hurry(self) -> None:
         self._shutdown.now()
+
+
+def _text_digest(service: "Service") -> str:
+    """Routers with the same digest turn a request into the same tokens and sampling parameters."""
+    tokenizer, _ = service.loaded()
+    text = [tokenizer.backend.to_str(), tokenizer.chat_template] if tokenizer else None
+    return hashlib.sha256(json.dumps([text, service.sampling_defaults], sort_keys=True).encode()).hexdigest()

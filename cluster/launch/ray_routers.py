@@ -22,7 +22,7 @@ from spillover.cluster.launch.ray_nodes import Node, live_nodes
 from spillover.cluster.launch.ray_router import RouterActor
 from spillover.cluster.link import State
 from spillover.cluster.tasks import first_of
-from spillover.errors import SpilloverError
+from spillover.errors import ConfigError, SpilloverError
 
 _EVERY_INTERFACE = ("0.0.0.0", "::")
 _PING_EVERY_S = 1.0
@@ -54,6 +54,7 @@ class Routers:
         self._say = say
         self._posts = [_Post(router_id) for router_id in range(config.num_routers)]
         self._banner = ""
+        self._text_digest = ""  # of the first router to load
 
     async def run(self, *, insist: bool) -> None:
         """Until cancelled, which leaves them running. Unless it must `insist`, raises if one fails to start."""
@@ -131,14 +132,20 @@ class Routers:
         config = replace(self._config, port=post.port, grpc_port=grpc_port and grpc_port + post.offset)
 
         async def watch() -> None:
-            self._welcome(post, await answer(actor.banner.remote(), whom, None))
+            self._welcome(post, *await answer(actor.ready.remote(), whom, None))
             while True:
                 await asyncio.sleep(_PING_EVERY_S)
                 await answer(actor.ping.remote(), whom, _PATIENCE * config.timeouts.replica_s)
 
         await first_of(answer(actor.run.remote(config), whom, None), watch())
 
-    def _welcome(self, post: _Post, banner: str) -> None:
+    def _welcome(self, post: _Post, banner: str, text_digest: str) -> None:
+        self._text_digest = self._text_digest or text_digest
+        if text_digest != self._text_digest:
+            raise ConfigError(
+                "a router's tokenizer, chat template or generation config differs from those that this deployment "
+                "started with; give every machine the same files, or pin them with --revision"
+            )
         post.state, post.retry_s = "ready", 0.0
         if self.serving.is_set() or len(self._posts) > 1:
             self._say(f"router {post.id} is ready at {self._url(post)}")

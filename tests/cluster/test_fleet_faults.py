@@ -28,6 +28,7 @@ from spillover.workers.messages import (
     Outputs,
     Reply,
     Sampling,
+    SetStore,
     Stopped,
 )
 from tests.simulation.replica import SimulatedReplica
@@ -79,6 +80,9 @@ class Launcher:
         self.place = place
 
     async def check(self, count):
+        pass
+
+    async def close_store(self, handle):
         pass
 
 
@@ -270,7 +274,7 @@ class Clearer(Stub):
         self._log, self._reply = log, reply
 
     def send(self, command):
-        if isinstance(command, ClearStore):
+        if isinstance(command, ClearStore | SetStore):
             self._log.append((self, type(command)))
             if self._reply is not None:
                 self.server.tell(Reply(command.call_id, self._status, **self._reply))
@@ -332,6 +336,20 @@ def test_an_erasure_waits_for_a_draining_replica(idle, is_drained):
         assert (type(outcome), log[2:4]) == (Cleared, [(leaves, "gone"), (stays, ClearStore)])
     else:
         assert (type(outcome), "incomplete" in str(outcome)) == (ReplicaError, True)
+
+
+def test_a_store_is_detached_only_once_a_draining_replica_has_stopped_putting(idle):
+    log = []
+    stays, leaves = Clearer(idle, log, {}), Clearer(idle, log, None)
+
+    async def act(fleet):
+        await fleet.drain(1)
+        await roster_where(fleet, lambda roster: roster.members[1].state == "draining")
+        leaves.server.tell(Stopped("it was drained", is_drained=True))
+        await fleet.set_store(None)
+
+    assert clearing([stays, leaves], act) is None
+    assert log[:2] == [(leaves, "gone"), (stays, SetStore)]
 
 
 def test_a_machines_own_store_that_no_replica_could_clear_is_reported(idle):

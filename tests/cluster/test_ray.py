@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -161,6 +162,7 @@ def test_routers_that_would_not_each_get_their_ports_are_refused(tiny, tmp_path,
 
 @at_home
 def test_ranks_and_routers_are_replaced_and_all_end_with_the_command(tiny, tmp_path, prompt, env):
+    tiny = shutil.copytree(tiny, tmp_path / "model")
     with RayCluster(env, head_cpus=2) as cluster:
         with Server(tiny, tmp_path, "--ray-address", cluster.head["address"], "--device", "cuda", env=env) as server:
             assert (
@@ -182,9 +184,13 @@ def test_ranks_and_routers_are_replaced_and_all_end_with_the_command(tiny, tmp_p
 
             routers = json.loads(spillover(env, "status", "--ray-address", "auto", "--json").stdout)["routers"]
             assert [router["url"] for router in routers] == [server.url, second]
+            saved = (defaults := tiny / "generation_config.json").read_text()
+            defaults.write_text(json.dumps(json.loads(saved) | {"temperature": 0.25}))
             os.kill(routers[1]["pid"], signal.SIGKILL)
             server.wait_for_log("router 1 stopped")
             server.complete("The other router goes on.")
+            server.wait_for_log("router 1 stopped: a router's tokenizer, chat template or generation config differs")
+            defaults.write_text(saved)
             until(lambda: is_ready(second))
             assert tiers_at_the_second() == {"device": 3 * PAGE}
             assert subprocess.check_output([sys.executable, "-c", GRPC_CLIENT, "31000", "31001"]) == b"4\n4\n"
