@@ -74,6 +74,13 @@ def stop(children: Sequence[Child], grace_s: float = 3.0) -> None:
             grace_s = 0  # The others have had their time too.
 
 
+def end_with_parent(parent_pid: int) -> None:
+    """For a new child to call. Unlike a closed socket, the kernel's signal also ends one that is stopped."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent_pid:  # The parent died before we asked.
+        os._exit(0)
+
+
 @cache
 def _spawner(pid: int) -> queue.SimpleQueue[Callable[[], None]]:
     """The kernel signals a child when the *thread* that forked it ends, so one lasting thread forks them all."""
@@ -88,8 +95,7 @@ def _spawner(pid: int) -> queue.SimpleQueue[Callable[[], None]]:
 
 
 if __name__ == "__main__":
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_parent(int(sys.argv[1]))
     for number in IGNORED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    if os.getppid() == int(sys.argv[1]):  # Otherwise the parent died before we asked.
-        os.execvp(sys.argv[2], sys.argv[2:])
+    os.execvp(sys.argv[2], sys.argv[2:])

@@ -3,79 +3,82 @@
 A grammar is a program from a user. A few kilobytes can overflow llguidance's stack or keep it busy for minutes, and
 building its tokenizer holds the GIL. So this parent builds the tokenizer once, and forks a child for each socket that
 it is handed. The child compiles one grammar and serves its matchers until the socket closes, or until the kernel ends
-it for passing a limit.
+it for passing a limit. If it crashes or passes a limit it first writes to a pipe, so that the replica can tell that
+from being killed.
 
-    python -m spillover.workers.grammar_sidecar SOCKET_FD MODEL_FOLDER VOCAB_SIZE EOS_TOKEN_ID...
+    python -m spillover.workers.grammar_sidecar SOCKET_FD TOKENIZER_FILES_FD VOCAB_SIZE EOS_TOKEN_ID...
 """
 
 import contextlib
+import faulthandler
 import json
 import os
 import resource
 import signal
 import socket
 import sys
+import traceback
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from spillover.children import end_with_parent
 from spillover.hicache.channel import Channel
-from spillover.workers.grammars import MAX_CPU_S, MAX_MEMORY_BYTES
+from spillover.workers.grammar_processes import MAX_CPU_S, MAX_MEMORY_BYTES, Compile
+from spillover.workers.grammar_tokenizer import tokenizer_spec
+from spillover.workers.llg import translate
 from spillover.workers.masks import Advance, Close, Mask
 from spillover.workers.messages import Constraint
 
-_JSON_DEFAULTS: Any = {
-    "whitespace_pattern": r"[ \t\r\n]{1,32}",  # between two JSON tokens; left unbounded, a model can pad for ever
-    "coerce_one_of": True,  # read as anyOf; otherwise it is refused unless llguidance can prove its parts disjoint
-}
 _MAX_ERROR_LENGTH = 400
 _SPECIAL_MARK = b"\xff"  # how llguidance begins the bytes of a special token
 
 
-def build_tokenizer(folder: Path, vocab_size: int, eos_token_ids: list[int]) -> LLTokenizer:
+def build_tokenizer(files: bytes, vocab_size: int, eos_token_ids: list[int]) -> LLTokenizer:
     """Ids that only pad the model's vocabulary have no text, so no mask allows them."""
     if not eos_token_ids:
         raise ValueError("it has no end token")
-    if not (folder / "tokenizer.json").is_file():
-        raise ValueError("it has no tokenizer.json")
-    spec = json.loads((folder / "tokenizer.json").read_bytes()) | {"padding": None, "truncation": None}
-    added = {token["id"]: token for token in spec.get("added_tokens") or []}
-    with contextlib.suppress(FileNotFoundError):  # Some models declare added tokens only here.
-        config = json.loads((folder / "tokenizer_config.json").read_bytes())
-        plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
-        for key, token in config.get("added_tokens_decoder", {}).items():
-            added[int(key)] = plain | token | {"id": int(key)}
-    spec["added_tokens"] = [added[token_id] for token_id in sorted(added)]
-    size = max(vocab_size, len(spec["model"]["vocab"]), max(added, default=0) + 1)
+    spec = tokenizer_spec(files)
+    size = max(vocab_size, len(spec["model"]["vocab"]), *(token["id"] + 1 for token in spec["added_tokens"]))
     return LLTokenizer(json.dumps(spec), n_vocab=size, eos_token=eos_token_ids)
 
 
 def compile_constraint(tokenizer: LLTokenizer, constraint: Constraint) -> LLMatcher:
     """A matcher to copy from. Raises ValueError."""
-    if constraint.kind == "json_schema":
-        grammar = LLMatcher.grammar_from_json_schema(constraint.text, defaults=_JSON_DEFAULTS)
-    else:
-        grammar = grammar_from(constraint.kind, constraint.text)
-    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher = LLMatcher(tokenizer, translate(constraint), log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()  # The lexer is built as it is used, and the copies inherit this much.
     if matcher.is_error():
         raise ValueError(matcher.get_error())
     return matcher
 
 
-def _serve_grammar(channel: Channel[Any], tokenizer: LLTokenizer | str) -> None:
-    """Says why it has no tokenizer, or None; answers a constraint likewise; then each batch of work with its masks."""
-    channel.send(tokenizer if isinstance(tokenizer, str) else None)
+def _run_child(channel: Channel[Any], crash_pipe: int, tokenizer: LLTokenizer) -> NoReturn:
+    faulthandler.enable(crash_pipe, all_threads=False)
+    faulthandler.register(signal.SIGPROF, crash_pipe, all_threads=False, chain=True)
+    try:
+        _serve_grammar(channel, tokenizer)
+    except BaseException as error:  # A panic in llguidance is not an Exception.
+        os.write(crash_pipe, b"!")
+        if not isinstance(error, MemoryError | RecursionError):
+            traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def _serve_grammar(channel: Channel[Any], tokenizer: LLTokenizer) -> None:
+    """Answers a `Compile`, and then each batch of work with its masks."""
     messages = iter(channel)
-    if isinstance(tokenizer, str) or not isinstance(constraint := next(messages, None), Constraint):
+    if not isinstance(work := next(messages, None), Compile):
         return
-    _start_timer()
+    constraint = work.constraint
+    _start_timer(work.cpu_s)
     try:
         template = compile_constraint(tokenizer, constraint)
     except ValueError as error:
         channel.send(f"{constraint.kind} cannot be compiled: {_brief(str(error))}")
         return
+    _start_timer()
     channel.send(None)
 
     matchers: dict[int, LLMatcher] = {}
@@ -93,7 +96,9 @@ def _serve_grammar(channel: Channel[Any], tokenizer: LLTokenizer | str) -> None:
 
 
 def _advance(tokenizer: LLTokenizer, matcher: LLMatcher, work: Advance, constraint: Constraint) -> Mask:
-    matcher.consume_tokens(work.tokens)
+    for token in work.tokens:  # A replayed output has as long for each token as it had the first time.
+        matcher.consume_token(token)
+        _start_timer()
     bits = matcher.compute_bitmask()
     if matcher.is_error():
         return Mask(work.matcher_id, error=f"{constraint.kind} cannot be followed: {_brief(matcher.get_error())}")
@@ -112,9 +117,9 @@ def _brief(error: str) -> str:
     return text if len(text) <= _MAX_ERROR_LENGTH else f"{text[:_MAX_ERROR_LENGTH]}..."
 
 
-def _start_timer() -> None:
+def _start_timer(cpu_s: float = MAX_CPU_S) -> None:
     """SIGPROF ends the process. It counts CPU time, so a busy machine fails no grammar."""
-    signal.setitimer(signal.ITIMER_PROF, MAX_CPU_S)
+    signal.setitimer(signal.ITIMER_PROF, cpu_s)
 
 
 def _limit_memory() -> None:
@@ -124,22 +129,32 @@ def _limit_memory() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
-def main(control: socket.socket, folder: Path, vocab_size: int, eos_token_ids: list[int]) -> None:
+def main(control: socket.socket, files_fd: int, vocab_size: int, eos_token_ids: list[int]) -> None:
+    """Answers each socket with the pid of the child that now serves it, or with why the model cannot be served."""
     tokenizer: LLTokenizer | str
     try:
-        tokenizer = build_tokenizer(folder, vocab_size, eos_token_ids)
+        with open(files_fd, "rb") as files:
+            tokenizer = build_tokenizer(files.read(), vocab_size, eos_token_ids)
     except Exception as error:  # A tokenizer's file can be wrong in any way, and each request should hear how.
         tokenizer = f"this model cannot give structured output: {_brief(str(error))}"
     _limit_memory()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps them.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    while fds := socket.recv_fds(control, 1, 1)[1]:
+    own_pid = os.getpid()
+    while fds := socket.recv_fds(control, 1, 2)[1]:
         with socket.socket(fileno=fds[0]) as connection:
-            if os.fork() == 0:
+            channel: Channel[Any] = Channel(connection, Compile | list[Advance | Close])
+            if isinstance(tokenizer, str):
+                channel.send(tokenizer)
+            elif pid := os.fork():
+                channel.send(pid)
+            else:
+                end_with_parent(own_pid)
                 control.close()
-                _serve_grammar(Channel(connection, Constraint | list[Advance | Close]), tokenizer)
-                os._exit(0)
+                _run_child(channel, fds[1], tokenizer)
+        os.close(fds[1])
 
 
 if __name__ == "__main__":
-    main(socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2]), int(sys.argv[3]), list(map(int, sys.argv[4:])))
+    control_fd, files_fd, vocab_size, *eos_token_ids = map(int, sys.argv[1:])
+    main(socket.socket(fileno=control_fd), files_fd, vocab_size, eos_token_ids)

@@ -1,34 +1,39 @@
 """A replica's compiled grammars: a bounded cache, in which each entry is a process and the thread that talks to it.
 
 The scheduler's thread only fills queues here. A slow grammar holds up only the requests that share its process, and
-one that kills its process fails only the request that does so again when tried alone. Nothing starts, and llguidance
-is not needed, until a request has a constraint.
+one that crashes its process fails only the request that does so again when tried alone. A process that is killed or
+frozen fails none: its matchers are rebuilt from their outputs. No process starts, and llguidance is not needed, until
+a request has a constraint.
 """
 
 import contextlib
-import os
 import queue
-import signal
-import socket
 import threading
-from collections.abc import Callable, Iterable
-from importlib.util import find_spec
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
-from spillover import children
 from spillover.errors import ReplicaError, RequestError
-from spillover.hicache.channel import Channel
+from spillover.workers.grammar_processes import (
+    MAX_CPU_S,
+    MAX_MEMORY_BYTES,
+    Compile,
+    CrashedError,
+    GrammarProcess,
+    KilledError,
+    Sidecar,
+)
 from spillover.workers.masks import Advance, Close, Mask, MatcherWork, Open
 from spillover.workers.messages import Constraint
 
-MAX_CPU_S = 5.0  # to compile a grammar, or to compute one mask
-MAX_MEMORY_BYTES = 1 << 30  # for a grammar and its matchers
 MAX_IDLE_GRAMMARS = 32
 _MATCHERS_PER_PROCESS = 32  # A popular grammar is compiled again, so that its masks are computed on several cores.
-_COMPILING_AT_ONCE = 4
-_FROZEN_S = 120.0
+_QUICK_CPU_S = 0.25  # Nearly every grammar compiles within this. One that does not starts again, in the slow lane.
+_COMPILING_PER_LANE = 4
+_COMPILING_PER_TENANT = 2  # in each lane
+_MAX_ATTEMPTS = 5  # at one mask, if the process is killed or frozen each time
 
 
 class Grammars:
@@ -37,7 +42,8 @@ class Grammars:
     def __init__(
         self, folder: Path, vocab_size: int, eos_token_ids: Iterable[int], report: Callable[[list[Mask]], None]
     ) -> None:
-        self._sidecar = _Sidecar([str(folder), str(vocab_size), *map(str, sorted(eos_token_ids))])
+        self._sidecar = Sidecar(folder, vocab_size, eos_token_ids)
+        self._lanes = [_Lane(_QUICK_CPU_S), _Lane(MAX_CPU_S)]
         self._report = report
         self._grammars: dict[tuple[str, Constraint, int], _Grammar] = {}  # the least recently opened first
         self._by_matcher: dict[int, _Grammar] = {}
@@ -70,7 +76,7 @@ class Grammars:
             key = (work.tenant, work.constraint, copy)
             if key not in self._grammars or self._grammars[key].num_matchers < _MATCHERS_PER_PROCESS:
                 break
-        grammar = self._grammars.pop(key, None) or _Grammar(work.constraint, self._sidecar, self._report)
+        grammar = self._grammars.pop(key, None) or _Grammar(work, self._sidecar, self._lanes, self._report)
         self._grammars[key] = self._by_matcher[work.matcher_id] = grammar
         grammar.num_matchers += 1
 
@@ -81,16 +87,35 @@ class Grammars:
                 self._grammars.pop(key).close()
 
 
+class _Lane:
+    """Where grammars wait to be compiled within `cpu_s`. A tenant's queue behind each other, and not before others'."""
+
+    def __init__(self, cpu_s: float) -> None:
+        self.cpu_s = cpu_s
+        self._slots = threading.Semaphore(_COMPILING_PER_LANE)
+        self._shares: WeakValueDictionary[str, threading.Semaphore] = WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def slot(self, tenant: str) -> Iterator[None]:
+        with self._lock:
+            share = self._shares.setdefault(tenant, threading.Semaphore(_COMPILING_PER_TENANT))
+        with share, self._slots:
+            yield
+
+
 class _Grammar:
-    def __init__(self, constraint: Constraint, sidecar: "_Sidecar", report: Callable[[list[Mask]], None]) -> None:
+    def __init__(self, work: Open, sidecar: Sidecar, lanes: list[_Lane], report: Callable[[list[Mask]], None]) -> None:
         self.num_matchers = 0
         self.error: str | None = None  # why it does not compile
-        self._constraint = constraint
+        self._constraint = work.constraint
+        self._tenant = work.tenant
         self._sidecar = sidecar
+        self._lanes = list(lanes)  # those that it has not proved too slow for
         self._report = report
         self._batches: queue.SimpleQueue[list[Advance | Close]] = queue.SimpleQueue()
         self._is_closed = False
-        self._process: Channel[Any] | None = None
+        self._process: GrammarProcess | None = None
         self._outputs: dict[int, list[int]] = {}  # by matcher, to rebuild it in a new process
         self._built: set[int] = set()  # the matchers that the process has
         threading.Thread(target=self._serve, name="grammar", daemon=True).start()
@@ -123,7 +148,7 @@ class _Grammar:
         closes = [work for work in batch if isinstance(work, Close) and work.matcher_id in self._built]
         self._built -= {work.matcher_id for work in closes}
         if self._process is not None:
-            with contextlib.suppress(RequestError):
+            with contextlib.suppress(CrashedError, KilledError):
                 return list(self._ask([*closes, *map(self._catch_up, advances)]))
         masks: list[Mask] = []
         try:
@@ -134,13 +159,18 @@ class _Grammar:
         return masks
 
     def _advance_alone(self, work: Advance) -> Mask:
-        try:
-            if self._process is None:
-                self._compile()
-            mask: Mask = self._ask([self._catch_up(work)])[0]
-        except RequestError as error:
-            return Mask(work.matcher_id, error=str(error))
-        return mask
+        for _ in range(_MAX_ATTEMPTS):
+            try:
+                with contextlib.suppress(KilledError):
+                    if self._process is None:
+                        self._compile()
+                    mask: Mask = self._ask([self._catch_up(work)])[0]
+                    return mask
+            except CrashedError:
+                return Mask(work.matcher_id, error=self._too_complex())
+            except RequestError as error:
+                return Mask(work.matcher_id, error=str(error))
+        raise ReplicaError(f"the grammar sidecar or its process died or froze {_MAX_ATTEMPTS} times in a row")
 
     def _catch_up(self, work: Advance) -> Advance:
         if work.matcher_id in self._built:
@@ -149,26 +179,34 @@ class _Grammar:
         return Advance(work.matcher_id, self._outputs[work.matcher_id])
 
     def _compile(self) -> None:
-        with self._sidecar.compiling:
-            if self._is_closed:
-                raise RequestError("no request needs this grammar any longer")
+        while self._process is None and self.error is None:
             try:
-                if self.error is None:
-                    self._process = self._sidecar.fork()
-                    self.error = self._ask(self._constraint)
-            except RequestError as error:
-                self.error = str(error)
+                self.error = self._compile_in(self._lanes[0])
+            except CrashedError:
+                del self._lanes[0]
+                self.error = None if self._lanes else self._too_complex()
         if self.error is not None:
             self._drop_process()
             raise RequestError(self.error)
 
-    def _ask(self, message: Constraint | list[Advance | Close]) -> Any:
+    def _compile_in(self, lane: _Lane) -> str | None:
+        with lane.slot(self._tenant):
+            if self._is_closed or not self.num_matchers:
+                raise RequestError("no request needs this grammar any longer")
+            self._process = self._sidecar.fork()
+            error: str | None = self._ask(Compile(self._constraint, lane.cpu_s))
+        return error
+
+    def _ask(self, message: Compile | list[Advance | Close]) -> Any:
         assert self._process is not None
-        self._process.send(message)
-        for answer in self._process:
-            return answer
-        self._drop_process()
-        raise RequestError(
+        try:
+            return self._process.ask(message)
+        except (CrashedError, KilledError):
+            self._drop_process()
+            raise
+
+    def _too_complex(self) -> str:
+        return (
             f"{self._constraint.kind} is too complex: it is nested too deeply, or passed the limit of "
             f"{MAX_CPU_S:g} s of CPU time or {MAX_MEMORY_BYTES >> 30} GiB of memory"
         )
@@ -178,63 +216,3 @@ class _Grammar:
             self._process.close()
         self._process = None
         self._built.clear()
-
-
-class _Sidecar:
-    """The parent of the grammars' processes. For any thread."""
-
-    def __init__(self, args: list[str]) -> None:
-        self.compiling = threading.Semaphore(_COMPILING_AT_ONCE)
-        self._args = args
-        self._lock = threading.Lock()
-        self._running: tuple[children.Child, socket.socket] | None = None
-        self._is_closed = False
-
-    def fork(self) -> Channel[Any]:
-        """A new process, waiting for its constraint. Raises ReplicaError, or RequestError if the model is at fault."""
-        try:
-            process: Channel[Any] = Channel(self._connect(), str | list[Mask] | None)
-        except OSError as error:
-            raise ReplicaError(f"the grammar sidecar cannot start a process: {error}") from error
-        for refusal in process:
-            if refusal is None:
-                return process
-            process.close()
-            raise RequestError(refusal)
-        process.close()
-        raise ReplicaError("the grammar sidecar has died; try again")
-
-    def close(self) -> None:
-        with self._lock:
-            self._is_closed = True
-            if self._running is not None:
-                child, control = self._running
-                if child.poll() is None:
-                    os.killpg(child.pid, signal.SIGKILL)  # It leads a group, which holds its children.
-                child.wait()
-                control.close()
-
-    def _connect(self) -> socket.socket:
-        with self._lock:
-            if self._is_closed:
-                raise ReplicaError("the replica was closed")
-            if self._running is None or self._running[0].poll() is not None:
-                self._start()
-            assert self._running is not None
-            ours, theirs = socket.socketpair()
-            with theirs:
-                socket.send_fds(self._running[1], [b"."], [theirs.fileno()])
-        ours.settimeout(_FROZEN_S)
-        return ours
-
-    def _start(self) -> None:
-        if find_spec("llguidance") is None:
-            raise ReplicaError("structured output needs llguidance: pip install llguidance")
-        if self._running is not None:
-            self._running[1].close()
-        ours, theirs = socket.socketpair()
-        with theirs:
-            fd, env = theirs.fileno(), {"TOKENIZERS_PARALLELISM": "false"}  # Threads would not survive a fork.
-            module = "spillover.workers.grammar_sidecar"
-            self._running = children.spawn_module(module, str(fd), *self._args, env=env, pass_fds=[fd]), ours
-        ours.settimeout(_FROZEN_S)

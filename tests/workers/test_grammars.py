@@ -6,12 +6,14 @@ import shutil
 import subprocess
 import sys
 import time
-from itertools import count
+from itertools import count, repeat
 
 import psutil
 import pytest
 from tokenizers import Tokenizer
 
+from spillover import children
+from spillover.workers import grammar_processes
 from spillover.workers import grammars as grammars_module
 from spillover.workers.grammars import Grammars
 from spillover.workers.masks import Advance, Close, Open
@@ -140,31 +142,87 @@ def test_a_grammar_is_compiled_once_for_each_tenant_and_the_cache_is_bounded(con
     assert client.allowed() == [B]
 
 
-def test_matchers_outlive_their_process_and_the_sidecar(connect):
+@pytest.mark.parametrize("harm", [psutil.Process.kill, psutil.Process.suspend])
+def test_matchers_outlive_their_process_and_the_sidecar(connect, monkeypatch, harm):
+    monkeypatch.setattr(grammar_processes, "FROZEN_S", 0.3)
     client = connect()
-    matcher_id = client.open("aab", output=[A])
+    matcher_id = client.open("a{4}b", output=[A])
     client.allowed()
-    for process in [*client.sidecar.children(), client.sidecar]:
-        process.kill()
-        wait_until(lambda process=process: has_ended(process))
-    client.grammars.send([Advance(matcher_id, [A])])
-    assert client.allowed() == [B]
+    for with_sidecar in False, True, True:
+        harmed = [*client.sidecar.children(), *[client.sidecar] * with_sidecar]
+        for process in harmed:
+            harm(process)
+        client.grammars.send([Advance(matcher_id, [A])])
+        allowed = client.allowed()
+        wait_until(lambda harmed=harmed: all(map(has_ended, harmed)))
+    assert allowed == [B]
 
 
-def test_a_grammar_that_takes_too_long_is_refused_and_holds_up_no_other(connect):
+def test_a_grammar_is_not_blamed_when_its_process_is_killed_while_it_replays(connect, monkeypatch):
+    client, ask, kills = connect(), grammar_processes.GrammarProcess.ask, iter([True, True, False, True])
+
+    def kill_first(process, message):
+        if next(kills, False):
+            process._process.kill()
+        return ask(process, message)
+
+    monkeypatch.setattr(grammar_processes.GrammarProcess, "ask", kill_first)
+    assert client.use_once("ab", output=[A]) == [B]
+    kills = repeat(True)
+    client.open("b")
+    mask = client.receive()
+    assert mask.is_fault
+    assert "5 times in a row" in mask.error
+
+
+def test_every_sidecar_has_the_tokenizer_that_the_replica_started_with(connect, tiny, tmp_path):
+    shutil.copy(tiny / "tokenizer.json", tmp_path)
+    client = connect(tmp_path)
+    spec = json.loads((tmp_path / "tokenizer.json").read_text())
+    spec["model"]["vocab"] |= {"a": B, "b": A}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
+    assert client.use_once("a") == [A]
+    client.sidecar.kill()
+    (tmp_path / "tokenizer.json").unlink()
+    assert client.use_once("b") == [B]
+
+
+def test_a_frozen_grammars_process_ends_with_the_sidecar(connect):
+    client = connect()
+    client.use_once("a")
+    [process] = client.sidecar.children()
+    process.suspend()
+    client.sidecar.kill()
+    wait_until(lambda: has_ended(process))
+
+
+def slow_grammar(seed):
+    rules = (f'r{rule} ::= "{seed}" r{rule + 1} | "b"\n' for rule in range(20_000))
+    return f'root ::= r0\n{"".join(rules)}r20000 ::= "c"'
+
+
+def test_slow_grammars_are_refused_and_hold_up_no_other(connect, monkeypatch):
+    monkeypatch.setattr(grammars_module, "MAX_CPU_S", 1.0)
     client = connect()
     healthy = client.open("a*")
     client.allowed()
-    slow = client.open(json.dumps([f"{number:x}" for number in range(400_000)]), kind="choice")
+    slow = [client.open(slow_grammar(seed), kind="grammar") for seed in range(5)]
     client.grammars.send([Advance(healthy, [A])])
-    assert client.receive().matcher_id == healthy
+    quick = {healthy, client.open("b"), client.open("b", tenant="other")}
+    assert {client.receive().matcher_id for _ in quick} == quick
     refusal = client.receive()
-    assert refusal.matcher_id == slow
-    assert "limit of 5 s of CPU time or 1 GiB" in refusal.error
+    assert refusal.matcher_id in slow
+    assert "limit of 1 s of CPU time or 1 GiB" in refusal.error
+    assert not refusal.is_fault
+
+
+def test_a_grammar_too_slow_for_the_quick_lane_is_still_compiled(connect, monkeypatch):
+    monkeypatch.setattr(grammars_module, "_QUICK_CPU_S", 0.001)
+    assert connect().use_once(json.dumps([f"a{number}" for number in range(5000)]), kind="choice") == [A]
 
 
 def test_a_sidecar_that_cannot_start_is_the_replicas_fault_and_is_tried_again(connect, monkeypatch):
-    client, spawn = connect(), grammars_module.children.spawn_module
+    client, spawn = connect(), children.spawn_module
 
     def out_of_processes(*_, **__):
         raise BlockingIOError("no more processes")
@@ -174,12 +232,11 @@ def test_a_sidecar_that_cannot_start_is_the_replicas_fault_and_is_tried_again(co
 
     for start, cause in (out_of_processes, "no more processes"), (dying, "grammar sidecar"):
         with monkeypatch.context() as patch:
-            patch.setattr(grammars_module.children, "spawn_module", start)
+            patch.setattr(children, "spawn_module", start)
             client.open("a")
             mask = client.receive()
         assert cause in mask.error
         assert mask.is_fault
-    wait_until(lambda: has_ended(client.sidecar))
     assert client.use_once("a") == [A]
     client.open("(")
     assert not client.receive().is_fault

@@ -1,0 +1,43 @@
+"""The tokenizer that masks are computed with. A replica reads its files once, and every sidecar gets those bytes."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from msgspec import msgpack
+
+_FILES = ["tokenizer.json", "tokenizer_config.json"]
+# What transformers may need to make the equivalent of a missing tokenizer.json.
+_OLDER_FILES = ["tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"]
+
+
+def read_tokenizer_files(folder: Path) -> bytes:
+    names = _FILES if (folder / "tokenizer.json").is_file() else [*_FILES, *_OLDER_FILES, "config.json"]
+    return msgpack.encode({name: (folder / name).read_bytes() for name in names if (folder / name).is_file()})
+
+
+def tokenizer_spec(packed_files: bytes) -> dict[str, Any]:
+    """The content of a tokenizer.json, with all of the model's added tokens."""
+    files = msgpack.decode(packed_files, type=dict[str, bytes])
+    spec: dict[str, Any] = json.loads(files.get("tokenizer.json") or _convert(files))
+    added = {token["id"]: token for token in spec.get("added_tokens") or []}
+    config = json.loads(files.get("tokenizer_config.json", "{}"))  # Some models declare added tokens only here.
+    plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
+    for key, token in config.get("added_tokens_decoder", {}).items():
+        added[int(key)] = plain | token | {"id": int(key)}
+    return spec | {"padding": None, "truncation": None, "added_tokens": [added[token_id] for token_id in sorted(added)]}
+
+
+def _convert(files: dict[str, bytes]) -> str:
+    if not files.keys() & {"tokenizer.model", "vocab.json"}:
+        raise ValueError("it has no tokenizer.json, tokenizer.model or vocab.json")
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # transformers would import it, and not use it.
+    from transformers import AutoTokenizer
+
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            Path(folder, name).write_bytes(content)
+        text: str = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer.to_str()
+    return text
