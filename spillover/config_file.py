@@ -20,6 +20,8 @@ _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 _NULLS = ("", "~", "null")
 _BOOLEANS = {"true": True, "false": False}
 _KEY_SECTIONS = ("api_key", "api_keys")
+# Dropped for lack of a value, as other keys are, one of these would leave the server or its store open.
+_GUARDS = (*_KEY_SECTIONS, "admin_api_key", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "store_secret")
 _CURLY_QUOTES = tuple("\u2018\u2019\u201c\u201d\u201e")
 
 
@@ -83,6 +85,8 @@ def _mapping(node: yaml.MappingNode, typed: bool, outermost: bool = False) -> di
             key = key.removeprefix("--").replace("-", "_")
         if key in values:
             raise _refusal(key_node, f"{key_node.value} is given twice")
+        if outermost and key in _GUARDS and _is_null(value_node):
+            raise _refusal(key_node, f"{key_node.value} has no value; give it one, or remove the line to go without")
         is_keys = outermost and key in _KEY_SECTIONS and isinstance(value_node, yaml.MappingNode)
         values[key] = _tenants(value_node) if is_keys else _value(value_node, typed)
     return {key: value for key, value in values.items() if value is not None}
