@@ -5,12 +5,13 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
 from spillover.errors import ConfigError
-from spillover.hicache.config import StoreConfig, StoreTuning
+from spillover.hicache.config import ProtectionKind, Secret, StoreConfig, StoreTuning
+from spillover.hicache.secret import SECRET_VARIABLE, own_secret
 from spillover.storage_backends.registry import backend_class
 from spillover.units import parse_size
 
@@ -25,13 +26,20 @@ _SECRET_KEY = re.compile(r"password|secret|token|credential|key", re.IGNORECASE)
 _URL_SECRET = re.compile(r"(?<=://).*(?=@)|(?<=password=)[^&]*", re.DOTALL)
 
 
-def store_config(backend: str, extra: Mapping[str, Any]) -> StoreConfig | None:
-    """`extra` mixes the backend's own keys with the tuning keys that all backends share."""
+def store_config(backend: str, extra: Mapping[str, Any], secret: Secret | None = None) -> StoreConfig | None:
+    """`extra` mixes the backend's own keys with those that all backends share: the tuning, and `protection`."""
     settings = {str(key).replace("-", "_"): value for key, value in extra.items()}
     if len(settings) < len(extra):
         raise ConfigError("the store's extra config has a key twice, spelt with dashes and with underscores")
     if backend == "none":
         return None
+    if "store_secret" in settings:  # A plug-in might take it without a word, and store the pages in the clear.
+        raise ConfigError(
+            f"store-secret is an option of its own, not a key of the extra config; or set {SECRET_VARIABLE}"
+        )
+    protection = settings.pop("protection", None)
+    if protection not in (None, *get_args(ProtectionKind)):
+        raise ConfigError("the store's protection must be encrypt, sign or none")
     given = {key: settings.pop(key) for key in StoreTuning.__struct_fields__ if key in settings}
     tuning = StoreTuning(**{key: _tuning_value(key, value) for key, value in given.items() if value is not None})
     backend_type = backend_class(backend)
@@ -39,11 +47,19 @@ def store_config(backend: str, extra: Mapping[str, Any]) -> StoreConfig | None:
         checked = backend_type.check(settings)
     except ConfigError as error:
         for key in settings:  # The backend cannot suggest the keys that it never sees.
-            if close := difflib.get_close_matches(key, StoreTuning.__struct_fields__, n=1, cutoff=0.8):
+            if close := difflib.get_close_matches(key, [*StoreTuning.__struct_fields__, "protection"], n=1, cutoff=0.8):
                 raise ConfigError(f"unknown store setting {key!r}; did you mean {close[0]!r}?") from error
         raise
-    capacity_bytes = backend_type.capacity_bytes(checked)
-    return StoreConfig(backend=backend, settings=dict(checked), tuning=tuning, capacity_bytes=capacity_bytes)
+    # A store that we start is empty. Any other may hold pages, or serve other servers, that a secret would cut off.
+    protection = protection or ("encrypt" if secret or backend_type.starts_store(checked) else "none")
+    return StoreConfig(
+        backend=backend,
+        settings=dict(checked),
+        tuning=tuning,
+        capacity_bytes=backend_type.capacity_bytes(checked),
+        protection=protection,
+        secret=None if protection == "none" else secret or own_secret(),
+    )
 
 
 @contextmanager
@@ -61,8 +77,9 @@ def store_capacity_bytes(store: StoreConfig) -> int | None:
 
 
 def public_settings(store: StoreConfig) -> dict[str, Any]:
-    """The backend's settings and the tuning, with secrets masked."""
-    return {key: _masked(key, value) for key, value in store.settings.items()} | msgspec.structs.asdict(store.tuning)
+    """The backend's settings and the shared ones, with secrets masked."""
+    shared = msgspec.structs.asdict(store.tuning) | {"protection": store.protection}
+    return {key: _masked(key, value) for key, value in store.settings.items()} | shared
 
 
 def _tuning_value(key: str, value: object) -> Any:

@@ -7,6 +7,16 @@ from msgspec import Struct
 WritePolicy = Literal["write_through", "write_through_selective", "write_back"]
 EvictionPolicy = Literal["learned", "lru"]
 PrefetchPolicy = Literal["auto", "best_effort", "wait_complete", "timeout"]
+ProtectionKind = Literal["encrypt", "sign", "none"]
+
+
+class Secret(Struct, frozen=True):
+    """The key that is derived from the store's secret."""
+
+    key: bytes
+
+    def __repr__(self) -> str:
+        return "Secret(***)"
 
 
 class StoreTuning(Struct, frozen=True, kw_only=True):
@@ -28,6 +38,8 @@ class StoreConfig(Struct, frozen=True, kw_only=True):
     settings: dict[str, Any] = {}  # the backend's own; may hold secrets
     tuning: StoreTuning = StoreTuning()
     capacity_bytes: int | None = None  # if the settings say
+    protection: ProtectionKind = "none"
+    secret: Secret | None = None  # set unless `protection` is "none"
 
     @property
     def is_local(self) -> bool:
@@ -44,6 +56,7 @@ class CacheConfig(Struct, frozen=True, kw_only=True):
     write_policy: WritePolicy = "write_through"
     prefetch_policy: PrefetchPolicy = "auto"
     store: StoreConfig | None = None
+    store_secret: Secret | None = None  # the user's, for a store that is attached later
 
     @property
     def host_is_staging(self) -> bool:

@@ -1,10 +1,11 @@
 """A rank's host pool as bytes, and the stored object that each head of each page is. No torch.
 
-    pool     [head, page, object], then an object of scratch for each holder's self-test
+    pool     [head, page, object], then an object of scratch for each holder's sidecar
     object   [layer, K/V, token, dim], then a 64-byte trailer
     trailer  magic (4), format version (u32), payload size (u64), XXH3-128 of key and payload (16), zeros
 
-An object is one pointer and one length, so the store reads and writes the pool in place.
+An object is one pointer and one length, so the store reads and writes the pool in place. The trailer here is
+that of format 1; `protection` has those for a store with a secret.
 """
 
 import struct
@@ -14,7 +15,7 @@ from msgspec import Struct
 
 from spillover.hicache.names import FORMAT_VERSION
 
-_MAGIC = b"SPKV"
+MAGIC = b"SPKV"
 _TRAILER = struct.Struct("<4sIQ16s32x")
 TRAILER_BYTES = _TRAILER.size
 
@@ -75,4 +76,4 @@ def is_intact(key: str, stored: memoryview) -> bool:
 def _trailer(key: str, payload: memoryview) -> bytes:
     checksum = xxhash.xxh3_128(key.encode())
     checksum.update(payload)
-    return _TRAILER.pack(_MAGIC, FORMAT_VERSION, len(payload), checksum.digest())
+    return _TRAILER.pack(MAGIC, FORMAT_VERSION, len(payload), checksum.digest())

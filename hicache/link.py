@@ -27,6 +27,7 @@ class StoreLink:
         self.trusted_since = -math.inf  # what the store held before this moment may be gone
         self.generation = 0  # counts the times that it was surely gone: cleared, or swapped for another
         self.puts: set[int] = set()  # the ids of those under way
+        self._size_bytes: int | None = None
         self._ledger = ledger
         self._clock = clock
         self._connection = 0  # counts attempts, so that a late failure is not blamed on a newer one
@@ -76,7 +77,7 @@ class StoreLink:
                 self._retry_at = -math.inf
                 on_done(f"the store failed its self-test: {done.detail}")
             else:
-                self.store, self.last_error = store, None
+                self.store, self.last_error, self._size_bytes = store, None, done.used_bytes
                 self.generation += 1
                 self._come_up()
                 on_done(None)
@@ -100,7 +101,7 @@ class StoreLink:
             return None
         num_errors = sum(self._ledger.counters.storage_errors.values())
         degraded = self.up and (self._reads_fail or self._puts_fail)
-        return StoreStatus(self.store.backend, self.up, self.last_error, degraded, num_errors)
+        return StoreStatus(self.store.backend, self.up, self.last_error, degraded, num_errors, self._size_bytes)
 
     def _connect(self, store: StoreConfig | None, on_done: Callable[[Done], None]) -> None:
         self.up = False
@@ -119,10 +120,10 @@ class StoreLink:
 
     def _judge(self, call: Lookup | Fetch | Put | Clear, done: Done) -> None:
         self._note(done)
-        if isinstance(call, Put):
+        if isinstance(call, Put) and not self._is_tail_turned_away(call, done):
             self._stored_at = self._clock.now if done.num_pages else self._stored_at
             self._puts_fail = done.failure == "error" or self._clock.now >= self._stored_at + _FULL_FOR_S
-        elif not isinstance(call, Clear):
+        elif isinstance(call, Lookup | Fetch):
             self._reads_fail = done.failure == "error"
         self._errors_in_a_row = self._errors_in_a_row + 1 if done.failure == "error" else 0
         if done.failure in ("timeout", "crashed") or self._errors_in_a_row >= _ERRORS_TO_TRIP:
@@ -131,7 +132,14 @@ class StoreLink:
         elif done.failure is None:
             self._retry_s = _FIRST_RETRY_S
 
+    def _is_tail_turned_away(self, put: Put, done: Done) -> bool:
+        """A store of known size refuses the end of a prompt that would push out its own beginning. That is no fault."""
+        is_refused = done.failure == "full" and not done.num_pages
+        return is_refused and bool(self.store and self.store.capacity_bytes) and any(put.parents[:1])
+
     def _note(self, done: Done) -> None:
+        if done.used_bytes is not None:
+            self._size_bytes = done.used_bytes
         if done.failure:
             self.last_error = done.detail
             tally(self._ledger.counters.storage_errors, done.failure)

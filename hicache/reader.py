@@ -164,7 +164,8 @@ class Reader:
                 self._decide(search, int(search.start))
 
         self._num_lookups += 1
-        self._link.call(Lookup(names), finish)
+        parent = search.nodes[first - 1].name if first else b""
+        self._link.call(Lookup(names, search.nodes[0].tenant, parent, self._ledger.page_bytes), finish)
 
     def _decide(self, search: Search, start: int) -> None:
         num_pages = search.end - start
@@ -195,6 +196,7 @@ class Reader:
             if search.over:
                 self._tiers.host.release(page)
             else:
+                self.let_go(search, page.node)  # It may still hold a page that an erasure took from the node.
                 search.fetched[page.node] = page
         tuning = self._link.tuning
         size = max(1, min(tuning.batch_size, math.ceil(len(pages) / tuning.threads)))
@@ -218,7 +220,9 @@ class Reader:
 
         nodes = batch.search.nodes[batch.start : batch.start + len(batch.pages)]
         self._num_fetches += 1
-        self._link.call(Fetch([node.name for node in nodes], [page.id for page in batch.pages]), finish)
+        self._link.call(
+            Fetch([node.name for node in nodes], [page.id for page in batch.pages], nodes[0].tenant), finish
+        )
 
     def _land(self, batch: _Batch, done: Done) -> None:
         """Publishes the verified run of a batch, and discards the rest."""

@@ -1,84 +1,137 @@
-"""The process in which a rank's store client and checksums run. It maps the host pool, and imports no torch.
+"""The process in which a rank's store client, checksums and ciphers run. It maps the host pool, and imports no torch.
 
 Store clients can hold the GIL for a minute, hang or crash. Here that costs only this process, which its rank kills.
 
     python -m spillover.hicache.sidecar SOCKET_FD POOL_FD
 """
 
+import ctypes
+import math
 import mmap
 import os
 import socket
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from spillover.hicache.channel import Channel
 from spillover.hicache.layout import HostLayout
-from spillover.hicache.store import PageStore
+from spillover.hicache.store import PageStore, staging_bytes
 from spillover.hicache.transfers import Clear, Connect, Done, Fetch, Lookup, Put, Remove
 from spillover.storage_backends.registry import backend_class
 
 _Call = Lookup | Fetch | Put | Clear | Remove
 _MADV_POPULATE_READ = 22
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _MAP_AT_ONCE_BYTES = 16 << 20
+_MEASURE_EVERY_S = 1.0
 _NO_ROOM = "the store has no room"
 
 
 def serve(connection: socket.socket, pool_fd: int) -> None:
     channel: Channel[tuple[HostLayout, Connect]] = Channel(connection, tuple[HostLayout, Connect])
     layout, connect = next(iter(channel))
-    assert connect.store is not None
-    mapping = mmap.mmap(pool_fd, layout.size_bytes)
-    pool = memoryview(mapping)
+    config = connect.store
+    assert config is not None
     try:
-        store = PageStore(backend_class(connect.store.backend)(connect.store.settings, pool), layout, pool)
-        channel.send(Done(connect.id) if store.self_test() else Done(connect.id, 0, "full", _NO_ROOM))
+        area_bytes = staging_bytes(layout, config.protection, config.tuning.batch_size)
+        mapping, staging = _map_memory(pool_fd, layout.size_bytes, area_bytes, config.tuning.threads)
+        memory = memoryview(mapping)
+        backend = backend_class(config.backend)(config.settings, memory)
+        store = PageStore(backend, layout, memory, staging, config.protection, config.secret)
+        server = _Server(store, is_first=(layout.heads[0].head, layout.heads[0].holder) == (0, 0))
+        done = Done(connect.id) if store.self_test() else Done(connect.id, 0, "full", _NO_ROOM)
+        channel.send(server.with_fill(done))
     except Exception as error:
         channel.send(_failed(connect.id, error))
         return
 
     calls: Channel[_Call] = Channel(connection, _Call)
-    # The scheduler bounds each of the three kinds of call, so none ever waits for a thread.
-    threads = ThreadPoolExecutor(3 * connect.store.tuning.threads + 1)
+    # The scheduler bounds lookups, fetches and puts, so none ever waits for a thread, even beside a clear and a probe.
+    threads = ThreadPoolExecutor(3 * config.tuning.threads + 2)
     if os.fstat(pool_fd).st_blocks * 512 >= layout.size_bytes:  # Or mapping it would also allocate it.
-        threading.Thread(target=_map_ahead, args=(mapping,), daemon=True).start()
+        threading.Thread(target=_map_ahead, args=(mapping, layout.size_bytes), daemon=True).start()
     for call in calls:
-        threads.submit(lambda call: calls.send(_answer(store, call)), call)
+        if isinstance(call, Put) and call.parents:  # Here, since the threads may take the puts out of order.
+            store.note_order(call.names, call.parents, call.tenants, call.page_bytes)
+        threads.submit(lambda call: calls.send(server.answer(call)), call)
     threads.shutdown()
-    store.backend.close()
+    backend.close()
 
 
-def _map_ahead(pool: mmap.mmap) -> None:
+def _map_memory(pool_fd: int, pool_bytes: int, area_bytes: int, num_areas: int) -> tuple[mmap.mmap, list[memoryview]]:
+    """The host pool, followed by this process's own staging areas, in one range, since a backend registers just one."""
+    staging_at = -(-pool_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    mapping = mmap.mmap(-1, staging_at + num_areas * area_bytes, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+    map_at = ctypes.CDLL(None, use_errno=True).mmap  # Python's own `mmap` cannot be given an address.
+    map_at.restype = ctypes.c_void_p
+    map_at.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    if (
+        map_at(address, pool_bytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, pool_fd, 0)
+        != address
+    ):
+        raise OSError(ctypes.get_errno(), "the host pool could not be mapped")
+    starts = range(staging_at, len(mapping), area_bytes)
+    return mapping, [memoryview(mapping)[start : start + area_bytes] for start in starts]
+
+
+def _map_ahead(mapping: mmap.mmap, pool_bytes: int) -> None:
     """Spares the first fetches a fault on every page. In small parts, since each holds the GIL."""
     with suppress(OSError):  # before Linux 5.14
-        for start in range(0, len(pool), _MAP_AT_ONCE_BYTES):
-            pool.madvise(_MADV_POPULATE_READ, start, _MAP_AT_ONCE_BYTES)
+        for start in range(0, pool_bytes, _MAP_AT_ONCE_BYTES):
+            mapping.madvise(_MADV_POPULATE_READ, start, min(_MAP_AT_ONCE_BYTES, pool_bytes - start))
 
 
-def _answer(store: PageStore, call: _Call) -> Done:
-    try:
-        match call:
-            case Lookup():
-                return Done(call.id, store.exists(call.names))
-            case Fetch():
-                num_pages, damaged = store.batch_get(call.names, call.host_pages)
-                if damaged:
-                    return Done(call.id, num_pages, "damaged", "a stored page failed its check")
-                return Done(call.id, num_pages)
-            case Put():
-                num_pages = store.batch_set(call.names, call.host_pages, overwrite=call.overwrite)
-                if num_pages < len(call.names):
-                    return Done(call.id, num_pages, "full", _NO_ROOM)
-                return Done(call.id, num_pages)
-            case Clear():
-                store.backend.clear()
-                return Done(call.id)
-            case Remove():
-                store.remove(call.names)
-                return Done(call.id, len(call.names))
-    except Exception as error:
-        return _failed(call.id, error)
+class _Server:
+    """Answers calls. The replica's first rank also does what concerns the whole store: it clears and measures it."""
+
+    def __init__(self, store: PageStore, is_first: bool) -> None:
+        self._store = store
+        self._is_first = is_first
+        self._measured_at = -math.inf
+
+    def answer(self, call: _Call) -> Done:
+        try:
+            match call:
+                case Lookup():
+                    return self._look_up(call)
+                case Fetch():
+                    num_pages, damaged = self._store.batch_get(call.names, call.host_pages, call.tenant)
+                    if damaged:
+                        return Done(call.id, num_pages, "damaged", "a stored page failed its check")
+                    return Done(call.id, num_pages)
+                case Put():
+                    return self._put(call)
+                case Clear():
+                    note = self._store.eraser.clear(call.tenant, call.every_model) if self._is_first else ""
+                    return self.with_fill(Done(call.id, detail=note.encode(errors="replace").decode()))
+                case Remove():
+                    self._store.remove(call.names)
+                    return Done(call.id, len(call.names))
+        except Exception as error:
+            return _failed(call.id, error)
+
+    def with_fill(self, done: Done) -> Done:
+        self._measured_at = time.monotonic()
+        if self._is_first:
+            with suppress(Exception):  # A store that will not tell its fill still serves.
+                done.used_bytes = self._store.backend.used_bytes()
+        return done
+
+    def _look_up(self, call: Lookup) -> Done:
+        done = Done(call.id, self._store.exists(call.names, call.tenant))
+        if found := call.names[: done.num_pages]:
+            self._store.note_order(found, [call.parent, *found[:-1]], [call.tenant] * len(found), call.page_bytes)
+        return done if call.names else self.with_fill(done)
+
+    def _put(self, call: Put) -> Done:
+        done = Done(call.id, self._store.batch_set(call.names, call.host_pages, call.tenants, overwrite=call.overwrite))
+        if done.num_pages < len(call.names):
+            done.failure, done.detail = "full", _NO_ROOM
+        return self.with_fill(done) if time.monotonic() > self._measured_at + _MEASURE_EVERY_S else done
 
 
 def _failed(call_id: int, error: Exception) -> Done:

@@ -1,17 +1,25 @@
-"""Pages in a store: one rank's heads of them, straight from and into its host pool, and verified on every read.
+"""Pages in a store: one rank's heads of them, fetched straight into its host pool, and verified on every read.
 
 A page counts only if all of its heads do, and only as part of the leading run, since KV is useless without all that
 came before it.
 """
 
 import os
-from collections.abc import Sequence
+import queue
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import compress, groupby
+from operator import itemgetter
 from typing import NamedTuple
 
-from spillover.hicache.layout import HostLayout, is_intact, seal, unseal
-from spillover.hicache.names import object_key
+from spillover.hicache.config import ProtectionKind, Secret
+from spillover.hicache.erasure import Eraser, Markers, can_list
+from spillover.hicache.keys import Keys, is_format_1
+from spillover.hicache.layout import TRAILER_BYTES, HostLayout, seal, unseal
+from spillover.hicache.protection import protection_for
 from spillover.storage_backends.interface import StorageBackend
+
+_MAX_STAGING_BYTES = 32 << 20  # for each thread; a larger batch is encrypted and put in parts
 
 
 class SelfTestError(Exception):
@@ -24,66 +32,149 @@ class _Object(NamedTuple):
     key: str
 
 
+def staging_bytes(layout: HostLayout, protection: ProtectionKind, batch_size: int) -> int:
+    """What one put needs outside the host pool: room for its encrypted objects, or else for its labels."""
+    if protection != "encrypt":
+        return batch_size * TRAILER_BYTES
+    return min(batch_size * len(layout.heads), max(1, _MAX_STAGING_BYTES // layout.object_bytes)) * layout.object_bytes
+
+
 class PageStore:
-    def __init__(self, backend: StorageBackend, layout: HostLayout, pool: memoryview) -> None:
+    def __init__(
+        self,
+        backend: StorageBackend,
+        layout: HostLayout,
+        pool: memoryview,
+        staging: Sequence[memoryview] = (),
+        protection: ProtectionKind = "none",
+        secret: Secret | None = None,
+    ) -> None:
+        """`staging` has `staging_bytes` for each put that may be under way, in the backend's memory like `pool`."""
         self.backend = backend
         self._layout = layout
         self._pool = pool
+        self._staging: queue.SimpleQueue[memoryview] = queue.SimpleQueue()
+        for area in staging:
+            self._staging.put(area)
+        self._protection = protection_for(protection, secret)
+        self._keys = Keys(layout.root, protection, secret)
+        self._markers = Markers(backend, layout.scratch(pool))
+        self.eraser = Eraser(backend, self._markers, self._keys, Keys(layout.root))
 
-    def exists(self, names: Sequence[bytes]) -> int:
-        """How many leading pages the store says that it has."""
+    def exists(self, names: Sequence[bytes], tenant: str = "") -> int:
+        """How many leading pages the store says that it has. With no names, it still asks the store."""
         start, size = 0, 4  # Most lookups miss at once, so ask about little at first.
-        while start < len(names):
-            objects = self._objects(names[start : start + size])
-            for each, exists in zip(objects, self.backend.exists(_keys(objects)), strict=True):
+        markers = self._keys.markers(tenant)  # The first call asks about these too, which spares a round trip.
+        while markers or start < len(names):
+            generation = self._markers.generation(markers)
+            objects = self._objects(self._pages(names[start : start + size], tenant), names[start : start + size])
+            found = self.backend.exists([*markers, *_keys(objects)])
+            self._markers.catch_up(markers, found[: len(markers)])
+            if self._markers.generation(markers) != generation:
+                continue
+            for each, exists in zip(objects, found[len(markers) :], strict=True):
                 if not exists:
                     return start + each.page_index
-            start, size = start + size, min(8 * size, 256)
+            start, size, markers = start + size, min(8 * size, 256), []
         return len(names)
 
-    def batch_get(self, names: Sequence[bytes], pages: Sequence[int]) -> tuple[int, bool]:
+    def batch_get(self, names: Sequence[bytes], pages: Sequence[int], tenant: str = "") -> tuple[int, bool]:
         """How many leading pages arrived intact, and whether the run ended at damage rather than absence."""
-        objects = self._objects(names)
+        objects = self._objects(self._pages(names, tenant), names)
         buffers = self._buffers(objects, pages)
         for buffer in buffers:
             unseal(buffer)
         for each, buffer, size in zip(objects, buffers, self.backend.batch_get(_keys(objects), buffers), strict=True):
-            if size != len(buffer) or not is_intact(each.key, buffer):
+            if size != len(buffer) or not self._protection.open(each.key, buffer):
                 return each.page_index, size is not None
         return len(names), False
 
-    def batch_set(self, names: Sequence[bytes], pages: Sequence[int], *, overwrite: bool = False) -> int:
+    def batch_set(
+        self, names: Sequence[bytes], pages: Sequence[int], tenants: Sequence[str] = (), *, overwrite: bool = False
+    ) -> int:
         """How many leading pages the store now has. Keys that exist are skipped, unless `overwrite` is set."""
-        objects = self._objects(names)
-        buffers = self._buffers(objects, pages)
-        for each, buffer in zip(objects, buffers, strict=True):
-            seal(each.key, buffer)
-        stored = self.backend.batch_set(_keys(objects), buffers, replace=overwrite)
+        tenants = tenants or [""] * len(names)
+        markers = list({marker for tenant in set(tenants) for marker in self._keys.markers(tenant)})
+        self._markers.catch_up(markers, self.backend.exists(markers))
+        page_keys = self._pages_of(names, tenants)
+        objects = self._objects(page_keys, names)
+        stored = self._put(_keys(objects), self._buffers(objects, pages), overwrite)
+        first_heads = [each for each in compress(objects, stored) if self._layout.heads[each.local_head].head == 0]
+        self._label([(page_keys[each.page_index], tenants[each.page_index]) for each in first_heads])
         return objects[stored.index(False)].page_index if False in stored else len(names)
 
+    def note_order(
+        self, names: Sequence[bytes], parents: Sequence[bytes], tenants: Sequence[str], page_bytes: int
+    ) -> None:
+        """Tells the backend which page comes before each of these. A prompt's first page has an empty parent."""
+        pairs = zip(self._pages_of(names, tenants), self._pages_of(parents, tenants), parents, strict=True)
+        self.backend.note_order({page: before for page, before, parent in pairs if parent}, page_bytes)
+
     def remove(self, names: Sequence[bytes]) -> None:
-        self.backend.remove(_keys(self._objects(names)))
+        self.backend.remove(_keys(self._objects(self._pages(names, ""), names)))
 
     def self_test(self) -> bool:
         """Writes an object, reads it back and removes it. False if the store had no room for it."""
         key, buffer = f"selftest/{os.urandom(16).hex()}", self._layout.scratch(self._pool)[:4096]
         buffer[:] = os.urandom(len(buffer))
-        seal(key, buffer)
-        if self.backend.batch_set([key], [buffer]) != [True]:
+        if self._put([key], [buffer], overwrite=False) != [True]:
             return False
         buffer[:] = bytes(len(buffer))
         if self.backend.exists([key]) != [True]:
             raise SelfTestError("an object that was just written does not exist")
-        if list(self.backend.batch_get([key], [buffer])) != [len(buffer)] or not is_intact(key, buffer):
+        if list(self.backend.batch_get([key], [buffer])) != [len(buffer)] or not self._protection.open(key, buffer):
             raise SelfTestError("an object that was just written did not come back intact")
         with suppress(Exception):  # A store that allows no removal still serves.
             self.backend.remove([key])
         return True
 
-    def _objects(self, names: Sequence[bytes]) -> list[_Object]:
+    def _put(self, keys: list[str], pages: list[memoryview], overwrite: bool) -> list[bool]:
+        def sealed(index: int, staging: memoryview) -> memoryview:
+            return self._protection.seal(keys[index], pages[index], staging)
+
+        if self._protection.needs_staging:
+            return self._put_staged(keys, self._layout.object_bytes, sealed, overwrite)
+        buffers = [sealed(index, page) for index, page in enumerate(pages)]
+        return self.backend.batch_set(keys, buffers, replace=overwrite)
+
+    def _label(self, pages: list[tuple[str, str]]) -> None:
+        """Says whose each page is, where its key does not. A label has no payload, and is of use only in a listing."""
+
+        def sealed(index: int, staging: memoryview) -> memoryview:
+            seal(keys[index], staging)
+            return staging
+
+        keys = [f"{page}/{self._keys.tenant(tenant)}" for page, tenant in pages if tenant and is_format_1(page)]
+        if keys and can_list(self.backend):
+            self._put_staged(keys, TRAILER_BYTES, sealed, overwrite=False)
+
+    def _put_staged(
+        self, keys: list[str], slot_bytes: int, fill: Callable[[int, memoryview], memoryview], overwrite: bool
+    ) -> list[bool]:
+        """Puts what `fill` makes of each key's index and a slot of the staging area, as many at a time as fit."""
+        area = self._staging.get()
+        try:
+            slots = [area[end - slot_bytes : end] for end in range(slot_bytes, len(area) + 1, slot_bytes)]
+            stored: list[bool] = []
+            while len(stored) < len(keys) and all(stored):
+                part = keys[len(stored) : len(stored) + len(slots)]
+                buffers = [fill(len(stored) + index, slots[index]) for index in range(len(part))]
+                stored += self.backend.batch_set(part, buffers, replace=overwrite)
+            return stored
+        finally:
+            self._staging.put(area)
+
+    def _pages(self, names: Sequence[bytes], tenant: str) -> list[str]:
+        return self._keys.pages(names, tenant, self._markers.generation(self._keys.markers(tenant)))
+
+    def _pages_of(self, names: Sequence[bytes], tenants: Sequence[str]) -> list[str]:
+        runs = groupby(zip(names, tenants, strict=True), key=itemgetter(1))
+        return [page for tenant, run in runs for page in self._pages([name for name, _ in run], tenant)]
+
+    def _objects(self, page_keys: list[str], names: Sequence[bytes]) -> list[_Object]:
         """Those that are this rank's to move. The other holders of a head answer for the rest."""
         return [
-            _Object(index, local_head, object_key(self._layout.root, name, share.head))
+            _Object(index, local_head, f"{page_keys[index]}/{share.head}")
             for index, name in enumerate(names)
             for local_head, share in enumerate(self._layout.heads)
             if share.stores(name)

@@ -44,18 +44,27 @@ class Connect(Operation):
 
 
 class Lookup(Operation):
+    """Of consecutive pages. With none, it only shows whether the store answers."""
+
     names: list[bytes]
+    tenant: str = ""
+    parent: bytes = b""  # the name of the page before the first, if there is one
+    page_bytes: int = 0  # over all ranks
 
 
 class Fetch(Operation):
     names: list[bytes]
     host_pages: list[int]
+    tenant: str = ""
 
 
 class Put(Operation):
     names: list[bytes]
     host_pages: list[int]
     overwrite: bool
+    tenants: list[str] = []  # of each page
+    parents: list[bytes] = []  # of each page; empty for a prompt's first
+    page_bytes: int = 0  # over all ranks
 
 
 class Clear(Operation):
@@ -81,6 +90,7 @@ class Done(Struct, tag=True):
     failure: Failure | None = None
     detail: str = ""
     digests: list[list[int]] = []  # for a `Digest`: of each page, one from each rank that this answer stands for
+    used_bytes: int | None = None  # how full the store is, if this call measured it
 
 
 @dataclass(slots=True)
@@ -117,7 +127,8 @@ class Ledger:
             worst = max(pending.answers, key=lambda answer: (_SEVERITY.index(answer.failure), answer.detail))
             num_pages = min(answer.num_pages for answer in pending.answers)
             digests = [list(chain(*page)) for page in zip(*(answer.digests for answer in pending.answers), strict=True)]
-            pending.on_done(Done(done.id, num_pages, worst.failure, worst.detail, digests))
+            fills = [answer.used_bytes for answer in pending.answers if answer.used_bytes is not None]
+            pending.on_done(Done(done.id, num_pages, worst.failure, worst.detail, digests, max(fills, default=None)))
 
     def record(self, direction: str, num_pages: int, seconds: float) -> None:
         totals = self.counters.transfers.get(direction)

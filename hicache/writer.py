@@ -50,7 +50,14 @@ class Writer:
 
     def _put(self, nodes: list[Node]) -> None:
         pages = [node.host for node in nodes if node.host is not None]
-        put = Put([node.name for node in nodes], [page.id for page in pages], nodes[0].overwrite)
+        put = Put(
+            [node.name for node in nodes],
+            [page.id for page in pages],
+            nodes[0].overwrite,
+            tenants=[node.tenant for node in nodes],
+            parents=[node.parent.name if node.parent and node.parent.parent else b"" for node in nodes],
+            page_bytes=self._ledger.page_bytes,
+        )
         started_at = self._clock.now
         for node, page in zip(nodes, pages, strict=True):
             self._backlog.remove(node)

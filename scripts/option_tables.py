@@ -39,17 +39,21 @@ def with_fresh_tables(page: str) -> str:
 def _row(name: str) -> str:
     field = ServeOptions.model_fields[name]
     spellings = [name, *(alias for alias, target in ALIASES.items() if target == name)]
-    meaning = _STATED_DEFAULT.sub("", field.description or "")
-    meaning = _CODE.sub(lambda match: f"`{match[1]}`" if match[1] else match[0], meaning)
+    meaning = _as_code(_STATED_DEFAULT.sub("", field.description or ""))
     if get_origin(field.annotation) is Literal and len(choices := get_args(field.annotation)) > 1:
         meaning = f"{meaning} (one of {', '.join(f'`{choice}`' for choice in choices)})"
-    cells = [", ".join(f"`--{dashed(each)}`" for each in spellings), _default(field), meaning]
+    dashes = "" if name == "store_secret" else "--"
+    cells = [", ".join(f"`{dashes}{dashed(each)}`" for each in spellings), _default(field), meaning]
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+
+
+def _as_code(text: str) -> str:
+    return _CODE.sub(lambda match: f"`{match[1]}`" if match[1] else match[0], text)
 
 
 def _default(field: FieldInfo) -> str:
     if stated := _STATED_DEFAULT.search(field.description or ""):
-        return stated[1]
+        return _as_code(stated[1])
     if field.is_required():
         return "required"
     match field.default:

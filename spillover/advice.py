@@ -27,6 +27,7 @@ _LEFT_OUT = {
     r"enable-(prefix-caching|chunked-prefill|auto-tool-choice|prompt-tokens-details|mixed-chunk)": "it is always on",
     r"trust-remote-code": "code that comes with a model is never run",
     r"(enable-)?log-requests(-level)?|log-level-http|uvicorn-log-level": "each request is logged, and never its text",
+    r"store-secret": "anyone can read a command line, so set SPILLOVER_STORE_SECRET or put it in the config file",
     r"ssl-keyfile-password": "write the key in the clear with `openssl pkey`",
     r"enable-ssl-refresh": "certificates are read once, at the start",
     r"quantization|(enable-)?lora(-.*)?|speculative-.*|(pp|ep)(-size)?|(pipeline|expert)-parallel-size|"

@@ -5,11 +5,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from spillover import config_file
 from spillover.cluster.buckets import Bounds, parse_bounds
 from spillover.cluster.calls import REASONING_PARSERS, TOOL_CALL_PARSERS
+from spillover.hicache.config import Secret
+from spillover.hicache.secret import parse_secret
 from spillover.units import parse_size
 
 
@@ -45,6 +47,10 @@ def _extra_config(value: object) -> object:
     if value.startswith("@"):
         return config_file.read_file(value[1:], typed=True)
     return config_file.parse(value, "hicache-storage-backend-extra-config", typed=True)
+
+
+def _store_secret(value: object) -> Secret:
+    return value if isinstance(value, Secret) else parse_secret(value, "store-secret")
 
 
 def _always_on(value: bool) -> bool:
@@ -84,6 +90,7 @@ Port = Annotated[Integer, Field(le=65535)]
 PageSize = Annotated[Integer, AfterValidator(_page_size)]
 HostSize = Annotated[int | None, BeforeValidator(_host_size_bytes)]
 ExtraConfig = Annotated[dict[str, Any], BeforeValidator(_extra_config)]
+StoreSecret = Annotated[Secret | None, PlainValidator(_store_secret)]
 ToolCallParser = Annotated[str, _one_of(TOOL_CALL_PARSERS)]
 ReasoningParser = Annotated[str, _one_of(REASONING_PARSERS)]
 File = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$"), AfterValidator(_absolute)]

@@ -19,6 +19,7 @@ from spillover.cluster.config import Autoscaling, RouterPolicy, ServerConfig, Ti
 from spillover.errors import ConfigError
 from spillover.hicache.attach import public_settings, store_config
 from spillover.hicache.config import CacheConfig, EvictionPolicy, PrefetchPolicy, StoreConfig, WritePolicy
+from spillover.hicache.secret import secret_from_environment
 from spillover.option_types import (
     AlwaysOn,
     BucketRule,
@@ -35,6 +36,7 @@ from spillover.option_types import (
     Ratio,
     ReasoningParser,
     Seconds,
+    StoreSecret,
     ToolCallParser,
 )
 from spillover.workers.config import ReplicaConfig
@@ -80,7 +82,7 @@ class ReplicaOptions(BaseModel):
         "auto", "auto is the model's dtype; fp8_e4m3 takes a byte a value, and loses some accuracy"
     )
     attention_backend: Literal["auto", "triton", "flashinfer", "cpu", "torch"] = _option(
-        "auto", "auto is triton on a GPU and cpu on a CPU; torch is the plain reference"
+        "auto", "auto is triton on a GPU, and on a CPU cpu in float32 and torch otherwise; torch is the plain reference"
     )
     tp_size: Count = _option(_DEFAULT.tp_size, "ranks that a replica's model is split over")
 
@@ -112,6 +114,11 @@ class ReplicaOptions(BaseModel):
     hicache_write_policy: WritePolicy = _option(_DEFAULT.cache.write_policy, "when a page is copied to lower tiers")
     hicache_storage_backend: Name = _option("file", "the store: file, mooncake, valkey, s3, a plug-in's name, or none")
     hicache_storage_backend_extra_config: ExtraConfig = _option({}, "the store's settings, as JSON or as @FILE")
+    store_secret: StoreSecret = Field(
+        default_factory=secret_from_environment,
+        exclude=True,
+        description="encrypts the store's pages and keys their names (default: SPILLOVER_STORE_SECRET)",
+    )
     hicache_storage_prefetch_policy: PrefetchPolicy = _option(
         _DEFAULT.cache.prefetch_policy, "how long a request waits for the store; auto goes by measured cost"
     )
@@ -184,13 +191,14 @@ class ReplicaOptions(BaseModel):
                 write_policy=self.hicache_write_policy,
                 prefetch_policy=self.hicache_storage_prefetch_policy,
                 store=self.store_config(),
+                store_secret=self.store_secret,
             ),
         )
 
     def store_config(self) -> StoreConfig | None:
         if self.disable_radix_cache:
             return None
-        return store_config(self.hicache_storage_backend, self.hicache_storage_backend_extra_config)
+        return store_config(self.hicache_storage_backend, self.hicache_storage_backend_extra_config, self.store_secret)
 
 
 class EngineOptions(ReplicaOptions):

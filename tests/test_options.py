@@ -50,6 +50,7 @@ EFFECTS = [
     ("hicache_write_policy", "write_back", "replica.cache.write_policy", "write_back"),
     ("hicache_storage_backend", "none", "replica.cache.store", None),
     (EXTRA, '{"batch_size": 3}', "replica.cache.store.tuning.batch_size", 3),
+    ("store_secret", "x" * 16, "replica.cache.store.protection", "encrypt"),
     ("hicache_storage_prefetch_policy", "timeout", "replica.cache.prefetch_policy", "timeout"),
     ("host", "::1", "host", "::1"),
     ("port", "0", "port", 0),

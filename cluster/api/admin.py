@@ -126,7 +126,8 @@ class AdminApi:
         for policy in "hicache_storage_prefetch_policy", "hicache_write_policy":
             if getattr(body, policy) not in (None, present[policy]):
                 raise RequestError(f"{policy} is {present[policy]}, and cannot be changed without a restart")
-        store = await asyncio.to_thread(store_config, body.hicache_storage_backend, settings := body.extra_config())
+        settings, secret = body.extra_config(), self._service.config.replica.cache.store_secret
+        store = await asyncio.to_thread(store_config, body.hicache_storage_backend, settings, secret)
         if store is None and settings:
             raise RequestError("the backend none takes no settings")
         await self._control.set_store(store)

@@ -164,9 +164,7 @@ def _what_is_left(sweep: Sweep, store: StoreConfig) -> str:
     wrote = f"Wrote {format_size(sweep.written_bytes)}, at most {format_size(sweep.peak_bytes)} at a time"
     if is_private(store) or not sweep.left_bytes:
         return f"{wrote}, and removed it all."
-    return (
-        f"{wrote}. Up to {format_size(sweep.left_bytes)} is left, in keys that have {sweep.root[:16].hex()}/ in them."
-    )
+    return f"{wrote}. Up to {format_size(sweep.left_bytes)} is left, in keys that have {sweep.key_prefix}/ in them."
 
 
 def _report(sweep: Sweep, cases: list[Case], store: StoreConfig, options: ServeOptions) -> dict[str, Any]:
@@ -189,6 +187,7 @@ def _report(sweep: Sweep, cases: list[Case], store: StoreConfig, options: ServeO
         notes.append("Put your secret back in place of ***.")
     return {
         "backend": store.backend,
+        "protection": store.protection,
         "objects_per_page": cases[0].num_heads,
         "rows": [_row(case) for case in cases],
         "written_bytes": sweep.written_bytes,

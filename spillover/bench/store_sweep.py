@@ -24,6 +24,7 @@ from spillover.bench.store_rank import Rank, StoreFailure, batches, random_pool
 from spillover.errors import ConfigError, SpilloverError
 from spillover.hicache.attach import store_services
 from spillover.hicache.config import StoreConfig
+from spillover.hicache.keys import Keys
 from spillover.hicache.layout import TRAILER_BYTES, HeadShare, HostLayout
 from spillover.hicache.transfers import Connect, Fetch, Lookup, Put, Remove
 from spillover.storage_backends.interface import StorageBackend
@@ -123,6 +124,7 @@ class Sweep:
 
     def __init__(self, store: StoreConfig, cases: Sequence[Case], max_bytes: int, duration_s: float) -> None:
         self.root = os.urandom(32)
+        self.key_prefix = Keys(self.root, store.protection, store.secret).model
         self.written_bytes = self.left_bytes = self.peak_bytes = 0
         self.is_stopped = False
         self._store = self._reachable = store
@@ -149,7 +151,9 @@ class Sweep:
 
     def run(self, show_progress: Callable[[str], None]) -> None:
         tuning, most_threads = self._store.tuning, max(case.threads for case in self._cases)
-        tuning = replace(tuning, threads=most_threads, timeout_s=_DEADLINES * tuning.timeout_s)
+        largest_batch = max(case.batch_size for case in self._cases)
+        timeout_s = _DEADLINES * tuning.timeout_s
+        tuning = replace(tuning, threads=most_threads, batch_size=largest_batch, timeout_s=timeout_s)
         groups = self._by_size()
         with _kept_apart(self._store, self.pool_bytes) as store, random_pool(self.pool_bytes) as (pool_fd, _):
             self._reachable = replace(store, tuning=tuning)

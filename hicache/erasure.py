@@ -1,0 +1,178 @@
+"""Clears a store of one tenant's pages, one model's, or all. What it cannot delete, it makes unreachable.
+
+For that it leaves a marker in the store, which holds a generation. Keys are derived from the generation, so every
+server that reads the marker moves on to new keys. Nothing uses the old pages again, so a store that evicts by age or
+by use drops them before the marker. A generation only rises, and a sidecar restores one that is lost.
+"""
+
+import struct
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from spillover.hicache.keys import STORE_MARKER, Generation, Keys, is_format_1
+from spillover.hicache.layout import TRAILER_BYTES, is_intact, seal, unseal
+from spillover.storage_backends.interface import StorageBackend
+
+_MARKER = struct.Struct("<Q")
+_KEYS_PER_CALL = 1000
+_UNLABELLED = (
+    "Some of this model's pages have no label that tells whose they are, so they were not deleted: an earlier release "
+    "stored them, or a request with no tenant, or the store has evicted the label."
+)
+_UNREACHABLE = (
+    "What was to be erased is now unreachable, and stays until the store evicts it. That rests on a marker in the "
+    "store: if the store loses it before those pages, a server that has seen it puts it back, but a new one could "
+    "reach them."
+)
+
+
+class ClearError(Exception):
+    pass
+
+
+def can_list(backend: StorageBackend) -> bool:
+    return type(backend).list_keys is not StorageBackend.list_keys
+
+
+class Markers:
+    """The highest generation that this sidecar has seen in each marker. `scratch` lies in the backend's memory."""
+
+    def __init__(self, backend: StorageBackend, scratch: memoryview) -> None:
+        self._backend = backend
+        self._buffer = scratch[: _MARKER.size + TRAILER_BYTES]
+        self._lock = threading.Lock()
+        self._seen: dict[str, int] = {}
+
+    def generation(self, keys: Sequence[str]) -> Generation:
+        return tuple(self._seen.get(key, 0) for key in keys)
+
+    def catch_up(self, keys: Sequence[str], exist: Sequence[bool]) -> None:
+        """Takes the store's word on which markers exist. Where there has never been one, this costs nothing."""
+        for key, exists in zip(keys, exist, strict=True):
+            if exists or key in self._seen:
+                with self._lock:
+                    stored = self._read(key) if exists else 0
+                    if stored is None:  # A damaged marker may have held any generation, so none can be trusted.
+                        self._write(key, self._next(key))
+                    elif stored < self._seen.get(key, 0):
+                        self._write(key, self._seen[key], replace=exists)  # A newer one may have just been put.
+                    else:
+                        self._seen[key] = stored
+
+    def advance(self, key: str) -> None:
+        self.catch_up([key], self._backend.exists([key]))
+        cause = "it has no room"
+        with self._lock:
+            for _ in _tries():
+                try:
+                    if self._write(key, self._next(key)):
+                        return
+                except ConnectionError as error:
+                    cause = str(error)
+        raise ClearError(f"the store can neither delete the pages nor take the marker that hides them: {cause}")
+
+    def _next(self, key: str) -> int:
+        """The clock makes it higher than that of a marker which was lost unseen."""
+        return max(time.time_ns(), self._seen.get(key, 0) + 1)
+
+    def _read(self, key: str) -> int | None:
+        """None if the marker is damaged."""
+        for _ in _tries():
+            unseal(self._buffer)
+            [size] = self._backend.batch_get([key], [self._buffer])
+            if size is not None:
+                is_sound = size == len(self._buffer) and is_intact(key, self._buffer)
+                return _MARKER.unpack_from(self._buffer)[0] if is_sound else None
+        raise ConnectionError("an erasure's marker exists but cannot be read")
+
+    def _write(self, key: str, generation: int, replace: bool = True) -> bool:
+        self._seen[key] = generation
+        _MARKER.pack_into(self._buffer, 0, generation)
+        seal(key, self._buffer)
+        return self._backend.batch_set([key], [self._buffer], replace=replace) == [True]
+
+
+class Eraser:
+    """`plain` are the model's keys without a secret, under which pages from before the secret was set may remain."""
+
+    def __init__(self, backend: StorageBackend, markers: Markers, keys: Keys, plain: Keys) -> None:
+        self._backend = backend
+        self._markers = markers
+        self._keys = keys
+        self._plain = plain
+
+    def clear(self, tenant: str | None, every_model: bool) -> str:
+        """Returns what the user should know, which is nothing if every page was deleted."""
+        if every_model and tenant is not None:
+            raise ClearError("a tenant is erased from one model at a time")
+        try:
+            if tenant is not None:
+                note = self._delete_tenant(self._keys, tenant)
+            elif every_model:
+                note = self._delete_all()
+            else:
+                note = self._delete_model()
+        except Exception as error:  # If the store is down, the marker fails too, and so does the clear.
+            cause = str(error).partition("\n")[0][:300]
+            note = f"The store could not delete the pages: {cause}."
+        if note:
+            marker = STORE_MARKER if every_model else self._keys.model_marker
+            self._markers.advance(marker if tenant is None else self._keys.tenant_marker(tenant))
+            note = f"{note} {_UNREACHABLE}"
+        return f"{note} {self._delete_tenant_in_the_clear(tenant)}".strip()
+
+    def _delete_all(self) -> str:
+        self._backend.clear()
+        return ""
+
+    def _delete_model(self) -> str:
+        for model in {self._keys.model, self._plain.model}:
+            self._backend.remove_prefix(f"{model}/")
+        return ""
+
+    def _delete_tenant(self, keys: Keys, tenant: str) -> str:
+        self._backend.remove_prefix(f"{keys.model}/{keys.tenant(tenant)}/")
+        if keys.is_secret:
+            return ""
+        if not can_list(self._backend):
+            return "The store cannot list its objects, so it cannot tell which pages in format 1 are the tenant's."
+        return _UNLABELLED if self._delete_labelled(keys.model, keys.tenant(tenant)) else ""
+
+    def _delete_tenant_in_the_clear(self, tenant: str | None) -> str:
+        """No marker is left for these: its key would name the tenant, and a server with a secret never reads them."""
+        if tenant is not None and self._keys.is_secret and can_list(self._backend):
+            with suppress(Exception):  # The note on the tenant's other pages has given the cause.
+                if self._delete_tenant(self._plain, tenant):
+                    return "The store also holds pages from before it had a secret; clearing the model deletes them."
+        return ""
+
+    def _delete_labelled(self, model: str, label: str) -> bool:
+        """Deletes the tenant's pages in format 1, and returns whether any page has no label at all."""
+        heads: dict[str, list[str]] = {}
+        labels: dict[str, str] = {}
+        for key in self._backend.list_keys(f"{model}/"):
+            page, _, last = key.rpartition("/")
+            if is_format_1(page) and len(last) == len(label):
+                labels[page] = last
+            elif is_format_1(page):
+                heads.setdefault(page, []).append(key)
+        own = [page for page, found in labels.items() if found == label]
+        # Labels go last, so a clear that is cut short can be repeated.
+        for batch in _batches([key for page in own for key in heads.get(page, ())] + [f"{p}/{label}" for p in own]):
+            self._backend.remove(batch)
+        # Another replica may be erasing too. A page whose label it took from under our listing is gone by now.
+        unlabelled = [keys[0] for page, keys in heads.items() if page not in labels]
+        return any(any(self._backend.exists(batch)) for batch in _batches(unlabelled))
+
+
+def _tries() -> Iterator[None]:
+    """While another replica replaces a marker, Mooncake fails both reads and writes of it."""
+    for number in range(8):
+        yield
+        time.sleep(0.002 * 2**number)
+
+
+def _batches(keys: list[str]) -> list[list[str]]:
+    return [keys[start : start + _KEYS_PER_CALL] for start in range(0, len(keys), _KEYS_PER_CALL)]
