@@ -2,7 +2,8 @@
 
     python -m benchmarks.backends [file mooncake valkey s3]
 
-Both move objects of the same size between the same memory and the same server, in batches of 16 on two threads.
+Then the same with a secret, encrypted and signed, beside the speed without one. All move objects of the same size
+between the same memory and the same server, in batches of 16 on two threads.
 """
 
 import ctypes
@@ -10,9 +11,10 @@ import os
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -22,6 +24,7 @@ from typing import Any
 from spillover.bench.store_rank import Rank, random_pool
 from spillover.hicache.attach import store_config
 from spillover.hicache.layout import HeadShare, HostLayout
+from spillover.hicache.secret import parse_secret
 from spillover.hicache.transfers import Clear, Connect, Fetch, Put
 from tests.servers import MooncakeServer, S3Server, ValkeyServer
 
@@ -124,8 +127,31 @@ def compare(backend: str, pool_fd: int, pool: memoryview) -> None:
         print(f"{backend:9}{direction:6}{ours:7.0f} MiB/s, bare {bare:7.0f}; ratio {ratio:.2f}", flush=True)
 
 
+def compare_protections(backend: str, pool_fd: int) -> None:
+    protections = ["none", "encrypt", "sign"]
+    secret = parse_secret(os.urandom(32).hex(), "the secret")
+    speeds: dict[tuple[str, str], list[float]] = defaultdict(list)
+    with STORES[backend][0]() as server, ExitStack() as stack:
+        ranks = {protection: stack.enter_context(closing(Rank(LAYOUT, pool_fd))) for protection in protections}
+        for protection, rank in ranks.items():
+            settings = server.settings | {"timeout_s": 60, "protection": protection}
+            rank.run([Connect(store_config(backend, settings, secret))])
+        for round_number in range(3 * NUM_ROUNDS):
+            first = round_number % len(protections)
+            for protection in protections[first:] + protections[:first]:
+                rank = ranks[protection]
+                puts = [Put([os.urandom(32) for _ in batch], batch, overwrite=False) for batch in BATCHES]
+                for direction, calls in [("put", puts), ("fetch", [Fetch(put.names, put.host_pages) for put in puts])]:
+                    speeds[direction, protection].append(mib_per_s(partial(rank.run, calls, NUM_THREADS)))
+                rank.run([Clear()])
+    for (direction, protection), turns in sorted(speeds.items()):
+        ratio = median(a / b for a, b in zip(turns, speeds[direction, "none"], strict=True))
+        print(f"{backend:9}{direction:6}{median(turns):7.0f} MiB/s with protection {protection:8}ratio {ratio:.2f}")
+
+
 if __name__ == "__main__":
     os.environ["MC_LOG_LEVEL"] = "ERROR"
     with random_pool(LAYOUT.size_bytes) as (fd, memory):
         for name in sys.argv[1:] or STORES:
             compare(name, fd, memory)
+            compare_protections(name, fd)
