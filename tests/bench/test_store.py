@@ -131,7 +131,9 @@ def test_a_password_is_not_printed(bench, valkey):
 
 def test_a_store_that_refuses_removal_gets_one_turn_and_is_told_what_is_left(bench, valkey):
     valkey.client.flushall()
-    valkey.client.acl_setuser("keeper", True, nopass=True, keys=["*"], categories=["+@all"], commands=["-del"])
+    valkey.client.acl_setuser(
+        "keeper", True, nopass=True, keys=["*"], categories=["+@all"], commands=["-del", "-unlink"]
+    )
     result = bench(*SMALL, *flags_for("valkey", {"url": valkey.settings["url"].replace("://", "://keeper:x@")}))
     prefix = re.search(r"is left, in keys that have (\w+/)", result.err)[1]
     assert (result.status, "remove failed" in result.err) == (1, True)
