@@ -1,16 +1,20 @@
 """Whatever a constraint's masks allow satisfies the constraint. Real llguidance, in this process, a byte at a time."""
 
 import datetime
+import enum
 import json
 import random
 import re
+import uuid
+from pathlib import Path
 from typing import Annotated, Literal
 
 import jsonschema
 import numpy as np
+import openai
 import pytest
 from llguidance import LLTokenizer
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import BaseModel, Field, PositiveInt, TypeAdapter
 
 from spillover.workers.grammar_sidecar import compile_constraint
 from spillover.workers.messages import Constraint
@@ -77,7 +81,9 @@ def random_schema(rng, depth=3):
             return {"type": "array", "prefixItems": [part()], "items": part(), "minItems": rng.randrange(2)}
         case 5:
             properties = {name: part() for name in some(["a", "b", "c"])}
-            return closed(some(list(properties), 0), **properties) | {"additionalProperties": rng.random() < 0.3}
+            schema = closed(some(list(properties), 0), **properties) | {"additionalProperties": rng.random() < 0.3}
+            names = rng.choice([{"enum": some(["a", "b", "d"])}, {"pattern": "^[a0-9]+$"}, {"maxLength": 1}])
+            return schema | ({"propertyNames": names} if rng.random() < 0.3 else {})
     beside = part() if rng.random() < 0.3 else {}
     return beside | {rng.choice(["oneOf", "oneOf", "anyOf", "allOf"]): [part() for _ in range(rng.randint(1, 3))]}
 
@@ -146,7 +152,18 @@ INT64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
         ({"minimum": 1, "anyOf": [{}], "exclusiveMinimum": True}, ["2"], ["1"]),
         ({"properties": {"é": {"type": "null"}}}, ['{"é":null,"b":"\\n"}'], ['{"\\u00e9":1}']),
         ({"const": "a\x01"}, ['"a\\u0001"'], ['"a"']),
-        ({"pattern": "^a.[.]$"}, ['"ab."'], ['"a\\r."', '"abc"']),
+        ({"pattern": "^a.[.]$"}, ['"ab."'], ['"a\\r."', '"a\u2028."', '"abc"']),
+        ({"pattern": r"^[a[\]]+[^]$"}, ['"[a]\\n"'], ['"b]"']),
+        ({"pattern": "^[[:digit:]][a-c&&[^b]][^]]$"}, ['"1ab"'], ['"1bb"', '"1a]"']),
+        (
+            {"propertyNames": {"$ref": "#/$defs/a"}, "additionalProperties": INT64, "$defs": {"a": {"enum": ["a", 1]}}},
+            ["{}", '{"a":1}'],
+            ['{"b":1}', '{"1":1}', '{"a":null}'],
+        ),
+        ({"propertyNames": {"pattern": "^a.$"}, "properties": {"b": {}}}, ['{"ab":1}'], ['{"b":1}', '{"a\\r":1}']),
+        ({"propertyNames": {"minLength": 1, "maxLength": 2}}, ['{"é\\n":1}'], ['{"":1}', '{"abc":1}']),
+        ({"propertyNames": {"format": "uuid"}}, [f'{{"{uuid.UUID(int=10)}":1}}'], ['{"a":1}']),
+        ({"propertyNames": {"format": "path"}}, ['{"a":1}'], []),
         ({"propertyNames": {"type": "string"}, "additionalProperties": {"type": "null"}}, ['{"a":null}'], ['{"a":1}']),
         ({"uniqueItems": False, "deprecated": True, "then": False, "anyOf": [{"not": {}}, INT64]}, ["1"], ["null"]),
         ({"items": [{"$ref": "#/items/1"}, {"type": "null"}], "additionalItems": False}, ["[null]"], ["[1]"]),
@@ -180,12 +197,40 @@ def test_a_recursive_tagged_union_of_pydantics_writes_its_tags():
     assert set(map(type, outputs)) == {Number, Negation}
 
 
+class Colour(enum.StrEnum):
+    RED = "red"
+    BLUE = "blue"
+
+
+class Parcel(BaseModel):
+    id: uuid.UUID
+    due: datetime.date | None = None
+    label: Path
+    colour: Colour = Field(description="OpenAI's SDK inlines a reference that has a keyword beside it.")
+    stock: dict[Colour, PositiveInt]
+    size: tuple[Annotated[float, Field(gt=0, le=1)], Annotated[str, Field(pattern=r"^\d{2}$")] | bool]
+    inside: list["Parcel"] = Field([], max_length=2)
+
+
+@pytest.mark.parametrize(
+    "schema", [Parcel.model_json_schema(), openai.pydantic_function_tool(Parcel)["function"]["parameters"]]
+)
+def test_a_model_is_served_as_pydantic_and_openais_sdk_write_it(schema):
+    parcel = Parcel(id=uuid.UUID(int=1), label="a/b", colour="red", stock={"blue": 2}, size=(0.5, "07"))
+    text = parcel.model_copy(update={"due": datetime.date(2024, 2, 29), "inside": [parcel]}).model_dump_json()
+    matcher = compiled(schema)
+    assert allows(matcher, text)
+    for right, wrong in ("2024", "2023"), ("red", "tan"), ("blue", "tan"), (":2}", ":0}"), ("0.5", "0"), ("07", "7"):
+        assert not allows(matcher, text.replace(right, wrong))
+
+
 UNENFORCEABLE = [
     ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "oneOf"),
     ({"oneOf": [{"type": "string", "format": "date"}, {"const": "a"}]}, "oneOf"),
     ({"uniqueItems": True}, "uniqueItems"),
     ({"dependencies": {"a": ["b"]}}, "dependencies"),
-    ({"propertyNames": {"maxLength": 1}}, "propertyNames"),
+    ({"propertyNames": {"maxLength": 1, "pattern": "a"}}, "propertyNames"),
+    ({"propertyNames": {"not": {"const": "a"}}}, "propertyNames"),
     ({"minProperties": 2}, "minProperties"),
     ({"enum": [2**53 + 1]}, "enum"),
     ({"const": 1e-23}, "const"),

@@ -6,7 +6,7 @@ from typing import Any
 
 from spillover.workers.schemas.numbers import BOUNDS, is_exact_divisor, is_number, is_read_exactly
 from spillover.workers.schemas.references import References
-from spillover.workers.schemas.strings import pattern_error
+from spillover.workers.schemas.strings import names_as_properties, pattern_error, respell_classes
 
 Node = dict[str, Any]
 
@@ -30,7 +30,7 @@ _FORMS: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(BOUNDS, is_number),
     **dict.fromkeys(_COUNTS, lambda value: is_number(value) and value >= 0 and value % 1 == 0),
 }
-# The keywords that llguidance cannot enforce, each with the type that it applies to, if there is only one.
+# The keywords that llguidance lacks, each with the type that it applies to, if there is only one.
 _UNENFORCED: dict[str, str | None] = {
     **dict.fromkeys(["$dynamicRef", "$recursiveRef", "if", "not"]),
     **dict.fromkeys(["contains", "uniqueItems", "unevaluatedItems"], "array"),
@@ -77,13 +77,29 @@ class Document:
         if "not" in schema and _allows_all(schema["not"]):
             return False
         node: Node = {}
+        names = None
         for keyword, value in _modernised(schema).items():
+            if keyword == "propertyNames" and (names := self._names_as_properties(value)) is not None:
+                continue
             if reason := self._objection(keyword, value, schema):
                 self.refuse(reason)
             elif keyword in _FORMS:
                 node[keyword] = self._copy_value(keyword, value, schema)
+        if names:
+            node.setdefault("allOf", []).append(self._copy(names))
         self.nodes.append(node)
         return node
+
+    def _names_as_properties(self, names: Any) -> Node | None:
+        """A schema that says what `propertyNames` does in other keywords, or None if there is none."""
+        if isinstance(names, dict) and list(_assertions(names)) == ["$ref"] and isinstance(names["$ref"], str):
+            names = self._references.target(names)  # pydantic refers to an enum.
+        if not isinstance(names, dict):
+            return None
+        names = _assertions(names)
+        if not all(keyword in _FORMS and _FORMS[keyword](value) for keyword, value in names.items()):
+            return None
+        return names_as_properties(names)
 
     def _copy_value(self, keyword: str, value: Any, schema: Node) -> Any:
         match keyword:
@@ -93,6 +109,8 @@ class Document:
                 return [self._copy(item) for item in value]
             case "properties" | "patternProperties":
                 return {name: self._copy(item) for name, item in value.items()}
+            case "pattern":
+                return respell_classes(value)
             case "$ref":
                 if id(target := self._references.target(schema)) not in self._names:
                     self._names[id(target)] = str(len(self._names))
@@ -111,7 +129,7 @@ class Document:
             case "const" | "enum" if not is_read_exactly(value):
                 return f"{keyword} cannot be enforced: it has a number with more digits than a double keeps"
             case "multipleOf" if not is_exact_divisor(value):
-                return f"multipleOf {reprlib.repr(value)} cannot be enforced: it has too many digits"
+                return f"multipleOf {reprlib.repr(value)} cannot be enforced: it is too long or inexact as a double"
             case "format" if value == "regex" and _may_be("string", schema):
                 return "the format regex cannot be enforced"
             case "pattern" if _may_be("string", schema) and (error := pattern_error(value)):
@@ -144,17 +162,18 @@ def _excludes_nothing(keyword: str, value: Any, schema: Node) -> bool:
             return value is False or schema.get("maxItems") in (0, 1)
         case "contains":
             return schema.get("minContains") == 0 and "maxContains" not in schema
-        case "propertyNames":
-            return _allows_all(value, but={"type": "string"})
         case "dependencies" | "dependentRequired" | "dependentSchemas":
             return isinstance(value, dict) and all(item == [] or _allows_all(item) for item in value.values())
     return _allows_all(value)
 
 
-def _allows_all(schema: Any, but: Node | None = None) -> bool:
-    if not isinstance(schema, dict):
-        return schema is True
-    return {key: value for key, value in schema.items() if key in _FORMS or key in _UNENFORCED} in ({}, but)
+def _allows_all(schema: Any) -> bool:
+    return not _assertions(schema) if isinstance(schema, dict) else schema is True
+
+
+def _assertions(schema: Node) -> Node:
+    """The schema without its annotations."""
+    return {key: value for key, value in schema.items() if key in _FORMS or key in _UNENFORCED}
 
 
 def _may_be(kind: str, schema: Node) -> bool:

@@ -1,4 +1,4 @@
-"""Strings: formats that llguidance lacks or holds loosely, patterns, and the escapes that an output may use."""
+"""Strings: formats that llguidance lacks or holds loosely, patterns, names of properties, and escapes."""
 
 import re
 from typing import TYPE_CHECKING, Any
@@ -37,7 +37,8 @@ _URI_REFERENCE = {"anyOf": [{"format": "uri"}, _matching(_RELATIVE_URI)]}
 
 # What stands in for each format of the specification, but for `regex`. Any other format is an annotation.
 _FORMATS: dict[str, dict[str, Any]] = {
-    **{name: {"format": name} for name in ("duration", "ipv4", "ipv6", "uri", "uuid")},
+    **{name: {"format": name} for name in ("duration", "ipv4", "ipv6", "uri")},
+    "uuid": _matching("-".join(f"[0-9a-fA-F]{{{length}}}" for length in (8, 4, 4, 4, 12))),
     "date": _matching(_DATE),
     "date-time": _matching(f"{_DATE}T{_TIME}"),
     "time": _matching(_TIME),
@@ -56,6 +57,7 @@ _FORMATS: dict[str, dict[str, Any]] = {
 }
 
 _ESCAPE_OR_CLASS = r"\\x..|\\u[0-9a-fA-F]{4}|\\.|\[(?:\\.|[^\]\\])*\]"
+_DOT = "[^\\n\\r\u2028\u2029]"
 _CONTROL = r"[\x00-\x07\x0b\x0e-\x1f\x7f]"  # the characters that JSON can only write with \u
 _CONTROL_IN_PATTERN = re.compile(rf"\[?({_CONTROL}|\\[av]|\\(x|u00)(0[0-7bef]|1.|7f))\]?", re.IGNORECASE)
 
@@ -68,15 +70,63 @@ def ends_in_backslash(pattern: str) -> bool:
 def pattern_error(pattern: str) -> str:
     if ends_in_backslash(pattern):
         return "it ends in a backslash"
-    return compile_error({"pattern": pattern}).rpartition("error: ")[2]  # What comes before that repeats the pattern.
+    error = compile_error({"pattern": respell_classes(pattern)})
+    return error.rpartition("error: ")[2]  # What comes before that repeats the pattern.
+
+
+def respell_classes(pattern: str) -> str:
+    """In ECMAScript `[^]` is any character, and `[` in a class is itself. Rust's `[[:alpha:]]` and `&&[` are kept."""
+
+    def respell(part: re.Match[str]) -> str:
+        if part["any"]:
+            return r"[\s\S]"
+        if not part[0].startswith("["):
+            return part[0]
+        return "[" + re.sub(r"(\\.)|(?<!&&)(?<!--)\[(?!:\^?[a-z]+:\])", lambda each: each[1] or r"\[", part[0][1:])
+
+    return re.sub(rf"(?P<any>\[\^\](?![^\[]*\]))|{_ESCAPE_OR_CLASS}", respell, pattern)
+
+
+def names_as_properties(names: dict[str, Any]) -> dict[str, Any] | None:
+    """A closed object that has only the names that a string's schema allows, if one list or one pattern gives them."""
+    if names.get("type", "string") != "string":
+        return None
+    limits = {keyword: value for keyword, value in names.items() if keyword != "type"}
+    if limits.get("format") not in (*_FORMATS, "regex"):
+        limits.pop("format", None)
+    match sorted(limits):
+        case []:
+            return {}
+        case ["const"] | ["enum"]:
+            listed = [name for name in limits.get("enum", [limits.get("const")]) if isinstance(name, str)]
+            return {"properties": dict.fromkeys(listed, True), "additionalProperties": False}
+        case ["pattern"] if not pattern_error(limits["pattern"]):
+            pattern = respell_classes(limits["pattern"])
+        case ["format"] if list(stand_in := _FORMATS.get(limits["format"], {})) == ["pattern"]:
+            pattern = stand_in["pattern"]
+        case ["maxLength"] | ["minLength"] | ["maxLength", "minLength"]:
+            most = int(limits["maxLength"]) if "maxLength" in limits else ""
+            pattern = rf"^[\s\S]{{{int(limits.get('minLength', 0))},{most}}}$"
+        case _:
+            return None
+    return {"patternProperties": {pattern: True}, "additionalProperties": False}
 
 
 def tighten_strings(node: dict[str, Any]) -> None:
-    if "pattern" in node and "(?s" not in node["pattern"]:  # Rust's dot matches a carriage return; ECMAScript's not.
-        dots = rf"{_ESCAPE_OR_CLASS}|\."
-        node["pattern"] = re.sub(dots, lambda part: r"[^\n\r]" if part[0] == "." else part[0], node["pattern"])
+    if "pattern" in node:
+        node["pattern"] = _tighten_dots(node["pattern"])
+    by_pattern = {_tighten_dots(pattern): value for pattern, value in node.get("patternProperties", {}).items()}
+    if by_pattern and len(by_pattern) == len(node["patternProperties"]):  # Otherwise they overlap, which is refused.
+        node["patternProperties"] = by_pattern
     if stand_in := _FORMATS.get(node.pop("format", "")):
         node.setdefault("allOf", []).append(stand_in)
+
+
+def _tighten_dots(pattern: str) -> str:
+    """Rust's dot matches every line ending but a newline, and ECMAScript's matches none."""
+    if "(?s" in pattern:
+        return pattern
+    return re.sub(rf"{_ESCAPE_OR_CLASS}|\.", lambda part: _DOT if part[0] == "." else part[0], pattern)
 
 
 def escape_options(document: "Document") -> dict[str, str]:
