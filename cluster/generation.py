@@ -24,7 +24,7 @@ from spillover.cluster.checks import (
 )
 from spillover.cluster.constraints import check_constraint
 from spillover.cluster.text import TextStream, Tokenizer
-from spillover.errors import ReplicaError, RequestError
+from spillover.errors import NonFiniteError, ReplicaError, RequestError
 from spillover.hicache.status import CachedTokens
 from spillover.workers.messages import FinishReason, Generate, Logprobs, Output, ReplicaInfo, Sampling
 
@@ -177,7 +177,8 @@ class Generation:
             return Delta("", None, finish_reason=self.finish_reason)
         self.finish_reason = output.finish_reason
         if output.error is not None:
-            raise (ReplicaError if output.is_fault else RequestError)(output.error)
+            kind = NonFiniteError if output.is_non_finite else ReplicaError if output.is_fault else RequestError
+            raise kind(output.error)
         if output.cached is not None and not self.output:  # A resumed request hits its own pages.
             self.cached = output.cached
         if output.prompt_logprobs is not None:

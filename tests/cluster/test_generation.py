@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from spillover.cluster.generation import Delta, Generation, SamplingParams
 from spillover.cluster.text import Tokenizer
-from spillover.errors import ContextLengthError, RequestError
+from spillover.errors import ContextLengthError, NonFiniteError, ReplicaError, RequestError
 from spillover.hicache.status import CachedTokens
 from spillover.workers.messages import Generate, Logprobs, Output, ReplicaInfo
 from tests.models import real_model
@@ -95,6 +95,20 @@ def test_a_bad_prompt_is_refused(prompt):
 def test_a_bad_cache_setting_is_refused_by_name(name, value):
     with pytest.raises(RequestError, match=name):
         Generation(None, INFO, [5], SamplingParams(), **{name: value})
+
+
+@pytest.mark.parametrize(
+    ("flags", "kind"),
+    [
+        ({}, RequestError),
+        ({"is_fault": True}, ReplicaError),
+        ({"is_fault": True, "is_non_finite": True}, NonFiniteError),
+    ],
+)
+def test_a_failed_output_raises_the_error_of_its_cause(flags, kind):
+    with pytest.raises(kind, match="why") as raised:
+        Generation(None, INFO, [5], SamplingParams()).take(Output("", None, None, "abort", error="why", **flags))
+    assert raised.type is kind
 
 
 def test_the_context_may_be_filled_but_not_overflowed():
