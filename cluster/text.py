@@ -84,11 +84,7 @@ class Tokenizer:
             raise RequestError("this model has no chat template; send it a plain prompt instead")
         if reserved := self._reserved.intersection(arguments or ()) - {"documents"}:
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}")
-        if not isinstance(messages, list | tuple) or not messages:
-            raise RequestError("messages must be a list of at least one message")
-        for index, message in enumerate(messages):
-            if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-                raise RequestError(f"messages[{index}] must be an object with a role")
+        check_messages(messages)
         _check_nested_unicode(messages, "messages")
         try:
             text = self._reference.apply_chat_template(
@@ -229,6 +225,14 @@ def overhang(text: str, marks: Sequence[str]) -> int:
         if index < len(marks) and marks[index].startswith(tail):
             return len(tail)
     return 0
+
+
+def check_messages(messages: object) -> None:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError("messages must be a list of at least one message")
+    for index, message in enumerate(messages):
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+            raise RequestError(f"messages[{index}] must be an object with a role")
 
 
 def check_unicode(text: str, name: str) -> None:

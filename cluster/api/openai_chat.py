@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, model_validator
-from pydantic_core import from_json
+from pydantic import AliasChoices, Field, model_validator
 
 from spillover.cluster.api.bodies import Body
 from spillover.cluster.api.fields import Options, expecting
@@ -17,16 +16,6 @@ MAX_MESSAGES = 65536
 MAX_TOOLS = 1024
 
 
-def _parsed(arguments: object) -> object:
-    """Templates want an object. A call that was cut short is sent back as it came, and keeps what it had."""
-    if not isinstance(arguments, str):
-        return arguments
-    try:
-        return from_json(arguments, allow_inf_nan=False, allow_partial="trailing-strings") if arguments.strip() else {}
-    except ValueError as error:
-        raise ValueError(f"is not valid JSON: {error}") from None
-
-
 class TextPart(Body):
     type: Literal["text", "refusal"]
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
@@ -34,7 +23,7 @@ class TextPart(Body):
 
 class CalledFunction(Body):
     name: str
-    arguments: Annotated[dict[str, Any], BeforeValidator(_parsed, json_schema_input_type=str)] = Field(default={})
+    arguments: Annotated[str | dict[str, Any], expecting("a string or an object")] = ""
 
 
 class ToolCall(Body):
@@ -57,7 +46,7 @@ class Message(Options):
     tool_call_id: str | None = None
 
     def for_template(self) -> dict[str, Any]:
-        """Templates know `developer` by its older name and `function` by its newer, and test whether a key is there."""
+        """Templates test whether a key is there."""
         optional = {
             "name": self.name,
             "reasoning_content": self.reasoning_content,
@@ -65,7 +54,7 @@ class Message(Options):
             "tool_call_id": self.tool_call_id,
         }
         return {
-            "role": {"developer": "system", "function": "tool"}.get(self.role, self.role),
+            "role": self.role,
             "content": self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content),
             **{key: value for key, value in optional.items() if value},
         }
@@ -98,14 +87,24 @@ class NamedChoice(Body):
     function: FunctionName
 
 
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedChoice] = Field(fail_fast=True, min_length=1, max_length=MAX_TOOLS)
+
+
+class AllowedChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
 class ConversationFields(Options):
     unsupported: ClassVar = {"chat_template": (), "functions": ([],), "function_call": ("none", "auto")}
 
     messages: list[Message] = Field(fail_fast=True, max_length=MAX_MESSAGES)
     tools: list[Tool] = Field(default=[], fail_fast=True, max_length=MAX_TOOLS)
     tool_choice: Annotated[
-        Literal["none", "auto", "required"] | NamedChoice,
-        expecting("none, auto, required, or an object that names a function"),
+        Literal["none", "auto", "required"] | NamedChoice | AllowedChoice,
+        expecting("none, auto, required, an object that names a function, or one of allowed_tools that names some"),
     ] = "auto"
     parallel_tool_calls: bool = True
     separate_reasoning: bool = True
@@ -122,22 +121,32 @@ class ConversationFields(Options):
             raise ValueError("has two tools of the same name")
         if self.tool_choice == "required" and not names:
             raise ValueError("sets tool_choice to required, but has no tools")
-        if isinstance(self.tool_choice, NamedChoice) and self.tool_choice.function.name not in names:
+        if not names.issuperset(self._choice()[1] or ()):
             raise ValueError("names a function in tool_choice that is not among its tools")
         if self.add_generation_prompt and self.continue_final_message:
             raise ValueError("sets both add_generation_prompt and continue_final_message")
         return self
 
+    def _choice(self) -> tuple[Literal["auto", "required"], set[str] | None]:
+        """Whether the model must call, and which tools it may if not all."""
+        match self.tool_choice:
+            case NamedChoice(function=function):
+                return "required", {function.name}
+            case AllowedChoice(allowed_tools=allowed):
+                return allowed.mode, {tool.function.name for tool in allowed.tools}
+        return "required" if self.tool_choice == "required" else "auto", None
+
     def conversation(self) -> Conversation:
+        tool_choice, allowed_tools = self._choice()
         arguments: dict[str, Any] = {"documents": self.documents} if self.documents else {}
         if self.reasoning_effort:
-            arguments |= {"reasoning_effort": self.reasoning_effort, "enable_thinking": self.reasoning_effort != "none"}
+            arguments["reasoning_effort"] = self.reasoning_effort
         return Conversation(
             messages=[message.for_template() for message in self.messages],
             tools=[tool.model_dump(exclude_none=True) for tool in self.tools if self.tool_choice != "none"],
-            tool_choice="auto" if self.tool_choice in ("none", "auto") else "required",
-            named_tool=self.tool_choice.function.name if isinstance(self.tool_choice, NamedChoice) else None,
-            parallel_tool_calls=self.parallel_tool_calls,
+            tool_choice=tool_choice,
+            allowed_tools=allowed_tools,
+            parallel_tool_calls=self.parallel_tool_calls and not isinstance(self.tool_choice, NamedChoice),
             separate_reasoning=self.separate_reasoning,
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_final_message=self.continue_final_message,

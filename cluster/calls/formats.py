@@ -1,7 +1,12 @@
 """How each family of models marks its tool calls and its reasoning, and which one a chat template asks for."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+ID = "<id>"  # stands for a call's id in a format's text
+ID_PATTERN = "[A-Za-z0-9]{9}"  # the only ids that Mistral's templates take
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +22,6 @@ class CallFormat:
     separator: str | None = None  # between calls; None if a turn has only one
     is_list: bool = False  # a turn's calls share one opening, and are a JSON list
     is_bare: bool = False  # calls that begin the answer need no opening
-    has_short_ids: bool = False  # the template insists on ids of nine letters or digits
 
     @property
     def marks(self) -> tuple[str, ...]:
@@ -27,8 +31,8 @@ class CallFormat:
     def head(self, name: str) -> str:
         return self.before_name + json.dumps(name, ensure_ascii=False)[1:-1] + self.after_name
 
-    def write(self, name: str, arguments: str) -> str:
-        call = self.head(name) + arguments + self.tail
+    def write(self, name: str, arguments: str, call_id: str = "abc123xyz") -> str:
+        call = self.head(name).replace(ID, call_id) + arguments + self.tail.replace(ID, call_id)
         return ("" if self.is_bare else self.opening) + (f"[{call}]" if self.is_list else call) + self.closing
 
 
@@ -60,8 +64,8 @@ MISTRAL = CallFormat(
     tail="}",
     separator=", ",
     is_list=True,
-    has_short_ids=True,
 )
+MISTRAL_WITH_ID = replace(MISTRAL, tail=f', "id": "{ID}"}}')
 # From Mistral Small 3.2 on.
 MISTRAL_ARGS = CallFormat(
     opening="[TOOL_CALLS]",
@@ -69,8 +73,8 @@ MISTRAL_ARGS = CallFormat(
     after_name="[ARGS]",
     inner_marks=("[CALL_ID]", "[ARGS]"),
     separator="",
-    has_short_ids=True,
 )
+MISTRAL_ARGS_WITH_ID = replace(MISTRAL_ARGS, after_name=f"[CALL_ID]{ID}[ARGS]")
 
 THINK = ReasoningFormat("<think>", "</think>")
 MISTRAL_THINK = ReasoningFormat("[THINK]", "[/THINK]")
@@ -92,16 +96,22 @@ REASONING_PARSERS = ("auto", "none", *_REASONING_FORMATS)
 
 
 def call_format(parser: str, template: str) -> CallFormat | None:
-    """`parser` is one of TOOL_CALL_PARSERS, and `template` the chat template's source."""
+    """`parser` is one of TOOL_CALL_PARSERS, and `template` the chat template's source.
+
+    For `auto` this is only a candidate: some templates put XML between Hermes' tags.
+    """
     if parser == "auto":
-        # Some templates put XML between Hermes' tags.
-        if HERMES.opening in template and "<function=" not in template and "<arg_key>" not in template:
+        if HERMES.opening in template:
             parser = "hermes"
         elif MISTRAL.opening in template:
             parser = "mistral"
         elif "ipython" in template and '"parameters"' in template:
             parser = "llama3"
-    return MISTRAL_ARGS if parser == "mistral" and "[ARGS]" in template else _CALL_FORMATS.get(parser)
+    if parser != "mistral":
+        return _CALL_FORMATS.get(parser)
+    if "[ARGS]" in template:
+        return MISTRAL_ARGS_WITH_ID if "[CALL_ID]" in template else MISTRAL_ARGS
+    return MISTRAL_WITH_ID if '"id": "' in template else MISTRAL
 
 
 def reasoning_format(parser: str, template: str) -> ReasoningFormat | None:
@@ -110,3 +120,18 @@ def reasoning_format(parser: str, template: str) -> ReasoningFormat | None:
             (each for each in (THINK, MISTRAL_THINK) if each.opening in template or each.closing in template), None
         )
     return _REASONING_FORMATS.get(parser)
+
+
+def reasoning_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A template's arguments, with the request's switch for reasoning under every name that templates read."""
+    spelt: dict[str, Any] = {}
+    switches = [given[name] for name in ("enable_thinking", "thinking") if isinstance(given.get(name), bool)]
+    if isinstance(effort := given.get("reasoning_effort"), str):
+        switches.append(effort != "none")
+        if effort != "none":
+            spelt |= {"thinking_effort": effort, "reasoning_strength": effort}
+    if switches:
+        is_on = switches[0]
+        spelt |= {"enable_thinking": is_on, "thinking": is_on, "disable_reasoning": not is_on}
+        spelt |= {"thinking_mode": "enabled"} if is_on else {"thinking_mode": "disabled", "thinking_budget": 0}
+    return spelt | dict(given)

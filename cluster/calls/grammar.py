@@ -3,18 +3,24 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from spillover.cluster.calls.formats import CallFormat, ReasoningFormat
+from spillover.cluster.calls.formats import ID, ID_PATTERN, CallFormat, ReasoningFormat
 from spillover.errors import RequestError
 from spillover.workers.messages import Constraint
 
 MAX_GBNF_LENGTH = 16384  # characters; converting it takes time that grows with the square of this
 
-Schemas = Mapping[str, Mapping[str, Any]]  # of each tool's arguments, by its name
+
+class Arguments(NamedTuple):
+    schema: Mapping[str, Any]
+    is_strict: bool  # Otherwise a keyword that cannot be enforced is passed over, and not refused.
+
+
+Schemas = Mapping[str, Arguments]  # by the tool's name
 
 # llguidance's own test of this takes hours over a megabyte of newlines, and holds the GIL.
 _LARK = re.compile(r"^[ \t]*(%llguidance\b|start[ \t]*:)", re.MULTILINE)
@@ -60,22 +66,21 @@ class TurnGrammar:
 
     def _after_opening(self, calls: CallFormat, schemas: Schemas, is_parallel: bool) -> str:
         heads = (
-            f"{self._spelt(calls.head(name), calls.inner_marks)} {self._json({**schema, 'type': 'object'})}"
-            for name, schema in schemas.items()
+            f"{self._spelt(calls.head(name), calls)} {self._json({**schema, 'type': 'object'}, is_strict=is_strict)}"
+            for name, (schema, is_strict) in schemas.items()
         )
-        call = self._rule(f"({' | '.join(heads)}) {self._spelt(calls.tail + calls.closing, [calls.closing])}")
+        call = self._rule(f"({' | '.join(heads)}) {self._spelt(calls.tail + calls.closing, calls)}")
         more = ""
         if is_parallel and calls.separator is not None:
             opening = "" if calls.is_list else self._mark(calls.opening)
             more = f"({_literal(calls.separator)} {opening} {call})*"
         return self._rule(f'"[" {call} {more} "]"' if calls.is_list else f"{call} {more}")
 
-    def _spelt(self, text: str, marks: Sequence[str]) -> str:
-        """Text that may end in one of the marks."""
-        for mark in marks:
-            if mark and text.endswith(mark):
-                return f"{_literal(text.removesuffix(mark))} {self._mark(mark)}"
-        return _literal(text)
+    def _spelt(self, text: str, calls: CallFormat) -> str:
+        """A format's text, with its marks and any id."""
+        symbols = {mark: self._mark(mark) for mark in calls.marks} | {ID: f"/{ID_PATTERN}/"}
+        parts = re.split(f"({'|'.join(map(re.escape, symbols))})", text)
+        return " ".join(symbols.get(part) or _literal(part) for part in parts if part)
 
     def _text_through(self, mark: str) -> str:
         """The parser sees only text, so a mark counts even if the model spells it out."""
@@ -86,8 +91,8 @@ class TurnGrammar:
         token = self._token_of(mark)
         return _literal(mark) if token is None else f"<[{token}]>"
 
-    def _json(self, schema: Mapping[str, Any]) -> str:
-        styled = {**schema, "x-guidance": {**_JSON_STYLE, "coerce_one_of": True}}
+    def _json(self, schema: Mapping[str, Any], *, is_strict: bool = True) -> str:
+        styled = {**schema, "x-guidance": {**_JSON_STYLE, "lenient": not is_strict}}
         return self._rule(f"%json {json.dumps(styled, ensure_ascii=False)}")
 
     def _rule(self, body: str, options: str = "") -> str:

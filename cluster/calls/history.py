@@ -1,17 +1,18 @@
 """Rewrites a conversation's tools, calls and results into what a given chat template can show.
 
-Messages are in transformers' shape: a call's `arguments` is an object, and `tool_calls` is absent rather than empty.
+Messages are in the shape that `turns.normalised` gives.
 """
 
 import hashlib
 import json
-from collections.abc import Sequence
-from typing import Any
+import re
+import secrets
+from collections import deque
+from collections.abc import Callable, Sequence
 
-from spillover.cluster.calls.formats import CallFormat
-
-Message = dict[str, Any]
-Tool = dict[str, Any]
+from spillover.cluster.calls.formats import ID_PATTERN, CallFormat
+from spillover.cluster.calls.tools import Tool
+from spillover.cluster.turns import Message
 
 
 def with_tools_described(messages: Sequence[Message], tools: Sequence[Tool], calls: CallFormat) -> list[Message]:
@@ -20,6 +21,8 @@ def with_tools_described(messages: Sequence[Message], tools: Sequence[Tool], cal
     example = calls.write("NAME", '{"ARGUMENT": VALUE}')
     description = f"You can call these functions:\n{listing}\n\nTo call one, write:\n{example}"
     first, *rest = messages
+    if first["role"] not in ("system", "user"):
+        return [{"role": "user", "content": description}, *messages]
     parts = [first["content"], description] if first["role"] == "system" else [description, first["content"]]
     return [first | {"content": "\n\n".join(filter(None, parts))}, *rest]
 
@@ -37,9 +40,8 @@ def with_calls_as_text(messages: Sequence[Message], calls: CallFormat) -> list[M
             written[-1]["content"].append(f"{name} returned: {message['content']}")  # A small model would copy tags.
         elif "tool_calls" in message:
             names |= {call["id"]: call["function"]["name"] for call in message["tool_calls"]}
-            functions = [call["function"] for call in message["tool_calls"]]
-            texts = [calls.write(each["name"], json.dumps(each["arguments"], ensure_ascii=False)) for each in functions]
-            written.append({"role": message["role"], "content": [message["content"], *texts]})
+            texts = [_written(call, calls) for call in message["tool_calls"]]
+            written.append(_without_calls(message) | {"content": [message["content"], *texts]})
         else:
             written.append(message)
         last_role = message["role"]
@@ -50,21 +52,56 @@ def with_calls_as_text(messages: Sequence[Message], calls: CallFormat) -> list[M
 
 
 def with_one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
-    """Each further call of a turn becomes a turn of its own, just before its result."""
+    """Each further call of a turn becomes a turn of its own, just before its result. The text stays in the first."""
     split: list[Message] = []
-    waiting: list[Message] = []  # Ids may be missing, or all alike.
-    for message in messages:
-        if message["role"] != "tool":
-            split += waiting
-            waiting = []
-        if len(message.get("tool_calls", ())) > 1:
-            waiting = [message | {"tool_calls": [call]} for call in message["tool_calls"]]
+    rest = deque(messages)
+    while rest:
+        turn = rest.popleft()
+        if len(calls := list(turn.get("tool_calls", ()))) < 2:
+            split.append(turn)
             continue
-        if waiting:
-            ids, call_id = [turn["tool_calls"][0]["id"] for turn in waiting], message.get("tool_call_id", "")
-            split.append(waiting.pop(ids.index(call_id) if call_id in ids else 0))
-        split.append(message)
-    return [*split, *waiting]
+        ids = [call["id"] for call in calls]  # They may be missing, or all alike.
+        while calls:
+            results = [rest.popleft()] if rest and rest[0]["role"] == "tool" else []
+            call_id = results[0].get("tool_call_id", "") if results else None
+            place = ids.index(call_id) if call_id in ids else 0
+            del ids[place]
+            split += [turn | {"tool_calls": [calls.pop(place)]}, *results]
+            turn = {"role": turn["role"], "content": ""}
+    return split
+
+
+def with_text_before_calls(messages: Sequence[Message]) -> list[Message]:
+    """Text beside calls becomes a turn of its own."""
+    split: list[Message] = []
+    for message in messages:
+        if "tool_calls" in message and message["content"].strip():
+            split.append({"role": message["role"], "content": message["content"]})
+        split.append(message | {"content": ""} if "tool_calls" in message else message)
+    return split
+
+
+def rendered_with_text_beside_calls(
+    messages: Sequence[Message], calls: CallFormat, render: Callable[[list[Message]], str]
+) -> str:
+    """For a template that would drop that text. It goes back where the model wrote it, just before the calls.
+
+    A turn of its own would teach the model to end its turn where it should call. A tag in the first call's name shows
+    where the template put each turn.
+    """
+    tag, tagged = secrets.token_hex(16), list(messages)
+    texts: dict[int, str] = {}
+    for index, message in enumerate(messages):
+        if "tool_calls" in message and (text := message["content"].strip()):
+            texts[index] = text + (calls.opening if calls.is_bare else "\n" if calls.separator == "\n" else "")
+            first, *rest = message["tool_calls"]
+            function = first["function"] | {"name": f"{tag}{index}_{first['function']['name']}"}
+            tagged[index] = message | {"tool_calls": [first | {"function": function}, *rest]}
+    parts = re.split(rf"{tag}(\d+)_", render(tagged))
+    for place in range(1, len(parts), 2):
+        before, mark, after = parts[place - 1].rpartition(calls.before_name if calls.is_bare else calls.opening)
+        parts[place - 1 : place + 1] = before + texts.pop(int(parts[place]), "") + mark, after
+    return "".join(parts)
 
 
 def with_short_ids(messages: Sequence[Message]) -> list[Message]:
@@ -80,6 +117,16 @@ def with_short_ids(messages: Sequence[Message]) -> list[Message]:
     return list(map(shortened, messages))
 
 
+def _written(call: Message, calls: CallFormat) -> str:
+    function = call["function"]
+    return calls.write(function["name"], json.dumps(function["arguments"], ensure_ascii=False), _short(call["id"]))
+
+
+def _without_calls(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "tool_calls"}
+
+
 def _short(call_id: str) -> str:
-    is_short = len(call_id) == 9 and call_id.isascii() and call_id.isalnum()
-    return call_id if is_short else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+    if re.fullmatch(ID_PATTERN, call_id):
+        return call_id
+    return hashlib.sha256(call_id.encode(errors="surrogatepass")).hexdigest()[:9]

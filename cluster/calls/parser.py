@@ -34,7 +34,7 @@ class Piece:
 
 
 class TurnParser:
-    """`is_reasoning` says that the prompt has already opened the reasoning."""
+    """`is_reasoning` says that the prompt has already opened the reasoning, and `is_mid_text` that it has begun it."""
 
     def __init__(
         self,
@@ -43,10 +43,12 @@ class TurnParser:
         *,
         tool_names: Collection[str] = (),
         is_reasoning: bool = False,
+        is_mid_text: bool = False,
     ) -> None:
         self.num_calls = 0
         self.is_in_call = False  # the last call's arguments are unfinished
         self._tool_names = tool_names
+        self._is_mid_text = is_mid_text
         self._text = ""  # unread
         self._has_ended = False
         self._taken: list[str] = []  # read since the last sure thing
@@ -64,7 +66,10 @@ class TurnParser:
         if reasoning:
             blank = yield from self._span(_BLANK)
             if (yield from self._accept(reasoning.opening)) or is_reasoning:
-                yield from self._span(_BLANK)
+                if self._is_mid_text:
+                    self._text = blank + self._text
+                else:
+                    yield from self._span(_BLANK)
                 yield from self._prose("reasoning", reasoning.closing)
                 yield from self._span(_NEWLINES)
             else:

@@ -39,6 +39,16 @@ MISTRAL_ARGS = MISTRAL.replace(
     "{{ call.function | tojson }}", "{{ call.function.name }}[ARGS]{{ call.function.arguments }}"
 )
 
+MISTRAL_WITH_ID = MISTRAL.replace(
+    "{{ call.function | tojson }}{{ checked(call.id) }}",
+    """[{{ (call.function | tojson)[:-1] }}, "id": "{{ checked(call.id) }}"}]""",
+)
+
+MISTRAL_ARGS_WITH_ID = MISTRAL.replace(
+    "{{ call.function | tojson }}{{ checked(call.id) }}",
+    "{{ call.function.name }}[CALL_ID]{{ checked(call.id) }}[ARGS]{{ call.function.arguments | tojson }}",
+)
+
 XML = HERMES.replace('{"name": "', "<function=")
 
 MARKS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"]

@@ -11,13 +11,15 @@ import pytest
 from transformers import AutoTokenizer
 
 from spillover.cluster.api.openai_chat import ChatRequest
+from spillover.cluster.calls.formats import HERMES
 from spillover.cluster.chat import ChatModel
 from spillover.cluster.text import TextStream, Tokenizer
 from spillover.errors import ConfigError, RequestError
 from tests.cluster import templates
 from tests.models import CHAT_TEMPLATE
 
-TEMPLATES = {name: getattr(templates, name.upper()) for name in ("hermes", "llama3", "mistral", "mistral_args", "xml")}
+FORMATS = ["hermes", "llama3", "mistral", "mistral_args", "mistral_with_id", "mistral_args_with_id"]
+TEMPLATES = {name: getattr(templates, name.upper()) for name in (*FORMATS, "xml")}
 TEMPLATES["plain"] = CHAT_TEMPLATE
 SCHEMAS = {
     "weather": {
@@ -172,6 +174,8 @@ def test_the_last_message_can_be_continued(model):
         ("llama3", '{"name": "weather", "parameters": {"city": "Oslo"}}'),
         ("mistral", '[TOOL_CALLS][{"name": "weather", "arguments": {"city": "Oslo"}}]'),
         ("mistral_args", '[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}'),
+        ("mistral_with_id", '[TOOL_CALLS][{"name": "weather", "arguments": {"city": "Oslo"}, "id": "a1b2c3d4e"}]'),
+        ("mistral_args_with_id", '[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{"city": "Oslo"}'),
     ],
 )
 def test_the_template_decides_the_format_that_is_read_and_enforced(model, name, text):
@@ -201,7 +205,7 @@ def test_named_parsers_overrule_the_template(model):
 
 
 @pytest.mark.parametrize("has_tokens", [True, False])
-@pytest.mark.parametrize("name", ["hermes", "llama3", "mistral", "mistral_args", "plain"])
+@pytest.mark.parametrize("name", [*FORMATS, "plain"])
 def test_every_turn_that_a_required_choice_allows_is_valid_calls(model, name, has_tokens):
     asked = model(name, has_tokens).ask(tools=TOOLS, tool_choice="required", reasoning_effort="none")
     turns = [asked.wander(seed) for seed in range(12)]
@@ -212,6 +216,50 @@ def test_every_turn_that_a_required_choice_allows_is_valid_calls(model, name, ha
             jsonschema.validate(json.loads(arguments), SCHEMAS[tool])
     assert {tool for turn in turns for tool, _ in turn["calls"]} == SCHEMAS.keys()
     assert any(len(turn["calls"]) > 1 for turn in turns) == (name != "llama3")
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools_limit_the_calls_but_not_the_prompt(model, mode):
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [{"function": {"name": "weather"}}]}}
+    prompt = model("hermes").ask(tools=TOOLS).prompt
+    asked = model("hermes").ask(tools=TOOLS, tool_choice=choice)
+    assert asked.prompt == prompt
+    assert asked.accepts(HERMES.write("weather", '{"city": "Oslo"}'))
+    assert not asked.accepts(HERMES.write("weather_now", "{}"))
+    assert asked.accepts("No need.") == (mode == "auto")
+    with pytest.raises(ValueError, match="not among its tools"):
+        model("hermes").ask(tools=TOOLS[1:], tool_choice=choice)
+
+
+def test_only_a_strict_tool_is_refused_over_a_keyword(model):
+    def forced(**more):
+        schema = {"properties": {"city": {"type": "string", "not": {"pattern": "^(?=x)"}}}}
+        tools = [{"function": {"name": "weather", "parameters": schema, **more}}]
+        return model("hermes").ask(tools=tools, tool_choice="required")
+
+    assert forced().accepts(HERMES.write("weather", '{"city": "Oslo"}'))
+    with pytest.raises((AssertionError, ValueError), match="not"):
+        forced(strict=True).matcher()
+
+
+@pytest.mark.parametrize(
+    ("begun", "reasoning", "content"),
+    [("<think>\nIt is", " so", "Yes"), ("<think>hm</think>It is", "", " so</think>Yes")],
+)
+@pytest.mark.parametrize("thinks", [True, False])
+def test_a_continued_turn_goes_on_in_its_reasoning_or_its_answer(model, begun, reasoning, content, thinks):
+    messages, switch = [*HELLO, {"role": "assistant", "content": begun}], {"enable_thinking": thinks}
+    asked = model("hermes").ask(messages, continue_final_message=True, chat_template_kwargs=switch)
+    assert asked.prompt.endswith(f"<|start|>assistant\n{begun}")
+    turn = asked.read(asked.tokenizer.encode(" so</think>Yes"))
+    assert turn == {"reasoning": reasoning, "content": content, "calls": []}
+
+
+def test_a_constraint_waits_for_the_end_of_continued_reasoning(model):
+    begun = [*HELLO, {"role": "assistant", "content": "<think>It is"}]
+    asked = model("hermes").ask(begun, continue_final_message=True, choice=["Yes"])
+    assert asked.accepts(" so</think>Yes")
+    assert not asked.accepts("Yes")
 
 
 def test_a_named_choice_is_one_call_of_that_tool_after_any_reasoning(model):
@@ -226,7 +274,7 @@ def test_a_named_choice_is_one_call_of_that_tool_after_any_reasoning(model):
     ("constraint", "good", "bad"),
     [
         ({"json_schema": SCHEMAS["weather"]}, '{"city": "Oslo"}', "{}"),
-        ({"json_schema": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}, "1.5", "x"),
+        ({"json_schema": {"anyOf": [{"type": "number"}, {"type": "integer"}]}}, "1.5", "x"),
         ({"response_format": {"type": "json_object"}}, '{"a": 1}', "[]"),
         ({"regex": 'a/\\d+\n"'}, 'a/12\n"', "a/"),
         ({"choice": ["y", 'y"\\好']}, 'y"\\好', "n"),

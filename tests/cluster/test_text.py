@@ -272,6 +272,7 @@ def test_a_folder_with_only_a_sentencepiece_model_loads(tmp_path):
     with (tmp_path / "tokenizer.model").open("wb") as file:
         SentencePieceTrainer.train(sentence_iterator=iter(["hello world"]), model_writer=file, vocab_size=275, **llamas)
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
     expected = SentencePieceProcessor(str(tmp_path / "tokenizer.model")).encode("hello 好 world")
     assert Tokenizer(tmp_path).encode("hello 好 world", add_special_tokens=False) == expected
 
