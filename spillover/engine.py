@@ -11,11 +11,14 @@ import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, Self
 
 from msgspec.structs import replace
 
 from spillover import children
+from spillover.cluster.chat_template import ChatTemplate
+from spillover.cluster.checks import check_flag, check_string
 from spillover.cluster.defaults import read_sampling_defaults, with_defaults
 from spillover.cluster.generation import Delta, Generation, Pooling, SamplingParams, as_batch, blaming
 from spillover.cluster.text import Tokenizer
@@ -173,7 +176,7 @@ class Engine:
         no_store: bool = False,
     ) -> Completion:
         """The assistant's next turn, through the model's chat template."""
-        prompt = self._need_tokenizer().encode_chat(messages)
+        prompt = self._need_tokenizer().encode(self._template.render(messages), add_special_tokens=False)
         is_new_text = not (isinstance(params, SamplingParams) and params.is_constrained)
         return self._complete([self._generation(prompt, params, tenant, cache_salt, no_store, is_new_text)])[0]
 
@@ -210,7 +213,7 @@ class Engine:
 
     def status(self) -> ReplicaStatus:
         """The queues, the pools and the store, now."""
-        return self._call(Inspect(_new_id()))
+        return self._call(Inspect(_new_id())).status
 
     def flush_cache(self, tier: Literal["all", "device"] = "all") -> None:
         """Once pending writes have landed, empties both pools, or only the device's. The store keeps its pages."""
@@ -227,9 +230,19 @@ class Engine:
         """Goes on with the device and host pools alone."""
         self._set_store(None)
 
-    def clear_store(self) -> None:
-        """Removes all of Spillover's objects from the store, those of other models and replicas too."""
-        self._call(ClearStore(_new_id()))
+    def clear_store(self, *, tenant: str | None = None, every_model: bool = False) -> str:
+        """Removes this model's pages from the store, or every model's. A `tenant`'s alone go from the pools as well.
+
+        Returns what the store could not delete and has made unreachable instead, which is usually empty.
+        """
+        tenant = None if tenant is None else check_string(tenant, "tenant")
+        if check_flag(every_model, "every_model") and tenant is not None:
+            raise RequestError("a tenant is erased from this model only; every_model clears every tenant's pages")
+        return self._call(ClearStore(_new_id(), tenant, every_model)).note
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._need_tokenizer())
 
     def _need_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
@@ -290,14 +303,14 @@ class Engine:
                 for request_id in unfinished:
                     self._replica.send(Abort(request_id))
 
-    def _call(self, call: Inspect | Flush | SetStore | ClearStore) -> ReplicaStatus:
+    def _call(self, call: Inspect | Flush | SetStore | ClearStore) -> Reply:
         with self._mail.inbox([call.call_id]) as inbox:
             self._replica.send(call)
             reply = _receive(inbox)
         assert isinstance(reply, Reply)
         if reply.error is not None:
             raise ReplicaError(reply.error)
-        return reply.status
+        return reply
 
     def _set_store(self, store: StoreConfig | None) -> None:
         """The old store's services stop only once the replica has let go of it."""

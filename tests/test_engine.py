@@ -181,6 +181,12 @@ def test_flushing_and_the_stores_life(engine, tmp_path):
     assert cached_after_flush().total == 0
     assert cached_after_flush("device").host == 16
     assert cached_after_flush().storage == 16
+    engine.generate(PROMPT, SHORT, tenant="red")
+    with pytest.raises(RequestError, match="this model only"):
+        engine.clear_store(tenant="red", every_model=True)
+    engine.clear_store(tenant="red")
+    assert engine.generate(PROMPT, SHORT, tenant="red").cached.total == 0
+    assert cached_after_flush().storage == 16
     engine.flush_cache()
     engine.clear_store()
     assert cached_after_flush().total == 0

@@ -6,9 +6,11 @@ import re
 import jsonschema
 import pytest
 
+from spillover import SamplingParams
 from spillover.cluster.text import Tokenizer
 from tests.cluster import templates
 from tests.cluster.server import MODEL, Server
+from tests.engines import start
 from tests.models import tiny_model
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -139,3 +141,29 @@ def test_the_end_tokens_of_both_the_config_and_the_tokenizer_end_a_turn(thinker,
     assert (choice.finish_reason, choice.matched_stop, choice.stop_reason) == ("stop", token(end), None)
     (choice,) = thinker.openai.chat.completions.create(**request, extra_body={"ignore_eos": True}).choices
     assert choice.finish_reason == "length"
+
+
+def test_an_engine_has_the_servers_defaults_end_tokens_and_prompt(thinker, folder, token):
+    call = {"id": "a", "function": {"name": "time", "arguments": '{"city": "Oslo"}'}}
+    messages = [
+        {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        *HELLO,
+    ]
+    with start(folder) as engine:
+        for fields in {}, {"top_k": -1}, {"logit_bias": {token("<|pad|>"): 100}}:
+            fields |= {"seed": 1, "max_tokens": 8}
+            reply = thinker.openai.chat.completions.create(
+                model=MODEL, messages=messages, extra_body=fields | {"return_token_ids": True}
+            )
+            done, (choice,) = engine.chat(messages, SamplingParams(**fields)), reply.choices
+            assert (done.token_ids, done.finish_reason) == (choice.token_ids, choice.finish_reason)
+            assert done.prompt_tokens == reply.usage.prompt_tokens
+
+
+def test_a_hidden_token_takes_no_room_in_the_offsets(thinker, token):
+    grammar = f'start: "a" <[{token("<|start|>")}]> "b"'
+    for skips, text, offsets in (True, "ab", [0, 1, 1]), (False, "a<|start|>b", [0, 1, 10]):
+        reply = thinker.post(prompt="so", grammar=grammar, logprobs=0, max_tokens=3, skip_special_tokens=skips)
+        (choice,) = reply.json()["choices"]
+        assert (choice["text"], choice["logprobs"]["text_offset"]) == (text, offsets)

@@ -1,12 +1,14 @@
-"""Whole or streamed, by OpenAI's routes, SGLang's or gRPC, a request has one answer."""
+"""Whole or streamed, by OpenAI's routes, SGLang's, gRPC or `Engine`, a request has one answer."""
 
 from typing import NamedTuple
 
 import pytest
 
+from spillover import SamplingParams
 from spillover.cluster.grpc.v1 import inference_pb2 as pb
 from tests.cluster.protocols import generate, grpc_request, joined, stub_of
 from tests.cluster.server import events
+from tests.engines import start
 
 # The tiny model has a token for each byte, and a regex makes it spell this.
 SPELT = "你好🌍é!"
@@ -22,8 +24,8 @@ class Outcome(NamedTuple):
 
 
 @pytest.fixture(scope="module")
-def ask(server):
-    """Gives the outcome, once all five ways of asking have agreed on it."""
+def ask(server, tiny):
+    """Gives the outcome, once all six ways of asking have agreed on it."""
 
     def ask(**sampling):
         sampling = {"max_tokens": 40, "temperature": 0, "ignore_eos": False} | sampling
@@ -33,11 +35,12 @@ def ask(server):
             "sglang": _sglang(server, sampling, stream=False),
             "sglang stream": _sglang(server, sampling, stream=True),
             "grpc": _grpc(stub, sampling),
+            "engine": _engine(engine, sampling),
         }
         assert len(set(outcomes.values())) == 1, outcomes
         return outcomes["grpc"]
 
-    with stub_of(server) as stub:
+    with stub_of(server) as stub, start(tiny) as engine:
         yield ask
 
 
@@ -69,6 +72,11 @@ def _grpc(stub, sampling):
     reason, usage = pb.FinishReason.Name(whole.finish.reason).removeprefix("FINISH_REASON_"), whole.finish.usage
     assert len(whole.token_ids) == usage.completion_tokens
     return Outcome(whole.text, reason.lower(), usage.prompt_tokens, usage.completion_tokens)
+
+
+def _engine(engine, sampling):
+    done = engine.generate(PROMPT, SamplingParams(**sampling))
+    return Outcome(done.text, done.finish_reason, done.prompt_tokens, len(done.token_ids))
 
 
 @pytest.mark.parametrize("max_tokens", range(1, len(SPELT.encode())))
