@@ -10,7 +10,7 @@ ends exactly once, in `_end`.
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -30,7 +30,7 @@ from spillover.errors import ReplicaError, RequestError, SpilloverError
 from spillover.hicache.journal import PageEvents
 from spillover.workers.messages import Abort, Output, Outputs, Reply, Stopped, WatchPages
 
-MAX_UNREAD_TOKENS = 8192  # beyond what the sockets hold; a client this far behind has stopped reading
+_TURN_S = 0.01  # of sending or aborting a large call's requests, after which other streams get as long
 
 # A replica's death is one strike for each of its requests, and two for those that it names as the likely cause.
 _STRIKES_TO_SUSPECT = 2
@@ -83,24 +83,21 @@ class Router:
         A batch is admitted whole, even past the queue's limits: otherwise one larger than a limit never could be.
         """
         self.check_open()
-        ready, loads = self.replicas.candidates(), self.routing.loads
-        roomy = [each for each in ready if self._has_room(loads[each].queued_requests, loads[each].queued_tokens)]
-        if not roomy and (ready or not self._has_room(*self._parked_load())):
+        ready = self.replicas.candidates()
+        if not self._roomy(ready) and (ready or not self._has_room(*self._parked_load())):
             raise OverloadedError(
                 f"the server is busy: each replica has {self._config.max_queued_requests} requests or "
                 f"{self._config.max_queued_tokens} tokens queued (--max-queued-requests, --max-queued-tokens)"
             )
         streams = list(map(Stream, generations))
         for stream in streams:
-            if roomy:
-                self._send(stream, roomy)
-            else:
-                self._park(stream, "none was ready")
+            self._park(stream, "none was ready")
+        _in_turns(self._place, streams)
         return streams
 
-    def cancel(self, stream: Stream, reason: str) -> None:
+    def cancel(self, streams: Sequence[Stream], reason: str) -> None:
         """Does nothing to a stream that has ended."""
-        self._abort(stream, RequestError(reason))
+        _in_turns(lambda stream: self._abort(stream, RequestError(reason)), streams)
 
     async def drain(self) -> None:
         """Admits nothing more, and waits for what is in flight."""
@@ -122,6 +119,10 @@ class Router:
     def _has_room(self, num_requests: int, num_tokens: int) -> bool:
         return num_requests < self._config.max_queued_requests and num_tokens < self._config.max_queued_tokens
 
+    def _roomy(self, ready: Sequence[int]) -> list[int]:
+        loads = self.routing.loads
+        return [each for each in ready if self._has_room(loads[each].queued_requests, loads[each].queued_tokens)]
+
     def _parked_load(self) -> tuple[int, int]:
         return len(self._parked), sum(stream.generation.prompt_tokens for stream in self._parked)
 
@@ -141,17 +142,20 @@ class Router:
         self._parked[stream] = asyncio.get_running_loop().call_later(timeout_s, self._end, stream, error)
 
     def _unpark(self) -> None:
-        """These were admitted long ago, so no limit of the queue applies."""
-        if not (self._parked and (ready := self.replicas.candidates())):
+        if self._parked and self.replicas.candidates():
+            _in_turns(self._place, list(self._parked))
+
+    def _place(self, stream: Stream) -> None:
+        """It has been admitted, so if every queue is full it joins one all the same."""
+        if stream not in self._parked or not (ready := self.replicas.candidates()):
             return
-        can_risk_one = len(ready) > 1 or self.replicas.roster.count == 1
-        for stream in list(self._parked):
-            if self._strikes.get(stream, 0) >= _STRIKES_TO_SUSPECT:
-                if self._on_trial is not None or not can_risk_one:
-                    continue
-                self._on_trial = stream
-            self._parked.pop(stream).cancel()
-            self._send(stream, ready)
+        if self._strikes.get(stream, 0) >= _STRIKES_TO_SUSPECT:
+            can_risk_one = len(ready) > 1 or self.replicas.roster.count == 1
+            if self._on_trial is not None or not can_risk_one:
+                return
+            self._on_trial = stream
+        self._parked.pop(stream).cancel()
+        self._send(stream, self._roomy(ready) or ready)
 
     def _hear(self, link: Link, message: wire.Up) -> None:
         match message:
@@ -219,8 +223,6 @@ class Router:
             if not output.finish_reason:
                 run.link.send(Abort(run.request_id))
             self._end(stream)
-        elif len(stream.unread) > MAX_UNREAD_TOKENS:
-            self.cancel(stream, f"the client fell more than {MAX_UNREAD_TOKENS} tokens behind")
         return None
 
     def _begin(self, run: _Run, output: Output) -> None:
@@ -260,6 +262,16 @@ class Router:
             metrics.finished(elapsed_s)
         else:
             metrics.aborted()
-            stream.fail(error)
+            stream.put(error)
         if self._log:
             self._log.write(stream, run.link.id if run else None, error)
+
+
+def _in_turns(act: Callable[[Stream], None], streams: Iterable[Stream]) -> None:
+    """Acts on the first streams at once. The pauses let the replicas, too, run steps between large requests."""
+    remaining, until = iter(streams), time.monotonic() + _TURN_S
+    for stream in remaining:
+        act(stream)
+        if time.monotonic() > until:
+            asyncio.get_running_loop().call_later(_TURN_S, _in_turns, act, remaining)
+            return

@@ -1,4 +1,4 @@
-"""The generations of one call, `n` for each of its prompts, and the limits on how much one call may ask for."""
+"""The generations of one call, `n` for each of its prompts, within the limits on a call."""
 
 import asyncio
 from collections.abc import Callable, Iterable
@@ -9,20 +9,15 @@ from typing import Any
 
 from msgspec import json
 
-from spillover.cluster.answer import Answer, Departure
+from spillover.cluster import limits
+from spillover.cluster.answer import REPLY_ENTRIES, Answer, Departure, entries_per_token
 from spillover.cluster.checks import check_integer
 from spillover.cluster.generation import Generation, Pooling, SamplingParams, blaming
 from spillover.cluster.service import Service
 from spillover.cluster.text import Tokenizer
 from spillover.cluster.tickets import EVERY
 from spillover.errors import RequestError
-
-MAX_PROMPTS = 2048  # each counted n times
-MAX_N = 128
-# Over all samples, each of which takes a copy of its own to a replica:
-MAX_PROMPT_TOKENS = 1 << 24
-MAX_CONSTRAINT_CHARACTERS = 1 << 26
-MAX_BIASES = 1 << 22
+from spillover.workers.messages import Generate
 
 ONLY_EMBEDDINGS = "this server was started with --is-embedding, so it gives only embeddings"
 
@@ -31,12 +26,12 @@ class Samples:
     def __init__(self, service: Service, num_prompts: int, n: int = 1, tokenizer: Tokenizer | None = None) -> None:
         """`tokenizer` makes the outputs' text, in place of the service's."""
         self.generations: list[Generation] = []  # those of one prompt are next to each other
-        self.n = check_integer(n, "n", least=1, most=MAX_N)
+        self.n = check_integer(n, "n", least=1, most=limits.MAX_N)
         self._service = service
         self._tokenizer = tokenizer
-        self._num_prompts = check_integer(num_prompts, "the number of prompts", least=1, most=MAX_PROMPTS)
-        self._totals: dict[str, int] = {}
-        check_integer(num_prompts * n, "the number of prompts times n", most=MAX_PROMPTS)
+        self._num_prompts = check_integer(num_prompts, "the number of prompts", least=1, most=limits.MAX_PROMPTS)
+        self._totals = limits.Totals()
+        check_integer(num_prompts * n, "the number of prompts times n", most=limits.MAX_PROMPTS)
 
     def blaming(self, name: str) -> AbstractContextManager[None]:
         """Puts a prompt's name in its refusal, if there are several."""
@@ -45,31 +40,43 @@ class Samples:
     async def add(self, prompt_ids: list[int], params: SamplingParams | Pooling, **options: Any) -> None:
         """`options` are `Generation`'s. With a seed, a prompt's samples get that seed and the ones after it."""
         tokenizer, info = self._service.loaded()
+        if len(prompt_ids) <= info.context_length:  # Otherwise `Generation` refuses it, and says why.
+            self._charge("prompt tokens", len(prompt_ids), limits.MAX_PROMPT_TOKENS)
         work = len(prompt_ids) // 32  # An id is checked far faster than it is decoded.
-        if isinstance(params, SamplingParams):
-            if self._service.config.is_embedding:
-                raise RequestError(ONLY_EMBEDDINGS)
-            if not params.ignore_eos:
-                params = replace(params, stop_token_ids=[*params.stop_token_ids, *self._service.extra_end_tokens])
+        if isinstance(params, Pooling):
+            self._charge("numbers in embeddings", self._service.embedding_size or 0, limits.MAX_EMBEDDING_NUMBERS)
+        elif self._service.config.is_embedding:
+            raise RequestError(ONLY_EMBEDDINGS)
+        else:
             work += work_to_check(params)
-        self._charge("prompt tokens", len(prompt_ids), MAX_PROMPT_TOKENS)
         for sample in range(self.n):
             build = partial(Generation, self._tokenizer or tokenizer, info, prompt_ids, params, **options)
-            generation = await self._service.over_tokens(build, work)
-            self.generations.append(generation)
-            if sample == 0:
-                constraint = generation.command.constraint
-                self._charge(
-                    "constraint characters", len(constraint.text) if constraint else 0, MAX_CONSTRAINT_CHARACTERS
-                )
-                self._charge("logit_bias entries", len(generation.command.logit_bias), MAX_BIASES)
-            if isinstance(params, SamplingParams) and params.seed is not None:
-                params = replace(params, seed=params.seed + 1)
-            await asyncio.sleep(0)  # A large call takes seconds, in which the other streams must go on.
+            self.generations.append(await self._service.over_tokens(build, work))
+            if isinstance(params, SamplingParams):
+                if sample == 0:  # What is wrong with one sample is reported before what is too much for all.
+                    self._charge(
+                        "characters of constraints", _constraint_size(params), limits.MAX_CONSTRAINT_CHARACTERS
+                    )
+                    self._charge("logit_bias entries", len(params.logit_bias or ()), limits.MAX_BIASES)
+                if params.seed is not None:
+                    params = replace(params, seed=params.seed + 1)
+            await asyncio.sleep(0)  # A large call takes a second, in which the other streams must go on.
 
-    def submit(self, left: Departure | None = None, names: Callable[[int], Iterable[str]] | None = None) -> Answer:
-        """With `names`, a sample can be aborted by any of `names(index)`, or with all of its tenant's."""
-        answer = self._service.submit(self.generations, left)
+    def submit(
+        self,
+        left: Departure | None = None,
+        names: Callable[[int], Iterable[str]] | None = None,
+        *,
+        is_kept: bool = True,
+    ) -> Answer:
+        """`left` returns once the client has gone, which cancels the answer. Without it, use the answer in `with`.
+
+        With `names`, a sample can be aborted by any of `names(index)`, or with all of its tenant's. `is_kept` is
+        `Answer`'s.
+        """
+        if sum(_least_entries(each.command, is_kept) for each in self.generations) > limits.MAX_REPLY_ENTRIES:
+            raise limits.too_many(REPLY_ENTRIES, limits.MAX_REPLY_ENTRIES)
+        answer = Answer(self._service.router, self.generations, left, is_kept=is_kept)
         for index, stream in enumerate(answer.streams):
             stream.is_repeat = index % self.n > 0
         if names is not None:
@@ -78,11 +85,33 @@ class Samples:
         return answer
 
     def _charge(self, what: str, each: int, most: int) -> None:
-        total = self._totals[what] = self._totals.get(what, 0) + self.n * each
-        check_integer(total, f"the number of {what} over all samples", most=most)
+        self._totals.add(what, self.n * each, most)
 
 
 def work_to_check(params: SamplingParams) -> int:
     """For `Service.over_tokens`: about as many tokens as would take as long to decode."""
-    constraints = json.encode([params.json_schema, params.regex, params.choice, params.grammar])
-    return len(constraints) // 4 + len(params.logit_bias or ())
+    return _constraint_size(params) // 4 + len(params.logit_bias or ())
+
+
+def work_to_word(generations: Iterable[Generation]) -> int:
+    """Likewise, for the reply that describes them. An id or a number costs far less than a token."""
+    return sum(
+        (each.prompt_tokens + len(each.embedding)) // 16
+        + len(each.prompt_logprobs) * entries_per_token(each.command.sampling.prompt_logprobs)
+        + len(each.output) * entries_per_token(each.command.sampling.logprobs)
+        for each in generations
+    )
+
+
+def _constraint_size(params: SamplingParams) -> int:
+    given = [each for each in (params.json_schema, params.regex, params.choice, params.grammar) if each is not None]
+    return sum(len(each if isinstance(each, str) else json.encode(each)) for each in given)
+
+
+def _least_entries(command: Generate, is_kept: bool) -> int:
+    """What a sample is sure to add to its reply. How much more it will add, `Answer` finds out as it runs."""
+    sampling = command.sampling
+    num_scored = 0 if sampling.prompt_logprobs is None else len(command.prompt) - sampling.prompt_logprobs_from
+    num_tokens = sampling.max_tokens if sampling.ignore_eos else sampling.min_tokens
+    num_held = max(num_tokens, 1) if is_kept else 1
+    return num_scored * entries_per_token(sampling.prompt_logprobs) + num_held * entries_per_token(sampling.logprobs)

@@ -39,5 +39,5 @@ class Tickets:
             # A reader stops at a finish reason, and so never meets the error that cancelling leaves behind it.
             stream.put(stream.generation.take(Output("", None, finish_reason="abort")))
             stream.is_cut_short = True
-            self._router.cancel(stream, "the request was aborted")
+        self._router.cancel(running, "the request was aborted")
         return len(running)

@@ -1,9 +1,8 @@
 """Reading JSON request bodies: the limits on them, and the conventions that all of them share."""
 
-import asyncio
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from functools import cache, partial
+from typing import Any, ClassVar, cast
 
 from fastapi import HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -12,12 +11,16 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
 
-from spillover.cluster.api import json_text
+from spillover.cluster.api import json_text, privacy
+from spillover.cluster.generation import blaming
+from spillover.cluster.lanes import Lanes
+from spillover.cluster.router import OverloadedError
 
 MAX_BODY_BYTES = 16 * 1024**2  # two million token ids
+MAX_FIELDS = 1024  # in one object, known or not
+MAX_UNPARSED_BYTES = 256 * 1024**2  # in bodies that have arrived, and wait for a thread
 
-# One at a time, which bounds both their memory and their share of the GIL.
-_LARGE_BODIES = ThreadPoolExecutor(1, "parse-body")
+_INLINE_BYTES = 16 * 1024
 
 
 class Body(BaseModel):
@@ -25,12 +28,27 @@ class Body(BaseModel):
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
+    # The privacy fields that may be ignored here, because nothing is cached.
+    harmless: ClassVar[tuple[str, ...]] = ()
+
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, fields: Any) -> Any:
+    def _read_fields(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             raise ValueError("must be a JSON object")
-        return {name: _as_integer(value) for name, value in fields.items() if value is not None}
+        if len(fields) > MAX_FIELDS:
+            raise ValueError(f"has too many fields; the limit is {MAX_FIELDS}")
+        given = {name: _as_integer(value) for name, value in fields.items() if value is not None}
+        if unknown := given.keys() - known_names(cls):
+            privacy.check_names(sorted(unknown), harmless=cls.harmless)
+        return given
+
+
+@cache
+def known_names(kind: type[Body]) -> frozenset[str]:
+    """Under which its fields can be given."""
+    aliases = [field.validation_alias or name for name, field in kind.model_fields.items()]
+    return frozenset(str(name) for each in aliases for name in getattr(each, "choices", [each]))
 
 
 def _as_integer(value: object) -> object:
@@ -46,21 +64,43 @@ class JsonRoute(APIRoute):
         async def handle_as_json(request: Request) -> Response:
             if self.body_field is None:
                 return await handle(request)
-            text, kind = await _receive(request), self.body_field.field_info.annotation
-            if len(text) > json_text.SLICE_BYTES:
-                body = await asyncio.get_running_loop().run_in_executor(_LARGE_BODIES, _validated, text, kind)
-            else:
-                body = json_text.parse(text) if text else None
+            kind = cast(type[Body], self.body_field.field_info.annotation)
+            if "no_store" in known_names(kind):
+                with blaming("the URL"):
+                    privacy.check_names(request.query_params, place="?")
+            body = await _PARSER.read(await _receive(request), kind)
             MutableHeaders(scope=request.scope)["content-type"] = "application/json"
-            return await handle(_ParsedRequest(request, text, body))
+            return await handle(_ParsedRequest(request, body))
 
         return handle_as_json
 
 
 class _ParsedRequest(Request):
-    def __init__(self, request: Request, text: bytes, body: Any) -> None:
+    """FastAPI, which validates on the event loop, lets a ready model through as it is."""
+
+    def __init__(self, request: Request, body: Body | None) -> None:
         super().__init__(request.scope, request.receive)
-        self._body, self._json = text, body
+        self._body, self._json = b"" if body is None else b"parsed", body
+
+
+class _Parser:
+    def __init__(self) -> None:
+        self._lanes = Lanes("parse", inline=_INLINE_BYTES, small=1024**2)
+        self._unparsed_bytes = 0
+
+    async def read(self, text: bytes, kind: type[Body]) -> Body | None:
+        if len(text) > _INLINE_BYTES and self._unparsed_bytes + len(text) > MAX_UNPARSED_BYTES:
+            raise OverloadedError(
+                f"the server is busy: {MAX_UNPARSED_BYTES // 1024**2} MiB of bodies wait to be parsed"
+            )
+        self._unparsed_bytes += len(text)
+        try:
+            return await self._lanes.run(partial(_validated, text, kind), len(text)) if text else None
+        finally:
+            self._unparsed_bytes -= len(text)
+
+
+_PARSER = _Parser()
 
 
 async def _receive(request: Request) -> bytes:
@@ -75,14 +115,13 @@ async def _receive(request: Request) -> bytes:
     return bytes(received)
 
 
-def _validated(text: bytes, kind: object) -> Any:
-    """FastAPI, which validates on the event loop, lets a ready model through as it is."""
-    body = json_text.parse(text)
+def _validated(text: bytes, kind: type[Body]) -> Body:
     try:
-        return kind.model_validate(body) if isinstance(kind, type) and issubclass(kind, Body) else body
+        return kind.model_validate(json_text.parse(text))
     except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        raise RequestValidationError([{**first, "loc": ("body", *first["loc"])}]) from None
+        first = error.errors(include_input=False, include_context=False)[0]
+    # Raised out here, it does not keep the whole parsed body alive as its context.
+    raise RequestValidationError([{**first, "loc": ("body", *first["loc"])}])
 
 
 def _check_size(size_bytes: int) -> None:

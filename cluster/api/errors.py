@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -11,7 +12,8 @@ from starlette.exceptions import HTTPException
 
 from spillover.cluster.access import ForbiddenError, UnauthenticatedError
 from spillover.cluster.router import CrashError, OverloadedError
-from spillover.errors import ContextLengthError, ReplicaError, SpilloverError
+from spillover.cluster.waits import SlowUploadError
+from spillover.errors import ContextLengthError, NonFiniteError, ReplicaError, SpilloverError
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -34,6 +36,13 @@ class Failure:
     def response(self, headers: Mapping[str, str] | None = None) -> JSONResponse:
         return JSONResponse(self.body(), self.status, _HEADERS.get(self.status, headers))
 
+    def last_words(self) -> bytes:
+        """The response as it goes on the wire, for a connection that is about to be closed."""
+        response = self.response()
+        status = f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}".encode()
+        headers = [b"%b: %b" % header for header in response.raw_headers]
+        return b"\r\n".join([status, *headers, b"connection: close", b"", response.body])
+
 
 def describe(error: Exception) -> Failure:
     match error:
@@ -43,10 +52,14 @@ def describe(error: Exception) -> Failure:
             return Failure(403, str(error), code="forbidden")
         case UnknownModelError():
             return Failure(404, str(error), "model", "model_not_found")
+        case SlowUploadError():
+            return Failure(408, str(error))
         case OverloadedError():
             return Failure(429, str(error), code="queue_full")
         case CrashError():
             return Failure(422, str(error), code="crashes_replicas")
+        case NonFiniteError():
+            return Failure(500, str(error), code="not_finite")
         case ReplicaError():
             return Failure(503, str(error), code="unavailable")
         case ContextLengthError():
@@ -71,7 +84,8 @@ def handle_errors(app: FastAPI) -> None:
 def _describe_invalid(problem: dict[str, Any]) -> Failure:
     """Names the field but never repeats its value, which may be huge or secret."""
     source, *path = problem["loc"]
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
+    steps = [f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in path if step != "[key]"]
+    param = "".join(steps).removeprefix(".")
     if problem["type"] == "missing":
         complaint = "is required"
     else:

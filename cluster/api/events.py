@@ -1,18 +1,27 @@
-"""An answer over HTTP, for any dialect: noticing that the client has gone, and server-sent events."""
+"""An answer over HTTP, for any dialect: noticing that the client has gone, whole replies, and server-sent events.
 
-from collections.abc import AsyncIterator, Callable, Iterable
+A long reply is written a piece at a time, so that no write stalls other streams and a client that stops reading shows.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
-from msgspec import json
+from msgspec import Raw, json
 
-from spillover.cluster.answer import Answer, Arrival, Departure, num_prompt_entries
+from spillover.cluster.answer import Answer, Departure, num_entries
 from spillover.cluster.api.errors import describe
 from spillover.cluster.generation import Delta
 from spillover.cluster.service import Service
 from spillover.errors import SpilloverError
+
+_WRITE_BYTES = 256 * 1024
+
+_Part = bytes | Raw | memoryview
 
 
 def departure(request: Request) -> Departure:
@@ -25,8 +34,21 @@ def departure(request: Request) -> Departure:
     return left
 
 
+def encoded(value: object) -> Raw:
+    """A reply's parts are encoded as they are made. One call for all would hold the GIL, and objects take more room."""
+    return Raw(json.encode(value))
+
+
 def whole_response(answer: Answer, payload: object) -> Response:
-    return Response(json.encode(payload), headers=_headers(answer), media_type="application/json")
+    return json_response(payload, _headers(answer))
+
+
+def json_response(payload: object, headers: Mapping[str, str] | None = None) -> Response:
+    parts = deque(_parts(payload))
+    if (size := sum(map(len, parts))) <= _WRITE_BYTES:
+        return Response(b"".join(parts), headers=headers, media_type="application/json")
+    headers = {**(headers or {}), "content-length": str(size)}
+    return StreamingResponse(_writes(parts), headers=headers, media_type="application/json")
 
 
 async def event_response(
@@ -40,14 +62,21 @@ async def event_response(
     No header is sent before the first token, so a failure up to then has its proper status. A later one is an event.
     """
 
-    def worded(arrivals: list[Arrival]) -> bytes:
-        return _events(chunk for arrival in arrivals for chunk in chunks(*arrival))
+    def worded(index: int, deltas: list[Delta]) -> bytes:
+        return _events(chunks(index, deltas))
 
     async def writes() -> AsyncIterator[bytes]:
         try:
             async for arrivals in answer:
-                if events := await service.over_tokens(partial(worded, arrivals), num_prompt_entries(arrivals)):
-                    yield events
+                unsent = b""
+                for index, deltas in arrivals:
+                    unsent += await service.over_tokens(partial(worded, index, deltas), num_entries(deltas))
+                    if len(unsent) > _WRITE_BYTES:
+                        async for piece in _writes(deque([unsent])):
+                            yield piece
+                        unsent = b""
+                if unsent:
+                    yield unsent
             last = _events(ending())
         except SpilloverError as error:
             last = _events([describe(error).body()])
@@ -56,6 +85,37 @@ async def event_response(
     await answer.begun()
     headers = _headers(answer) | {"cache-control": "no-cache"}
     return StreamingResponse(writes(), headers=headers, media_type="text/event-stream")
+
+
+def _parts(value: object) -> Iterator[_Part]:
+    """The value as JSON, without a copy of what is `encoded` already."""
+    if isinstance(value, Raw):
+        yield value
+    elif isinstance(value, dict) and value:
+        for index, (key, member) in enumerate(value.items()):
+            yield b"%b%b:" % (b"," if index else b"{", json.encode(key))
+            yield from _parts(member)
+        yield b"}"
+    elif isinstance(value, list) and value and isinstance(value[0], Raw):
+        for index, item in enumerate(value):
+            yield b"," if index else b"["
+            yield item
+        yield b"]"
+    else:
+        yield json.encode(value)
+
+
+async def _writes(parts: deque[_Part]) -> AsyncIterator[bytes]:
+    """Empties `parts`, so that what has been sent is freed."""
+    while parts:
+        piece = bytearray()
+        while parts and (room := _WRITE_BYTES - len(piece)):
+            part = memoryview(parts.popleft())
+            piece += part[:room]
+            if len(part) > room:
+                parts.appendleft(part[room:])
+        yield bytes(piece)
+        await asyncio.sleep(0)
 
 
 def _headers(answer: Answer) -> dict[str, str]:

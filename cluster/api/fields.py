@@ -3,12 +3,22 @@
 import json
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
-from spillover.cluster.api.bodies import Body
+from spillover.cluster.api import privacy
+from spillover.cluster.api.bodies import Body, known_names
 from spillover.cluster.checks import MAX_STRING_LENGTH
+from spillover.cluster.generation import MAX_BIASED_TOKENS
 
 _SLICE_LENGTH = 65536
+_FREE_FORM = ("metadata", "chat_template_kwargs")  # where `tenant` may be the client's own word
 
 
 def _in_slices(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
@@ -20,6 +30,22 @@ def _in_slices(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
     return value
 
 
+def _few_biases(biases: Any) -> Any:
+    """pydantic checks a map's size only after its entries."""
+    if isinstance(biases, dict) and len(biases) > MAX_BIASED_TOKENS:
+        raise ValueError(f"has {len(biases)} tokens; the limit is {MAX_BIASED_TOKENS}")
+    return biases
+
+
+def _token_id(key: object) -> int:
+    if not (isinstance(key, str) and key.isascii() and key.isdigit() and len(key) < 20):
+        raise ValueError("must be a token id")
+    return int(key)
+
+
+LogitBias = Annotated[
+    dict[Annotated[int, BeforeValidator(_token_id)], float], Field(fail_fast=True), BeforeValidator(_few_biases)
+]
 TokenIds = Annotated[list[int], Field(fail_fast=True), WrapValidator(_in_slices)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
 Name = Annotated[str, Field(max_length=MAX_STRING_LENGTH)]
@@ -53,4 +79,17 @@ class Options(Body):
             if fields.get(name) not in (None, *neutral):
                 advice = f" or set it to {json.dumps(neutral[0])}" if neutral else ""
                 raise ValueError(f"sets {name}, which is not supported; leave it out{advice}")
+        return fields
+
+
+class CachedRequest(Options):
+    """A whole body whose prompts may enter the cache."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_buried_privacy(cls, fields: Any) -> Any:
+        """In an object that is not read, such as `extra_body`, which only an SDK unwraps."""
+        for name, value in fields.items() if isinstance(fields, dict) else ():
+            if isinstance(value, dict) and (name in _FREE_FORM or name not in known_names(cls)):
+                privacy.check_names(value, f"{name[:64]}.", harmless=["tenant"] if name in _FREE_FORM else ())
         return fields

@@ -16,8 +16,9 @@ from spillover.errors import RequestError
 
 MAX_DEPTH = 200  # also the native parser's own limit
 MAX_VALUES = 2**22
+MAX_STRINGS = 2**20  # names of fields too
 MAX_CONTAINERS = 2**18  # arrays and objects, which the garbage collector must walk
-SLICE_BYTES = 128 * 1024  # a few milliseconds; too short to pass the limits on values and containers
+SLICE_BYTES = 128 * 1024  # a few milliseconds; too short to pass the limits on values, strings and containers
 
 _TOO_DEEP = f"the body is nested too deeply; the limit is {MAX_DEPTH} levels"
 _SPACE = re.compile(rb"\s*")
@@ -85,6 +86,8 @@ class _Slices:
 def _comma_depths(unescaped: bytes) -> bytes:
     """A byte for each of the text's: how deep the comma there lies, or 0. Checks the limits. numpy releases the GIL."""
     codes = np.frombuffer(unescaped, np.uint8)
+    if unescaped.count(b'"') > 2 * MAX_STRINGS:
+        raise RequestError(f"the body has too many strings; the limit is {MAX_STRINGS}")
     codes = codes * ~np.logical_xor.accumulate(codes == ord('"'))  # blanks the strings
     opens = (codes == ord("[")) | (codes == ord("{"))
     closes = (codes == ord("]")) | (codes == ord("}"))

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from msgspec import json
 
+from spillover.cluster import limits
 from spillover.cluster.api.bodies import JsonRoute
 from spillover.cluster.api.errors import UnknownModelError
-from spillover.cluster.api.events import departure, event_response, whole_response
+from spillover.cluster.api.events import departure, encoded, event_response, json_response, whole_response
 from spillover.cluster.api.fields import joined_salt
 from spillover.cluster.api.gate import tenant_of
-from spillover.cluster.api.openai_chat import ChatRequest, TokenizeRequest
+from spillover.cluster.api.openai_chat import ChatRequest, ConversationFields, TokenizeRequest
 from spillover.cluster.api.openai_replies import (
     ChatChoice,
     Choice,
@@ -30,8 +30,10 @@ from spillover.cluster.api.openai_requests import (
     GenerationRequest,
     ModelRequest,
 )
-from spillover.cluster.generation import Generation, Pooling, as_batch
-from spillover.cluster.samples import ONLY_EMBEDDINGS, Samples, work_to_check
+from spillover.cluster.call_text import CallText
+from spillover.cluster.chat import Conversation
+from spillover.cluster.generation import Pooling, as_batch
+from spillover.cluster.samples import ONLY_EMBEDDINGS, Samples, work_to_check, work_to_word
 from spillover.cluster.service import Service
 from spillover.errors import RequestError
 
@@ -56,29 +58,31 @@ class OpenAiApi:
         service = self._service
         tokenizer, info = service.loaded()
         prompts = as_batch(body.prompt)
-        samples = Samples(service, len(prompts), body.n)
+        samples, text = Samples(service, len(prompts), body.n), CallText(service, prompts)
         choices: list[Choice] = []
         for index, prompt in enumerate(prompts):
             with samples.blaming(f"prompt[{index}]"):
-                prompt_ids = await service.encode(prompt, add_special_tokens=body.add_special_tokens)
+                prompt_ids = await text.encode(prompt, add_special_tokens=body.add_special_tokens)
                 params = body.params(service.sampling_defaults, room=info.context_length - len(prompt_ids))
                 await samples.add(prompt_ids, params, **_options(request, body))
-            echo = await self._echo(prompt) if body.echo else None
+            echo = await text.echo(prompt, copies=body.n) if body.echo else None
             choices += [CompletionChoice(body, each, tokenizer, echo) for each in samples.generations[-body.n :]]
         return await self._answer(request, body, samples, choices)
 
     async def chat(self, body: ChatRequest, request: Request) -> Response:
         self._check_model(body.model)
-        model, conversation = self._service.chat(), body.conversation()
+        model, conversation = self._service.chat(), await self._conversation(body)
         tokenizer = model.tokenizer_for(conversation)
-        prompt_ids = await self._service.encode_chat(conversation)
+        prompt_ids = await CallText(self._service).encode_chat(conversation)
         asked = body.params(self._service.sampling_defaults)
         params = await self._service.over_tokens(
             lambda: model.constrain(conversation, prompt_ids, asked),
             work_to_check(asked) + (len(prompt_ids) if conversation.tools else 0),  # The prompt holds their schemas.
         )
         samples = Samples(self._service, 1, body.n, tokenizer)
-        await samples.add(prompt_ids, params, **_options(request, body))
+        await samples.add(
+            prompt_ids, params, is_new_text=conversation.starts_new_text(asked), **_options(request, body)
+        )
         choices = [
             ChatChoice(body, each, tokenizer, model.parser(conversation, prompt_ids)) for each in samples.generations
         ]
@@ -88,16 +92,16 @@ class OpenAiApi:
         self._check_model(body.model)
         self._service.check_dimensions(body.dimensions)
         prompts = as_batch(body.input)
-        samples = Samples(self._service, len(prompts))
+        samples, text = Samples(self._service, len(prompts)), CallText(self._service, prompts)
         for index, prompt in enumerate(prompts):
             with samples.blaming(f"input[{index}]"):
-                prompt_ids = await self._service.encode(prompt, add_special_tokens=body.add_special_tokens)
+                prompt_ids = await text.encode(prompt, add_special_tokens=body.add_special_tokens)
                 await samples.add(prompt_ids, Pooling(), **_options(request, body))
         answer, generations = samples.submit(departure(request)), samples.generations
         await answer.whole()
         data = await self._service.over_tokens(
             lambda: [embedding_entry(*each, body.encoding_format) for each in enumerate(generations)],
-            sum(len(each.embedding) for each in generations) // 16,  # A number costs far less than a token.
+            work_to_word(generations),
         )
         return whole_response(
             answer, {"object": "list", "model": self._model, "data": data, "usage": usage(generations)}
@@ -107,36 +111,39 @@ class OpenAiApi:
         self._check_model(body.model)
         service = self._service
         tokenizer, (_, info) = service.tokenizer(), service.loaded()
+        prompts = [body.prompt] if isinstance(body.prompt, str) else body.prompt or []
+        text, batch = CallText(service, prompts, must_fit=False), []
         if body.prompt is None:
-            batch = [await service.encode_chat(body.conversation())]
-        else:
-            texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-            batch = []
-            for text in texts:
-                batch.append(await service.encode(text, add_special_tokens=body.add_special_tokens))
-                await asyncio.sleep(0)  # A batch may take seconds, in which the streams must go on.
+            batch.append(await text.encode_chat(await self._conversation(body)))
+        for prompt in prompts:
+            batch.append(await text.encode(prompt, add_special_tokens=body.add_special_tokens))
+            await asyncio.sleep(0)  # A batch may take a second, in which the streams must go on.
 
-        def reply() -> bytes:
-            columns: Json = {"tokens": batch, "count": list(map(len, batch))}
+        def reply() -> Json:
+            columns: Json = {"tokens": list(map(encoded, batch)), "count": list(map(len, batch))}
             if body.return_token_strs:
-                columns["token_strs"] = [list(map(tokenizer.backend.id_to_token, tokens)) for tokens in batch]
+                spell = tokenizer.backend.id_to_token
+                columns["token_strs"] = [encoded([spell(token) for token in tokens]) for tokens in batch]
             if not isinstance(body.prompt, list):
                 columns = {name: column[0] for name, column in columns.items()}
-            return json.encode(columns | {"max_model_len": info.context_length})
+            return columns | {"max_model_len": info.context_length}
 
-        return Response(await service.over_tokens(reply, sum(map(len, batch))), media_type="application/json")
+        return json_response(await service.over_tokens(reply, sum(map(len, batch))))
 
     async def detokenize(self, body: DetokenizeRequest) -> Response:
         """SGLang answers in `text`, by default without special tokens, and vLLM in `prompt`, with them."""
         self._check_model(body.model)
         batch = as_batch(body.tokens)
-        texts, prompts = [], []
+        if sum(map(len, batch)) > limits.MAX_DECODED_TOKENS:
+            raise limits.too_many("tokens to decode", limits.MAX_DECODED_TOKENS)
+        text, texts, prompts = CallText(self._service), [], []
         for tokens in batch:
-            texts.append(await self._service.decode(tokens, skip_special_tokens=body.skip_special_tokens))
-            prompts.append(await self._service.decode(tokens, skip_special_tokens=False))
-            await asyncio.sleep(0)
-        reply = {"text": texts, "prompt": prompts} if batch is body.tokens else {"text": texts[0], "prompt": prompts[0]}
-        return Response(json.encode(reply), media_type="application/json")
+            texts.append(encoded(await text.decode(tokens, skip_special_tokens=body.skip_special_tokens)))
+            prompts.append(encoded(await text.decode(tokens, skip_special_tokens=False)))
+        is_batch = batch is body.tokens
+        return json_response(
+            {"text": texts, "prompt": prompts} if is_batch else {"text": texts[0], "prompt": prompts[0]}
+        )
 
     async def list_models(self) -> Json:
         return {"object": "list", "data": [await self.get_model(self._model)]}
@@ -157,22 +164,22 @@ class OpenAiApi:
             asked = repr(model) if len(model) < 200 else reprlib.repr(model)
             raise UnknownModelError(f"the model {asked} is not served here; this server has {self._model!r}")
 
-    async def _echo(self, prompt: str | list[int]) -> str:
-        if isinstance(prompt, str):
-            return prompt
-        tokenizer, _ = self._service.loaded()
-        return await self._service.decode(prompt, skip_special_tokens=False) if tokenizer else ""
+    async def _conversation(self, body: ConversationFields) -> Conversation:
+        num_parts = len(body.tools) + sum(1 + len(message.tool_calls) for message in body.messages)
+        return await self._service.over_tokens(body.conversation, 4 * num_parts)
 
     async def _answer(
         self, request: Request, body: GenerationRequest, samples: Samples, choices: Sequence[Choice]
     ) -> Response:
         reply = Reply(body, self._model, choices)
-        answer = samples.submit(departure(request), lambda index: [reply.id, *body.rids(index // body.n)])
+        answer = samples.submit(
+            departure(request), lambda index: [reply.id, *body.rids(index // body.n)], is_kept=not body.stream
+        )
         if body.stream:
             return await event_response(self._service, answer, reply.chunks, reply.ending)
         deltas = await answer.whole()
-        size = sum(_num_entries(choice.generation) for choice in choices)
-        return whole_response(answer, await self._service.over_tokens(lambda: reply.whole(deltas), size))
+        work = work_to_word(samples.generations)
+        return whole_response(answer, await self._service.over_tokens(lambda: reply.whole(deltas), work))
 
 
 async def _refuse_generation() -> Response:
@@ -182,10 +189,3 @@ async def _refuse_generation() -> Response:
 def _options(request: Request, body: ModelRequest) -> dict[str, Any]:
     tenant, salt = tenant_of(request, body.tenant), joined_salt(body.cache_salt, body.extra_key)
     return {"tenant": tenant, "cache_salt": salt, "no_store": body.no_store, "priority": body.priority}
-
-
-def _num_entries(generation: Generation) -> int:
-    """How many tokens its reply describes."""
-    sampling = generation.command.sampling
-    num_top = max(sampling.logprobs or 0, sampling.prompt_logprobs or 0)
-    return (generation.completion_tokens + len(generation.prompt_logprobs)) * (1 + num_top)

@@ -5,12 +5,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
+from spillover.cluster.api import privacy
 from spillover.cluster.api.bodies import Body
 from spillover.cluster.api.fields import Options, expecting
 from spillover.cluster.api.openai_requests import GenerationRequest
 from spillover.cluster.chat import Conversation
 from spillover.cluster.generation import SamplingParams
-from spillover.cluster.samples import MAX_PROMPTS
+from spillover.cluster.limits import MAX_PROMPTS
 
 MAX_MESSAGES = 65536
 MAX_TOOLS = 1024
@@ -176,6 +177,8 @@ class ChatRequest(GenerationRequest, ConversationFields):
 
 
 class TokenizeRequest(ConversationFields):
+    harmless = privacy.FIELDS
+
     model: str | None = None
     prompt: Annotated[
         str | Annotated[list[str], Field(max_length=MAX_PROMPTS, fail_fast=True)] | None,

@@ -9,8 +9,9 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any, ClassVar
 
-from msgspec import Raw, json
+from msgspec import Raw
 
+from spillover.cluster.api.events import encoded
 from spillover.cluster.api.openai_chat import ChatRequest
 from spillover.cluster.api.openai_requests import CompletionRequest, GenerationRequest
 from spillover.cluster.calls.parser import Piece, TurnParser
@@ -65,7 +66,7 @@ class Choice(ABC):
             about["prompt_token_ids"] = prompt
         if self._request.prompt_logprobs is not None:
             about["prompt_logprobs"] = [
-                logprobs and self._ranked(token, logprobs) for token, logprobs in self._scored_prompt()
+                encoded(logprobs and self._ranked(token, logprobs)) for token, logprobs in self._scored_prompt()
             ]
         return about
 
@@ -123,9 +124,8 @@ class CompletionChoice(Choice):
     def _score(self, columns: Json, token: int, logprobs: Logprobs | None, *, is_shown: bool = True) -> None:
         columns["tokens"].append(self._label(token))
         columns["token_logprobs"].append(logprobs and logprobs.chosen)
-        columns["top_logprobs"].append(
-            logprobs and {self._label(each): value for each, value in [*logprobs.top, (token, logprobs.chosen)]}
-        )
+        top = logprobs and {self._label(each): value for each, value in [*logprobs.top, (token, logprobs.chosen)]}
+        columns["top_logprobs"].append(encoded(top))
         columns["text_offset"].append(self._text_offset)
         if is_shown:  # Counts the characters that begin in this token, which may end in a later one.
             self._text_offset += sum(byte & 0xC0 != 0x80 for byte in self._bytes(token))
@@ -152,12 +152,7 @@ class ChatChoice(Choice):
         if deltas[-1].finish_reason == "stop" and parser.num_calls and not parser.is_in_call:
             content["finish_reason"] = "tool_calls"
         if self._wants_logprobs:
-            content["logprobs"] = {
-                "content": [
-                    self._entry(token, logprobs.chosen) | {"top_logprobs": [self._entry(*top) for top in logprobs.top]}
-                    for token, logprobs in _scored(deltas)
-                ]
-            }
+            content["logprobs"] = {"content": [encoded(self._with_top(*each)) for each in _scored(deltas)]}
         return content
 
     def _message(self, pieces: Sequence[Piece]) -> Json:
@@ -189,6 +184,9 @@ class ChatChoice(Choice):
         else:
             calls.append({**place, "function": {"arguments": piece.text}})
 
+    def _with_top(self, token: int, logprobs: Logprobs) -> Json:
+        return self._entry(token, logprobs.chosen) | {"top_logprobs": [self._entry(*top) for top in logprobs.top]}
+
     def _entry(self, token: int, logprob: float) -> Json:
         return {"token": self._label(token), "logprob": logprob, "bytes": list(self._bytes(token))}
 
@@ -210,8 +208,7 @@ class Reply:
         self._is_first = True
 
     def whole(self, deltas: Sequence[Sequence[Delta]]) -> Json:
-        # Each choice is encoded at once, so that no one step is long for a large batch.
-        choices = [Raw(json.encode(choice.word(index, deltas[index]))) for index, choice in enumerate(self._choices)]
+        choices = [encoded(choice.word(index, deltas[index])) for index, choice in enumerate(self._choices)]
         return {**self._head, "choices": choices, "usage": self._usage(), **self._choices[0].about_reply()}
 
     def chunks(self, index: int, deltas: Sequence[Delta]) -> Iterator[Json]:
@@ -236,10 +233,9 @@ class Reply:
 
 
 def embedding_entry(index: int, generation: Generation, encoding_format: str) -> Raw:
-    """Already encoded, so that a large batch need not be encoded in one go."""
     vector = generation.embedding
     value = base64.b64encode(vector).decode() if encoding_format == "base64" else vector.tolist()
-    return Raw(json.encode({"object": "embedding", "index": index, "embedding": value}))
+    return encoded({"object": "embedding", "index": index, "embedding": value})
 
 
 def usage(charged: Sequence[Generation], completion_tokens: int | None = None) -> Json:

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
+from spillover.cluster.api import privacy
 from spillover.cluster.api.bodies import Body
-from spillover.cluster.api.fields import Name, Options, Strings, TokenIds, expecting
+from spillover.cluster.api.fields import CachedRequest, LogitBias, Name, Options, Strings, TokenIds, expecting
 from spillover.cluster.checks import MAX_STRING_LENGTH
 from spillover.cluster.generation import SamplingParams
-from spillover.cluster.samples import MAX_N, MAX_PROMPTS
+from spillover.cluster.limits import MAX_N, MAX_PROMPTS
 from spillover.errors import RequestError
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
@@ -20,12 +21,6 @@ Prompts = Annotated[
     expecting(f"a string, a list of token ids, or a list of at most {MAX_PROMPTS} of either"),
 ]
 Schema = Annotated[dict[str, Any] | str, expecting("a JSON schema, as an object or a string")]
-
-
-def _token_id(key: object) -> int:
-    if not (isinstance(key, str) and key.isascii() and key.isdigit() and len(key) < 20):
-        raise ValueError("must be a token id")
-    return int(key)
 
 
 class StreamOptions(Body):
@@ -64,7 +59,7 @@ class StructuredOutputs(Options):
     grammar: str | None = None
 
 
-class ModelRequest(Options):
+class ModelRequest(CachedRequest):
     unsupported: ClassVar = {"lora_path": (), "truncate_prompt_tokens": ()}
 
     model: str | None = None
@@ -114,7 +109,7 @@ class GenerationRequest(ModelRequest):
     repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: dict[Annotated[int, BeforeValidator(_token_id)], float] = Field(default={})
+    logit_bias: LogitBias = Field(default={})
     seed: int | None = None
 
     stop: Annotated[str | Strings, expecting("a string or a list of strings")] = Field(default=[])
@@ -214,6 +209,8 @@ class CompletionRequest(GenerationRequest):
 
 
 class DetokenizeRequest(Body):
+    harmless = privacy.FIELDS
+
     model: str | None = None
     tokens: Annotated[
         TokenIds | Annotated[list[TokenIds], Field(max_length=MAX_PROMPTS, fail_fast=True)],

@@ -1,6 +1,5 @@
 """SGLang's routes. Its `/server_info` and `/flush_cache` are admin routes here."""
 
-import asyncio
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,12 +8,13 @@ from fastapi import APIRouter, Request, Response
 
 from spillover.cluster.answer import Answer
 from spillover.cluster.api.bodies import JsonRoute
-from spillover.cluster.api.events import departure, event_response, whole_response
+from spillover.cluster.api.events import departure, encoded, event_response, whole_response
 from spillover.cluster.api.gate import tenant_of
 from spillover.cluster.api.sglang_replies import Json, Reply, embedding_reply
 from spillover.cluster.api.sglang_requests import AbortRequest, EncodeRequest, GenerateRequest, PromptRequest
+from spillover.cluster.call_text import CallText
 from spillover.cluster.generation import Delta
-from spillover.cluster.samples import Samples
+from spillover.cluster.samples import Samples, work_to_word
 from spillover.cluster.service import Service
 from spillover.cluster.tickets import EVERY
 from spillover.errors import RequestError
@@ -63,7 +63,7 @@ class SglangApi:
             return await event_response(self._service, answer, chunks)
         gathered = await answer.whole()
         whole = await self._service.over_tokens(
-            lambda: list(map(Reply.grow, replies, gathered)), sum(reply.size() for reply in replies)
+            lambda: list(map(encoded, map(Reply.grow, replies, gathered))), work_to_word(samples.generations)
         )
         return whole_response(answer, whole if is_batch else whole[0])
 
@@ -72,10 +72,9 @@ class SglangApi:
         samples = await self._samples(body, request, 1)
         answer = self._submit(body, request, samples)
         await answer.whole()
-        whole = []
-        for generation, rid in zip(samples.generations, body.rids(1), strict=True):
-            whole.append(embedding_reply(generation, rid))
-            await asyncio.sleep(0)
+        whole = await self._service.over_tokens(
+            lambda: list(map(embedding_reply, samples.generations, body.rids(1))), work_to_word(samples.generations)
+        )
         return whole_response(answer, whole if body.is_batch() else whole[0])
 
     async def abort_request(self, body: AbortRequest, request: Request) -> Response:
@@ -102,10 +101,10 @@ class SglangApi:
     async def _samples(self, body: GenerateRequest | EncodeRequest, request: Request, n: int) -> Samples:
         _, info = self._service.loaded()
         prompts = body.prompts()
-        samples = Samples(self._service, len(prompts), n)
+        samples, text = Samples(self._service, len(prompts), n), CallText(self._service, prompts)
         for index, prompt in enumerate(prompts):
             with samples.blaming(f"prompt {index}"), _in_their_words():
-                prompt_ids = await self._service.encode(prompt)
+                prompt_ids = await text.encode(prompt)
                 await samples.add(
                     prompt_ids,
                     body.params(index, len(prompt_ids), info.context_length),

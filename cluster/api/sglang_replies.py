@@ -4,8 +4,9 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from msgspec import to_builtins
+from msgspec import Raw, to_builtins
 
+from spillover.cluster.api.events import encoded
 from spillover.cluster.generation import Delta, Generation
 from spillover.cluster.text import Tokenizer
 from spillover.workers.messages import FinishReason, Logprobs
@@ -44,12 +45,12 @@ class Reply:
     def chunks(self, deltas: list[Delta]) -> list[Json]:
         """A stream's next event, if one is due. A reply with many log-probabilities is too costly for every token."""
         self._unsent += deltas
-        if not deltas[-1].finish_reason and self._tokens and len(self._unsent) < self.size() // _ENTRIES_PER_TOKEN:
+        if not deltas[-1].finish_reason and self._tokens and len(self._unsent) < self._size() // _ENTRIES_PER_TOKEN:
             return []
         unsent, self._unsent = self._unsent, []
         return [self.grow(unsent)]
 
-    def size(self) -> int:
+    def _size(self) -> int:
         """How many log-probabilities the reply has."""
         generation, num_top = self._generation, self._generation.command.sampling.logprobs
         return 0 if num_top is None else (len(generation.prompt_logprobs) + len(generation.output)) * (1 + num_top)
@@ -89,21 +90,21 @@ class _Scores:
 
     def __init__(self, labels: Tokenizer | None) -> None:
         self.chosen: list[_Entry] = []
-        self.top: list[list[_Entry] | None] = []
+        self.top: list[Raw] = []
         self._labels = labels
 
     def add(self, scored: Iterable[tuple[int, Logprobs | None]]) -> None:
         for token, logprobs in scored:
             self.chosen.append(self._entry(token, logprobs.chosen if logprobs else None))
-            self.top.append([self._entry(*candidate) for candidate in logprobs.top] if logprobs else None)
+            self.top.append(encoded(logprobs and [self._entry(*candidate) for candidate in logprobs.top]))
 
     def _entry(self, token: int, logprob: float | None) -> _Entry:
         return logprob, token, self._labels.token_text(token) if self._labels else None
 
 
-def embedding_reply(generation: Generation, rid: str) -> Json:
+def embedding_reply(generation: Generation, rid: str) -> Raw:
     meta_info = _meta_info(generation, rid, generation.finish_reason)
-    return {"embedding": generation.embedding.tolist(), "meta_info": meta_info}
+    return encoded({"embedding": generation.embedding.tolist(), "meta_info": meta_info})
 
 
 def _meta_info(generation: Generation, rid: str, finish_reason: FinishReason | None) -> Json:

@@ -8,17 +8,25 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import Field, TypeAdapter, WrapValidator, model_validator
 
 from spillover.cluster.api.bodies import Body
-from spillover.cluster.api.fields import Name, Options, Strings, TokenIds, expecting, joined_salt
+from spillover.cluster.api.fields import (
+    CachedRequest,
+    LogitBias,
+    Name,
+    Options,
+    Strings,
+    TokenIds,
+    expecting,
+    joined_salt,
+)
 from spillover.cluster.checks import MAX_STRING_LENGTH, check_integer
 from spillover.cluster.generation import Pooling, SamplingParams, as_batch
-from spillover.cluster.samples import MAX_PROMPTS
+from spillover.cluster.limits import MAX_PROMPTS
 from spillover.errors import RequestError
 
 _DEFAULT_NEW_TOKENS = 128  # SGLang's
 
 T = TypeVar("T")
 Batch = Annotated[list[T], Field(max_length=MAX_PROMPTS, fail_fast=True)]
-TokenIdText = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
 
 # An option of a batch is one value for all of its prompts, or a list with a value for each.
 Flags = Annotated[bool | Batch[bool], expecting("true or false, or a list with one for each prompt")]
@@ -48,9 +56,7 @@ class SamplingOptions(Options):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: Annotated[dict[TokenIdText, float], expecting("an object from token ids to numbers")] = Field(
-        default={}
-    )
+    logit_bias: LogitBias = Field(default={})
     sampling_seed: int | None = None
     stop: Annotated[str | Strings, expecting("a string or a list of strings")] = Field(default=[])
     stop_token_ids: TokenIds = Field(default=[])
@@ -83,7 +89,7 @@ class SamplingOptions(Options):
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             repetition_penalty=self.repetition_penalty,
-            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            logit_bias=self.logit_bias,
             seed=self.sampling_seed,
             stop=self.stop,
             stop_token_ids=self.stop_token_ids,
@@ -104,7 +110,7 @@ def _one_or_a_batch(value: Any, _: object) -> Any:
     return _SAMPLING_BATCH.validate_python(value) if isinstance(value, list) else SamplingOptions.model_validate(value)
 
 
-class PromptRequest(Options):
+class PromptRequest(CachedRequest):
     unsupported = {  # noqa: RUF012
         "input_embeds": (),
         "image_data": ([],),
@@ -229,6 +235,8 @@ class GenerateRequest(PromptRequest):
 
 
 class AbortRequest(Body):
+    harmless = ("no_store", "cache_salt", "extra_key")
+
     rid: Name = ""
     abort_all: bool = False
     tenant: str = ""

@@ -16,26 +16,32 @@ from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 
 from spillover.cluster.access import Access
-from spillover.cluster.answer import Answer, num_prompt_entries
+from spillover.cluster.answer import Answer, num_entries
+from spillover.cluster.api.bodies import MAX_BODY_BYTES
 from spillover.cluster.api.errors import describe
 from spillover.cluster.api.openai_chat import MAX_MESSAGES
+from spillover.cluster.call_text import CallText
 from spillover.cluster.chat import Conversation
-from spillover.cluster.checks import check_string
+from spillover.cluster.checks import check_string, past_context
 from spillover.cluster.generation import Pooling
 from spillover.cluster.grpc import translate
 from spillover.cluster.grpc.guard import Context, authorization
 from spillover.cluster.grpc.v1 import inference_pb2 as pb
+from spillover.cluster.grpc.wire_size import check_num_fields
 from spillover.cluster.samples import Samples
 from spillover.cluster.service import Service
+from spillover.cluster.waits import UPLOAD_TIMEOUT_S, SlowUploadError, Waits
 from spillover.errors import RequestError, SpilloverError
 
 NAME: str = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
 _MAX_DETAILS_BYTES = 2000  # They travel percent-encoded in a trailer, and clients take 8 KiB of those.
+_SLOW_UPLOAD_S = 2.0
 _CODES = {  # by HTTP status
     400: StatusCode.INVALID_ARGUMENT,
     401: StatusCode.UNAUTHENTICATED,
     403: StatusCode.PERMISSION_DENIED,
+    408: StatusCode.DEADLINE_EXCEEDED,
     422: StatusCode.FAILED_PRECONDITION,
     429: StatusCode.RESOURCE_EXHAUSTED,
     503: StatusCode.UNAVAILABLE,
@@ -53,6 +59,7 @@ class Inference:
     def __init__(self, service: Service, access: Access) -> None:
         self._service = service
         self._access = access
+        self._waits = Waits()
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
@@ -64,26 +71,29 @@ class Inference:
 
     async def _generate(self, _: object, context: Context) -> None:
         async with _as_status(context):
-            request = await _read(pb.GenerateRequest, context)
+            request = await self._read(pb.GenerateRequest, context)
             name = check_string(request.request_id, "request_id")
             samples = Samples(self._service, 1, request.n or 1)
+            params = translate.sampling_params(request.sampling)
             await samples.add(
-                await self._prompt_ids(request.prompt),
-                translate.sampling_params(request.sampling),
+                await self._prompt_ids(CallText(self._service), request.prompt),
+                params,
+                is_new_text=request.prompt.HasField("chat") and not params.is_constrained,
                 priority=request.priority,
                 **self._cache_options(request.cache, context),
             )
-            with samples.submit(names=lambda _: [name]) as answer:
+            with samples.submit(names=lambda _: [name], is_kept=False) as answer:
                 await _stream(self._service, answer, context)
 
     async def _embed(self, _: object, context: Context) -> pb.EmbedResponse:
         async with _as_status(context):
-            request = await _read(pb.EmbedRequest, context)
+            request = await self._read(pb.EmbedRequest, context)
             samples = Samples(self._service, len(request.prompts))
+            text = CallText(self._service, [prompt.text for prompt in request.prompts])
             options = self._cache_options(request.cache, context)
             for index, prompt in enumerate(request.prompts):
                 with samples.blaming(f"prompts[{index}]"):
-                    await samples.add(await self._prompt_ids(prompt), Pooling(), **options)
+                    await samples.add(await self._prompt_ids(text, prompt), Pooling(), **options)
             with samples.submit() as answer:
                 await answer.whole()
             await _name_replicas(answer, context)
@@ -95,23 +105,50 @@ class Inference:
 
     async def _abort(self, _: object, context: Context) -> pb.AbortResponse:
         async with _as_status(context):
-            request = await _read(pb.AbortRequest, context)
+            request = await self._read(pb.AbortRequest, context)
             if not request.request_id:
                 raise RequestError("request_id is required")
             tenant = self._tenant(request.tenant, context)
             return pb.AbortResponse(num_aborted=self._service.tickets.abort(tenant, request.request_id))
 
-    async def _prompt_ids(self, prompt: pb.Prompt) -> list[int]:
+    async def _read(self, kind: type[M], context: Context) -> M:
+        if not isinstance(data := await self._receive(context), bytes):
+            raise RequestError(f"the call has no {kind.DESCRIPTOR.full_name}")
+        return await self._service.over_tokens(partial(_parse, kind, data), len(data) // 4)
+
+    async def _receive(self, context: Context) -> object:
+        """gRPC does not tell how much of a message has come, so a slow one counts as the largest."""
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(UPLOAD_TIMEOUT_S) as deadline:
+
+                def drop() -> None:
+                    if not deadline.expired():
+                        deadline.reschedule(loop.time())
+
+                slow = loop.call_later(_SLOW_UPLOAD_S, self._waits.note, drop, MAX_BODY_BYTES)
+                try:
+                    return await context.read()
+                finally:
+                    slow.cancel()
+                    self._waits.forget(drop)
+        except TimeoutError:
+            raise SlowUploadError from None
+
+    async def _prompt_ids(self, text: CallText, prompt: pb.Prompt) -> list[int]:
         match prompt.WhichOneof("content"):
             case "text":
-                return await self._service.encode(prompt.text)
+                return await text.encode(prompt.text)
             case "token_ids":
+                _, info = self._service.loaded()
+                if (count := len(prompt.token_ids.ids)) > info.context_length:  # A list of them would be far larger.
+                    raise past_context(info.context_length, f"the prompt has {count} tokens; shorten it")
                 return list(prompt.token_ids.ids)
             case "chat":
                 if (count := len(prompt.chat.messages)) > MAX_MESSAGES:
                     raise RequestError(f"the chat has {count} messages; the limit is {MAX_MESSAGES}")
-                messages = [{"role": message.role, "content": message.content} for message in prompt.chat.messages]
-                return await self._service.encode_chat(Conversation(messages=messages))
+                messages = await self._service.over_tokens(partial(translate.messages, prompt.chat), count)
+                return await text.encode_chat(Conversation(messages=messages))
         raise RequestError("the prompt needs text, token_ids or a chat")
 
     def _cache_options(self, cache: pb.CacheOptions, context: Context) -> dict[str, Any]:
@@ -130,7 +167,7 @@ async def _stream(service: Service, answer: Answer, context: Context) -> None:
         for index, deltas in arrivals:
             generation = answer.streams[index].generation
             word = partial(translate.generate_response, index, generation, deltas, is_first=index not in heard)
-            await context.write(await service.over_tokens(word, num_prompt_entries([(index, deltas)])))
+            await context.write(await service.over_tokens(word, num_entries(deltas)))
             heard.add(index)
 
 
@@ -142,10 +179,9 @@ def _serialize(response: Message) -> bytes:
     return response.SerializeToString()
 
 
-async def _read(kind: type[M], context: Context) -> M:
-    if not isinstance(data := await context.read(), bytes):
-        raise RequestError(f"the call has no {kind.DESCRIPTOR.full_name}")
+def _parse(kind: type[M], data: bytes) -> M:
     try:
+        check_num_fields(data, kind.DESCRIPTOR)
         return kind.FromString(data)
     except DecodeError:
         raise RequestError(f"the request is not a valid {kind.DESCRIPTOR.full_name}") from None

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
-from spillover.cluster.generation import Delta, Generation, SamplingParams
+from spillover.cluster.generation import MAX_BIASED_TOKENS, MAX_STOP_TOKEN_IDS, Delta, Generation, SamplingParams
 from spillover.cluster.grpc.v1 import inference_pb2 as pb
+from spillover.errors import RequestError
 from spillover.workers.messages import FinishReason, Logprobs
 
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH, "abort": pb.FINISH_REASON_ABORT}
@@ -12,6 +13,11 @@ _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LEN
 def sampling_params(message: pb.SamplingParams) -> SamplingParams:
     """The fields have the same names on both sides, and one that is not set takes its default."""
     fields = {field.name: value for field, value in message.ListFields()}
+    # A packed list can have millions of ids, which would take far more room as objects.
+    if (num_ids := len(message.stop_token_ids)) > MAX_STOP_TOKEN_IDS:
+        raise RequestError(f"stop_token_ids has {num_ids} ids; the limit is {MAX_STOP_TOKEN_IDS}")
+    if (num_biases := len(message.logit_bias)) > MAX_BIASED_TOKENS:
+        raise RequestError(f"logit_bias has {num_biases} tokens; the limit is {MAX_BIASED_TOKENS}")
     for name in fields.keys() & {"stop", "stop_token_ids"}:
         fields[name] = list(fields[name])
     if "logit_bias" in fields:
@@ -19,6 +25,10 @@ def sampling_params(message: pb.SamplingParams) -> SamplingParams:
     if "choice" in fields:
         fields["choice"] = list(message.choice.options)
     return SamplingParams(**fields)
+
+
+def messages(chat: pb.Chat) -> list[dict[str, str]]:
+    return [{"role": message.role, "content": message.content} for message in chat.messages]
 
 
 def generate_response(index: int, generation: Generation, deltas: list[Delta], is_first: bool) -> pb.GenerateResponse:

@@ -4,7 +4,8 @@
 
 Everything else is real, the scheduler and the cache's bookkeeping included, and a replica starts in a moment.
 HOLLOW_STEP_S and HOLLOW_TOKEN_S give the time of a step, and of each token in it. HOLLOW_VOCAB_SIZE is for a model
-other than the tiny one. While the file that HOLLOW_BROKEN names exists, replicas fail to start.
+other than the tiny one, and HOLLOW_HIDDEN_SIZE is the length of an embedding. While the file that HOLLOW_BROKEN names
+exists, replicas fail to start.
 """
 
 import os
@@ -14,6 +15,7 @@ import signal
 import sys
 import threading
 import time
+from array import array
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,7 +23,7 @@ from spillover import children
 from spillover.errors import ConfigError
 from spillover.hicache.transfers import Done
 from spillover.workers.core import Core
-from spillover.workers.messages import ReplicaInfo, Stopped
+from spillover.workers.messages import Logprobs, ReplicaInfo, Stopped
 from spillover.workers.plans import StepDone, StepPlan
 from spillover.workers.scheduler import Limits
 
@@ -30,6 +32,7 @@ SEGFAULTS = 251  # A step with this one kills the process.
 FATAL_SEED = 252_252  # A request with this seed gets a token from each prefill, and kills the process in a decode.
 _VOCAB_SIZE = int(os.getenv("HOLLOW_VOCAB_SIZE", 0))
 _NUM_SAMPLED = _VOCAB_SIZE or 94  # The tiny model's first tokens are "!" to "~".
+_EMBEDDING = array("f", [0.1] * int(os.getenv("HOLLOW_HIDDEN_SIZE", 4))).tobytes()
 
 
 def token_at(seed, position):
@@ -39,6 +42,25 @@ def token_at(seed, position):
 def text_after(prompt, seed, num_tokens):
     """What any replica answers, with the tiny model's tokenizer."""
     return "".join(chr(ord("!") + token_at(seed, len(prompt) + index)) for index in range(num_tokens))
+
+
+def _logprobs(num_top):
+    return (
+        None
+        if num_top is None
+        else Logprobs(-1 / 3, [(_NUM_SAMPLED - rank, -rank / 7) for rank in range(1, num_top + 1)])
+    )
+
+
+def _done(plan):
+    sampling = [chunk for chunk in plan.chunks if chunk.sampling]
+    return StepDone(
+        plan.id,
+        [token_at(chunk.sampling.seed, chunk.start + len(chunk.tokens)) for chunk in sampling],
+        [_logprobs(chunk.sampling.logprobs) for chunk in sampling],
+        {chunk.row: _EMBEDDING for chunk in sampling if chunk.sampling.embed},
+        {c.row: [_logprobs(c.scoring.num_top)] * len(c.scoring.targets) for c in plan.chunks if c.scoring},
+    )
 
 
 class Replica:
@@ -94,8 +116,7 @@ class Replica:
                 return self._inbox.put(RAISES)
             if step_s or token_s:
                 time.sleep(step_s + token_s * len(tokens))
-            sampled = [token_at(c.sampling.seed, c.start + len(c.tokens)) for c in plan.chunks if c.sampling]
-            self._inbox.put(StepDone(plan.id, sampled, [None] * len(sampled)))
+            self._inbox.put(_done(plan))
         return None
 
 

@@ -141,7 +141,7 @@ def test_the_context_may_be_filled_but_not_overrun(server, stream):
     prompt = [11] * (CONTEXT - 2)
     over = server.post(prompt=prompt, max_tokens=3, stream=stream)
     assert over.status_code == 400
-    assert f"make {CONTEXT + 1}, but the context length is {CONTEXT}" in over.json()["error"]["message"]
+    assert f"which make {CONTEXT + 1}" in over.json()["error"]["message"]
 
     full = server.post(prompt=prompt, ignore_eos=True, stream=stream, stream_options={"include_usage": True})
     last = events(full.iter_lines())[-1] if stream else full.json()
@@ -164,7 +164,7 @@ def test_a_chat_gets_the_rest_of_the_context_and_no_more(server, stream):
     assert ask(3) == ask(3, max_tokens=3) == ask(3, max_completion_tokens=3) == 3
     assert ask(3, max_tokens=4, max_completion_tokens=2) == 2
     assert ask(1) == 1
-    assert f"make {CONTEXT + 1}, but the context length is {CONTEXT}" in ask(3, max_completion_tokens=4)
+    assert f"which make {CONTEXT + 1}" in ask(3, max_completion_tokens=4)
     assert f"has {CONTEXT} tokens, but the context length is {CONTEXT}" in ask(0)
     assert f"has {CONTEXT + 1} tokens, but the context length is {CONTEXT}" in ask(-1)
 
@@ -190,8 +190,8 @@ BAD_REQUESTS = {
     "prompt must be a string, a list of token ids": completion_with(prompt=["a", 1]),
     "token id -1": completion_with(prompt=[-1], stream=True),
     "outside the vocabulary": completion_with(prompt=[10**30]),
-    "characters, but the context length is 4096": completion_with(prompt="x" * 1_000_000),
-    "tokens, but the context length is 4096": completion_with(prompt="x y" * 10_000),
+    "context length is 4096 tokens, but the prompt has over 131072 bytes": completion_with(prompt="x" * 1_000_000),
+    "context length is 4096 tokens, but the prompt has 30000 tokens": completion_with(prompt="x y" * 10_000),
     "max_tokens should be a valid integer": completion_with(max_tokens="many"),
     "max_tokens must be at least 0": completion_with(max_tokens=-1),
     "temperature must be a number from 0": completion_with(temperature=-1),

@@ -2,19 +2,22 @@
 
 import asyncio
 import threading
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 
-from spillover.cluster import samples
-from spillover.cluster.answer import Answer
+from spillover.cluster import limits, samples
+from spillover.cluster.answer import MAX_UNREAD_TOKENS, Answer
 from spillover.cluster.api.events import event_response
+from spillover.cluster.call_text import CallText
 from spillover.cluster.chat import Conversation
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.generation import Delta, SamplingParams
+from spillover.cluster.lanes import Lanes
 from spillover.cluster.service import Service
 from spillover.cluster.stream import Stream
-from spillover.errors import ReplicaError, RequestError
+from spillover.errors import ContextLengthError, ReplicaError, RequestError
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.messages import Logprobs
 
@@ -28,20 +31,20 @@ class Router:
     def submit(self, generations):
         return list(map(Stream, generations))
 
-    def cancel(self, stream, reason):
-        if stream not in self.cancelled:
-            self.cancelled.add(stream)
-            stream.fail(RequestError(reason))
+    def cancel(self, streams, reason):
+        self.cancelled.update(streams)
+        for stream in streams:
+            stream.put(RequestError(reason))
 
 
 def run(scenario):
     asyncio.run(asyncio.wait_for(scenario(), 120))
 
 
-async def started(model):
+async def started(model, context_length=1 << 20):
     service = Service(ServerConfig(replica=ReplicaConfig(model=str(model)), served_model_name="tiny"), Router(), None)
     await service.read_model()
-    service.start(SimpleNamespace(context_length=1 << 20, vocab_size=259))
+    service.start(SimpleNamespace(context_length=context_length, vocab_size=259))
     return service
 
 
@@ -70,25 +73,57 @@ def test_one_failure_reaches_the_reader_and_cancels_the_rest():
         answer.streams[0].put(MORE)
         reading = asyncio.create_task(answer.whole())
         await settle()
-        answer.streams[1].fail(ReplicaError("it died"))
+        answer.streams[1].put(ReplicaError("it died"))
         with pytest.raises(ReplicaError, match="it died"):
             await reading
+        await settle()
         assert router.cancelled >= {answer.streams[0], answer.streams[2]}
 
     run(scenario)
 
 
-def test_what_is_not_read_stays_in_the_streams_and_leaving_ends_every_task():
+def test_leaving_cancels_every_stream_and_ends_every_task():
     async def scenario():
-        tasks, left = asyncio.all_tasks(), asyncio.Event()
-        answer = Answer(Router(), "ab", left.wait)
-        for _ in range(50):
-            answer.streams[0].put(MORE)
-            await settle()
-        assert len(answer.streams[0].unread) > 40
+        tasks, left, router = asyncio.all_tasks(), asyncio.Event(), Router()
+        answer = Answer(router, "ab", left.wait)
+        answer.streams[0].put(MORE)
         left.set()
         await settle()
+        assert router.cancelled == set(answer.streams)
         assert asyncio.all_tasks() == tasks
+
+    run(scenario)
+
+
+@pytest.mark.parametrize(("patience_s", "is_dropped"), [(-1, True), (1000, False)])
+def test_a_readers_lag_is_counted_over_all_samples(monkeypatch, patience_s, is_dropped):
+    monkeypatch.setattr("spillover.cluster.answer.MAX_UNREAD_S", patience_s)
+
+    async def scenario():
+        router = Router()
+        answer = Answer(router, range(64), None, is_kept=False)
+        for stream in answer.streams * (MAX_UNREAD_TOKENS // 64 + 1):
+            stream.put(MORE)
+        await settle()
+        assert len(router.cancelled) == 64 * is_dropped
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_reply_is_limited_by_what_is_held_at_once(monkeypatch, is_kept):
+    monkeypatch.setattr(limits, "MAX_REPLY_ENTRIES", 100)
+    scored = Delta("a", 1, Logprobs(0.0, [(1, 0.0)] * 8))
+
+    async def scenario():
+        answer = Answer(Router(), "ab", None, is_kept=is_kept)
+        reading = asyncio.create_task(answer.whole())
+        for delta in [*[scored] * 6, LAST]:
+            for stream in answer.streams:
+                stream.put(delta)
+            await settle()
+        with pytest.raises(RequestError, match="the limit is 100 ") if is_kept else nullcontext():
+            assert list(map(len, await reading)) == [7, 7]
 
     run(scenario)
 
@@ -101,7 +136,8 @@ def test_the_event_loop_goes_on_while_a_huge_prompt_is_tokenized(tiny, is_chat):
         service = await started(tiny)
         text = "word " * 200_000
         conversation = Conversation(messages=[{"role": "user", "content": text}])
-        encoding = asyncio.create_task(service.encode_chat(conversation) if is_chat else service.encode(text))
+        call = CallText(service)
+        encoding = asyncio.create_task(call.encode_chat(conversation) if is_chat else call.encode(text))
         num_turns = 0
         while not encoding.done():
             await asyncio.sleep(0.001)
@@ -139,12 +175,68 @@ def test_a_long_prompts_scores_are_streamed_from_off_the_event_loop(tiny, num_sc
     run(scenario)
 
 
-def test_a_constraint_counts_once_for_each_sample(tiny):
+@pytest.mark.parametrize(
+    ("length", "params", "what"),
+    [
+        (1, SamplingParams(regex="a" * 100_000), "characters of constraints"),
+        (40_000, SamplingParams(), "prompt tokens"),
+    ],
+)
+def test_what_a_sample_carries_counts_for_each_before_they_are_made(tiny, length, params, what):
     async def scenario():
         call = samples.Samples(await started(tiny), 1, n=128)
-        with pytest.raises(RequestError, match="constraint characters over all samples must be at most 67108864"):
-            await call.add([1], SamplingParams(regex="a" * 1_000_000))
-        assert len(call.generations) == 1
+        with pytest.raises(RequestError, match=f"too many {what}"):
+            await call.add([1] * length, params)
+        assert len(call.generations) <= 1
+
+    run(scenario)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "complaint"),
+    [
+        (["x" * 200_000], "context length is 4096 tokens, but the prompt has over 131072 bytes"),
+        (["\u00e9" * 1000] * 2000, "too many bytes of text"),
+    ],
+)
+def test_too_much_text_is_refused_before_any_is_tokenized(tiny, prompts, complaint):
+    async def scenario():
+        with pytest.raises(RequestError, match=complaint):
+            CallText(await started(tiny, context_length=4096), prompts)
+
+    run(scenario)
+
+
+def test_a_long_prompt_that_cannot_fit_is_tokenized_only_until_that_is_sure(tiny, monkeypatch):
+    async def scenario():
+        service, sizes = await started(tiny, context_length=50_000), []
+        encode = service.tokenizer().encode
+        monkeypatch.setattr(service.tokenizer(), "encode", lambda text, **how: sizes.append(len(text)) or encode(text))
+        with pytest.raises(ContextLengthError):
+            await CallText(service).encode("x" * 1_000_000)
+        assert sum(sizes) < 100_000
+
+    run(scenario)
+
+
+def test_decoded_text_is_limited_before_it_is_made(tiny):
+    async def scenario():
+        with pytest.raises(RequestError, match="too many characters to send back"):
+            await CallText(await started(tiny)).echo([256] * 20_000, copies=128)  # Each is `<|start|>`.
+
+    run(scenario)
+
+
+def test_a_small_job_does_not_wait_behind_large_ones():
+    async def scenario():
+        lanes, may_finish = Lanes("test", inline=1, small=10), threading.Event()
+        large = [asyncio.create_task(lanes.run(lambda: may_finish.wait(60), 11)) for _ in range(4)]
+        await settle()
+        assert await lanes.run(may_finish.is_set, 10) is False
+        assert not any(each.done() for each in large)
+        may_finish.set()
+        await asyncio.gather(*large)
+        lanes.close()
 
     run(scenario)
 

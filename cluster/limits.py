@@ -1,0 +1,44 @@
+"""How much one call may ask for, over all of its prompts and samples.
+
+They are set so that checking a call takes about 2 CPU seconds at most, and the call takes under 400 MiB.
+`benchmarks/responsiveness.py` tries each.
+"""
+
+from collections import Counter
+
+from spillover.errors import RequestError
+
+MAX_PROMPTS = 2048  # each counted n times
+MAX_N = 128
+
+# Each sample is checked on its own, and takes a copy of its own to a replica.
+MAX_PROMPT_TOKENS = 1 << 22
+MAX_CONSTRAINT_CHARACTERS = 1 << 23
+MAX_BIASES = 1 << 19
+
+# Tokenizing takes about 0.5 microseconds and 100 bytes for each byte of text, and twice that again for each token.
+MAX_TEXT_BYTES = 3 << 20
+MAX_PROMPT_BYTES = MAX_TEXT_BYTES // 2
+MAX_TEXT_TOKENS = 3 << 18
+MAX_DECODED_TOKENS = 1 << 20
+MAX_DECODED_CHARACTERS = 1 << 24
+
+MAX_REPLY_ENTRIES = 1 << 20  # that are held at once; a token is one, and so is each log-probability
+MAX_OUTPUT_TOKENS = 1 << 22  # which even a stream keeps, to go on from if its replica dies
+MAX_EMBEDDING_NUMBERS = 1 << 23
+
+
+class Totals:
+    """What one call has asked for so far."""
+
+    def __init__(self) -> None:
+        self._totals: Counter[str] = Counter()
+
+    def add(self, what: str, amount: int, most: int) -> None:
+        self._totals[what] += amount
+        if self._totals[what] > most:
+            raise too_many(what, most)
+
+
+def too_many(what: str, most: int) -> RequestError:
+    return RequestError(f"the request has too many {what}; the limit is {most} over all of its prompts and samples")
