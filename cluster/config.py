@@ -29,6 +29,8 @@ class AccessConfig(Struct, frozen=True, kw_only=True):
     certfile: str | None = None  # TLS, for HTTP and gRPC alike
     keyfile: str | None = None
     client_ca_file: str | None = None  # clients must then show a certificate that it signed
+    allowed_origins: tuple[str, ...] = ()  # of web pages, as browsers write them, or `*`
+    allowed_hosts: tuple[str, ...] = ()  # in lower case; one may begin with `*`
 
     def __repr__(self) -> str:
         return "AccessConfig(...)"

@@ -6,19 +6,24 @@ HTTP and gRPC answer from the start, as unavailable until the tokenizer and ever
 import asyncio
 import gc
 import socket
+import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 
 from spillover import heap
-from spillover.cluster.api.app import HttpServer
+from spillover.cluster.api.app import HttpServer, guarded_application
 from spillover.cluster.banner import banner
 from spillover.cluster.config import ServerConfig
-from spillover.cluster.listener import url
+from spillover.cluster.listener import claim_connections, url
 from spillover.cluster.roster import Control
 from spillover.cluster.router import Router
 from spillover.cluster.service import Service
 from spillover.cluster.shutdown import Shutdown
 from spillover.cluster.tasks import first_of
+from spillover.cluster.tls import tls_context
+
+# The event loop lets go of the GIL at every read and write, and a busy thread then keeps it for this long.
+_SWITCH_INTERVAL_S = 0.001
 
 Say = Callable[[str], None]
 
@@ -38,10 +43,14 @@ async def run_frontend(
     `on_ready` gets the banner in place of `say`. While `before_exit` runs, HTTP goes on answering with 503.
     """
     heap.collect_only_on_growth()
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    num_connections = claim_connections()
+    num_for_grpc = 0 if config.grpc_port is None else num_connections // 4
     router = Router(config, control)
     service = Service(config, router, control)
-    http = HttpServer(service, listener)
-    answering = asyncio.create_task(http.serve([listener]))
+    app = guarded_application(service, listener)
+    http = HttpServer(app, listener, tls_context(config.access), num_connections - num_for_grpc)
+    answering = asyncio.create_task(http.serve())
     grpc = AsyncExitStack()
 
     async def answer() -> None:
@@ -60,7 +69,8 @@ async def run_frontend(
         if config.grpc_port is not None:
             from spillover.cluster.grpc.server import serving_grpc  # Others are spared its threads.
 
-            address = await grpc.enter_async_context(serving_grpc(service, listener.getsockname()[0], config.grpc_port))
+            host = listener.getsockname()[0]
+            address = await grpc.enter_async_context(serving_grpc(service, host, config.grpc_port, num_for_grpc))
             say(f"gRPC listens at {address}")
         await first_of(answer(), serve(), shutdown.asked.wait())
         await first_of(router.drain(), asyncio.sleep(config.timeouts.drain_s), shutdown.hurried.wait())

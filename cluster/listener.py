@@ -2,10 +2,14 @@
 
 import errno
 import ipaddress
+import resource
 import socket
 
 from spillover.cluster.wire import authority
 from spillover.errors import ConfigError
+
+MAX_CONNECTIONS = 16384
+_SPARE_FILES = 256  # for replicas, their replacements and the model's files
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -16,6 +20,14 @@ def listen(host: str, port: int) -> socket.socket:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise ConfigError(f"port {port} on {host} is already in use; choose another with --port") from None
         raise ConfigError(f"cannot listen on {authority(host, port)}: {error}") from None
+
+
+def claim_connections() -> int:
+    """Raises the limit on open files as far as is useful and allowed, and says how many connections that admits."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = max(soft, min(hard, MAX_CONNECTIONS + _SPARE_FILES))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    return min(MAX_CONNECTIONS, max(limit - _SPARE_FILES, limit // 2))
 
 
 def is_loopback(listener: socket.socket) -> bool:

@@ -1,4 +1,4 @@
-"""The options for keys and TLS, and the access settings that they compose. No message here repeats a value."""
+"""The options for keys, TLS and web pages, and the access settings that they compose. No message repeats a key."""
 
 import os
 import re
@@ -15,9 +15,15 @@ from spillover.option_types import File
 
 KEY_VARIABLES = {"api_key": "SPILLOVER_API_KEY", "admin_api_key": "SPILLOVER_ADMIN_API_KEY"}
 
+_JSON_LIST = re.compile(r"^\s*\[(.*)\]\s*$")
+
 
 def take_keys_from_environment() -> dict[str, object]:
     """Removes them, so that no child process inherits them. White space separates several API keys."""
+    for variable in os.environ.keys() - KEY_VARIABLES.values():
+        if near := re.fullmatch(r"SPILLOVER_?(ADMIN_?(API_?)?|API_?)KEYS?(_FILE)?", variable, re.IGNORECASE):
+            meant = KEY_VARIABLES["admin_api_key" if "ADMIN" in near[1].upper() else "api_key"]
+            raise ConfigError(f"{variable} would set no key; put the key in {meant}, and unset this")
     found: dict[str, object] = {}
     for name, variable in KEY_VARIABLES.items():
         if (value := os.environ.pop(variable, None)) is not None:
@@ -41,6 +47,8 @@ def _tenants_by_key(value: object) -> dict[str, str]:
         pairs = list(value.items())
     else:
         pairs = [(key, None) for key in (value if isinstance(value, list) else [value])]
+    if not pairs:
+        raise ConfigError("api-key has no entries; give it a key, or remove it to serve without one")
     tenants = {}
     for given, tenant in pairs:
         # Written the wrong way round, the tenants' names would become the keys.
@@ -56,6 +64,29 @@ def _tenants_by_key(value: object) -> dict[str, str]:
     return tenants
 
 
+def _listed(value: object) -> list[str]:
+    """From a list, from text with commas or spaces, or from a list in JSON as vLLM takes it."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [word.lower() for item in items for word in re.findall(r"""[^\s,"']+""", _JSON_LIST.sub(r"\1", str(item)))]
+
+
+def _origins(value: object) -> tuple[str, ...]:
+    """As a browser writes them: with no path, and without the scheme's own port."""
+    origins = [origin.removesuffix("/") for origin in _listed(value)]
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:]+\])(:\d+)?", origin, re.ASCII):
+            raise ConfigError(f"allowed-origins: {origin!r} is not * or an origin like https://app.example.com:8443")
+    return tuple(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin) for origin in origins)
+
+
+def _hosts(value: object) -> tuple[str, ...]:
+    hosts = tuple(host.removesuffix(".") for host in _listed(value))
+    for host in hosts:
+        if not re.fullmatch(r"\*|(\*\.)?[\w.-]+", host, re.ASCII):
+            raise ConfigError(f"allowed-hosts: {host!r} is not *, or a name like llm.example.com or *.example.com")
+    return hosts
+
+
 class AccessOptions(BaseModel):
     api_key: Annotated[dict[str, str], BeforeValidator(_tenants_by_key)] = Field(
         {},
@@ -65,6 +96,12 @@ class AccessOptions(BaseModel):
     )
     admin_api_key: Annotated[str | None, BeforeValidator(lambda value: _key(value, "admin-api-key"))] = Field(
         None, exclude=True, repr=False, description="the key of the admin routes; also SPILLOVER_ADMIN_API_KEY"
+    )
+    allowed_origins: Annotated[tuple[str, ...], BeforeValidator(_origins)] = Field(
+        (), description="origins of the web pages that may call the server, like https://app.example.com, or *"
+    )
+    allowed_hosts: Annotated[tuple[str, ...], BeforeValidator(_hosts)] = Field(
+        (), description="more names that a server without API keys answers to, like llm.example.com, or *"
     )
     ssl_certfile: File | None = Field(None, description="serve TLS with this certificate chain, in PEM form")
     ssl_keyfile: File | None = Field(None, description="its private key (default: in the certificate's file)")
@@ -86,6 +123,8 @@ class AccessOptions(BaseModel):
             certfile=self.ssl_certfile,
             keyfile=self.ssl_keyfile or self.ssl_certfile,
             client_ca_file=self.ssl_ca_certs,
+            allowed_origins=self.allowed_origins,
+            allowed_hosts=self.allowed_hosts,
         )
         certified_names(config)  # A bad file is reported before anything loads.
         return config

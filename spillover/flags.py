@@ -17,6 +17,8 @@ BENCHMARKS = {
     "serving": "a running server under load, whether Spillover or another",
     "store": "a store's throughput and latency, and the config that suits it",
 }
+_NO_FLAG = "store_secret"  # Other users of a machine can read its command lines.
+_REPEATED = {"api_key": "KEY", "allowed_origins": "ORIGIN", "allowed_hosts": "HOST"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -34,7 +36,7 @@ def serve_options(argv: Sequence[str]) -> ServeOptions:
     """The options that `spillover serve ...` asks for, in its config file and its flags."""
     arguments, unknown = _parser().parse_known_args(argv)
     flags = {name: value for name, value in vars(arguments).items() if name in ServeOptions.model_fields}
-    valid = [as_flag(name) for name in [*ServeOptions.names(), "config", "help"]]
+    valid = [as_flag(name) for name in [*ServeOptions.names(), "config", "help"] if name != _NO_FLAG]
     if mistakes := [advice.for_unknown(each.partition("=")[0], valid) for each in unknown if re.match(r"-\D", each)]:
         raise ConfigError(advice.joined([*mistakes, *advice.for_values(flags)]))
 
@@ -51,6 +53,8 @@ def serve_options(argv: Sequence[str]) -> ServeOptions:
     if greedy and "model" not in flags and arguments.config is None:
         raise ConfigError(f"no model given; name it before {as_flag(greedy[-1])}, which takes every value that follows")
     from_file = {} if arguments.config is None else config_file.read_file(arguments.config)
+    if arguments.config is not None and not from_file:  # It may be a file of keys that failed to arrive.
+        raise ConfigError(f"{arguments.config} sets no option; fill it in, or leave out --config")
     return ServeOptions.compose(from_file, take_keys_from_environment(), flags)
 
 
@@ -72,7 +76,8 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("MODEL", nargs="?", help=ServeOptions.model_fields["model"].description)
     serve.add_argument("--config", metavar="FILE", help="a YAML or JSON file of these options; flags win over it")
     for name in ServeOptions.model_fields:
-        add_flag(serve, name)
+        if name != _NO_FLAG:
+            add_flag(serve, name)
     commands.add_parser("status", help="show a running server's replicas")
     commands.add_parser("stop", help="drain a running server, and wait until it has ended")
     commands.add_parser("verify", help="prove on a running server that every tier gives the same answer")
@@ -92,8 +97,8 @@ def add_flag(parser: argparse.ArgumentParser, name: str) -> None:
     if field.annotation is bool:
         parser.add_argument(*flags, action="store_true", default=argparse.SUPPRESS, help=text)
         return
-    if name == "api_key":
-        parser.add_argument(*flags, nargs="+", action="extend", default=argparse.SUPPRESS, metavar="KEY", help=text)
+    if each := _REPEATED.get(name):
+        parser.add_argument(*flags, nargs="+", action="extend", default=argparse.SUPPRESS, metavar=each, help=text)
         return
     if "bucket" in name:
         parser.add_argument(*flags, nargs="+", default=argparse.SUPPRESS, metavar="VALUE", help=text)

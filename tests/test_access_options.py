@@ -51,14 +51,47 @@ def test_a_secret_that_failed_to_arrive_does_not_open_the_server(configure, monk
         configure()
 
 
-@pytest.mark.parametrize("file", ["api_keys:\n  # sk-old: red\n", "api_keys: {}", "api_key: null"])
-def test_an_empty_section_sets_no_key(configure, file):
-    assert configure(file=file) == configure()
+@pytest.mark.parametrize("file", ["api_keys: {}", "api-key: []"])
+def test_a_section_with_no_keys_does_not_open_the_server(configure, file):
+    with pytest.raises(ConfigError, match=r"api.keys? has no "):
+        configure(file=file)
+
+
+def test_an_empty_file_does_not_open_the_server(tmp_path):
+    (tmp_path / "keys.yaml").write_text("# sk-old: red\n")
+    with pytest.raises(ConfigError, match="sets no option"):
+        serve_options(["serve", "m", "--config", str(tmp_path / "keys.yaml")])
+
+
+@pytest.mark.parametrize(
+    ("variable", "meant"), [("SPILLOVER_API_KEYS", "SPILLOVER_API_KEY"), ("SPILLOVER_ADMIN_KEY", "ADMIN_API_KEY")]
+)
+def test_a_misspelt_variable_does_not_open_the_server(configure, monkeypatch, variable, meant):
+    monkeypatch.setenv(variable, KEY)
+    with pytest.raises(ConfigError, match=f"{variable} would set no key.*{meant},"):
+        configure()
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"flags": "--allowed-origins https://A.test:443/ http://b.test:81 --allowed-hosts LLM.test. *.c.test"},
+        {"flags": '--allowed-origins ["https://a.test","http://b.test:81"] --allowed-hosts llm.test,*.c.test'},
+        {"file": "allowed-origins: [https://a.test, 'http://b.test:81']\nallowed-hosts: llm.test *.c.test"},
+    ],
+)
+def test_origins_and_hosts_are_kept_as_a_browser_writes_them(configure, given):
+    access = configure(**given).access
+    assert access.allowed_origins == ("https://a.test", "http://b.test:81")
+    assert access.allowed_hosts == ("llm.test", "*.c.test")
 
 
 @pytest.mark.parametrize(
     ("flags", "file", "cause"),
     [
+        ("--allowed-origins a.test", "", "an origin like"),
+        ("--allowed-origins https://a.test/chat", "", "an origin like"),
+        ("--allowed-hosts https://a.test", "", "a name like"),
         ("--api-key=", "", "api-key: a key is"),
         (f"--api-key {KEY}é", "", "ASCII"),
         (f"--api-key {KEY} --admin-api-key {KEY}", "", "is also an api-key"),

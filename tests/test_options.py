@@ -89,6 +89,8 @@ EFFECTS = [
     ("api_key", {"k": "team"}, "access.tenants", {"k": "team"}),
     ("record_trace", "/traces/today.jsonl", "trace.path", "/traces/today.jsonl"),
     ("admin_api_key", "k", "access.admin_key", "k"),
+    ("allowed_origins", "https://a.test", "access.allowed_origins", ("https://a.test",)),
+    ("allowed_hosts", "a.test", "access.allowed_hosts", ("a.test",)),
 ]
 TLS = {"ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"}  # in cluster/test_tls.py
 NEEDS = {

@@ -1,15 +1,18 @@
 """The HTTP server: the routes put together, on uvicorn."""
 
 import socket
+import ssl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cache, partial
 
 import uvicorn
 from fastapi import APIRouter, FastAPI
+from starlette.types import ASGIApp
 
-from spillover.cluster.access import Access
 from spillover.cluster.api.admin import AdminApi
+from spillover.cluster.api.browsers import with_cors
+from spillover.cluster.api.connections import Acceptor
 from spillover.cluster.api.errors import handle_errors
 from spillover.cluster.api.gate import Gate
 from spillover.cluster.api.openai import OpenAiApi
@@ -21,7 +24,7 @@ from spillover.cluster.api.status import StatusApi
 from spillover.cluster.api.verify import VerifyApi
 from spillover.cluster.listener import is_loopback
 from spillover.cluster.service import Service
-from spillover.cluster.tls import tls_context
+from spillover.cluster.waits import Waits
 
 
 def routers(service: Service) -> list[APIRouter]:
@@ -38,23 +41,38 @@ def application(service: Service) -> FastAPI:
     return app
 
 
+def guarded_application(service: Service, listener: socket.socket) -> ASGIApp:
+    config = service.config
+    return with_cors(Gate(application(service), config.access, is_loopback(listener), config.host), config.access)
+
+
 class HttpServer(uvicorn.Server):
-    def __init__(self, service: Service, listener: socket.socket) -> None:
+    def __init__(
+        self, app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None, max_connections: int, idle_s: int = 75
+    ) -> None:
+        """`idle_s` is longer than clients keep an idle connection, so that we never close one as it is reused."""
         super().__init__(
             uvicorn.Config(
-                Gate(application(service), Access(service.config.access), is_loopback(listener)),
+                app,
                 lifespan="off",
-                http=HttpProtocol,
                 ws="none",
                 log_level="error",
                 access_log=False,
                 proxy_headers=False,
-                timeout_keep_alive=75,  # longer than clients keep theirs, so that we never close one as it is reused
+                timeout_keep_alive=idle_s,
                 timeout_graceful_shutdown=1,
             )
         )
-        self.config.load()
-        self.config.ssl = tls_context(service.config.access)
+        waits, state = Waits(), self.server_state
+        protocol = partial(HttpProtocol, waits, config=self.config, server_state=state, app_state={})
+        self._accepting = partial(Acceptor, listener, tls, protocol, state.connections, max_connections, waits)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets=[])
+
+    async def main_loop(self) -> None:
+        with closing(self._accepting()):
+            await super().main_loop()
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

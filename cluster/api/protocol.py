@@ -1,55 +1,110 @@
-"""HTTP/1.1 connections: uvicorn's fast protocol, with limits on a request's head, and no change of protocol.
+"""HTTP/1.1 connections: uvicorn's fast protocol, with limits on what a client can make it read, hold and wait for.
 
-A head is read before any key is checked, so without the limits anyone could use up the server's memory or sockets.
+These apply before any key is checked, so without them anyone could use up the server's memory, sockets or time.
 """
 
 import asyncio
+from typing import Any, Literal, NoReturn
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from spillover.cluster.api.errors import Failure, describe
+from spillover.cluster.waits import UPLOAD_TIMEOUT_S, SlowUploadError, Waits
 
 MAX_HEAD_BYTES = 64 * 1024
+MAX_HEADERS = 256
+MAX_CHUNKS = 2**17  # of a body; each costs a call, however small it is
+MAX_PIPELINED = 64  # requests that are sent ahead of the one being answered
+
+# Most clients read no reply until they have sent their whole body, so a refused body is read and thrown away.
+_MAX_DISCARDED_BYTES = 256 * 1024**2
+_FLUSH_S = 0.01  # for a dropped connection's last words
+
+_HEAD_TOO_LARGE = f"the request's headers are too large; the limit is {MAX_HEAD_BYTES // 1024} KiB"
+
+Awaited = Literal["head", "body", "reader"]
 
 
 class HttpProtocol(HttpToolsProtocol):
-    _head_bytes = 0  # received since the end of a head or a piece of a body
-    _deadline: asyncio.TimerHandle | None = None
+    def __init__(self, waits: Waits, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._waits = waits
+        self._awaited: Awaited | None = None
+        self._deadline: asyncio.TimerHandle | None = None
+        self._unanswered: list[RequestResponseCycle] = []
+        self._complaint = "this is not an HTTP/1.1 request"
+        self._head_bytes = 0  # received since the end of a head or a piece of a body
+        self._request_bytes = 0  # received since the end of a request
+        self._num_chunks = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._expect_head()
+        self._watch()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_expecting()
+        for cycle in self._unanswered:  # uvicorn tells only the last of several pipelined requests.
+            cycle.disconnected = True
+            cycle.message_event.set()
         super().connection_lost(exc)
+        self._await(None)
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
         self._head_bytes += len(data)
+        self._request_bytes += len(data)
         try:
             while data:
                 data = self._feed(data)
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self._refuse(_HEAD_TOO_LARGE)
         except HttpParserError:
-            self.send_400_response("this is not an HTTP/1.1 request")
-            return
-        if self._head_bytes > MAX_HEAD_BYTES:
-            self.send_400_response(f"the request's headers are too large; the limit is {MAX_HEAD_BYTES // 1024} KiB")
-        elif self._is_idle():
-            self._expect_head()
+            self._close(Failure(400, self._complaint))
+        if self._request_bytes > _MAX_DISCARDED_BYTES:
+            self._close()
+        self._watch()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if len(self.headers) == MAX_HEADERS:
+            self._refuse(f"the request has too many headers; the limit is {MAX_HEADERS}")
+        super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = 0
-        self._stop_expecting()
+        # `data_received` notices only a head that is still unfinished at the end of a read.
+        header_bytes = sum(len(name) + len(value) + len(b": \r\n") for name, value in self.headers)
+        if len(self.url) + header_bytes > MAX_HEAD_BYTES:
+            self._refuse(_HEAD_TOO_LARGE)
+        if len(self.pipeline) == MAX_PIPELINED:
+            self._refuse(f"too many requests are pipelined; the limit is {MAX_PIPELINED}")
+        self._head_bytes = self._num_chunks = 0
         if not self.parser.should_upgrade():
             super().on_headers_complete()
+            self._unanswered.append(self.cycle)
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
+        self._num_chunks += 1
+        if self._num_chunks > MAX_CHUNKS:
+            self._refuse(f"the body comes in too many chunks; the limit is {MAX_CHUNKS}")
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        self._request_bytes = 0
         if not self.parser.should_upgrade():
             super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        del self._unanswered[0]
+        super().on_response_complete()
+        self._watch()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._watch()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._watch()
 
     def _feed(self, data: bytes) -> bytes:
         """Returns what must be fed again.
@@ -68,15 +123,46 @@ class HttpProtocol(HttpToolsProtocol):
             return b"".join([line, *kept, b"\r\n", data[upgrade.args[0] :]])
         return b""
 
-    def _is_idle(self) -> bool:
-        return self.cycle is None or self.cycle.response_complete
+    def _refuse(self, complaint: str) -> NoReturn:
+        """The parser replaces whatever a callback raises, so the complaint is kept here."""
+        self._complaint = complaint
+        raise HttpParserError
 
-    def _expect_head(self) -> None:
-        """uvicorn times only the silence after a reply, and any byte stops its clock."""
-        if self._deadline is None:
-            self._deadline = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
+    def _watch(self) -> None:
+        """Works out what the connection is waiting for its client to do. While it waits for the server, nothing."""
+        cycle = self._unanswered[0] if self._unanswered else None
+        if self not in self.connections:
+            self._await(None)
+        elif self.flow.write_paused:
+            unwritten = cycle.expected_content_length if cycle else 0
+            self._await("reader", self.transport.get_write_buffer_size() + unwritten)
+        elif cycle is None:
+            self._await("head", self._head_bytes)
+        elif cycle.more_body:
+            self._await("body", self._request_bytes)
+        else:
+            self._await(None)
 
-    def _stop_expecting(self) -> None:
-        if self._deadline is not None:
-            self._deadline.cancel()
-            self._deadline = None
+    def _await(self, awaited: Awaited | None, held_bytes: int = 0) -> None:
+        """A deadline runs from when the wait began. uvicorn's own clock is stopped by any byte."""
+        if awaited != self._awaited:
+            self._awaited = awaited
+            if self._deadline:
+                self._deadline.cancel()
+            timeout_s = UPLOAD_TIMEOUT_S if awaited == "body" else self.timeout_keep_alive
+            self._deadline = self.loop.call_later(timeout_s, self._drop) if awaited else None
+        if awaited:
+            self._waits.note(self._drop, held_bytes)
+        else:
+            self._waits.forget(self._drop)
+
+    def _drop(self) -> None:
+        self._close(describe(SlowUploadError()) if self._awaited == "body" else None)
+
+    def _close(self, failure: Failure | None = None) -> None:
+        """Closing alone would wait for a client that does not read."""
+        if not self.transport.is_closing():
+            if failure and not any(cycle.response_started for cycle in self._unanswered):
+                self.transport.write(failure.last_words())
+            self.transport.close()
+        self.loop.call_later(_FLUSH_S, self.transport.abort)

@@ -28,15 +28,19 @@ _OPTIONS = (
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.keepalive_time_ms", 60_000),
+    # A connection without calls is closed in time. Its client opens another when it next needs one.
+    ("grpc.server_handshake_timeout_ms", 20_000),
+    ("grpc.max_connection_idle_ms", 75_000),
 )
 
 
 @asynccontextmanager
-async def serving_grpc(service: Service, host: str, port: int) -> AsyncIterator[str]:
+async def serving_grpc(service: Service, host: str, port: int, max_connections: int) -> AsyncIterator[str]:
     """Gives the address that it has taken on `host`, an IP address, or raises ConfigError."""
     access = Access(service.config.access)
     handlers = [inference.Inference(service, access).handler()]
-    server = grpc.aio.server(handlers=handlers, interceptors=[Guard(access)], options=_OPTIONS)
+    options = [*_OPTIONS, ("grpc.max_allowed_incoming_connections", max_connections)]
+    server = grpc.aio.server(handlers=handlers, interceptors=[Guard(access)], options=options)
     health_pb2_grpc.add_HealthServicer_to_server(Health(service), server)
     reflection.enable_server_reflection([inference.NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:

@@ -17,10 +17,10 @@ import psutil
 import pytest
 from fastapi import FastAPI
 
-from spillover.cluster.access import Access
+from spillover.cluster.api.admin_route import admin_routes
 from spillover.cluster.api.app import routers
 from spillover.cluster.api.errors import handle_errors
-from spillover.cluster.api.gate import AdminRoute, Gate
+from spillover.cluster.api.gate import Gate
 from spillover.cluster.banner import exposure
 from spillover.cluster.config import AccessConfig
 from tests.cluster.certificates import issue
@@ -210,10 +210,11 @@ def test_what_each_way_to_set_keys_admits(config, loopback, user_route, admin_ro
     app = FastAPI()
     handle_errors(app)
     app.router.add_api_route("/user", answer)
-    app.router.add_api_route("/admin", answer, route_class_override=AdminRoute)
+    (admin := admin_routes(print)).get("/admin")(answer)
+    app.include_router(admin)
 
     async def statuses(path):
-        transport = httpx.ASGITransport(Gate(app, Access(config), loopback))
+        transport = httpx.ASGITransport(Gate(app, config, loopback))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
             return [(await client.get(path, headers=each)).status_code for each in ({}, bearer(RED), bearer(ADMIN))]
 

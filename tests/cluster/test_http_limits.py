@@ -1,21 +1,24 @@
 """What a connection can send before any route sees it. A stand-in route answers with the body that it was given."""
 
-import asyncio
 import json
 import socket
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
 import pytest
-import uvicorn
+import uvloop
 from fastapi import APIRouter, FastAPI
 from pydantic import model_validator
 
+from spillover.cluster import waits
+from spillover.cluster.api import bodies, protocol
+from spillover.cluster.api.app import HttpServer
 from spillover.cluster.api.bodies import Body, JsonRoute
 from spillover.cluster.api.errors import handle_errors
-from spillover.cluster.api.protocol import HttpProtocol
+from spillover.cluster.api.events import encoded, json_response
 from spillover.cluster.listener import listen
+from tests.servers import eventually
 
 validating, may_finish = threading.Event(), threading.Event()
 
@@ -33,23 +36,51 @@ class Ids(Body):
         return fields
 
 
-@pytest.fixture(scope="module")
-def port():
+@contextmanager
+def serving(max_connections=100, idle_s=600):
     async def count(body: Ids):
         return len(body.ids)
+
+    async def long_reply():
+        return json_response({"ids": [encoded("x" * 1000)] * 30_000})
 
     app, routes = FastAPI(), APIRouter(route_class=JsonRoute)
     handle_errors(app)
     routes.post("/")(count)
+    routes.get("/")(long_reply)
     app.include_router(routes)
-    config = uvicorn.Config(app, http=HttpProtocol, ws="none", lifespan="off", log_config=None, timeout_keep_alive=3)
-    server = uvicorn.Server(config)
     with listen("127.0.0.1", 0) as listener:
-        thread = threading.Thread(target=asyncio.run, args=[server.serve([listener])])
+        server = HttpServer(app, listener, None, max_connections, idle_s)
+        server.port = listener.getsockname()[1]
+        thread = threading.Thread(target=uvloop.run, args=[server.serve()])
         thread.start()
-        yield listener.getsockname()[1]
-        server.should_exit = True
-        thread.join()
+        try:
+            yield server
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture(scope="module")
+def port():
+    with serving(idle_s=1) as server:
+        yield server.port
+
+
+@pytest.fixture
+def connect():
+    with ExitStack() as connections:
+
+        def connect(server, sent=b""):
+            connection = connections.enter_context(socket.create_connection(("127.0.0.1", server.port), timeout=60))
+            connection.sendall(sent)
+            return connection
+
+        yield connect
+
+
+def head(length):
+    return b"POST / HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % length
 
 
 def post(port, **arguments):
@@ -70,6 +101,8 @@ def exchange(port, *pieces):
 
 
 def test_other_requests_are_answered_while_a_large_body_is_read(port):
+    validating.clear()
+    may_finish.clear()
     replies = []
     large = threading.Thread(target=lambda: replies.append(post(port, json={"ids": [7] * 200_000, "hold": True})))
     large.start()
@@ -94,8 +127,74 @@ def test_a_client_that_sends_all_of_100_mb_first_still_reads_the_limit(port):
     assert (reply.status_code, reply.json()["error"]["message"]) == (413, "the body is too large; the limit is 16 MiB")
 
 
-def test_an_endless_header_is_refused_with_the_limit(port):
-    assert b"the limit is 64 KiB" in exchange(port, b"POST / HTTP/1.1\r\nX: ", b"x" * 65536)
+@pytest.mark.parametrize(
+    ("sent", "limit"),
+    [
+        (b"POST / HTTP/1.1\r\nX: " + b"x" * 65536, b"64 KiB"),
+        (b"POST / HTTP/1.1\r\nX: " + b"x" * 65536 + b"\r\n\r\n", b"64 KiB"),
+        (b"POST / HTTP/1.1\r\n" + b"X: x\r\n" * 257 + b"\r\n", b"256"),
+        (b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n" + b"1\r\n \r\n" * (2**17 + 1), b"131072"),
+        (b"GET /missing HTTP/1.1\r\n\r\n" * 100, b"64"),
+    ],
+    ids=["endless head", "whole head", "headers", "chunks", "pipelining"],
+)
+def test_a_connection_past_a_limit_is_told_the_limit(port, sent, limit):
+    said = exchange(port, sent)
+    assert said.startswith(b"HTTP/1.1 400")
+    assert b"the limit is " + limit in said
+
+
+def test_an_upload_has_a_deadline(port, monkeypatch):
+    monkeypatch.setattr(protocol, "UPLOAD_TIMEOUT_S", 0.05)
+    assert exchange(port, head(100), b"{").startswith(b"HTTP/1.1 408")
+
+
+def test_stalled_uploads_share_a_budget_and_make_way_for_a_live_one(connect, monkeypatch):
+    monkeypatch.setattr(waits, "MAX_HELD_BYTES", 100_000)
+    with serving() as server:
+        stalled = connect(server, head(100_000) + bytes(60_000))
+        assert post(server.port, json={"ids": []}).json() == 0
+        body = b'{"ids": [7]}'.rjust(60_000)
+        live = connect(server, head(len(body)) + body[:-1])
+        assert stalled.recv(65536).startswith(b"HTTP/1.1 408")
+        live.sendall(body[-1:])
+        assert live.recv(65536).startswith(b"HTTP/1.1 200")
+
+
+def test_bodies_that_wait_to_be_parsed_share_a_budget(port, monkeypatch):
+    monkeypatch.setattr(bodies, "MAX_UNPARSED_BYTES", 100_000)
+    assert post(port, json={"ids": [7] * 100_000}).status_code == 429
+    assert post(port, json={"ids": [7] * 10_000}).json() == 10_000
+
+
+def test_at_the_cap_the_quietest_connection_makes_way(connect):
+    with serving(max_connections=3) as server:
+        first, *_ = [connect(server) for _ in range(3)]
+        eventually(lambda: len(server.server_state.connections) == 3)
+        assert post(server.port, json={"ids": []}).json() == 0
+        assert first.recv(1) == b""
+
+
+def test_at_the_cap_a_connection_that_is_being_answered_is_kept(connect):
+    validating.clear()
+    may_finish.clear()
+    body = json.dumps({"ids": [7] * 10_000, "hold": True}).encode()
+    with serving(max_connections=1) as server:
+        answered = connect(server, head(len(body)) + body)
+        assert validating.wait(60)
+        assert connect(server).recv(65536).startswith(b"HTTP/1.1 503")
+        may_finish.set()
+        assert answered.recv(65536).startswith(b"HTTP/1.1 200")
+
+
+def test_a_long_reply_is_whole_and_a_client_that_never_reads_it_is_dropped(connect):
+    with serving(idle_s=1) as server:
+        unread = connect(server, b"GET / HTTP/1.1\r\n\r\n")
+        assert unread.recv(12) == b"HTTP/1.1 200"
+        eventually(lambda: not server.server_state.connections)
+    with serving() as server:
+        reply = httpx.get(f"http://127.0.0.1:{server.port}/", timeout=60, trust_env=False)
+        assert reply.json() == {"ids": ["x" * 1000] * 30_000}
 
 
 @pytest.mark.parametrize("sent", [b"", b"POST / HTTP/1.1\r\nHost"])

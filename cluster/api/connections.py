@@ -1,0 +1,89 @@
+"""Accepts HTTP connections, up to a cap that leaves the process the file descriptors that its replicas need.
+
+An event loop's own server has no cap, and hides a connection until its TLS handshake is over.
+"""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Callable, Sized
+from contextlib import suppress
+
+from spillover.cluster.api.errors import Failure
+from spillover.cluster.waits import Waits
+
+_ACCEPTS_PER_TURN = 16  # of the event loop, which closes dropped connections between its turns
+_RETRY_S = 0.1
+
+
+class Acceptor:
+    def __init__(
+        self,
+        listener: socket.socket,
+        tls: ssl.SSLContext | None,
+        make_protocol: Callable[[], asyncio.Protocol],
+        connections: Sized,
+        max_connections: int,
+        waits: Waits,
+    ) -> None:
+        """`connections` are those that have a protocol. Accepting goes on until `close`."""
+        self._listener = listener
+        self._tls = tls
+        self._make_protocol = make_protocol
+        self._connections = connections
+        self._max_connections = max_connections
+        self._waits = waits
+        self._opening: set[asyncio.Task[None]] = set()
+        self._retry: asyncio.TimerHandle | None = None
+        self._loop = asyncio.get_running_loop()
+        listener.setblocking(False)
+        self._listen()
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._listener.fileno())
+        self._listener.close()
+        if self._retry:
+            self._retry.cancel()
+        for task in self._opening:
+            task.cancel()
+
+    def _listen(self) -> None:
+        self._loop.add_reader(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        for _ in range(_ACCEPTS_PER_TURN):
+            try:
+                client, _ = self._listener.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError:  # Out of descriptors or memory. The listener stays readable, so trying at once would spin.
+                self._waits.drop_quietest()
+                self._loop.remove_reader(self._listener.fileno())
+                self._retry = self._loop.call_later(_RETRY_S, self._listen)
+                return
+            if len(self._connections) + len(self._opening) < self._max_connections or self._waits.drop_quietest():
+                task = self._loop.create_task(self._open(client))
+                self._opening.add(task)
+                task.add_done_callback(self._opening.discard)
+            else:
+                self._refuse(client)
+
+    async def _open(self, client: socket.socket) -> None:
+        task = asyncio.current_task()
+        assert task
+        if self._tls:
+            self._waits.note(task.cancel)
+        try:
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            await self._loop.connect_accepted_socket(self._make_protocol, client, ssl=self._tls)
+        except OSError:  # The handshake failed or timed out, or the client has gone.
+            pass
+        finally:
+            self._waits.forget(task.cancel)
+
+    def _refuse(self, client: socket.socket) -> None:
+        message = f"the server is answering on all of its {self._max_connections} connections"
+        with client, suppress(OSError):
+            if self._tls is None:
+                client.send(Failure(503, message, code="unavailable").last_words(), socket.MSG_DONTWAIT)
+                client.recv(65536, socket.MSG_DONTWAIT)  # Closing with a request unread would reset the connection.
