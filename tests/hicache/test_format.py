@@ -1,7 +1,8 @@
 """What a release has stored, every later one reads. The files under tests/fixtures are never regenerated.
 
 Each format's folder holds a small model, a file store with two pages of a prompt for each of two tenants, and the
-answer that transformers gave.
+answer that transformers gave. Format 2 has those pages both encrypted and signed, and one tenant's keys follow from
+the marker of an erasure.
 """
 
 import json
@@ -12,14 +13,18 @@ import pytest
 
 from tests.engines import greedy, start, tiers
 
-FORMATS = sorted((Path(__file__).parents[1] / "fixtures").glob("format-*"))
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-@pytest.mark.parametrize("fixture", FORMATS, ids=lambda path: path.name)
-def test_stored_pages_are_found_and_read(fixture, tmp_path):
+@pytest.mark.parametrize(("version", "protection"), [(1, None), (2, "encrypt"), (2, "sign")])
+def test_stored_pages_are_found_and_read(version, protection, tmp_path):
+    fixture = FIXTURES / f"format-{version}"
     expected = json.loads((fixture / "expected.json").read_text())
     store = shutil.copytree(fixture / "store", tmp_path / "store")
-    with start(fixture / "model", store, skip_tokenizer_init=True, page_size=expected["page_size"]) as engine:
+    options = {"store": {"protection": protection}, "store_secret": expected["secret"]} if protection else {}
+    with start(
+        fixture / "model", store, skip_tokenizer_init=True, page_size=expected["page_size"], **options
+    ) as engine:
         for fields in expected["requests"]:
             completion = engine.generate(expected["prompt"], greedy(len(expected["tokens"])), **fields)
             assert tiers(completion) == {"storage": 2 * expected["page_size"]}
