@@ -22,6 +22,15 @@ def test_without_a_store_the_pools_forget_one_tenant_under_every_salt():
     assert [replica.generate(PROMPT, **owner).cached.total for owner in owners] == [0, 0, 12]
 
 
+def test_the_store_forgets_that_tenant_too_and_keeps_the_others():
+    replica = SimulatedReplica()
+    for tenant in "a", "b":
+        replica.generate(PROMPT, tenant=tenant)
+    replica.flush("all")
+    assert replica.call(ClearStore, "a").error is None
+    assert [replica.generate(PROMPT, tenant=tenant).cached.storage for tenant in ("a", "b")] == [0, 12]
+
+
 def test_a_store_that_is_down_is_an_error():
     replica = SimulatedReplica()
     replica.machine.faults.down = True

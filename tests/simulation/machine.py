@@ -118,7 +118,7 @@ class Machine:
         self.speeds = speeds
         self.sabotage = sabotage
         self.faults = Faults()
-        self.objects = {} if objects is None else objects  # the store: (name, head) -> (layers, is_intact)
+        self.objects = {} if objects is None else objects  # the store: (tenant, name, head) -> (layers, is_intact)
         self.first_chunks = {}  # (step, row) -> the tenant's seed, then the fingerprints of the tokens that were cached
         self.non_finite_rows = defaultdict(list)  # by step; one list for all ranks, as their hidden states are summed
         self.num_tokens_computed = 0
@@ -303,10 +303,11 @@ class FakeRank:
     def _answer(self, call):
         machine = self.machine
         if isinstance(call, Clear):
-            machine.objects.clear()
+            for key in [key for key in machine.objects if call.tenant in (None, key[0])]:
+                del machine.objects[key]
             return Done(call.id)
         for index, name in enumerate(call.names):
-            key = (name, self.head)
+            key = (call.tenants[index] if isinstance(call, Put) else call.tenant, name, self.head)
             if not self.share.stores(name):
                 continue
             if isinstance(call, Put):
