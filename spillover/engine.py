@@ -103,7 +103,7 @@ class Engine:
         folder = locate(config.model, config.revision, weights=False)
         self._tokenizer = None if checked.skip_tokenizer_init else Tokenizer(folder)
         self._defaults = read_sampling_defaults(folder)
-        self._model = config.model
+        self._store_options = {"model": config.model, "store_secret": checked.store_secret}
         self._mail = _Mail()
         self._store_lock = threading.Lock()
 
@@ -224,7 +224,7 @@ class Engine:
     def attach_store(self, backend: str, extra_config: Mapping[str, Any] | str | None = None) -> None:
         """Uses this store in place of any other. If it fails its self-test, raises ReplicaError."""
         options = {"hicache_storage_backend": backend, "hicache_storage_backend_extra_config": extra_config}
-        self._set_store(EngineOptions.compose({"model": self._model}, options).store_config())
+        self._set_store(EngineOptions.compose(self._store_options, options).store_config())
 
     def detach_store(self) -> None:
         """Goes on with the device and host pools alone."""

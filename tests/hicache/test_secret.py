@@ -9,6 +9,7 @@ import pytest
 
 from spillover import config_file
 from spillover.errors import ConfigError
+from spillover.flags import serve_options
 from spillover.hicache.keys import Keys
 from spillover.hicache.layout import seal
 from spillover.hicache.secret import SECRET_VARIABLE, own_secret, parse_secret
@@ -109,9 +110,10 @@ def test_mooncake_fetches_into_the_host_pool_and_puts_signed_pages_from_it():
             assert (spy.pointers["batch_put_from"] == in_pool) == (protection == "sign")
 
 
-def test_a_replayed_object_is_a_counted_miss(tiny, tiny_reference, tmp_path):
+def test_an_attached_store_has_the_secret_and_a_replayed_object_is_a_counted_miss(tiny, tiny_reference, tmp_path):
     tokens = prompt("replayed", 2 * PAGE + 1)
-    with start(tiny, tmp_path, store_secret=SECRET) as engine:
+    with start(tiny, store_secret=SECRET) as engine:
+        engine.attach_store("file", {"path": tmp_path})
         assert ask(engine, tiny_reference, tokens) == {}
         engine.flush_cache()
         paths = sorted(tmp_path.rglob("*.kv"))
@@ -169,6 +171,8 @@ def test_a_secret_that_is_empty_short_or_unexpanded_is_refused(value, monkeypatc
     ("mistake", "complaint"),
     [
         (lambda: config_file.parse("store-secret:\nport: 1", "file"), "store-secret has no value"),
+        (lambda: serve_options(["serve", "m", "--store-secret", SECRET]), SECRET_VARIABLE),
+        (lambda: serve_options(["serve", "--store-secret", SECRET, "m"]), SECRET_VARIABLE),
         (lambda: store_of(extra={"store-secret": SECRET}), "an option of its own"),
         (lambda: store_of(extra={"protection": SECRET}), "encrypt, sign or none"),
         (lambda: store_of(extra={"protecton": "sign"}), "did you mean 'protection'"),
