@@ -66,7 +66,7 @@ class FileBackend(StorageBackend):
         return object_path(self._folder, key)
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
-        return [os.access(self.path_of(key), os.F_OK) for key in keys]
+        return [_exists(self.path_of(key)) for key in keys]
 
     def batch_get(self, keys: Sequence[str], buffers: Sequence[memoryview]) -> Iterator[int | None]:
         return map(_read, map(self.path_of, keys), buffers, _use_times(keys))
@@ -199,6 +199,15 @@ def _use_times(keys: Sequence[str]) -> range:
     """Earlier keys count as more recent, so that a prefix is evicted from its end."""
     now_ns = time.time_ns()
     return range(now_ns, now_ns - len(keys), -1)
+
+
+def _exists(path: str) -> bool:
+    """Raises if the folder cannot be read, which `os.path.exists` would pass off as a miss."""
+    try:
+        os.stat(path)
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def _touch(path: str, used_ns: int) -> bool:

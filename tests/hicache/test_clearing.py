@@ -1,9 +1,12 @@
 """A clear takes the pages of one tenant, one model or all from the store, and what it cannot delete is unreachable."""
 
+import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import count
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +14,7 @@ from spillover.hicache.erasure import ClearError
 from spillover.storage_backends.file import FileBackend
 from spillover.storage_backends.interface import StorageBackend
 from spillover.storage_backends.registry import backend_class
+from tests.engines import greedy, start, tiers
 from tests.hicache.ranks import NUM_PAGES, RANK_BYTES, Rank, new_memory
 from tests.servers import MooncakeServer, ValkeyServer
 
@@ -161,3 +165,28 @@ def test_a_lookup_that_misses_is_one_call_and_one_with_no_names_still_asks(files
     assert rank.store.exists([bytes(32)], "support") == rank.store.exists([]) == 0
     assert len(calls) == 2
     assert all(calls)
+
+
+def test_a_lookup_with_no_names_fails_on_a_folder_that_cannot_be_read(files, tmp_path):
+    rank = Rank(files)
+    shutil.rmtree(folder := tmp_path / "spillover-v1")
+    folder.touch()
+    with pytest.raises(NotADirectoryError):
+        rank.store.exists([])
+
+
+def test_a_tenant_of_the_first_release_is_erased_and_the_other_still_hits(tmp_path):
+    fixture = Path(__file__).parents[1] / "fixtures" / "format-1"
+    expected = json.loads((fixture / "expected.json").read_text())
+    kept, erased = sorted(expected["requests"], key=lambda fields: fields.get("tenant", ""))
+    folder = shutil.copytree(fixture / "store", tmp_path / "store")
+    hit = {"storage": 2 * expected["page_size"]}
+    with start(fixture / "model", folder, skip_tokenizer_init=True, page_size=expected["page_size"]) as engine:
+
+        def hits(fields):
+            engine.flush_cache()
+            return tiers(engine.generate(expected["prompt"], greedy(1), **fields))
+
+        assert "unreachable" in engine.clear_store(tenant=erased["tenant"])
+        engine.attach_store("file", {"path": folder})  # A new sidecar knows only what the store tells it.
+        assert [hits(kept), hits(erased), hits(erased)] == [hit, {}, hit]

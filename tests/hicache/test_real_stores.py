@@ -106,13 +106,16 @@ def test_a_running_stream_does_not_wait_for_a_frozen_store(tiny, tiny_reference,
     assert tokens == tiny_reference.greedy(DOCUMENTS[0], 200)[0]
 
 
-def test_a_store_that_is_down_at_start_up_is_used_once_it_is_up(tiny, tiny_reference, server):
+def test_a_store_that_is_down_at_start_up_is_used_once_up_and_missed_while_idle(tiny, tiny_reference, server):
     server.kill()
     with start(tiny, server=server) as engine:
         assert not engine.status().cache.store.up
         assert ask(engine, tiny_reference, DOCUMENTS[0]) == {}
         server.restart()
         hits_return(engine, tiny_reference)
+        assert assert_clean(engine).cache.store.up
+        server.kill()
+        wait_for(engine, lambda status: not status.cache.store.up)
 
 
 def test_pages_outlive_the_replica_that_wrote_them(tiny, tiny_reference, server):
@@ -133,3 +136,15 @@ os.kill(os.getpid(), signal.SIGKILL)"""
 def test_s3_serves_as_the_third_tier(tiny, tiny_reference):
     with S3Server() as server, start(tiny, server=server) as engine:
         assert_every_tier_is_same(engine, tiny_reference, DOCUMENTS[0])
+
+
+def test_a_file_store_keeps_a_long_prompts_head_and_tells_a_restart_its_fill(tiny, tiny_reference, tmp_path):
+    folder, tokens = tmp_path / "store", prompt("long", 12 * PAGE + 1)
+    with start(tiny) as engine:
+        max_size = 6 * PAGE * engine.info.bytes_per_token  # With their trailers, five pages fit.
+        engine.attach_store("file", {"path": folder, "batch_size": 2, "max_size": max_size})
+        ask(engine, tiny_reference, tokens)
+        engine.flush_cache()
+    with start(tiny, folder) as engine:
+        assert engine.status().cache.store.size_bytes == sum(path.stat().st_size for path in folder.rglob("*.kv"))
+        assert ask(engine, tiny_reference, tokens) == {"storage": 5 * PAGE}
