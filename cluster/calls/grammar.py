@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from spillover.cluster.calls.formats import ID, ID_PATTERN, CallFormat, ReasoningFormat
 from spillover.errors import RequestError
+from spillover.workers.gbnf import as_lark, is_lark
 from spillover.workers.messages import Constraint
 
 MAX_GBNF_LENGTH = 16384  # characters; converting it takes time that grows with the square of this
@@ -22,8 +22,6 @@ class Arguments(NamedTuple):
 
 Schemas = Mapping[str, Arguments]  # by the tool's name
 
-# llguidance's own test of this takes hours over a megabyte of newlines, and holds the GIL.
-_LARK = re.compile(r"^[ \t]*(%llguidance\b|start[ \t]*:)", re.MULTILINE)
 # As templates write arguments. Free white space would let a model that is lost write it for ever.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -45,7 +43,9 @@ class TurnGrammar:
     def answer(self, constraint: Constraint) -> str:
         match constraint.kind:
             case "json_schema":
-                return self._json(json.loads(constraint.text))
+                schema = json.loads(constraint.text)
+                options = schema.get("x-guidance")
+                return self._json(schema, is_strict=not (isinstance(options, dict) and options.get("lenient")))
             case "regex":
                 return self._rule(f"/{regex_to_lark(constraint.text, '')}/")
             case "choice":
@@ -91,9 +91,9 @@ class TurnGrammar:
         token = self._token_of(mark)
         return _literal(mark) if token is None else f"<[{token}]>"
 
-    def _json(self, schema: Mapping[str, Any], *, is_strict: bool = True) -> str:
+    def _json(self, schema: Mapping[str, Any], *, is_strict: bool) -> str:
         styled = {**schema, "x-guidance": {**_JSON_STYLE, "lenient": not is_strict}}
-        return self._rule(f"%json {json.dumps(styled, ensure_ascii=False)}")
+        return self._rule(f"%json {json.dumps(styled, ensure_ascii=False, separators=(',', ':'))}")
 
     def _rule(self, body: str, options: str = "") -> str:
         name = f"r{len(self._rules)}"
@@ -102,14 +102,12 @@ class TurnGrammar:
 
 
 def _as_lark(grammar: str) -> str:
-    if _LARK.search(grammar):
-        return grammar
-    if len(grammar) > MAX_GBNF_LENGTH:
+    if len(grammar) > MAX_GBNF_LENGTH and not is_lark(grammar):
         raise RequestError(f"beside tools or reasoning, the limit for GBNF is {MAX_GBNF_LENGTH} characters; use Lark")
     try:
-        return gbnf_to_lark(grammar)
-    except Exception as error:  # The converter raises a bare Exception.
-        raise RequestError(f"grammar is neither Lark nor GBNF: {str(error)[:200]}") from None
+        return as_lark(grammar)
+    except ValueError as error:
+        raise RequestError(f"grammar cannot be compiled: {str(error)[:200]}") from None
 
 
 def _literal(text: str) -> str:

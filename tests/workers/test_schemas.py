@@ -16,6 +16,7 @@ import pytest
 from llguidance import LLTokenizer
 from pydantic import BaseModel, Field, PositiveInt, TypeAdapter
 
+from spillover.cluster.calls.grammar import TurnGrammar
 from spillover.workers.grammar_sidecar import compile_constraint
 from spillover.workers.messages import Constraint
 
@@ -31,6 +32,12 @@ FORMATS.checks("time", ValueError)(lambda text: not isinstance(text, str) or dat
 
 def compiled(value, kind="json_schema"):
     return compile_constraint(BYTES, Constraint(kind, value if isinstance(value, str) else json.dumps(value)))
+
+
+def compiled_in_a_turn(text, kind):
+    """As the router passes it on beside tools or reasoning."""
+    turn = TurnGrammar(lambda _: None)
+    return compiled(turn.finish("", [turn.answer(Constraint(kind, text))]), "grammar")
 
 
 def allows(matcher, text):
@@ -249,9 +256,10 @@ def test_what_cannot_be_enforced_is_refused_by_name_unless_the_schema_is_lenient
     schema = closed(["a"], a={"type": "null"}, b=schema)
     with pytest.raises(ValueError, match=name):
         compiled(schema)
-    lenient = compiled(f"start: %json {json.dumps(schema | {'x-guidance': {'lenient': True}})}", "grammar")
-    assert allows(lenient, '{"a":null}')
-    assert not allows(lenient, '{"a":1}')
+    lenient = json.dumps(schema | {"x-guidance": {"lenient": True}})
+    for matcher in compiled(lenient), compiled_in_a_turn(lenient, "json_schema"):
+        assert allows(matcher, '{"a": null}')
+        assert not allows(matcher, '{"a": 1}')
 
 
 def test_a_lenient_schema_that_contradicts_itself_is_any_object():
@@ -271,9 +279,9 @@ def test_a_lenient_schema_that_contradicts_itself_is_any_object():
     ],
 )
 def test_grammars_mean_what_they_say(grammar, valid, invalid):
-    matcher = compiled(grammar, "grammar")
-    assert allows(matcher, valid)
-    assert not allows(matcher, invalid)
+    for matcher in compiled(grammar, "grammar"), compiled_in_a_turn(grammar, "grammar"):
+        assert allows(matcher, valid)
+        assert not allows(matcher, invalid)
 
 
 @pytest.mark.parametrize(

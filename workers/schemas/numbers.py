@@ -24,7 +24,7 @@ def is_read_exactly(value: Any) -> bool:
         return True
     if isinstance(value, int):
         return abs(value) <= _INT64_MAX and float(value) == value
-    return as_parsed(value) == value and (abs(value) < 2**53 or _decimal(value) == value)
+    return bool(as_parsed(value) == value and (abs(value) < 2**53 or _decimal(value) == value))
 
 
 def is_exact_divisor(value: float) -> bool:
