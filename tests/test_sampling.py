@@ -61,7 +61,7 @@ def assert_steered(reference, tokens, params, completion):
         ids, scores = torch.tensor([tokens + output[:index]]), logits.clone().unsqueeze(0)
         for token, bias in (params.logit_bias or {}).items():
             scores[0, token] += bias
-        scores = RepetitionPenaltyLogitsProcessor(float(params.repetition_penalty))(ids, scores)
+        scores = RepetitionPenaltyLogitsProcessor(float(params.repetition_penalty or 1))(ids, scores)
         counts = ids[0, len(tokens) :].bincount(minlength=len(logits))
         scores = scores - params.presence_penalty * (counts > 0) - params.frequency_penalty * counts
         scores = MinNewTokensLengthLogitsProcessor(len(tokens), params.min_tokens, END)(ids, scores)[0]
