@@ -37,7 +37,7 @@ def store_config(backend: str, extra: Mapping[str, Any], secret: Secret | None =
         raise ConfigError(
             f"store-secret is an option of its own, not a key of the extra config; or set {SECRET_VARIABLE}"
         )
-    protection = settings.pop("protection", None)
+    protection: ProtectionKind | None = settings.pop("protection", None)
     if protection not in (None, *get_args(ProtectionKind)):
         raise ConfigError("the store's protection must be encrypt, sign or none")
     given = {key: settings.pop(key) for key in StoreTuning.__struct_fields__ if key in settings}
