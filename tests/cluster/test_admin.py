@@ -74,12 +74,18 @@ def test_another_store_can_take_its_place(server, prompt, tmp_path):
     ],
 )
 def test_a_failed_attach_leaves_the_old_store(server, prompt, fields, cause):
+    def described():
+        store = server.http.get(STORE).json()
+        for replica in store["replicas"]:
+            del replica["size_bytes"]  # It is measured only now and then, so it may still be catching up.
+        return store
+
     server.complete(prompt)
-    before = server.http.get(STORE).json()
+    before = described()
     reply = attach(server, "/proc/no-such-folder", **fields)
     assert reply.status_code == 400
     assert cause in reply.json()["error"]["message"]
-    assert server.http.get(STORE).json() == before
+    assert described() == before
     assert after_a_flush(server, prompt) == {"storage": CACHED}
 
 
@@ -185,7 +191,7 @@ def test_with_keys_a_tenant_that_has_none_is_erased_only_by_force(tiny, tmp_path
     [
         ({"Origin": "http://page.invalid"}, "web pages"),
         ({"Sec-Fetch-Site": "cross-site"}, "web pages"),
-        ({"Host": "page.invalid:30000"}, "only localhost"),
+        ({"Host": "page.invalid:30000"}, "--allowed-hosts"),
         ({"X-Forwarded-For": "192.0.2.1"}, "no proxy"),
     ],
 )
