@@ -26,14 +26,13 @@ class _Saved(msgspec.Struct):
 
 
 def load_reference(folder: Path) -> Any:
-    if "torch" not in sys.modules:
-        # Whatever goes wrong here, AutoTokenizer below either does better or gives the reason.
-        with suppress(Exception):
-            module, name, digest = _ask_child(folder).split()
-            tokenizer = getattr(importlib.import_module(module), name).from_pretrained(folder)
-            if _digest(tokenizer) == digest:
-                return tokenizer
-    return _load_auto(folder)
+    if (folder / "tokenizer.json").is_file() or not (folder / "tokenizer.model").is_file():
+        return _load_without_torch(folder)
+    if not (folder / "tokenizer_config.json").is_file():
+        raise ValueError("tokenizer.model does not say how a text begins; add tokenizer_config.json or tokenizer.json")
+    tokenizer = _load_without_torch(folder)
+    _rank_merges_by_score(tokenizer.backend_tokenizer, folder / "tokenizer.model")
+    return tokenizer
 
 
 def decoder_types(backend: tokenizers.Tokenizer) -> frozenset[str]:
@@ -43,6 +42,29 @@ def decoder_types(backend: tokenizers.Tokenizer) -> frozenset[str]:
 
 def _step_types(decoder: dict[str, Any] | None) -> frozenset[str]:
     return frozenset(step["type"] for step in decoder.get("decoders", [decoder])) if decoder else frozenset()
+
+
+def _rank_merges_by_score(backend: tokenizers.Tokenizer, model_file: Path) -> None:
+    """transformers ranks a sentencepiece model's merges by id. Llama 2's runs of spaces then split differently."""
+    from sentencepiece import SentencePieceProcessor
+
+    saved = json.loads(backend.to_str())
+    if "merges" not in saved["model"] or "ByteLevel" in decoder_types(backend):  # A tiktoken file has the same name.
+        return
+    model = SentencePieceProcessor(str(model_file))
+    saved["model"]["merges"].sort(key=lambda pair: -model.get_score(model.piece_to_id("".join(pair))))
+    backend.model = tokenizers.Tokenizer.from_str(json.dumps(saved)).model
+
+
+def _load_without_torch(folder: Path) -> Any:
+    if "torch" not in sys.modules:
+        # Whatever goes wrong here, AutoTokenizer below either does better or gives the reason.
+        with suppress(Exception):
+            module, name, digest = _ask_child(folder).split()
+            tokenizer = getattr(importlib.import_module(module), name).from_pretrained(folder)
+            if _digest(tokenizer) == digest:
+                return tokenizer
+    return _load_auto(folder)
 
 
 def _ask_child(folder: Path) -> str:

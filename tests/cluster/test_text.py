@@ -10,7 +10,8 @@ import pytest
 import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
+from sentencepiece import SentencePieceProcessor
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import decoders, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -267,14 +268,26 @@ def test_a_byte_level_tokenizer_keeps_its_spaces_whatever_class_it_names(tmp_pat
     assert Tokenizer(tmp_path).encode(MIXED) == byte_level.encode(MIXED)
 
 
-def test_a_folder_with_only_a_sentencepiece_model_loads(tmp_path):
-    llamas = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
-    with (tmp_path / "tokenizer.model").open("wb") as file:
-        SentencePieceTrainer.train(sentence_iterator=iter(["hello world"]), model_writer=file, vocab_size=275, **llamas)
+def test_a_folder_with_only_a_sentencepiece_model_gives_sentencepieces_tokens(tmp_path):
+    """As in Llama 2's vocabulary, a run of spaces has an early id and the lowest score."""
+    model = ModelProto()
+    model.trainer_spec.model_type, model.trainer_spec.byte_fallback = model.trainer_spec.BPE, True
+    model.normalizer_spec.remove_extra_whitespaces = False
+    kinds = model.SentencePiece
+    for piece, kind in ("<unk>", kinds.UNKNOWN), ("<s>", kinds.CONTROL), ("</s>", kinds.CONTROL):
+        model.pieces.add(piece=piece, type=kind)
+    for byte in range(256):
+        model.pieces.add(piece=f"<0x{byte:02X}>", type=kinds.BYTE)
+    for piece, score in {"▁▁": -1e9, "▁a": -1, "▁": -2, "a": -3}.items():
+        model.pieces.add(piece=piece, score=score)
+    (tmp_path / "tokenizer.model").write_bytes(model.SerializeToString())
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
-    expected = SentencePieceProcessor(str(tmp_path / "tokenizer.model")).encode("hello 好 world")
-    assert Tokenizer(tmp_path).encode("hello 好 world", add_special_tokens=False) == expected
+    with pytest.raises(ConfigError, match=r"add tokenizer_config\.json"):
+        Tokenizer(tmp_path)
+
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+    expected = SentencePieceProcessor(str(tmp_path / "tokenizer.model")).encode("a  a 好    a", add_bos=True)
+    assert Tokenizer(tmp_path).encode("a  a 好    a") == expected
 
 
 def test_a_process_without_torch_gets_the_same_ids_and_stays_without(byte_level):
