@@ -71,9 +71,13 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, tool_call_parser: str = "auto", reasoning_parser: str = "auto") -> None:
         self._tokenizer = tokenizer
         self.reasoning = reasoning_format(reasoning_parser, tokenizer.chat_template)
+        self._no_tools: list[Tool] | None = None
+        if not self._try(_said("user"), []):  # A template that was written for tools alone loops over them regardless.
+            self._no_tools = []
         self._lists_tools = self._shows(_said("user"), [_TOOL], "probe_tool")
         own = call_format(tool_call_parser, tokenizer.chat_template)
-        if own and tool_call_parser == "auto" and not self._writes(own):
+        self._writes_calls = own is not None and self._writes(own)  # An option may name a format that it does not.
+        if tool_call_parser == "auto" and not self._writes_calls:
             own = None
         self.calls = own or HERMES  # what the model is told to write, or made to
         # The model was trained to write its calls in some format that nothing here reads.
@@ -87,7 +91,7 @@ class ChatTemplate:
             shows = partial(self._shows, tools=tools)
             self._rewrites[bool(tools)] = _needed(self._message_rewrites(), shows)
             self._drops_text_beside_calls[bool(tools)] = (
-                own is not None and shows(_called(_ID)) and not shows(_TEXT_BESIDE_CALL)
+                self._writes_calls and shows(_called(_ID)) and not shows(_TEXT_BESIDE_CALL)
             )
         documents = {"documents": [{"title": "A title", "text": "A text"}]}
         self._reads_documents = self._try(_said("user"), [], documents) != self._try(_said("user"), [])
@@ -111,7 +115,7 @@ class ChatTemplate:
         messages = _applied(self._rewrites[bool(tools)], messages)
         render = partial(
             self._tokenizer.render_chat,
-            tools=_applied(self._tool_rewrites, tools) or None,
+            tools=_applied(self._tool_rewrites, tools) or self._no_tools,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             arguments=arguments,
@@ -126,7 +130,7 @@ class ChatTemplate:
             (history.with_one_call_a_turn, [_called(_ID, _OTHER_ID)]),
             (history.with_short_ids, [_called("call_with_a_long_id")]),
         ]
-        if self.has_other_calls:  # Where their text would go in the prompt is not known.
+        if not self._writes_calls:  # Where their text would go in the prompt is not known.
             rewrites.append((history.with_text_before_calls, [_TEXT_BESIDE_CALL]))
         return rewrites + _TURN_REWRITES
 
@@ -164,7 +168,7 @@ class ChatTemplate:
     ) -> str:
         """The prompt, which is empty if the template refuses."""
         try:
-            return self._tokenizer.render_chat(list(messages), tools=list(tools) or None, arguments=arguments)
+            return self._tokenizer.render_chat(list(messages), tools=list(tools) or self._no_tools, arguments=arguments)
         except RequestError:
             return ""
 

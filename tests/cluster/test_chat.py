@@ -231,17 +231,6 @@ def test_allowed_tools_limit_the_calls_but_not_the_prompt(model, mode):
         model("hermes").ask(tools=TOOLS[1:], tool_choice=choice)
 
 
-def test_only_a_strict_tool_is_refused_over_a_keyword(model):
-    def forced(**more):
-        schema = {"properties": {"city": {"type": "string", "not": {"pattern": "^(?=x)"}}}}
-        tools = [{"function": {"name": "weather", "parameters": schema, **more}}]
-        return model("hermes").ask(tools=tools, tool_choice="required")
-
-    assert forced().accepts(HERMES.write("weather", '{"city": "Oslo"}'))
-    with pytest.raises((AssertionError, ValueError), match="not"):
-        forced(strict=True).matcher()
-
-
 @pytest.mark.parametrize(
     ("begun", "reasoning", "content"),
     [("<think>\nIt is", " so", "Yes"), ("<think>hm</think>It is", "", " so</think>Yes")],

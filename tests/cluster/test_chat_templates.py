@@ -44,7 +44,7 @@ def called(*ports, text=None, arguments=None):
 
 @pytest.fixture
 def template(tiny, tmp_path):
-    return lambda source: ChatTemplate(Tokenizer(templates.save_tokenizer(tiny, tmp_path, source)))
+    return lambda source, *parsers: ChatTemplate(Tokenizer(templates.save_tokenizer(tiny, tmp_path, source)), *parsers)
 
 
 @pytest.mark.parametrize(
@@ -89,6 +89,16 @@ def test_text_beside_calls_is_shown_once_where_it_was_written(template, source, 
     prompt = template(source).render(called("Oslo", "Bergen", text="Look."), TOOLS)
     assert shown in prompt
     assert prompt.count("Look.") == 1
+
+
+def test_text_beside_calls_keeps_its_place_when_an_option_names_another_format(template):
+    source = templates.HERMES.replace("'' + m.content", "m.content if not m.tool_calls")
+    prompt = template(source, "mistral").render(called("Oslo", text="Look."), TOOLS)
+    assert prompt.index("u1") < prompt.index("Look.") < prompt.index("Oslo")
+
+
+def test_a_template_that_takes_tools_for_granted_serves_a_chat_without_them(template):
+    assert template("{% for tool in tools %}{{ tool }}{% endfor %}" + EACH).render(said("u1")) == "[user]u1"
 
 
 @pytest.mark.parametrize("arguments", [r'{"path": "D:\spares"}', "[1]", "port=Oslo", '{"a": 1}{"b": 2}', '{"a": NaN}'])

@@ -4,6 +4,7 @@ import json
 import re
 
 import jsonschema
+import openai
 import pytest
 
 from spillover import SamplingParams
@@ -141,6 +142,18 @@ def test_the_end_tokens_of_both_the_config_and_the_tokenizer_end_a_turn(thinker,
     assert (choice.finish_reason, choice.matched_stop, choice.stop_reason) == ("stop", token(end), None)
     (choice,) = thinker.openai.chat.completions.create(**request, extra_body={"ignore_eos": True}).choices
     assert choice.finish_reason == "length"
+
+
+def test_only_a_strict_tool_is_refused_over_a_keyword(thinker):
+    def forced(**more):
+        schema = SCHEMA | {"not": {"properties": {"city": {"pattern": "^(?=x)"}}}}
+        tools = [{"type": "function", "function": {"name": "time", "parameters": schema, **more}}]
+        return turn(thinker, tools=tools, tool_choice=NAMED, reasoning_effort="none")
+
+    ((_, arguments),) = forced()[2]
+    jsonschema.validate(json.loads(arguments), SCHEMA)
+    with pytest.raises(openai.BadRequestError, match=r"\bnot\b.*enforce|enforce.*\bnot\b"):
+        forced(strict=True)
 
 
 def test_an_engine_has_the_servers_defaults_end_tokens_and_prompt(thinker, folder, token):
