@@ -46,7 +46,7 @@ def _step_types(decoder: dict[str, Any] | None) -> frozenset[str]:
 
 def _rank_merges_by_score(backend: tokenizers.Tokenizer, model_file: Path) -> None:
     """transformers ranks a sentencepiece model's merges by id. Llama 2's runs of spaces then split differently."""
-    from sentencepiece import SentencePieceProcessor
+    from sentencepiece import SentencePieceProcessor  # Most models never need it.
 
     saved = json.loads(backend.to_str())
     if "merges" not in saved["model"] or "ByteLevel" in decoder_types(backend):  # A tiktoken file has the same name.

@@ -93,8 +93,9 @@ def _normalised(message: Message, name: str) -> Message:
 
 
 def _call(call: object, name: str) -> dict[str, Any]:
-    match call:
-        case {"function": {"name": str()} as function} | ({"name": str()} as function):
+    if isinstance(call, Mapping):
+        function = call.get("function", call)
+        if isinstance(function, Mapping) and isinstance(function.get("name"), str):
             called = {"name": function["name"], "arguments": _as_object(function.get("arguments"))}
             return {"id": str(call.get("id") or ""), "type": "function", "function": called}
     raise RequestError(f"{name} has a call without a function's name")

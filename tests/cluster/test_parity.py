@@ -7,8 +7,10 @@ import pytest
 from spillover import SamplingParams
 from spillover.cluster.grpc.v1 import inference_pb2 as pb
 from tests.cluster.protocols import generate, grpc_request, joined, stub_of
-from tests.cluster.server import events
+from tests.cluster.server import Server, events
+from tests.cluster.test_text import save_sentencepiece
 from tests.engines import start
+from tests.models import CHAT_TEMPLATE, tiny_model
 
 # The tiny model has a token for each byte, and a regex makes it spell this.
 SPELT = "你好🌍é!"
@@ -110,3 +112,18 @@ def test_each_sampling_option_means_the_same(ask):
     changes += [{"presence_penalty": -2}, {"frequency_penalty": 2}, {"repetition_penalty": 0.2}]
     plain, *changed = [ask(**seeded | change).text for change in changes]
     assert plain not in changed
+
+
+def test_a_chats_answer_drops_the_leading_space_that_a_continuation_keeps(tmp_path):
+    word, messages = 285, [{"role": "user", "content": "a"}]  # The word is "▁a".
+    model = save_sentencepiece(tiny_model(tmp_path / "model", vocab_size=word + 2), CHAT_TEMPLATE)
+    sampling = {"max_tokens": 2, "logit_bias": {word: 100}}
+    with Server(model, tmp_path) as server, start(model) as engine:
+        server.ready()
+
+        def chat(**fields):
+            reply = server.http.post("/v1/chat/completions", json={"messages": messages, **sampling, **fields})
+            return reply.json()["choices"][0]["message"]["content"]
+
+        assert chat() == engine.chat(messages, SamplingParams(**sampling)).text == "a a"
+        assert chat(continue_final_message=True) == engine.generate("a", SamplingParams(**sampling)).text == " a a"
