@@ -85,10 +85,11 @@ def _mapping(node: yaml.MappingNode, typed: bool, outermost: bool = False) -> di
             key = key.removeprefix("--").replace("-", "_")
         if key in values:
             raise _refusal(key_node, f"{key_node.value} is given twice")
-        if outermost and key in _GUARDS and _is_null(value_node):
-            raise _refusal(key_node, f"{key_node.value} has no value; give it one, or remove the line to go without")
         is_keys = outermost and key in _KEY_SECTIONS and isinstance(value_node, yaml.MappingNode)
         values[key] = _tenants(value_node) if is_keys else _value(value_node, typed)
+        if outermost and key in _GUARDS and values[key] is None:
+            remedy = f"indent keys under {key_node.value}" if key in _KEY_SECTIONS else "give it one"
+            raise _refusal(key_node, f"{key_node.value} has no value; {remedy}, or remove the line to go without")
     return {key: value for key, value in values.items() if value is not None}
 
 

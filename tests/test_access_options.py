@@ -51,7 +51,7 @@ def test_a_secret_that_failed_to_arrive_does_not_open_the_server(configure, monk
         configure()
 
 
-@pytest.mark.parametrize("file", ["api_keys: {}", "api-key: []"])
+@pytest.mark.parametrize("file", ["api-keys:\n  # sk-old: red\n", "api_keys: {}", "api-key: []", "api_key: null"])
 def test_a_section_with_no_keys_does_not_open_the_server(configure, file):
     with pytest.raises(ConfigError, match=r"api.keys? has no "):
         configure(file=file)
