@@ -6,7 +6,7 @@ What the call's reader has not taken waits here, so this is where a reply's size
 import asyncio
 import time
 from collections import OrderedDict, deque
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
@@ -154,6 +154,13 @@ class Answer:
     async def _cancel_after(self, left: Departure) -> None:
         await left()
         self.cancel("the client disconnected")
+
+
+def emptying(gathered: Iterable[list[Delta]]) -> Iterator[list[Delta]]:
+    """Frees each generation's deltas once they have been used. Freeing a million at once would stall the streams."""
+    for deltas in gathered:
+        yield deltas
+        deltas.clear()
 
 
 def entries_per_token(num_top: int | None) -> int:

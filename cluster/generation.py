@@ -26,7 +26,16 @@ from spillover.cluster.constraints import check_constraint
 from spillover.cluster.text import TextStream, Tokenizer
 from spillover.errors import NonFiniteError, ReplicaError, RequestError
 from spillover.hicache.status import CachedTokens
-from spillover.workers.messages import FinishReason, Generate, Logprobs, Output, ReplicaInfo, Sampling
+from spillover.workers.messages import (
+    FinishReason,
+    Generate,
+    Logprobs,
+    Output,
+    PackedLogprobs,
+    ReplicaInfo,
+    Sampling,
+    pack_logprobs,
+)
 
 MAX_LOGPROBS = 20
 MAX_TEMPERATURE = 100
@@ -90,7 +99,7 @@ class Delta:
     token: int | None  # None if the request was aborted, or has `max_tokens=0`
     logprobs: Logprobs | None = None
     finish_reason: FinishReason | None = None
-    prompt_logprobs: list[Logprobs | None] | None = None  # in the first delta, if asked for
+    prompt_logprobs: Sequence[Logprobs | None] | None = None  # in the first delta, if asked for
 
 
 class Generation:
@@ -143,7 +152,7 @@ class Generation:
         self.output: list[int] = []
         self.cached = CachedTokens()
         self.embedding = array("f")
-        self.prompt_logprobs: list[Logprobs | None] = []  # by position from `prompt_logprobs_from`; None for 0
+        self.prompt_logprobs = PackedLogprobs()  # by position from `prompt_logprobs_from`; None for 0
         self.finish_reason: FinishReason | None = None
         self.matched_stop: str | int | None = None  # the string or token that stopped it
         self._include_stop_text = check_flag(params.include_stop_text, "include_stop_text")
@@ -183,7 +192,7 @@ class Generation:
             self.cached = output.cached
         if output.prompt_logprobs is not None:
             unscored = [None] if self.command.sampling.prompt_logprobs_from == 0 else []
-            self.prompt_logprobs = [*unscored, *output.prompt_logprobs]
+            self.prompt_logprobs = PackedLogprobs(pack_logprobs(unscored) + output.prompt_logprobs)
         if output.finish_reason == "stop":
             self.matched_stop = output.token
         if output.embedding is not None:  # The token that comes with it is a by-product.

@@ -12,7 +12,7 @@ MAX_PROMPTS = 2048  # each counted n times
 MAX_N = 128
 
 # Each sample is checked on its own, and takes a copy of its own to a replica.
-MAX_PROMPT_TOKENS = 1 << 22
+MAX_PROMPT_TOKENS = 1 << 21
 MAX_CONSTRAINT_CHARACTERS = 1 << 23
 MAX_BIASES = 1 << 19
 

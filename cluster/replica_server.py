@@ -13,6 +13,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from dataclasses import dataclass
+from itertools import islice
 from typing import Protocol
 
 import zmq
@@ -37,6 +38,7 @@ from spillover.workers.messages import (
 )
 
 _SWEEP_S = 1.0
+_MESSAGES_PER_TURN = 16  # Tokens must go on going out while a large batch comes in.
 _SILENCES_TO_FORGET = 3  # A router should give up on a replica first: it can then say why.
 
 logger = logging.getLogger("spillover")
@@ -121,7 +123,7 @@ class ReplicaServer:
                 os.eventfd_read(self._wakeup)
                 while self._outbox:
                     self._pass_up(self._outbox.popleft())
-            for sender, message in wire.receive_down(self._socket):
+            for sender, message in islice(wire.receive_down(self._socket), _MESSAGES_PER_TURN):
                 self._pass_down(sender, message)
             if self._gate.socket in readable:
                 self._gate.answer()

@@ -30,7 +30,8 @@ from spillover.errors import ReplicaError, RequestError, SpilloverError
 from spillover.hicache.journal import PageEvents
 from spillover.workers.messages import Abort, Output, Outputs, Reply, Stopped, WatchPages
 
-_TURN_S = 0.01  # of sending or aborting a large call's requests, after which other streams get as long
+# A large call's requests are sent, or aborted, in turns. A replica needs longer for each than the router does.
+_TURN_S, _PAUSE_S = 0.005, 0.015
 
 # A replica's death is one strike for each of its requests, and two for those that it names as the likely cause.
 _STRIKES_TO_SUSPECT = 2
@@ -273,5 +274,5 @@ def _in_turns(act: Callable[[Stream], None], streams: Iterable[Stream]) -> None:
     for stream in remaining:
         act(stream)
         if time.monotonic() > until:
-            asyncio.get_running_loop().call_later(_TURN_S, _in_turns, act, remaining)
+            asyncio.get_running_loop().call_later(_PAUSE_S, _in_turns, act, remaining)
             return

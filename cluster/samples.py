@@ -41,7 +41,7 @@ class Samples:
         """`options` are `Generation`'s. With a seed, a prompt's samples get that seed and the ones after it."""
         tokenizer, info = self._service.loaded()
         if len(prompt_ids) <= info.context_length:  # Otherwise `Generation` refuses it, and says why.
-            self._charge("prompt tokens", len(prompt_ids), limits.MAX_PROMPT_TOKENS)
+            self._charge("prompt tokens", len(prompt_ids), max(limits.MAX_PROMPT_TOKENS, info.context_length))
         work = len(prompt_ids) // 32  # An id is checked far faster than it is decoded.
         if isinstance(params, Pooling):
             self._charge("numbers in embeddings", self._service.embedding_size or 0, limits.MAX_EMBEDDING_NUMBERS)
@@ -58,6 +58,7 @@ class Samples:
                         "characters of constraints", _constraint_size(params), limits.MAX_CONSTRAINT_CHARACTERS
                     )
                     self._charge("logit_bias entries", len(params.logit_bias or ()), limits.MAX_BIASES)
+                    self._charge(REPLY_ENTRIES, _least_entries(self.generations[-1].command), limits.MAX_REPLY_ENTRIES)
                 if params.seed is not None:
                     params = replace(params, seed=params.seed + 1)
             await asyncio.sleep(0)  # A large call takes a second, in which the other streams must go on.
@@ -108,7 +109,7 @@ def _constraint_size(params: SamplingParams) -> int:
     return sum(len(each if isinstance(each, str) else json.encode(each)) for each in given)
 
 
-def _least_entries(command: Generate, is_kept: bool) -> int:
+def _least_entries(command: Generate, is_kept: bool = False) -> int:
     """What a sample is sure to add to its reply. How much more it will add, `Answer` finds out as it runs."""
     sampling = command.sampling
     num_scored = 0 if sampling.prompt_logprobs is None else len(command.prompt) - sampling.prompt_logprobs_from

@@ -4,6 +4,7 @@ The scheduler's thread only sorts events into queues. Each caller turns its own 
 """
 
 import atexit
+import dataclasses
 import os
 import queue
 import secrets
@@ -294,6 +295,8 @@ class Engine:
                         continue
                     generation = unfinished[output.request_id]
                     delta = generation.take(output)
+                    if delta.prompt_logprobs is not None:
+                        delta = dataclasses.replace(delta, prompt_logprobs=list(delta.prompt_logprobs))
                     if delta.finish_reason:
                         if not output.finish_reason:
                             self._replica.send(Abort(output.request_id))
@@ -375,12 +378,13 @@ def _new_id() -> str:
 
 def _completion(generation: Generation, deltas: list[Delta]) -> Completion:
     assert generation.finish_reason is not None
+    is_scored = generation.command.sampling.prompt_logprobs is not None
     logprobs = [delta.logprobs for delta in deltas if delta.logprobs is not None]
     return Completion(
         text="".join(delta.text for delta in deltas),
         token_ids=[delta.token for delta in deltas if delta.token is not None],
         logprobs=None if generation.command.sampling.logprobs is None else logprobs,
-        prompt_logprobs=None if generation.command.sampling.prompt_logprobs is None else generation.prompt_logprobs,
+        prompt_logprobs=list(generation.prompt_logprobs) if is_scored else None,
         finish_reason=generation.finish_reason,
         matched_stop=generation.matched_stop,
         prompt_tokens=generation.prompt_tokens,

@@ -11,4 +11,5 @@ _GROWTH_PER_COLLECTION = 50_000  # containers; Python's default is reached by a 
 
 def collect_only_on_growth() -> None:
     """For a process that is ours alone. Imports are quicker after it, too."""
-    gc.set_threshold(_GROWTH_PER_COLLECTION)
+    # The middle generation is collected often, so that its pause is short, and the whole heap seldom.
+    gc.set_threshold(_GROWTH_PER_COLLECTION, 1, 40)

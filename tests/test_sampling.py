@@ -117,7 +117,7 @@ def test_a_request_that_is_resumed_goes_on_as_it_would_have(engine, fields):
     for cut in (1, 9, len(whole.token_ids) - 1):
         rest = resume(engine, tokens, params, whole.token_ids[:cut])
         assert (rest.token_ids, rest.finish_reason) == (whole.token_ids[cut:], whole.finish_reason)
-        assert rest.prompt_logprobs == []  # They went out with the first token.
+        assert not rest.prompt_logprobs  # They went out with the first token.
 
 
 @one_rank

@@ -1,8 +1,9 @@
 """All that a replica is told (commands) and all that it says (events). Token ids only: text is the caller's job."""
 
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from spillover.hicache.config import StoreConfig
 from spillover.hicache.journal import PageEvents
@@ -121,6 +122,29 @@ class Logprobs(Struct, frozen=True, array_like=True):
     top: list[tuple[int, float]]
 
 
+def pack_logprobs(scores: Iterable[Logprobs | None]) -> list[bytes]:
+    return list(map(msgpack.encode, scores))
+
+
+class PackedLogprobs(Sequence[Logprobs | None]):
+    """A prompt's log-probabilities, each position unpacked as it is read.
+
+    They come in one message, and making a million objects at once would stall every stream of the router.
+    """
+
+    _DECODER = msgpack.Decoder(Logprobs | None)
+
+    def __init__(self, packed: Sequence[bytes] = ()) -> None:
+        self._packed = packed
+
+    def __len__(self) -> int:
+        return len(self._packed)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        part = self._packed[index]
+        return self._DECODER.decode(part) if isinstance(part, bytes) else PackedLogprobs(part)
+
+
 class Output(Struct, frozen=True, array_like=True):
     request_id: str
     token: int | None  # None with `abort` or `max_tokens=0`; with `stop` it is the token that stopped the request
@@ -130,7 +154,7 @@ class Output(Struct, frozen=True, array_like=True):
     queue_time_s: float | None = None  # likewise
     error: str | None = None  # with `abort`, if the replica refused the request
     embedding: bytes | None = None  # little-endian float32
-    prompt_logprobs: list[Logprobs] | None = None  # with the first token of all; position 0 has none
+    prompt_logprobs: list[bytes] | None = None  # packed, with the first token of all; position 0 has none
     phases: Phases | None = None  # with the first token that this replica gives
     is_fault: bool = False  # `error` is the replica's doing, and not the request's
     is_non_finite: bool = False  # the fault is the model's own on these tokens, so any replica would repeat it

@@ -10,7 +10,7 @@ from itertools import takewhile
 from spillover.hicache.cache import Cache, Lease
 from spillover.hicache.clock import Clock
 from spillover.hicache.tree import Node
-from spillover.workers.messages import Output, Probe, Probed, Tier
+from spillover.workers.messages import Output, PackedLogprobs, Probe, Probed, Tier
 from spillover.workers.request import Request
 from spillover.workers.scheduler import Scheduler
 
@@ -58,7 +58,7 @@ class ProbeRun:
         while not answers:
             yield
         yield from self._move(nodes, self._call.leave_in)
-        logprobs = [entry.chosen for entry in output.prompt_logprobs]
+        logprobs = [entry.chosen for entry in PackedLogprobs(output.prompt_logprobs) if entry]
         return Probed(output.cached, logprobs, answers[0], seconds, was_preempted=request.lease is not first_lease)
 
     def _move(self, nodes: list[Node], tier: Tier | None) -> Iterator[None]:

@@ -24,7 +24,7 @@ class Request:
     cached: CachedTokens | None = None  # of its first run: a resumed request hits its own pages, which saves nothing
     matched_earlier: CachedTokens = field(default_factory=CachedTokens)  # before it was preempted in mid-match
     queue_time_s: float | None = None
-    prompt_logprobs: list[Logprobs] | None = None  # so far; None if they are not wanted, or have been sent
+    prompt_logprobs: list[bytes] | None = None  # so far, packed; None if they are not wanted, or have been sent
     stop_token_ids: frozenset[int] = field(init=False)
     is_steered: bool = field(init=False)
     has_begun: bool = False  # this replica has given it a token

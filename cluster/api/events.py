@@ -16,10 +16,12 @@ from msgspec import Raw, json
 from spillover.cluster.answer import Answer, Departure, num_entries
 from spillover.cluster.api.errors import describe
 from spillover.cluster.generation import Delta
+from spillover.cluster.samples import work_to_word
 from spillover.cluster.service import Service
 from spillover.errors import SpilloverError
 
 _WRITE_BYTES = 256 * 1024
+_ENTRIES_IN_ONE_PART = 1 << 17  # of an event; encoding and copying these takes tens of milliseconds
 
 _Part = bytes | Raw | memoryview
 
@@ -56,25 +58,39 @@ async def event_response(
     answer: Answer,
     chunks: Callable[[int, list[Delta]], Iterable[Any]],
     ending: Callable[[], Iterable[Any]] = tuple,
+    *,
+    is_cumulative: bool = False,
 ) -> Response:
     """An event for each of `chunks(index, deltas)`, then for each of `ending()`, then `[DONE]`.
 
     No header is sent before the first token, so a failure up to then has its proper status. A later one is an event.
+    `is_cumulative` says that each event repeats all of its generation so far.
     """
 
     def worded(index: int, deltas: list[Delta]) -> bytes:
         return _events(chunks(index, deltas))
+
+    def in_parts(index: int, deltas: list[Delta]) -> deque[_Part]:
+        return deque(part for chunk in chunks(index, deltas) for part in (b"data: ", *_parts(chunk), b"\n\n"))
 
     async def writes() -> AsyncIterator[bytes]:
         try:
             async for arrivals in answer:
                 unsent = b""
                 for index, deltas in arrivals:
-                    unsent += await service.over_tokens(partial(worded, index, deltas), num_entries(deltas))
-                    if len(unsent) > _WRITE_BYTES:
-                        async for piece in _writes(deque([unsent])):
-                            yield piece
-                        unsent = b""
+                    num_new = num_entries(deltas)
+                    size = work_to_word([answer.streams[index].generation]) if is_cumulative else num_new
+                    if size > _ENTRIES_IN_ONE_PART:
+                        parts = await service.over_tokens(partial(in_parts, index, deltas), size)
+                        parts.appendleft(unsent)
+                    else:
+                        unsent += await service.over_tokens(partial(worded, index, deltas), num_new)
+                        if len(unsent) <= _WRITE_BYTES:
+                            continue
+                        parts = deque([unsent])
+                    unsent = b""
+                    async for piece in _writes(parts):
+                        yield piece
                 if unsent:
                     yield unsent
             last = _events(ending())

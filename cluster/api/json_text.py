@@ -17,7 +17,7 @@ from spillover.errors import RequestError
 MAX_DEPTH = 200  # also the native parser's own limit
 MAX_VALUES = 2**22
 MAX_STRINGS = 2**20  # names of fields too
-MAX_CONTAINERS = 2**18  # arrays and objects, which the garbage collector must walk
+MAX_CONTAINERS = 2**17  # arrays and objects, which the garbage collector must walk
 SLICE_BYTES = 128 * 1024  # a few milliseconds; too short to pass the limits on values, strings and containers
 
 _TOO_DEEP = f"the body is nested too deeply; the limit is {MAX_DEPTH} levels"
@@ -47,7 +47,7 @@ class _Slices:
         self._slice_bytes = slice_bytes
         # The same length, and every quote that is left begins or ends a string.
         self._unescaped = text.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-        self._commas = _comma_depths(self._unescaped)
+        self._commas = _comma_depths(self._unescaped, slice_bytes)
         msgspec.json.decode(text, type=msgspec.Raw)  # checks the syntax, which the cuts rely on, and builds nothing
 
     def value(self, start: int, stop: int, depth: int) -> Any:
@@ -83,23 +83,29 @@ class _Slices:
         return stop if cut < 0 else cut
 
 
-def _comma_depths(unescaped: bytes) -> bytes:
-    """A byte for each of the text's: how deep the comma there lies, or 0. Checks the limits. numpy releases the GIL."""
-    codes = np.frombuffer(unescaped, np.uint8)
+def _comma_depths(unescaped: bytes, slice_bytes: int) -> bytearray:
+    """A byte for each of the text's: how deep the comma there lies, or 0. Checks the limits."""
     if unescaped.count(b'"') > 2 * MAX_STRINGS:
         raise RequestError(f"the body has too many strings; the limit is {MAX_STRINGS}")
-    codes = codes * ~np.logical_xor.accumulate(codes == ord('"'))  # blanks the strings
-    opens = (codes == ord("[")) | (codes == ord("{"))
-    closes = (codes == ord("]")) | (codes == ord("}"))
-    commas = codes == ord(",")
-    depths = np.cumsum(opens.view(np.int8) - closes.view(np.int8), dtype=np.int16)
-    if depths.max() > MAX_DEPTH:
-        raise RequestError(_TOO_DEEP)
-    if np.count_nonzero(opens) > MAX_CONTAINERS:
-        raise RequestError(f"the body has too many arrays and objects; the limit is {MAX_CONTAINERS}")
-    if np.count_nonzero(commas) >= MAX_VALUES:
-        raise RequestError(f"the body has too many values; the limit is {MAX_VALUES}")
-    return bytes((depths.astype(np.uint8) * commas).data)
+    found = bytearray()
+    begins_in_string, depth, num_containers, num_commas = False, 0, 0, 0
+    for start in range(0, len(unescaped), slice_bytes):  # numpy holds the GIL while it accumulates.
+        codes = np.frombuffer(unescaped[start : start + slice_bytes], np.uint8)
+        in_string = np.logical_xor.accumulate(codes == ord('"')) ^ begins_in_string
+        codes = codes * ~in_string
+        opens = (codes == ord("[")) | (codes == ord("{"))
+        closes = (codes == ord("]")) | (codes == ord("}"))
+        commas = codes == ord(",")
+        depths = np.cumsum(opens.view(np.int8) - closes.view(np.int8), dtype=np.int32) + depth
+        if depths.max() > MAX_DEPTH:
+            raise RequestError(_TOO_DEEP)
+        if (num_containers := num_containers + int(np.count_nonzero(opens))) > MAX_CONTAINERS:
+            raise RequestError(f"the body has too many arrays and objects; the limit is {MAX_CONTAINERS}")
+        if (num_commas := num_commas + int(np.count_nonzero(commas))) >= MAX_VALUES:
+            raise RequestError(f"the body has too many values; the limit is {MAX_VALUES}")
+        found += (depths.astype(np.uint8) * commas).data
+        begins_in_string, depth = bool(in_string[-1]), int(depths[-1])
+    return found
 
 
 def _end(pattern: re.Pattern[bytes], text: bytes, start: int) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from spillover.cluster import limits
+from spillover.cluster.answer import emptying
 from spillover.cluster.api.bodies import JsonRoute
 from spillover.cluster.api.errors import UnknownModelError
 from spillover.cluster.api.events import departure, encoded, event_response, json_response, whole_response
@@ -179,7 +180,7 @@ class OpenAiApi:
             return await event_response(self._service, answer, reply.chunks, reply.ending)
         deltas = await answer.whole()
         work = work_to_word(samples.generations)
-        return whole_response(answer, await self._service.over_tokens(lambda: reply.whole(deltas), work))
+        return whole_response(answer, await self._service.over_tokens(lambda: reply.whole(emptying(deltas)), work))
 
 
 async def _refuse_generation() -> Response:

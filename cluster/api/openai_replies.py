@@ -207,8 +207,8 @@ class Reply:
         }
         self._is_first = True
 
-    def whole(self, deltas: Sequence[Sequence[Delta]]) -> Json:
-        choices = [encoded(choice.word(index, deltas[index])) for index, choice in enumerate(self._choices)]
+    def whole(self, deltas: Iterable[Sequence[Delta]]) -> Json:
+        choices = [encoded(self._choices[index].word(index, own)) for index, own in enumerate(deltas)]
         return {**self._head, "choices": choices, "usage": self._usage(), **self._choices[0].about_reply()}
 
     def chunks(self, index: int, deltas: Sequence[Delta]) -> Iterator[Json]:

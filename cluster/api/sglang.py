@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from fastapi import APIRouter, Request, Response
 
-from spillover.cluster.answer import Answer
+from spillover.cluster.answer import Answer, emptying
 from spillover.cluster.api.bodies import JsonRoute
 from spillover.cluster.api.events import departure, encoded, event_response, whole_response
 from spillover.cluster.api.gate import tenant_of
@@ -60,10 +60,10 @@ class SglangApi:
 
         answer = self._submit(body, request, samples)
         if body.stream:
-            return await event_response(self._service, answer, chunks)
+            return await event_response(self._service, answer, chunks, is_cumulative=True)
         gathered = await answer.whole()
         whole = await self._service.over_tokens(
-            lambda: list(map(encoded, map(Reply.grow, replies, gathered))), work_to_word(samples.generations)
+            lambda: list(map(encoded, map(Reply.grow, replies, emptying(gathered)))), work_to_word(samples.generations)
         )
         return whole_response(answer, whole if is_batch else whole[0])
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from msgspec import Raw, to_builtins
@@ -74,7 +75,7 @@ class Reply:
         command = self._generation.command
         if not self._input.chosen:  # An aborted request may have no scores for its prompt.
             listed = command.prompt[self._first_listed :]
-            self._input.add(zip(listed, [None, *self._generation.prompt_logprobs], strict=False))
+            self._input.add(zip(listed, chain([None], self._generation.prompt_logprobs), strict=False))
         self._output.add((delta.token, delta.logprobs) for delta in deltas if delta.token is not None)
         logprobs = {
             "input_token_logprobs": self._input.chosen,

@@ -9,9 +9,10 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import grpc
+from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 
@@ -28,7 +29,7 @@ from spillover.cluster.grpc import translate
 from spillover.cluster.grpc.guard import Context, authorization
 from spillover.cluster.grpc.v1 import inference_pb2 as pb
 from spillover.cluster.grpc.wire_size import check_num_fields
-from spillover.cluster.samples import Samples
+from spillover.cluster.samples import Samples, work_to_word
 from spillover.cluster.service import Service
 from spillover.cluster.waits import UPLOAD_TIMEOUT_S, SlowUploadError, Waits
 from spillover.errors import RequestError, SpilloverError
@@ -64,7 +65,7 @@ class Inference:
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Generate": grpc.stream_stream_rpc_method_handler(self._generate, response_serializer=_serialize),
-            "Embed": grpc.stream_unary_rpc_method_handler(self._embed, response_serializer=_serialize),
+            "Embed": grpc.stream_unary_rpc_method_handler(self._embed),
             "Abort": grpc.stream_unary_rpc_method_handler(self._abort, response_serializer=_serialize),
         }
         return grpc.method_handlers_generic_handler(NAME, methods)
@@ -85,7 +86,7 @@ class Inference:
             with samples.submit(names=lambda _: [name], is_kept=False) as answer:
                 await _stream(self._service, answer, context)
 
-    async def _embed(self, _: object, context: Context) -> pb.EmbedResponse:
+    async def _embed(self, _: object, context: Context) -> bytes:
         async with _as_status(context):
             request = await self._read(pb.EmbedRequest, context)
             samples = Samples(self._service, len(request.prompts))
@@ -97,11 +98,8 @@ class Inference:
             with samples.submit() as answer:
                 await answer.whole()
             await _name_replicas(answer, context)
-            response = pb.EmbedResponse()
-            for generation in samples.generations:
-                response.embeddings.append(translate.embedding(generation))
-                await asyncio.sleep(0)
-            return response
+            embed = partial(translate.embed_response, samples.generations)
+            return await self._service.over_tokens(embed, work_to_word(samples.generations))
 
     async def _abort(self, _: object, context: Context) -> pb.AbortResponse:
         async with _as_status(context):
@@ -181,7 +179,7 @@ def _serialize(response: Message) -> bytes:
 
 def _parse(kind: type[M], data: bytes) -> M:
     try:
-        check_num_fields(data, kind.DESCRIPTOR)
+        check_num_fields(data, cast(Descriptor, kind.DESCRIPTOR))
         return kind.FromString(data)
     except DecodeError:
         raise RequestError(f"the request is not a valid {kind.DESCRIPTOR.full_name}") from None

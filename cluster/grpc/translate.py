@@ -47,8 +47,10 @@ def generate_response(index: int, generation: Generation, deltas: list[Delta], i
     return response
 
 
-def embedding(generation: Generation) -> pb.Embedding:
-    return pb.Embedding(values=generation.embedding, usage=_usage(generation))
+def embed_response(generations: Iterable[Generation]) -> bytes:
+    """Serialized an embedding at a time, which lets other threads run. Messages that are joined are read as one."""
+    embeddings = (pb.Embedding(values=each.embedding, usage=_usage(each)) for each in generations)
+    return b"".join(pb.EmbedResponse(embeddings=[each]).SerializeToString() for each in embeddings)
 
 
 def _logprobs(scored: Iterable[tuple[int, Logprobs | None]]) -> Iterable[pb.TokenLogprobs]:

@@ -30,6 +30,7 @@ from spillover.workers.scheduler import Limits
 RAISES = 250  # A step with this token fails, and the replica says so.
 SEGFAULTS = 251  # A step with this one kills the process.
 FATAL_SEED = 252_252  # A request with this seed gets a token from each prefill, and kills the process in a decode.
+NAN_SEED = 253_253  # A request with this seed gets a value that is not finite.
 _VOCAB_SIZE = int(os.getenv("HOLLOW_VOCAB_SIZE", 0))
 _NUM_SAMPLED = _VOCAB_SIZE or 94  # The tiny model's first tokens are "!" to "~".
 _EMBEDDING = array("f", [0.1] * int(os.getenv("HOLLOW_HIDDEN_SIZE", 4))).tobytes()
@@ -60,6 +61,7 @@ def _done(plan):
         [_logprobs(chunk.sampling.logprobs) for chunk in sampling],
         {chunk.row: _EMBEDDING for chunk in sampling if chunk.sampling.embed},
         {c.row: [_logprobs(c.scoring.num_top)] * len(c.scoring.targets) for c in plan.chunks if c.scoring},
+        non_finite_rows=[chunk.row for chunk in sampling if chunk.sampling.seed == NAN_SEED],
     )
 
 

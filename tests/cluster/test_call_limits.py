@@ -9,6 +9,7 @@ from grpc import StatusCode
 
 from spillover.cluster.grpc.v1 import inference_pb2 as pb
 from spillover.cluster.grpc.wire_size import MAX_FIELDS
+from tests.cluster.hollow import NAN_SEED
 from tests.cluster.protocols import fails_with, grpc_request, stub_of
 from tests.cluster.server import HollowServer
 from tests.servers import eventually
@@ -42,11 +43,12 @@ ENTRIES = "too many tokens and log-probabilities"
     ],
 )
 def test_it_is_refused_before_anything_runs(server, route, body, complaint):
+    num_aborted = server.metric("num_aborted_requests_total")
     reply = server.post(route, **body)
     assert reply.status_code == 400
     assert complaint in reply.json()["error"]["message"]
     assert len(reply.content) < 1000
-    assert server.metric("num_aborted_requests_total") == 0
+    assert server.metric("num_aborted_requests_total") == num_aborted
 
 
 @pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions", "/v1/embeddings", "/generate"])
@@ -72,6 +74,13 @@ def test_a_prompt_past_the_context_has_openais_code_and_words(server, route, len
 def test_grpc_has_the_same_limits(server, message, complaint):
     with stub_of(server) as stub, fails_with(StatusCode.INVALID_ARGUMENT, complaint):
         next(stub.Generate(message()))
+
+
+def test_a_value_that_is_not_finite_is_an_error_of_its_own(server):
+    reply = server.post(prompt="a", seed=NAN_SEED, stream=True)
+    assert (reply.status_code, reply.json()["error"]["code"]) == (500, "not_finite")
+    with stub_of(server) as stub, fails_with(StatusCode.INTERNAL, "not finite"):
+        next(stub.Generate(grpc_request("a", {"seed": NAN_SEED})))
 
 
 def test_a_web_page_is_refused(server):

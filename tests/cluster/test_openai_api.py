@@ -165,8 +165,8 @@ def test_a_chat_gets_the_rest_of_the_context_and_no_more(server, stream):
     assert ask(3, max_tokens=4, max_completion_tokens=2) == 2
     assert ask(1) == 1
     assert f"which make {CONTEXT + 1}" in ask(3, max_completion_tokens=4)
-    assert f"has {CONTEXT} tokens, but the context length is {CONTEXT}" in ask(0)
-    assert f"has {CONTEXT + 1} tokens, but the context length is {CONTEXT}" in ask(-1)
+    assert f"has {CONTEXT} tokens, which leaves no room" in ask(0)
+    assert f"has {CONTEXT + 1} tokens, which leaves no room" in ask(-1)
 
 
 def chat_with(**fields):
@@ -217,9 +217,6 @@ BAD_REQUESTS = {
     "not among its tools": chat_with(tools=[TOOL], tool_choice={"type": "function", "function": {"name": "g"}}),
     "two tools of the same name": chat_with(tools=[TOOL, TOOL]),
     "tools[0].function.name": chat_with(tools=[{"type": "function", "function": {"name": 'a"b'}}]),
-    "arguments is not valid JSON": chat_with(
-        messages=[*HELLO, {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{a}"}}]}]
-    ),
     "uniqueItems": chat_with(json_schema={"type": "array", "uniqueItems": True}, stream=True, n=2),
     "nested too deeply; the limit is 100": chat_with(
         json_schema=reduce(lambda inner, _: {"items": inner}, range(150), {})

@@ -3,13 +3,14 @@
 import asyncio
 import threading
 from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from spillover.cluster import limits, samples
 from spillover.cluster.answer import MAX_UNREAD_TOKENS, Answer
-from spillover.cluster.api.events import event_response
+from spillover.cluster.api.events import encoded, event_response
 from spillover.cluster.call_text import CallText
 from spillover.cluster.chat import Conversation
 from spillover.cluster.config import ServerConfig
@@ -20,6 +21,7 @@ from spillover.cluster.stream import Stream
 from spillover.errors import ContextLengthError, ReplicaError, RequestError
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.messages import Logprobs
+from tests.cluster.server import events
 
 MORE, LAST = Delta("a", 1), Delta("b", 2, finish_reason="stop")
 
@@ -175,11 +177,25 @@ def test_a_long_prompts_scores_are_streamed_from_off_the_event_loop(tiny, num_sc
     run(scenario)
 
 
+def test_a_long_event_is_written_in_pieces_after_those_before_it(tiny):
+    async def scenario():
+        answer, payloads = Answer(Router(), "ab", None), [7, {"top": [encoded("x" * 100)] * 10_000, "none": []}]
+        answer.streams[0].put(LAST)
+        answer.streams[1].put(replace(LAST, prompt_logprobs=[Logprobs(0.0, [(1, 0.0)] * 20)] * 10_000))
+        response = await event_response(await started(tiny), answer, lambda index, _: [payloads[index]])
+        pieces = [piece async for piece in response.body_iterator]
+        assert len(pieces) > 4
+        assert events(b"".join(pieces).decode().splitlines()) == [7, {"top": ["x" * 100] * 10_000, "none": []}]
+
+    run(scenario)
+
+
 @pytest.mark.parametrize(
     ("length", "params", "what"),
     [
         (1, SamplingParams(regex="a" * 100_000), "characters of constraints"),
         (40_000, SamplingParams(), "prompt tokens"),
+        (1000, SamplingParams(prompt_logprobs=20), "tokens and log-probabilities"),
     ],
 )
 def test_what_a_sample_carries_counts_for_each_before_they_are_made(tiny, length, params, what):
