@@ -1,11 +1,15 @@
 """`Engine.embed` against transformers, for a grouped-query family and an MLA one."""
 
+import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+import torch
 
 from spillover import RequestError
+from spillover.workers.pooling import read_pooling
 from spillover.workers.replica import Replica
 from tests.engines import PAGE, assert_clean, greedy, prompt, start, tiers
 from tests.models import Reference, tiny_model
@@ -88,3 +92,56 @@ def test_a_bad_prompt_stops_the_whole_batch(engine, monkeypatch, prompts):
     monkeypatch.setattr(Replica, "send", lambda *_: pytest.fail("a request was sent"))
     with pytest.raises(RequestError, match=r"^prompts\[\d\]: "):
         engine.embed(prompts)
+
+
+def pooled_folder(folder, config, modules=("Transformer", "Pooling", "Normalize")):
+    entries = [
+        {"path": f"{i}_{kind}", "type": f"sentence_transformers.models.{kind}"} for i, kind in enumerate(modules)
+    ]
+    (folder / "modules.json").write_text(json.dumps(entries))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling" / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
+    return folder
+
+
+POOLINGS = {
+    "mean": lambda states: states.mean(0),
+    "weightedmean": lambda states: torch.arange(1.0, len(states) + 1) @ states,
+    "max": lambda states: states.amax(0),
+    "cls": lambda states: states[0],
+}
+
+
+@pytest.mark.parametrize("mode", POOLINGS)
+def test_the_folders_pooling_is_used_cold_and_cached(tiny, tiny_reference, tmp_path, mode):
+    folder = pooled_folder(shutil.copytree(tiny, tmp_path / "model"), {"pooling_mode": mode})
+    prompts = [prompt(length, length) for length in (1, 30, 4 * PAGE + 3)]
+    with start(folder, chunked_prefill_size=29) as engine, torch.inference_mode():
+        for tokens, embedding in zip(prompts * 2, engine.embed(prompts) + engine.embed(prompts), strict=True):
+            vector = POOLINGS[mode](tiny_reference.model.model(torch.tensor([tokens])).last_hidden_state[0])
+            assert embedding.vector == pytest.approx((vector / vector.norm()).tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("config", "mode"),
+    [
+        ({"pooling_mode_mean_tokens": True, "pooling_mode_lasttoken": False}, "mean"),
+        ({"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True}, "lasttoken"),
+        ({"pooling_mode": ["max"], "pooling_mode_mean_tokens": True}, "max"),
+        ({}, "mean"),
+    ],
+)
+def test_both_spellings_of_a_pooling_config_are_read(tmp_path, config, mode):
+    assert read_pooling(pooled_folder(tmp_path, config)).mode == mode
+
+
+def test_several_poolings_are_refused_by_name(tmp_path):
+    assert "['cls', 'mean']" in read_pooling(pooled_folder(tmp_path, {"pooling_mode": ["cls", "mean"]})).refusal
+
+
+def test_a_module_that_is_not_computed_refuses_embeddings_and_nothing_else(tiny, tmp_path):
+    folder = pooled_folder(shutil.copytree(tiny, tmp_path / "model"), {}, ("Transformer", "Pooling", "Dense"))
+    with start(folder) as engine:
+        with pytest.raises(RequestError, match="Dense"):
+            engine.embed([1, 2])
+        assert len(engine.generate([1, 2], greedy(3)).token_ids) == 3
