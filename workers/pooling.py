@@ -15,6 +15,7 @@ from spillover.workers.plans import Chunk
 
 T = TypeVar("T")
 
+_MODES: tuple[PoolingMode, ...] = get_args(PoolingMode)
 # Before version 6, sentence-transformers wrote a flag for each mode, and no `pooling_mode`.
 _MODE_OF_FLAG = {
     "pooling_mode_cls_token": "cls",
@@ -49,11 +50,10 @@ def _read_mode(folder: Path) -> PoolingMode:
     name = f"{modules[1].path}/config.json"
     config = _read(folder, name, dict[str, Any])
     modes = config.get("pooling_mode") or [mode for flag, mode in _MODE_OF_FLAG.items() if config.get(flag)] or "mean"
-    mode: PoolingMode
-    for mode in get_args(PoolingMode):
+    for mode in _MODES:
         if modes in (mode, [mode]):
             return mode
-    raise ConfigError(f"{name} asks for the pooling {modes}; it must be one of {', '.join(get_args(PoolingMode))}")
+    raise ConfigError(f"{name} asks for the pooling {modes}; it must be one of {', '.join(_MODES)}")
 
 
 def _read(folder: Path, name: str, shape: type[T]) -> T:
