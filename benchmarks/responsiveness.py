@@ -13,6 +13,7 @@ It exits with 1 if a refusal took over 2 CPU seconds, or any call over 400 MiB o
 """
 
 import json
+import pydoc_data.topics
 import resource
 import socket
 import sys
@@ -38,7 +39,7 @@ from spillover.cluster.api.bodies import MAX_BODY_BYTES
 from spillover.cluster.api.openai_chat import MAX_MESSAGES, MAX_TOOLS
 from spillover.cluster.generation import MAX_BIASED_TOKENS
 from spillover.cluster.grpc.v1 import inference_pb2 as pb
-from spillover.cluster.grpc.wire_size import MAX_FIELDS
+from spillover.cluster.grpc.wire_size import MAX_WIRE_FIELDS
 from spillover.workers.checkpoint import locate, read_json
 from tests.cluster.protocols import grpc_address
 from tests.cluster.server import HollowServer
@@ -49,7 +50,7 @@ CAP_BYTES = 1024**3
 CONTEXT = 131072
 HIDDEN_SIZE = 4096
 LONG_TOKEN = 45855  # 80 characters in this vocabulary
-PROSE = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text().encode("ascii", "ignore").decode()
+PROSE = pydoc_data.topics.topics["execmodel"].encode("ascii", "ignore").decode()  # a chapter of Python's manual
 
 Call = Callable[[HollowServer], str]  # gives the outcome, such as an HTTP status
 
@@ -157,7 +158,7 @@ KINDS = [
     # Reading
     Kind("unknown numbers", lambda size: complete(x=ids(size)), 100, json_text.MAX_VALUES - 999, BODY),
     Kind("unknown strings", lambda size: complete(x=[f"{each:x}" for each in range(size)]), 100, STRINGS, 2_000_000),
-    Kind("unknown keys", lambda size: complete(x={f"{each:x}": 0 for each in range(size)}), 10, STRINGS, 1_500_000),
+    Kind("unknown keys", lambda size: complete(x=[{f"{each:x}": 0 for each in range(size)}]), 10, STRINGS, 1_500_000),
     Kind("unknown objects", lambda size: complete(x=[{"a": 0}] * size), 10, CONTAINERS, 2_000_000),
     Kind(
         "invalid logit_bias",
@@ -186,9 +187,9 @@ KINDS = [
     Kind("prompt of prose", lambda size: complete(prompt=prose(size)), 4000, 3 * CONTEXT, limits.MAX_PROMPT_BYTES),
     Kind("prompt of signs", lambda size: complete(prompt="a1" * (size // 2)), 4000, CONTEXT - 2, TEXT // 4),
     Kind("prompt of spaces", lambda size: complete(prompt=" " * size), 4000, limits.MAX_PROMPT_BYTES, BODY),
-    Kind("batch of prose", lambda size: complete(prompt=[prose(1300)] * size), 8, 2048, 12_000),
-    Kind("batch, last empty", lambda size: complete(prompt=[prose(size)] * 2047 + [""]), 100, 1300, 7000),
-    Kind("batch of signs", lambda size: complete(prompt=["a1" * 768] * size), 8, 512, 2048),
+    Kind("batch of prose", lambda size: complete(prompt=[prose(1000)] * size), 8, 2048, 12_000),
+    Kind("batch, last empty", lambda size: complete(prompt=[prose(size)] * 2047 + [""]), 100, 1000, 7000),
+    Kind("batch of signs", lambda size: complete(prompt=["a1" * 512] * size), 8, 512, 2048),
     Kind(
         "tokenize",
         lambda size: post("/tokenize", prompt=prose(size), return_token_strs=True),
@@ -197,12 +198,12 @@ KINDS = [
         BODY // 2,
     ),
     Kind("tokenize signs", lambda size: post("/tokenize", prompt="a1" * (size // 2)), 4000, TEXT // 4, TEXT // 2),
-    Kind("detokenize", lambda size: post("/detokenize", tokens=ids(size)), 1000, limits.MAX_DECODED_TOKENS, 4_000_000),
-    Kind("detokenize lines", lambda size: post("/detokenize", tokens=[LONG_TOKEN] * size), 1000, 100_000, 1_000_000),
+    Kind("detokenize", lambda size: post("/detokenize", tokens=ids(size)), 1000, limits.MAX_DECODED_TOKENS, 2_600_000),
+    Kind("detokenize lines", lambda size: post("/detokenize", tokens=[LONG_TOKEN] * size), 1000, 100_000, 500_000),
     Kind("echo times n", lambda size: complete(prompt=[LONG_TOKEN] * size, n=128, echo=True), 100, 1600, 32768),
     # Samples
-    Kind("batch of ids", lambda size: complete(prompt=[ids(size)] * 2048, return_token_ids=True), 10, 1024, 2000),
-    Kind("batch of ids, last empty", lambda size: complete(prompt=[ids(size)] * 2047 + [[]]), 10, 1024, 2000),
+    Kind("batch of ids", lambda size: complete(prompt=[ids(size)] * 2048, return_token_ids=True), 10, 1024, 1250),
+    Kind("batch of ids, last empty", lambda size: complete(prompt=[ids(size)] * 2047 + [[]]), 10, 1024, 1250),
     Kind("prompt times n", lambda size: complete(prompt=ids(size), n=128), 1000, 16384, CONTEXT - 1),
     Kind(
         "logit_bias times n",
@@ -216,7 +217,7 @@ KINDS = [
         lambda size: complete(prompt=["a", ""], json_schema={"enum": [0] * size}, n=8),
         100,
         500_000,
-        4_000_000,
+        2_600_000,
     ),
     Kind(
         "stop strings",
@@ -259,7 +260,7 @@ KINDS = [
         "gRPC empty messages",
         lambda size: rpc("Generate", grpc_prompt(chat={"messages": [{}] * 1000}), times=size // 1000),
         1000,
-        MAX_FIELDS - 999,
+        MAX_WIRE_FIELDS - 999,
         8_000_000,
     ),
     Kind("gRPC embeddings", partial(rpc, "Embed", pb.EmbedRequest(prompts=[{"text": prose(1000)}])), 32, 2048, 16_000),

@@ -87,9 +87,14 @@ class Answer:
     async def whole(self) -> list[list[Delta]]:
         """Every delta of each generation."""
         gathered: list[list[Delta]] = [[] for _ in self.streams]
-        async for arrivals in self:
-            for index, deltas in arrivals:
-                gathered[index] += deltas
+        try:
+            async for arrivals in self:
+                for index, deltas in arrivals:
+                    gathered[index] += deltas
+        except SpilloverError:
+            for _ in emptying(gathered):
+                await asyncio.sleep(0)
+            raise
         return gathered
 
     def cancel(self, reason: str) -> None:

@@ -20,9 +20,10 @@ from spillover.errors import RequestError
 MAX_BYTES_PER_TOKEN = 32  # averaged over a full context; prose has about 4
 
 _BYTES_PER_TOKEN = 4
-_ROOMY_BYTES_PER_TOKEN = 6  # No limit stops a prompt of prose that fills the context.
+_ROOMY_BYTES_PER_TOKEN = 6  # always allowed, so that prose that fills the context is never refused by its size
 _ALWAYS_TOKENIZED_BYTES = 8192
-_COUNTED_FIRST_BYTES = 3 << 18  # Longer text might have more tokens than there is memory for.
+_MAX_UNCOUNTED_TOKENS = 1 << 19  # A text that might have more is counted in slices before it is tokenized whole.
+_SLICE_TOKENS = 1 << 15
 _SLICE_CHARACTERS = 1 << 15
 _TOKENS_PER_CUT = 16  # more than cutting a text in two can add
 
@@ -88,11 +89,10 @@ class CallText:
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         tokenizer, size = self._service.tokenizer(), len(text.encode())
         self._check_size(size)
-        if size > _COUNTED_FIRST_BYTES:
-            if not self._must_fit and _has_more_tokens(tokenizer, text, self._max_tokens):
-                raise limits.too_many("tokens of text", self._max_tokens)
-            if self._must_fit and _has_more_tokens(tokenizer, text, self._context_length):
-                raise self._too_long("more tokens than that")
+        if not self._must_fit and _is_far_too_long(tokenizer, text, size, self._max_tokens):
+            raise limits.too_many("tokens of text", self._max_tokens)
+        if self._must_fit and _is_far_too_long(tokenizer, text, size, self._context_length):
+            raise self._too_long("more tokens than that")
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def _check_size(self, size_bytes: int) -> None:
@@ -103,17 +103,23 @@ class CallText:
         return past_context(self._context_length, f"the prompt has {amount}; shorten it")
 
 
-def _has_more_tokens(tokenizer: Tokenizer, text: str, most: int) -> bool:
-    """Counts a slice at a time, and stops as soon as it is sure. False if the count is too close to tell."""
-    least = 0
+def _is_far_too_long(tokenizer: Tokenizer, text: str, size_bytes: int, most: int) -> bool:
+    """Counts a slice at a time, until the text is sure to have over `most` tokens or is safe to tokenize whole."""
+    counted, uncounted_bytes = 0, size_bytes
     for start in range(0, len(text), _SLICE_CHARACTERS):
-        least += len(tokenizer.encode(text[start : start + _SLICE_CHARACTERS], add_special_tokens=False))
-        least -= _TOKENS_PER_CUT
-        if least > most:
+        if counted + uncounted_bytes <= _MAX_UNCOUNTED_TOKENS:  # A byte makes at most a token.
+            break
+        piece = text[start : start + _SLICE_CHARACTERS]
+        counted += len(tokenizer.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
+        uncounted_bytes -= len(piece.encode())
+        if counted > most:
             return True
     return False
 
 
 def _spelt_length(tokenizer: Tokenizer, token_ids: list[int]) -> int:
     """In the vocabulary's own spelling, which is at least as long as the text. One token can be a whole line."""
-    return sum(count * len(tokenizer.backend.id_to_token(token) or "") for token, count in Counter(token_ids).items())
+    counts: Counter[int] = Counter()
+    for start in range(0, len(token_ids), _SLICE_TOKENS):  # Counting holds the GIL.
+        counts.update(token_ids[start : start + _SLICE_TOKENS])
+    return sum(count * len(tokenizer.backend.id_to_token(token) or "") for token, count in counts.items())

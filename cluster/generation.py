@@ -3,13 +3,15 @@
 Whatever a `Generation` accepts can be sent to a replica and run there, so a bad request fails alone, and early.
 """
 
+import copy
 import reprlib
 import secrets
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 from msgspec.structs import replace
 
@@ -57,7 +59,7 @@ class SamplingParams:
 
     max_tokens: int | None = None  # None is the rest of the context; 0 only computes the prompt
     min_tokens: int = 0  # nothing stops the request before it has this many
-    # For these five, None is the model's own value where the caller applies those, and otherwise has no effect:
+    # For these five, None means the model's generation_config.json in Engine and OpenAI's routes, and else no effect:
     temperature: float | None = None  # 0 is greedy
     top_k: int | None = None  # 0 or -1 is no limit
     top_p: float | None = None
@@ -149,17 +151,12 @@ class Generation:
             priority=check_integer(priority, "priority", least=-MAX_PRIORITY, most=MAX_PRIORITY),
         )
         self.prompt_tokens = len(prompt)
-        self.output: list[int] = []
-        self.cached = CachedTokens()
-        self.embedding = array("f")
-        self.prompt_logprobs = PackedLogprobs()  # by position from `prompt_logprobs_from`; None for 0
-        self.finish_reason: FinishReason | None = None
-        self.matched_stop: str | int | None = None  # the string or token that stopped it
         self._include_stop_text = check_flag(params.include_stop_text, "include_stop_text")
         skip_special_tokens = check_flag(params.skip_special_tokens, "skip_special_tokens")
-        self._text: TextStream | None = None
+        self._open_text: partial[TextStream] | None = None
         if tokenizer and not sampling.embed:
-            self._text = TextStream(
+            self._open_text = partial(
+                TextStream,
                 tokenizer,
                 () if is_new_text else prompt,
                 stop,
@@ -167,6 +164,24 @@ class Generation:
                 include_stop_text=self._include_stop_text,
                 min_tokens=sampling.min_tokens,
             )
+        self._start_output()
+
+    def next_sample(self) -> Self:
+        """The same request with the next seed and no output. It shares the checked input, which nothing changes."""
+        sampling = replace(self.command.sampling, seed=(self.command.sampling.seed + 1) % 2**64)
+        sample = copy.copy(self)
+        sample.command = replace(self.command, request_id=secrets.token_hex(16), sampling=sampling)
+        sample._start_output()
+        return sample
+
+    def _start_output(self) -> None:
+        self.output: list[int] = []
+        self.cached = CachedTokens()
+        self.embedding = array("f")
+        self.prompt_logprobs = PackedLogprobs()  # by position from `prompt_logprobs_from`; None for 0
+        self.finish_reason: FinishReason | None = None
+        self.matched_stop: str | int | None = None  # the string or token that stopped it
+        self._text = self._open_text() if self._open_text else None
 
     @property
     def completion_tokens(self) -> int:

@@ -11,16 +11,16 @@ from spillover.errors import RequestError
 MAX_PROMPTS = 2048  # each counted n times
 MAX_N = 128
 
-# Each sample is checked on its own, and takes a copy of its own to a replica.
+# Each sample takes a copy of its own to a replica.
 MAX_PROMPT_TOKENS = 1 << 21
 MAX_CONSTRAINT_CHARACTERS = 1 << 23
 MAX_BIASES = 1 << 19
 
-# Tokenizing takes about 0.5 microseconds and 100 bytes for each byte of text, and twice that again for each token.
-MAX_TEXT_BYTES = 3 << 20
+# On a slow core, tokenizing takes 0.7 microseconds for each byte of prose, and 3 for a byte that is a token of its own.
+MAX_TEXT_BYTES = 1 << 21
 MAX_PROMPT_BYTES = MAX_TEXT_BYTES // 2
-MAX_TEXT_TOKENS = 3 << 18
-MAX_DECODED_TOKENS = 1 << 20
+MAX_TEXT_TOKENS = 1 << 19
+MAX_DECODED_TOKENS = 1 << 19
 MAX_DECODED_CHARACTERS = 1 << 24
 
 MAX_REPLY_ENTRIES = 1 << 20  # that are held at once; a token is one, and so is each log-probability

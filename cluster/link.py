@@ -6,8 +6,8 @@ counted, not timed, so a stall of the owner's own loop is never blamed on the re
 
 import asyncio
 import secrets
+import time
 from collections.abc import Callable
-from itertools import islice
 from typing import Literal
 
 import zmq
@@ -32,7 +32,7 @@ Listener = Callable[["Link", wire.Up], None]  # its last message is always one `
 
 BEAT_S = 0.5
 _PATIENCE_WHILE_LOADING = 30  # times the usual: imports and compilers hold the GIL for long
-_MESSAGES_PER_TURN = 64  # of the loop, so that clients and other links get on while a backlog is read
+_TURN_S = 0.005  # of the event loop, so that clients and other links get on while a backlog is read
 
 
 class NoAnswerError(ReplicaError):
@@ -150,11 +150,13 @@ class Link:
         self._receive()
 
     def _receive(self) -> None:
+        until = time.monotonic() + _TURN_S
         try:
-            for count, message in enumerate(islice(wire.receive_up(self._socket), _MESSAGES_PER_TURN), 1):
+            for message in wire.receive_up(self._socket):
                 self._take(message)
-                if count == _MESSAGES_PER_TURN:
+                if time.monotonic() > until:
                     self._receive_soon()
+                    break
         except Exception as error:  # To read on would leave a hole in every stream that had a token in that message.
             self.close(Stopped(f"a message from it could not be handled: {error!r}"))
             raise

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -38,7 +37,7 @@ class Samples:
         return blaming(name) if self._num_prompts > 1 else nullcontext()
 
     async def add(self, prompt_ids: list[int], params: SamplingParams | Pooling, **options: Any) -> None:
-        """`options` are `Generation`'s. With a seed, a prompt's samples get that seed and the ones after it."""
+        """`options` are `Generation`'s. A prompt's samples get consecutive seeds."""
         tokenizer, info = self._service.loaded()
         if len(prompt_ids) <= info.context_length:  # Otherwise `Generation` refuses it, and says why.
             self._charge("prompt tokens", len(prompt_ids), max(limits.MAX_PROMPT_TOKENS, info.context_length))
@@ -49,19 +48,17 @@ class Samples:
             raise RequestError(ONLY_EMBEDDINGS)
         else:
             work += work_to_check(params)
-        for sample in range(self.n):
-            build = partial(Generation, self._tokenizer or tokenizer, info, prompt_ids, params, **options)
-            self.generations.append(await self._service.over_tokens(build, work))
-            if isinstance(params, SamplingParams):
-                if sample == 0:  # What is wrong with one sample is reported before what is too much for all.
-                    self._charge(
-                        "characters of constraints", _constraint_size(params), limits.MAX_CONSTRAINT_CHARACTERS
-                    )
-                    self._charge("logit_bias entries", len(params.logit_bias or ()), limits.MAX_BIASES)
-                    self._charge(REPLY_ENTRIES, _least_entries(self.generations[-1].command), limits.MAX_REPLY_ENTRIES)
-                if params.seed is not None:
-                    params = replace(params, seed=params.seed + 1)
-            await asyncio.sleep(0)  # A large call takes a second, in which the other streams must go on.
+        build = partial(Generation, self._tokenizer or tokenizer, info, prompt_ids, params, **options)
+        self.generations.append(first := await self._service.over_tokens(build, work))
+        # What is wrong with one sample is reported before what is too much for all.
+        command = first.command
+        constraint_size = len(command.constraint.text) if command.constraint else 0
+        self._charge("characters of constraints", constraint_size, limits.MAX_CONSTRAINT_CHARACTERS)
+        self._charge("logit_bias entries", len(command.logit_bias), limits.MAX_BIASES)
+        self._charge(REPLY_ENTRIES, _least_entries(command), limits.MAX_REPLY_ENTRIES)
+        for _ in range(1, self.n):
+            self.generations.append(self.generations[-1].next_sample())
+        await asyncio.sleep(0)  # A large call takes a second, in which the other streams must go on.
 
     def submit(
         self,

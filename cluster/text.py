@@ -85,7 +85,6 @@ class Tokenizer:
         if reserved := self._reserved.intersection(arguments or ()) - {"documents"}:
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}")
         check_messages(messages)
-        _check_nested_unicode(messages, "messages")
         try:
             text = self._reference.apply_chat_template(
                 messages,
@@ -97,6 +96,7 @@ class Tokenizer:
             )
         except Exception as error:  # A template is a program, and fails however it likes on what it did not expect.
             raise RequestError(f"the model's chat template refused these messages: {_first_line(error)}") from error
+        check_unicode(text, "messages")
         return str(text)
 
     def token_bytes(self, token_id: int) -> bytes:
@@ -243,18 +243,6 @@ def check_unicode(text: str, name: str) -> None:
         raise RequestError(
             f"{name} is not valid Unicode: it has the lone surrogate U+{ord(text[error.start]):04X}"
         ) from None
-
-
-def _check_nested_unicode(value: object, name: str) -> None:
-    unchecked = [value]
-    while unchecked:
-        match unchecked.pop():
-            case str(text):
-                check_unicode(text, name)
-            case dict(mapping):
-                unchecked += [*mapping, *mapping.values()]
-            case list(items) | tuple(items):
-                unchecked += items
 
 
 def _first_line(error: Exception) -> str:

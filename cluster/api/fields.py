@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from spillover.cluster.api import privacy
-from spillover.cluster.api.bodies import Body, known_names
+from spillover.cluster.api.bodies import MAX_FIELDS, Body, known_names
 from spillover.cluster.checks import MAX_STRING_LENGTH
 from spillover.cluster.generation import MAX_BIASED_TOKENS
 
@@ -91,5 +91,7 @@ class CachedRequest(Options):
         """In an object that is not read, such as `extra_body`, which only an SDK unwraps."""
         for name, value in fields.items() if isinstance(fields, dict) else ():
             if isinstance(value, dict) and (name in _FREE_FORM or name not in known_names(cls)):
+                if len(value) > MAX_FIELDS:
+                    raise ValueError(f"has too many fields in {name[:64]}; the limit is {MAX_FIELDS}")
                 privacy.check_names(value, f"{name[:64]}.", harmless=["tenant"] if name in _FREE_FORM else ())
         return fields

@@ -15,10 +15,11 @@ from pydantic_core import from_json
 from spillover.errors import RequestError
 
 MAX_DEPTH = 200  # also the native parser's own limit
-MAX_VALUES = 2**22
+MAX_VALUES = 5 * 2**19  # a quarter more than the token ids that a call may have
 MAX_STRINGS = 2**20  # names of fields too
 MAX_CONTAINERS = 2**17  # arrays and objects, which the garbage collector must walk
-SLICE_BYTES = 128 * 1024  # a few milliseconds; too short to pass the limits on values, strings and containers
+# Parsing this much takes a few milliseconds. A body this small cannot exceed the three limits above.
+SLICE_BYTES = 128 * 1024
 
 _TOO_DEEP = f"the body is nested too deeply; the limit is {MAX_DEPTH} levels"
 _SPACE = re.compile(rb"\s*")

@@ -6,21 +6,23 @@ An empty entry of a list takes two bytes on the wire and dozens once parsed, and
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError
 
+from spillover.cluster.api.json_text import MAX_VALUES
 from spillover.errors import RequestError
 
-MAX_FIELDS = 2**18  # Each entry of a list or a map is one. A packed list of numbers is one in all.
+MAX_WIRE_FIELDS = 2**18  # Each entry of a list or a map is one. A packed list of numbers is one in all.
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
+_CONTINUING_BYTES = bytes(range(0x80, 0x100))  # Any other byte ends a varint.
 
 
 def check_num_fields(data: bytes, descriptor: Descriptor) -> None:
-    num_fields, unread = 0, [(descriptor, 0, len(data))]
+    num_fields, num_packed, unread = 0, 0, [(descriptor, 0, len(data))]
     while unread:
         message, position, end = unread.pop()
         while position < end:
-            if (num_fields := num_fields + 1) > MAX_FIELDS:
-                raise RequestError(f"the message has too many fields and entries; the limit is {MAX_FIELDS}")
+            if (num_fields := num_fields + 1) > MAX_WIRE_FIELDS:
+                raise RequestError(f"the message has too many fields and entries; the limit is {MAX_WIRE_FIELDS}")
             tag, position = _varint(data, position)
             number, wire_type = divmod(tag, 8)
             if wire_type == _VARINT:
@@ -29,6 +31,10 @@ def check_num_fields(data: bytes, descriptor: Descriptor) -> None:
                 length, position = _varint(data, position)
                 if (field := message.fields_by_number.get(number)) and field.message_type:
                     unread.append((field.message_type, position, position + length))
+                elif field and field.is_packed:
+                    num_packed += len(data[position : position + length].translate(None, _CONTINUING_BYTES))
+                    if num_packed > MAX_VALUES:
+                        raise RequestError(f"the message has too many numbers; the limit is {MAX_VALUES}")
                 position += length
             elif wire_type in _FIXED_BYTES:
                 position += _FIXED_BYTES[wire_type]

@@ -7,8 +7,9 @@ import psutil
 import pytest
 from grpc import StatusCode
 
+from spillover.cluster.api.json_text import MAX_VALUES
 from spillover.cluster.grpc.v1 import inference_pb2 as pb
-from spillover.cluster.grpc.wire_size import MAX_FIELDS
+from spillover.cluster.grpc.wire_size import MAX_WIRE_FIELDS
 from tests.cluster.hollow import NAN_SEED
 from tests.cluster.protocols import fails_with, grpc_request, stub_of
 from tests.cluster.server import HollowServer
@@ -39,10 +40,11 @@ ENTRIES = "too many tokens and log-probabilities"
         ("/v1/detokenize", {"tokens": [[5] * 1024] * 1025}, "too many tokens to decode"),
         ("/v1/completions", {"prompt": "a", "logit_bias": {"x" * 100_000: 1}}, "must be a token id"),
         ("/v1/completions?no_store=true", {"prompt": "a"}, "set no_store at the top of the body"),
+        ("/v1/completions", {"prompt": "a", "metadata": dict.fromkeys(range(1025))}, "too many fields in metadata"),
         ("/generate", {"text": "a", "cacheSalt": "s"}, "set cache_salt at the top of the body"),
     ],
 )
-def test_it_is_refused_before_anything_runs(server, route, body, complaint):
+def test_a_call_past_a_limit_is_refused_before_anything_runs(server, route, body, complaint):
     num_aborted = server.metric("num_aborted_requests_total")
     reply = server.post(route, **body)
     assert reply.status_code == 400
@@ -64,9 +66,10 @@ def test_a_prompt_past_the_context_has_openais_code_and_words(server, route, len
 @pytest.mark.parametrize(
     ("message", "complaint"),
     [
-        (lambda: pb.GenerateRequest(prompt={"chat": {"messages": [{}] * MAX_FIELDS}}), "too many fields"),
+        (lambda: pb.GenerateRequest(prompt={"chat": {"messages": [{}] * MAX_WIRE_FIELDS}}), "too many fields"),
         (lambda: grpc_request("a", {"stop_token_ids": [5] * 2000}), "the limit is 1024"),
         (lambda: grpc_request("a", {"logit_bias": dict.fromkeys(range(20_000), 1)}), "the limit is 16384"),
+        (lambda: grpc_request([5] * (MAX_VALUES + 1)), "too many numbers"),
         (lambda: grpc_request([5] * 5000), "maximum context length"),
         (lambda: grpc_request([5] * 1000, {"prompt_logprobs": 20}, n=128), ENTRIES),
     ],

@@ -175,6 +175,17 @@ def test_top_k_has_one_spelling_of_no_limit(top_k, sent):
     assert sampling(top_k=top_k).top_k == sent
 
 
+def test_the_next_sample_shares_the_input_but_not_the_output(tokenizer):
+    first = Generation(tokenizer, INFO, [5, 6], SamplingParams(seed=2**64 - 1, stop="ab"))
+    a, b = tokenizer.encode("a") + tokenizer.encode("b")
+    second = first.next_sample()
+    assert second.command.prompt is first.command.prompt
+    assert (second.command.sampling.seed, second.command.request_id != first.command.request_id) == (0, True)
+    feed(first, [a])
+    assert [delta.text for delta in feed(second, [b])] == ["b"]
+    assert (first.output, second.output) == ([a], [b])
+
+
 def test_each_request_has_an_id_and_a_seed_of_its_own():
     first, second = (Generation(None, INFO, [5], SamplingParams()).command for _ in range(2))
     assert first.request_id != second.request_id
