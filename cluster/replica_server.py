@@ -24,6 +24,7 @@ from spillover.errors import ConfigError, SpilloverError
 from spillover.hicache.journal import PageEvents
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.messages import (
+    UNASKED,
     Abort,
     Call,
     Command,
@@ -141,6 +142,8 @@ class ReplicaServer:
                         shares[asker].append(output)
                 for asker, share in shares.items():
                     self._send([asker], Outputs(share))
+            case Reply(call_id) if call_id == UNASKED:
+                self._send(list(self._subscribers), message)
             case Reply(call_id):
                 if asker := self._askers.pop(call_id, None):
                     self._send([asker], message)

@@ -15,6 +15,7 @@ from spillover.hicache.config import CacheConfig
 from spillover.hicache.transfers import Clear, Done, Ledger, Transfer
 from spillover.workers.masks import Mask, MatcherWork
 from spillover.workers.messages import (
+    UNASKED,
     Abort,
     ClearStore,
     Command,
@@ -66,6 +67,7 @@ class Core:
         self._outputs: list[Output] = []
         self._replies: list[Reply | Stopped] = []
         self._max_running = limits.running_requests
+        self._num_faults_told = 0
 
     def turn(self, now: float, inbox: list[Command | StepDone | Done | Mask]) -> Turn:
         self._clock.set(now)
@@ -85,6 +87,9 @@ class Core:
         events: list[Event] = [
             *self.cache.take_page_events()
         ]  # First, so that a router knows the pages of a finished request.
+        if (num_faults := self.scheduler.num_non_finite + self.scheduler.num_healed) > self._num_faults_told:
+            self._num_faults_told = num_faults
+            events.append(Reply(UNASKED, self.status()))  # A server that stopped before its next beat would not log it.
         events += [Outputs(self._outputs), *self._replies] if self._outputs else self._replies
         self._outputs, self._replies = [], []
         return Turn(to_ranks, events, self._clock.alarm, masks, self.scheduler.take_matcher_work())

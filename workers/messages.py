@@ -184,6 +184,9 @@ class Probed(Struct, frozen=True):
     was_preempted: bool  # so pages that it found may have been computed again
 
 
+UNASKED = ""  # the call id of a `Reply` that is for everyone: its status counts a new fault
+
+
 class Reply(Struct, frozen=True, tag=True):
     call_id: str
     status: ReplicaStatus

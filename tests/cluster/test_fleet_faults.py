@@ -208,6 +208,25 @@ def test_values_that_are_not_finite_are_logged_once(idle, capsys):
     assert re.findall(r"NaN or infinity for (\d)", capsys.readouterr().out) == ["1", "2"]
 
 
+def test_a_value_that_is_not_finite_is_logged_without_waiting_for_a_beat(idle, capsys):
+    stub, replica = Stub(*idle), SimulatedReplica()
+    replica.machine.faults.non_finite = 1.0
+    replica.emit = stub.server.tell
+
+    async def place(replica_id, count):
+        return stub
+
+    async def check():
+        async with running(place) as fleet:
+            await roster_where(fleet, lambda roster: roster.info)
+            stub.send = lambda command: None  # No beat is answered from here on.
+            assert replica.generate([1, 2]).is_non_finite
+            await until(lambda: "NaN or infinity for 1 request(s), which failed" in capsys.readouterr().out)
+            del stub.send
+
+    asyncio.run(check())
+
+
 def test_of_ready_replicas_the_idlest_goes(idle):
     async def place(replica_id, count):
         return Stub(idle[0], replace(idle[1], running=[2, 0, 5][replica_id]))
