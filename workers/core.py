@@ -210,6 +210,8 @@ class Core:
             yield
         if call.tenant is None or link.store is not None:
             done = yield from _answer_of(partial(link.clear, Clear(call.tenant, call.every_model)))
+        if call.tenant is not None:  # A request may have fetched old pages while the store was deleting them.
+            num_erased += self.scheduler.erase(call.tenant)
         if done.failure:
             self._reply(call.call_id, f"the store could not be cleared: {done.detail}")
         else:

@@ -31,6 +31,21 @@ def test_the_store_forgets_that_tenant_too_and_keeps_the_others():
     assert [replica.generate(PROMPT, tenant=tenant).cached.storage for tenant in ("a", "b")] == [0, 12]
 
 
+def test_pages_that_are_fetched_while_the_store_is_deleting_them_go_too():
+    replica = SimulatedReplica()
+    replica.generate(PROMPT, tenant="a")
+    replica.flush("all")
+    rank, clears = replica.ranks[0], []
+    send = rank.send
+    rank.send = lambda work: clears.append(work) if isinstance(work, Clear) else send(work)
+    replica.call(ClearStore, "a", wait=False)
+    replica.run_until(lambda: clears)
+    assert replica.generate(PROMPT, tenant="a", no_store=True).cached.storage == 12
+    send(*clears)
+    replica.settle()
+    assert replica.generate(PROMPT, tenant="a").cached.total == 0
+
+
 def test_a_store_that_is_down_is_an_error():
     replica = SimulatedReplica()
     replica.machine.faults.down = True
