@@ -7,6 +7,7 @@ import fcntl
 import os
 import re
 import secrets
+import stat
 from pathlib import Path
 
 from blake3 import blake3
@@ -31,6 +32,9 @@ def parse_secret(value: object, source: str) -> Secret:
 
 
 def secret_from_environment() -> Secret | None:
+    for variable in os.environ.keys() - {SECRET_VARIABLE}:  # Ignored, it would leave the pages in the clear.
+        if re.fullmatch(r"SPILLOVER_?(STOR(AG)?E_?)?SECRET(S|_?KEY)?(_FILE)?", variable, re.IGNORECASE):
+            raise ConfigError(f"{variable} would set no secret; put the secret in {SECRET_VARIABLE}, and unset this")
     value = os.environ.get(SECRET_VARIABLE)
     return None if value is None else parse_secret(value, SECRET_VARIABLE)
 
@@ -41,10 +45,14 @@ def own_secret() -> Secret:
     path = Path(cache_home if os.path.isabs(cache_home) else Path.home() / ".cache", "spillover", "store-secret")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+", encoding="utf-8", errors="replace") as file:
+        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+", encoding="utf-8") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
+            if (mode := stat.S_IMODE(os.fstat(file.fileno()).st_mode)) & stat.S_IRWXO:  # as a copy made by hand may be
+                os.fchmod(file.fileno(), mode & ~stat.S_IRWXO)
             if not (text := file.read()):
                 file.write(text := f"{secrets.token_hex(32)}\n")
+    except UnicodeError:
+        raise ConfigError(f"{path} is not UTF-8; save it as UTF-8") from None
     except OSError as error:
         raise ConfigError(
             f"cannot keep the store's secret in {path}: {error.strerror}; set {SECRET_VARIABLE} ({_HOW_TO_MAKE})"

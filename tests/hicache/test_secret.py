@@ -146,6 +146,24 @@ def test_servers_that_start_together_make_one_secret_that_only_their_user_reads(
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
 
 
+def test_a_secret_that_was_copied_by_hand_is_closed_to_others_and_never_misread(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (path := tmp_path / "spillover" / "store-secret").parent.mkdir()
+    path.write_text(f"{SECRET}\r\n", encoding="utf-8-sig")
+    path.chmod(0o644)
+    assert (own_secret(), stat.S_IMODE(path.stat().st_mode)) == (parse_secret(SECRET, ""), 0o640)
+    path.write_text(SECRET, encoding="utf-16")
+    with pytest.raises(ConfigError, match="store-secret is not UTF-8"):
+        own_secret()
+
+
+@pytest.mark.parametrize("variable", ["SPILLOVER_STORE_SECRET_FILE", "SPILLOVER_STORAGE_SECRET", "SPILLOVER_SECRET"])
+def test_a_near_spelling_of_the_variable_is_refused(variable, monkeypatch):
+    monkeypatch.setenv(variable, SECRET)
+    with pytest.raises(ConfigError, match=f"^{variable} would set no secret"):
+        store_of()
+
+
 def test_the_variable_and_the_option_give_the_same_secret_and_it_is_never_shown(monkeypatch):
     given = store_of(store_secret=SECRET)
     monkeypatch.setenv(SECRET_VARIABLE, f"\ufeff{SECRET}\r\n")
