@@ -42,7 +42,7 @@ class Markers:
     def __init__(self, backend: StorageBackend, scratch: memoryview) -> None:
         self._backend = backend
         self._buffer = scratch[: _MARKER.size + TRAILER_BYTES]
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
         self._seen: dict[str, int] = {}
 
     def generation(self, keys: Sequence[str]) -> Generation:
@@ -52,7 +52,7 @@ class Markers:
         """Takes the store's word on which markers exist. Where there has never been one, this costs nothing."""
         for key, exists in zip(keys, exist, strict=True):
             if exists or key in self._seen:
-                with self._lock:
+                with self.lock:
                     stored = self._read(key) if exists else 0
                     if stored is None:  # A damaged marker may have held any generation, so none can be trusted.
                         self._write(key, self._next(key))
@@ -64,7 +64,7 @@ class Markers:
     def advance(self, key: str) -> None:
         self.catch_up([key], self._backend.exists([key]))
         cause = "it has no room"
-        with self._lock:
+        with self.lock:
             for _ in _tries():
                 try:
                     if self._write(key, self._next(key)):

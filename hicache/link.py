@@ -2,6 +2,7 @@
 
 A store is down after a timeout, a crash or a run of errors. While it is down nothing is asked of it but a self-test,
 repeated with backoff, so requests lose no time to it. A store that is up is degraded while its reads or its puts fail.
+A replica may go long without a fetch or a put, so after an error in either, a self-test shows when they work again.
 """
 
 import math
@@ -32,8 +33,9 @@ class StoreLink:
         self._clock = clock
         self._connection = 0  # counts attempts, so that a late failure is not blamed on a newer one
         self._errors_in_a_row = 0
-        self._reads_fail = self._puts_fail = False
-        self._called_at = self._stored_at = -math.inf
+        self._failing: set[type] = set()  # the kinds of call whose latest ended in an error
+        self._is_full = False
+        self._called_at = self._stored_at = self._tested_at = -math.inf
         self._retry_at = -math.inf
         self._retry_s = _FIRST_RETRY_S
 
@@ -52,6 +54,9 @@ class StoreLink:
     def check(self) -> None:
         if self.up and self._clock.now >= self._called_at + _CHECK_S:
             self.call(Lookup([]), lambda _: None)
+        if self.up and self._failing & {Fetch, Put} and self._clock.now >= self._tested_at + _CHECK_S:
+            self._tested_at = math.inf  # One at a time.
+            self._ledger.start(Lookup([], runs_self_test=True), self._tested)
 
     def call(self, call: Lookup | Fetch | Put | Clear, on_done: Callable[[Done], None]) -> None:
         connection = self._connection
@@ -100,7 +105,7 @@ class StoreLink:
         if self.store is None:
             return None
         num_errors = sum(self._ledger.counters.storage_errors.values())
-        degraded = self.up and (self._reads_fail or self._puts_fail)
+        degraded = self.up and bool(self._failing or self._is_full)
         return StoreStatus(self.store.backend, self.up, self.last_error, degraded, num_errors, self._size_bytes)
 
     def _connect(self, store: StoreConfig | None, on_done: Callable[[Done], None]) -> None:
@@ -114,17 +119,26 @@ class StoreLink:
         self._note(done)
         if done.failure in (None, "full"):  # A full store can still be read.
             self._come_up()
-            self._puts_fail = done.failure == "full"
+            self._is_full = done.failure == "full"
         else:
             self._go_down()
+
+    def _tested(self, done: Done) -> None:
+        """A failure does not count towards the breaker, since a store that fails only puts can still be read."""
+        self._tested_at = self._clock.now
+        if done.failure in (None, "full"):
+            self._failing -= {Fetch, Put}
+            self._is_full = done.failure == "full"
 
     def _judge(self, call: Lookup | Fetch | Put | Clear, done: Done) -> None:
         self._note(done)
         if isinstance(call, Put) and not self._is_tail_turned_away(call, done):
             self._stored_at = self._clock.now if done.num_pages else self._stored_at
-            self._puts_fail = done.failure == "error" or self._clock.now >= self._stored_at + _FULL_FOR_S
-        elif isinstance(call, Lookup | Fetch):
-            self._reads_fail = done.failure == "error"
+            self._is_full = self._clock.now >= self._stored_at + _FULL_FOR_S
+        if done.failure != "error":
+            self._failing.discard(type(call))
+        elif not isinstance(call, Clear):
+            self._failing.add(type(call))
         self._errors_in_a_row = self._errors_in_a_row + 1 if done.failure == "error" else 0
         if done.failure in ("timeout", "crashed") or self._errors_in_a_row >= _ERRORS_TO_TRIP:
             if self.up:
@@ -148,7 +162,7 @@ class StoreLink:
         self.up = self.store is not None
         self.trusted_since = self._clock.now
         self._errors_in_a_row = 0
-        self._reads_fail = self._puts_fail = False
+        self._failing, self._is_full = set(), False
         self._called_at = self._clock.now
 
     def _go_down(self) -> None:

@@ -42,15 +42,14 @@ def serve(connection: socket.socket, pool_fd: int) -> None:
         backend = backend_class(config.backend)(config.settings, memory)
         store = PageStore(backend, layout, memory, staging, config.protection, config.secret)
         server = _Server(store, is_first=(layout.heads[0].head, layout.heads[0].holder) == (0, 0))
-        done = Done(connect.id) if store.self_test() else Done(connect.id, 0, "full", _NO_ROOM)
-        channel.send(server.with_fill(done))
+        channel.send(server.test(connect.id))
     except Exception as error:
         channel.send(_failed(connect.id, error))
         return
 
     calls: Channel[_Call] = Channel(connection, _Call)
-    # The scheduler bounds lookups, fetches and puts, so none ever waits for a thread, even beside a clear and a probe.
-    threads = ThreadPoolExecutor(3 * config.tuning.threads + 2)
+    # The scheduler bounds lookups, fetches and puts, so none ever waits for a thread, even beside a clear and checks.
+    threads = ThreadPoolExecutor(3 * config.tuning.threads + 3)
     if os.fstat(pool_fd).st_blocks * 512 >= layout.size_bytes:  # Or mapping it would also allocate it.
         threading.Thread(target=_map_ahead, args=(mapping, layout.size_bytes), daemon=True).start()
     for call in calls:
@@ -96,6 +95,8 @@ class _Server:
     def answer(self, call: _Call) -> Done:
         try:
             match call:
+                case Lookup(runs_self_test=True):
+                    return self.test(call.id)
                 case Lookup():
                     return self._look_up(call)
                 case Fetch():
@@ -107,14 +108,17 @@ class _Server:
                     return self._put(call)
                 case Clear():
                     note = self._store.eraser.clear(call.tenant, call.every_model) if self._is_first else ""
-                    return self.with_fill(Done(call.id, detail=note.encode(errors="replace").decode()))
+                    return self._with_fill(Done(call.id, detail=note.encode(errors="replace").decode()))
                 case Remove():
                     self._store.remove(call.names)
                     return Done(call.id, len(call.names))
         except Exception as error:
             return _failed(call.id, error)
 
-    def with_fill(self, done: Done) -> Done:
+    def test(self, call_id: int) -> Done:
+        return self._with_fill(Done(call_id) if self._store.self_test() else Done(call_id, 0, "full", _NO_ROOM))
+
+    def _with_fill(self, done: Done) -> Done:
         self._measured_at = time.monotonic()
         if self._is_first:
             with suppress(Exception):  # A store that will not tell its fill still serves.
@@ -125,13 +129,13 @@ class _Server:
         done = Done(call.id, self._store.exists(call.names, call.tenant))
         if found := call.names[: done.num_pages]:
             self._store.note_order(found, [call.parent, *found[:-1]], [call.tenant] * len(found), call.page_bytes)
-        return done if call.names else self.with_fill(done)
+        return done if call.names else self._with_fill(done)
 
     def _put(self, call: Put) -> Done:
         done = Done(call.id, self._store.batch_set(call.names, call.host_pages, call.tenants, overwrite=call.overwrite))
         if done.num_pages < len(call.names):
             done.failure, done.detail = "full", _NO_ROOM
-        return self.with_fill(done) if time.monotonic() > self._measured_at + _MEASURE_EVERY_S else done
+        return self._with_fill(done) if time.monotonic() > self._measured_at + _MEASURE_EVERY_S else done
 
 
 def _failed(call_id: int, error: Exception) -> Done:

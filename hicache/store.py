@@ -116,17 +116,23 @@ class PageStore:
     def self_test(self) -> bool:
         """Writes an object, reads it back and removes it. False if the store had no room for it."""
         key, buffer = f"selftest/{os.urandom(16).hex()}", self._layout.scratch(self._pool)[:4096]
-        buffer[:] = os.urandom(len(buffer))
-        if self._put([key], [buffer], overwrite=False) != [True]:
-            return False
+        with self._markers.lock:  # They use the same scratch.
+            buffer[:] = os.urandom(len(buffer))
+            if self._put([key], [buffer], overwrite=False) != [True]:
+                return False
+            try:
+                self._read_back(key, buffer)
+            finally:
+                with suppress(Exception):  # A store that allows no removal still serves.
+                    self.backend.remove([key])
+        return True
+
+    def _read_back(self, key: str, buffer: memoryview) -> None:
         buffer[:] = bytes(len(buffer))
         if self.backend.exists([key]) != [True]:
             raise SelfTestError("an object that was just written does not exist")
         if list(self.backend.batch_get([key], [buffer])) != [len(buffer)] or not self._protection.open(key, buffer):
             raise SelfTestError("an object that was just written did not come back intact")
-        with suppress(Exception):  # A store that allows no removal still serves.
-            self.backend.remove([key])
-        return True
 
     def _put(self, keys: list[str], pages: list[memoryview], overwrite: bool) -> list[bool]:
         def sealed(index: int, staging: memoryview) -> memoryview:

@@ -50,6 +50,7 @@ class Lookup(Operation):
     tenant: str = ""
     parent: bytes = b""  # the name of the page before the first, if there is one
     page_bytes: int = 0  # over all ranks
+    runs_self_test: bool = False  # with no names: shows whether puts and fetches work too
 
 
 class Fetch(Operation):

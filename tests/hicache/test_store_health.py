@@ -1,5 +1,8 @@
 """What a replica says of its store, on the real core under simulated time."""
 
+import pytest
+
+from spillover.hicache.transfers import Done, Fetch, Put
 from spillover.workers.messages import Inspect
 from tests.simulation.machine import Faults
 from tests.simulation.replica import SimulatedReplica
@@ -29,3 +32,22 @@ def test_a_store_that_takes_no_put_is_degraded_until_it_takes_one():
     replica.machine.faults = Faults()
     replica.generate([2] * 9)
     assert health_after(replica, 1) == "up"
+
+
+@pytest.mark.parametrize("kind", [Fetch, Put])
+def test_a_store_that_fails_one_kind_of_call_is_degraded_until_it_is_mended_even_when_idle(kind):
+    replica = SimulatedReplica()
+    replica.generate([1] * 5)
+    replica.flush()
+    rank = replica.ranks[0]
+    answer = rank._answer
+
+    def fails(call):
+        is_broken = isinstance(call, kind) or getattr(call, "runs_self_test", False)
+        return Done(call.id, 0, "error") if is_broken else answer(call)
+
+    rank._answer = fails
+    replica.generate([1] * 9)
+    assert {health_after(replica, 1) for _ in range(10)} == {"degraded"}
+    rank._answer = answer
+    assert health_after(replica, 5) == "up"
