@@ -20,6 +20,8 @@ def locate(model: str, revision: str = "main", *, weights: bool) -> Path:
     folder = Path(model).expanduser() if is_local else _download(model, revision, _SMALL_FILES)
     config = read_json(folder / "config.json")
     family_of(config, folder, model)
+    if (named := config.get("transformers_weights")) not in (None, _WHOLE, _INDEX):
+        raise ConfigError(f"the model's transformers_weights {named!r} is not supported; name its file {_WHOLE}")
     if weights:
         try:
             weight_files(folder)

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from spillover.errors import ConfigError
+from spillover.workers.checkpoint import locate
 from tests.engines import ask, prompt, start
 from tests.models import YARN, Reference, tiny_model
 from tests.workers import test_graphs
@@ -44,6 +45,26 @@ def test_rope_scaling_added_to_a_newer_config_keeps_its_theta(tmp_path):
     assert (rope["type"], rope["theta"]) == ("yarn", 1e6)
 
 
+def test_the_length_before_stretching_may_stand_at_the_top_level(tmp_path):
+    rope = rope_of(tmp_path, rope_scaling={"type": "yarn", "factor": 4.0}, original_max_position_embeddings=4096)
+    assert rope["original_max_position_embeddings"] == 4096
+
+
+def test_a_config_that_names_other_weights_is_refused(tmp_path):
+    spec_of(tmp_path, transformers_weights="tuned.safetensors")
+    with pytest.raises(ConfigError, match="transformers_weights 'tuned"):
+        locate(str(tmp_path), weights=False)
+
+
+def test_end_tokens_are_read_as_numbers_or_refused(tmp_path):
+    for value, expected in [("17", {2, 17}), (["17", 18.0], {2, 17, 18}), (None, {2})]:
+        (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": value}))
+        assert spec_of(tmp_path).eos_token_ids == expected
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": "</s>"}')
+    with pytest.raises(ConfigError, match=r"generation_config\.json: eos_token_id must be"):
+        spec_of(tmp_path)
+
+
 def test_settings_that_do_nothing_change_no_name(tmp_path):
     idle = {"finetuned": True, "extrapolation_factor": 1.0, "attn_factor": 1, "mscale": 1, "beta_fast": None}
     others = {"rope_interleaved": False, "logit_scale": 1.0, "sliding_window": 64, "attn_logit_softcapping": None}
@@ -61,6 +82,8 @@ def test_settings_that_do_nothing_change_no_name(tmp_path):
         ({"rope_scaling": QWEN_YARN | {"mscale": 0.707}}, "both mscale and mscale_all_dim"),
         ({"rope_scaling": QWEN_YARN | {"attn_factor": 0.5, "attention_factor": 1.0}}, "attn_factor makes it 0.5693"),
         ({"rope_theta": 1e6, "rope_parameters": {"rope_theta": 1e4}}, "rope_theta as both"),
+        ({"rope_scaling": QWEN_YARN, "original_max_position_embeddings": 4096}, "as both 32768 and 4096"),
+        ({"architectures": ["MistralForCausalLM"], "sliding_window": -1}, "sliding_window is -1"),
         ({"rope_interleaved": True}, "rope_interleaved True is not supported in the llama family"),
         ({"logit_scale": 0.5}, "logit_scale"),
         ({"residual_multiplier": 0.22}, "residual_multiplier"),

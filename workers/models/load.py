@@ -4,6 +4,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
 from spillover.errors import ConfigError
@@ -34,9 +35,9 @@ def read_spec(folder: Path) -> ModelSpec:
         raise
     except Exception as error:
         raise ConfigError(f"{folder / 'config.json'} is not a valid {family} config: {error}") from None
-    eos_token_ids = _as_set(config.eos_token_id)
-    if (folder / "generation_config.json").exists():
-        eos_token_ids |= _as_set(read_json(folder / "generation_config.json").get("eos_token_id"))
+    eos_token_ids = _end_tokens(config.eos_token_id, folder / "config.json")
+    if (path := folder / "generation_config.json").exists():
+        eos_token_ids |= _end_tokens(read_json(path).get("eos_token_id"), path)
     if (dtype := config.dtype or torch.float32) not in (torch.float32, torch.float16, torch.bfloat16):
         raise ConfigError(f"the model's dtype {str(dtype).removeprefix('torch.')} is not supported; {SUPPORTED}")
     return ModelSpec(architecture, length, dtype, eos_token_ids)
@@ -50,5 +51,9 @@ def _module(family: str) -> Any:
     return import_module(f"{__package__}.{family}")
 
 
-def _as_set(token_ids: int | list[int] | None) -> frozenset[int]:
-    return frozenset([token_ids] if isinstance(token_ids, int) else token_ids or [])
+def _end_tokens(value: object, source: Path) -> frozenset[int]:
+    listed = value if isinstance(value, list) else [] if value is None else [value]
+    try:
+        return msgspec.convert(listed, frozenset[int], strict=False)
+    except msgspec.ValidationError:
+        raise ConfigError(f"{source}: eos_token_id must be a token id or a list of them, not {value!r}") from None

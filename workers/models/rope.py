@@ -20,19 +20,20 @@ _KEYS = {
 }
 _YARN_KEYS = ["factor", "attention_factor", "attn_factor", "mscale", "mscale_all_dim"]
 _YARN_KEYS += ["beta_fast", "beta_slow", "truncate", "finetuned"]  # The last matters only to dynamic YaRN.
-_COMMON_KEYS = ["rope_type", "rope_theta", "original_max_position_embeddings"]
+_OUTER_KEYS = ["rope_theta", "original_max_position_embeddings"]
+_COMMON_KEYS = ["rope_type", *_OUTER_KEYS]
 _NEUTRAL = {"partial_rotary_factor": 1, "extrapolation_factor": 1, "factor": 1}  # At these values they do nothing.
 
 
 def with_one_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Merges `rope_theta` and `rope_scaling` into `rope_parameters`.
+    """Merges `rope_scaling`, and the keys that may also stand at the top level, into `rope_parameters`.
 
     Given both spellings, transformers drops one. So adding `rope_scaling` to a newer config would lose its theta.
     """
     rest = dict(config)
-    theta = {key: value for key, value in config.items() if key == "rope_theta"}
+    outer = {key: config[key] for key in _OUTER_KEYS if config.get(key) is not None}
     merged: dict[str, Any] = {}
-    for part in filter(None, [rest.pop("rope_parameters", None), rest.pop("rope_scaling", None), theta]):
+    for part in filter(None, [rest.pop("rope_parameters", None), rest.pop("rope_scaling", None), outer]):
         stated = {key: value for key, value in part.items() if key not in ("type", "rope_type")}
         if (kind := part.get("rope_type") or part.get("type") or "default") != "default":
             stated["rope_type"] = kind

@@ -133,6 +133,8 @@ def read_windows(config: Any) -> tuple[int, ...]:
     """A config that has a window, and does not say which layers slide, means all of them."""
     if not config.sliding_window:
         return ()
+    if config.sliding_window < 0:
+        raise ConfigError(f"the model's sliding_window is {config.sliding_window}; for no window, make it null")
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     return tuple(config.sliding_window if kind == "sliding_attention" else 0 for kind in kinds)
 
