@@ -34,7 +34,7 @@ class StoreLink:
         self._connection = 0  # counts attempts, so that a late failure is not blamed on a newer one
         self._errors_in_a_row = 0
         self._failing: set[type] = set()  # the kinds of call whose latest ended in an error
-        self._is_full = False
+        self._is_full = False  # of pages; the self-test's small object may still fit
         self._called_at = self._stored_at = self._tested_at = -math.inf
         self._retry_at = -math.inf
         self._retry_s = _FIRST_RETRY_S
@@ -119,16 +119,16 @@ class StoreLink:
         self._note(done)
         if done.failure in (None, "full"):  # A full store can still be read.
             self._come_up()
-            self._is_full = done.failure == "full"
+            self._failing = {Put} if done.failure else set()
         else:
             self._go_down()
 
     def _tested(self, done: Done) -> None:
         """A failure does not count towards the breaker, since a store that fails only puts can still be read."""
         self._tested_at = self._clock.now
-        if done.failure in (None, "full"):
+        if done.failure is None:
             self._failing -= {Fetch, Put}
-            self._is_full = done.failure == "full"
+            self._is_full = False
 
     def _judge(self, call: Lookup | Fetch | Put | Clear, done: Done) -> None:
         self._note(done)

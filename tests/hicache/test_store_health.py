@@ -51,3 +51,13 @@ def test_a_store_that_fails_one_kind_of_call_is_degraded_until_it_is_mended_even
     assert {health_after(replica, 1) for _ in range(10)} == {"degraded"}
     rank._answer = answer
     assert health_after(replica, 5) == "up"
+
+
+def test_a_store_that_had_no_room_as_it_came_up_does_not_stay_degraded_when_idle():
+    replica = SimulatedReplica()
+    rank = replica.ranks[0]
+    deliver = rank.deliver
+    rank.deliver = lambda done: deliver(Done(done.id, 0, "full"))
+    assert health_after(replica, 5) == "degraded"
+    rank.deliver = deliver
+    assert health_after(replica, 5) == "up"
