@@ -27,6 +27,7 @@ from spillover.workers.messages import (
     UNASKED,
     Abort,
     Call,
+    ClearStore,
     Command,
     Drain,
     Generate,
@@ -160,6 +161,8 @@ class ReplicaServer:
         if (subscriber := self._subscribers.get(sender)) is None:
             return self._send([sender], wire.Forgotten())
         subscriber.silent_s = 0.0
+        if isinstance(message, ClearStore) and message.tenant is not None:
+            self._send(list(self._subscribers), wire.Erased(message.tenant))
         match message:
             case Drain(timeout_s):
                 return self.drain(timeout_s)

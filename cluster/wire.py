@@ -35,12 +35,18 @@ class Draining(Struct, frozen=True, tag=True):
     """Send it no more requests."""
 
 
+class Erased(Struct, frozen=True, tag=True):
+    """The tenant is being erased, so its unfinished requests must store nothing wherever they go on."""
+
+    tenant: str
+
+
 class Forgotten(Struct, frozen=True, tag=True):
     """The answer to one that has not subscribed, or whose requests were aborted because it seemed to be gone."""
 
 
 Down = Subscribe | Command
-Up = Progress | Ready | Draining | Forgotten | Event
+Up = Progress | Ready | Draining | Erased | Forgotten | Event
 
 encode = msgpack.encode
 _DOWN = msgpack.Decoder[Down](Down)

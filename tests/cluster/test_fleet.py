@@ -78,6 +78,21 @@ def test_the_count_changes_under_traffic(trio):
     assert failures(trio) <= before
 
 
+def test_an_erased_tenants_stream_stores_nothing_on_the_replica_that_it_moves_to(trio):
+    def erase():
+        return trio.http.post("/hicache/storage-backend/clear?tenant=red").json()["erased_pages"]
+
+    migrated = trio.metric("num_migrated_requests_total")
+    reader = Reader(trio, prompt=[5] * 100, seed=1, max_tokens=200, tenant="red")
+    eventually(lambda: reader.num_events)
+    assert erase() > 0
+    trio.http.post(f"/replicas/{reader.replica}/drain").raise_for_status()
+    assert_whole([reader])
+    assert trio.metric("num_migrated_requests_total") == migrated + 1
+    trio.wait_for_replicas("ready", "ready", "ready")
+    assert erase() == 0
+
+
 def test_a_count_that_is_taken_back_at_once_loses_nothing(trio):
     readers = start_streams(trio, 12)
     for count in 1, 4, 2, 5, 1, 3:
