@@ -14,6 +14,7 @@ from spillover.errors import RequestError
 from spillover.hicache.attach import store_capacity_bytes
 from spillover.units import format_size
 
+_PROTECTIONS = {"none": "not encrypted", "sign": "signed", "encrypt": "encrypted"}
 _QUESTION = "Why is the sky blue?"
 _TOKEN_IDS = [1, 2, 3]
 
@@ -70,12 +71,13 @@ def _tiers(service: Service) -> Iterator[tuple[str, str]]:
     if (store := service.router.replicas.roster.store) is None:
         yield "store", "none"
     elif (capacity_bytes := store_capacity_bytes(store)) is None:
-        yield "store", f"{store.backend}, of a size set by its own servers"
+        yield "store", f"{store.backend}, {_PROTECTIONS[store.protection]}, of a size set by its own servers"
     else:
         place = f" in {path}" if (path := store.settings.get("path")) else ""
         if store.backend == "mooncake" and service.config.ray_address is not None:
             place = " on each machine"
-        yield "store", f"{_size(capacity_bytes, capacity_bytes // info.bytes_per_token)}, {store.backend}{place}"
+        size = _size(capacity_bytes, capacity_bytes // info.bytes_per_token)
+        yield "store", f"{size}, {store.backend}{place}, {_PROTECTIONS[store.protection]}"
 
 
 def _size(size_bytes: int, num_tokens: int) -> str:
@@ -87,7 +89,8 @@ def _warnings(service: Service) -> Iterator[str]:
     if info.context_length == info.device_tokens:
         yield "note: the context length is all that the device pool holds; --max-total-tokens sets that"
     if (attached := service.router.replicas.roster.store) and attached.backend == "mooncake":
-        yield "warning: Mooncake listens on all interfaces, with no authentication; keep it on a trusted network"
+        harm = "read and forge" if attached.protection == "none" else "delete"
+        yield f"warning: Mooncake listens on all interfaces, and whoever reaches it can {harm} pages"
     for link in service.router.replicas.ready():
         store = link.status.cache.store if link.status else None
         if store and not store.up:

@@ -54,7 +54,7 @@ class _Slot:
         if status is None:  # It has only just started.
             return 1, True, 0, 0, -self.member.id
         cache = status.cache
-        store_works = cache.store is None or (cache.store.up and not cache.store.degraded)
+        store_works = cache.store is None or cache.store.health == "up"
         return 1, store_works, status.running + status.waiting, cache.device.cached + cache.host.cached, -self.member.id
 
 

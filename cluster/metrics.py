@@ -71,11 +71,11 @@ _GAUGES: dict[str, tuple[str, Callable[[ReplicaStatus, int], float | None]]] = {
     "storage_attached": ("1 if a store is attached.", lambda status, _: status.cache.store is not None),
     "storage_up": (
         "1 if a store is attached, and neither down nor degraded.",
-        lambda status, _: (store := status.cache.store) is not None and store.up and not store.degraded,
+        lambda status, _: (store := status.cache.store) is not None and store.health == "up",
     ),
     "storage_degraded": (
         "1 if the store answers, but its puts or its fetches fail.",
-        lambda status, _: (store := status.cache.store) is not None and store.up and store.degraded,
+        lambda status, _: (store := status.cache.store) is not None and store.degraded,
     ),
     "storage_used_bytes": (
         "Bytes that the store holds, if it can tell.",

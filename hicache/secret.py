@@ -8,11 +8,11 @@ import os
 import re
 import secrets
 import stat
-from pathlib import Path
 
 from blake3 import blake3
 
 from spillover.errors import ConfigError
+from spillover.folders import cache_folder
 from spillover.hicache.config import Secret
 
 SECRET_VARIABLE = "SPILLOVER_STORE_SECRET"
@@ -41,8 +41,7 @@ def secret_from_environment() -> Secret | None:
 
 def own_secret() -> Secret:
     """This user's secret on this machine, made on first use. Servers that start at the same moment get the same one."""
-    cache_home = os.environ.get("XDG_CACHE_HOME", "")
-    path = Path(cache_home if os.path.isabs(cache_home) else Path.home() / ".cache", "spillover", "store-secret")
+    path = cache_folder() / "store-secret"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+", encoding="utf-8") as file:

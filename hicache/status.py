@@ -1,7 +1,7 @@
 """What the cache reports about itself."""
 
 from copy import deepcopy
-from typing import Self
+from typing import Literal, Self
 
 from msgspec import Struct
 
@@ -42,6 +42,10 @@ class StoreStatus(Struct, frozen=True):
     degraded: bool = False  # it is up, and its puts or its fetches fail
     num_errors: int = 0  # since the replica started; a rise tells that `last_error` is new
     size_bytes: int | None = None  # what the store holds, if it can tell
+
+    @property
+    def health(self) -> Literal["up", "degraded", "down"]:
+        return "down" if not self.up else "degraded" if self.degraded else "up"
 
 
 class TransferTotals(Struct):

@@ -7,6 +7,7 @@ program. Children get a session of their own, so Ctrl-C reaches only the parent,
 import ctypes
 import os
 import queue
+import re
 import signal
 import subprocess
 import sys
@@ -22,6 +23,7 @@ Child = subprocess.Popen[bytes]
 IGNORED_SIGNALS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 _PR_SET_PDEATHSIG = 1
+_SECRET_VARIABLE = re.compile(r"SPILLOVER_\w*SECRET")  # A child that needs one gets it with its config.
 
 
 def spawn(
@@ -31,14 +33,15 @@ def spawn(
     pass_fds: Sequence[int] = (),
     output: IO[bytes] | int | None = None,
 ) -> Child:
-    """Starts a program. `env` adds to our environment; `output` takes its stdout and stderr."""
+    """Starts a program. `env` adds to our environment, less its secrets; `output` takes its stdout and stderr."""
+    inherited = {name: value for name, value in os.environ.items() if not _SECRET_VARIABLE.fullmatch(name)}
     started: Future[Child] = Future()
 
     def start() -> None:
         try:
             child = subprocess.Popen(
                 [sys.executable, "-I", "-S", __file__, str(os.getpid()), *argv],
-                env={**os.environ, **(env or {})},
+                env={**inherited, **(env or {})},
                 pass_fds=pass_fds,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

@@ -22,6 +22,7 @@ from itertools import accumulate, compress
 from typing import NamedTuple, TypeVar
 
 from spillover.errors import ConfigError
+from spillover.folders import cache_folder
 from spillover.storage_backends.file_access import make_private
 from spillover.storage_backends.file_index import NUM_SHARDS, Index, object_path, remove, shard_objects
 from spillover.storage_backends.interface import PINNED_PREFIX, Settings, StorageBackend
@@ -45,8 +46,7 @@ class _Write(NamedTuple):
 class FileBackend(StorageBackend):
     @classmethod
     def check(cls, settings: Settings) -> Settings:
-        cache_home = os.environ.get("XDG_CACHE_HOME", "")
-        default = f"{cache_home if os.path.isabs(cache_home) else '~/.cache'}/spillover/store"
+        default = str(cache_folder() / "store")
         return read_settings("file", settings, path=(_parse_folder, default), max_size=(_parse_cap, "10GiB"))
 
     @classmethod

@@ -232,8 +232,7 @@ class Replica:
         link = self._core.cache.link
         if link.is_connecting or (store := link.status()) is None:
             return
-        health = "down" if not store.up else "degraded" if store.degraded else "up"
-        if health == self._store_health:
+        if (health := store.health) == self._store_health:
             return
         if health != "up":
             message = "the %s store is %s, so prefixes may be recomputed: %s"

@@ -21,6 +21,7 @@ import msgspec
 from blake3 import blake3
 
 from spillover.errors import ConfigError
+from spillover.folders import cache_folder
 
 Blocks = list[dict[int, bytes]]  # for each file, by offset, the digest of each block that was read
 
@@ -52,7 +53,7 @@ class WeightFile:
         self._file = file
         stat = os.fstat(file.fileno())
         identity = f"{stat.st_dev}-{stat.st_ino}-{stat.st_size}-{stat.st_mtime_ns}-{stat.st_ctime_ns}"
-        self._memo = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "spillover", "weights", identity)
+        self._memo = cache_folder() / "weights" / identity
         self._sha256: str | None = None
         try:
             self._data_start, self.tensors = self._read_header(stat.st_size)

@@ -124,7 +124,7 @@ class StatusApi:
             "size_bytes": sum(filter(None, sizes.values())) if sizes and None not in sizes.values() else None,
             "replicas": len(views),
             "replicas_down": sum(not view.up for _, view in views),
-            "replicas_degraded": sum(view.up and view.degraded for _, view in views),
+            "replicas_degraded": sum(view.degraded for _, view in views),
             **{name: history.totals[name] for name in ("put_bytes", "fetched_bytes", "errors", "damaged")},
             "last_error": error if is_admin else None,
             "last_error_at": error_at,

@@ -1,5 +1,6 @@
 """The store's secret and its clears, through a real server and the Mooncake that it starts."""
 
+import psutil
 import pytest
 
 from spillover.hicache.secret import SECRET_VARIABLE, parse_secret
@@ -40,7 +41,9 @@ def test_pages_are_cleared_by_tenant_or_by_model_or_all(server):
 def test_the_secret_is_shown_nowhere(server):
     shown = [server.http.get(route).raise_for_status().text for route in ("/server_info", STORE, "/metrics")]
     assert '"encrypt"' in shown[1]
+    assert "mooncake, encrypted" in server.log
     text = " ".join([*shown, server.log, *(" ".join(each.cmdline()) for each in server.survivors())])
+    text += "".join(str(each.environ()) for each in psutil.Process(server.process.pid).children(recursive=True))
     key = parse_secret(SECRET, "the secret").key
     assert not [form for form in (SECRET, key.hex(), repr(key)) if form in text]
 
