@@ -47,7 +47,10 @@ class _Slot:
         return self.member.state == "ready" and not self.retire.is_set()
 
     def usefulness(self) -> tuple[int, ...]:
-        """Orders replicas by what would be lost with each. Of equals, the highest id is the least useful."""
+        """Orders replicas by what would be lost with each. Of equals, the highest id is the least useful.
+
+        One that serves gives (1, its store works, requests, cached pages, -id), and any other (0, it may yet, -id).
+        """
         link, status = self.link, self.link.status if self.link else None
         if not (self.is_staying and link and link.takes_requests):
             return 0, self.member.state != "dead" and not self.retire.is_set(), -self.member.id

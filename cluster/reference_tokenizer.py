@@ -2,6 +2,9 @@
 
 torch would cost a router seconds and hundreds of megabytes. The tokenizer classes themselves do not need it, so a child
 process that cannot see torch asks AutoTokenizer for the class, and this process loads that class.
+
+AutoTokenizer is corrected where it departs from the model's own files: where it picks a sentencepiece class for a
+byte-level vocabulary or the reverse, and where it ranks sentencepiece's merges by id.
 """
 
 import hashlib

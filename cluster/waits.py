@@ -17,7 +17,9 @@ Drop = Callable[[], object]  # ends one client's wait, and stands for that clien
 
 class SlowUploadError(SpilloverError):
     def __init__(self) -> None:
-        super().__init__(f"the request came too slowly; it has {UPLOAD_TIMEOUT_S:g} s, or less if room runs short")
+        super().__init__(
+            f"the request came too slowly: it took over {UPLOAD_TIMEOUT_S:g} s, or stalled on a busy server"
+        )
 
 
 class Waits:

@@ -162,7 +162,7 @@ class Cache:
         self._tree.unpin(lease.path[-1])
 
     def distrust(self, lease: Lease) -> None:
-        """Its hits may be spoilt. Another lease will replace the pages on its path, but not the one that it cloned."""
+        """Its request got NaN after a hit. Drops the page that it cloned; its next lease replaces the others."""
         if lease.cloned_from is not None:
             self.tiers.forget(lease.cloned_from)
 

@@ -11,20 +11,19 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from spillover.hicache.keys import STORE_MARKER, Generation, Keys, is_format_1
+from spillover.hicache.keys import STORE_MARKER, Keys, MarkerGenerations, is_format_1
 from spillover.hicache.layout import TRAILER_BYTES, is_intact, seal, unseal
 from spillover.storage_backends.interface import StorageBackend
 
 _MARKER = struct.Struct("<Q")
 _KEYS_PER_CALL = 1000
 _UNLABELLED = (
-    "Some of this model's pages have no label that tells whose they are, so they were not deleted: an earlier release "
-    "stored them, or a request with no tenant, or the store has evicted the label."
+    "Some of this model's pages have no label that names their tenant, so they were kept. Those of requests with no "
+    "tenant have none, nor do those that an earlier release stored, and the store may have evicted others."
 )
 _UNREACHABLE = (
-    "What was to be erased is now unreachable, and stays until the store evicts it. That rests on a marker in the "
-    "store: if the store loses it before those pages, a server that has seen it puts it back, but a new one could "
-    "reach them."
+    "The pages were not deleted, but they are unreachable, and the store will evict them in time. A marker in the "
+    "store hides them: if it is lost while no server is running, they can be read again."
 )
 
 
@@ -45,11 +44,11 @@ class Markers:
         self.lock = threading.Lock()
         self._seen: dict[str, int] = {}
 
-    def generation(self, keys: Sequence[str]) -> Generation:
+    def generation(self, keys: Sequence[str]) -> MarkerGenerations:
         return tuple(self._seen.get(key, 0) for key in keys)
 
     def catch_up(self, keys: Sequence[str], exist: Sequence[bool]) -> None:
-        """Takes the store's word on which markers exist. Where there has never been one, this costs nothing."""
+        """Reads the markers that exist, and restores any that this sidecar has seen and the store has lost."""
         for key, exists in zip(keys, exist, strict=True):
             if exists or key in self._seen:
                 with self.lock:
@@ -137,7 +136,7 @@ class Eraser:
         if keys.is_secret:
             return ""
         if not can_list(self._backend):
-            return "The store cannot list its objects, so it cannot tell which pages in format 1 are the tenant's."
+            return "The store cannot list its objects, so without a secret it cannot find the tenant's pages."
         return _UNLABELLED if self._delete_labelled(keys.model, keys.tenant(tenant)) else ""
 
     def _delete_tenant_in_the_clear(self, tenant: str | None) -> str:

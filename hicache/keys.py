@@ -17,7 +17,7 @@ from blake3 import blake3
 from spillover.hicache.config import ProtectionKind, Secret
 from spillover.hicache.names import page_key
 
-Generation = tuple[int, ...]  # of the store, the model and the tenant; 0 where there is no marker
+MarkerGenerations = tuple[int, ...]  # of the store, the model and the tenant; 0 where there is no marker
 
 STORE_MARKER = "erased/generation"
 
@@ -42,10 +42,10 @@ class Keys:
         return f"erased/{self.model}/{self.tenant(tenant)}/generation"
 
     def markers(self, tenant: str) -> list[str]:
-        """Those that a tenant's `Generation` is read from, in its order."""
+        """Those that a tenant's `MarkerGenerations` are read from, in order."""
         return [STORE_MARKER, self.model_marker, self.tenant_marker(tenant)]
 
-    def pages(self, names: Sequence[bytes], tenant: str, generation: Generation) -> list[str]:
+    def pages(self, names: Sequence[bytes], tenant: str, generation: MarkerGenerations) -> list[str]:
         """Each page's key without its last part."""
         if not self.is_secret and not any(generation):
             return [page_key(self._key, name) for name in names]

@@ -82,7 +82,8 @@ class ReplicaOptions(BaseModel):
         "auto", "auto is the model's dtype; fp8_e4m3 takes a byte a value, and loses some accuracy"
     )
     attention_backend: Literal["auto", "triton", "flashinfer", "cpu", "torch"] = _option(
-        "auto", "auto is triton on a GPU, and on a CPU cpu in float32 and torch otherwise; torch is the plain reference"
+        "auto",
+        "auto picks triton on a GPU; on a CPU it picks cpu for float32, and otherwise torch, the plain reference",
     )
     tp_size: Count = _option(_DEFAULT.tp_size, "ranks that a replica's model is split over")
 
@@ -117,7 +118,7 @@ class ReplicaOptions(BaseModel):
     store_secret: StoreSecret = Field(
         default_factory=secret_from_environment,
         exclude=True,
-        description="encrypts the store's pages and keys their names (default: SPILLOVER_STORE_SECRET)",
+        description="encrypts the store's pages and hides their names (default: SPILLOVER_STORE_SECRET)",
     )
     hicache_storage_prefetch_policy: PrefetchPolicy = _option(
         _DEFAULT.cache.prefetch_policy, "how long a request waits for the store; auto goes by measured cost"

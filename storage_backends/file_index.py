@@ -35,7 +35,7 @@ _SCHEMA = """
     PRAGMA user_version = 1;
     COMMIT;
 """
-# Version 2 only adds to version 1, so servers of both can share a folder. `0` is the character after `/`.
+# Upgrades an index of version 1. A page's keys run from `page/` to `page0`, since `0` follows `/` in ASCII.
 _ADD_PARENTS = """
     BEGIN;
     CREATE TABLE parents (key TEXT PRIMARY KEY, parent TEXT) WITHOUT ROWID;

@@ -16,7 +16,7 @@ from typing import Any
 
 Settings = Mapping[str, Any]
 
-# The few small objects under this prefix record what was erased, so a store should never evict or expire them.
+# The few small markers under this prefix hide what was erased, so a store should never evict or expire them.
 PINNED_PREFIX = "erased/"
 
 _REMOVALS_PER_CALL = 1000

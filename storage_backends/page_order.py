@@ -54,8 +54,8 @@ class PageOrder:
     def keys_to_renew(self, keys: Sequence[str]) -> list[str]:
         """Earlier pages' keys, last to first. A store that evicts by age should be told of a use of them before a put.
 
-        They are given only when a prompt passes one of eight marks between two powers of two. The renewals then grow
-        with its length and not with the square, and at most an eighth of it is ever younger than its head.
+        Renewing them at every put would be quadratic, so it is done at depths 1 to 16, then at every 2nd up to 32, at
+        every 4th up to 64, and so on. At most an eighth of a prompt is then newer than its head.
         """
         depths, pages = self.depths(keys), set(map(page_of, keys))
         if not any(depths[page] % (1 << max(0, depths[page].bit_length() - 4)) == 0 for page in pages):

@@ -144,7 +144,7 @@ class Core:
         answers.append(done)
         if len(answers) == len(self._info.pids):
             del self._step_answers[done.id]
-            first_rank = max(answers, key=lambda answer: answer != StepDone(done.id))  # The others say nothing.
+            first_rank = max(answers, key=lambda answer: answer != StepDone(done.id))  # The others' are empty.
             self._outputs += self.scheduler.finish_step(first_rank)
 
     def _run_admin(self) -> None:

@@ -28,8 +28,8 @@ from spillover.workers.messages import Constraint
 
 MAX_CPU_S = 5.0  # to compile a grammar, or to compute one mask
 MAX_MEMORY_BYTES = 1 << 30  # for a grammar and its matchers
-FROZEN_S = 3.0  # for which a process that owes an answer may neither run nor wait for a core
-_NUM_CHECKS = 6  # within that time
+FROZEN_S = 3.0  # A process that owes an answer, and neither runs nor waits for a core for this long, is frozen.
+_NUM_CHECKS = 6  # how often it is checked in that time
 
 logger = logging.getLogger("spillover")
 

@@ -96,7 +96,7 @@ def _serve_grammar(channel: Channel[Any], tokenizer: LLTokenizer) -> None:
 
 
 def _advance(tokenizer: LLTokenizer, matcher: LLMatcher, work: Advance, constraint: Constraint) -> Mask:
-    for token in work.tokens:  # A replayed output has as long for each token as it had the first time.
+    for token in work.tokens:  # The CPU limit is for each token, so replaying a long output cannot exceed it.
         matcher.consume_token(token)
         _start_timer()
     bits = matcher.compute_bitmask()

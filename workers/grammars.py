@@ -43,7 +43,7 @@ class Grammars:
         self, folder: Path, vocab_size: int, eos_token_ids: Iterable[int], report: Callable[[list[Mask]], None]
     ) -> None:
         self._sidecar = Sidecar(folder, vocab_size, eos_token_ids)
-        self._lanes = [_Lane(_QUICK_CPU_S), _Lane(MAX_CPU_S)]
+        self._lanes = [_CompileQueue(_QUICK_CPU_S), _CompileQueue(MAX_CPU_S)]
         self._report = report
         self._grammars: dict[tuple[str, Constraint, int], _Grammar] = {}  # the least recently opened first
         self._by_matcher: dict[int, _Grammar] = {}
@@ -87,8 +87,8 @@ class Grammars:
                 self._grammars.pop(key).close()
 
 
-class _Lane:
-    """Where grammars wait to be compiled within `cpu_s`. A tenant's queue behind each other, and not before others'."""
+class _CompileQueue:
+    """Grammars that wait to be compiled within `cpu_s`. A tenant may hold only some slots, so it blocks no other."""
 
     def __init__(self, cpu_s: float) -> None:
         self.cpu_s = cpu_s
@@ -105,7 +105,9 @@ class _Lane:
 
 
 class _Grammar:
-    def __init__(self, work: Open, sidecar: Sidecar, lanes: list[_Lane], report: Callable[[list[Mask]], None]) -> None:
+    def __init__(
+        self, work: Open, sidecar: Sidecar, lanes: list[_CompileQueue], report: Callable[[list[Mask]], None]
+    ) -> None:
         self.num_matchers = 0
         self.error: str | None = None  # why it does not compile
         self._constraint = work.constraint
@@ -189,7 +191,7 @@ class _Grammar:
             self._drop_process()
             raise RequestError(self.error)
 
-    def _compile_in(self, lane: _Lane) -> str | None:
+    def _compile_in(self, lane: _CompileQueue) -> str | None:
         with lane.slot(self._tenant):
             if self._is_closed or not self.num_matchers:
                 raise RequestError("no request needs this grammar any longer")

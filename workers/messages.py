@@ -208,7 +208,7 @@ class Stopped(Struct, frozen=True, tag=True):
 Event = Outputs | Reply | PageEvents | Stopped
 
 
-class Pooling(Struct, frozen=True):
+class PoolingConfig(Struct, frozen=True):
     """How the model's folder says that hidden states become an embedding."""
 
     mode: PoolingMode = "lasttoken"
@@ -231,4 +231,4 @@ class ReplicaInfo(Struct, frozen=True, kw_only=True):
     host_tokens: int
     host_bytes: int
     host_is_staging: bool  # the host pool only serves transfers to and from the store
-    pooling: Pooling = Pooling()
+    pooling: PoolingConfig = PoolingConfig()

@@ -88,7 +88,7 @@ class Join(Struct, tag=True):
 
 class Loaded(Struct, tag=True):
     max_device_pages: int | None  # that fit its GPU; None on a CPU
-    model: str  # what it made of the config
+    model: str  # `Setup.description`, which must be equal on all ranks
     blocks: list[dict[int, bytes]]  # for each weight file, by offset, the digest of each block that it read
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from spillover.errors import ConfigError
-from spillover.workers.messages import Pooling, PoolingMode
+from spillover.workers.messages import PoolingConfig, PoolingMode
 from spillover.workers.plans import Chunk
 
 T = TypeVar("T")
@@ -32,12 +32,12 @@ class _Module(msgspec.Struct):
     path: str = ""
 
 
-def read_pooling(folder: Path) -> Pooling:
+def read_pooling(folder: Path) -> PoolingConfig:
     """A model whose embeddings cannot be computed can still generate, so only its embeddings are refused."""
     try:
-        return Pooling(_read_mode(folder))
+        return PoolingConfig(_read_mode(folder))
     except ConfigError as error:
-        return Pooling(refusal=f"this model gives no embeddings: {error}")
+        return PoolingConfig(refusal=f"this model gives no embeddings: {error}")
 
 
 def _read_mode(folder: Path) -> PoolingMode:

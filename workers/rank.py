@@ -60,7 +60,7 @@ logger = logging.getLogger("spillover")
 
 class Rank:
     def __init__(self, setup: Setup, rank: int, report: Callable[[FromRank], None]) -> None:
-        self.weight_files = setup.open_weights()  # Open until the model has its name.
+        self.weight_files = setup.open_weights()  # They are closed once the weights have been hashed.
         self._setup = setup
         self._rank = rank
         self._report = report

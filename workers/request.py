@@ -59,10 +59,8 @@ class Request:
 
     def tokens_to_match(self) -> list[int]:
         """The cache may supply all of these but the last. A token is scored by computing the one before it."""
-        if self.is_healing or self.pooling not in (
-            None,
-            "lasttoken",
-        ):  # Pooling reads hidden states, which no tier has.
+        # Any other pooling needs every token's hidden state, which no tier has.
+        if self.is_healing or self.pooling not in (None, "lasttoken"):
             return self.tokens[:1]
         return self.tokens if self.prompt_logprobs is None else self.tokens[: self._first_unscored]
 
@@ -73,7 +71,7 @@ class Request:
         self.is_row_set_up = self.is_spoilt = False
 
     def heal(self) -> None:
-        """Its hits saved nothing after all."""
+        """Marks it to be recomputed without the cache, and to report no cached tokens."""
         self.is_healing, self.cached = True, CachedTokens()
 
     def scoring(self, start: int, end: int) -> Scoring | None:

@@ -2,7 +2,7 @@
 
 A step with masked chunks does wait for its masks, once its forward pass has been issued.
 
-Each token's hidden state and logits are folded into one number, which is finite only if they are. Those numbers cross
+Each token's hidden state and largest logit are summed into one number, finite only if they are. Those numbers cross
 to the host with the sampled tokens, so finding NaN adds no wait.
 """
 
@@ -80,7 +80,7 @@ class Runner:
         return result
 
     def _logits(self, hidden: torch.Tensor, indexes: torch.Tensor, checks: torch.Tensor) -> torch.Tensor:
-        """Of the tokens at `indexes`, whose `checks` come to cover them."""
+        """The logits of the tokens at `indexes`. Adds each token's largest to its entry in `checks`."""
         logits = self._model.embedding.logits(hidden.index_select(0, indexes))
         checks.index_add_(0, indexes, logits.amax(-1).float())
         return logits

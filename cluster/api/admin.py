@@ -144,7 +144,7 @@ class AdminApi:
         self,
         tenant: Annotated[str | None, Query(description="Erase only this tenant's pages, from every tier.")] = None,
         every_model: Annotated[bool, Query(alias="all", description="Every model's pages, not only ours.")] = False,
-        force: Annotated[bool, Query(description="Erase the tenant although no API key is its.")] = False,
+        force: Annotated[bool, Query(description="Erase the tenant even if no API key belongs to it.")] = False,
     ) -> Json:
         """Removes this model's pages from the store."""
         self._service.loaded()

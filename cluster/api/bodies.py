@@ -46,7 +46,7 @@ class Body(BaseModel):
 
 @cache
 def known_names(kind: type[Body]) -> frozenset[str]:
-    """Under which its fields can be given."""
+    """The names and aliases that a body of this kind accepts."""
     aliases = [field.validation_alias or name for name, field in kind.model_fields.items()]
     return frozenset(str(name) for each in aliases for name in getattr(each, "choices", [each]))
 
@@ -76,7 +76,7 @@ class JsonRoute(APIRoute):
 
 
 class _ParsedRequest(Request):
-    """FastAPI, which validates on the event loop, lets a ready model through as it is."""
+    """Hands FastAPI a body that is already validated, so that it does not validate it on the event loop."""
 
     def __init__(self, request: Request, body: Body | None) -> None:
         super().__init__(request.scope, request.receive)

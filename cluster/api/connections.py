@@ -82,7 +82,7 @@ class Acceptor:
             self._waits.forget(task.cancel)
 
     def _refuse(self, client: socket.socket) -> None:
-        message = f"the server is answering on all of its {self._max_connections} connections"
+        message = f"all {self._max_connections} connections are busy; try again"
         with client, suppress(OSError):
             if self._tls is None:
                 client.send(Failure(503, message, code="unavailable").last_words(), socket.MSG_DONTWAIT)

@@ -47,7 +47,7 @@ class Message(Options):
     tool_call_id: str | None = None
 
     def for_template(self) -> dict[str, Any]:
-        """Templates test whether a key is there."""
+        """Leaves out empty fields, since templates test whether a key is there."""
         optional = {
             "name": self.name,
             "reasoning_content": self.reasoning_content,

@@ -34,7 +34,7 @@ class Piece:
 
 
 class TurnParser:
-    """`is_reasoning` says that the prompt has already opened the reasoning, and `is_mid_text` that it has begun it."""
+    """`is_reasoning` says that the prompt ends inside the reasoning, and `is_mid_text` that it has some of its text."""
 
     def __init__(
         self,

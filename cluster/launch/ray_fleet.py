@@ -130,7 +130,7 @@ class FleetActor:
 
     async def _deploy(self) -> None:
         if self._is_restart:
-            self._say("warning: the fleet's actor died, so the deployment starts anew, with its first count and store")
+            self._say("warning: the fleet's actor died, so the deployment starts anew, as it was first configured")
         nodes, may_grow, config = live_nodes(), cluster_may_grow(), self._config
         if config.replica.device == "auto":  # Actors may use only the GPUs that Ray knows of.
             has_gpu = any(node.resources.get("GPU") for node in nodes.values())

@@ -49,7 +49,7 @@ def report_ignored_signals(say: Callable[[str], None]) -> None:
 
 @contextmanager
 def shielding_children() -> Iterator[None]:
-    """Processes that start inside ignore those signals too. It is for those that stay in our process group."""
+    """Children started in this block ignore those signals too. Ray's need it, as they stay in our process group."""
     handlers = {number: signal.signal(number, signal.SIG_IGN) for number in IGNORED_SIGNALS}
     try:
         yield

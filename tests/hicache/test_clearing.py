@@ -132,7 +132,7 @@ def test_a_clear_that_can_neither_delete_nor_hide_fails(minimal):
 
 
 @pytest.mark.parametrize("fault", ["lost", "rolled back", "damaged"])
-def test_erased_pages_stay_unreachable_if_the_marker_is(minimal, tmp_path, fault):
+def test_erased_pages_stay_unreachable_when_the_marker_is_lost_or_changed(minimal, tmp_path, fault):
     rank = Rank(minimal)
     rank.put("support")
     rank.clear("support")
@@ -148,7 +148,7 @@ def test_erased_pages_stay_unreachable_if_the_marker_is(minimal, tmp_path, fault
     assert Rank(minimal).hits("support") == 0
 
 
-def test_a_full_store_evicts_the_marker_only_after_the_pages_that_it_hides(tmp_path):
+def test_a_full_store_evicts_the_pages_that_a_marker_hides_and_keeps_the_marker(tmp_path):
     connect = partial(MinimalBackend, {"path": str(tmp_path), "max_size": 20_000})
     rank = Rank(connect)
     rank.put("support")
@@ -156,7 +156,8 @@ def test_a_full_store_evicts_the_marker_only_after_the_pages_that_it_hides(tmp_p
     rank.clear("support")
     for number in range(8):
         rank.put("sales", str(number))
-        assert markers(tmp_path) or not any(path.exists() for path in hidden)
+    assert markers(tmp_path)
+    assert not any(path.exists() for path in hidden)
 
 
 def test_a_lookup_that_misses_is_one_call_and_one_with_no_names_still_asks(files):
