@@ -8,6 +8,7 @@ import socket
 import ssl
 from collections.abc import Callable, Sized
 from contextlib import suppress
+from functools import partial
 
 from spillover.cluster.api.errors import Failure
 from spillover.cluster.waits import Waits
@@ -21,12 +22,12 @@ class Acceptor:
         self,
         listener: socket.socket,
         tls: ssl.SSLContext | None,
-        make_protocol: Callable[[], asyncio.Protocol],
+        make_protocol: Callable[[Callable[[], None]], asyncio.Protocol],
         connections: Sized,
         max_connections: int,
         waits: Waits,
     ) -> None:
-        """`connections` are those that have a protocol. Accepting goes on until `close`."""
+        """Accepts until `close`. A protocol calls what `make_protocol` was given when it joins `connections`."""
         self._listener = listener
         self._tls = tls
         self._make_protocol = make_protocol
@@ -75,7 +76,9 @@ class Acceptor:
             self._waits.note(task.cancel)
         try:
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            await self._loop.connect_accepted_socket(self._make_protocol, client, ssl=self._tls)
+            # The task ends some turns of the loop later, and until then the connection would be counted twice.
+            make_protocol = partial(self._make_protocol, partial(self._opening.discard, task))
+            await self._loop.connect_accepted_socket(make_protocol, client, ssl=self._tls)
         except OSError:  # The handshake failed or timed out, or the client has gone.
             pass
         finally:

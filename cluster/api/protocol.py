@@ -4,6 +4,7 @@ These apply before any key is checked, so without them anyone could use up the s
 """
 
 import asyncio
+from collections.abc import Callable
 from typing import Any, Literal, NoReturn
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
@@ -17,6 +18,9 @@ MAX_HEADERS = 256
 MAX_CHUNKS = 2**17  # of a body; each costs a call, however small it is
 MAX_PIPELINED = 64  # requests that are sent ahead of the one being answered
 
+# Writing a long reply pauses all the time, even for a quick reader. Only a pause this long counts as leaving it unread.
+UNREAD_AFTER_S = 3.0
+
 # Most clients read no reply until they have sent their whole body, so a refused body is read and thrown away.
 _MAX_DISCARDED_BYTES = 256 * 1024**2
 _FLUSH_S = 0.01  # for a dropped connection's last words
@@ -27,11 +31,13 @@ Awaited = Literal["head", "body", "reader"]
 
 
 class HttpProtocol(HttpToolsProtocol):
-    def __init__(self, waits: Waits, **arguments: Any) -> None:
+    def __init__(self, waits: Waits, on_open: Callable[[], None], **arguments: Any) -> None:
         super().__init__(**arguments)
         self._waits = waits
+        self._on_open = on_open
         self._awaited: Awaited | None = None
         self._deadline: asyncio.TimerHandle | None = None
+        self._has_stopped_reading = False
         self._unanswered: list[RequestResponseCycle] = []
         self._complaint = "this is not an HTTP/1.1 request"
         self._head_bytes = 0  # received since the end of a head or a piece of a body
@@ -40,6 +46,7 @@ class HttpProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._on_open()
         self._watch()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -134,8 +141,8 @@ class HttpProtocol(HttpToolsProtocol):
         if self not in self.connections:
             self._await(None)
         elif self.flow.write_paused:
-            unwritten = cycle.expected_content_length if cycle else 0
-            self._await("reader", self.transport.get_write_buffer_size() + unwritten)
+            unread = self.transport.get_write_buffer_size() + (cycle.expected_content_length if cycle else 0)
+            self._await("reader", unread if self._has_stopped_reading else 0)
         elif cycle is None:
             self._await("head", self._head_bytes)
         elif cycle.more_body:
@@ -146,15 +153,23 @@ class HttpProtocol(HttpToolsProtocol):
     def _await(self, awaited: Awaited | None, held_bytes: int = 0) -> None:
         """A deadline runs from when the wait began. uvicorn's own clock is stopped by any byte."""
         if awaited != self._awaited:
-            self._awaited = awaited
+            self._awaited, self._has_stopped_reading = awaited, False
             if self._deadline:
                 self._deadline.cancel()
-            timeout_s = UPLOAD_TIMEOUT_S if awaited == "body" else self.timeout_keep_alive
-            self._deadline = self.loop.call_later(timeout_s, self._drop) if awaited else None
+            if awaited == "reader":
+                self._deadline = self.loop.call_later(UNREAD_AFTER_S, self._count_as_unread)
+            else:
+                timeout_s = UPLOAD_TIMEOUT_S if awaited == "body" else self.timeout_keep_alive
+                self._deadline = self.loop.call_later(timeout_s, self._drop) if awaited else None
         if awaited:
             self._waits.note(self._drop, held_bytes)
         else:
             self._waits.forget(self._drop)
+
+    def _count_as_unread(self) -> None:
+        self._has_stopped_reading = True
+        self._deadline = self.loop.call_later(self.timeout_keep_alive - UNREAD_AFTER_S, self._drop)
+        self._watch()
 
     def _drop(self) -> None:
         self._close(describe(SlowUploadError()) if self._awaited == "body" else None)

@@ -4,6 +4,7 @@ import json
 import socket
 import threading
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 import httpx
 import pytest
@@ -187,7 +188,8 @@ def test_at_the_cap_a_connection_that_is_being_answered_is_kept(connect):
         assert answered.recv(65536).startswith(b"HTTP/1.1 200")
 
 
-def test_a_long_reply_is_whole_and_a_client_that_never_reads_it_is_dropped(connect):
+def test_a_long_reply_is_whole_and_a_client_that_never_reads_it_is_dropped(connect, monkeypatch):
+    monkeypatch.setattr(protocol, "UNREAD_AFTER_S", 0.1)
     with serving(idle_s=1) as server:
         unread = connect(server, b"GET / HTTP/1.1\r\n\r\n")
         assert unread.recv(12) == b"HTTP/1.1 200"
@@ -195,6 +197,22 @@ def test_a_long_reply_is_whole_and_a_client_that_never_reads_it_is_dropped(conne
     with serving() as server:
         reply = httpx.get(f"http://127.0.0.1:{server.port}/", timeout=60, trust_env=False)
         assert reply.json() == {"ids": ["x" * 1000] * 30_000}
+
+
+def test_only_replies_that_are_left_unread_share_the_budget(connect, monkeypatch):
+    monkeypatch.setattr(waits, "MAX_HELD_BYTES", 100_000)
+    monkeypatch.setattr(protocol, "UNREAD_AFTER_S", 600)
+    request = b"GET / HTTP/1.1\r\nConnection: close\r\n\r\n"
+    with serving() as server:
+        readers = [connect(server, request) for _ in range(2)]
+        eventually(lambda: sum(each.flow.write_paused for each in list(server.server_state.connections)) == 2)
+        for reader in readers:
+            assert b"".join(iter(partial(reader.recv, 1 << 20), b"")).endswith(b'x"]}')
+
+        monkeypatch.setattr(protocol, "UNREAD_AFTER_S", 0.05)
+        for unread in [connect(server, request) for _ in range(2)]:
+            assert unread.recv(12) == b"HTTP/1.1 200"
+        eventually(lambda: len(server.server_state.connections) == 1)
 
 
 @pytest.mark.parametrize("sent", [b"", b"POST / HTTP/1.1\r\nHost"])
