@@ -45,6 +45,7 @@ _PROBE_WORD = re.compile(r"probe_\w+")  # what an example's prompt must show
 _TOOL = _tool(type="string", description="A word")
 _ID, _OTHER_ID = "123456789", "987654321"
 _TEXT_BESIDE_CALL = _called(_ID, text="probe_text")
+_MORE = {"role": "user", "content": "probe_more"}
 _HERMES_INSTRUCTION = re.compile(r'<tool_call>\s*\{\s*"name"')
 
 # Each rewrite with the examples that it is for, in the order in which they apply.
@@ -54,9 +55,12 @@ _TURN_REWRITES: list[tuple[_Rewrite[Message], list[list[Message]]]] = [
         turns.with_one_system_message,
         [_said("system", "system", "user"), _said("system", "user", "assistant", "system", "user")],
     ),
+    (turns.with_user_first, [[*_called(_ID)[1:], *_said("user")]]),
+    (turns.with_a_user_turn, [_said("system")]),
     (turns.with_system_in_last_user_turn, [_said("system", "user", "assistant")]),
     (turns.with_runs_joined, [_said("user", "user")]),
-    (turns.with_blank_turns, [_said("assistant", "user"), [*_called(_ID), {"role": "user", "content": "probe_more"}]]),
+    (turns.with_empty_answers_blank, [[*_said("user"), {"role": "assistant", "content": ""}, _MORE]]),
+    (turns.with_blank_turns, [_said("assistant", "user"), [*_called(_ID), _MORE]]),
 ]
 _TOOL_REWRITES: list[tuple[_Rewrite[Tool], list[list[Tool]]]] = [
     (offered.with_every_field, [[{"type": "function", "function": {"name": "probe_tool"}}]]),
@@ -74,7 +78,7 @@ class ChatTemplate:
         self._no_tools: list[Tool] | None = None
         if not self._try(_said("user"), []):  # A template that was written for tools alone loops over them regardless.
             self._no_tools = []
-        self._lists_tools = self._shows(_said("user"), [_TOOL], "probe_tool")
+        self._lists_tools = "probe_tool" in self._try(_said("user"), [_TOOL])
         own = call_format(tool_call_parser, tokenizer.chat_template)
         self._writes_calls = own is not None and self._writes(own)  # An option may name a format that it does not.
         if tool_call_parser == "auto" and not self._writes_calls:
@@ -83,7 +87,7 @@ class ChatTemplate:
         # The model was trained to write its calls in some format that nothing here reads.
         self.has_other_calls = own is None and (self._lists_tools or "tool_calls" in tokenizer.chat_template)
 
-        self._tool_rewrites = _needed(_TOOL_REWRITES, lambda tools: self._shows(_said("user"), tools, "probe_tool"))
+        self._tool_rewrites = _needed(_TOOL_REWRITES, partial(self._shows, _said("user")))
         # By whether tools are given: a tokenizer may have a second template for that.
         self._rewrites: dict[bool, list[_Rewrite[Message]]] = {}
         self._drops_text_beside_calls: dict[bool, bool] = {}
@@ -159,9 +163,9 @@ class ChatTemplate:
         name, arguments = ("".join(each.text for each in pieces if each.kind == kind) for kind in ("name", "arguments"))
         return name == "probed" and "probe_call" in arguments
 
-    def _shows(self, messages: Sequence[Message], tools: Sequence[Tool], *words: str) -> bool:
+    def _shows(self, messages: Sequence[Message], tools: Sequence[Tool]) -> bool:
         prompt = self._try(messages, tools)
-        return all(word in prompt for word in (*_PROBE_WORD.findall(repr(messages)), *words))
+        return all(word in prompt for word in _PROBE_WORD.findall(repr([messages, tools])))
 
     def _try(
         self, messages: Sequence[Message], tools: Sequence[Tool], arguments: Mapping[str, Any] | None = None

@@ -55,6 +55,27 @@ def with_runs_joined(messages: Sequence[Message]) -> list[Message]:
     return joined
 
 
+def with_a_user_turn(messages: Sequence[Message]) -> list[Message]:
+    """For a template that needs one, as the place for the tools. A voice agent opens with a system message alone."""
+    return list(messages) if any(message["role"] == "user" for message in messages) else with_user_first(messages)
+
+
+def with_user_first(messages: Sequence[Message]) -> list[Message]:
+    """For a template that takes whatever follows the system message for the user's."""
+    start = len(list(takewhile(lambda message: message["role"] == "system", messages)))
+    if start < len(messages) and messages[start]["role"] == "user":
+        return list(messages)
+    return [*messages[:start], {"role": "user", "content": _BLANK}, *messages[start:]]
+
+
+def with_empty_answers_blank(messages: Sequence[Message]) -> list[Message]:
+    """An answer is empty if its reasoning used up its tokens. The last message may be one to continue, and stays."""
+    return [
+        each | {"content": _BLANK} if _speaker(each) == "assistant" and not each["content"] else each
+        for each in messages[:-1]
+    ] + [messages[-1]]
+
+
 def with_blank_turns(messages: Sequence[Message]) -> list[Message]:
     """For a template that wants the user and the assistant to take turns, and does not count calls or results."""
     filled: list[Message] = []

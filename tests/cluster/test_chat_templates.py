@@ -69,6 +69,31 @@ def test_the_user_may_speak_right_after_a_result(template):
     assert template(ALTERNATING + templates.MISTRAL).render(messages).endswith("noon[INST] [/INST][INST]u2[/INST]")
 
 
+def test_tools_that_go_in_the_users_first_turn_take_nobody_elses(template):
+    takes_first = template(
+        "{% set rest = messages | rejectattr('role', '==', 'system') | list %}"
+        "{% for m in messages if m.role == 'system' %}[system]{{ m.content }}{% endfor %}"
+        "[user]{{ tools | tojson }}{{ rest[0].content }}{% set messages = rest[1:] %}" + templates.LLAMA3
+    )
+    opening = f"[system]s1[user]{json.dumps(TOOLS)} "
+    assert takes_first.render(said("s1"), TOOLS).startswith(opening)
+    assert "assistant\na1" in takes_first.render(said("s1", "a1", "u1"), TOOLS).removeprefix(opening)
+    assert "Oslo" in takes_first.render([*said("s1"), *called("Oslo")[1:]], TOOLS)
+
+
+def test_tools_that_go_before_a_users_turn_are_shown_in_a_chat_without_one(template):
+    before_user = template(EACH.replace("[{{", "{{ 'T:' + tools | tojson if tools and m.role == 'user' }}[{{"))
+    assert before_user.render(said("s1"), TOOLS) == f"[system]s1T:{json.dumps(TOOLS)}[user] "
+    assert before_user.render(said("s1")) == "[system]s1"
+
+
+def test_an_empty_answer_can_be_sent_back(template):
+    messages = [*said("u1"), {"role": "assistant", "content": None}, *said("u2")]
+    refusing = EACH.replace("m.content", "m.content or raise_exception('empty')")
+    assert template(refusing).render(messages) == "[user]u1[assistant] [user]u2"
+    assert template(EACH).render(messages) == "[user]u1[assistant][user]u2"
+
+
 @pytest.mark.parametrize("tools", [TOOLS, []])
 def test_earlier_calls_are_shown_by_either_of_two_named_templates(template, tools):
     prompt = template({"default": CHAT_TEMPLATE, "tool_use": templates.HERMES}).render(called("Bergen"), tools)
