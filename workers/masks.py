@@ -91,7 +91,7 @@ class Masks:
         """Whose it is, unless that request has finished."""
         if request := self._requests.get(mask.matcher_id):
             matcher = self._matchers[request]
-            matcher.bits, matcher.is_compiled, matcher.is_late = mask.bits, True, False
+            matcher.bits, matcher.is_compiled, matcher.is_late = _with_stop_tokens(mask.bits, request), True, False
         return request
 
     def is_computing(self, request: Request) -> bool:
@@ -107,3 +107,17 @@ class Masks:
         bits, matcher.bits = matcher.bits, None
         matcher.is_late = bits is None
         return bits
+
+
+def _with_stop_tokens(bits: bytes, request: Request) -> bytes:
+    """Allows the stop tokens wherever the grammar may end. A matcher knows only the end tokens of the model's configs.
+
+    The token with which a model ends its turn may be named by its tokenizer alone, and then it is a stop token.
+    """
+    others = request.stop_token_ids - request.eos_token_ids
+    if not (bits and others and any(bits[token // 8] >> token % 8 & 1 for token in request.eos_token_ids)):
+        return bits
+    widened = bytearray(bits)
+    for token in others:
+        widened[token // 8] |= 1 << token % 8
+    return bytes(widened)

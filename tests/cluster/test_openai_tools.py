@@ -174,6 +174,12 @@ def test_an_engine_has_the_servers_defaults_end_tokens_and_prompt(thinker, folde
             assert done.prompt_tokens == reply.usage.prompt_tokens
 
 
+def test_the_tokenizers_end_token_ends_a_constraint_once_that_is_met(thinker, token):
+    reply = thinker.post(prompt="so", regex="ab+", logit_bias={token("<|pad|>"): 100}, max_tokens=8)
+    (choice,) = reply.json()["choices"]
+    assert (choice["text"], choice["matched_stop"]) == ("ab", token("<|pad|>"))
+
+
 def test_a_hidden_token_takes_no_room_in_the_offsets(thinker, token):
     grammar = f'start: "a" <[{token("<|start|>")}]> "b"'
     for skips, text, offsets in (True, "ab", [0, 1, 1]), (False, "a<|start|>b", [0, 1, 10]):
