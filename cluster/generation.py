@@ -328,7 +328,7 @@ def _logit_bias(biases: object, vocab_size: int) -> dict[int, float]:
 
 
 def _max_tokens(asked: int | None, prompt_tokens: int, context_length: int) -> int:
-    max_tokens = None if asked is None else check_integer(asked, "max_tokens", least=0)
+    max_tokens = None if asked is None else check_integer(asked, "max_tokens", least=0, most=2**63 - 1)
     room = context_length - prompt_tokens
     if room < (0 if max_tokens == 0 else 1):
         raise past_context(

@@ -13,7 +13,7 @@ from spillover.cluster.chat import Conversation
 from spillover.cluster.generation import SamplingParams
 from spillover.cluster.limits import MAX_PROMPTS
 
-MAX_MESSAGES = 32768
+MAX_MESSAGES = 16384
 MAX_TOOLS = 1024
 
 

@@ -4,7 +4,6 @@ gRPC cancels a handler's task when its call is cancelled or passes its deadline.
 the work on the replica.
 """
 
-import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -18,7 +17,6 @@ from grpc import StatusCode
 
 from spillover.cluster.access import Access
 from spillover.cluster.answer import Answer, num_entries
-from spillover.cluster.api.bodies import MAX_BODY_BYTES
 from spillover.cluster.api.errors import describe
 from spillover.cluster.api.openai_chat import MAX_MESSAGES
 from spillover.cluster.call_text import CallText
@@ -27,17 +25,16 @@ from spillover.cluster.checks import check_string, past_context
 from spillover.cluster.generation import Pooling
 from spillover.cluster.grpc import translate
 from spillover.cluster.grpc.guard import Context, authorization
+from spillover.cluster.grpc.uploads import Uploads
 from spillover.cluster.grpc.v1 import inference_pb2 as pb
 from spillover.cluster.grpc.wire_size import check_num_fields
 from spillover.cluster.samples import Samples, work_to_word
 from spillover.cluster.service import Service
-from spillover.cluster.waits import UPLOAD_TIMEOUT_S, SlowUploadError, Waits
 from spillover.errors import RequestError, SpilloverError
 
 NAME: str = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
 _MAX_DETAILS_BYTES = 2000  # They travel percent-encoded in a trailer, and clients take 8 KiB of those.
-_SLOW_UPLOAD_S = 2.0
 _CODES = {  # by HTTP status
     400: StatusCode.INVALID_ARGUMENT,
     401: StatusCode.UNAUTHENTICATED,
@@ -60,7 +57,7 @@ class Inference:
     def __init__(self, service: Service, access: Access) -> None:
         self._service = service
         self._access = access
-        self._waits = Waits()
+        self._uploads = Uploads()
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
@@ -110,28 +107,9 @@ class Inference:
             return pb.AbortResponse(num_aborted=self._service.tickets.abort(tenant, request.request_id))
 
     async def _read(self, kind: type[M], context: Context) -> M:
-        if not isinstance(data := await self._receive(context), bytes):
+        if not isinstance(data := await self._uploads.receive(context), bytes):
             raise RequestError(f"the call has no {kind.DESCRIPTOR.full_name}")
         return await self._service.over_tokens(partial(_parse, kind, data), len(data) // 4)
-
-    async def _receive(self, context: Context) -> object:
-        """gRPC does not tell how much of a message has come, so a slow one counts as the largest."""
-        loop = asyncio.get_running_loop()
-        try:
-            async with asyncio.timeout(UPLOAD_TIMEOUT_S) as deadline:
-
-                def drop() -> None:
-                    if not deadline.expired():
-                        deadline.reschedule(loop.time())
-
-                slow = loop.call_later(_SLOW_UPLOAD_S, self._waits.note, drop, MAX_BODY_BYTES)
-                try:
-                    return await context.read()
-                finally:
-                    slow.cancel()
-                    self._waits.forget(drop)
-        except TimeoutError:
-            raise SlowUploadError from None
 
     async def _prompt_ids(self, text: CallText, prompt: pb.Prompt) -> list[int]:
         match prompt.WhichOneof("content"):
