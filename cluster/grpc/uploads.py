@@ -24,6 +24,7 @@ class Uploads:
 
     async def receive(self, context: Context) -> object:
         loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
 
         def drop() -> None:
             if not deadline.expired():
