@@ -70,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
         "serve",
         help="serve a model over an OpenAI-compatible API",
         usage="spillover serve MODEL [options]",
+        description="The store's secret has no flag: set SPILLOVER_STORE_SECRET, or store-secret in the config file.",
         epilog="example: spillover serve HuggingFaceTB/SmolLM2-135M-Instruct --hicache-size 4GiB",
         allow_abbrev=False,
     )

@@ -25,7 +25,9 @@ def serve_with(monkeypatch):
 def test_help_lists_every_option_and_imports_nothing_heavy():
     result = run_python("-X", "importtime", "-m", "spillover", "serve", "--help")
     assert result.returncode == 0
-    assert {f"--{dashed(name)}" for name in ServeOptions.names()} <= set(result.stdout.replace(",", " ").split())
+    flags = {f"--{dashed(name)}" for name in ServeOptions.names()}
+    assert flags - set(result.stdout.replace(",", " ").split()) == {"--store-secret"}
+    assert "SPILLOVER_STORE_SECRET" in result.stdout
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert imported & {"pydantic", "torch", "transformers", "numpy", "ray", "fastapi"} == {"pydantic"}
 

@@ -67,7 +67,7 @@ def test_importing_the_package_loads_only_the_standard_library():
 
 
 def test_the_public_names():
-    errors = {"SpilloverError", "ConfigError", "RequestError", "ReplicaError"}
+    errors = {"SpilloverError", "ConfigError", "RequestError", "ContextLengthError", "ReplicaError", "NonFiniteError"}
     assert set(spillover.__all__) == {"Engine", "SamplingParams", "Completion", "Embedding", "__version__", *errors}
     assert all(hasattr(spillover, name) and name in dir(spillover) for name in spillover.__all__)
     assert not hasattr(spillover, "Replica")
