@@ -27,7 +27,6 @@ _NOISE_MARGIN = 4
 # In nats. Cold runs may happen to round alike, so a tolerance is at least about eight roundings of the dtype.
 _LEAST_TOLERANCE = {"float32": 0.001, "float16": 0.008, "bfloat16": 0.06}
 _MOST_TOLERANCE = 0.5  # Cold runs that disagree wildly must not excuse everything.
-_NO_SCORE = -9999.0  # what a server sends for a log-probability that is not a number
 
 
 @dataclass(frozen=True)
@@ -109,11 +108,6 @@ class Verifier:
             self._probe(replica_id, secrets.token_hex(16), seed, 0, num_scored)["logprobs"]
             for num_scored in (self._num_scored, self._num_scored + extra)
         )
-        if max(short) <= _NO_SCORE or max(long) <= _NO_SCORE:  # Such scores would agree whatever the cache did.
-            raise SpilloverError(
-                f"replica {replica_id} computes scores that are not numbers, even with no cache; "
-                "check its weights, or try a wider --dtype"
-            )
         return _difference(short, long[: len(short)])
 
     def _check(self, trip: Trip, tolerance: float) -> Check:

@@ -2,7 +2,6 @@
 
 import pytest
 
-from spillover.errors import SpilloverError
 from spillover.verify.checks import Trip, Verifier, judge, trips
 
 INFO = {"disable_radix_cache": False, "hicache_ratio": 2, "hicache_size": None, "hicache_storage_backend": "file"}
@@ -89,13 +88,3 @@ def test_a_store_that_loses_some_pages_passes_but_not_in_silence(hits, is_noted)
 def test_a_pool_that_other_traffic_keeps_emptying_gets_many_attempts(num_misses, verdict):
     checks = Verifier(Scripted(device=[0] * num_misses, host=[0] * num_misses), 32).run().checks
     assert [(check.verdict, check.attempts) for check in checks] == [(verdict, 20), (verdict, 20), ("ok", 1)]
-
-
-def test_a_model_that_computes_nan_does_not_pass():
-    import torch
-
-    from spillover.workers.sampler import score
-
-    logprobs = score(torch.full((2, 4), torch.nan), torch.tensor([0, 1]), 0).chosen.tolist()
-    with pytest.raises(SpilloverError, match="not numbers"):
-        Verifier(Scripted(logprobs), 32).run()

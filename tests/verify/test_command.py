@@ -14,6 +14,7 @@ from tests.cluster.server import PAGE, Server, tiers
 from tests.faulty_store import FaultyStore
 from tests.models import tiny_model
 from tests.servers import eventually
+from tests.test_non_finite import damaged
 
 KEY = "the-admin-key"
 EVERY_TIER = [(tier, replica, replica) for replica in (0, 1) for tier in ("device", "host", "storage")]
@@ -154,6 +155,13 @@ def test_a_store_that_never_hits_fails_and_one_that_is_detached_does_not(tiny, t
         report = verify(server, "--admin-api-key", KEY)
         assert (report["ok"], len(report["checks"])) == (True, 2)
         assert report["notes"] == ["Turned off, so not checked: storage."]
+
+
+def test_a_model_that_computes_nan_does_not_pass(tiny, tmp_path, capsys):
+    with Server(damaged(tiny, tmp_path / "model", "lm_head.weight"), tmp_path) as server:
+        assert main(["verify", server.ready().url, "--prefix-tokens", str(2 * PAGE)]) != 0
+        assert "not finite" in capsys.readouterr().err
+        server.assert_clean()
 
 
 def test_mla_on_two_ranks_in_bfloat16_passes_with_only_a_staging_area(tmp_path, verify):
