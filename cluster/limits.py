@@ -1,6 +1,6 @@
 """How much one call may ask for, over all of its prompts and samples.
 
-They are set so that checking a call takes about 2 CPU seconds at most, and the call takes under 400 MiB.
+They aim at 2 CPU seconds for checking a call, and at 400 MiB for the whole call.
 `benchmarks/responsiveness.py` tries each.
 """
 
