@@ -30,9 +30,9 @@ from spillover.workers.messages import Constraint
 
 MAX_IDLE_GRAMMARS = 32
 _MATCHERS_PER_PROCESS = 32  # A popular grammar is compiled again, so that its masks are computed on several cores.
-_QUICK_CPU_S = 0.25  # Nearly every grammar compiles within this. One that does not starts again, in the slow lane.
+_QUICK_CPU_S = 0.25  # Nearly every grammar compiles within this. One that does not starts again, in the slow queue.
 _COMPILING_PER_LANE = 4
-_COMPILING_PER_TENANT = 2  # in each lane
+_COMPILING_PER_TENANT = 2  # in each queue
 _MAX_ATTEMPTS = 5  # at one mask, if the process is killed or frozen each time
 
 
@@ -43,7 +43,7 @@ class Grammars:
         self, folder: Path, vocab_size: int, eos_token_ids: Iterable[int], report: Callable[[list[Mask]], None]
     ) -> None:
         self._sidecar = Sidecar(folder, vocab_size, eos_token_ids)
-        self._lanes = [_CompileQueue(_QUICK_CPU_S), _CompileQueue(MAX_CPU_S)]
+        self._compile_queues = [_CompileQueue(_QUICK_CPU_S), _CompileQueue(MAX_CPU_S)]
         self._report = report
         self._grammars: dict[tuple[str, Constraint, int], _Grammar] = {}  # the least recently opened first
         self._by_matcher: dict[int, _Grammar] = {}
@@ -76,7 +76,7 @@ class Grammars:
             key = (work.tenant, work.constraint, copy)
             if key not in self._grammars or self._grammars[key].num_matchers < _MATCHERS_PER_PROCESS:
                 break
-        grammar = self._grammars.pop(key, None) or _Grammar(work, self._sidecar, self._lanes, self._report)
+        grammar = self._grammars.pop(key, None) or _Grammar(work, self._sidecar, self._compile_queues, self._report)
         self._grammars[key] = self._by_matcher[work.matcher_id] = grammar
         grammar.num_matchers += 1
 
@@ -106,14 +106,14 @@ class _CompileQueue:
 
 class _Grammar:
     def __init__(
-        self, work: Open, sidecar: Sidecar, lanes: list[_CompileQueue], report: Callable[[list[Mask]], None]
+        self, work: Open, sidecar: Sidecar, compile_queues: list[_CompileQueue], report: Callable[[list[Mask]], None]
     ) -> None:
         self.num_matchers = 0
         self.error: str | None = None  # why it does not compile
         self._constraint = work.constraint
         self._tenant = work.tenant
         self._sidecar = sidecar
-        self._lanes = list(lanes)  # those that it has not proved too slow for
+        self._compile_queues = list(compile_queues)  # those that it has not proved too slow for
         self._report = report
         self._batches: queue.SimpleQueue[list[Advance | Close]] = queue.SimpleQueue()
         self._is_closed = False
@@ -183,20 +183,20 @@ class _Grammar:
     def _compile(self) -> None:
         while self._process is None and self.error is None:
             try:
-                self.error = self._compile_in(self._lanes[0])
+                self.error = self._compile_in(self._compile_queues[0])
             except CrashedError:
-                del self._lanes[0]
-                self.error = None if self._lanes else self._too_complex()
+                del self._compile_queues[0]
+                self.error = None if self._compile_queues else self._too_complex()
         if self.error is not None:
             self._drop_process()
             raise RequestError(self.error)
 
-    def _compile_in(self, lane: _CompileQueue) -> str | None:
-        with lane.slot(self._tenant):
+    def _compile_in(self, compile_queue: _CompileQueue) -> str | None:
+        with compile_queue.slot(self._tenant):
             if self._is_closed or not self.num_matchers:
                 raise RequestError("no request needs this grammar any longer")
             self._process = self._sidecar.fork()
-            error: str | None = self._ask(Compile(self._constraint, lane.cpu_s))
+            error: str | None = self._ask(Compile(self._constraint, compile_queue.cpu_s))
         return error
 
     def _ask(self, message: Compile | list[Advance | Close]) -> Any:
