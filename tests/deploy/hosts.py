@@ -22,6 +22,7 @@ HOME = "/run/home"
 KEY = "/run/common/key"
 
 _NETWORK = "10.213.0."
+OWN_ADDRESS = f"{_NETWORK}1"  # the test's, on the bridge
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _NAMESPACES = ("--net", "--pid", "--mount", "--uts")
 _PROGRAMS = ("cc", "ip", "nsenter", "rsync", "ssh", "ssh-keygen", "sshd", "unshare", "uptime")
@@ -127,8 +128,9 @@ def hosts(folder, *names, visible=()):
     _write_common_files(common, addresses)
     under_tmp = [path for path in (sys.prefix, sys.base_prefix, *visible) if Path(path).is_relative_to("/tmp")]
 
-    _ip("link add switch up type bridge")
-    _ip(f"address add {_NETWORK}1/24 dev switch")
+    # Without an address of its own, a bridge borrows a port's, and changes it when that host is unplugged.
+    _ip("link add switch address 02:00:00:00:00:01 up type bridge")
+    _ip(f"address add {OWN_ADDRESS}/24 dev switch")
     with ExitStack() as stack:
         made = [Host(name, address, folder) for name, address in addresses.items()]
         yield [stack.enter_context(host._running(common, under_tmp)) for host in made]

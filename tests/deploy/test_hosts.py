@@ -1,10 +1,12 @@
-"""The test hosts keep their two promises: no way out, and no process left."""
+"""The test hosts keep their promises: no way out, no process left, and no fault but the one asked for."""
+
+import socket
 
 import psutil
 import pytest
 
 from tests.cluster.network import at_home
-from tests.deploy.hosts import hosts
+from tests.deploy.hosts import OWN_ADDRESS, hosts
 
 
 @at_home
@@ -12,6 +14,17 @@ def test_a_host_has_a_route_to_its_own_network_alone(tmp_path):
     with hosts(tmp_path, "alone") as [host]:
         [route] = host.run("ip route").splitlines()
         assert route.split()[0] == host.address.rpartition(".")[0] + ".0/24"
+
+
+@at_home
+def test_unplugging_a_host_leaves_the_other_in_touch_with_the_test(tmp_path):
+    with hosts(tmp_path, "left", "right") as pair, socket.create_server((OWN_ADDRESS, 0)) as listener:
+        knock = f"exec 3<>/dev/tcp/{OWN_ADDRESS}/{listener.getsockname()[1]} && echo connected"
+        for staying, leaving in pair, pair[::-1]:
+            staying.run(knock)  # It now remembers the bridge's hardware address.
+            leaving.unplug()
+            assert staying.run(knock, timeout_s=10) == "connected\n"
+            leaving.plug_in()
 
 
 @at_home
