@@ -69,11 +69,12 @@ def test_the_count_changes_under_traffic(trio):
     assert trio.http.put("/replicas", json={"count": 1}).json()["count"] == 1
     trio.wait_for_replicas("ready")
     assert trio.metric("num_migrated_requests_total") > migrated
+    [kept] = trio.replicas()  # whichever was the busiest
     trio.http.put("/replicas", json={"count": 3}).raise_for_status()
     trio.wait_for_replicas("ready", "ready", "ready")
     newcomers = start_streams(trio, 30)
 
-    assert {1, 2} <= {reader.replica for reader in newcomers}
+    assert {0, 1, 2} - {kept["id"]} <= {reader.replica for reader in newcomers}
     assert_whole(readers + newcomers)
     assert failures(trio) <= before
 
