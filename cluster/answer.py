@@ -15,6 +15,7 @@ from spillover.cluster import limits
 from spillover.cluster.generation import Delta, Generation
 from spillover.cluster.router import Router
 from spillover.errors import RequestError, SpilloverError
+from spillover.workers import messages
 
 # A reader has stopped if it is this far behind what the sockets hold, and has taken nothing for this long. The count
 # alone would not do, since one step of a large call can bring that many tokens.
@@ -22,6 +23,7 @@ MAX_UNREAD_TOKENS = 8192
 MAX_UNREAD_S = 3.0
 REPLY_ENTRIES = "tokens and log-probabilities for one reply"
 
+_DISCONNECTED = "the client disconnected"
 _ENTRIES_PER_READ = 2048  # a few milliseconds of wording
 
 Arrival = tuple[int, list[Delta]]  # a generation's place in the call, and its new deltas
@@ -58,7 +60,7 @@ class Answer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.cancel("the client disconnected")
+        self._abandon()
 
     @property
     def replicas(self) -> str:
@@ -122,7 +124,7 @@ class Answer:
         self._num_unread += 1
         self._num_entries += _num_output_entries(news) + _num_prompt_entries(news)
         if excess := self._excess():
-            self._unread.clear()
+            self._discard_unread()
             self._fail(excess)
 
     def _excess(self) -> RequestError | None:
@@ -158,7 +160,17 @@ class Answer:
 
     async def _cancel_after(self, left: Departure) -> None:
         await left()
-        self.cancel("the client disconnected")
+        self._abandon()
+
+    def _abandon(self) -> None:
+        self.cancel(_DISCONNECTED)
+        if self._unread:
+            self._failure = self._failure or RequestError(_DISCONNECTED)
+            self._discard_unread()
+
+    def _discard_unread(self) -> None:
+        unread, self._unread = self._unread, OrderedDict()
+        _free(unread)
 
 
 def emptying(gathered: Iterable[list[Delta]]) -> Iterator[list[Delta]]:
@@ -166,6 +178,13 @@ def emptying(gathered: Iterable[list[Delta]]) -> Iterator[list[Delta]]:
     for deltas in gathered:
         yield deltas
         deltas.clear()
+
+
+def _free(unread: dict[int, deque[Delta]]) -> None:
+    """Likewise, a generation's in each turn of the event loop."""
+    if unread:
+        unread.popitem()
+        asyncio.get_running_loop().call_soon(_free, unread)
 
 
 def entries_per_token(num_top: int | None) -> int:
@@ -179,7 +198,7 @@ def num_entries(deltas: Iterable[Delta]) -> int:
 
 
 def _num_output_entries(delta: Delta) -> int:
-    return entries_per_token(len(delta.logprobs.top) if delta.logprobs else None)
+    return entries_per_token(messages.num_top(delta.packed_logprobs) if delta.packed_logprobs else None)
 
 
 def _num_prompt_entries(delta: Delta) -> int:

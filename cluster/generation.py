@@ -9,7 +9,7 @@ import secrets
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
 
@@ -36,7 +36,7 @@ from spillover.workers.messages import (
     PackedLogprobs,
     ReplicaInfo,
     Sampling,
-    pack_logprobs,
+    unpack_logprobs,
 )
 
 MAX_LOGPROBS = 20
@@ -99,9 +99,13 @@ class Delta:
 
     text: str
     token: int | None  # None if the request was aborted, or has `max_tokens=0`
-    logprobs: Logprobs | None = None
+    packed_logprobs: bytes | None = field(default=None, repr=False)
     finish_reason: FinishReason | None = None
     prompt_logprobs: Sequence[Logprobs | None] | None = None  # in the first delta, if asked for
+
+    @property
+    def logprobs(self) -> Logprobs | None:
+        return unpack_logprobs(self.packed_logprobs)
 
 
 class Generation:
@@ -206,8 +210,8 @@ class Generation:
         if output.cached is not None and not self.output:  # A resumed request hits its own pages.
             self.cached = output.cached
         if output.prompt_logprobs is not None:
-            unscored = [None] if self.command.sampling.prompt_logprobs_from == 0 else []
-            self.prompt_logprobs = PackedLogprobs(pack_logprobs(unscored) + output.prompt_logprobs)
+            unscored = [b""] if self.command.sampling.prompt_logprobs_from == 0 else []
+            self.prompt_logprobs = PackedLogprobs(unscored + output.prompt_logprobs)
         if output.finish_reason == "stop":
             self.matched_stop = output.token
         if output.embedding is not None:  # The token that comes with it is a by-product.

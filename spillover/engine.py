@@ -379,7 +379,7 @@ def _new_id() -> str:
 def _completion(generation: Generation, deltas: list[Delta]) -> Completion:
     assert generation.finish_reason is not None
     is_scored = generation.command.sampling.prompt_logprobs is not None
-    logprobs = [delta.logprobs for delta in deltas if delta.logprobs is not None]
+    logprobs = [each for delta in deltas if (each := delta.logprobs)]
     return Completion(
         text="".join(delta.text for delta in deltas),
         token_ids=[delta.token for delta in deltas if delta.token is not None],

@@ -1,9 +1,12 @@
 """All that a replica is told (commands) and all that it says (events). Token ids only: text is the caller's job."""
 
-from collections.abc import Iterable, Sequence
+import struct
+from collections.abc import Sequence
+from functools import cache
+from itertools import chain
 from typing import Any, Literal
 
-from msgspec import Struct, msgpack
+from msgspec import Struct
 
 from spillover.hicache.config import StoreConfig
 from spillover.hicache.journal import PageEvents
@@ -121,18 +124,29 @@ class Logprobs(Struct, frozen=True, array_like=True):
     chosen: float
     top: list[tuple[int, float]]
 
+    def pack(self) -> bytes:
+        """In float32, as they were computed. As objects, a million would stall the router's streams."""
+        return _packing(len(self.top)).pack(self.chosen, *chain(*self.top))
 
-def pack_logprobs(scores: Iterable[Logprobs | None]) -> list[bytes]:
-    return list(map(msgpack.encode, scores))
+
+def unpack_logprobs(packed: bytes | None) -> Logprobs | None:
+    if not packed:
+        return None
+    chosen, *top = _packing(num_top(packed)).unpack(packed)
+    return Logprobs(chosen, list(zip(top[::2], top[1::2], strict=True)))
+
+
+def num_top(packed: bytes) -> int:
+    return len(packed) // 8
+
+
+@cache
+def _packing(count: int) -> struct.Struct:
+    return struct.Struct("<f" + "If" * count)
 
 
 class PackedLogprobs(Sequence[Logprobs | None]):
-    """A prompt's log-probabilities, each position unpacked as it is read.
-
-    They come in one message, and making a million objects at once would stall every stream of the router.
-    """
-
-    _DECODER = msgpack.Decoder(Logprobs | None)
+    """A prompt's log-probabilities, each position unpacked as it is read. An unscored one is empty."""
 
     def __init__(self, packed: Sequence[bytes] = ()) -> None:
         self._packed = packed
@@ -142,13 +156,13 @@ class PackedLogprobs(Sequence[Logprobs | None]):
 
     def __getitem__(self, index: int | slice) -> Any:
         part = self._packed[index]
-        return self._DECODER.decode(part) if isinstance(part, bytes) else PackedLogprobs(part)
+        return unpack_logprobs(part) if isinstance(part, bytes) else PackedLogprobs(part)
 
 
 class Output(Struct, frozen=True, array_like=True):
     request_id: str
     token: int | None  # None with `abort` or `max_tokens=0`; with `stop` it is the token that stopped the request
-    logprobs: Logprobs | None = None
+    logprobs: bytes | None = None  # packed
     finish_reason: FinishReason | None = None
     cached: CachedTokens | None = None  # with the first token that this replica gives
     queue_time_s: float | None = None  # likewise

@@ -115,9 +115,8 @@ class Request:
             reason = "stop"
         elif len(self.tokens) == self.max_known:
             reason = "length"
-        return Output(
-            command.request_id, token, logprobs, reason, cached, queue_time_s, None, embedding, scores, phases
-        )
+        packed = logprobs.pack() if logprobs else None
+        return Output(command.request_id, token, packed, reason, cached, queue_time_s, None, embedding, scores, phases)
 
     @property
     def _first_unscored(self) -> int:

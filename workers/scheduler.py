@@ -27,7 +27,7 @@ from msgspec.structs import replace
 from spillover.hicache.cache import Cache, Match
 from spillover.hicache.clock import Clock
 from spillover.workers.masks import Mask, Masks, MatcherWork
-from spillover.workers.messages import Generate, Logprobs, Output, PoolingMode, pack_logprobs
+from spillover.workers.messages import Generate, Logprobs, Output, PoolingMode
 from spillover.workers.phases import Stopwatch, phase_of
 from spillover.workers.plans import LAST_SAMPLED, Chunk, StepDone, StepMasks, StepPlan
 from spillover.workers.request import Request
@@ -211,7 +211,7 @@ class Scheduler:
         end = chunk.start + len(chunk.tokens) - is_dropped  # A dropped chunk's last token will be written again.
         self._cache.confirm(request.lease, min(end, len(request.tokens)) if request.is_finished else end)
         if chunk.scoring is not None and request.prompt_logprobs is not None:
-            request.prompt_logprobs += pack_logprobs(done.prompt_logprobs[chunk.row])
+            request.prompt_logprobs += map(Logprobs.pack, done.prompt_logprobs[chunk.row])
         if sample is None or is_dropped or request.is_finished:
             return []
         output = request.accept(*sample, done.embeddings.get(chunk.row))

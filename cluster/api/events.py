@@ -26,6 +26,13 @@ _ENTRIES_IN_ONE_PART = 1 << 17  # of an event; encoding and copying these takes 
 _Part = bytes | Raw | memoryview
 
 
+class Pieces(list[bytes]):
+    """One value's JSON, where the value may be too large to copy in one go."""
+
+    def __init__(self, value: object) -> None:
+        super().__init__(_joined(deque(_parts(value))))
+
+
 def departure(request: Request) -> Departure:
     """ASGI also reports a disconnect once the response is over, so no path can leave a request running."""
 
@@ -107,22 +114,30 @@ def _parts(value: object) -> Iterator[_Part]:
     """The value as JSON, without a copy of what is `encoded` already."""
     if isinstance(value, Raw):
         yield value
+    elif isinstance(value, Pieces):
+        yield from value
     elif isinstance(value, dict) and value:
         for index, (key, member) in enumerate(value.items()):
             yield b"%b%b:" % (b"," if index else b"{", json.encode(key))
             yield from _parts(member)
         yield b"}"
-    elif isinstance(value, list) and value and isinstance(value[0], Raw):
+    elif isinstance(value, list) and value and isinstance(value[0], Raw | Pieces):
         for index, item in enumerate(value):
             yield b"," if index else b"["
-            yield item
+            yield from _parts(item)
         yield b"]"
     else:
         yield json.encode(value)
 
 
 async def _writes(parts: deque[_Part]) -> AsyncIterator[bytes]:
-    """Empties `parts`, so that what has been sent is freed."""
+    for piece in _joined(parts):
+        yield piece
+        await asyncio.sleep(0)
+
+
+def _joined(parts: deque[_Part]) -> Iterator[bytes]:
+    """The same bytes in pieces of one write. It empties `parts`, so that nothing is held twice."""
     while parts:
         piece = bytearray()
         while parts and (room := _WRITE_BYTES - len(piece)):
@@ -131,7 +146,6 @@ async def _writes(parts: deque[_Part]) -> AsyncIterator[bytes]:
             if len(part) > room:
                 parts.appendleft(part[room:])
         yield bytes(piece)
-        await asyncio.sleep(0)
 
 
 def _headers(answer: Answer) -> dict[str, str]:

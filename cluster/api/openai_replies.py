@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from msgspec import Raw
 
-from spillover.cluster.api.events import encoded
+from spillover.cluster.api.events import Pieces, encoded
 from spillover.cluster.api.openai_chat import ChatRequest
 from spillover.cluster.api.openai_requests import CompletionRequest, GenerationRequest
 from spillover.cluster.calls.parser import Piece, TurnParser
@@ -208,7 +208,7 @@ class Reply:
         self._is_first = True
 
     def whole(self, deltas: Iterable[Sequence[Delta]]) -> Json:
-        choices = [encoded(self._choices[index].word(index, own)) for index, own in enumerate(deltas)]
+        choices = [Pieces(self._choices[index].word(index, own)) for index, own in enumerate(deltas)]
         return {**self._head, "choices": choices, "usage": self._usage(), **self._choices[0].about_reply()}
 
     def chunks(self, index: int, deltas: Sequence[Delta]) -> Iterator[Json]:
@@ -256,4 +256,4 @@ def _joined(pieces: Iterable[Piece]) -> Iterator[Piece]:
 
 
 def _scored(deltas: Iterable[Delta]) -> Iterator[tuple[int, Logprobs]]:
-    return ((delta.token, delta.logprobs) for delta in deltas if delta.token is not None and delta.logprobs)
+    return ((each.token, logprobs) for each in deltas if each.token is not None and (logprobs := each.logprobs))

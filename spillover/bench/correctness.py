@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from spillover.workers.messages import Output
+from spillover.workers.messages import Output, unpack_logprobs
 
 # Of a log-probability, by the narrower of the model's and the cache's dtypes.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.3, torch.float8_e4m3fn: 1.0}
@@ -40,7 +40,7 @@ class Judge:
     def _differences(self, prompt: list[int], answer: list[Output]) -> torch.Tensor:
         """[error and margin, tokens]"""
         tokens = [output.token for output in answer]
-        ours = torch.tensor([output.logprobs.chosen for output in answer if output.logprobs])
+        ours = torch.tensor([each.chosen for output in answer if (each := unpack_logprobs(output.logprobs))])
         ids = torch.tensor([[*prompt, *tokens[:-1]]], device=self._model.device)
         logprobs = self._model(ids, logits_to_keep=len(tokens), use_cache=False).logits[0].log_softmax(-1).cpu()
         theirs = logprobs[torch.arange(len(tokens)), torch.tensor(tokens)]

@@ -257,8 +257,9 @@ def test_a_replicas_refusal_is_raised():
 
 def test_without_a_tokenizer_ids_go_in_and_out():
     generation = Generation(None, INFO, [5], SamplingParams(logprobs=0))
-    logprobs = Logprobs(-1.0, [])
-    assert generation.take(Output("", 7, logprobs, cached=CachedTokens(host=4))) == Delta("", 7, logprobs)
+    logprobs = Logprobs(-1.5, [(2**20, -0.25), (0, -3.0)])
+    delta = generation.take(Output("", 7, logprobs.pack(), cached=CachedTokens(host=4)))
+    assert (delta.text, delta.token, delta.logprobs) == ("", 7, logprobs)
     feed(generation, [8], "length")
     assert generation.cached == CachedTokens(host=4)
     with pytest.raises(RequestError, match="need a tokenizer"):

@@ -97,6 +97,17 @@ def test_leaving_cancels_every_stream_and_ends_every_task():
     run(scenario)
 
 
+def test_a_reader_that_left_with_a_finished_answer_unread_is_not_given_part_of_it():
+    async def scenario():
+        with Answer(Router(), "ab", None) as answer:
+            for stream in answer.streams:
+                stream.put(LAST)
+        with pytest.raises(RequestError, match="disconnected"):
+            await answer.whole()
+
+    run(scenario)
+
+
 @pytest.mark.parametrize(("patience_s", "is_dropped"), [(-1, True), (1000, False)])
 def test_a_readers_lag_is_counted_over_all_samples(monkeypatch, patience_s, is_dropped):
     monkeypatch.setattr("spillover.cluster.answer.MAX_UNREAD_S", patience_s)
@@ -115,7 +126,7 @@ def test_a_readers_lag_is_counted_over_all_samples(monkeypatch, patience_s, is_d
 @pytest.mark.parametrize("is_kept", [True, False])
 def test_a_reply_is_limited_by_what_is_held_at_once(monkeypatch, is_kept):
     monkeypatch.setattr(limits, "MAX_REPLY_ENTRIES", 100)
-    scored = Delta("a", 1, Logprobs(0.0, [(1, 0.0)] * 8))
+    scored = Delta("a", 1, Logprobs(0.0, [(1, 0.0)] * 8).pack())
 
     async def scenario():
         answer = Answer(Router(), "ab", None, is_kept=is_kept)

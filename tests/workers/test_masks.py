@@ -5,7 +5,7 @@ import random
 from msgspec.structs import replace
 
 from spillover.workers.masks import Close, Mask, Open
-from spillover.workers.messages import Abort, Constraint, Generate, Inspect, Logprobs, Sampling, pack_logprobs
+from spillover.workers.messages import Abort, Constraint, Generate, Inspect, Logprobs, Sampling
 from spillover.workers.plans import StepDone, StepPlan
 from tests.simulation.machine import VOCAB_SIZE, Faults, Machine, Sabotage, Speeds
 from tests.simulation.replica import Reply, SimulatedReplica, fingerprints
@@ -221,7 +221,7 @@ def test_masks_and_scores_keep_their_places_under_preemption_aborts_and_nan():
         for command in (reply.command for reply in replies if reply.tokens):
             first, *others = (output.prompt_logprobs for output in rig.outputs[command.request_id])
             expected = [Logprobs(position, [(token, 0)]) for position, token in enumerate(command.prompt)]
-            sampling, expected = command.sampling, pack_logprobs(expected)
+            sampling, expected = command.sampling, list(map(Logprobs.pack, expected))
             assert first == (sampling.prompt_logprobs and expected[max(1, sampling.prompt_logprobs_from) :]), seed
             assert not any(others)
     assert num_dropped
