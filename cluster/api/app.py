@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 
 from spillover.cluster.api.admin import AdminApi
 from spillover.cluster.api.browsers import with_cors
-from spillover.cluster.api.connections import Acceptor
+from spillover.cluster.api.connections import Acceptor, Closer
 from spillover.cluster.api.errors import handle_errors
 from spillover.cluster.api.gate import Gate
 from spillover.cluster.api.openai import OpenAiApi
@@ -64,7 +64,7 @@ class HttpServer(uvicorn.Server):
             )
         )
         waits, state = Waits(), self.server_state
-        protocol = partial(HttpProtocol, waits, config=self.config, server_state=state, app_state={})
+        protocol = partial(HttpProtocol, waits, Closer(), config=self.config, server_state=state, app_state={})
         self._accepting = partial(Acceptor, listener, tls, protocol, state.connections, max_connections, waits)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:

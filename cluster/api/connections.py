@@ -1,4 +1,4 @@
-"""Accepts HTTP connections, up to a cap that leaves the process the file descriptors that its replicas need.
+"""Opens and closes HTTP connections, up to a cap that leaves the process the file descriptors that its replicas need.
 
 An event loop's own server has no cap, and hides a connection until its TLS handshake is over.
 """
@@ -6,6 +6,7 @@ An event loop's own server has no cap, and hides a connection until its TLS hand
 import asyncio
 import socket
 import ssl
+from collections import deque
 from collections.abc import Callable, Sized
 from contextlib import suppress
 from functools import partial
@@ -14,7 +15,26 @@ from spillover.cluster.api.errors import Failure
 from spillover.cluster.waits import Waits
 
 _ACCEPTS_PER_TURN = 16  # of the event loop, which closes dropped connections between its turns
+_CLOSES_PER_TURN = 256
 _RETRY_S = 0.1
+
+
+class Closer:
+    """Closes connections a few at a time. A client that exits ends thousands at once, which would stall the streams."""
+
+    def __init__(self) -> None:
+        self._ended: deque[asyncio.BaseTransport] = deque()
+
+    def close(self, transport: asyncio.BaseTransport) -> None:
+        if not self._ended:
+            asyncio.get_running_loop().call_soon(self._close_some)
+        self._ended.append(transport)
+
+    def _close_some(self) -> None:
+        for _ in range(min(len(self._ended), _CLOSES_PER_TURN)):
+            self._ended.popleft().close()
+        if self._ended:
+            asyncio.get_running_loop().call_soon(self._close_some)
 
 
 class Acceptor:

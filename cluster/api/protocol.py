@@ -10,6 +10,7 @@ from typing import Any, Literal, NoReturn
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from spillover.cluster.api.connections import Closer
 from spillover.cluster.api.errors import Failure, describe
 from spillover.cluster.waits import UPLOAD_TIMEOUT_S, SlowUploadError, Waits
 
@@ -31,9 +32,10 @@ Awaited = Literal["head", "body", "reader"]
 
 
 class HttpProtocol(HttpToolsProtocol):
-    def __init__(self, waits: Waits, on_open: Callable[[], None], **arguments: Any) -> None:
+    def __init__(self, waits: Waits, closer: Closer, on_open: Callable[[], None], **arguments: Any) -> None:
         super().__init__(**arguments)
         self._waits = waits
+        self._closer = closer
         self._on_open = on_open
         self._awaited: Awaited | None = None
         self._deadline: asyncio.TimerHandle | None = None
@@ -55,6 +57,12 @@ class HttpProtocol(HttpToolsProtocol):
             cycle.message_event.set()
         super().connection_lost(exc)
         self._await(None)
+
+    def eof_received(self) -> bool:  # type: ignore[override]
+        """True keeps the event loop from closing the connection itself, which under TLS it does in any case."""
+        if self.scheme == "http":
+            self._closer.close(self.transport)
+        return self.scheme == "http"
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()

@@ -176,6 +176,16 @@ def test_at_the_cap_the_quietest_connection_makes_way(connect):
         assert first.recv(1) == b""
 
 
+def test_connections_that_their_clients_end_together_are_all_closed(connect, monkeypatch):
+    monkeypatch.setattr("spillover.cluster.api.connections._CLOSES_PER_TURN", 2)
+    with serving() as server:
+        clients = [connect(server) for _ in range(50)]
+        eventually(lambda: len(server.server_state.connections) == 50)
+        for client in clients:
+            client.shutdown(socket.SHUT_WR)
+        assert {client.recv(1) for client in clients} == {b""}
+
+
 def test_at_the_cap_a_connection_that_is_being_answered_is_kept(connect):
     validating.clear()
     may_finish.clear()
