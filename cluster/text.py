@@ -105,8 +105,10 @@ class Tokenizer:
         if piece is None:
             return b""
         if "ByteLevel" in self._decoders:
-            is_spelt = all(char in _BYTE_LEVEL_ALPHABET for char in piece)  # An added token may be plain text.
-            return b"".join(_BYTE_LEVEL_ALPHABET[char] for char in piece) if is_spelt else piece.encode()
+            try:
+                return bytes(map(_BYTE_LEVEL_ALPHABET.__getitem__, piece))
+            except KeyError:  # An added token may be plain text.
+                return piece.encode()
         if "ByteFallback" in self._decoders and (byte := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         return piece.replace("\u2581", " ").encode()
@@ -249,12 +251,11 @@ def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def _byte_level_alphabet() -> dict[str, bytes]:
+def _byte_level_alphabet() -> dict[str, int]:
     """Byte-level BPE spells a visible Latin-1 byte as itself, and the other bytes, in order, from U+0100."""
     visible = [byte for byte in range(256) if chr(byte).isprintable() and chr(byte) != " "]
     others = [byte for byte in range(256) if byte not in visible]
-    spelling = {chr(byte): byte for byte in visible} | {chr(256 + index): byte for index, byte in enumerate(others)}
-    return {char: bytes([byte]) for char, byte in spelling.items()}
+    return {chr(byte): byte for byte in visible} | {chr(256 + index): byte for index, byte in enumerate(others)}
 
 
 _BYTE_LEVEL_ALPHABET = _byte_level_alphabet()

@@ -61,7 +61,7 @@ class Inference:
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            "Generate": grpc.stream_stream_rpc_method_handler(self._generate, response_serializer=_serialize),
+            "Generate": grpc.stream_stream_rpc_method_handler(self._generate),
             "Embed": grpc.stream_unary_rpc_method_handler(self._embed),
             "Abort": grpc.stream_unary_rpc_method_handler(self._abort, response_serializer=_serialize),
         }

@@ -31,7 +31,8 @@ def messages(chat: pb.Chat) -> list[dict[str, str]]:
     return [{"role": message.role, "content": message.content} for message in chat.messages]
 
 
-def generate_response(index: int, generation: Generation, deltas: list[Delta], is_first: bool) -> pb.GenerateResponse:
+def generate_response(index: int, generation: Generation, deltas: list[Delta], is_first: bool) -> bytes:
+    """A prompt's scores are serialized a position at a time, as `embed_response` does with embeddings."""
     command = generation.command
     scored = [(delta.token, delta.logprobs) for delta in deltas if delta.token is not None]
     response = pb.GenerateResponse(
@@ -39,12 +40,14 @@ def generate_response(index: int, generation: Generation, deltas: list[Delta], i
     )
     if command.sampling.logprobs is not None:
         response.logprobs.extend(_logprobs(scored))
-    if is_first and generation.prompt_logprobs:
-        listed = command.prompt[command.sampling.prompt_logprobs_from :]
-        response.prompt_logprobs.extend(_logprobs(zip(listed, generation.prompt_logprobs, strict=True)))
     if reason := deltas[-1].finish_reason:
         response.finish.CopyFrom(_finish(generation, reason))
-    return response
+    parts = [response.SerializeToString()]
+    if is_first and generation.prompt_logprobs:
+        listed = command.prompt[command.sampling.prompt_logprobs_from :]
+        scores = _logprobs(zip(listed, generation.prompt_logprobs, strict=True))
+        parts += (pb.GenerateResponse(prompt_logprobs=[each]).SerializeToString() for each in scores)
+    return b"".join(parts)
 
 
 def embed_response(generations: Iterable[Generation]) -> bytes:

@@ -14,6 +14,7 @@ MAX_WIRE_FIELDS = 2**18  # Each entry of a list or a map is one. A packed list o
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
 _CONTINUING_BYTES = bytes(range(0x80, 0x100))  # Any other byte ends a varint.
+_SLICE_BYTES = 1 << 18  # Counting holds the GIL.
 
 
 def check_num_fields(data: bytes, descriptor: Descriptor) -> None:
@@ -32,7 +33,7 @@ def check_num_fields(data: bytes, descriptor: Descriptor) -> None:
                 if (field := message.fields_by_number.get(number)) and field.message_type:
                     unread.append((field.message_type, position, position + length))
                 elif field and field.is_packed:
-                    num_packed += len(data[position : position + length].translate(None, _CONTINUING_BYTES))
+                    num_packed += _num_varints(memoryview(data)[position : position + length])
                     if num_packed > MAX_VALUES:
                         raise RequestError(f"the message has too many numbers; the limit is {MAX_VALUES}")
                 position += length
@@ -42,6 +43,11 @@ def check_num_fields(data: bytes, descriptor: Descriptor) -> None:
                 raise DecodeError
         if position > end:
             raise DecodeError
+
+
+def _num_varints(packed: memoryview) -> int:
+    slices = (packed[start : start + _SLICE_BYTES] for start in range(0, len(packed), _SLICE_BYTES))
+    return sum(len(bytes(each).translate(None, _CONTINUING_BYTES)) for each in slices)
 
 
 def _varint(data: bytes, start: int) -> tuple[int, int]:
