@@ -15,7 +15,7 @@ from spillover.cluster import limits
 from spillover.cluster.generation import Delta, Generation
 from spillover.cluster.router import Router
 from spillover.errors import RequestError, SpilloverError
-from spillover.workers import messages
+from spillover.workers.logprobs import count_top
 
 # A reader has stopped if it is this far behind what the sockets hold, and has taken nothing for this long. The count
 # alone would not do, since one step of a large call can bring that many tokens.
@@ -198,7 +198,7 @@ def num_entries(deltas: Iterable[Delta]) -> int:
 
 
 def _num_output_entries(delta: Delta) -> int:
-    return entries_per_token(messages.num_top(delta.packed_logprobs) if delta.packed_logprobs else None)
+    return entries_per_token(count_top(delta.packed_logprobs) if delta.packed_logprobs else None)
 
 
 def _num_prompt_entries(delta: Delta) -> int:

@@ -28,16 +28,8 @@ from spillover.cluster.constraints import check_constraint
 from spillover.cluster.text import TextStream, Tokenizer
 from spillover.errors import NonFiniteError, ReplicaError, RequestError
 from spillover.hicache.status import CachedTokens
-from spillover.workers.messages import (
-    FinishReason,
-    Generate,
-    Logprobs,
-    Output,
-    PackedLogprobs,
-    ReplicaInfo,
-    Sampling,
-    unpack_logprobs,
-)
+from spillover.workers.logprobs import Logprobs, PackedLogprobs, unpack_logprobs
+from spillover.workers.messages import FinishReason, Generate, Output, ReplicaInfo, Sampling
 
 MAX_LOGPROBS = 20
 MAX_TEMPERATURE = 100

@@ -30,6 +30,7 @@ from spillover.hicache.status import CachedTokens
 from spillover.options import EngineOptions
 from spillover.workers.checkpoint import locate
 from spillover.workers.config import ReplicaConfig
+from spillover.workers.logprobs import Logprobs
 from spillover.workers.messages import (
     Abort,
     ClearStore,
@@ -37,7 +38,6 @@ from spillover.workers.messages import (
     FinishReason,
     Flush,
     Inspect,
-    Logprobs,
     Output,
     Outputs,
     ReplicaInfo,

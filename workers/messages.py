@@ -1,10 +1,6 @@
 """All that a replica is told (commands) and all that it says (events). Token ids only: text is the caller's job."""
 
-import struct
-from collections.abc import Sequence
-from functools import cache
-from itertools import chain
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 
@@ -116,47 +112,6 @@ class WatchPages(Struct, frozen=True, tag=True):
 
 
 Command = Generate | Abort | Inspect | Flush | SetStore | ClearStore | Probe | Drain | WatchPages
-
-
-class Logprobs(Struct, frozen=True, array_like=True):
-    """The model's own, before temperature and truncation. Always finite."""
-
-    chosen: float
-    top: list[tuple[int, float]]
-
-    def pack(self) -> bytes:
-        """In float32, as they were computed. As objects, a million would stall the router's streams."""
-        return _packing(len(self.top)).pack(self.chosen, *chain(*self.top))
-
-
-def unpack_logprobs(packed: bytes | None) -> Logprobs | None:
-    if not packed:
-        return None
-    chosen, *top = _packing(num_top(packed)).unpack(packed)
-    return Logprobs(chosen, list(zip(top[::2], top[1::2], strict=True)))
-
-
-def num_top(packed: bytes) -> int:
-    return len(packed) // 8
-
-
-@cache
-def _packing(count: int) -> struct.Struct:
-    return struct.Struct("<f" + "If" * count)
-
-
-class PackedLogprobs(Sequence[Logprobs | None]):
-    """A prompt's log-probabilities, each position unpacked as it is read. An unscored one is empty."""
-
-    def __init__(self, packed: Sequence[bytes] = ()) -> None:
-        self._packed = packed
-
-    def __len__(self) -> int:
-        return len(self._packed)
-
-    def __getitem__(self, index: int | slice) -> Any:
-        part = self._packed[index]
-        return unpack_logprobs(part) if isinstance(part, bytes) else PackedLogprobs(part)
 
 
 class Output(Struct, frozen=True, array_like=True):

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from spillover.hicache.transfers import Clear, Connect, Copy, Digest, Done, Fetch, Lookup, Put
-from spillover.workers.messages import Logprobs, PoolingMode, Sampling
+from spillover.workers.messages import PoolingMode, Sampling
 
 # Stands for the token that this row's previous step sampled, which may not have reached the scheduler yet.
 LAST_SAMPLED = -1
@@ -71,9 +71,9 @@ class StepDone(Struct, tag=True):
 
     id: int
     tokens: list[int] = []
-    logprobs: list[Logprobs | None] = []
+    logprobs: list[bytes | None] = []  # packed
     embeddings: dict[int, bytes] = {}  # by row, for the chunks that ask
-    prompt_logprobs: dict[int, list[Logprobs]] = {}  # likewise
+    prompt_logprobs: dict[int, list[bytes]] = {}  # likewise
     non_finite_rows: list[int] = []  # of the chunks that computed NaN or infinity; all else about them is junk
 
 

@@ -10,7 +10,8 @@ from itertools import takewhile
 from spillover.hicache.cache import Cache, Lease
 from spillover.hicache.clock import Clock
 from spillover.hicache.tree import Node
-from spillover.workers.messages import Output, PackedLogprobs, Probe, Probed, Tier
+from spillover.workers.logprobs import PackedLogprobs
+from spillover.workers.messages import Output, Probe, Probed, Tier
 from spillover.workers.request import Request
 from spillover.workers.scheduler import Scheduler
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from spillover.hicache.cache import Lease
 from spillover.hicache.status import CachedTokens
-from spillover.workers.messages import FinishReason, Generate, Logprobs, Output, PoolingMode
+from spillover.workers.messages import FinishReason, Generate, Output, PoolingMode
 from spillover.workers.phases import Stopwatch
 from spillover.workers.plans import RowSetup, Scoring, Steering
 
@@ -101,7 +101,7 @@ class Request:
             return Steering(setup, bool(command.logit_bias), avoided, is_masked)
         return None
 
-    def accept(self, token: int, logprobs: Logprobs | None, embedding: bytes | None) -> Output:
+    def accept(self, token: int, logprobs: bytes | None, embedding: bytes | None) -> Output:
         command, sampling = self.command, self.command.sampling
         cached = queue_time_s = scores = phases = None
         if not self.has_begun:
@@ -115,8 +115,9 @@ class Request:
             reason = "stop"
         elif len(self.tokens) == self.max_known:
             reason = "length"
-        packed = logprobs.pack() if logprobs else None
-        return Output(command.request_id, token, packed, reason, cached, queue_time_s, None, embedding, scores, phases)
+        return Output(
+            command.request_id, token, logprobs, reason, cached, queue_time_s, None, embedding, scores, phases
+        )
 
     @property
     def _first_unscored(self) -> int:

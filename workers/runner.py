@@ -16,7 +16,8 @@ import torch
 from spillover.hicache.copier import LayerGate
 from spillover.workers.fusion import Fuser
 from spillover.workers.graphs import DecodeGraphs
-from spillover.workers.messages import Logprobs, Sampling
+from spillover.workers.logprobs import keep_top
+from spillover.workers.messages import Sampling
 from spillover.workers.metadata import StepMetadata, StepTensors
 from spillover.workers.models.decoder import Decoder
 from spillover.workers.models.layers import StepInput
@@ -132,12 +133,12 @@ def _non_finite_rows(plan: StepPlan, checks: torch.Tensor) -> list[int]:
     return [chunk.row for chunk, part in zip(plan.chunks, parts, strict=False) if not part.all()]
 
 
-def _read_scores(plan: StepPlan, scores: list[Scores]) -> dict[int, list[Logprobs]]:
+def _read_scores(plan: StepPlan, scores: list[Scores]) -> dict[int, list[bytes]]:
     if not scores:
         return {}
     entries = chain.from_iterable(part.read() for part in scores)
     return {
-        chunk.row: [Logprobs(entry.chosen, entry.top[: asked.num_top]) for entry in islice(entries, len(asked.targets))]
+        chunk.row: [keep_top(entry, asked.num_top) for entry in islice(entries, len(asked.targets))]
         for chunk in plan.chunks
         if (asked := chunk.scoring) is not None
     }

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from spillover.workers.messages import Logprobs, Sampling
+from spillover.workers.logprobs import keep_top
+from spillover.workers.messages import Sampling
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
@@ -27,9 +28,10 @@ class Scores:
         """On CUDA the result is valid only once the stream has reached this point."""
         return Scores(*(x.to("cpu", non_blocking=True) for x in (self.chosen, self.top_values, self.top_tokens)))
 
-    def read(self) -> list[Logprobs]:
-        rows = zip(self.chosen.tolist(), self.top_tokens.tolist(), self.top_values.tolist(), strict=True)
-        return [Logprobs(chosen, list(zip(tokens, values, strict=True))) for chosen, tokens, values in rows]
+    def read(self) -> list[bytes]:
+        """Each row, packed as `logprobs.py` says."""
+        top = torch.stack([self.top_tokens.int(), self.top_values.view(torch.int32)], dim=2).flatten(1)
+        return [row.tobytes() for row in torch.cat([self.chosen.view(torch.int32).unsqueeze(1), top], dim=1).numpy()]
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,11 @@ class Samples:
     def start_copy_to_host(self) -> "Samples":
         return Samples(self.tokens.to("cpu", non_blocking=True), self.scores and self.scores.start_copy_to_host())
 
-    def read_logprobs(self, params: Sequence[Sampling]) -> list[Logprobs | None]:
+    def read_logprobs(self, params: Sequence[Sampling]) -> list[bytes | None]:
         if self.scores is None:
             return [None] * len(params)
         rows = zip(params, self.scores.read(), strict=True)
-        return [None if p.logprobs is None else Logprobs(row.chosen, row.top[: p.logprobs]) for p, row in rows]
+        return [None if p.logprobs is None else keep_top(row, p.logprobs) for p, row in rows]
 
 
 def gumbel_noise(keys: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ from msgspec.structs import replace
 from spillover.hicache.cache import Cache, Match
 from spillover.hicache.clock import Clock
 from spillover.workers.masks import Mask, Masks, MatcherWork
-from spillover.workers.messages import Generate, Logprobs, Output, PoolingMode
+from spillover.workers.messages import Generate, Output, PoolingMode
 from spillover.workers.phases import Stopwatch, phase_of
 from spillover.workers.plans import LAST_SAMPLED, Chunk, StepDone, StepMasks, StepPlan
 from spillover.workers.request import Request
@@ -47,6 +47,7 @@ class Limits:
     step_tokens: int
     running_requests: int
     plans_in_flight: int
+    intake_tokens: int = 1 << 16  # of new requests in one turn, which then takes about 15 ms
 
 
 @dataclass(slots=True)
@@ -204,14 +205,14 @@ class Scheduler:
         self,
         request: Request,
         chunk: Chunk,
-        sample: tuple[int, Logprobs | None] | None,
+        sample: tuple[int, bytes | None] | None,
         done: StepDone,
         is_dropped: bool,
     ) -> list[Output]:
         end = chunk.start + len(chunk.tokens) - is_dropped  # A dropped chunk's last token will be written again.
         self._cache.confirm(request.lease, min(end, len(request.tokens)) if request.is_finished else end)
         if chunk.scoring is not None and request.prompt_logprobs is not None:
-            request.prompt_logprobs += map(Logprobs.pack, done.prompt_logprobs[chunk.row])
+            request.prompt_logprobs += done.prompt_logprobs[chunk.row]
         if sample is None or is_dropped or request.is_finished:
             return []
         output = request.accept(*sample, done.embeddings.get(chunk.row))

@@ -18,7 +18,7 @@ from spillover.cluster.calls.parser import Piece, TurnParser
 from spillover.cluster.generation import Delta, Generation
 from spillover.cluster.text import Tokenizer
 from spillover.hicache.status import CachedTokens
-from spillover.workers.messages import Logprobs
+from spillover.workers.logprobs import Logprobs
 
 Json = dict[str, Any]
 

@@ -10,7 +10,8 @@ from msgspec import Raw, to_builtins
 from spillover.cluster.api.events import encoded
 from spillover.cluster.generation import Delta, Generation
 from spillover.cluster.text import Tokenizer
-from spillover.workers.messages import FinishReason, Logprobs
+from spillover.workers.logprobs import Logprobs
+from spillover.workers.messages import FinishReason
 
 Json = dict[str, Any]
 _Entry = tuple[float | None, int, str | None]  # a log-probability, a token id and its text

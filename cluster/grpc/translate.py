@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from spillover.cluster.generation import MAX_BIASED_TOKENS, MAX_STOP_TOKEN_IDS, Delta, Generation, SamplingParams
 from spillover.cluster.grpc.v1 import inference_pb2 as pb
 from spillover.errors import RequestError
-from spillover.workers.messages import FinishReason, Logprobs
+from spillover.workers.logprobs import Logprobs
+from spillover.workers.messages import FinishReason
 
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH, "abort": pb.FINISH_REASON_ABORT}
 

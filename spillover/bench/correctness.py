@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from spillover.workers.messages import Output, unpack_logprobs
+from spillover.workers.logprobs import unpack_logprobs
+from spillover.workers.messages import Output
 
 # Of a log-probability, by the narrower of the model's and the cache's dtypes.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.3, torch.float8_e4m3fn: 1.0}

@@ -23,9 +23,10 @@ from spillover import children
 from spillover.errors import ConfigError
 from spillover.hicache.transfers import Done
 from spillover.workers.core import Core
-from spillover.workers.messages import Logprobs, ReplicaInfo, Stopped
+from spillover.workers.messages import ReplicaInfo, Stopped
 from spillover.workers.plans import StepDone, StepPlan
 from spillover.workers.scheduler import Limits
+from tests.logprobs import packed
 
 RAISES = 250  # A step with this token fails, and the replica says so.
 SEGFAULTS = 251  # A step with this one kills the process.
@@ -49,7 +50,7 @@ def _logprobs(num_top):
     return (
         None
         if num_top is None
-        else Logprobs(-1 / 3, [(_NUM_SAMPLED - rank, -rank / 7) for rank in range(1, num_top + 1)])
+        else packed(-1 / 3, [(_NUM_SAMPLED - rank, -rank / 7) for rank in range(1, num_top + 1)])
     )
 
 
@@ -93,11 +94,13 @@ class Replica:
         threading.Thread(target=self._step, daemon=True).start()
 
     def _schedule(self, emit):
+        is_behind = False
         while True:
-            inbox = [self._inbox.get(), *(self._inbox.get() for _ in range(self._inbox.qsize()))]
+            inbox = [self._inbox.get() for _ in range(max(self._inbox.qsize(), not is_behind))]
             if RAISES in inbox:
                 return emit(Stopped("a step failed", suspects=self._core.scheduler.suspects()))
             turn = self._core.turn(time.monotonic(), inbox)
+            is_behind = turn.alarm <= time.monotonic()
             for work in turn.to_ranks:
                 self._steps.put(work) if isinstance(work, StepPlan) else self._inbox.put(Done(work.id))
             for event in turn.events:

@@ -13,7 +13,9 @@ from spillover.cluster.generation import Delta, Generation, SamplingParams
 from spillover.cluster.text import Tokenizer
 from spillover.errors import ContextLengthError, NonFiniteError, ReplicaError, RequestError
 from spillover.hicache.status import CachedTokens
-from spillover.workers.messages import Generate, Logprobs, Output, ReplicaInfo
+from spillover.workers.logprobs import Logprobs
+from spillover.workers.messages import Generate, Output, ReplicaInfo
+from tests.logprobs import packed
 from tests.models import real_model
 
 INFO = ReplicaInfo(
@@ -258,7 +260,7 @@ def test_a_replicas_refusal_is_raised():
 def test_without_a_tokenizer_ids_go_in_and_out():
     generation = Generation(None, INFO, [5], SamplingParams(logprobs=0))
     logprobs = Logprobs(-1.5, [(2**20, -0.25), (0, -3.0)])
-    delta = generation.take(Output("", 7, logprobs.pack(), cached=CachedTokens(host=4)))
+    delta = generation.take(Output("", 7, packed(logprobs.chosen, logprobs.top), cached=CachedTokens(host=4)))
     assert (delta.text, delta.token, delta.logprobs) == ("", 7, logprobs)
     feed(generation, [8], "length")
     assert generation.cached == CachedTokens(host=4)

@@ -20,8 +20,9 @@ from spillover.cluster.service import Service
 from spillover.cluster.stream import Stream
 from spillover.errors import ContextLengthError, ReplicaError, RequestError
 from spillover.workers.config import ReplicaConfig
-from spillover.workers.messages import Logprobs
+from spillover.workers.logprobs import Logprobs
 from tests.cluster.server import events
+from tests.logprobs import packed
 
 MORE, LAST = Delta("a", 1), Delta("b", 2, finish_reason="stop")
 
@@ -126,7 +127,7 @@ def test_a_readers_lag_is_counted_over_all_samples(monkeypatch, patience_s, is_d
 @pytest.mark.parametrize("is_kept", [True, False])
 def test_a_reply_is_limited_by_what_is_held_at_once(monkeypatch, is_kept):
     monkeypatch.setattr(limits, "MAX_REPLY_ENTRIES", 100)
-    scored = Delta("a", 1, Logprobs(0.0, [(1, 0.0)] * 8).pack())
+    scored = Delta("a", 1, packed(0.0, [(1, 0.0)] * 8))
 
     async def scenario():
         answer = Answer(Router(), "ab", None, is_kept=is_kept)

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from itertools import count
 
 from spillover.hicache.transfers import Clear, Connect, Copy, Digest, Done, Fetch, Lookup, Put
-from spillover.workers.messages import Logprobs
 from spillover.workers.plans import LAST_SAMPLED, StepDone, StepPlan
+from tests.logprobs import packed
 
 NUM_LAYERS = 2
 VOCAB_SIZE = 5  # so that unrelated requests often share a few tokens
@@ -208,7 +208,7 @@ class FakeRank:
         if self.rank == 0:
             done.tokens, done.logprobs = list(sampled.values()), [None] * len(sampled)
             scored = [chunk for chunk in plan.chunks if chunk.scoring]
-            done.prompt_logprobs = {chunk.row: [Logprobs(0.0, [])] * len(chunk.scoring.targets) for chunk in scored}
+            done.prompt_logprobs = {chunk.row: [packed(0.0)] * len(chunk.scoring.targets) for chunk in scored}
             done.non_finite_rows = [] if self.machine.sabotage.finite_check else non_finite_rows
         self.deliver(done)
 

@@ -5,8 +5,9 @@ import random
 from msgspec.structs import replace
 
 from spillover.workers.masks import Close, Mask, Open
-from spillover.workers.messages import Abort, Constraint, Generate, Inspect, Logprobs, Sampling
+from spillover.workers.messages import Abort, Constraint, Generate, Inspect, Sampling
 from spillover.workers.plans import StepDone, StepPlan
+from tests.logprobs import packed
 from tests.simulation.machine import VOCAB_SIZE, Faults, Machine, Sabotage, Speeds
 from tests.simulation.replica import Reply, SimulatedReplica, fingerprints
 
@@ -106,7 +107,7 @@ class Rig:
             for chunk in chunks:
                 if chunk.scoring:
                     targets = enumerate(chunk.scoring.targets, chunk.start + chunk.scoring.offset + 1)
-                    done.prompt_logprobs[chunk.row] = [Logprobs(position, [(token, 0)]) for position, token in targets]
+                    done.prompt_logprobs[chunk.row] = [packed(position, [(token, 0)]) for position, token in targets]
             self.sim.send(self._held.pop(0))
 
 
@@ -220,8 +221,8 @@ def test_masks_and_scores_keep_their_places_under_preemption_aborts_and_nan():
         assert not rig.matchers
         for command in (reply.command for reply in replies if reply.tokens):
             first, *others = (output.prompt_logprobs for output in rig.outputs[command.request_id])
-            expected = [Logprobs(position, [(token, 0)]) for position, token in enumerate(command.prompt)]
-            sampling, expected = command.sampling, list(map(Logprobs.pack, expected))
+            expected = [packed(position, [(token, 0)]) for position, token in enumerate(command.prompt)]
+            sampling = command.sampling
             assert first == (sampling.prompt_logprobs and expected[max(1, sampling.prompt_logprobs_from) :]), seed
             assert not any(others)
     assert num_dropped

@@ -1,9 +1,10 @@
 import pytest
 
 from spillover.hicache.clock import Clock
-from spillover.workers.messages import Generate, Logprobs, Sampling
+from spillover.workers.messages import Generate, Sampling
 from spillover.workers.phases import Stopwatch
 from spillover.workers.request import Request
+from tests.logprobs import packed
 
 PROMPT = list(range(100, 112))
 
@@ -18,5 +19,5 @@ def test_a_preempted_request_scores_each_token_once_however_much_the_cache_has_k
         if scoring := request.scoring(start, end):
             assert scoring.targets[0] == PROMPT[start + scoring.offset + 1]
             scored += scoring.targets
-            request.prompt_logprobs += [Logprobs(0.0, [])] * len(scoring.targets)
+            request.prompt_logprobs += [packed(0.0)] * len(scoring.targets)
     assert scored == PROMPT[max(1, first) :]

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from spillover.workers.logprobs import unpack_logprobs
 from spillover.workers.messages import Sampling
 from spillover.workers.sampler import sample
 
@@ -52,7 +53,7 @@ def test_a_draw_does_not_depend_on_the_rest_of_the_batch():
 def test_logprobs_are_the_models_own_and_finite():
     logits = torch.tensor([[0.0, -torch.inf, 1.0]] * 3)
     params = [Sampling(max_tokens=1, seed=0, temperature=0.1, top_k=1, logprobs=count) for count in (20, 0, None)]
-    everything, chosen_only, nothing = sample(logits, params, [0] * 3).read_logprobs(params)
+    everything, chosen_only, nothing = map(unpack_logprobs, sample(logits, params, [0] * 3).read_logprobs(params))
     expected = logits[0].log_softmax(-1).tolist()
     assert everything.top == [(2, pytest.approx(expected[2])), (0, pytest.approx(expected[0])), (1, -9999.0)]
     assert (chosen_only.chosen, chosen_only.top) == (pytest.approx(expected[2]), [])
