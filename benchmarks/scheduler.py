@@ -42,7 +42,8 @@ class Replica:
             host_bytes=host,
             host_is_staging=False,
         )
-        self.core = Core(CacheConfig(), info, Limits(2**16, NUM_RUNNING, plans_in_flight=2), frozenset())
+        limits = Limits(2**16, NUM_RUNNING, plans_in_flight=2, intake_tokens=2**30)
+        self.core = Core(CacheConfig(), info, limits, frozenset())
         self._inbox: list[Command | StepDone | Done] = [WatchPages()]
         self._plans: deque[StepPlan] = deque()
         self._random = random.Random(0)

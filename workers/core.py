@@ -13,6 +13,7 @@ from spillover.hicache.cache import Cache
 from spillover.hicache.clock import Clock
 from spillover.hicache.config import CacheConfig
 from spillover.hicache.transfers import Clear, Done, Ledger, Transfer
+from spillover.workers.intake import Intake
 from spillover.workers.masks import Mask, MatcherWork
 from spillover.workers.messages import (
     UNASKED,
@@ -61,6 +62,7 @@ class Core:
         device_pages, host_pages = info.device_tokens // info.page_size, info.host_tokens // info.page_size
         self.cache = Cache(config, info.root, device_pages, host_pages, self._ledger, self._clock)
         self.scheduler = Scheduler(self.cache, limits, eos_token_ids, info.pooling.mode, self._clock)
+        self._intake = Intake(limits.intake_tokens)
         self._step_answers: dict[int, list[StepDone]] = {}
         self._admin: deque[Iterator[None]] = deque()  # run one at a time; each yields while it waits
         self._probes: list[ProbeRun] = []
@@ -73,6 +75,8 @@ class Core:
         self._clock.set(now)
         for message in inbox:
             self._take(message)
+        for command in self._intake.take():
+            self._obey(command)
         self._run_probes()
         self._run_admin()
         plans, masks = [], []
@@ -92,7 +96,8 @@ class Core:
             events.append(Reply(UNASKED, self.status()))  # A server that stopped before its next beat would not log it.
         events += [Outputs(self._outputs), *self._replies] if self._outputs else self._replies
         self._outputs, self._replies = [], []
-        return Turn(to_ranks, events, self._clock.alarm, masks, self.scheduler.take_matcher_work())
+        alarm = now if self._intake.backlog else self._clock.alarm
+        return Turn(to_ranks, events, alarm, masks, self.scheduler.take_matcher_work())
 
     def status(self) -> ReplicaStatus:
         cache, running = self.cache.status(), len(self.scheduler.running) + len(self.scheduler.leaving)
@@ -116,6 +121,11 @@ class Core:
                 self._ledger.report(message)
             case Mask():
                 self._outputs += self.scheduler.take_mask(message)
+            case _:
+                self._intake.backlog.append(message)
+
+    def _obey(self, message: Command) -> None:
+        match message:
             case Generate():
                 if error := refusal(message, self._info, self.scheduler.requests):
                     self._outputs.append(Output(message.request_id, None, finish_reason="abort", error=error))

@@ -44,6 +44,7 @@ def random_options(rng, store):
         "step_tokens": rng.choice([3, 16, 64]),
         "running_requests": rng.choice([1, 4, 16]),
         "plans_in_flight": rng.choice([1, 2, 2]),
+        "intake_tokens": rng.choice([1, 1 << 16]),
         "enabled": enabled,
         "store": store if enabled and rng.random() > 0.1 else None,
         "host_ratio": rng.choice([0, 2, 2, 2]),

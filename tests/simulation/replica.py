@@ -63,6 +63,7 @@ class SimulatedReplica:
         step_tokens=32,
         running_requests=8,
         plans_in_flight=2,
+        intake_tokens=1 << 16,
         **cache,
     ):
         self.machine = machine or Machine(0, Speeds(jitter=False), Sabotage())
@@ -84,7 +85,8 @@ class SimulatedReplica:
             host_bytes=host_pages * page_bytes,
             host_is_staging=config.host_is_staging,
         )
-        self.core = Core(config, self.info, Limits(step_tokens, running_requests, plans_in_flight), frozenset([EOS]))
+        limits = Limits(step_tokens, running_requests, plans_in_flight, intake_tokens)
+        self.core = Core(config, self.info, limits, frozenset([EOS]))
         shares = [HeadShare(0, rank, tp_size) if one_head else HeadShare(rank) for rank in range(tp_size)]
         hosts = {share.head: {} for share in shares}
         self.ranks = [

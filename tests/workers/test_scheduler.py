@@ -30,6 +30,16 @@ def test_with_two_plans_in_flight_a_decode_is_planned_before_its_token_is_known(
     assert [plan.chunks[0].tokens == [LAST_SAMPLED] for plan in sim.plans[1:]] == [is_ahead] * 4
 
 
+def test_a_burst_is_taken_in_over_several_turns_and_no_command_overtakes_another():
+    core, sampling = replica(intake_tokens=1).core, Sampling(max_tokens=4, seed=0)
+    burst = [Generate(request_id=name, prompt=[1, 2], sampling=sampling) for name in "abc"]
+    assert core.turn(5.0, [*burst, Abort("c")]).alarm == 5.0
+    assert list(core.scheduler.requests) == ["a"]
+    while core.turn(5.0, []).alarm == 5.0:
+        pass
+    assert [name for name, request in core.scheduler.requests.items() if not request.is_finished] == ["a", "b"]
+
+
 def test_a_plan_names_each_page_only_once():
     sim = replica()
     sim.generate([1] * 100, max_tokens=100)
