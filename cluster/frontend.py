@@ -5,6 +5,7 @@ HTTP and gRPC answer from the start, as unavailable until the tokenizer and ever
 
 import asyncio
 import gc
+import os
 import socket
 import sys
 from collections.abc import Awaitable, Callable
@@ -44,6 +45,7 @@ async def run_frontend(
     """
     heap.collect_only_on_growth()
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # It is given one text at a time, so its threads would only spin.
     num_connections = claim_connections()
     num_for_grpc = 0 if config.grpc_port is None else num_connections // 4
     router = Router(config, control)
