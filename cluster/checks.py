@@ -2,7 +2,12 @@
 
 import reprlib
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from numbers import Integral, Real
+from typing import Annotated
+
+from msgspec import Meta, ValidationError, convert
 
 from spillover.cluster.text import check_unicode
 from spillover.errors import ContextLengthError, RequestError
@@ -23,12 +28,19 @@ def check_list(values: object, name: str) -> Sequence[object]:
 
 
 def check_token_ids(values: object, name: str, vocab_size: int) -> list[int]:
-    label = f"a token id in {name}"
-    token_ids = [value if type(value) is int else check_integer(value, label) for value in check_list(values, name)]
-    for extreme in min(token_ids, default=0), max(token_ids, default=0):
+    listed, label = list(check_list(values, name)), f"a token id in {name}"
+    with suppress(ValidationError):  # Five times as quick, but it takes no numpy integer and does not name the fault.
+        return convert(listed, _ids_below(vocab_size)) if listed else []
+    token_ids = [value if type(value) is int else check_integer(value, label) for value in listed]
+    for extreme in min(token_ids), max(token_ids):
         if not 0 <= extreme < vocab_size:
             raise RequestError(f"{name} has token id {extreme}, outside the vocabulary of 0 to {vocab_size - 1}")
     return token_ids
+
+
+@cache
+def _ids_below(vocab_size: int) -> type[list[int]]:
+    return list[Annotated[int, Meta(ge=0, lt=vocab_size)]]
 
 
 def check_integer(value: object, name: str, *, least: int | None = None, most: int | None = None) -> int:

@@ -20,6 +20,7 @@ MAX_SCHEMA_DEPTH = 100  # of objects and arrays, as written
 _BOM = "\ufeff"  # with which some editors begin a file
 _SCALARS = (int, float, type(None))
 _CONTAINERS = (dict, list, tuple, Mapping)  # The test for a dict is much quicker than that for any Mapping.
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=dict)
 _TOO_DEEP = f"json_schema is nested too deeply; the limit is {MAX_SCHEMA_DEPTH} levels"
 
 
@@ -50,7 +51,7 @@ def _schema(schema: object) -> str:
         if not isinstance(schema, Mapping):
             raise RequestError(f"json_schema must be an object, not {reprlib.repr(schema)}")
         _check_size(schema, "json_schema")
-        return json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=dict)
+        return "".join(_ENCODER.iterencode(schema))  # In one call, it would hold the GIL throughout.
     except RecursionError:
         raise RequestError(_TOO_DEEP) from None
     except RequestError:
@@ -60,7 +61,7 @@ def _schema(schema: object) -> str:
 
 
 def _check_size(value: object, name: str) -> None:
-    """Stops once the value's JSON is sure to pass a limit. The encoder would hold the GIL until it had written all."""
+    """Stops once the value's JSON is sure to pass a limit."""
     length = -1  # Each item is counted with the comma, colon or bracket that follows it.
     level: list[Any] = [[value]]
     for _ in range(MAX_SCHEMA_DEPTH + 1):

@@ -13,7 +13,6 @@ import threading
 import time
 from collections import defaultdict, deque
 from dataclasses import dataclass
-from itertools import islice
 from typing import Protocol
 
 import zmq
@@ -40,7 +39,7 @@ from spillover.workers.messages import (
 )
 
 _SWEEP_S = 1.0
-_MESSAGES_PER_TURN = 16  # Tokens must go on going out while a large batch comes in.
+_TURN_S = 0.002  # of reading, since tokens must go on going out while a large batch comes in.
 _SILENCES_TO_FORGET = 3  # A router should give up on a replica first: it can then say why.
 
 logger = logging.getLogger("spillover")
@@ -125,8 +124,11 @@ class ReplicaServer:
                 os.eventfd_read(self._wakeup)
                 while self._outbox:
                     self._pass_up(self._outbox.popleft())
-            for sender, message in islice(wire.receive_down(self._socket), _MESSAGES_PER_TURN):
+            until = time.monotonic() + _TURN_S
+            for sender, message in wire.receive_down(self._socket):
                 self._pass_down(sender, message)
+                if time.monotonic() > until:
+                    break
             if self._gate.socket in readable:
                 self._gate.answer()
             if time.monotonic() - swept_at >= _SWEEP_S:

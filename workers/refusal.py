@@ -1,6 +1,6 @@
 """Callers check requests, with better messages. This keeps one that slipped through from felling the rest."""
 
-from collections.abc import Container
+from collections.abc import Collection, Container
 
 from spillover.workers.messages import Generate, ReplicaInfo
 
@@ -9,9 +9,9 @@ def refusal(command: Generate, info: ReplicaInfo, ids_in_use: Container[str]) ->
     prompt, sampling = command.prompt, command.sampling
     if command.request_id in ids_in_use:
         return "the request id is in use"
-    if not prompt or not all(0 <= min(ids) <= max(ids) < info.vocab_size for ids in (prompt, command.output) if ids):
+    if not prompt or not _are_token_ids(info, prompt, command.output):
         return f"the prompt must be one or more token ids from 0 to {info.vocab_size - 1}"
-    if not all(0 <= token < info.vocab_size for token in (*command.logit_bias, *sampling.stop_token_ids)):
+    if not _are_token_ids(info, command.logit_bias, sampling.stop_token_ids):
         return f"logit_bias and stop_token_ids must be token ids from 0 to {info.vocab_size - 1}"
     if sampling.embed and info.pooling.refusal:
         return info.pooling.refusal
@@ -19,3 +19,7 @@ def refusal(command: Generate, info: ReplicaInfo, ids_in_use: Container[str]) ->
     if not least <= sampling.max_tokens <= info.context_length - len(prompt) + sampling.embed:
         return f"{len(prompt)} + {sampling.max_tokens} tokens do not fit a context of {info.context_length}"
     return None
+
+
+def _are_token_ids(info: ReplicaInfo, *groups: Collection[int]) -> bool:
+    return all(min(ids) >= 0 and max(ids) < info.vocab_size for ids in groups if ids)

@@ -16,7 +16,7 @@ from spillover.cluster.waits import UPLOAD_TIMEOUT_S, SlowUploadError, Waits
 
 MAX_HEAD_BYTES = 64 * 1024
 MAX_HEADERS = 256
-MAX_CHUNKS = 2**17  # of a body; each costs a call, however small it is
+MAX_CHUNKS = 2**16  # of a body; each costs a call, however small it is
 MAX_PIPELINED = 64  # requests that are sent ahead of the one being answered
 
 # Writing a long reply pauses all the time, even for a quick reader. Only a pause this long counts as leaving it unread.

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from spillover.cluster.api.json_text import MAX_VALUES
 from spillover.errors import RequestError
 
-MAX_WIRE_FIELDS = 2**18  # Each entry of a list or a map is one. A packed list of numbers is one in all.
+MAX_WIRE_FIELDS = 2**17  # Each entry of a list or a map is one. A packed list of numbers is one in all.
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type

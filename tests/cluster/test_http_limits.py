@@ -134,7 +134,7 @@ def test_a_client_that_sends_all_of_100_mb_first_still_reads_the_limit(port):
         (b"POST / HTTP/1.1\r\nX: " + b"x" * 65536, b"64 KiB"),
         (b"POST / HTTP/1.1\r\nX: " + b"x" * 65536 + b"\r\n\r\n", b"64 KiB"),
         (b"POST / HTTP/1.1\r\n" + b"X: x\r\n" * 257 + b"\r\n", b"256"),
-        (b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n" + b"1\r\n \r\n" * (2**17 + 1), b"131072"),
+        (b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n" + b"1\r\n \r\n" * (2**16 + 1), b"65536"),
         (b"GET /missing HTTP/1.1\r\n\r\n" * 100, b"64"),
     ],
     ids=["endless head", "whole head", "headers", "chunks", "pipelining"],
