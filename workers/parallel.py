@@ -5,7 +5,6 @@ one KV head and split its query heads.
 """
 
 import os
-import socket
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -65,15 +64,13 @@ def split_heads(num_heads: int, num_kv_heads: int, num_ranks: int, rank: int) ->
     return range(head * group + queries.start, head * group + queries.stop), [share]
 
 
-class MeetingPoint:
-    """Where a replica's ranks exchange addresses, for as long as this object lives."""
+def meeting_point() -> str:
+    """The path of a file in memory, where a replica's ranks exchange addresses.
 
-    def __init__(self) -> None:
-        listener = socket.create_server(("127.0.0.1", 0))  # Given only a port, torch would listen on every interface.
-        self.port: int = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            "127.0.0.1", self.port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
+    torch's TCPStore would listen on a port that any local user can reach, and would ask DNS for loopback's name.
+    The file stays open as long as this process lives: torch writes to the path when it frees a group, whenever that is.
+    """
+    return f"/proc/{os.getpid()}/fd/{os.memfd_create('spillover-ranks')}"
 
 
 @dataclass(frozen=True)
@@ -86,11 +83,11 @@ class Group:
     can_be_graphed: bool = True  # gloo works on the host
 
     @classmethod
-    def join(cls, port: int, rank: int, size: int, uses_nccl: bool) -> "Group":
-        """`port` is that of the replica's `MeetingPoint`."""
+    def join(cls, path: str, rank: int, size: int, uses_nccl: bool) -> "Group":
+        """`path` is the replica's `meeting_point`."""
         if size == 1:
             return cls()
-        store = dist.TCPStore("127.0.0.1", port, is_master=False)
+        store = dist.FileStore(path)
         if uses_nccl:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             return cls(rank, size, dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options()))

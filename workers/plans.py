@@ -83,7 +83,7 @@ class Hello(Struct, tag=True):
 
 
 class Join(Struct, tag=True):
-    port: int  # of torch.distributed's rendezvous, on loopback
+    meeting_point: str  # the file through which torch.distributed connects the ranks
 
 
 class Loaded(Struct, tag=True):

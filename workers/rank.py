@@ -144,7 +144,7 @@ class Rank:
         setup, config = self._setup, self._setup.config
         torch.set_num_threads(setup.num_threads)
         kernels = select_kernels(config.attention_backend, setup.device, setup.dtype, setup.kv_shape.dtype)
-        self._group = Group.join(join.port, self._rank, config.tp_size, setup.uses_nccl)
+        self._group = Group.join(join.meeting_point, self._rank, config.tp_size, setup.uses_nccl)
         check_collectives(self._group, setup.device, setup.dtype)
         fuse = Fuser(config.torch_compile)
         fuse.fuse_kernels(kernels)

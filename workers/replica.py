@@ -19,7 +19,7 @@ from spillover.workers.core import Core
 from spillover.workers.grammars import Grammars
 from spillover.workers.masks import Mask
 from spillover.workers.messages import Abort, Command, Event, Flush, ReplicaInfo, Reply, Stopped
-from spillover.workers.parallel import MeetingPoint
+from spillover.workers.parallel import meeting_point
 from spillover.workers.plans import (
     BEAT_S,
     Allocate,
@@ -74,7 +74,6 @@ class Replica:
         self._ranks: list[Rank | Channel[FromRank]] = []
         self._store_is_settled = threading.Event()
         self._store_health: str | None = None
-        self._meeting_point: MeetingPoint | None = None
         try:
             setup = Setup.resolve(config, gpu)
             self.info = self._start_ranks(setup, rendezvous, progress)
@@ -119,8 +118,7 @@ class Replica:
             threading.Thread(target=self._relay, args=(hello, channel), name="rank-link", daemon=True).start()
 
         progress("loading weights and kernels")
-        self._meeting_point = MeetingPoint() if config.tp_size > 1 else None
-        self._send_to_ranks(Join(self._meeting_point.port if self._meeting_point else 0))
+        self._send_to_ranks(Join(meeting_point() if config.tp_size > 1 else ""))
         files = self._first_rank.weight_files
         files.hash_new_files()
         loaded = self._gather(Loaded)
@@ -249,7 +247,6 @@ class Replica:
     def _close_ranks(self) -> None:
         while self._ranks:
             self._ranks.pop().close()
-        self._meeting_point = None
 
 
 @contextmanager

@@ -1,13 +1,15 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from spillover.workers import parallel
-from spillover.workers.parallel import Group, LostRankError, MeetingPoint, split_heads
+from spillover.workers.parallel import Group, LostRankError, meeting_point, split_heads
 from spillover.workers.rank import failure
+from tests.cluster.network import at_home
 
 
 @pytest.mark.parametrize(("num_heads", "num_kv_heads"), [(9, 3), (32, 8), (28, 4), (6, 6), (8, 1)])
@@ -31,10 +33,21 @@ def test_closing_goes_on_while_nccl_waits_for_a_graph_to_be_destroyed(monkeypatc
     assert aborted.wait(15)
 
 
-def test_a_rank_that_loses_its_peer_says_so_without_a_traceback_and_blames_no_request(caplog):
-    meeting_point = MeetingPoint()
+@at_home
+def test_ranks_meet_without_asking_dns():
+    """A query would find no route here, which the kernel counts."""
+    path = meeting_point()
     with ThreadPoolExecutor(2) as threads:
-        groups = list(threads.map(lambda rank: Group.join(meeting_point.port, rank, 2, False), range(2)))
+        sums = threads.map(lambda rank: Group.join(path, rank, 2, False).sum(torch.ones(1)).item(), range(2))
+        assert list(sums) == [2, 2]
+    names, values = (line.split() for line in Path("/proc/thread-self/net/snmp").read_text().splitlines()[:2])
+    assert values[names.index("OutNoRoutes")] == "0"
+
+
+def test_a_rank_that_loses_its_peer_says_so_without_a_traceback_and_blames_no_request(caplog):
+    path = meeting_point()
+    with ThreadPoolExecutor(2) as threads:
+        groups = list(threads.map(lambda rank: Group.join(path, rank, 2, False), range(2)))
     del groups[0]
     with pytest.raises(LostRankError) as raised:
         groups[0].sum(torch.ones(4))
