@@ -151,8 +151,8 @@ class Kind:
     past: int
 
 
-ENTRIES, TOKENS = limits.MAX_REPLY_ENTRIES, limits.MAX_TEXT_TOKENS
-SHARE = limits.MAX_TEXT_BYTES // limits.MAX_PROMPTS  # of the largest batch's text, for each of its prompts
+ENTRIES, TEXT_TOKENS = limits.MAX_REPLY_ENTRIES, limits.MAX_TEXT_TOKENS
+PROMPT_BYTES = limits.MAX_TEXT_BYTES // limits.MAX_PROMPTS  # of the largest batch's text, for each of its prompts
 CONTAINERS, STRINGS = json_text.MAX_CONTAINERS - 9, json_text.MAX_STRINGS - 9
 BODY = MAX_BODY_BYTES - 999
 KINDS = [
@@ -186,10 +186,10 @@ KINDS = [
     Kind("tools", lambda size: chat(tools=tools(size), n=8), 10, MAX_TOOLS, 50_000),
     # Text
     Kind("prompt of prose", lambda size: complete(prompt=prose(size)), 4000, 3 * CONTEXT, limits.MAX_PROMPT_BYTES),
-    Kind("prompt of signs", lambda size: complete(prompt="a1" * (size // 2)), 4000, CONTEXT - 2, TOKENS),
+    Kind("prompt of signs", lambda size: complete(prompt="a1" * (size // 2)), 4000, CONTEXT - 2, TEXT_TOKENS),
     Kind("prompt of spaces", lambda size: complete(prompt=" " * size), 4000, limits.MAX_PROMPT_BYTES, BODY),
-    Kind("batch of prose", lambda size: complete(prompt=[prose(SHARE)] * size), 8, 2048, 12_000),
-    Kind("batch, last empty", lambda size: complete(prompt=[prose(size)] * 2047 + [""]), 50, SHARE, 7000),
+    Kind("batch of prose", lambda size: complete(prompt=[prose(PROMPT_BYTES)] * size), 8, 2048, 12_000),
+    Kind("batch, last empty", lambda size: complete(prompt=[prose(size)] * 2047 + [""]), 50, PROMPT_BYTES, 7000),
     Kind("batch of signs", lambda size: complete(prompt=["a1" * 512] * size), 8, 512, 2048),
     Kind(
         "tokenize",
@@ -198,7 +198,9 @@ KINDS = [
         limits.MAX_PROMPT_BYTES,
         BODY // 2,
     ),
-    Kind("tokenize signs", lambda size: post("/tokenize", prompt="a1" * (size // 2)), 4000, TOKENS, 2 * TOKENS),
+    Kind(
+        "tokenize signs", lambda size: post("/tokenize", prompt="a1" * (size // 2)), 4000, TEXT_TOKENS, 2 * TEXT_TOKENS
+    ),
     Kind("detokenize", lambda size: post("/detokenize", tokens=ids(size)), 1000, limits.MAX_DECODED_TOKENS, 2_600_000),
     Kind("detokenize lines", lambda size: post("/detokenize", tokens=[LONG_TOKEN] * size), 1000, 100_000, 500_000),
     Kind("echo times n", lambda size: complete(prompt=[LONG_TOKEN] * size, n=128, echo=True), 100, 1600, 32768),
@@ -228,7 +230,7 @@ KINDS = [
         200_000,
     ),
     # Replies
-    Kind("embeddings", lambda size: post("/v1/embeddings", input=[prose(SHARE)] * size), 32, 2048, 4096),
+    Kind("embeddings", lambda size: post("/v1/embeddings", input=[prose(PROMPT_BYTES)] * size), 32, 2048, 4096),
     Kind("lm-eval scoring", lambda size: scoring(size, 1, 2048, echo=True, logprobs=1), 25_000, ENTRIES, 10 * ENTRIES),
     Kind("long scoring", lambda size: scoring(size, 0, CONTEXT - 1, echo=True, logprobs=0), 1, ENTRIES, 4 * ENTRIES),
     Kind("prompt_logprobs", lambda size: complete(prompt=ids(size), prompt_logprobs=20), 1000, 47_000, 100_000),
@@ -264,7 +266,13 @@ KINDS = [
         MAX_WIRE_FIELDS - 999,
         8_000_000,
     ),
-    Kind("gRPC embeddings", partial(rpc, "Embed", pb.EmbedRequest(prompts=[{"text": prose(SHARE)}])), 32, 2048, 16_000),
+    Kind(
+        "gRPC embeddings",
+        partial(rpc, "Embed", pb.EmbedRequest(prompts=[{"text": prose(PROMPT_BYTES)}])),
+        32,
+        2048,
+        16_000,
+    ),
     Kind(
         "gRPC scoring",
         lambda size: rpc(

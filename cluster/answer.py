@@ -163,6 +163,7 @@ class Answer:
         self._abandon()
 
     def _abandon(self) -> None:
+        """Cancels, and drops what is unread. A reader then gets an error, never a truncated reply."""
         self.cancel(_DISCONNECTED)
         if self._unread:
             self._failure = self._failure or RequestError(_DISCONNECTED)
@@ -181,7 +182,7 @@ def emptying(gathered: Iterable[list[Delta]]) -> Iterator[list[Delta]]:
 
 
 def _free(unread: dict[int, deque[Delta]]) -> None:
-    """Likewise, a generation's in each turn of the event loop."""
+    """Frees one generation's deltas in each turn of the event loop, so that the streams do not stall."""
     if unread:
         unread.popitem()
         asyncio.get_running_loop().call_soon(_free, unread)

@@ -29,7 +29,7 @@ def check_list(values: object, name: str) -> Sequence[object]:
 
 def check_token_ids(values: object, name: str, vocab_size: int) -> list[int]:
     listed, label = list(check_list(values, name)), f"a token id in {name}"
-    with suppress(ValidationError):  # Five times as quick, but it takes no numpy integer and does not name the fault.
+    with suppress(ValidationError):  # The fast path. It takes no numpy integer, and words its errors poorly.
         return convert(listed, _ids_below(vocab_size)) if listed else []
     token_ids = [value if type(value) is int else check_integer(value, label) for value in listed]
     for extreme in min(token_ids), max(token_ids):

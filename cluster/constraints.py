@@ -51,7 +51,7 @@ def _schema(schema: object) -> str:
         if not isinstance(schema, Mapping):
             raise RequestError(f"json_schema must be an object, not {reprlib.repr(schema)}")
         _check_size(schema, "json_schema")
-        return "".join(_ENCODER.iterencode(schema))  # In one call, it would hold the GIL throughout.
+        return "".join(_ENCODER.iterencode(schema))  # `json.dumps` would hold the GIL throughout.
     except RecursionError:
         raise RequestError(_TOO_DEEP) from None
     except RequestError:

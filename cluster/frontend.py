@@ -45,7 +45,8 @@ async def run_frontend(
     """
     heap.collect_only_on_growth()
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # It is given one text at a time, so its threads would only spin.
+    # The tokenizer gets one text at a time, so its thread pool would only spin.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     num_connections = claim_connections()
     num_for_grpc = 0 if config.grpc_port is None else num_connections // 4
     router = Router(config, control)

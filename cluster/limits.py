@@ -17,7 +17,7 @@ MAX_CONSTRAINT_CHARACTERS = 1 << 23
 MAX_BIASES = 1 << 19
 
 # On a slow core, tokenizing takes 0.7 microseconds for each byte of prose, and 3 for a byte that is a token of its own.
-MAX_TEXT_BYTES = 3 << 19
+MAX_TEXT_BYTES = 3 << 19  # 1.5 MiB
 MAX_PROMPT_BYTES = 1 << 20
 MAX_TEXT_TOKENS = 1 << 19
 MAX_DECODED_TOKENS = 1 << 19

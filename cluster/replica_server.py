@@ -39,7 +39,7 @@ from spillover.workers.messages import (
 )
 
 _SWEEP_S = 1.0
-_TURN_S = 0.002  # of reading, since tokens must go on going out while a large batch comes in.
+_MAX_READ_S = 0.002  # at a stretch, since tokens must go on going out while a large batch comes in.
 _SILENCES_TO_FORGET = 3  # A router should give up on a replica first: it can then say why.
 
 logger = logging.getLogger("spillover")
@@ -124,7 +124,7 @@ class ReplicaServer:
                 os.eventfd_read(self._wakeup)
                 while self._outbox:
                     self._pass_up(self._outbox.popleft())
-            until = time.monotonic() + _TURN_S
+            until = time.monotonic() + _MAX_READ_S
             for sender, message in wire.receive_down(self._socket):
                 self._pass_down(sender, message)
                 if time.monotonic() > until:

@@ -96,8 +96,12 @@ class Core:
             events.append(Reply(UNASKED, self.status()))  # A server that stopped before its next beat would not log it.
         events += [Outputs(self._outputs), *self._replies] if self._outputs else self._replies
         self._outputs, self._replies = [], []
-        alarm = now if self._intake.backlog else self._clock.alarm
+        alarm = now if self._intake.is_behind else self._clock.alarm
         return Turn(to_ranks, events, alarm, masks, self.scheduler.take_matcher_work())
+
+    def request_ids(self) -> list[str]:
+        """Of the unfinished requests, including those that the scheduler has yet to see."""
+        return [*self.scheduler.requests, *self._intake.request_ids()]
 
     def status(self) -> ReplicaStatus:
         cache, running = self.cache.status(), len(self.scheduler.running) + len(self.scheduler.leaving)
@@ -122,7 +126,7 @@ class Core:
             case Mask():
                 self._outputs += self.scheduler.take_mask(message)
             case _:
-                self._intake.backlog.append(message)
+                self._intake.add(message)
 
     def _obey(self, message: Command) -> None:
         match message:

@@ -13,7 +13,7 @@ from msgspec import Struct
 _CHOSEN, _CANDIDATE = struct.Struct("<f"), struct.Struct("<if")
 
 
-class Logprobs(Struct, frozen=True, array_like=True):
+class Logprobs(Struct, frozen=True):
     """The model's own, before temperature and truncation. Always finite."""
 
     chosen: float
@@ -35,7 +35,7 @@ def keep_top(packed: bytes, num_top: int) -> bytes:
 
 
 class PackedLogprobs(Sequence[Logprobs | None]):
-    """A prompt's, each position unpacked as it is read. An unscored position is empty."""
+    """A prompt's log-probabilities, unpacked as they are read. Empty bytes mark an unscored position."""
 
     def __init__(self, packed: Sequence[bytes] = ()) -> None:
         self._packed = packed

@@ -198,7 +198,7 @@ class Replica:
                     return self._stopped_by(message)
                 assert not isinstance(message, Hello | Loaded | Ready | Beat)
                 if message is _CLOSING:
-                    inbox += map(Abort, self._core.scheduler.requests)
+                    inbox += map(Abort, self._core.request_ids())
                 inbox += message if isinstance(message, list) else [message]
             turn = self._core.turn(time.monotonic(), inbox)
             alarm = turn.alarm

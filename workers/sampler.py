@@ -29,7 +29,7 @@ class Scores:
         return Scores(*(x.to("cpu", non_blocking=True) for x in (self.chosen, self.top_values, self.top_tokens)))
 
     def read(self) -> list[bytes]:
-        """Each row, packed as `logprobs.py` says."""
+        """Each row, packed as `logprobs.py` says: the bits of a [1 + 2 * most asked] int32 vector."""
         top = torch.stack([self.top_tokens.int(), self.top_values.view(torch.int32)], dim=2).flatten(1)
         return [row.tobytes() for row in torch.cat([self.chosen.view(torch.int32).unsqueeze(1), top], dim=1).numpy()]
 

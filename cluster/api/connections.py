@@ -1,4 +1,4 @@
-"""Opens and closes HTTP connections, up to a cap that leaves the process the file descriptors that its replicas need.
+"""Accepts HTTP connections, up to a cap that leaves file descriptors for the replicas, and closes ended ones.
 
 An event loop's own server has no cap, and hides a connection until its TLS handshake is over.
 """
@@ -20,7 +20,10 @@ _RETRY_S = 0.1
 
 
 class Closer:
-    """Closes connections a few at a time. A client that exits ends thousands at once, which would stall the streams."""
+    """Closes connections a few at a time. A client that exits ends thousands at once, which would stall the streams.
+
+    The event loop itself closes those that are reset, and those under TLS.
+    """
 
     def __init__(self) -> None:
         self._ended: deque[asyncio.BaseTransport] = deque()

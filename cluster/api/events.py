@@ -26,11 +26,14 @@ _ENTRIES_IN_ONE_PART = 1 << 17  # of an event; encoding and copying these takes 
 _Part = bytes | Raw | memoryview
 
 
-class Pieces(list[bytes]):
-    """One value's JSON, where the value may be too large to copy in one go."""
+class SlicedJson(list[bytes]):
+    """`encoded`, for a value that may be too large to copy in one go. Its keys must be strings.
+
+    Only this module can write it, and only within dicts and lists of its like.
+    """
 
     def __init__(self, value: object) -> None:
-        super().__init__(_joined(deque(_parts(value))))
+        super().__init__(_rechunked(deque(_parts(value))))
 
 
 def departure(request: Request) -> Departure:
@@ -114,14 +117,14 @@ def _parts(value: object) -> Iterator[_Part]:
     """The value as JSON, without a copy of what is `encoded` already."""
     if isinstance(value, Raw):
         yield value
-    elif isinstance(value, Pieces):
+    elif isinstance(value, SlicedJson):
         yield from value
     elif isinstance(value, dict) and value:
         for index, (key, member) in enumerate(value.items()):
             yield b"%b%b:" % (b"," if index else b"{", json.encode(key))
             yield from _parts(member)
         yield b"}"
-    elif isinstance(value, list) and value and isinstance(value[0], Raw | Pieces):
+    elif isinstance(value, list) and value and isinstance(value[0], Raw | SlicedJson):
         for index, item in enumerate(value):
             yield b"," if index else b"["
             yield from _parts(item)
@@ -131,13 +134,13 @@ def _parts(value: object) -> Iterator[_Part]:
 
 
 async def _writes(parts: deque[_Part]) -> AsyncIterator[bytes]:
-    for piece in _joined(parts):
+    for piece in _rechunked(parts):
         yield piece
         await asyncio.sleep(0)
 
 
-def _joined(parts: deque[_Part]) -> Iterator[bytes]:
-    """The same bytes in pieces of one write. It empties `parts`, so that nothing is held twice."""
+def _rechunked(parts: deque[_Part]) -> Iterator[bytes]:
+    """Regroups `parts` into pieces of at most `_WRITE_BYTES`. It empties `parts`, so that each is freed once used."""
     while parts:
         piece = bytearray()
         while parts and (room := _WRITE_BYTES - len(piece)):

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from msgspec import Raw
 
-from spillover.cluster.api.events import Pieces, encoded
+from spillover.cluster.api.events import SlicedJson, encoded
 from spillover.cluster.api.openai_chat import ChatRequest
 from spillover.cluster.api.openai_requests import CompletionRequest, GenerationRequest
 from spillover.cluster.calls.parser import Piece, TurnParser
@@ -208,7 +208,7 @@ class Reply:
         self._is_first = True
 
     def whole(self, deltas: Iterable[Sequence[Delta]]) -> Json:
-        choices = [Pieces(self._choices[index].word(index, own)) for index, own in enumerate(deltas)]
+        choices = [SlicedJson(self._choices[index].word(index, own)) for index, own in enumerate(deltas)]
         return {**self._head, "choices": choices, "usage": self._usage(), **self._choices[0].about_reply()}
 
     def chunks(self, index: int, deltas: Sequence[Delta]) -> Iterator[Json]:

@@ -59,7 +59,7 @@ class HttpProtocol(HttpToolsProtocol):
         self._await(None)
 
     def eof_received(self) -> bool:  # type: ignore[override]
-        """True keeps the event loop from closing the connection itself, which under TLS it does in any case."""
+        """Returning True leaves the closing to `Closer`. Under TLS the event loop closes the connection regardless."""
         if self.scheme == "http":
             self._closer.close(self.transport)
         return self.scheme == "http"

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 
 from spillover.cluster.answer import Answer, emptying
 from spillover.cluster.api.bodies import JsonRoute
-from spillover.cluster.api.events import Pieces, departure, event_response, whole_response
+from spillover.cluster.api.events import SlicedJson, departure, event_response, whole_response
 from spillover.cluster.api.gate import tenant_of
 from spillover.cluster.api.sglang_replies import Json, Reply, embedding_reply
 from spillover.cluster.api.sglang_requests import AbortRequest, EncodeRequest, GenerateRequest, PromptRequest
@@ -63,7 +63,8 @@ class SglangApi:
             return await event_response(self._service, answer, chunks, is_cumulative=True)
         gathered = await answer.whole()
         whole = await self._service.over_tokens(
-            lambda: list(map(Pieces, map(Reply.grow, replies, emptying(gathered)))), work_to_word(samples.generations)
+            lambda: list(map(SlicedJson, map(Reply.grow, replies, emptying(gathered)))),
+            work_to_word(samples.generations),
         )
         return whole_response(answer, whole if is_batch else whole[0])
 

@@ -63,7 +63,7 @@ class Inference:
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Generate": grpc.stream_stream_rpc_method_handler(self._generate),
             "Embed": grpc.stream_unary_rpc_method_handler(self._embed),
-            "Abort": grpc.stream_unary_rpc_method_handler(self._abort, response_serializer=_serialize),
+            "Abort": grpc.stream_unary_rpc_method_handler(self._abort),
         }
         return grpc.method_handlers_generic_handler(NAME, methods)
 
@@ -98,13 +98,14 @@ class Inference:
             embed = partial(translate.embed_response, samples.generations)
             return await self._service.over_tokens(embed, work_to_word(samples.generations))
 
-    async def _abort(self, _: object, context: Context) -> pb.AbortResponse:
+    async def _abort(self, _: object, context: Context) -> bytes:
         async with _as_status(context):
             request = await self._read(pb.AbortRequest, context)
             if not request.request_id:
                 raise RequestError("request_id is required")
             tenant = self._tenant(request.tenant, context)
-            return pb.AbortResponse(num_aborted=self._service.tickets.abort(tenant, request.request_id))
+            num_aborted = self._service.tickets.abort(tenant, request.request_id)
+            return pb.AbortResponse(num_aborted=num_aborted).SerializeToString()
 
     async def _read(self, kind: type[M], context: Context) -> M:
         if not isinstance(data := await self._uploads.receive(context), bytes):
@@ -149,10 +150,6 @@ async def _stream(service: Service, answer: Answer, context: Context) -> None:
 
 async def _name_replicas(answer: Answer, context: Context) -> None:
     await context.send_initial_metadata([("x-spillover-replica", answer.replicas)])
-
-
-def _serialize(response: Message) -> bytes:
-    return response.SerializeToString()
 
 
 def _parse(kind: type[M], data: bytes) -> M:

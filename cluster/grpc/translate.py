@@ -33,7 +33,7 @@ def messages(chat: pb.Chat) -> list[dict[str, str]]:
 
 
 def generate_response(index: int, generation: Generation, deltas: list[Delta], is_first: bool) -> bytes:
-    """A prompt's scores are serialized a position at a time, as `embed_response` does with embeddings."""
+    """A serialized `GenerateResponse`. Joined messages are read as one, so prompt scores are serialized one by one."""
     command = generation.command
     scored = [(delta.token, delta.logprobs) for delta in deltas if delta.token is not None]
     response = pb.GenerateResponse(

@@ -96,7 +96,7 @@ class Replica:
     def _schedule(self, emit):
         is_behind = False
         while True:
-            inbox = [self._inbox.get() for _ in range(max(self._inbox.qsize(), not is_behind))]
+            inbox = [self._inbox.get() for _ in range(max(self._inbox.qsize(), 0 if is_behind else 1))]
             if RAISES in inbox:
                 return emit(Stopped("a step failed", suspects=self._core.scheduler.suspects()))
             turn = self._core.turn(time.monotonic(), inbox)

@@ -63,7 +63,7 @@ class SimulatedReplica:
         step_tokens=32,
         running_requests=8,
         plans_in_flight=2,
-        intake_tokens=1 << 16,
+        intake_tokens=10**6,
         **cache,
     ):
         self.machine = machine or Machine(0, Speeds(jitter=False), Sabotage())

@@ -34,7 +34,7 @@ def test_a_burst_is_taken_in_over_several_turns_and_no_command_overtakes_another
     core, sampling = replica(intake_tokens=1).core, Sampling(max_tokens=4, seed=0)
     burst = [Generate(request_id=name, prompt=[1, 2], sampling=sampling) for name in "abc"]
     assert core.turn(5.0, [*burst, Abort("c")]).alarm == 5.0
-    assert list(core.scheduler.requests) == ["a"]
+    assert (list(core.scheduler.requests), core.request_ids()) == (["a"], ["a", "b", "c"])
     while core.turn(5.0, []).alarm == 5.0:
         pass
     assert [name for name, request in core.scheduler.requests.items() if not request.is_finished] == ["a", "b"]
