@@ -4,7 +4,6 @@ The scheduler's thread only sorts events into queues. Each caller turns its own 
 """
 
 import atexit
-import dataclasses
 import os
 import queue
 import secrets
@@ -66,6 +65,17 @@ class Completion:
     matched_stop: str | int | None  # the string or token that stopped the request
     prompt_tokens: int
     cached: CachedTokens
+
+
+@dataclass(frozen=True)
+class CompletionDelta:
+    """What one token added to a stream."""
+
+    text: str
+    token: int | None
+    logprobs: Logprobs | None
+    finish_reason: FinishReason | None
+    prompt_logprobs: list[Logprobs | None] | None  # in the first delta, if asked for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,14 +199,14 @@ class Engine:
         tenant: str = "",
         cache_salt: str = "",
         no_store: bool = False,
-    ) -> Generator[Delta, None, None]:
+    ) -> Generator[CompletionDelta, None, None]:
         """A delta for each token. The request is checked now, starts at the first `next`, and is aborted by `close`."""
         generation = self._generation(prompt, params, tenant, cache_salt, no_store)
 
-        def deltas() -> Generator[Delta, None, None]:
+        def deltas() -> Generator[CompletionDelta, None, None]:
             with closing(self._run([generation])) as run:
                 for _, delta in run:
-                    yield delta
+                    yield _unpacked(delta)
 
         return deltas()
 
@@ -295,8 +305,6 @@ class Engine:
                         continue
                     generation = unfinished[output.request_id]
                     delta = generation.take(output)
-                    if delta.prompt_logprobs is not None:
-                        delta = dataclasses.replace(delta, prompt_logprobs=list(delta.prompt_logprobs))
                     if delta.finish_reason:
                         if not output.finish_reason:
                             self._replica.send(Abort(output.request_id))
@@ -374,6 +382,11 @@ def _receive(inbox: _Inbox) -> Output | Reply:
 
 def _new_id() -> str:
     return secrets.token_hex(16)
+
+
+def _unpacked(delta: Delta) -> CompletionDelta:
+    scores = None if delta.prompt_logprobs is None else list(delta.prompt_logprobs)
+    return CompletionDelta(delta.text, delta.token, delta.logprobs, delta.finish_reason, scores)
 
 
 def _completion(generation: Generation, deltas: list[Delta]) -> Completion:

@@ -109,6 +109,7 @@ def test_a_stream_joins_to_the_completion(engine):
     assert [delta.finish_reason for delta in deltas] == [None] * 5 + ["length"]
     assert [delta.logprobs.chosen for delta in deltas] == pytest.approx([x.chosen for x in whole.logprobs], abs=1e-3)
     assert {len(logprobs.top) for logprobs in whole.logprobs} == {2}
+    assert dataclasses.asdict(deltas[0]).keys() == {"text", "token", "logprobs", "finish_reason", "prompt_logprobs"}
 
 
 def test_batches_and_threads_get_their_own_answers(engine):
