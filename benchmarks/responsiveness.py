@@ -223,6 +223,17 @@ KINDS = [
         2_600_000,
     ),
     Kind(
+        "schemas, last empty",
+        lambda size: post(
+            "/generate",
+            text=["a"] * 7 + [""],
+            sampling_params=[{"json_schema": {"enum": [each] * size}} for each in range(8)],
+        ),
+        100,
+        130_000,
+        320_000,
+    ),
+    Kind(
         "stop strings",
         lambda size: complete(stop=[f"{each:>{size}}" for each in range(64)], n=128, max_tokens=100),
         10,

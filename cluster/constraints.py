@@ -20,7 +20,6 @@ MAX_SCHEMA_DEPTH = 100  # of objects and arrays, as written
 _BOM = "\ufeff"  # with which some editors begin a file
 _SCALARS = (int, float, type(None))
 _CONTAINERS = (dict, list, tuple, Mapping)  # The test for a dict is much quicker than that for any Mapping.
-_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=dict)
 _TOO_DEEP = f"json_schema is nested too deeply; the limit is {MAX_SCHEMA_DEPTH} levels"
 
 
@@ -51,7 +50,7 @@ def _schema(schema: object) -> str:
         if not isinstance(schema, Mapping):
             raise RequestError(f"json_schema must be an object, not {reprlib.repr(schema)}")
         _check_size(schema, "json_schema")
-        return "".join(_ENCODER.iterencode(schema))  # `json.dumps` would hold the GIL throughout.
+        return json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=dict)
     except RecursionError:
         raise RequestError(_TOO_DEEP) from None
     except RequestError:
@@ -61,7 +60,7 @@ def _schema(schema: object) -> str:
 
 
 def _check_size(value: object, name: str) -> None:
-    """Stops once the value's JSON is sure to pass a limit."""
+    """Stops once the value's JSON is sure to pass a limit. The encoder would hold the GIL until it had written all."""
     length = -1  # Each item is counted with the comma, colon or bracket that follows it.
     level: list[Any] = [[value]]
     for _ in range(MAX_SCHEMA_DEPTH + 1):

@@ -29,7 +29,7 @@ from spillover.cluster.text import TextStream, Tokenizer
 from spillover.errors import NonFiniteError, ReplicaError, RequestError
 from spillover.hicache.status import CachedTokens
 from spillover.workers.logprobs import Logprobs, PackedLogprobs, unpack_logprobs
-from spillover.workers.messages import FinishReason, Generate, Output, ReplicaInfo, Sampling
+from spillover.workers.messages import Constraint, FinishReason, Generate, Output, ReplicaInfo, Sampling
 
 MAX_LOGPROBS = 20
 MAX_TEMPERATURE = 100
@@ -77,8 +77,12 @@ class SamplingParams:
     grammar: str | None = None  # Lark or GBNF
 
     @property
+    def constraints(self) -> tuple[object, object, object, object]:
+        return self.json_schema, self.regex, self.choice, self.grammar
+
+    @property
     def is_constrained(self) -> bool:
-        return any(each is not None for each in (self.json_schema, self.regex, self.choice, self.grammar))
+        return any(each is not None for each in self.constraints)
 
 
 class Pooling:
@@ -107,6 +111,7 @@ class Generation:
     finish reason that the output lacks, and the caller sends `Abort`.
 
     `is_new_text` says that the output does not go on from the prompt's text, as a chat's answer does not.
+    `constraint` is that of `params`, if it has been checked already.
     """
 
     def __init__(
@@ -121,6 +126,7 @@ class Generation:
         no_store: bool = False,
         priority: int = 0,
         is_new_text: bool = False,
+        constraint: Constraint | None = None,
     ) -> None:
         if not isinstance(params, SamplingParams | Pooling):
             raise RequestError(f"params must be a SamplingParams, not {reprlib.repr(params)}")
@@ -140,7 +146,7 @@ class Generation:
             prompt=prompt,
             sampling=sampling,
             logit_bias=_logit_bias(params.logit_bias, info.vocab_size),
-            constraint=check_constraint(params.json_schema, params.regex, params.choice, params.grammar),
+            constraint=constraint or check_constraint(*params.constraints),
             tenant=check_string(tenant, "tenant"),
             cache_salt=check_string(cache_salt, "cache_salt"),
             no_store=check_flag(no_store, "no_store"),

@@ -16,6 +16,8 @@ MAX_PROMPT_TOKENS = 1 << 21
 MAX_CONSTRAINT_CHARACTERS = 1 << 23
 MAX_BIASES = 1 << 19
 
+MAX_CHECKED_CHARACTERS = 1 << 21  # of constraints; prompts that have the same one share its check
+
 # On a slow core, tokenizing takes 0.7 microseconds for each byte of prose, and 3 for a byte that is a token of its own.
 MAX_TEXT_BYTES = 3 << 19  # 1.5 MiB
 MAX_PROMPT_BYTES = 1 << 20

@@ -6,19 +6,22 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
-from msgspec import json
+from pydantic_core import to_json
 
 from spillover.cluster import limits
 from spillover.cluster.answer import REPLY_ENTRIES, Answer, Departure, entries_per_token
 from spillover.cluster.checks import check_integer
+from spillover.cluster.constraints import MAX_CONSTRAINT_LENGTH, check_constraint
 from spillover.cluster.generation import Generation, Pooling, SamplingParams, blaming
 from spillover.cluster.service import Service
 from spillover.cluster.text import Tokenizer
 from spillover.cluster.tickets import EVERY
 from spillover.errors import RequestError
-from spillover.workers.messages import Generate
+from spillover.workers.messages import Constraint, Generate
 
 ONLY_EMBEDDINGS = "this server was started with --is-embedding, so it gives only embeddings"
+
+_Texts = tuple[str | bytes | None, ...]
 
 
 class Samples:
@@ -30,6 +33,7 @@ class Samples:
         self._tokenizer = tokenizer
         self._num_prompts = check_integer(num_prompts, "the number of prompts", least=1, most=limits.MAX_PROMPTS)
         self._totals = limits.Totals()
+        self._constraints: dict[_Texts, Constraint | None] = {}
         check_integer(num_prompts * n, "the number of prompts times n", most=limits.MAX_PROMPTS)
 
     def blaming(self, name: str) -> AbstractContextManager[None]:
@@ -47,7 +51,9 @@ class Samples:
         elif self._service.config.is_embedding:
             raise RequestError(ONLY_EMBEDDINGS)
         else:
-            work += work_to_check(params)
+            work += len(params.logit_bias or ())
+            if params.is_constrained:
+                options["constraint"] = await self._constraint(params)
         build = partial(Generation, self._tokenizer or tokenizer, info, prompt_ids, params, **options)
         self.generations.append(first := await self._service.over_tokens(build, work))
         # What is wrong with one sample is reported before what is too much for all.
@@ -82,13 +88,24 @@ class Samples:
             answer.on_end.callback(self._service.tickets.issue(named))
         return answer
 
+    async def _constraint(self, params: SamplingParams) -> Constraint | None:
+        """Checks it once, however many of the call's prompts have it."""
+        if (texts := _constraint_texts(params)) not in self._constraints:
+            size = sum(len(text) for text in texts if text)
+            # One that is too long by itself gets the refusal that says so.
+            counted = min(size, MAX_CONSTRAINT_LENGTH)
+            self._totals.add("characters of different constraints", counted, limits.MAX_CHECKED_CHARACTERS)
+            check = partial(check_constraint, *params.constraints)
+            self._constraints[texts] = await self._service.over_tokens(check, size // 4)
+        return self._constraints[texts]
+
     def _charge(self, what: str, each: int, most: int) -> None:
         self._totals.add(what, self.n * each, most)
 
 
 def work_to_check(params: SamplingParams) -> int:
-    """For `Service.over_tokens`: about as many tokens as would take as long to decode."""
-    return _constraint_size(params) // 4 + len(params.logit_bias or ())
+    """Its constraint, for `Service.over_tokens`: about as many tokens as would take as long to decode."""
+    return sum(len(text) for text in _constraint_texts(params) if text) // 4
 
 
 def work_to_word(generations: Iterable[Generation]) -> int:
@@ -101,9 +118,9 @@ def work_to_word(generations: Iterable[Generation]) -> int:
     )
 
 
-def _constraint_size(params: SamplingParams) -> int:
-    given = [each for each in (params.json_schema, params.regex, params.choice, params.grammar) if each is not None]
-    return sum(len(each if isinstance(each, str) else json.encode(each)) for each in given)
+def _constraint_texts(params: SamplingParams) -> _Texts:
+    """As objects, schemas that differ in the order of their keys, or in 1 and true, would be equal."""
+    return tuple(each if isinstance(each, str | None) else to_json(each) for each in params.constraints)
 
 
 def _least_entries(command: Generate, is_kept: bool = False) -> int:

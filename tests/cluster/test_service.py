@@ -1,6 +1,7 @@
 """The service and its answers, with no replica: the router here is a stand-in that the test feeds."""
 
 import asyncio
+import json
 import threading
 from contextlib import nullcontext
 from dataclasses import replace
@@ -165,12 +166,30 @@ def test_the_event_loop_goes_on_while_a_huge_prompt_is_tokenized(tiny, is_chat):
 
 @pytest.mark.parametrize(("num_values", "is_on_loop"), [(10, True), (100_000, False)])
 def test_a_large_schema_is_checked_off_the_event_loop(tiny, monkeypatch, num_values, is_on_loop):
-    threads, build = set(), samples.Generation
-    monkeypatch.setattr(samples, "Generation", lambda *args: threads.add(threading.current_thread()) or build(*args))
+    threads, check = set(), samples.check_constraint
+    monkeypatch.setattr(
+        samples, "check_constraint", lambda *args: threads.add(threading.current_thread()) or check(*args)
+    )
 
     async def scenario():
         await samples.Samples(await started(tiny), 1).add([1], SamplingParams(json_schema={"enum": [0] * num_values}))
         assert (threads == {threading.current_thread()}) == is_on_loop
+
+    run(scenario)
+
+
+def test_prompts_share_a_constraints_check_only_if_its_text_is_the_same(tiny, monkeypatch):
+    schemas = [{"const": 1}, {"const": True}, {"const": None}, {"a": 1, "b": 2}, {"b": 2, "a": 1}]
+    texts = [json.dumps(schema, separators=(",", ":")) for schema in schemas]
+    monkeypatch.setattr(limits, "MAX_CHECKED_CHARACTERS", sum(map(len, texts)))
+
+    async def scenario():
+        call = samples.Samples(await started(tiny), 11)
+        for text in texts * 2:
+            await call.add([1], SamplingParams(json_schema=json.loads(text)))
+        assert [each.command.constraint.text for each in call.generations] == texts * 2
+        with pytest.raises(RequestError, match="characters of different constraints"):
+            await call.add([1], SamplingParams(json_schema={"const": float("inf")}))
 
     run(scenario)
 
