@@ -11,7 +11,7 @@ from spillover.workers.models.layers import Embedding, Shard
 from spillover.workers.models.load import read_spec
 from spillover.workers.models.mixture import mlp_of_layer
 from spillover.workers.models.weights import RandomWeights
-from spillover.workers.parallel import Group, MeetingPoint
+from spillover.workers.parallel import Group, meeting_point
 from tests.kernels import test_triton_interpreted
 from tests.kernels import triton_cases as cases
 from tests.models import tiny_model
@@ -47,14 +47,14 @@ def test_a_token_with_no_finite_scores_is_routed_to_real_experts_and_spoils_no_o
 
 
 def test_a_nan_row_at_the_edge_of_a_ranks_vocabulary_reaches_no_other_token(tiny):
-    architecture, meeting_point, rows = read_spec(tiny).architecture, MeetingPoint(), {}
+    architecture, path, rows = read_spec(tiny).architecture, meeting_point(), {}
 
     class WithNanEdges(RandomWeights):
         def read(self, *args):
             return super().read(*args).index_fill(0, torch.tensor([0, -1]), math.nan)
 
     def embed(rank):
-        group = Group.join(meeting_point.port, rank, 2, uses_nccl=False)
+        group = Group.join(path, rank, 2, uses_nccl=False)
         shard = Shard(architecture, WithNanEdges(0, CPU), select_kernels("torch", CPU, torch.float32), group)
         rows[rank] = Embedding(shard, "in", "out").embed(torch.tensor([0, 7, 200], dtype=torch.int32))
 
