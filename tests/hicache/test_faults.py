@@ -1,7 +1,6 @@
 """The real engine over a store that lies, breaks and stalls. It may cost time, never an answer."""
 
 import random
-import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -206,8 +205,8 @@ def test_a_store_that_fails_its_self_test_is_not_attached(tiny, tiny_reference, 
 def test_the_file_stores_folder_may_vanish(tiny, tiny_reference, tmp_path):
     tokens = prompt("vanish", 2 * PAGE + 1)
     with start(tiny, tmp_path / "store") as engine:
-        for _ in range(2):
-            shutil.rmtree(tmp_path / "store")
+        for turn in range(2):
+            (tmp_path / "store").rename(tmp_path / f"gone-{turn}")  # In one step, since the sidecar may be writing.
             assert ask(engine, tiny_reference, tokens) == {}
             engine.flush_cache()
         assert ask(engine, tiny_reference, tokens) == {"storage": 2 * PAGE}
