@@ -19,8 +19,9 @@ import pytest
 
 from spillover.storage_backends.mooncake_services import LOOPBACK, Daemon, free_ports, master_daemon, owner_daemon
 from spillover.storage_backends.registry import backend_class
+from tests.checkout import ROOT
 
-SEARCH_PATH = f"{Path(__file__).parents[1] / '.servers' / 'bin'}{os.pathsep}{os.environ['PATH']}"
+SEARCH_PATH = f"{ROOT / '.servers' / 'bin'}{os.pathsep}{os.environ['PATH']}"
 
 
 def require(found, reason):

@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from contextlib import redirect_stdout
 from functools import cache
-from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -14,8 +13,8 @@ from markdown_it import MarkdownIt
 from scripts.option_tables import PAGE, with_fresh_tables
 from spillover import cli
 from spillover.options import ServeOptions
+from tests.checkout import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

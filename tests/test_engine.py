@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
@@ -18,6 +17,7 @@ from spillover.cluster.generation import Generation
 from spillover.cluster.text import Tokenizer
 from spillover.workers.messages import Abort, Generate
 from spillover.workers.replica import Replica
+from tests.checkout import ROOT
 from tests.models import tiny_model
 
 CONTEXT = 8192
@@ -251,6 +251,6 @@ def test_a_misspelt_option_is_refused(model):
 
 
 def test_the_manuals_example_runs(capsys):
-    manual = (Path(__file__).parents[1] / "docs" / "options.md").read_text()
+    manual = (ROOT / "docs" / "options.md").read_text()
     exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], {})
     assert "Paris" in capsys.readouterr().out

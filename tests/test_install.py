@@ -16,10 +16,10 @@ import httpx
 import pytest
 
 from spillover import __version__, children
+from tests.checkout import ROOT
 from tests.models import tiny_model
 from tests.servers import require
 
-CHECKOUT = Path(__file__).parents[1]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
 
 
@@ -32,12 +32,12 @@ def run(*argv, cwd=None):
 @pytest.fixture
 def source(tmp_path):
     """The tracked files as they are now, links included."""
-    require((CHECKOUT / ".git").exists(), "needs a git checkout, to know which files ship")
-    for name in run("git", "ls-files", "-z", cwd=CHECKOUT).split("\0")[:-1]:
+    require((ROOT / ".git").exists(), "needs a git checkout, to know which files ship")
+    for name in run("git", "ls-files", "-z", cwd=ROOT).split("\0")[:-1]:
         copy = tmp_path / "source" / name
         copy.parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileNotFoundError):  # Deleted, but not yet committed.
-            shutil.copy(CHECKOUT / name, copy, follow_symlinks=False)
+            shutil.copy(ROOT / name, copy, follow_symlinks=False)
     return tmp_path / "source"
 
 

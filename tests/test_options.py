@@ -4,7 +4,6 @@ import dataclasses
 import json
 import re
 from operator import attrgetter
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -14,8 +13,9 @@ from spillover.cluster.config import ServerConfig
 from spillover.errors import ConfigError
 from spillover.options import EngineOptions, ServeOptions, dashed
 from spillover.workers.config import ReplicaConfig
+from tests.checkout import ROOT
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = ROOT / "docs"
 MANUAL = (DOCS / "options.md").read_text()
 EXTRA = "hicache_storage_backend_extra_config"
 

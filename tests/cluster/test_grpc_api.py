@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +15,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from spillover.cluster.api.bodies import MAX_BODY_BYTES
 from spillover.cluster.grpc.v1 import inference_pb2 as pb
+from tests.checkout import ROOT
 from tests.cluster.protocols import (
     ENDLESS,
     TIMEOUT_S,
@@ -30,7 +30,7 @@ from tests.cluster.protocols import (
 from tests.cluster.server import PAGE
 from tests.models import Reference
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "grpc_client.py"
+EXAMPLE = ROOT / "examples" / "grpc_client.py"
 
 
 @pytest.fixture(scope="module")

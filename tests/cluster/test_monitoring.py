@@ -16,11 +16,12 @@ import pytest
 import yaml
 
 from spillover.storage_backends.mooncake_services import free_ports
+from tests.checkout import ROOT
 from tests.cluster.outage import store_outage
 from tests.cluster.server import MODEL, PAGE, Server
 from tests.servers import eventually, require
 
-MONITORING = Path(__file__).parents[2] / "deploy" / "monitoring"
+MONITORING = ROOT / "deploy" / "monitoring"
 DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())
 QUERIES = {
     f"{panel['title']} {target['refId']}": target["expr"]

@@ -16,10 +16,10 @@ from spillover.cluster.config import Timeouts
 from spillover.cluster.launch.interface import most_to_stop_s
 from spillover.flags import serve_options
 from spillover.storage_backends.registry import backend_class
+from tests.checkout import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecatedSince20")  # from Ray's command line
 
-ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 COPY = "~/spillover-src/"
 # spillover/ and the folders that it links to, and what pip reads.

@@ -3,18 +3,17 @@
 import shutil
 import sys
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import httpx
 import pytest
 import yaml
 
+from tests.checkout import ROOT
 from tests.cluster.network import at_home
 from tests.cluster.server import PAGE, events, tiers
 from tests.deploy.hosts import HOME, KEY, USER, hosts
 from tests.servers import eventually, require_module
 
-ROOT = Path(__file__).parents[2]
 CLUSTER_FILE = "deploy/ray/own-machines.yaml"
 PATIENCE_S = 600
 

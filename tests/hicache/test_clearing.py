@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import count
-from pathlib import Path
 
 import pytest
 
@@ -14,6 +13,7 @@ from spillover.hicache.erasure import ClearError
 from spillover.storage_backends.file import FileBackend
 from spillover.storage_backends.interface import StorageBackend
 from spillover.storage_backends.registry import backend_class
+from tests.checkout import FIXTURES
 from tests.engines import greedy, start, tiers
 from tests.hicache.ranks import NUM_PAGES, RANK_BYTES, Rank, new_memory
 from tests.servers import MooncakeServer, ValkeyServer
@@ -177,7 +177,7 @@ def test_a_lookup_with_no_names_fails_on_a_folder_that_cannot_be_read(files, tmp
 
 
 def test_a_tenant_of_the_first_release_is_erased_and_the_other_still_hits(tmp_path):
-    fixture = Path(__file__).parents[1] / "fixtures" / "format-1"
+    fixture = FIXTURES / "format-1"
     expected = json.loads((fixture / "expected.json").read_text())
     kept, erased = sorted(expected["requests"], key=lambda fields: fields.get("tenant", ""))
     folder = shutil.copytree(fixture / "store", tmp_path / "store")

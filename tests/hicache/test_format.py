@@ -7,13 +7,11 @@ the marker of an erasure.
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
+from tests.checkout import FIXTURES
 from tests.engines import greedy, start, tiers
-
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.mark.parametrize(("version", "protection"), [(1, None), (2, "encrypt"), (2, "sign")])

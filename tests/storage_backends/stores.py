@@ -5,9 +5,9 @@ import os
 import re
 import secrets
 import tomllib
-from pathlib import Path
 
 from spillover.storage_backends.registry import ENTRY_POINT_GROUP, backend_class
+from tests.checkout import ROOT
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -67,7 +67,7 @@ def install_plug_in(folder, entry_points):
 
 
 def install_documented_plug_in(folder):
-    manual = (Path(__file__).parents[2] / "docs" / "backends.md").read_text()
+    manual = (ROOT / "docs" / "backends.md").read_text()
     blocks = dict(re.findall(r"```(\w+)\n(.*?)```", manual, re.DOTALL))
     (folder / "spillover_sqlite.py").write_text(blocks["python"])
     install_plug_in(folder, tomllib.loads(blocks["toml"])["project"]["entry-points"][ENTRY_POINT_GROUP])

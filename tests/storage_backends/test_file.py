@@ -25,6 +25,7 @@ import os, signal, sys
 sys.path.insert(0, {root!r})
 from spillover.storage_backends import file
 from tests.storage_backends.stores import Store, new_keys
+from tests.checkout import FIXTURES, ROOT
 path, SIZE = {path!r}, {size}
 VALUE = b"v" * SIZE
 store = lambda num_objects: Store("file", dict(path=path, max_size=num_objects * SIZE))
@@ -32,7 +33,7 @@ store = lambda num_objects: Store("file", dict(path=path, max_size=num_objects *
 
 
 def script(path, body):
-    return [sys.executable, "-c", PRELUDE.format(root=str(Path(__file__).parents[2]), path=str(path), size=SIZE) + body]
+    return [sys.executable, "-c", PRELUDE.format(root=str(ROOT), path=str(path), size=SIZE) + body]
 
 
 def open_store(path, num_objects):
