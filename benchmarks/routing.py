@@ -24,7 +24,7 @@ from typing import NamedTuple, get_args
 from msgspec.structs import replace
 
 from spillover.cluster.config import RouterPolicy
-from spillover.cluster.routing import Routing
+from spillover.cluster.router.routing import Routing
 from spillover.hicache.journal import PageEvents, Work, pack_keys
 from spillover.hicache.names import chain_seed, page_names
 from spillover.workers.messages import Generate, Sampling

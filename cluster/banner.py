@@ -5,11 +5,11 @@ import shlex
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
+from spillover.cluster.api.service import Service
 from spillover.cluster.config import AccessConfig
 from spillover.cluster.listener import is_loopback_host
-from spillover.cluster.service import Service
 from spillover.cluster.tls import certified_names
-from spillover.cluster.wire import authority
+from spillover.cluster.transport.wire import authority
 from spillover.errors import RequestError
 from spillover.hicache.attach import store_capacity_bytes
 from spillover.units import format_size

@@ -13,12 +13,12 @@ from contextlib import AsyncExitStack
 
 from spillover import heap
 from spillover.cluster.api.app import HttpServer, guarded_application
+from spillover.cluster.api.service import Service
 from spillover.cluster.banner import banner
 from spillover.cluster.config import ServerConfig
+from spillover.cluster.fleet.roster import Control
 from spillover.cluster.listener import claim_connections, url
-from spillover.cluster.roster import Control
-from spillover.cluster.router import Router
-from spillover.cluster.service import Service
+from spillover.cluster.router.router import Router
 from spillover.cluster.shutdown import Shutdown
 from spillover.cluster.tasks import first_of
 from spillover.cluster.tls import tls_context
@@ -70,7 +70,7 @@ async def run_frontend(
 
     try:
         if config.grpc_port is not None:
-            from spillover.cluster.grpc.server import serving_grpc  # Others are spared its threads.
+            from spillover.cluster.api.grpc.server import serving_grpc  # Others are spared its threads.
 
             host = listener.getsockname()[0]
             address = await grpc.enter_async_context(serving_grpc(service, host, config.grpc_port, num_for_grpc))

@@ -5,7 +5,7 @@ import ipaddress
 import resource
 import socket
 
-from spillover.cluster.wire import authority
+from spillover.cluster.transport.wire import authority
 from spillover.errors import ConfigError
 
 MAX_CONNECTIONS = 16384

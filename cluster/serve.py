@@ -16,14 +16,14 @@ import uvloop
 
 from spillover.children import IGNORED_SIGNALS
 from spillover.cluster.config import ServerConfig
-from spillover.cluster.fleet import Fleet
+from spillover.cluster.fleet.fleet import Fleet
 from spillover.cluster.launch.processes import ProcessLauncher
-from spillover.cluster.launch.ray_session import ray_session
+from spillover.cluster.launch.ray.session import ray_session
 from spillover.cluster.launch.signals import STOP_SIGNALS, interrupt_on_signal, on_signal, report_ignored_signals
 from spillover.cluster.listener import listen
 from spillover.cluster.shutdown import Shutdown
-from spillover.cluster.stderr import Stderr
 from spillover.cluster.tasks import first_of
+from spillover.cluster.telemetry.stderr import Stderr
 from spillover.errors import ConfigError
 
 
@@ -96,7 +96,7 @@ def _serve_on_ray(config: ServerConfig, address: str, say: Callable[[str], None]
     say("starting Ray" if address == "local" else f"joining Ray at {address}")
     most_replicas = config.autoscaling.max_replicas if config.autoscaling else config.dp_size
     with ray_session(address, num_ranks=most_replicas * config.replica.tp_size):
-        from spillover.cluster.launch.ray_driver import deploy
+        from spillover.cluster.launch.ray.driver import deploy
 
         say(f"loading {config.replica.model}")
         return asyncio.run(deploy(config, say))

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, Field
 
-from spillover.cluster.access import own_tenant
+from spillover.cluster.api.access import own_tenant
 from spillover.cluster.config import AccessConfig
 from spillover.cluster.tls import certified_names
 from spillover.errors import ConfigError

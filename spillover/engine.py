@@ -17,11 +17,11 @@ from typing import Any, Literal, Self
 from msgspec.structs import replace
 
 from spillover import children
-from spillover.cluster.chat_template import ChatTemplate
-from spillover.cluster.checks import check_flag, check_string
-from spillover.cluster.defaults import read_sampling_defaults, with_defaults
-from spillover.cluster.generation import Delta, Generation, Pooling, SamplingParams, as_batch, blaming
-from spillover.cluster.text import Tokenizer
+from spillover.cluster.inputs.chat.template import ChatTemplate
+from spillover.cluster.inputs.checks import check_flag, check_string
+from spillover.cluster.inputs.defaults import read_sampling_defaults, with_defaults
+from spillover.cluster.inputs.generation import Delta, Generation, Pooling, SamplingParams, as_batch, blaming
+from spillover.cluster.inputs.tokenizer import Tokenizer
 from spillover.errors import ReplicaError, RequestError
 from spillover.hicache.attach import store_services
 from spillover.hicache.config import StoreConfig

@@ -11,8 +11,8 @@ from functools import partial
 
 from spillover.client import DEFAULT_URL, KEY_VARIABLE, Client, Json, json_object, printable
 from spillover.cluster.config import Timeouts
-from spillover.cluster.launch.interface import most_to_stop_s
-from spillover.cluster.launch.ray_session import ray_session
+from spillover.cluster.fleet.launcher import most_to_stop_s
+from spillover.cluster.launch.ray.session import ray_session
 from spillover.errors import SpilloverError
 from spillover.flags import Parser
 
@@ -32,7 +32,7 @@ def status(argv: Sequence[str]) -> int:
         info = Client(arguments.url, arguments.admin_api_key).server_info()
     else:
         with ray_session(arguments.ray_address, show_logs=False):
-            from spillover.cluster.launch import ray_driver
+            from spillover.cluster.launch.ray import driver as ray_driver
 
             info = asyncio.run(ray_driver.status())
     print(json.dumps(info, indent=2) if arguments.json else "\n".join(_describe(info)))
@@ -48,7 +48,7 @@ def stop(argv: Sequence[str]) -> int:
         was_running = True
     else:
         with ray_session(arguments.ray_address, show_logs=False):
-            from spillover.cluster.launch import ray_driver
+            from spillover.cluster.launch.ray import driver as ray_driver
 
             was_running = asyncio.run(ray_driver.stop(partial(print, file=sys.stderr)))
     print("stopped" if was_running else "this Ray cluster runs no deployment")

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from spillover import config_file
 from spillover.cluster.buckets import Bounds, parse_bounds
-from spillover.cluster.calls import REASONING_PARSERS, TOOL_CALL_PARSERS
+from spillover.cluster.inputs.chat import REASONING_PARSERS, TOOL_CALL_PARSERS
 from spillover.hicache.config import Secret
 from spillover.hicache.secret import parse_secret
 from spillover.units import parse_size

@@ -13,8 +13,8 @@ import pytest
 
 import spillover
 from spillover import ConfigError, Engine, ReplicaError, RequestError, SamplingParams
-from spillover.cluster.generation import Generation
-from spillover.cluster.text import Tokenizer
+from spillover.cluster.inputs.generation import Generation
+from spillover.cluster.inputs.tokenizer import Tokenizer
 from spillover.workers.messages import Abort, Generate
 from spillover.workers.replica import Replica
 from tests.checkout import ROOT

@@ -13,7 +13,7 @@ PASSING = (["-c", "import os; print(os.environ['RATE'], 'GB/s')"], {"RATE": "3"}
 
 @pytest.fixture
 def root(tmp_path):
-    for name in ("kernels/cuda/decode.py", "workers/graphs.py", "cluster/router.py", "docs/gpu.md"):
+    for name in ("kernels/cuda/decode.py", "workers/graphs.py", "cluster/router/router.py", "docs/gpu.md"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     return tmp_path
@@ -24,7 +24,7 @@ def test_evidence_is_absent_then_current_until_a_gpu_source_changes(root):
     evidence.run(root, MACHINE, [{"bench": PASSING}])
     assert json.loads((root / evidence.RECORD).read_text())["runs"]["bench"]["output"] == ["3 GB/s"]
 
-    (root / "cluster/router.py").write_text("changed")
+    (root / "cluster/router/router.py").write_text("changed")
     has_passed, line = evidence.status(root)
     assert has_passed
     assert line.startswith("current: passed on Pretend 100")

@@ -12,7 +12,7 @@ import torch
 from transformers import MinNewTokensLengthLogitsProcessor, RepetitionPenaltyLogitsProcessor
 
 from spillover import RequestError, SamplingParams
-from spillover.cluster.generation import Generation
+from spillover.cluster.inputs.generation import Generation
 from tests.engines import PAGE, ask, assert_clean, greedy, prompt, start, tiers
 
 START, END = 256, 257

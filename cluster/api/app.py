@@ -10,21 +10,21 @@ import uvicorn
 from fastapi import APIRouter, FastAPI
 from starlette.types import ASGIApp
 
-from spillover.cluster.api.admin import AdminApi
-from spillover.cluster.api.browsers import with_cors
-from spillover.cluster.api.connections import Acceptor, Closer
-from spillover.cluster.api.errors import handle_errors
-from spillover.cluster.api.gate import Gate
-from spillover.cluster.api.openai import OpenAiApi
+from spillover.cluster.api.admin.probes import ProbesApi
+from spillover.cluster.api.admin.routes import AdminApi
+from spillover.cluster.api.admin.verify import VerifyApi
+from spillover.cluster.api.dashboard.routes import StatusApi
+from spillover.cluster.api.http.browsers import with_cors
+from spillover.cluster.api.http.connections import Acceptor, Closer
+from spillover.cluster.api.http.errors import handle_errors
+from spillover.cluster.api.http.gate import Gate
+from spillover.cluster.api.http.protocol import HttpProtocol
+from spillover.cluster.api.openai.routes import OpenAiApi
 from spillover.cluster.api.openapi import document
-from spillover.cluster.api.probes import ProbesApi
-from spillover.cluster.api.protocol import HttpProtocol
-from spillover.cluster.api.sglang import SglangApi
-from spillover.cluster.api.status import StatusApi
-from spillover.cluster.api.verify import VerifyApi
+from spillover.cluster.api.service import Service
+from spillover.cluster.api.sglang.routes import SglangApi
+from spillover.cluster.api.waits import Waits
 from spillover.cluster.listener import is_loopback
-from spillover.cluster.service import Service
-from spillover.cluster.waits import Waits
 
 
 def routers(service: Service) -> list[APIRouter]:

@@ -7,7 +7,7 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import TypeAdapter
 
 from spillover.cluster.api import shapes
-from spillover.cluster.api.gate import OPEN_PATHS
+from spillover.cluster.api.http.gate import OPEN_PATHS
 
 Json = dict[str, Any]
 

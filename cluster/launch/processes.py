@@ -13,11 +13,11 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from spillover import children, heap
-from spillover.cluster import wire
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.launch.machine import Machine
 from spillover.cluster.launch.signals import on_sigterm
-from spillover.cluster.replica_server import ReplicaServer, ReplicaSpec
+from spillover.cluster.transport import wire
+from spillover.cluster.transport.replica_server import ReplicaServer, ReplicaSpec
 from spillover.hicache.config import StoreConfig
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.rendezvous import spawn_rank

@@ -12,7 +12,7 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from spillover.cluster.config import RouterPolicy
-from spillover.cluster.routing import Routing
+from spillover.cluster.router.routing import Routing
 from spillover.errors import ConfigError
 from spillover.hicache.config import CacheConfig, StoreConfig
 from spillover.hicache.transfers import Copy, Done, Fetch, Lookup, Put, Transfer

@@ -15,7 +15,7 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from spillover.cluster.routing import Booking
+from spillover.cluster.router.routing import Booking
 from spillover.hicache.journal import PageEvents
 from spillover.hicache.transfers import Copy, Done, Fetch, Put, Transfer
 from spillover.plan.costs import Costs

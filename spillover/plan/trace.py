@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from spillover.cluster.trace import Line
+from spillover.cluster.telemetry.trace import Line
 from spillover.errors import ConfigError
 
 MOONCAKE_BLOCK_SIZE = 512

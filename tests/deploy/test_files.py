@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from spillover.cluster.config import Timeouts
-from spillover.cluster.launch.interface import most_to_stop_s
+from spillover.cluster.fleet.launcher import most_to_stop_s
 from spillover.flags import serve_options
 from spillover.storage_backends.registry import backend_class
 from tests.checkout import ROOT

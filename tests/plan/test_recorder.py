@@ -9,8 +9,8 @@ import time
 
 import pytest
 
-from spillover.cluster import trace
-from spillover.cluster.trace import Recorder
+from spillover.cluster.telemetry import trace
+from spillover.cluster.telemetry.trace import Recorder
 from spillover.errors import ConfigError
 from spillover.plan.trace import read_trace
 from spillover.workers.messages import Generate, Sampling

@@ -1,6 +1,6 @@
 """The real routing policy over several real cores, joined by wires that are slow and lose page events.
 
-Routers here do what `cluster/router.py` does with a replica's messages, without its event loop. Each stream is checked
+Routers here do what `cluster/router/router.py` does with a replica's messages, without its event loop. Each stream is checked
 token by token against the fake model, across all the replicas that it visits.
 """
 
@@ -11,8 +11,8 @@ from itertools import count
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from spillover.cluster.index import PageIndex
-from spillover.cluster.routing import Load, Routing
+from spillover.cluster.router.index import PageIndex
+from spillover.cluster.router.routing import Load, Routing
 from spillover.hicache.journal import PageEvents
 from spillover.workers.messages import Abort, Drain, Generate, Inspect, Outputs, Sampling, Stopped, WatchPages
 from tests.simulation.machine import Faults, Machine, Sabotage, Speeds, Timeline, extend, next_token

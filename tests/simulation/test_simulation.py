@@ -2,7 +2,7 @@ from statistics import median
 
 import pytest
 
-from spillover.cluster.index import PageIndex
+from spillover.cluster.router.index import PageIndex
 from spillover.hicache.journal import Journal
 from spillover.hicache.pool import Pool
 from spillover.workers.scheduler import Scheduler

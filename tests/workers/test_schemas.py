@@ -16,7 +16,7 @@ import pytest
 from llguidance import LLTokenizer
 from pydantic import BaseModel, Field, PositiveInt, TypeAdapter
 
-from spillover.cluster.calls.grammar import TurnGrammar
+from spillover.cluster.inputs.chat.grammar import TurnGrammar
 from spillover.workers.grammar_sidecar import compile_constraint
 from spillover.workers.messages import Constraint
 

@@ -1,0 +1,1 @@
+"""The operator's routes, and the probes that load balancers and Prometheus poll."""

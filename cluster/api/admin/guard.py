@@ -1,0 +1,127 @@
+"""What every admin route does before and after its own work: admits only the admin, checks arguments, and logs.
+
+Other routes ignore what they do not know, as their clients expect. Here an ignored argument could widen an action from
+one tenant to all, so one that is unknown, repeated or empty is refused.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Collection, Coroutine
+from datetime import UTC, datetime
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Request, Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Message
+
+from spillover.cluster.api.http.bodies import JsonRoute
+from spillover.cluster.api.http.errors import describe
+from spillover.errors import RequestError
+
+Json = dict[str, Any]
+
+_MAX_BODY_BYTES = 1024**2
+_MAX_QUOTED_CHARACTERS = 200
+
+
+def admin_routes(say: Callable[[str], None]) -> APIRouter:
+    """A router for admin routes. Each call but a GET is told to `say` when it ends."""
+
+    class AdminRoute(JsonRoute):
+        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+            handle = super().get_route_handler()
+
+            async def handle_for_admin(request: Request) -> Response:
+                request.scope["spillover.gate"].admit_admin(request.headers)
+                logged, status = dict(request.path_params), 500
+                try:
+                    logged |= _checked_query(self, request)
+                    fields = _checked_body(self, text := await _read(request))
+                    response = await handle(_replayed(request, text))
+                    # A store's settings may hold secrets, and so may any field of a body that was refused.
+                    logged |= {name: value for name, value in fields.items() if "config" not in name}
+                    status = response.status_code
+                    return response
+                except Exception as error:
+                    status = describe(error).status
+                    raise
+                finally:
+                    if request.method != "GET":
+                        say(_log_line(self, request, logged, status))
+
+            return handle_for_admin
+
+    return APIRouter(route_class=AdminRoute)
+
+
+def quoted(value: object) -> str:
+    """A caller's value as short JSON in ASCII, which can neither forge a line of the log nor steer a terminal."""
+    if isinstance(value, str) and len(value) > _MAX_QUOTED_CHARACTERS:
+        value = value[:_MAX_QUOTED_CHARACTERS] + "..."
+    return json.dumps(value)
+
+
+def _checked_query(route: JsonRoute, request: Request) -> Json:
+    query = _without_repeats(request.query_params.multi_items())
+    _check(query, "query", _known(route))
+    return query
+
+
+def _checked_body(route: JsonRoute, text: bytes) -> Json:
+    try:
+        body = json.loads(text, object_pairs_hook=_without_repeats) if text.strip() else None
+    except RequestError:
+        raise
+    except (ValueError, RecursionError):
+        raise RequestError("the body is not valid JSON") from None
+    if not isinstance(body, dict | None):
+        raise RequestError("the body must be a JSON object")
+    _check(body or {}, "body", _known(route))
+    return body or {}
+
+
+def _known(route: JsonRoute) -> dict[str, Collection[str]]:
+    """The names that the route takes, by where they go."""
+    model: Any = route.body_field and route.body_field.field_info.annotation
+    return {"query": [each.alias for each in route.dependant.query_params], "body": model.model_fields if model else ()}
+
+
+def _check(arguments: Json, place: str, known: dict[str, Collection[str]]) -> None:
+    for name, value in arguments.items():
+        if name not in known[place]:
+            takes = " and ".join(f"{', '.join(names)} in the {where}" for where, names in known.items() if names)
+            raise RequestError(f"unknown argument {quoted(name)} in the {place}; this route takes {takes or 'none'}")
+        if value == "":  # More likely a shell variable that was never set than a wish for the default.
+            raise RequestError(f"{name} is empty; give it a value, or leave it out")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
+    for name, count in Counter(name for name, _ in pairs).most_common(1):
+        if count > 1:
+            raise RequestError(f"{quoted(name)} is given more than once")
+    return dict(pairs)
+
+
+async def _read(request: Request) -> bytes:
+    text = bytearray()
+    try:
+        async for chunk in request.stream():
+            text += chunk
+            if len(text) > _MAX_BODY_BYTES:
+                raise HTTPException(413, f"the body is too large; an admin route takes {_MAX_BODY_BYTES >> 20} MiB")
+    except ClientDisconnect:
+        raise HTTPException(400, "the body was cut short") from None
+    return bytes(text)
+
+
+def _replayed(request: Request, text: bytes) -> Request:
+    async def receive() -> Message:
+        return {"type": "http.request", "body": text}
+
+    return Request(request.scope, receive)
+
+
+def _log_line(route: JsonRoute, request: Request, arguments: Json, status: int) -> str:
+    action = " ".join([request.method, route.path, *(f"{name}={quoted(value)}" for name, value in arguments.items())])
+    caller = request.client.host if request.client else "an unknown address"
+    return f"admin: {action} from {caller} at {datetime.now(UTC).isoformat(timespec='seconds')}: {status}"

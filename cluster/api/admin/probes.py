@@ -1,0 +1,53 @@
+"""The routes that load balancers and Prometheus poll. A frozen replica delays them only up to a deadline."""
+
+import asyncio
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from spillover.cluster.api.service import Service
+from spillover.cluster.transport.link import Link
+from spillover.errors import ReplicaError
+
+_HEALTH_TIMEOUT_S = 20.0
+_STUCK_STEP_S = 120.0  # A large model's prefill on a CPU is one slow step.
+_SCRAPE_TIMEOUT_S = 2.0
+
+
+class ProbesApi:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self.routes = APIRouter()
+        self.routes.get("/health")(self.health)
+        self.routes.get("/health_generate", include_in_schema=False)(self.health)  # SGLang's
+        self.routes.get("/ready")(self.ready)
+        self.routes.get("/metrics")(self.metrics)
+
+    async def health(self) -> dict[str, str]:
+        """Whether any replica's scheduler answers, and its ranks finish their steps."""
+        self._service.loaded()
+        asked = [asyncio.create_task(_is_stepping(link)) for link in self._service.router.replicas.links.values()]
+        try:
+            for answered in asyncio.as_completed(asked):
+                if await answered:
+                    return {"status": "ok"}
+        finally:
+            for task in asked:
+                task.cancel()
+        raise ReplicaError(f"no replica answers within {_HEALTH_TIMEOUT_S:g} s and steps within {_STUCK_STEP_S:g} s")
+
+    async def ready(self) -> dict[str, str]:
+        """Whether a request would be sent to a replica."""
+        self._service.loaded()
+        self._service.router.check_open()
+        if not self._service.router.replicas.ready():
+            raise ReplicaError("no replica is ready")
+        return {"status": "ok"}
+
+    async def metrics(self) -> Response:
+        await self._service.router.replicas.refresh(_SCRAPE_TIMEOUT_S)
+        return Response(self._service.router.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+async def _is_stepping(link: Link) -> bool:
+    return await link.refresh(_HEALTH_TIMEOUT_S) and link.status is not None and link.status.step_age_s < _STUCK_STEP_S

@@ -1,0 +1,66 @@
+"""The one route behind `spillover verify`: a probe on a named replica.
+
+The server makes the prompt, and runs it as a tenant of its own, so the route can neither read nor move anyone's pages.
+A probe goes past the router, and so is in no request metric or trace.
+"""
+
+import random
+from typing import Any, Literal
+
+from msgspec import to_builtins
+from msgspec.structs import replace
+from pydantic import Field
+
+from spillover.cluster.api.admin.guard import admin_routes
+from spillover.cluster.api.http.bodies import Body
+from spillover.cluster.api.service import Service
+from spillover.cluster.inputs.generation import MAX_PRIORITY, Generation, SamplingParams
+from spillover.errors import RequestError
+from spillover.workers.messages import Probe
+
+_TENANT = "spillover verify"
+_TIMEOUT_S = 300.0
+
+
+class ProbeRequest(Body):
+    salt: str
+    seed: int = Field(description="Of the prompt's random tokens. A longer prompt starts with a shorter one.")
+    prefix_pages: int = Field(ge=0, description="At the start of the prompt. Only these can come from the cache.")
+    scored_tokens: int = Field(ge=1, description="At its end.")
+    leave_in: Literal["device", "host", "storage", "none"] = Field(
+        default="none", description="The fastest tier in which the salt's pages are left."
+    )
+
+
+class VerifyApi:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self.routes = admin_routes(service.control.say)
+        self.routes.post("/replicas/{replica_id}/probe")(self.probe)
+
+    async def probe(self, replica_id: int, body: ProbeRequest) -> dict[str, Any]:
+        """Scores a random prompt, waiting for the store whatever the prefetch policy, and then moves its pages."""
+        _, info = self._service.loaded()
+        link = self._service.router.replicas.links.get(replica_id)
+        if link is None or link.state != "ready":
+            raise RequestError(f"replica {replica_id} is not ready, or does not exist")
+        first_scored = body.prefix_pages * info.page_size + 1  # A token is scored by computing the one before it.
+        if (num_tokens := first_scored + body.scored_tokens) > info.context_length:
+            raise RequestError(f"the probe does not fit the context length of {info.context_length} tokens")
+
+        def generation() -> Generation:
+            prompt = random.Random(body.seed).choices(range(info.vocab_size), k=num_tokens)
+            params = SamplingParams(max_tokens=0, prompt_logprobs=0, prompt_logprobs_from=first_scored)
+            return Generation(None, info, prompt, params, tenant=_TENANT, cache_salt=body.salt, priority=MAX_PRIORITY)
+
+        command = (await self._service.over_tokens(generation, num_tokens)).command
+        tier = None if body.leave_in == "none" else body.leave_in
+        reply = await link.ask(lambda call_id: Probe(call_id, replace(command, request_id=call_id), tier), _TIMEOUT_S)
+        assert reply.probed is not None
+        return {
+            "cached": to_builtins(reply.probed.cached),
+            "logprobs": reply.probed.logprobs,
+            "digests": [sorted(f"{digest:016x}" for digest in page) for page in reply.probed.digests],
+            "seconds": reply.probed.seconds,
+            "preempted": reply.probed.was_preempted,
+        }

@@ -1,0 +1,37 @@
+"""The status page as one document, under a policy that admits its own script and style by digest, and nothing else."""
+
+import base64
+import hashlib
+from importlib.resources import files
+
+
+def assemble() -> tuple[str, dict[str, str]]:
+    """The document, and the headers to send with it."""
+    html, style, draw, main = (
+        files(__package__).joinpath(name).read_text(encoding="utf-8")
+        for name in ("index.html", "style.css", "draw.js", "main.js")
+    )
+    script = draw + main
+    policy = [
+        "default-src 'none'",
+        f"script-src {_digest(script)}",
+        f"style-src {_digest(style)}",
+        "connect-src 'self'",
+        "img-src data:",  # the icon
+        "base-uri 'none'",
+        "form-action 'none'",
+        "frame-ancestors 'none'",
+        "require-trusted-types-for 'script'",  # The browser then refuses to read any string as markup.
+    ]
+    headers = {
+        "Content-Security-Policy": "; ".join(policy),
+        "X-Content-Type-Options": "nosniff",
+        "Referrer-Policy": "no-referrer",
+        "Cache-Control": "no-cache",
+    }
+    html = html.replace("</style>", f"{style}</style>", 1)
+    return html.replace("</script>", f"{script}</script>", 1), headers
+
+
+def _digest(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"

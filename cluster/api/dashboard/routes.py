@@ -1,0 +1,139 @@
+"""The status page, and the figures that it polls.
+
+The page holds no data, so it is open. The figures need an API key, and are of the kind that /metrics shows. Only for
+an admin do they add machines' names and errors, which may name paths and addresses.
+"""
+
+import time
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from msgspec import json
+
+from spillover.cluster.api.access import ForbiddenError, UnauthenticatedError
+from spillover.cluster.api.dashboard import page
+from spillover.cluster.api.service import Service
+from spillover.cluster.fleet.roster import Member
+from spillover.errors import SpilloverError
+
+Json = dict[str, Any]
+
+
+class StatusApi:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._replicas = service.router.replicas
+        self._html, self._headers = page.assemble()
+        self.routes = APIRouter(include_in_schema=False)  # The figures are the page's own, and change with it.
+        self.routes.get("/")(self.page)
+        self.routes.get("/status")(self.figures)
+
+    async def page(self) -> Response:
+        return Response(self._html, media_type="text/html", headers=self._headers)
+
+    async def figures(self, request: Request) -> Response:
+        """From each link's last beat, so that any number of open pages costs the replicas nothing."""
+        router, is_admin = self._service.router, _is_admin(request)
+        store = self._store(is_admin)
+        figures = {
+            "model": self._service.config.served_model_name,
+            "state": self._state(store),
+            "key": self._judge_key(is_admin),
+            "prompt_route": self._prompt_route(),
+            "context_length": info.context_length if (info := self._replicas.roster.info) else None,
+            "replicas": [self._describe(member, is_admin) for member in self._replicas.roster.members],
+            "store": store,
+            "recent": router.metrics.recent.describe(time.monotonic()),
+        }
+        return Response(json.encode(figures), media_type="application/json", headers={"Cache-Control": "no-store"})
+
+    def _state(self, store: Json | None) -> str:
+        if self._service.router.is_closing:
+            return "stopping"
+        try:
+            self._service.loaded()
+        except SpilloverError:
+            return "loading"
+        if not (num_ready := len(self._replicas.candidates())):
+            return "no replica"
+        lacks_store = store is not None and (store["replicas_down"] or store["replicas_degraded"])
+        return "degraded" if lacks_store or num_ready < self._replicas.roster.count else "serving"
+
+    def _judge_key(self, is_admin: bool) -> str:
+        """The gate has refused a wrong key if there are API keys. With only an admin key, it lets anyone in."""
+        access = self._service.config.access
+        if not access.tenants and access.admin_key is None:
+            return "needless"
+        return "known" if access.tenants or is_admin else "unknown"
+
+    def _prompt_route(self) -> str | None:
+        """Where the prompt box should send text, if this server can answer it."""
+        try:
+            tokenizer = self._service.tokenizer()
+        except SpilloverError:
+            return None
+        if self._service.config.is_embedding:
+            return None
+        return "v1/chat/completions" if tokenizer.chat_template else "v1/completions"
+
+    def _describe(self, member: Member, is_admin: bool) -> Json:
+        link, state = self._replicas.links.get(member.id), self._replicas.state(member)
+        is_silent = state == "ready" and link is not None and not link.takes_requests
+        entry: Json = {
+            "id": member.id,
+            "state": "silent" if is_silent else state,
+            "failures": member.num_failures,
+            "failed_at": member.failed_at,
+        }
+        if is_admin:
+            entry |= {"node": member.address and member.address.node, "error": member.error}
+        if link is None or is_silent or (info := link.info) is None or (status := link.status) is None:
+            return entry
+        pools = ("device", status.cache.device, info.device_bytes), ("host", status.cache.host, info.host_bytes)
+        return entry | {
+            "device": f"{info.device}, {info.dtype}, TP {len(info.pids)}",
+            "running": status.running,
+            "waiting": status.waiting,
+            "tokens_per_s": self._service.router.metrics.of_replica(member.id).throughput(),
+            "pools": {
+                tier: {
+                    "size_bytes": size_bytes,
+                    "total": pool.total * info.page_size,
+                    "in_use": pool.in_use * info.page_size,
+                    "cached": pool.cached * info.page_size,
+                }
+                for tier, pool, size_bytes in pools
+            },
+        }
+
+    def _store(self, is_admin: bool) -> Json | None:
+        roster, history = self._replicas.roster, self._replicas.store_history
+        # Until the fleet has been heard from, the store is the one that the server was started with.
+        if (store := roster.store if roster.version >= 0 else self._service.config.replica.cache.store) is None:
+            return None
+        views = [
+            (link.address.node if store.is_local else "", link.status.cache.store)
+            for link in self._replicas.links.values()
+            if link.status and link.status.cache.store
+        ]
+        sizes = {place: view.size_bytes for place, view in views if view.up}  # Each machine's folder counts once.
+        error, error_at = history.last_error or (None, None)
+        return {
+            "backend": store.backend,
+            "capacity_bytes": store.capacity_bytes,
+            "size_bytes": sum(filter(None, sizes.values())) if sizes and None not in sizes.values() else None,
+            "replicas": len(views),
+            "replicas_down": sum(not view.up for _, view in views),
+            "replicas_degraded": sum(view.degraded for _, view in views),
+            **{name: history.totals[name] for name in ("put_bytes", "fetched_bytes", "errors", "damaged")},
+            "last_error": error if is_admin else None,
+            "last_error_at": error_at,
+        }
+
+
+def _is_admin(request: Request) -> bool:
+    try:
+        request.scope["spillover.gate"].admit_admin(request.headers)
+    except (ForbiddenError, UnauthenticatedError):
+        return False
+    return True

@@ -1,0 +1,52 @@
+"""Waits for gRPC calls' messages, within a deadline and a budget of memory.
+
+gRPC does not tell how much of a message has come. So once the process has grown by the whole budget while messages were
+awaited, each slow one counts as the largest.
+"""
+
+import asyncio
+
+import psutil
+
+from spillover.cluster.api.grpc.guard import Context
+from spillover.cluster.api.http.bodies import MAX_BODY_BYTES
+from spillover.cluster.api.waits import MAX_HELD_BYTES, UPLOAD_TIMEOUT_S, SlowUploadError, Waits
+
+_SLOW_S = 2.0
+
+
+class Uploads:
+    def __init__(self) -> None:
+        self._waits = Waits()
+        self._process = psutil.Process()
+        self._num_awaited = 0
+        self._bytes_before = 0  # the size of the process when no message was last awaited
+
+    async def receive(self, context: Context) -> object:
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def drop() -> None:
+            if not deadline.expired():
+                deadline.reschedule(loop.time())
+
+        def check() -> None:
+            nonlocal timer
+            if self._process.memory_info().rss - self._bytes_before > MAX_HELD_BYTES:
+                self._waits.note(drop, MAX_BODY_BYTES)
+            else:
+                timer = loop.call_later(_SLOW_S, check)
+
+        if not self._num_awaited:
+            self._bytes_before = self._process.memory_info().rss
+        self._num_awaited += 1
+        timer = loop.call_later(_SLOW_S, check)
+        try:
+            async with asyncio.timeout(UPLOAD_TIMEOUT_S) as deadline:
+                return await context.read()
+        except TimeoutError:
+            raise SlowUploadError from None
+        finally:
+            self._num_awaited -= 1
+            timer.cancel()
+            self._waits.forget(drop)

@@ -1,0 +1,115 @@
+"""Accepts HTTP connections, up to a cap that leaves file descriptors for the replicas, and closes ended ones.
+
+An event loop's own server has no cap, and hides a connection until its TLS handshake is over.
+"""
+
+import asyncio
+import socket
+import ssl
+from collections import deque
+from collections.abc import Callable, Sized
+from contextlib import suppress
+from functools import partial
+
+from spillover.cluster.api.http.errors import Failure
+from spillover.cluster.api.waits import Waits
+
+_ACCEPTS_PER_TURN = 16  # of the event loop, which closes dropped connections between its turns
+_CLOSES_PER_TURN = 256
+_RETRY_S = 0.1
+
+
+class Closer:
+    """Closes connections a few at a time. A client that exits ends thousands at once, which would stall the streams.
+
+    The event loop itself closes those that are reset, and those under TLS.
+    """
+
+    def __init__(self) -> None:
+        self._ended: deque[asyncio.BaseTransport] = deque()
+
+    def close(self, transport: asyncio.BaseTransport) -> None:
+        if not self._ended:
+            asyncio.get_running_loop().call_soon(self._close_some)
+        self._ended.append(transport)
+
+    def _close_some(self) -> None:
+        for _ in range(min(len(self._ended), _CLOSES_PER_TURN)):
+            self._ended.popleft().close()
+        if self._ended:
+            asyncio.get_running_loop().call_soon(self._close_some)
+
+
+class Acceptor:
+    def __init__(
+        self,
+        listener: socket.socket,
+        tls: ssl.SSLContext | None,
+        make_protocol: Callable[[Callable[[], None]], asyncio.Protocol],
+        connections: Sized,
+        max_connections: int,
+        waits: Waits,
+    ) -> None:
+        """Accepts until `close`. A protocol calls what `make_protocol` was given when it joins `connections`."""
+        self._listener = listener
+        self._tls = tls
+        self._make_protocol = make_protocol
+        self._connections = connections
+        self._max_connections = max_connections
+        self._waits = waits
+        self._opening: set[asyncio.Task[None]] = set()
+        self._retry: asyncio.TimerHandle | None = None
+        self._loop = asyncio.get_running_loop()
+        listener.setblocking(False)
+        self._listen()
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._listener.fileno())
+        self._listener.close()
+        if self._retry:
+            self._retry.cancel()
+        for task in self._opening:
+            task.cancel()
+
+    def _listen(self) -> None:
+        self._loop.add_reader(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        for _ in range(_ACCEPTS_PER_TURN):
+            try:
+                client, _ = self._listener.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError:  # Out of descriptors or memory. The listener stays readable, so trying at once would spin.
+                self._waits.drop_quietest()
+                self._loop.remove_reader(self._listener.fileno())
+                self._retry = self._loop.call_later(_RETRY_S, self._listen)
+                return
+            if len(self._connections) + len(self._opening) < self._max_connections or self._waits.drop_quietest():
+                task = self._loop.create_task(self._open(client))
+                self._opening.add(task)
+                task.add_done_callback(self._opening.discard)
+            else:
+                self._refuse(client)
+
+    async def _open(self, client: socket.socket) -> None:
+        task = asyncio.current_task()
+        assert task
+        if self._tls:
+            self._waits.note(task.cancel)
+        try:
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            # The task ends some turns of the loop later, and until then the connection would be counted twice.
+            make_protocol = partial(self._make_protocol, partial(self._opening.discard, task))
+            await self._loop.connect_accepted_socket(make_protocol, client, ssl=self._tls)
+        except OSError:  # The handshake failed or timed out, or the client has gone.
+            pass
+        finally:
+            self._waits.forget(task.cancel)
+
+    def _refuse(self, client: socket.socket) -> None:
+        message = f"all {self._max_connections} connections are busy; try again"
+        with client, suppress(OSError):
+            if self._tls is None:
+                client.send(Failure(503, message, code="unavailable").last_words(), socket.MSG_DONTWAIT)
+                client.recv(65536, socket.MSG_DONTWAIT)  # Closing with a request unread would reset the connection.

@@ -1,0 +1,93 @@
+"""Every failure in OpenAI's error shape, with the status that makes a client do the right thing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from spillover.cluster.api.access import ForbiddenError, UnauthenticatedError
+from spillover.cluster.api.waits import SlowUploadError
+from spillover.cluster.router.router import CrashError, OverloadedError
+from spillover.errors import ContextLengthError, NonFiniteError, ReplicaError, SpilloverError
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class UnknownModelError(SpilloverError):
+    """The request names a model that this server does not have."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self, headers: Mapping[str, str] | None = None) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status, headers))
+
+    def last_words(self) -> bytes:
+        """The response as it goes on the wire, for a connection that is about to be closed."""
+        response = self.response()
+        status = f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}".encode()
+        headers = [b"%b: %b" % header for header in response.raw_headers]
+        return b"\r\n".join([status, *headers, b"connection: close", b"", response.body])
+
+
+def describe(error: Exception) -> Failure:
+    match error:
+        case UnauthenticatedError():
+            return Failure(401, str(error), code="invalid_api_key")
+        case ForbiddenError():
+            return Failure(403, str(error), code="forbidden")
+        case UnknownModelError():
+            return Failure(404, str(error), "model", "model_not_found")
+        case SlowUploadError():
+            return Failure(408, str(error))
+        case OverloadedError():
+            return Failure(429, str(error), code="queue_full")
+        case CrashError():
+            return Failure(422, str(error), code="crashes_replicas")
+        case NonFiniteError():
+            return Failure(500, str(error), code="not_finite")
+        case ReplicaError():
+            return Failure(503, str(error), code="unavailable")
+        case ContextLengthError():
+            return Failure(400, str(error), code="context_length_exceeded")
+        case SpilloverError():
+            return Failure(400, str(error))
+        case RequestValidationError():
+            return _describe_invalid(error.errors()[0])
+        case HTTPException():
+            return Failure(error.status_code, error.detail)
+    return Failure(500, "internal error; the server's log has the details")
+
+
+def handle_errors(app: FastAPI) -> None:
+    async def respond(request: Request, error: Exception) -> JSONResponse:
+        return describe(error).response(getattr(error, "headers", None))
+
+    for kind in SpilloverError, RequestValidationError, HTTPException, Exception:
+        app.add_exception_handler(kind, respond)
+
+
+def _describe_invalid(problem: dict[str, Any]) -> Failure:
+    """Names the field but never repeats its value, which may be huge or secret."""
+    source, *path = problem["loc"]
+    steps = [f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in path if step != "[key]"]
+    param = "".join(steps).removeprefix(".")
+    if problem["type"] == "missing":
+        complaint = "is required"
+    else:
+        complaint = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return Failure(400, f"{param or f'the {source}'} {complaint}", param or None)

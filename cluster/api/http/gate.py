@@ -1,0 +1,52 @@
+"""Access over HTTP. Every request passes the gate before it is routed or its body is read.
+
+A route needs an API key unless it is listed here as open, and the admin key if it is among the `admin_routes`.
+"""
+
+from fastapi import Request
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from spillover.cluster.api.access import Access, ForbiddenError, UnauthenticatedError
+from spillover.cluster.api.http.browsers import BrowserPolicy, check_is_local
+from spillover.cluster.api.http.errors import describe
+from spillover.cluster.config import AccessConfig
+
+# Load balancers and Prometheus poll with no key, and a browser opens the status page with none. These tell nothing of
+# any prompt or tenant. A load balancer may also send its probes under any name.
+_PROBES = frozenset({"/health", "/health_generate", "/ready"})
+OPEN_PATHS = _PROBES | {"/", "/metrics"}
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, config: AccessConfig, loopback: bool, own_name: str = "localhost") -> None:
+        self._app = app
+        self._access = Access(config)
+        self._browsers = None if config.tenants else BrowserPolicy(config, loopback, own_name)
+        self._loopback = loopback
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["spillover.gate"] = self
+        path, headers = scope["path"], Headers(scope=scope)
+        try:
+            if self._browsers and path not in _PROBES:
+                self._browsers.admit(headers)
+            if path not in OPEN_PATHS:
+                scope["spillover.tenant"] = self._access.authenticate(headers.get("authorization"))
+        except (ForbiddenError, UnauthenticatedError) as error:
+            await describe(error).response()(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    def admit_admin(self, headers: Headers) -> None:
+        if self._access.authorize_admin(headers.get("authorization")):
+            return
+        if not self._loopback:
+            raise ForbiddenError("admin routes need --admin-api-key, or a loopback listener such as --host 127.0.0.1")
+        check_is_local(headers)
+
+
+def tenant_of(request: Request, asked: str) -> str:
+    """Whose cache a request uses: its key's tenant, or on a server with no API keys the one that it asks for."""
+    tenant: str | None = request.scope["spillover.tenant"]
+    return asked if tenant is None else tenant

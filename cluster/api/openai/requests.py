@@ -1,0 +1,219 @@
+"""OpenAI's request bodies, with vLLM's and SGLang's additions. Ranges are `Generation`'s to check."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AliasChoices, Field, model_validator
+
+from spillover.cluster.api.http import privacy
+from spillover.cluster.api.http.bodies import Body
+from spillover.cluster.api.http.fields import CachedRequest, LogitBias, Name, Options, Strings, TokenIds, expecting
+from spillover.cluster.inputs.checks import MAX_STRING_LENGTH
+from spillover.cluster.inputs.generation import SamplingParams
+from spillover.cluster.inputs.limits import MAX_N, MAX_PROMPTS
+from spillover.errors import RequestError
+
+_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
+_ANY_OBJECT = {"type": "object"}
+
+Prompts = Annotated[
+    str | TokenIds | Annotated[list[str | TokenIds], Field(max_length=MAX_PROMPTS, fail_fast=True)],
+    expecting(f"a string, a list of token ids, or a list of at most {MAX_PROMPTS} of either"),
+]
+Schema = Annotated[dict[str, Any] | str, expecting("a JSON schema, as an object or a string")]
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class NamedSchema(Body):
+    value: dict[str, Any] = Field(default=_ANY_OBJECT, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    value: dict[str, Any] | None = Field(default=None, alias="schema")  # where SGLang also takes it
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None and self.value is None:
+            raise ValueError("has the type json_schema, but no json_schema")
+        return self
+
+    def wanted_schema(self) -> dict[str, Any] | None:
+        if self.type == "text":
+            return None
+        return self.json_schema.value if self.json_schema else self.value or _ANY_OBJECT
+
+
+class StructuredOutputs(Options):
+    unsupported: ClassVar = {"structural_tag": (), "whitespace_pattern": (), "disable_additional_properties": (False,)}
+
+    json_schema: Schema | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Strings | None = None
+    grammar: str | None = None
+
+
+class ModelRequest(CachedRequest):
+    unsupported: ClassVar = {"lora_path": (), "truncate_prompt_tokens": ()}
+
+    model: str | None = None
+    cache_salt: str = ""
+    extra_key: str = ""
+    tenant: str = ""
+    no_store: bool = False
+    priority: int = 0
+
+
+class EmbeddingRequest(ModelRequest):
+    unsupported = ModelRequest.unsupported | {"normalize": (True,)}
+
+    input: Prompts
+    add_special_tokens: bool = True
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+
+class GenerationRequest(ModelRequest):
+    unsupported = ModelRequest.unsupported | {
+        "use_beam_search": (False,),
+        "bad_words": ([],),
+        "allowed_token_ids": (),
+        "logits_processors": ([],),
+        "custom_logit_processor": (),
+        "structural_tag": (),
+        "guided_whitespace_pattern": (),
+        "stop_regex": ([],),
+        "session_params": (),
+        "return_hidden_states": (False,),
+    }
+
+    rid: Annotated[
+        Name | Annotated[list[Name], Field(max_length=MAX_PROMPTS, fail_fast=True)],
+        expecting(f"a string of at most {MAX_STRING_LENGTH} characters, or a list with one for each prompt"),
+    ] = ""
+    n: int = Field(default=1, ge=1, le=MAX_N)
+    best_of: int | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: LogitBias = Field(default={})
+    seed: int | None = None
+
+    stop: Annotated[str | Strings, expecting("a string or a list of strings")] = Field(default=[])
+    stop_token_ids: TokenIds = Field(default=[])
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = Field(
+        default=False, validation_alias=AliasChoices("include_stop_str_in_output", "no_stop_trim")
+    )
+    skip_special_tokens: bool = True
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    prompt_logprobs: int | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    json_schema: Schema | None = Field(default=None, validation_alias=AliasChoices("json_schema", "guided_json"))
+    regex: str | None = Field(default=None, validation_alias=AliasChoices("regex", "guided_regex"))
+    choice: Strings | None = Field(default=None, validation_alias=AliasChoices("choice", "guided_choice"))
+    grammar: str | None = Field(default=None, validation_alias=AliasChoices("grammar", "guided_grammar", "ebnf"))
+
+    @model_validator(mode="after")
+    def _options_agree(self) -> Self:
+        if self.best_of not in (None, 1, self.n):
+            raise ValueError("sets best_of, which is not supported; leave it out or set it to n")
+        if self.stream and self.prompt_logprobs is not None:
+            raise ValueError("sets prompt_logprobs, which a stream cannot carry; completions can stream with echo")
+        return self
+
+    def rids(self, index: int) -> list[str]:
+        """The client's name for a prompt, if it gave one."""
+        return self.rid[index : index + 1] if isinstance(self.rid, list) else [self.rid]
+
+    def _params(self, defaults: Mapping[str, Any], **fields: Any) -> SamplingParams:
+        """`defaults` are the model's. `fields` are what each route words in its own way."""
+        asked = {
+            "max_tokens": self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
+            "temperature": self.temperature,
+            "top_k": self.top_k,
+            "top_p": self.top_p,
+            "min_p": self.min_p,
+            "repetition_penalty": self.repetition_penalty,
+            "prompt_logprobs": self.prompt_logprobs,
+        }
+        return SamplingParams(
+            **{**defaults, **fields, **{name: value for name, value in asked.items() if value is not None}},
+            **self._constraint(),
+            min_tokens=self.min_tokens,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias=self.logit_bias,
+            seed=self.seed,
+            stop=self.stop,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            include_stop_text=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
+        )
+
+    def _constraint(self) -> dict[str, Any]:
+        """Libraries send one schema in two spellings, or `json_object` beside the schema that narrows it."""
+        spellings: list[tuple[str, object]] = [
+            (kind, getattr(holder, kind))
+            for holder in (self, self.structured_outputs)
+            for kind in ("json_schema", "regex", "choice", "grammar")
+        ]
+        spellings.append(("json_schema", self.response_format and self.response_format.wanted_schema()))
+        spellings.append(("json_schema", _ANY_OBJECT if self.structured_outputs.json_object else None))
+        given: dict[str, Any] = {}
+        for kind, value in spellings:
+            if value is not None and given.get(kind, _ANY_OBJECT) == _ANY_OBJECT:
+                given[kind] = value
+            elif value not in (None, _ANY_OBJECT, given.get(kind)):
+                raise RequestError(f"a request can have one constraint, but this has two different ones of {kind}")
+        return given
+
+
+class CompletionRequest(GenerationRequest):
+    unsupported = GenerationRequest.unsupported | {"suffix": ("",), "prompt_embeds": ()}
+
+    prompt: Prompts
+    add_special_tokens: bool = True
+    echo: bool = False
+    logprobs: int | None = None
+
+    def params(self, defaults: Mapping[str, Any], room: int) -> SamplingParams:
+        """`room` is what the prompt leaves of the context, which the default length must not overrun."""
+        length = max(_DEFAULT_COMPLETION_TOKENS, self.min_tokens)
+        return self._params(
+            defaults,
+            max_tokens=length if room > length else None,
+            logprobs=self.logprobs,
+            prompt_logprobs=self.logprobs if self.echo else None,
+        )
+
+
+class DetokenizeRequest(Body):
+    harmless = privacy.FIELDS
+
+    model: str | None = None
+    tokens: Annotated[
+        TokenIds | Annotated[list[TokenIds], Field(max_length=MAX_PROMPTS, fail_fast=True)],
+        expecting(f"a list of token ids, or a list of at most {MAX_PROMPTS} such lists"),
+    ]
+    skip_special_tokens: bool = True

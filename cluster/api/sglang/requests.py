@@ -1,0 +1,246 @@
+"""SGLang's request bodies, and their translation to sampling parameters. Ranges are `Generation`'s to check."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import Field, TypeAdapter, WrapValidator, model_validator
+
+from spillover.cluster.api.http.bodies import Body
+from spillover.cluster.api.http.fields import (
+    CachedRequest,
+    LogitBias,
+    Name,
+    Options,
+    Strings,
+    TokenIds,
+    expecting,
+    joined_salt,
+)
+from spillover.cluster.inputs.checks import MAX_STRING_LENGTH, check_integer
+from spillover.cluster.inputs.generation import Pooling, SamplingParams, as_batch
+from spillover.cluster.inputs.limits import MAX_PROMPTS
+from spillover.errors import RequestError
+
+_DEFAULT_NEW_TOKENS = 128  # SGLang's
+
+T = TypeVar("T")
+Batch = Annotated[list[T], Field(max_length=MAX_PROMPTS, fail_fast=True)]
+
+# An option of a batch is one value for all of its prompts, or a list with a value for each.
+Flags = Annotated[bool | Batch[bool], expecting("true or false, or a list with one for each prompt")]
+Integers = Annotated[int | Batch[int], expecting("an integer, or a list with one for each prompt")]
+Names = Annotated[
+    Name | Batch[Name],
+    expecting(f"a string of at most {MAX_STRING_LENGTH} characters, or a list with one for each prompt"),
+]
+
+
+class SamplingOptions(Options):
+    unsupported = {  # noqa: RUF012
+        "stop_regex": ([], ""),
+        "structural_tag": (),
+        "beam_width": (1,),
+        "custom_params": ({},),
+        "watermark": (False,),
+    }
+
+    max_new_tokens: int | None = None
+    min_new_tokens: int = 0
+    n: int = 1
+    temperature: float = 1.0
+    top_k: int = -1
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: LogitBias = Field(default={})
+    sampling_seed: int | None = None
+    stop: Annotated[str | Strings, expecting("a string or a list of strings")] = Field(default=[])
+    stop_token_ids: TokenIds = Field(default=[])
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+    json_schema: Annotated[str | dict[str, Any], expecting("a schema, as an object or as JSON text")] = ""
+    regex: str = ""
+    ebnf: str = ""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_null_length(cls, fields: Any, validate: Callable[[Any], Self]) -> Self:
+        """Here alone null is not the default: it asks for the rest of the context."""
+        options = validate(fields)
+        if isinstance(fields, dict) and "max_new_tokens" in fields:
+            options.model_fields_set.add("max_new_tokens")
+        return options
+
+    def params(self, room: int) -> SamplingParams:
+        """`room` is what the prompt leaves of the context, which the default length must not overrun."""
+        takes_default = "max_new_tokens" not in self.model_fields_set and room > _DEFAULT_NEW_TOKENS
+        return SamplingParams(
+            max_tokens=_DEFAULT_NEW_TOKENS if takes_default else self.max_new_tokens,
+            min_tokens=self.min_new_tokens,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias=self.logit_bias,
+            seed=self.sampling_seed,
+            stop=self.stop,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            skip_special_tokens=self.skip_special_tokens,
+            include_stop_text=self.no_stop_trim,
+            json_schema=None if self.json_schema == "" else self.json_schema,
+            regex=self.regex or None,
+            grammar=self.ebnf or None,
+        )
+
+
+_SAMPLING_BATCH = TypeAdapter(Batch[SamplingOptions])
+
+
+def _one_or_a_batch(value: Any, _: object) -> Any:
+    """Picks the union's member, so that a complaint names the field that is wrong and nothing else."""
+    return _SAMPLING_BATCH.validate_python(value) if isinstance(value, list) else SamplingOptions.model_validate(value)
+
+
+class PromptRequest(CachedRequest):
+    unsupported = {  # noqa: RUF012
+        "input_embeds": (),
+        "image_data": ([],),
+        "video_data": ([],),
+        "audio_data": ([],),
+        "lora_path": (),
+        "positional_embed_overrides": (),
+    }
+
+    text: Annotated[str | Batch[str] | None, expecting(f"a string, or a list of at most {MAX_PROMPTS} strings")] = None
+    input_ids: Annotated[
+        TokenIds | Batch[TokenIds] | None, expecting(f"a list of token ids, or at most {MAX_PROMPTS} such lists")
+    ] = None
+    rid: Names = Field(default_factory=lambda: secrets.token_hex(16))
+    priority: int = 0
+    tenant: str = ""
+    cache_salt: Names = ""
+    extra_key: Names = ""
+    no_store: bool = False
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        if self.input_ids is None and self.text in (None, []):
+            raise ValueError("needs text or input_ids")
+        num_prompts = len(self.prompts())
+        for name, value in self:
+            if name not in ("text", "input_ids") and isinstance(value, list) and len(value) != num_prompts:
+                raise ValueError(f"has {len(value)} values of {name}, but the number of prompts is {num_prompts}")
+        return self
+
+    def prompts(self) -> list[str | list[int]]:
+        return list(as_batch(self._given()))
+
+    def is_batch(self) -> bool:
+        given = self._given()
+        return as_batch(given) is given
+
+    def given_rid(self, index: int) -> str:
+        return _pick(self.rid, index)
+
+    def rids(self, n: int) -> list[str]:
+        """Each sample's id. Where several share a `rid`, they are numbered."""
+        if isinstance(self.rid, list):
+            return self.rid if n == 1 else [f"{rid}_{sample}" for rid in self.rid for sample in range(n)]
+        if n == 1 and not self.is_batch():
+            return [self.rid]
+        return [f"{self.rid}_{sample}" for sample in range(n * len(self.prompts()))]
+
+    def salt(self, index: int) -> str:
+        return joined_salt(_pick(self.cache_salt, index), _pick(self.extra_key, index))
+
+    def _given(self) -> object:
+        return self.text if self.input_ids is None else self.input_ids
+
+
+class EncodeRequest(PromptRequest):
+    unsupported = PromptRequest.unsupported | {
+        "encoding_format": ("float",),
+        "embed_overrides": (),
+        "embedding_truncate": ("NONE",),
+        "embedding_max_tokens": (),
+        "embedding_add_special_tokens": (True,),
+        "is_cross_encoder_request": (False,),
+    }
+
+    dimensions: int | None = None
+
+    def params(self, index: int, prompt_tokens: int, context_length: int) -> Pooling:
+        return Pooling()
+
+
+class GenerateRequest(PromptRequest):
+    unsupported = PromptRequest.unsupported | {
+        "token_ids_logprob": ([],),
+        "token_ids_logprob_rows": (),
+        "return_hidden_states": (False,),
+        "return_routed_experts": (False,),
+        "return_sampling_mask": (False,),
+        "return_entropy": (False,),
+        "return_flat_raw_top_logprobs": (False,),
+        "return_flat_raw_output_top_logprobs": (False,),
+        "session_params": (),
+        "custom_logit_processor": (),
+        "max_thinking_tokens": (),
+        "require_reasoning": (False,),
+        "watermark": (False,),
+    }
+
+    sampling_params: Annotated[SamplingOptions | Batch[SamplingOptions], WrapValidator(_one_or_a_batch)] = Field(
+        default_factory=SamplingOptions
+    )
+    stream: bool = False
+    return_logprob: Flags = False
+    logprob_start_len: Integers = -1
+    top_logprobs_num: Integers = 0
+    return_text_in_logprobs: bool = False
+    return_prompt_token_ids: bool = False
+
+    def num_samples(self) -> int:
+        each = self.sampling_params if isinstance(self.sampling_params, list) else [self.sampling_params]
+        if len({options.n for options in each}) > 1:
+            raise RequestError("n must be the same for every prompt of a batch")
+        return each[0].n
+
+    def params(self, index: int, prompt_tokens: int, context_length: int) -> SamplingParams:
+        params = _pick(self.sampling_params, index).params(room=context_length - prompt_tokens)
+        if not _pick(self.return_logprob, index):
+            return params
+        params = replace(params, logprobs=_pick(self.top_logprobs_num, index))
+        # SGLang lists the token at `logprob_start_len`, but scores only those that follow it.
+        first = self.first_listed(index, prompt_tokens) + 1
+        if first >= prompt_tokens:
+            return params
+        return replace(params, prompt_logprobs=params.logprobs, prompt_logprobs_from=first)
+
+    def first_listed(self, index: int, prompt_tokens: int) -> int:
+        """The position at which a prompt's `input_token_logprobs` begin."""
+        if not _pick(self.return_logprob, index):
+            return prompt_tokens
+        start = check_integer(_pick(self.logprob_start_len, index), "logprob_start_len", least=-1, most=prompt_tokens)
+        return prompt_tokens if start == -1 else start
+
+
+class AbortRequest(Body):
+    harmless = ("no_store", "cache_salt", "extra_key")
+
+    rid: Name = ""
+    abort_all: bool = False
+    tenant: str = ""
+
+
+def _pick(values: T | list[T], index: int) -> T:
+    return values[index] if isinstance(values, list) else values

@@ -1,5 +1,0 @@
-"""Tool calls and reasoning as models write them: the formats, a parser, and grammars that enforce them. No I/O."""
-
-from spillover.cluster.calls.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
-
-__all__ = ["REASONING_PARSERS", "TOOL_CALL_PARSERS"]

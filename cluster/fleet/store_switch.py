@@ -1,0 +1,173 @@
+"""Which store the replicas use, and changing or clearing it under traffic.
+
+In a change, all replicas change or none does. A clear succeeds only if no replica is left that could undo it.
+"""
+
+import asyncio
+import secrets
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from spillover.cluster.fleet.launcher import Launcher, Placement
+from spillover.cluster.fleet.roster import Cleared
+from spillover.cluster.transport.link import Link, NoAnswerError
+from spillover.errors import ReplicaError, RequestError, SpilloverError
+from spillover.hicache.config import StoreConfig
+from spillover.workers.messages import ClearStore, Reply, SetStore
+
+_SET_TIMEOUT_S = 120.0
+_CLEAR_TIMEOUT_S = 600.0
+_RECONNECT_TIMEOUT_S = 10.0
+
+
+@dataclass(frozen=True)
+class Store:
+    config: StoreConfig | None  # as the user gave it
+    handle: str = field(default_factory=lambda: secrets.token_hex(8))  # of its services on each machine
+
+    async def open_on(self, placement: Placement) -> StoreConfig | None:
+        return await placement.open_store(self.handle, self.config) if self.config else None
+
+
+@dataclass(frozen=True)
+class _User:
+    placement: Placement
+    gone: asyncio.Event = field(default_factory=asyncio.Event)  # its processes have ended, so it puts no more
+
+
+class StoreSwitch:
+    def __init__(self, launcher: Launcher, config: StoreConfig | None) -> None:
+        self._launcher = launcher
+        self._store = Store(config)
+        self._users: dict[Link, _User] = {}
+        self._nodes = set[str]()  # the machines whose replicas have used this store
+        self._lock = asyncio.Lock()
+
+    @property
+    def config(self) -> StoreConfig | None:
+        return self._store.config
+
+    async def open_on(self, placement: Placement) -> tuple[Store, StoreConfig | None]:
+        """The store that a new replica starts with, and how it reaches it."""
+        store = self._store
+        return store, await store.open_on(placement)
+
+    async def enlist(self, link: Link, placement: Placement, started_with: Store) -> None:
+        """A replica has loaded. If the store has changed meanwhile, it follows."""
+        async with self._lock:
+            self._users[link] = _User(placement)
+            self._nodes.add(link.address.node)
+            if started_with is not self._store:
+                if error := await self._switch(link, self._store):
+                    raise error
+                await self._launcher.close_store(started_with.handle)  # Its start may have opened it again.
+
+    def dismiss(self, link: Link) -> None:
+        """The replica's processes have ended."""
+        if user := self._users.pop(link, None):
+            user.gone.set()
+
+    async def set(self, config: StoreConfig | None) -> None:
+        async with self._lock:
+            # A replica that is draining cannot change, and is still putting its pages in the old store.
+            await asyncio.gather(*(user.gone.wait() for link, user in self._users.items() if link.state != "ready"))
+            unused = new = Store(config)
+            try:
+                await self._switch_all(new)
+                self._store, unused = new, self._store
+                self._nodes = {link.address.node for link in self._users}
+            finally:
+                await self._launcher.close_store(unused.handle)
+
+    async def clear(self, tenant: str | None, every_model: bool, homes: Collection[str]) -> Cleared:
+        """`homes` are the machines that have a replica, in any state.
+
+        Every replica is asked: each must forget what it had put, and a `file` store may be its machine's own.
+        """
+        async with self._lock:
+            if self.config is None and tenant is None:
+                raise RequestError("no store is attached")
+            # One replica may still put or fetch a page after another has cleared. Once all have answered, none holds
+            # an old page that it could put, so a second round leaves none anywhere.
+            rounds = [await self._clear_all(tenant, every_model) for _ in range(2 if len(self._users) > 1 else 1)]
+            replies = [reply for each in rounds for reply in each.values()]
+            notes = [*sorted({reply.note for reply in replies} - {""}), *self._missed(rounds[-1], homes)]
+            num_erased = sum(reply.num_erased for reply in replies)
+            if tenant is not None and not num_erased:
+                notes.append("no page of this tenant was in any pool; if you expected some, check its spelling")
+            return Cleared(num_erased, notes)
+
+    def _missed(self, answered: Iterable[Link], homes: Collection[str]) -> Iterator[str]:
+        """Notes on the stores that a clear did not reach. Raises for one that another try could."""
+        if self.config is None:
+            yield "no store is attached, so only the pools were erased"
+        elif self.config.is_local:
+            for node in sorted(self._nodes - {link.address.node for link in answered}):
+                missed = f"the {self.config.backend} store on {node} was not cleared"
+                if node in homes:
+                    raise ReplicaError(f"{missed}, since no replica there is ready; try again")
+                yield f"{missed}, since that machine no longer runs a replica"
+
+    async def _clear_all(self, tenant: str | None, every_model: bool) -> dict[Link, Reply]:
+        """Raises only once every replica has done what it can."""
+
+        async def clear(link: Link, user: _User) -> Reply | None:
+            try:
+                return await link.ask(lambda call_id: ClearStore(call_id, tenant, every_model), _CLEAR_TIMEOUT_S)
+            except ReplicaError:
+                if not (link.stopped and link.stopped.is_drained):
+                    raise
+            await user.gone.wait()  # It finished its drain first, and its pools end with it.
+            return None
+
+        users, replies = dict(self._users), {}
+        answers = await asyncio.gather(*map(clear, users, users.values()), return_exceptions=True)
+        for link, answer in zip(users, answers, strict=True):
+            if isinstance(answer, BaseException):
+                raise ReplicaError(f"the clear is incomplete, so try again: {answer}") from answer
+            if answer is not None:
+                replies[link] = answer
+        if not replies:
+            raise ReplicaError("no replica is ready")
+        return replies
+
+    def _ready_links(self) -> list[Link]:
+        if not (links := [link for link in self._users if link.state == "ready"]):
+            raise ReplicaError("no replica is ready")
+        return links
+
+    async def _switch_all(self, new: Store) -> None:
+        links = self._ready_links()
+        changed: list[Link] = []
+        # One replica goes first, so that a store that does not work is refused without disturbing the others.
+        for group in links[:1], links[1:]:
+            errors = await asyncio.gather(*(self._switch(link, new) for link in group))
+            changed += [link for link, error in zip(group, errors, strict=True) if _may_have_switched(error)]
+            if refusal := next(filter(None, errors), None):
+                stuck = filter(None, await asyncio.gather(*(self._switch(link, self._store) for link in changed)))
+                await asyncio.gather(*map(_reconnected, links))
+                warnings = "".join(f"; going back failed on {error}" for error in stuck)
+                raise RequestError(f"the store was not changed: {refusal}{warnings}")
+
+    async def _switch(self, link: Link, store: Store) -> SpilloverError | None:
+        try:
+            config = await store.open_on(self._users[link].placement)
+            await link.call(lambda call_id: SetStore(call_id, config), _SET_TIMEOUT_S)
+        except SpilloverError as error:
+            return error
+        return None
+
+
+async def _reconnected(link: Link) -> None:
+    """A replica that tried another store connects to its old one anew. Whoever is told of that should find it up."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_RECONNECT_TIMEOUT_S):
+            while await link.refresh(_RECONNECT_TIMEOUT_S) and link.status:
+                if link.status.cache.store is None or link.status.cache.store.up:
+                    return
+                await asyncio.sleep(0.05)
+
+
+def _may_have_switched(error: SpilloverError | None) -> bool:
+    return error is None or isinstance(error, NoAnswerError)

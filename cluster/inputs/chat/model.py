@@ -1,0 +1,143 @@
+"""A conversation's next turn, for one model: its prompt, the grammar that it must follow, and how to read it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from spillover.cluster.inputs.chat.formats import REASONING_PARSERS, TOOL_CALL_PARSERS, CallFormat
+from spillover.cluster.inputs.chat.grammar import Arguments, Schemas, TurnGrammar
+from spillover.cluster.inputs.chat.parser import TurnParser
+from spillover.cluster.inputs.chat.roles import Message
+from spillover.cluster.inputs.chat.template import ChatTemplate
+from spillover.cluster.inputs.chat.tools import Tool
+from spillover.cluster.inputs.constraints import check_constraint
+from spillover.cluster.inputs.generation import SamplingParams
+from spillover.cluster.inputs.tokenizer import Tokenizer
+from spillover.errors import ConfigError, RequestError
+
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_TAIL_TOKENS = 16  # of a prompt, enough to hold a reasoning mark that is spelt a byte at a time
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["auto", "required"] = "auto"
+    allowed_tools: Set[str] | None = None  # The prompt lists every tool, but only these may be called.
+    parallel_tool_calls: bool = True
+    separate_reasoning: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+
+    def starts_new_text(self, asked: SamplingParams) -> bool:
+        """For `Generation`. A constraint decides every character of the answer, even a leading space."""
+        return not (self.continue_final_message or asked.is_constrained)
+
+
+class ChatModel:
+    """Nothing changes it once built, so threads may share it."""
+
+    def __init__(self, tokenizer: Tokenizer, tool_call_parser: str, reasoning_parser: str) -> None:
+        for option, name, names in (
+            ("tool-call-parser", tool_call_parser, TOOL_CALL_PARSERS),
+            ("reasoning-parser", reasoning_parser, REASONING_PARSERS),
+        ):
+            if name not in names:
+                raise ConfigError(f"{option}: {name!r} is not one of {', '.join(names)}")
+        self._tokenizer = tokenizer
+        self._parses_calls = tool_call_parser != "none"
+        self._template = ChatTemplate(tokenizer, tool_call_parser if self._parses_calls else "auto", reasoning_parser)
+        self._calls, self._reasoning = self._template.calls, self._template.reasoning
+
+    def encode(self, conversation: Conversation) -> list[int]:
+        return self._tokenizer.encode(self.render(conversation), add_special_tokens=False)
+
+    def render(self, conversation: Conversation) -> str:
+        return self._template.render(
+            conversation.messages,
+            conversation.tools,
+            add_generation_prompt=conversation.add_generation_prompt,
+            continue_final_message=conversation.continue_final_message,
+            arguments=conversation.template_arguments,
+        )
+
+    def tokenizer_for(self, conversation: Conversation) -> Tokenizer:
+        """One whose text keeps the marks that `parser` looks for, even those that are special tokens."""
+        calls, reasoning = self._calls_in(conversation), self._reasoning
+        return self._tokenizer.showing([*(calls.marks if calls else ()), *(reasoning.marks if reasoning else ())])
+
+    def parser(self, conversation: Conversation, prompt_ids: Sequence[int]) -> TurnParser:
+        calls = self._calls_in(conversation)
+        # Unless reasoning is split out, a call that the model only thinks about is taken for a real one.
+        reasoning = self._reasoning if conversation.separate_reasoning else None
+        names = {tool["function"]["name"] for tool in conversation.tools}
+        state = self._reasoning_after(conversation, prompt_ids)
+        is_reasoning = state in ("open", "begun")
+        return TurnParser(calls, reasoning, tool_names=names, is_reasoning=is_reasoning, is_mid_text=state == "begun")
+
+    def constrain(
+        self, conversation: Conversation, prompt_ids: Sequence[int], params: SamplingParams
+    ) -> SamplingParams:
+        """Adds the tools' grammar, and lets the model reason before whatever is constrained."""
+        answer = check_constraint(params.json_schema, params.regex, params.choice, params.grammar)
+        calls, state = self._calls_in(conversation), self._reasoning_after(conversation, prompt_ids)
+        is_required = calls is not None and conversation.tool_choice == "required"
+        is_strict = calls is not None and any(tool["function"].get("strict") for tool in conversation.tools)
+        is_limited = calls is not None and conversation.allowed_tools is not None
+        if not (is_required or is_strict or is_limited or (answer and (calls or state != "over"))):
+            return params
+
+        grammar = TurnGrammar(self._tokenizer.added_token)
+        alternatives = [grammar.answer(answer)] if answer and not is_required else []
+        if calls:
+            schemas, is_parallel = _schemas(conversation), conversation.parallel_tool_calls
+            if is_required or answer:
+                alternatives.append(grammar.calls(calls, schemas, is_parallel=is_parallel, is_marked=not is_required))
+            else:
+                alternatives.append(grammar.text_or_calls(calls, schemas, is_parallel=is_parallel))
+        prefix = ""
+        if self._reasoning and state != "over":
+            prefix = grammar.reasoning(self._reasoning, is_open=state != "possible")
+        text = grammar.finish(prefix, alternatives)
+        return dataclasses.replace(params, json_schema=None, regex=None, choice=None, grammar=text)
+
+    def _calls_in(self, conversation: Conversation) -> CallFormat | None:
+        if not conversation.tools:
+            return None
+        if conversation.tool_choice == "required":
+            return self._calls
+        if self._template.has_other_calls and self._parses_calls:
+            raise RequestError(
+                "this model writes tool calls in a format that is not supported; set tool_choice to required or to "
+                "a function, or start the server with --tool-call-parser none to get the calls as content"
+            )
+        return self._calls if self._parses_calls else None
+
+    def _reasoning_after(
+        self, conversation: Conversation, prompt_ids: Sequence[int]
+    ) -> Literal["possible", "open", "begun", "over"]:
+        """Templates open the reasoning to make a model think, and close it to stop one. A caller may have begun it."""
+        if self._reasoning is None:
+            return "over"
+        tail = self._tokenizer.decode(prompt_ids[-_TAIL_TOKENS:], skip_special_tokens=False).rstrip()
+        if tail.endswith(self._reasoning.opening):
+            return "open"
+        if conversation.continue_final_message and (begun := conversation.messages[-1]["content"].lstrip()):
+            is_within = begun.startswith(self._reasoning.opening) and self._reasoning.closing not in begun
+            return "begun" if is_within else "over"
+        return "over" if tail.endswith(self._reasoning.closing) else "possible"
+
+
+def _schemas(conversation: Conversation) -> Schemas:
+    """A tool that the model chooses freely is held to its schema only if it is strict."""
+    schemas = {}
+    for function in (tool["function"] for tool in conversation.tools):
+        if conversation.allowed_tools is None or function["name"] in conversation.allowed_tools:
+            is_strict = bool(function.get("strict"))
+            is_held = is_strict or conversation.tool_choice == "required"
+            schema = (function.get("parameters") or _NO_ARGUMENTS) if is_held else {}
+            schemas[function["name"]] = Arguments(schema, is_strict)
+    return schemas

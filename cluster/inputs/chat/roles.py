@@ -1,0 +1,141 @@
+"""Rewrites who says what in a conversation, for chat templates that take only some orders of roles.
+
+`normalised` comes first. It gives transformers' shape, which every other rewrite takes and keeps: `content` is a
+string, a call's `arguments` is an object, and `tool_calls` is absent rather than empty. No rewrite loses any text.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby, takewhile
+from typing import Any
+
+from pydantic_core import from_json
+
+from spillover.cluster.inputs.tokenizer import check_messages
+from spillover.errors import RequestError
+
+Message = dict[str, Any]
+
+_TEMPLATE_ROLES = {"developer": "system", "function": "tool"}
+_BLANK = " "  # Some templates refuse an empty turn.
+
+
+def normalised(messages: Sequence[Message]) -> list[Message]:
+    """Takes OpenAI's shape or transformers'."""
+    check_messages(messages)
+    return [_normalised(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def with_system_as_user(messages: Sequence[Message]) -> list[Message]:
+    return [message | {"role": "user"} if message["role"] == "system" else message for message in messages]
+
+
+def with_one_system_message(messages: Sequence[Message]) -> list[Message]:
+    """Those at the start are joined. A later one keeps its place, as the user's, so that the prefix stays cached."""
+    leading = list(takewhile(lambda message: message["role"] == "system", messages))
+    return [*([_joined(leading)] if leading else []), *with_system_as_user(messages[len(leading) :])]
+
+
+def with_system_in_last_user_turn(messages: Sequence[Message]) -> list[Message]:
+    """For a template that puts it there itself, but only if that turn ends the conversation."""
+    system, *rest = messages
+    if system["role"] != "system" or messages[-1]["role"] == "user":
+        return list(messages)
+    for index in reversed(range(len(rest))):
+        if rest[index]["role"] == "user":
+            return [*rest[:index], _joined([system, rest[index]]), *rest[index + 1 :]]
+    return with_system_as_user(messages)
+
+
+def with_runs_joined(messages: Sequence[Message]) -> list[Message]:
+    """Neighbouring turns of the user, or of the assistant, become one."""
+    joined: list[Message] = []
+    for speaker, group in groupby(messages, _speaker):
+        run = list(group)
+        joined += [_joined(run)] if speaker else run
+    return joined
+
+
+def with_a_user_turn(messages: Sequence[Message]) -> list[Message]:
+    """For a template that needs one, as the place for the tools. A voice agent opens with a system message alone."""
+    return list(messages) if any(message["role"] == "user" for message in messages) else with_user_first(messages)
+
+
+def with_user_first(messages: Sequence[Message]) -> list[Message]:
+    """For a template that takes whatever follows the system message for the user's."""
+    start = len(list(takewhile(lambda message: message["role"] == "system", messages)))
+    if start < len(messages) and messages[start]["role"] == "user":
+        return list(messages)
+    return [*messages[:start], {"role": "user", "content": _BLANK}, *messages[start:]]
+
+
+def with_empty_answers_blank(messages: Sequence[Message]) -> list[Message]:
+    """An answer is empty if its reasoning used up its tokens. The last message may be one to continue, and stays."""
+    return [
+        each | {"content": _BLANK} if _speaker(each) == "assistant" and not each["content"] else each
+        for each in messages[:-1]
+    ] + [messages[-1]]
+
+
+def with_blank_turns(messages: Sequence[Message]) -> list[Message]:
+    """For a template that wants the user and the assistant to take turns, and does not count calls or results."""
+    filled: list[Message] = []
+    last = "assistant"
+    for message in with_runs_joined(messages):
+        if (speaker := _speaker(message)) == last:
+            filled.append({"role": "user" if last == "assistant" else "assistant", "content": _BLANK})
+        filled.append(message)
+        last = speaker or last
+    return filled
+
+
+def _speaker(message: Message) -> str | None:
+    return message["role"] if message["role"] in ("user", "assistant") and "tool_calls" not in message else None
+
+
+def _joined(messages: Sequence[Message]) -> Message:
+    return messages[-1] | {"content": "\n\n".join(message["content"] for message in messages if message["content"])}
+
+
+def _normalised(message: Message, name: str) -> Message:
+    shaped = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
+    shaped["role"] = _TEMPLATE_ROLES.get(message["role"], message["role"])
+    match shaped.setdefault("content", ""):
+        case str():
+            pass
+        case [*parts] if all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
+            shaped["content"] = "\n".join(part["text"] for part in parts)
+        case _:
+            raise RequestError(f"{name}.content must be a string or a list of text parts")
+    if calls := message.get("tool_calls"):
+        if not isinstance(calls, list | tuple):
+            raise RequestError(f"{name}.tool_calls must be a list")
+        shaped["tool_calls"] = [_call(call, name) for call in calls]
+    return shaped
+
+
+def _call(call: object, name: str) -> dict[str, Any]:
+    if isinstance(call, Mapping):
+        function = call.get("function", call)
+        if isinstance(function, Mapping) and isinstance(function.get("name"), str):
+            called = {"name": function["name"], "arguments": _as_object(function.get("arguments"))}
+            return {"id": str(call.get("id") or ""), "type": "function", "function": called}
+    raise RequestError(f"{name} has a call without a function's name")
+
+
+def _as_object(arguments: object) -> object:
+    """Templates want an object, but models write anything, and agents send it back to report the mistake."""
+    try:
+        parsed = _parsed(arguments) if isinstance(arguments, str) else arguments
+    except ValueError:
+        parsed = arguments
+    return parsed if isinstance(parsed, dict) else {} if parsed is None else {"invalid_arguments": arguments}
+
+
+def _parsed(text: str) -> object:
+    """A call that was cut short keeps what it had."""
+    try:
+        return from_json(text.strip() or "{}", allow_inf_nan=False)
+    except ValueError as error:
+        if not str(error).startswith("EOF"):
+            raise
+    return from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")

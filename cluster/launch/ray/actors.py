@@ -1,0 +1,78 @@
+"""The Ray actors on a replica's machine: its ranks, and one for the machine itself. No token passes through them.
+
+A rank's `run` has the main thread for as long as the actor lives, and so can take SIGTERM over from Ray.
+"""
+
+import os
+import time
+from contextlib import suppress
+
+import psutil
+import ray
+
+from spillover.cluster.launch.machine import Machine
+from spillover.cluster.launch.processes import serve_rank_0
+from spillover.cluster.launch.signals import on_sigterm
+from spillover.cluster.transport import wire
+from spillover.cluster.transport.replica_server import ReplicaServer, ReplicaSpec
+from spillover.workers.config import ReplicaConfig
+
+_RAY_KILLS_WITHIN_S = 1.0
+
+
+class _Rank:
+    def pid(self) -> int:
+        return os.getpid()
+
+
+class FirstRank(_Rank):
+    def bind(self, host: str, key: wire.Key) -> wire.Address:
+        listener, address = wire.reserve(host, key)
+        self._server = ReplicaServer(listener, address)
+        return address
+
+    def run(self, config: ReplicaConfig, rendezvous: str, drain_s: float) -> None:
+        serve_rank_0(self._server, ReplicaSpec(config=config, rendezvous=rendezvous, gpu=_own_gpu()), drain_s)
+
+
+class OtherRank(_Rank):
+    def run(self, config: ReplicaConfig, rank: int, rendezvous: str, first_pid: int) -> None:
+        from spillover.workers.rank import run_rank  # Imports torch, which the other actors must be spared.
+
+        first = psutil.Process(first_pid)
+        on_sigterm(first.terminate)  # A replica drains as a whole.
+        run_rank(config, rank, rendezvous, _own_gpu())
+
+
+class MachineActor(Machine):
+    """Needs several threads, so that it answers while a store's services start."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._ranks: dict[str, list[psutil.Process]] = {}
+
+    def ping(self) -> None:
+        pass
+
+    def watch(self, replica: str, pids: list[int]) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self._ranks[replica] = list(map(psutil.Process, pids))
+
+    def reap(self, replica: str) -> None:
+        """Returns once a killed replica's processes are gone. Ray waits for none, and is slow to end a frozen one."""
+        patient_until = time.monotonic() + _RAY_KILLS_WITHIN_S
+        for process in self._ranks.pop(replica, []):
+            with suppress(psutil.NoSuchProcess):
+                while process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1):
+                    if time.monotonic() > patient_until:
+                        process.kill()
+                    time.sleep(0.02)
+
+
+def _own_gpu() -> int:
+    """The CUDA index of the GPU that Ray gave this actor, among all those that its node lets it see."""
+    assigned = [str(gpu) for gpu in ray.get_gpu_ids()]
+    if not assigned:
+        return 0
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",").index(assigned[0]) if visible else int(assigned[0])

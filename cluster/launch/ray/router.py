@@ -1,0 +1,119 @@
+"""A router as a Ray actor, and its way to the fleet's actor. It needs no GPU, and imports no model code."""
+
+import asyncio
+import hashlib
+import json
+import os
+import socket
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from spillover.cluster.config import ServerConfig
+from spillover.cluster.fleet.roster import Cleared, Roster
+from spillover.cluster.launch.ray.calls import Actor, answer
+from spillover.cluster.listener import listen
+from spillover.cluster.shutdown import Shutdown
+from spillover.hicache.config import StoreConfig
+
+if TYPE_CHECKING:
+    from spillover.cluster.api.service import Service
+
+POLL_S = 20.0  # The fleet's actor holds a question open for this long at most.
+_CALL_TIMEOUT_S = 30.0
+_STORE_TIMEOUT_S = 1800.0  # past the deadlines of all the steps of a change of store
+
+
+class RemoteFleet:
+    def __init__(self, actor: Actor) -> None:
+        self._actor = actor
+
+    async def roster(self, after: int) -> Roster:
+        roster: Roster | None = None
+        while roster is None:
+            roster = await answer(self._actor.roster.remote(after), "the fleet", POLL_S + _CALL_TIMEOUT_S)
+        return roster
+
+    async def scale(self, count: int) -> None:
+        await answer(self._actor.scale.remote(count), "the fleet", _CALL_TIMEOUT_S)
+
+    async def drain(self, replica_id: int) -> None:
+        await answer(self._actor.drain.remote(replica_id), "the fleet", _CALL_TIMEOUT_S)
+
+    async def set_store(self, store: StoreConfig | None) -> None:
+        await answer(self._actor.set_store.remote(store), "the fleet", _STORE_TIMEOUT_S)
+
+    async def clear_store(self, tenant: str | None, every_model: bool) -> Cleared:
+        call = self._actor.clear_store.remote(tenant, every_model)
+        cleared: Cleared = await answer(call, "the fleet", _STORE_TIMEOUT_S)
+        return cleared
+
+    async def shut_down(self) -> None:
+        await answer(self._actor.stop.remote(hurried=False), "the fleet", _CALL_TIMEOUT_S)
+
+    def say(self, text: str) -> None:
+        self._actor.say.remote(text)
+
+
+class RouterActor:
+    _listener: socket.socket
+    _service: "Service"
+
+    def __init__(self, fleet: Actor) -> None:
+        self._fleet = fleet
+        self._shutdown = Shutdown()
+        self._ready = asyncio.Future[tuple[str, str]]()
+        self._drained = asyncio.Event()
+
+    async def listen(self, host: str, port: int) -> tuple[int, int]:
+        """Returns the port, and this process's id."""
+        self._listener = listen(host, port)
+        return self._listener.getsockname()[1], os.getpid()
+
+    async def run(self, config: ServerConfig) -> None:
+        """Until the actor is killed: once drained it goes on refusing requests."""
+
+        def on_ready(service: "Service", banner: str) -> None:
+            self._service = service
+            self._ready.set_result((banner, _text_digest(service)))
+
+        async def before_exit() -> None:
+            self._drained.set()
+            await asyncio.Future()
+
+        frontend = await asyncio.to_thread(import_module, "spillover.cluster.frontend")
+        await frontend.run_frontend(
+            config,
+            RemoteFleet(self._fleet),
+            self._listener,
+            self._fleet.say.remote,
+            self._shutdown,
+            on_ready=on_ready,
+            before_exit=before_exit,
+        )
+
+    async def ready(self) -> tuple[str, str]:
+        """Waits until it serves. Returns its banner, and a digest of what it read from the model's folder."""
+        return await self._ready
+
+    async def ping(self) -> None:
+        pass
+
+    async def server_info(self) -> dict[str, Any]:
+        from spillover.cluster.api.admin.routes import AdminApi
+
+        return await AdminApi(self._service).server_info()
+
+    async def drain(self) -> None:
+        """Returns once its requests have ended."""
+        self._shutdown.gently()
+        await self._drained.wait()
+
+    async def hurry(self) -> None:
+        self._shutdown.now()
+
+
+def _text_digest(service: "Service") -> str:
+    """Routers with the same digest turn a request into the same tokens and sampling parameters."""
+    tokenizer, _ = service.loaded()
+    text = [tokenizer.backend.to_str(), tokenizer.chat_template] if tokenizer else None
+    return hashlib.sha256(json.dumps([text, service.sampling_defaults], sort_keys=True).encode()).hexdigest()

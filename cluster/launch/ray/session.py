@@ -1,0 +1,102 @@
+"""Joining a Ray cluster, or starting one that talks to nothing beyond this machine.
+
+Ray reads its switches when it is imported, so nothing may import it before `ray_session` is entered.
+"""
+
+import logging
+import os
+import secrets
+import site
+import socket
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from spillover.cluster.launch.ray.sweeper import sweeping
+from spillover.cluster.launch.signals import ignore_signals, interrupt_on_signal, shielding_children
+from spillover.errors import ConfigError
+
+_ACTOR_ENVIRONMENT = {
+    # Ray would show each rank only its own GPU, and NCCL needs to see a rank's peers.
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+    "RAY_IGNORE_UNHANDLED_ERRORS": "1",  # Nobody waits for the calls to an actor that has been given up.
+}
+_LOCAL_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:0/",  # Ray reports even that reporting is off
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds loopback, and asks no public resolver for the node's address
+    "RAY_AUTH_MODE": "token",
+    "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",  # or SIGTERM during `ray.init` drains an empty node for 30 s
+    "RAY_enable_worker_prestart": "0",  # our actors have an environment of their own, so these would sit idle
+    "RAY_prestart_worker_first_driver": "0",
+}
+_OBJECT_STORE_BYTES = 80 * 1024**2  # about the least that Ray accepts; nothing of ours goes through it
+
+
+@contextmanager
+def ray_session(address: str, *, num_ranks: int = 0, show_logs: bool = True) -> Iterator[None]:
+    with ExitStack() as stack:
+        options: dict[str, Any] = {"runtime_env": {"env_vars": dict(_ACTOR_ENVIRONMENT)}, "log_to_driver": show_logs}
+        if address == "local":
+            # Actors need the user's own home, for the models and caches in it.
+            options["runtime_env"]["env_vars"]["HOME"] = str(Path.home())
+            options |= {
+                "include_dashboard": False,
+                "object_store_memory": _OBJECT_STORE_BYTES,
+                "num_cpus": max(num_ranks, len(os.sched_getaffinity(0))),  # ranks share out the real cores themselves
+            }
+            stack.enter_context(_at_home())
+        elif address != "auto":
+            _probe(address)
+
+        import ray
+
+        stack.callback(ray.shutdown)
+        stack.callback(ignore_signals)
+        try:
+            with shielding_children():
+                ray.init(address, namespace="spillover", logging_level=logging.ERROR, **options)
+        except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise ConfigError(f"--ray-address {address}: {cause}") from None
+        except SystemExit:  # `ray.init` takes SIGTERM for itself, and answers it so.
+            raise KeyboardInterrupt from None
+        interrupt_on_signal()
+        yield
+
+
+def _probe(address: str) -> None:
+    """Ray itself would retry a wrong address for minutes."""
+    host, _, port = address.rpartition(":")
+    if "//" in host or not (host and port.isdecimal()):
+        raise ConfigError(
+            f"--ray-address {address}: give auto, local, or the head's HOST:PORT, on a node of the cluster"
+        )
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except (OSError, OverflowError, UnicodeError) as error:
+        raise ConfigError(f"--ray-address {address}: no Ray head answers there ({error})") from None
+
+
+@contextmanager
+def _at_home() -> Iterator[None]:
+    """A starting head asks the clouds' metadata addresses where it is, unless its home has a cluster file."""
+    home = tempfile.mkdtemp(prefix="spillover-ray-")
+    with sweeping(home):
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        own = {"HOME": home, "PYTHONUSERBASE": site.getuserbase(), "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        with _environment(_LOCAL_ENVIRONMENT | own):
+            yield
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)

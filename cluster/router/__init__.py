@@ -1,0 +1,1 @@
+"""Requests in flight: admission, routing, the page index and failover."""

@@ -1,0 +1,207 @@
+"""The streams of one call, whatever its protocol: admitted together, read together, and ended together.
+
+What the call's reader has not taken waits here, so this is where a reply's size and a reader's lag are limited.
+"""
+
+import asyncio
+import time
+from collections import OrderedDict, deque
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Self
+
+from spillover.cluster.inputs import limits
+from spillover.cluster.inputs.generation import Delta, Generation
+from spillover.cluster.router.router import Router
+from spillover.errors import RequestError, SpilloverError
+from spillover.workers.logprobs import count_top
+
+# A reader has stopped if it is this far behind what the sockets hold, and has taken nothing for this long. The count
+# alone would not do, since one step of a large call can bring that many tokens.
+MAX_UNREAD_TOKENS = 8192
+MAX_UNREAD_S = 3.0
+REPLY_ENTRIES = "tokens and log-probabilities for one reply"
+
+_DISCONNECTED = "the client disconnected"
+_ENTRIES_PER_READ = 2048  # a few milliseconds of wording
+
+Arrival = tuple[int, list[Delta]]  # a generation's place in the call, and its new deltas
+Departure = Callable[[], Coroutine[Any, Any, object]]  # returns once the client has gone
+
+_watchers: set[asyncio.Task[None]] = set()  # the loop itself holds tasks only weakly
+
+
+class Answer:
+    """For one reader. When any stream fails, the reader gets its error and the others are cancelled."""
+
+    def __init__(
+        self, router: Router, generations: Sequence[Generation], left: Departure | None, *, is_kept: bool = True
+    ) -> None:
+        """`is_kept` says that the reader keeps all that it takes, as for a reply that is sent whole."""
+        self.streams = router.submit(generations)
+        self.on_end = ExitStack()  # closed once the client has gone, or the answer has failed
+        self._router = router
+        self._is_kept = is_kept
+        self._unread: OrderedDict[int, deque[Delta]] = OrderedDict()
+        self._unfinished = set(range(len(self.streams)))
+        self._failure: SpilloverError | None = None
+        self._changed = asyncio.Event()
+        self._unread_since = 0.0
+        self._num_tokens = self._num_unread = self._num_entries = 0
+        for index, stream in enumerate(self.streams):
+            stream.reader = partial(self._receive, index)
+        if left is not None:
+            watcher = asyncio.create_task(self._cancel_after(left))
+            _watchers.add(watcher)
+            watcher.add_done_callback(_watchers.discard)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._abandon()
+
+    @property
+    def replicas(self) -> str:
+        """The ids of those that have given a first token, joined by commas."""
+        return ",".join(map(str, sorted({each.replica_id for each in self.streams if each.replica_id is not None})))
+
+    async def begun(self) -> None:
+        """Waits for the first token of any stream, so that a failure before it can still have its own status."""
+        await self._changed.wait()
+        if self._failure and not self._unread:
+            raise self._failure
+
+    async def __aiter__(self) -> AsyncIterator[list[Arrival]]:
+        """Yields what has arrived, a bounded part at a time, until every stream has given a finish reason."""
+        while self._unread or self._unfinished or self._failure:
+            if self._unread:
+                yield self._take()
+                if self._unread:
+                    await asyncio.sleep(0)
+            elif self._failure:
+                raise self._failure
+            else:
+                self._changed.clear()
+                await self._changed.wait()
+
+    async def whole(self) -> list[list[Delta]]:
+        """Every delta of each generation."""
+        gathered: list[list[Delta]] = [[] for _ in self.streams]
+        try:
+            async for arrivals in self:
+                for index, deltas in arrivals:
+                    gathered[index] += deltas
+        except SpilloverError:
+            for _ in emptying(gathered):
+                await asyncio.sleep(0)
+            raise
+        return gathered
+
+    def cancel(self, reason: str) -> None:
+        """A reader that is still waiting gets a RequestError with the reason. Does nothing to what has ended."""
+        self.on_end.close()
+        if self._unfinished:
+            self._failure = self._failure or RequestError(reason)
+            self._changed.set()
+            self._router.cancel([self.streams[index] for index in sorted(self._unfinished)], reason)
+            self._unfinished.clear()
+
+    def _receive(self, index: int, news: Delta | SpilloverError) -> None:
+        if self._failure or index not in self._unfinished:
+            return
+        self._changed.set()
+        if isinstance(news, SpilloverError):
+            self._fail(news)
+            return
+        if not self._unread:
+            self._unread_since = time.monotonic()
+        self._unread.setdefault(index, deque()).append(news)
+        if news.finish_reason:
+            self._unfinished.remove(index)
+        self._num_tokens += 1
+        self._num_unread += 1
+        self._num_entries += _num_output_entries(news) + _num_prompt_entries(news)
+        if excess := self._excess():
+            self._discard_unread()
+            self._fail(excess)
+
+    def _excess(self) -> RequestError | None:
+        if self._num_unread > MAX_UNREAD_TOKENS and time.monotonic() - self._unread_since > MAX_UNREAD_S:
+            return RequestError(f"the client fell more than {MAX_UNREAD_TOKENS} tokens behind")
+        if self._num_entries > limits.MAX_REPLY_ENTRIES:
+            return limits.too_many(REPLY_ENTRIES, limits.MAX_REPLY_ENTRIES)
+        if self._num_tokens > limits.MAX_OUTPUT_TOKENS:
+            return limits.too_many("output tokens", limits.MAX_OUTPUT_TOKENS)
+        return None
+
+    def _take(self) -> list[Arrival]:
+        arrivals: list[Arrival] = []
+        num_entries = 0
+        while self._unread and num_entries < _ENTRIES_PER_READ:
+            (index, unread), deltas = self._unread.popitem(last=False), []
+            while unread and num_entries < _ENTRIES_PER_READ:
+                deltas.append(unread.popleft())
+                num_entries += _num_output_entries(deltas[-1])
+            if unread:
+                self._unread[index] = unread
+            arrivals.append((index, deltas))
+            self._num_unread -= len(deltas)
+        if not self._is_kept:  # A prompt's entries stay with its generation in any case.
+            self._num_entries -= num_entries
+        self._unread_since = time.monotonic()
+        return arrivals
+
+    def _fail(self, error: SpilloverError) -> None:
+        """The router is in the middle of a delivery, so the other streams are cancelled after it."""
+        self._failure = error
+        asyncio.get_running_loop().call_soon(self.cancel, "another part of the request failed")
+
+    async def _cancel_after(self, left: Departure) -> None:
+        await left()
+        self._abandon()
+
+    def _abandon(self) -> None:
+        """Cancels, and drops what is unread. A reader then gets an error, never a truncated reply."""
+        self.cancel(_DISCONNECTED)
+        if self._unread:
+            self._failure = self._failure or RequestError(_DISCONNECTED)
+            self._discard_unread()
+
+    def _discard_unread(self) -> None:
+        unread, self._unread = self._unread, OrderedDict()
+        _free(unread)
+
+
+def emptying(gathered: Iterable[list[Delta]]) -> Iterator[list[Delta]]:
+    """Frees each generation's deltas once they have been used. Freeing a million at once would stall the streams."""
+    for deltas in gathered:
+        yield deltas
+        deltas.clear()
+
+
+def _free(unread: dict[int, deque[Delta]]) -> None:
+    """Frees one generation's deltas in each turn of the event loop, so that the streams do not stall."""
+    if unread:
+        unread.popitem()
+        asyncio.get_running_loop().call_soon(_free, unread)
+
+
+def entries_per_token(num_top: int | None) -> int:
+    """The token itself and, if log-probabilities were asked for, its own and those of the likeliest tokens."""
+    return 1 if num_top is None else 2 + num_top
+
+
+def num_entries(deltas: Iterable[Delta]) -> int:
+    """A measure of how long they take to word. A prompt's all come at once, and may take seconds."""
+    return sum(_num_output_entries(delta) + _num_prompt_entries(delta) for delta in deltas)
+
+
+def _num_output_entries(delta: Delta) -> int:
+    return entries_per_token(count_top(delta.packed_logprobs) if delta.packed_logprobs else None)
+
+
+def _num_prompt_entries(delta: Delta) -> int:
+    scores = delta.prompt_logprobs
+    return len(scores) * entries_per_token(len(scores[-1].top)) if scores and scores[-1] else 0

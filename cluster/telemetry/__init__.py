@@ -1,0 +1,1 @@
+"""What a router reports: metrics, the request log and traces."""

@@ -1,0 +1,1 @@
+"""The wire between routers and replicas, and both ends of a replica's socket."""

@@ -1,0 +1,301 @@
+"""The service and its answers, with no replica: the router here is a stand-in that the test feeds."""
+
+import asyncio
+import json
+import threading
+from contextlib import nullcontext
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from spillover.cluster.api import samples
+from spillover.cluster.api.http.events import encoded, event_response
+from spillover.cluster.api.lanes import Lanes
+from spillover.cluster.api.service import Service
+from spillover.cluster.config import ServerConfig
+from spillover.cluster.inputs import limits
+from spillover.cluster.inputs.call_text import CallText
+from spillover.cluster.inputs.chat.model import Conversation
+from spillover.cluster.inputs.generation import Delta, SamplingParams
+from spillover.cluster.router.answer import MAX_UNREAD_TOKENS, Answer
+from spillover.cluster.router.stream import Stream
+from spillover.errors import ContextLengthError, ReplicaError, RequestError
+from spillover.workers.config import ReplicaConfig
+from spillover.workers.logprobs import Logprobs
+from tests.cluster.server import events
+from tests.logprobs import packed
+
+MORE, LAST = Delta("a", 1), Delta("b", 2, finish_reason="stop")
+
+
+class Router:
+    def __init__(self):
+        self.cancelled = set()
+
+    def submit(self, generations):
+        return list(map(Stream, generations))
+
+    def cancel(self, streams, reason):
+        self.cancelled.update(streams)
+        for stream in streams:
+            stream.put(RequestError(reason))
+
+
+def run(scenario):
+    asyncio.run(asyncio.wait_for(scenario(), 120))
+
+
+async def started(model, context_length=1 << 20):
+    service = Service(ServerConfig(replica=ReplicaConfig(model=str(model)), served_model_name="tiny"), Router(), None)
+    await service.read_model()
+    service.start(SimpleNamespace(context_length=context_length, vocab_size=259))
+    return service
+
+
+async def settle():
+    for _ in range(20):
+        await asyncio.sleep(0)
+
+
+def test_an_answer_begins_with_any_stream_and_keeps_each_ones_order():
+    async def scenario():
+        answer = Answer(Router(), "ab", None)
+        first, second = answer.streams
+        second.put(MORE)
+        await answer.begun()
+        for stream, delta in (first, LAST), (second, MORE), (second, LAST):
+            stream.put(delta)
+        assert await answer.whole() == [[LAST], [MORE, MORE, LAST]]
+
+    run(scenario)
+
+
+def test_one_failure_reaches_the_reader_and_cancels_the_rest():
+    async def scenario():
+        router = Router()
+        answer = Answer(router, "abc", None)
+        answer.streams[0].put(MORE)
+        reading = asyncio.create_task(answer.whole())
+        await settle()
+        answer.streams[1].put(ReplicaError("it died"))
+        with pytest.raises(ReplicaError, match="it died"):
+            await reading
+        await settle()
+        assert router.cancelled >= {answer.streams[0], answer.streams[2]}
+
+    run(scenario)
+
+
+def test_leaving_cancels_every_stream_and_ends_every_task():
+    async def scenario():
+        tasks, left, router = asyncio.all_tasks(), asyncio.Event(), Router()
+        answer = Answer(router, "ab", left.wait)
+        answer.streams[0].put(MORE)
+        left.set()
+        await settle()
+        assert router.cancelled == set(answer.streams)
+        assert asyncio.all_tasks() == tasks
+
+    run(scenario)
+
+
+def test_a_reader_that_left_with_a_finished_answer_unread_is_not_given_part_of_it():
+    async def scenario():
+        with Answer(Router(), "ab", None) as answer:
+            for stream in answer.streams:
+                stream.put(LAST)
+        with pytest.raises(RequestError, match="disconnected"):
+            await answer.whole()
+
+    run(scenario)
+
+
+@pytest.mark.parametrize(("patience_s", "is_dropped"), [(-1, True), (1000, False)])
+def test_a_readers_lag_is_counted_over_all_samples(monkeypatch, patience_s, is_dropped):
+    monkeypatch.setattr("spillover.cluster.router.answer.MAX_UNREAD_S", patience_s)
+
+    async def scenario():
+        router = Router()
+        answer = Answer(router, range(64), None, is_kept=False)
+        for stream in answer.streams * (MAX_UNREAD_TOKENS // 64 + 1):
+            stream.put(MORE)
+        await settle()
+        assert len(router.cancelled) == 64 * is_dropped
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_reply_is_limited_by_what_is_held_at_once(monkeypatch, is_kept):
+    monkeypatch.setattr(limits, "MAX_REPLY_ENTRIES", 100)
+    scored = Delta("a", 1, packed(0.0, [(1, 0.0)] * 8))
+
+    async def scenario():
+        answer = Answer(Router(), "ab", None, is_kept=is_kept)
+        reading = asyncio.create_task(answer.whole())
+        for delta in [*[scored] * 6, LAST]:
+            for stream in answer.streams:
+                stream.put(delta)
+            await settle()
+        with pytest.raises(RequestError, match="the limit is 100 ") if is_kept else nullcontext():
+            assert list(map(len, await reading)) == [7, 7]
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_the_event_loop_goes_on_while_a_huge_prompt_is_tokenized(tiny, is_chat):
+    """The loop gets a turn during the native call only if that is on a thread, and has let go of the GIL."""
+
+    async def scenario():
+        service = await started(tiny)
+        text = "word " * 200_000
+        conversation = Conversation(messages=[{"role": "user", "content": text}])
+        call = CallText(service)
+        encoding = asyncio.create_task(call.encode_chat(conversation) if is_chat else call.encode(text))
+        num_turns = 0
+        while not encoding.done():
+            await asyncio.sleep(0.001)
+            num_turns += 1
+        assert len(encoding.result()) >= len(text)
+        assert num_turns > 10
+        service.close()
+
+    run(scenario)
+
+
+@pytest.mark.parametrize(("num_values", "is_on_loop"), [(10, True), (100_000, False)])
+def test_a_large_schema_is_checked_off_the_event_loop(tiny, monkeypatch, num_values, is_on_loop):
+    threads, check = set(), samples.check_constraint
+    monkeypatch.setattr(
+        samples, "check_constraint", lambda *args: threads.add(threading.current_thread()) or check(*args)
+    )
+
+    async def scenario():
+        await samples.Samples(await started(tiny), 1).add([1], SamplingParams(json_schema={"enum": [0] * num_values}))
+        assert (threads == {threading.current_thread()}) == is_on_loop
+
+    run(scenario)
+
+
+def test_prompts_share_a_constraints_check_only_if_its_text_is_the_same(tiny, monkeypatch):
+    schemas = [{"const": 1}, {"const": True}, {"const": None}, {"a": 1, "b": 2}, {"b": 2, "a": 1}]
+    texts = [json.dumps(schema, separators=(",", ":")) for schema in schemas]
+    monkeypatch.setattr(limits, "MAX_CHECKED_CHARACTERS", sum(map(len, texts)))
+
+    async def scenario():
+        call = samples.Samples(await started(tiny), 11)
+        for text in texts * 2:
+            await call.add([1], SamplingParams(json_schema=json.loads(text)))
+        assert [each.command.constraint.text for each in call.generations] == texts * 2
+        with pytest.raises(RequestError, match="characters of different constraints"):
+            await call.add([1], SamplingParams(json_schema={"const": float("inf")}))
+
+    run(scenario)
+
+
+@pytest.mark.parametrize(("num_scores", "is_on_loop"), [(10, True), (1000, False)])
+def test_a_long_prompts_scores_are_streamed_from_off_the_event_loop(tiny, num_scores, is_on_loop):
+    async def scenario():
+        answer, loop_thread = Answer(Router(), "a", None), threading.current_thread()
+        scores = [None, *[Logprobs(0.0, [(1, 0.0)] * 20)] * num_scores]
+        answer.streams[0].put(Delta("", 1, finish_reason="length", prompt_logprobs=scores))
+        response = await event_response(
+            await started(tiny), answer, lambda *_: [threading.current_thread() is loop_thread]
+        )
+        assert await anext(response.body_iterator) == (b"data: true\n\n" if is_on_loop else b"data: false\n\n")
+
+    run(scenario)
+
+
+def test_a_long_event_is_written_in_pieces_after_those_before_it(tiny):
+    async def scenario():
+        answer, payloads = Answer(Router(), "ab", None), [7, {"top": [encoded("x" * 100)] * 10_000, "none": []}]
+        answer.streams[0].put(LAST)
+        answer.streams[1].put(replace(LAST, prompt_logprobs=[Logprobs(0.0, [(1, 0.0)] * 20)] * 10_000))
+        response = await event_response(await started(tiny), answer, lambda index, _: [payloads[index]])
+        pieces = [piece async for piece in response.body_iterator]
+        assert len(pieces) > 4
+        assert events(b"".join(pieces).decode().splitlines()) == [7, {"top": ["x" * 100] * 10_000, "none": []}]
+
+    run(scenario)
+
+
+@pytest.mark.parametrize(
+    ("length", "params", "what"),
+    [
+        (1, SamplingParams(regex="a" * 100_000), "characters of constraints"),
+        (40_000, SamplingParams(), "prompt tokens"),
+        (1000, SamplingParams(prompt_logprobs=20), "tokens and log-probabilities"),
+    ],
+)
+def test_what_a_sample_carries_counts_for_each_before_they_are_made(tiny, length, params, what):
+    async def scenario():
+        call = samples.Samples(await started(tiny), 1, n=128)
+        with pytest.raises(RequestError, match=f"too many {what}"):
+            await call.add([1] * length, params)
+        assert len(call.generations) <= 1
+
+    run(scenario)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "complaint"),
+    [
+        (["x" * 200_000], "context length is 4096 tokens, but the prompt has over 131072 bytes"),
+        (["\u00e9" * 1000] * 2000, "too many bytes of text"),
+    ],
+)
+def test_too_much_text_is_refused_before_any_is_tokenized(tiny, prompts, complaint):
+    async def scenario():
+        with pytest.raises(RequestError, match=complaint):
+            CallText(await started(tiny, context_length=4096), prompts)
+
+    run(scenario)
+
+
+def test_a_long_prompt_that_cannot_fit_is_tokenized_only_until_that_is_sure(tiny, monkeypatch):
+    async def scenario():
+        service, sizes = await started(tiny, context_length=50_000), []
+        encode = service.tokenizer().encode
+        monkeypatch.setattr(service.tokenizer(), "encode", lambda text, **how: sizes.append(len(text)) or encode(text))
+        with pytest.raises(ContextLengthError):
+            await CallText(service).encode("x" * 1_000_000)
+        assert sum(sizes) < 100_000
+
+    run(scenario)
+
+
+def test_decoded_text_is_limited_before_it_is_made(tiny):
+    async def scenario():
+        with pytest.raises(RequestError, match="too many characters to send back"):
+            await CallText(await started(tiny)).echo([256] * 20_000, copies=128)  # Each is `<|start|>`.
+
+    run(scenario)
+
+
+def test_a_small_job_does_not_wait_behind_large_ones():
+    async def scenario():
+        lanes, may_finish = Lanes("test", inline=1, small=10), threading.Event()
+        large = [asyncio.create_task(lanes.run(lambda: may_finish.wait(60), 11)) for _ in range(4)]
+        await settle()
+        assert await lanes.run(may_finish.is_set, 10) is False
+        assert not any(each.done() for each in large)
+        may_finish.set()
+        await asyncio.gather(*large)
+        lanes.close()
+
+    run(scenario)
+
+
+def test_a_name_is_forgotten_when_its_client_has_gone(tiny):
+    async def scenario():
+        service = await started(tiny)
+        call = samples.Samples(service, 1, n=2)
+        await call.add([1], SamplingParams())
+        with call.submit(names=lambda _: ["job"]):
+            pass
+        assert service.tickets.abort("", "job") == 0
+
+    run(scenario)

@@ -1,0 +1,145 @@
+"""The parser of an assistant's turn, on what each family of models writes, however that text is split."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from spillover.cluster.inputs.chat.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS, THINK
+from spillover.cluster.inputs.chat.parser import Piece, TurnParser
+
+FORMATS = {"hermes": HERMES, "llama3": LLAMA3, "mistral": MISTRAL, "mistral_args": MISTRAL_ARGS}
+quick = settings(max_examples=300, deadline=None, derandomize=True, database=None)
+
+
+def parse(parts, calls, reasoning=THINK, **options):
+    """Reasoning, content, calls, and whether the last call is unfinished."""
+    parser = TurnParser(calls, reasoning, tool_names={"f", "g"}, **options)
+    pieces = [piece for part in parts for piece in parser.feed(part)] + parser.feed("", is_last=True)
+    texts, found = {"reasoning": "", "content": ""}, []
+    for piece in pieces:
+        if piece.kind == "name":
+            found.append((piece.text, ""))
+        elif piece.kind == "arguments":
+            found[-1] = found[-1][0], found[-1][1] + piece.text
+        else:
+            texts[piece.kind] += piece.text
+    assert parser.num_calls == len(found)
+    return texts["reasoning"], texts["content"], found, parser.is_in_call
+
+
+F, G = ("f", '{"a": 1}'), ("g", "{}")
+TAGGED_F = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
+TAGGED_G = '<tool_call>{"name":"g","arguments":{}}</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("calls", "text", "content", "found"),
+    [
+        (HERMES, " plain <b> text \n", " plain <b> text \n", []),
+        (HERMES, TAGGED_F, "", [F]),
+        (HERMES, f"Let me see.\n\n{TAGGED_F}\n{TAGGED_G}\n", "Let me see.", [F, G]),
+        (HERMES, f"One.\n{TAGGED_F}\nTwo.", "One.\nTwo.", [F]),
+        (HERMES, '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>', "", [F]),
+        (HERMES, '<tool_call>{"name": "g"}</tool_call>', "", [G]),
+        (HERMES, '<tool_call>{"name": "g", "arguments": null}</tool_call>', "", [G]),
+        (HERMES, r'<tool_call>{"name": "f", "arguments": "{\"a\": 1}"}</tool_call>', "", [F]),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": 1}}', "", [F]),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": 1}\n</tool_call>', "", [F]),
+        (HERMES, '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>', "", [("unknown", "{}")]),
+        (HERMES, "Write <tool_call> first", "Write <tool_call> first", []),
+        (HERMES, '<tool_call>{"name": 5}</tool_call>', '<tool_call>{"name": 5}</tool_call>', []),
+        (HERMES, r'<tool_call>{"name": "\ud800"}', r'<tool_call>{"name": "\ud800"}', []),
+        (HERMES, "a <tool_", "a <tool_", []),
+        (LLAMA3, '{"name": "f", "parameters": {"a": 1}}', "", [F]),
+        (LLAMA3, '<|python_tag|>{"type": "function", "name": "f", "parameters": {"a": 1}}', "", [F]),
+        (LLAMA3, '{"name": "f", "parameters": {"a": 1}}; {"name": "g", "parameters": {}}', "", [F, G]),
+        (LLAMA3, ' {"name": "Ada", "age": 36}', ' {"name": "Ada", "age": 36}', []),
+        (LLAMA3, 'Say {"name": "f", "parameters": {}}', 'Say {"name": "f", "parameters": {}}', []),
+        (MISTRAL, '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1}, "id": "abcdefghi"}, {"name": "g"}]', "", [F, G]),
+        (MISTRAL, 'Well[TOOL_CALLS][{"name": "f", "arguments": {"a": 1}}]', "Well", [F]),
+        (MISTRAL, "[1, 2] [TOOL", "[1, 2] [TOOL", []),
+        (MISTRAL_ARGS, '[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]g[CALL_ID]abcdefghi[ARGS]{}', "", [F, G]),
+    ],
+)
+def test_what_models_write_is_read(calls, text, content, found):
+    assert parse([text], calls) == parse(text, calls) == ("", content, found, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_reasoning", "reasoning", "content"),
+    [
+        ("<think>\nhm\n</think>\n\nyes", False, "hm", "yes"),
+        ("\n<think></think>yes", False, "", "yes"),
+        ("hm</think>\n yes", True, "hm", " yes"),
+        ("<think>hm</think>yes", True, "hm", "yes"),
+        ("<think>cut </thi", False, "cut </thi", ""),
+        (" no <think>x</think>", False, "", " no <think>x</think>"),
+        (f"<think>maybe {TAGGED_F}</think>no", False, f"maybe {TAGGED_F}", "no"),
+    ],
+)
+def test_reasoning_is_split_out(text, is_reasoning, reasoning, content):
+    for parts in [text], text:
+        assert parse(parts, HERMES, is_reasoning=is_reasoning) == (reasoning, content, [], False)
+
+
+def test_nothing_waits_longer_than_it_must():
+    parser = TurnParser(HERMES, THINK)
+    assert parser.feed("Hi <") == [Piece("content", "Hi")]
+    assert parser.feed('tool_call>{"name": "f"') == [Piece("name", "f")]
+    assert parser.feed(', "arguments": {"a": "b') == [Piece("arguments", '{"a": "b')]
+    assert TurnParser(LLAMA3, None).feed('{"city": "Os')[-1].text.endswith("Os")
+
+
+marks = [mark for each in (*FORMATS.values(), THINK) for mark in each.marks]
+fragments = st.sampled_from(
+    [
+        *marks,
+        *'{}[]":,;\\< \nx好',
+        '"name"',
+        '"f"',
+        '"arguments"',
+        '{"name": "f", ',
+        '"parameters": {',
+        "null",
+        "f[ARGS]{",
+    ]
+)
+
+
+@quick
+@pytest.mark.parametrize("name", FORMATS)
+@given(data=st.data(), is_reasoning=st.booleans())
+def test_any_split_of_any_text_gives_the_same_result(name, data, is_reasoning):
+    calls = FORMATS[name]
+    starts = st.sampled_from([calls.opening, calls.opening + calls.head("f"), calls.write("f", '{"a": "}"}')])
+    text = "".join(data.draw(st.lists(fragments | starts, max_size=16)))
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=6)))
+    parts = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+    whole = parse([text], calls, is_reasoning=is_reasoning)
+    assert parse(parts, calls, is_reasoning=is_reasoning) == parse(text, calls, is_reasoning=is_reasoning) == whole
+    _, content, found, _ = parse(parts, calls, reasoning=None)
+    assert found or content == text
+
+
+strings = st.lists(fragments, max_size=4).map("".join)
+values = st.recursive(
+    strings | st.integers() | st.none(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(strings, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(quick, max_examples=60)
+@pytest.mark.parametrize("name", FORMATS)
+@given(arguments=st.dictionaries(strings, values, max_size=3).map(json.dumps))
+def test_arguments_come_back_as_written_and_a_cut_call_is_known_to_be_cut(name, arguments):
+    calls = FORMATS[name]
+    text = calls.write("f", arguments)
+    assert parse(text, calls) == ("", "", [("f", arguments)], False)
+    start = text.index(calls.head("f")) + len(calls.head("f"))
+    for length in range(1, len(arguments)):
+        assert parse([text[: start + length]], calls) == ("", "", [("f", arguments[:length])], True)
+    for end in range(start + len(arguments), len(text)):
+        assert parse([text[:end]], calls) == ("", "", [("f", arguments)], False)
