@@ -27,7 +27,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.peer import MODEL as TOKENIZER
-from spillover.workers.checkpoint import locate, read_json
+from spillover.workers.loading.checkpoint import locate, read_json
 from tests.cluster.server import MODEL, HollowServer
 
 STEP_S = 0.04

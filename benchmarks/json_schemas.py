@@ -15,7 +15,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
 
-from spillover.workers.grammar_sidecar import compile_constraint
+from spillover.workers.grammar.sidecar import compile_constraint
 from spillover.workers.messages import Constraint
 
 

@@ -40,7 +40,7 @@ from spillover.cluster.api.openai.chat_requests import MAX_MESSAGES, MAX_TOOLS
 from spillover.cluster.grpc.v1 import inference_pb2 as pb
 from spillover.cluster.inputs import limits
 from spillover.cluster.inputs.generation import MAX_BIASED_TOKENS
-from spillover.workers.checkpoint import locate, read_json
+from spillover.workers.loading.checkpoint import locate, read_json
 from tests.cluster.protocols import grpc_address
 from tests.cluster.server import HollowServer
 from tests.servers import eventually

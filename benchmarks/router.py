@@ -24,7 +24,7 @@ import psutil
 import uvloop
 
 from benchmarks.peer import MODEL
-from spillover.workers.checkpoint import locate, read_json
+from spillover.workers.loading.checkpoint import locate, read_json
 from tests.cluster.server import HollowServer
 from tests.servers import eventually
 

@@ -14,10 +14,10 @@ from statistics import fmean, quantiles
 from spillover import heap
 from spillover.hicache.config import CacheConfig
 from spillover.hicache.transfers import Done
-from spillover.workers.core import Core
 from spillover.workers.messages import Command, Generate, ReplicaInfo, Sampling, WatchPages
 from spillover.workers.plans import StepDone, StepPlan
-from spillover.workers.scheduler import Limits
+from spillover.workers.scheduler.core import Core
+from spillover.workers.scheduler.scheduler import Limits
 
 NUM_RUNNING = 256
 NUM_STEPS = 2000

@@ -24,7 +24,7 @@ from statistics import median
 import httpx
 import psutil
 
-from spillover.workers.checkpoint import locate
+from spillover.workers.loading.checkpoint import locate
 from tests.cluster.server import Server
 from tests.models import Reference, tiny_model
 

@@ -27,8 +27,9 @@ from spillover.hicache.attach import store_services
 from spillover.hicache.config import StoreConfig
 from spillover.hicache.status import CachedTokens
 from spillover.options import EngineOptions
-from spillover.workers.checkpoint import locate
 from spillover.workers.config import ReplicaConfig
+from spillover.workers.distributed.rendezvous import spawn_rank
+from spillover.workers.loading.checkpoint import locate
 from spillover.workers.logprobs import Logprobs
 from spillover.workers.messages import (
     Abort,
@@ -45,7 +46,6 @@ from spillover.workers.messages import (
     SetStore,
     Stopped,
 )
-from spillover.workers.rendezvous import spawn_rank
 from spillover.workers.replica import Replica
 
 Prompt = str | Sequence[int]

@@ -50,7 +50,7 @@ FAMILIES = {
 
 @cache
 def real_model():
-    from spillover.workers.checkpoint import locate
+    from spillover.workers.loading.checkpoint import locate
 
     return locate(REAL_MODEL, weights=True)
 

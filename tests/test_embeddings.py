@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from spillover import RequestError
-from spillover.workers.pooling import read_pooling
+from spillover.workers.rank.pooling import read_pooling
 from spillover.workers.replica import Replica
 from tests.engines import PAGE, assert_clean, greedy, prompt, start, tiers
 from tests.models import Reference, tiny_model

@@ -13,7 +13,7 @@ PASSING = (["-c", "import os; print(os.environ['RATE'], 'GB/s')"], {"RATE": "3"}
 
 @pytest.fixture
 def root(tmp_path):
-    for name in ("kernels/cuda/decode.py", "workers/graphs.py", "cluster/router/router.py", "docs/gpu.md"):
+    for name in ("kernels/cuda/decode.py", "workers/rank/graphs.py", "cluster/router/router.py", "docs/gpu.md"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     return tmp_path
@@ -29,12 +29,12 @@ def test_evidence_is_absent_then_current_until_a_gpu_source_changes(root):
     assert has_passed
     assert line.startswith("current: passed on Pretend 100")
 
-    (root / "workers/graphs.py").write_text("changed")
+    (root / "workers/rank/graphs.py").write_text("changed")
     (root / "kernels/cuda/decode.py").rename(root / "kernels/cuda/new.py")
     has_passed, line = evidence.status(root)
     assert not has_passed
     assert line.startswith("stale")
-    assert line.endswith("kernels/cuda/decode.py, kernels/cuda/new.py, workers/graphs.py")
+    assert line.endswith("kernels/cuda/decode.py, kernels/cuda/new.py, workers/rank/graphs.py")
 
 
 def test_a_failure_is_recorded_and_the_later_stages_still_run(root):

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from spillover import NonFiniteError, SamplingParams
-from spillover.workers import runner
+from spillover.workers.rank import runner
 from tests.engines import PAGE, ask, assert_clean, greedy, prompt, start
 
 BAD = 77

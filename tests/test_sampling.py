@@ -175,7 +175,7 @@ def test_a_scored_prompt_is_cached_for_the_next_request(engine, tiny_reference):
 
 @one_rank
 def test_a_step_may_score_more_tokens_than_are_scored_at_once(engine, tiny_reference, monkeypatch):
-    monkeypatch.setattr("spillover.workers.runner._SCORED_AT_ONCE", 5)
+    monkeypatch.setattr("spillover.workers.rank.runner._SCORED_AT_ONCE", 5)
     prompts = [prompt(("sliced", index), 9) for index in range(4)]
     params = [SamplingParams(max_tokens=2, prompt_logprobs=index, prompt_logprobs_from=index) for index in range(4)]
     for index, completion in enumerate(engine.generate_batch(prompts, params)):

@@ -15,11 +15,11 @@ from spillover.hicache.channel import Channel
 from spillover.hicache.memory import new_host_pool
 from spillover.hicache.transfers import Done
 from spillover.workers.config import ReplicaConfig
-from spillover.workers.core import Core
-from spillover.workers.grammars import Grammars
-from spillover.workers.masks import Mask
+from spillover.workers.distributed.parallel import meeting_point
+from spillover.workers.distributed.rendezvous import accept_ranks
+from spillover.workers.grammar.cache import Grammars
+from spillover.workers.loading.weight_files import changed
 from spillover.workers.messages import Abort, Command, Event, Flush, ReplicaInfo, Reply, Stopped
-from spillover.workers.parallel import meeting_point
 from spillover.workers.plans import (
     BEAT_S,
     Allocate,
@@ -33,12 +33,12 @@ from spillover.workers.plans import (
     StepDone,
     ToRank,
 )
-from spillover.workers.pooling import read_pooling
-from spillover.workers.rank import Rank, failure
-from spillover.workers.rendezvous import accept_ranks
+from spillover.workers.rank.pooling import read_pooling
+from spillover.workers.rank.rank import Rank, failure
+from spillover.workers.scheduler.core import Core
+from spillover.workers.scheduler.masks import Mask
 from spillover.workers.setup import Setup
 from spillover.workers.sizing import PoolSizes
-from spillover.workers.weight_files import changed
 
 _STORE_WAIT_S = 10.0  # A store that has not answered by then is connected to in the background.
 _CLOSE_WAIT_S = 5.0

@@ -14,15 +14,15 @@ from spillover.errors import ConfigError
 from spillover.hicache.layout import HeadShare
 from spillover.hicache.memory import KVShape
 from spillover.hicache.names import chain_root
-from spillover.workers.checkpoint import locate, weight_files
 from spillover.workers.config import ReplicaConfig
+from spillover.workers.distributed.parallel import split_heads
 from spillover.workers.gpus import has_gpu
+from spillover.workers.loading.checkpoint import locate, weight_files
+from spillover.workers.loading.weight_files import WeightFiles, changed
 from spillover.workers.models.load import read_spec
 from spillover.workers.models.spec import ModelSpec
-from spillover.workers.parallel import split_heads
-from spillover.workers.scheduler import Limits
+from spillover.workers.scheduler.scheduler import Limits
 from spillover.workers.sizing import PoolSizes, memory_limit_bytes, size_pools
-from spillover.workers.weight_files import WeightFiles, changed
 
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 _RUNNING_REQUESTS = {"cpu": 64, "cuda": 256}

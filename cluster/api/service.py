@@ -16,7 +16,7 @@ from spillover.cluster.inputs.tokenizer import Tokenizer
 from spillover.cluster.router.router import Router
 from spillover.cluster.router.tickets import Tickets
 from spillover.errors import ReplicaError, RequestError
-from spillover.workers.checkpoint import locate, read_json
+from spillover.workers.loading.checkpoint import locate, read_json
 from spillover.workers.messages import ReplicaInfo
 
 _NO_TOKENIZER = "this server was started with --skip-tokenizer-init, so it takes and gives only token ids"

@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from spillover.cluster.inputs.generation import MAX_REPETITION_PENALTY, MAX_TEMPERATURE, SamplingParams
 from spillover.errors import ConfigError
-from spillover.workers.checkpoint import read_json
+from spillover.workers.loading.checkpoint import read_json
 
 _Share = Annotated[float, Meta(ge=0, le=1)]
 

@@ -20,7 +20,7 @@ from spillover.cluster.transport import wire
 from spillover.cluster.transport.replica_server import ReplicaServer, ReplicaSpec
 from spillover.hicache.config import StoreConfig
 from spillover.workers.config import ReplicaConfig
-from spillover.workers.rendezvous import spawn_rank
+from spillover.workers.distributed.rendezvous import spawn_rank
 from spillover.workers.sizing import check_memory, memory_limit_bytes
 
 _POLL_S = 0.1

@@ -23,10 +23,10 @@ from spillover.plan.miniature import Deployment, Miniature, pick_scale
 from spillover.plan.outcome import Outcome
 from spillover.plan.trace import Request, Trace
 from spillover.workers.config import ReplicaConfig
-from spillover.workers.core import Core
 from spillover.workers.messages import Command, Output, Outputs, WatchPages
 from spillover.workers.plans import Chunk, StepDone, StepPlan
-from spillover.workers.scheduler import Limits
+from spillover.workers.scheduler.core import Core
+from spillover.workers.scheduler.scheduler import Limits
 
 _END_TOKEN = (1 << 32) - 1
 

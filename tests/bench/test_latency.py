@@ -15,7 +15,7 @@ from spillover.bench.one_batch import Driver
 from spillover.kernels.reference import TorchKernels
 from spillover.workers.models.load import read_spec
 from spillover.workers.models.spec import Mixture
-from spillover.workers.runner import Runner
+from spillover.workers.rank.runner import Runner
 
 SHORT = "--batch-size 3 --input-len 20 --output-len 5"
 
@@ -81,7 +81,7 @@ def test_correctness_passes(bench, tiny, line):
 def test_correctness_fails_only_the_backend_with_a_wrong_kernel(bench, tiny, monkeypatch):
     silu_mul = TorchKernels.silu_mul
     monkeypatch.setattr(TorchKernels, "silu_mul", lambda self, x: 1.02 * silu_mul(self, x))
-    monkeypatch.setattr("spillover.workers.rank.check_kernels", lambda *_: None)  # It would refuse the start.
+    monkeypatch.setattr("spillover.workers.rank.rank.check_kernels", lambda *_: None)  # It would refuse the start.
     status, out, _ = bench(f"{tiny} {SHORT} --correctness --attention-backend cpu,torch")
     assert (status, [line.split()[-1] for line in out.splitlines()[-2:]]) == (1, ["ok", "FAIL"])
 

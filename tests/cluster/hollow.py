@@ -22,10 +22,10 @@ from types import SimpleNamespace
 from spillover import children
 from spillover.errors import ConfigError
 from spillover.hicache.transfers import Done
-from spillover.workers.core import Core
 from spillover.workers.messages import ReplicaInfo, Stopped
 from spillover.workers.plans import StepDone, StepPlan
-from spillover.workers.scheduler import Limits
+from spillover.workers.scheduler.core import Core
+from spillover.workers.scheduler.scheduler import Limits
 from tests.logprobs import packed
 
 RAISES = 250  # A step with this token fails, and the replica says so.

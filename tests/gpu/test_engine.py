@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from spillover import SamplingParams
-from spillover.workers import rank
-from spillover.workers.graphs import DecodeGraphs
+from spillover.workers.rank import rank
+from spillover.workers.rank.graphs import DecodeGraphs
 from tests.engines import PAGE, ask, assert_clean, assert_every_tier_is_same, greedy, prompt, tiers
 from tests.models import FAMILIES
 

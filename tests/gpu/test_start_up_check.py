@@ -3,7 +3,7 @@
 import pytest
 
 from spillover.errors import ConfigError
-from tests.workers.wrong_kernels import FAULTS, break_kernel, freeze_replays
+from tests.workers.rank.wrong_kernels import FAULTS, break_kernel, freeze_replays
 
 
 @pytest.mark.parametrize("name", FAULTS)

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from spillover.kernels.backends import select_kernels
-from spillover.workers.models.layers import Embedding, Shard
+from spillover.workers.distributed.parallel import Group, meeting_point
+from spillover.workers.loading.weights import RandomWeights
+from spillover.workers.models.layers.basic import Embedding, Shard
+from spillover.workers.models.layers.moe import mlp_of_layer
 from spillover.workers.models.load import read_spec
-from spillover.workers.models.mixture import mlp_of_layer
-from spillover.workers.models.weights import RandomWeights
-from spillover.workers.parallel import Group, meeting_point
 from tests.kernels import test_triton_interpreted
 from tests.kernels import triton_cases as cases
 from tests.models import tiny_model

@@ -194,5 +194,5 @@ def test_it_reads_a_pipe_and_imports_no_torch(trace):
     command = [sys.executable, "-X", "importtime", "-m", "spillover", "plan", "-", "--timed", "--json"]
     result = subprocess.run(command, input=Path(trace).read_text(), capture_output=True, text=True, check=True)
     assert json.loads(result.stdout)["requests"] == 100
-    assert "spillover.workers.core" in result.stderr
+    assert "spillover.workers.scheduler.core" in result.stderr
     assert not re.search(r"\| +(torch|ray|matplotlib)$", result.stderr, re.MULTILINE)

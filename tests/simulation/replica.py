@@ -9,10 +9,10 @@ from spillover.hicache.config import CacheConfig, StoreConfig
 from spillover.hicache.journal import PageEvents, pack_keys, unpack_keys
 from spillover.hicache.layout import HeadShare
 from spillover.hicache.names import TOKEN_BYTES
-from spillover.workers.core import Core
 from spillover.workers.messages import Flush, Generate, Outputs, Probe, ReplicaInfo, Sampling, Stopped
 from spillover.workers.plans import StepPlan
-from spillover.workers.scheduler import Limits
+from spillover.workers.scheduler.core import Core
+from spillover.workers.scheduler.scheduler import Limits
 from tests.simulation.machine import (
     EOS,
     NUM_LAYERS,

@@ -5,7 +5,7 @@ import torch
 
 from spillover.errors import ConfigError
 from spillover.workers import gpus
-from tests.workers.test_warmup import resolve
+from tests.workers.rank.test_warmup import resolve
 
 
 @pytest.fixture

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from spillover.workers.models.attention import LatentAttention
-from spillover.workers.models.decoder import Block, PreNormBlock
-from spillover.workers.models.layers import Shard
-from spillover.workers.models.mixture import mlp_of_layer
+from spillover.workers.models.layers.attention import LatentAttention
+from spillover.workers.models.layers.basic import Shard
+from spillover.workers.models.layers.decoder import Block, PreNormBlock
+from spillover.workers.models.layers.moe import mlp_of_layer
 from spillover.workers.models.rope import portable, yarn_gain
 from spillover.workers.models.spec import Architecture, Latent, Mixture, describe_decoder, require
 

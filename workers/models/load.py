@@ -8,10 +8,10 @@ import msgspec
 import torch
 
 from spillover.errors import ConfigError
-from spillover.workers.checkpoint import read_json
-from spillover.workers.models.decoder import Decoder
-from spillover.workers.models.families import SUPPORTED, family_of
-from spillover.workers.models.layers import Shard
+from spillover.workers.loading.checkpoint import read_json
+from spillover.workers.loading.families import SUPPORTED, family_of
+from spillover.workers.models.layers.basic import Shard
+from spillover.workers.models.layers.decoder import Decoder
 from spillover.workers.models.rope import context_length, with_one_spelling
 from spillover.workers.models.spec import ModelSpec, refuse_unapplied
 

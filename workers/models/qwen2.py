@@ -1,10 +1,10 @@
 """Qwen2 and 2.5: Mistral with a bias on queries, keys and values."""
 
 from spillover.workers.models import mistral
-from spillover.workers.models.attention import Attention
-from spillover.workers.models.decoder import Block, PreNormBlock
-from spillover.workers.models.layers import Shard
-from spillover.workers.models.mixture import mlp_of_layer
+from spillover.workers.models.layers.attention import Attention
+from spillover.workers.models.layers.basic import Shard
+from spillover.workers.models.layers.decoder import Block, PreNormBlock
+from spillover.workers.models.layers.moe import mlp_of_layer
 
 describe = mistral.describe
 

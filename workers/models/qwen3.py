@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from spillover.workers.models import mistral
-from spillover.workers.models.attention import Attention
-from spillover.workers.models.decoder import Block, PreNormBlock
-from spillover.workers.models.layers import Shard
-from spillover.workers.models.mixture import mlp_of_layer
+from spillover.workers.models.layers.attention import Attention
+from spillover.workers.models.layers.basic import Shard
+from spillover.workers.models.layers.decoder import Block, PreNormBlock
+from spillover.workers.models.layers.moe import mlp_of_layer
 from spillover.workers.models.spec import Architecture
 
 

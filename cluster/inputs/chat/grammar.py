@@ -9,7 +9,7 @@ from llguidance import regex_to_lark
 
 from spillover.cluster.inputs.chat.formats import ID, ID_PATTERN, CallFormat, ReasoningFormat
 from spillover.errors import RequestError
-from spillover.workers.gbnf import as_lark, is_lark
+from spillover.workers.grammar.gbnf import as_lark, is_lark
 from spillover.workers.messages import Constraint
 
 MAX_GBNF_LENGTH = 16384  # characters; converting it takes time that grows with the square of this

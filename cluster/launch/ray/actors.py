@@ -37,7 +37,7 @@ class FirstRank(_Rank):
 
 class OtherRank(_Rank):
     def run(self, config: ReplicaConfig, rank: int, rendezvous: str, first_pid: int) -> None:
-        from spillover.workers.rank import run_rank  # Imports torch, which the other actors must be spared.
+        from spillover.workers.rank.rank import run_rank  # Imports torch, which the other actors must be spared.
 
         first = psutil.Process(first_pid)
         on_sigterm(first.terminate)  # A replica drains as a whole.

@@ -389,7 +389,7 @@ def test_a_small_schema_that_explodes_is_refused_and_the_replicas_live(server, c
 
 def test_a_grammar_sidecar_that_cannot_start_is_the_servers_error(tiny, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import os, sys\nif 'spillover.workers.grammar_sidecar' in sys.orig_argv:\n    os._exit(1)\n"
+        "import os, sys\nif 'spillover.workers.grammar.sidecar' in sys.orig_argv:\n    os._exit(1)\n"
     )
     env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *filter(None, sys.path)])}
     with Server(tiny, tmp_path, env=env) as server:

@@ -1,0 +1,105 @@
+"""What a rank does only on a GPU, as far as a CPU can follow it."""
+
+import pytest
+import torch
+
+from spillover.errors import ConfigError
+from spillover.kernels.reference import TorchKernels
+from spillover.workers.config import ReplicaConfig
+from spillover.workers.distributed.parallel import Group
+from spillover.workers.loading.weights import RandomWeights
+from spillover.workers.messages import Sampling
+from spillover.workers.models.layers.basic import Shard
+from spillover.workers.models.layers.torch_compile import Fuser
+from spillover.workers.models.load import build_model
+from spillover.workers.plans import LAST_SAMPLED, Chunk, Steering, StepMasks, StepPlan
+from spillover.workers.rank import warmup
+from spillover.workers.rank.metadata import StepMetadata
+from spillover.workers.rank.runner import Runner
+from spillover.workers.setup import Setup
+from tests.models import tiny_model
+
+
+def resolve(folder, gpu=0, **options):
+    return Setup.resolve(ReplicaConfig(**{"model": str(folder), "device": "cpu"} | options), gpu)
+
+
+def model_of(setup, kernels):
+    shard = Shard(setup.spec.architecture, RandomWeights(0, setup.device), kernels, Group())
+    return build_model(shard, setup.context_length)
+
+
+@pytest.mark.parametrize(
+    ("budget", "rows", "context", "lengths"),
+    [(100, 4, 2048, [1, 1, 1, 97]), (100, 4, 40, [1, 19, 40, 40]), (100, 2, 40, [40, 40]), (3, 9, 40, [1, 1, 1])],
+)
+def test_the_rehearsal_opens_with_the_largest_step_and_keeps_to_the_limits(tiny, budget, rows, context, lengths):
+    setup = resolve(tiny, chunked_prefill_size=budget, max_running_requests=rows, context_length=context)
+    largest, *others = warmup.rehearsal(setup)
+    assert [len(chunk.tokens) for chunk in largest.chunks] == lengths
+    assert all(chunk.sampling.top_p < 1 and chunk.sampling.logprobs for chunk in largest.chunks)
+    assert all(chunk.steering.is_biased and chunk.sampling.is_penalised for chunk in largest.chunks)
+    assert [len(chunk.scoring.targets) for chunk in largest.chunks] == lengths
+    for plan in others:
+        assert len(plan.chunks) <= rows
+        assert sum(len(chunk.tokens) for chunk in plan.chunks) <= budget
+
+
+def test_the_pool_gets_what_the_peak_leaves_of_the_fraction(tiny, monkeypatch):
+    setup = resolve(tiny, mem_fraction_static=0.75, chunked_prefill_size=40, max_running_requests=4)
+    page, taken, start = setup.device_page_bytes, [0], Runner.start
+
+    def taking_a_page_a_token(self, plan, gate):
+        taken.append(sum(len(chunk.tokens) for chunk in plan.chunks))
+        return start(self, plan, gate)
+
+    monkeypatch.setattr(Runner, "start", taking_a_page_a_token)
+    # A card of 1,000 pages, with weights of 300 and the rehearsal's pool of 2.
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: ((698 - max(taken)) * page, 1000 * page))
+    model = model_of(setup, TorchKernels(setup.device, setup.dtype))
+    assert warmup.measure_room(setup, model, Group(), Fuser()) == 750 - 300 - 40 - 1  # the last is the scratch page
+
+
+class ShapesOnly(TorchKernels):
+    """Stands in for the kernels whose reference reads values, as the CUDA ones do not."""
+
+    def attention(self, q, kv, batch, spec):
+        return q.new_empty(*q.shape[:2], spec.value_dim or q.shape[2])
+
+    def experts(self, gate_up, down):
+        return lambda x, chosen, weights: torch.empty_like(x)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "mixtral", "deepseek_v2", "deepseek_v3"])
+def test_issuing_a_step_reads_no_value_from_the_device(tmp_path, monkeypatch, family):
+    """Tensors on the meta device have no values, so whatever would wait for a GPU raises."""
+    setup, meta, copies = resolve(tiny_model(tmp_path, family), chunked_prefill_size=16), torch.device("meta"), []
+    to = torch.Tensor.to
+
+    def to_without_waiting(tensor, *args, **kwargs):
+        if args == ("cpu",) and kwargs.get("non_blocking"):
+            copies.append(tensor)
+            return torch.zeros(tensor.shape, dtype=tensor.dtype)
+        return to(tensor, *args, **kwargs)
+
+    layers, planes, tokens, dim = setup.kv_shape.dims
+    pool = torch.empty(layers, 1, planes, len(setup.kv_heads(0)), tokens, dim, device=meta)
+    metadata = StepMetadata(setup.limits, setup.context_length, tokens, meta)
+    runner = Runner(model_of(setup, ShapesOnly(meta, setup.dtype)), metadata, pool, Group())
+    monkeypatch.setattr(torch.Tensor, "to", to_without_waiting)
+    plans = [*warmup.rehearsal(setup), StepPlan(0, [Chunk(0, 1, [LAST_SAMPLED], 0, [], None)])]
+    masked = Chunk(0, 2, [0], 0, [], Sampling(max_tokens=1, seed=0), Steering(is_masked=True))
+    runner.masks.put(StepMasks(0, {0: bytes(64)}))
+    for plan in [*plans, StepPlan(0, [masked])]:
+        runner.start(plan, None)
+    assert len(copies) >= len(plans)
+
+
+def test_ranks_share_a_card_only_by_the_tests_switch(tiny, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert resolve(tiny, device="cuda").uses_nccl
+    with pytest.raises(ConfigError, match="ask for 2 GPUs, but torch sees 1"):
+        resolve(tiny, device="cuda", tp_size=2)
+    monkeypatch.setenv("_SPILLOVER_RANKS_SHARE_GPU", "1")
+    setup = resolve(tiny, gpu=1, device="cuda", tp_size=2)
+    assert (setup.device, setup.uses_nccl) == (torch.device("cuda", 0), False)

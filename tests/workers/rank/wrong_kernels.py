@@ -1,0 +1,103 @@
+"""Kernels that are wrong on purpose, as wrappers of right ones. The CPU's tests and the GPU's share them."""
+
+from dataclasses import replace
+
+import torch
+
+from spillover.workers.rank import rank
+from spillover.workers.rank.graphs import DecodeGraphs
+
+
+def break_kernel(monkeypatch, name, fault):
+    """Each rank in this process gets `fault(kernel, *args)` in place of its backend's `kernel(*args)`."""
+    select = rank.select_kernels
+
+    def select_broken(*args):
+        kernels = select(*args)
+        kernel = getattr(kernels, name)
+        setattr(kernels, name, lambda *args: fault(kernel, *args))
+        return kernels
+
+    monkeypatch.setattr(rank, "select_kernels", select_broken)
+
+
+def freeze_replays(monkeypatch):
+    """Each graph or recording gives what it computed from the inputs that it was captured with."""
+    init = DecodeGraphs.__init__
+
+    def init_frozen(graphs, model, metadata, device_kv, capture, sizes):
+        def capture_frozen(forward):
+            output = capture(forward)().clone()
+            return lambda: output
+
+        init(graphs, model, metadata, device_kv, capture_frozen, sizes)
+
+    monkeypatch.setattr(DecodeGraphs, "__init__", init_frozen)
+
+
+def too_large(kernel, *args):
+    return kernel(*args) * 1.002
+
+
+def prepared_too_large(prepare, *args):
+    layer = prepare(*args)
+    return lambda *args: layer(*args) * 1.002
+
+
+def with_spec(**changes):
+    return lambda attention, q, kv, batch, spec: attention(q, kv, batch, replace(spec, **changes))
+
+
+def one_head_of_one_decode(attention, q, kv, batch, spec):
+    out = attention(q, kv, batch, spec)
+    if batch.num_decodes:
+        out[0, -1] = out[0, 0]
+    return out
+
+
+def cached_pages_ignored(attention, q, kv, batch, spec):
+    new = batch.query_starts.diff()
+    return attention(q, kv, replace(batch, seq_lens=torch.where(new > 1, new, batch.seq_lens)), spec)
+
+
+def unwritten_slots_weighted_by_zero(attention, q, kv, batch, spec):
+    return attention(q, kv, batch, spec) + 0 * kv[batch.slots[-1] // kv.shape[3]].float().sum()
+
+
+def positions_off_by_one(kernel, q, k, v, positions, *others):
+    kernel(q, k, v, (positions - 1).clamp(min=0), *others)
+
+
+def planes_swapped(kernel, q, k, v, *others):
+    kernel(q, v.clone(), k.clone(), *others)
+
+
+def last_bit_flipped(copy, device_kv, host_kv, device_pages, host_pages):
+    copy(device_kv, host_kv, device_pages, host_pages)
+    device_kv[-1, int(device_pages[-1])].view(torch.uint8).view(-1)[-1] ^= 1
+
+
+def nothing(*args):
+    pass
+
+
+# A family, its kernel, the fault, and what the refusal must say.
+FAULTS = {
+    "linear": ("llama", "linear", prepared_too_large, "linear layer"),
+    "experts": ("mixtral", "experts", prepared_too_large, "mixture of experts"),
+    "norm of heads": ("qwen3", "rms_norm", too_large, "norm, in a prefill,"),
+    "epsilon": ("llama", "add_rms_norm", lambda norm, *args: norm(*args[:3], 1e-5), "norm, in a prefill,"),
+    "SiLU": ("llama", "silu_mul", too_large, "SiLU"),
+    "GELU": ("gemma2", "gelu_mul", too_large, "GELU"),
+    "RoPE": ("llama", "rope_and_write_kv", positions_off_by_one, "RoPE"),
+    "KV write": ("llama", "rope_and_write_kv", planes_swapped, "KV write"),
+    "MLA": ("deepseek_v3", "attention", too_large, "attention, in a prefill,"),
+    "decode": ("llama", "attention", one_head_of_one_decode, "attention, in a decode,"),
+    "after a hit": ("llama", "attention", cached_pages_ignored, "attention, in a prefill after cached pages,"),
+    "window": ("gemma2", "attention", with_spec(window=0), "attention"),
+    "soft cap": ("gemma2", "attention", with_spec(soft_cap=0.0), "attention"),
+    "recycled page": ("llama", "attention", unwritten_slots_weighted_by_zero, "attention, in .* is not finite"),
+    "offload": ("llama", "offload_pages", nothing, "an offload"),
+    "load": ("llama", "load_pages", last_bit_flipped, "a load"),
+    "clone": ("llama", "clone_pages", nothing, "within the device pool"),
+}

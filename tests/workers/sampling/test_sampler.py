@@ -1,0 +1,60 @@
+import pytest
+import torch
+
+from spillover.workers.logprobs import unpack_logprobs
+from spillover.workers.messages import Sampling
+from spillover.workers.sampling.sampler import sample
+
+PROBABILITIES = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
+NUM_DRAWS = 20_000
+
+
+def frequencies(by_seed, **fields):
+    params = [Sampling(max_tokens=1, seed=index if by_seed else 2**64 - 1, **fields) for index in range(NUM_DRAWS)]
+    positions = [5] * NUM_DRAWS if by_seed else range(NUM_DRAWS)
+    tokens = sample(PROBABILITIES.log().expand(NUM_DRAWS, -1), params, positions).tokens
+    return tokens.bincount(minlength=5) / NUM_DRAWS
+
+
+@pytest.mark.parametrize("by_seed", [True, False])
+@pytest.mark.parametrize(
+    ("fields", "weights"),
+    [
+        ({}, PROBABILITIES),
+        ({"temperature": 0.5}, PROBABILITIES**2),
+        ({"temperature": 0}, [0, 1, 0, 0, 0]),
+        ({"temperature": 1e-30}, [0, 1, 0, 0, 0]),
+        ({"top_k": 2}, [0, 4, 0, 3, 0]),
+        ({"top_k": 99}, PROBABILITIES),
+        ({"top_p": 0.8}, [0, 40, 0, 30, 15]),
+        ({"top_p": 1e-50}, [0, 1, 0, 0, 0]),
+        ({"top_k": 3, "top_p": 0.8}, [0, 4, 0, 3, 0]),
+        ({"min_p": 0.3}, [0, 40, 0, 30, 15]),
+        ({"min_p": 1}, [0, 1, 0, 0, 0]),
+        ({"min_p": 0.3, "temperature": 0.5}, [0, 16, 0, 9, 0]),
+        ({"min_p": 0.3, "top_p": 0.75}, [0, 40, 0, 30, 15]),
+    ],
+)
+def test_draws_follow_the_distribution_asked_for(by_seed, fields, weights):
+    expected = torch.as_tensor(weights) / sum(weights)
+    found = frequencies(by_seed, **fields)
+    assert found.tolist() == pytest.approx(expected.tolist(), abs=0.012)
+    assert not found[expected == 0].any()
+
+
+def test_a_draw_does_not_depend_on_the_rest_of_the_batch():
+    logits = torch.randn(3, 1000, generator=torch.Generator().manual_seed(0))
+    params = [Sampling(max_tokens=1, seed=7, **fields) for fields in ({}, {"top_k": 5}, {"top_p": 0.5})]
+    for position in range(20):
+        alone = [sample(logits[i : i + 1], [params[i]], [position]).tokens.item() for i in range(3)]
+        assert sample(logits, params, [position] * 3).tokens.tolist() == alone
+
+
+def test_logprobs_are_the_models_own_and_finite():
+    logits = torch.tensor([[0.0, -torch.inf, 1.0]] * 3)
+    params = [Sampling(max_tokens=1, seed=0, temperature=0.1, top_k=1, logprobs=count) for count in (20, 0, None)]
+    everything, chosen_only, nothing = map(unpack_logprobs, sample(logits, params, [0] * 3).read_logprobs(params))
+    expected = logits[0].log_softmax(-1).tolist()
+    assert everything.top == [(2, pytest.approx(expected[2])), (0, pytest.approx(expected[0])), (1, -9999.0)]
+    assert (chosen_only.chosen, chosen_only.top) == (pytest.approx(expected[2]), [])
+    assert nothing is None

@@ -1,0 +1,1 @@
+"""How ranks find each other, and the collectives that join their shards."""

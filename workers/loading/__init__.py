@@ -1,0 +1,1 @@
+"""A checkpoint's files, and a rank's slices of its weights."""

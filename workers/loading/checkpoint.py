@@ -1,0 +1,87 @@
+"""Finds a model's files, on disk or on the hub, and says what is in them. No torch."""
+
+import glob
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from spillover.errors import ConfigError
+from spillover.workers.loading.families import family_of
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_WHOLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+
+
+def locate(model: str, revision: str = "main", *, weights: bool) -> Path:
+    """The model's folder. A model that cannot be served is refused before its weights are downloaded."""
+    is_local = os.path.isdir(os.path.expanduser(model))
+    folder = Path(model).expanduser() if is_local else _download(model, revision, _SMALL_FILES)
+    config = read_json(folder / "config.json")
+    family_of(config, folder, model)
+    if (named := config.get("transformers_weights")) not in (None, _WHOLE, _INDEX):
+        raise ConfigError(f"the model's transformers_weights {named!r} is not supported; name its file {_WHOLE}")
+    if weights:
+        try:
+            weight_files(folder)
+        except ConfigError:
+            if is_local:
+                raise
+            patterns = [glob.escape(name) for name in (_WHOLE, *_shard_names(folder))]
+            weight_files(_download(model, folder.name, patterns))  # By commit: the branch may just have moved.
+    return folder
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ConfigError(f"{path} is not a JSON object")
+    return value
+
+
+def weight_files(folder: Path) -> list[Path]:
+    names = [_WHOLE] if (folder / _WHOLE).exists() else _shard_names(folder) or [_WHOLE]
+    for name in names:
+        if not (folder / name).is_file():
+            raise ConfigError(f"{folder} has no {name}; only safetensors weights are supported")
+    return [folder / name for name in names]
+
+
+def _shard_names(folder: Path) -> list[str]:
+    shards = read_json(folder / _INDEX).get("weight_map", {}) if (folder / _INDEX).exists() else {}
+    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+        raise ConfigError(f"the weight_map of {folder / _INDEX} does not map tensors to file names")
+    return sorted(set(shards.values()))
+
+
+def _download(model: str, revision: str, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
+
+    class LateBar(tqdm):
+        """Stays away unless there really is something to wait for."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"delay": 2})  # type: ignore[no-untyped-call]
+
+    if model.startswith((".", "/", "~")):
+        raise ConfigError(f"model {model!r} is not a folder")
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, tqdm_class=LateBar))
+    except errors.HFValidationError:
+        raise ConfigError(f"model {model!r} is neither a folder nor a hub name such as owner/model") from None
+    except errors.GatedRepoError:
+        raise ConfigError(f"model {model!r} is gated: ask for access on its hub page, and set HF_TOKEN") from None
+    except errors.RevisionNotFoundError:
+        raise ConfigError(f"model {model!r} has no revision {revision!r}") from None
+    except errors.RepositoryNotFoundError:
+        raise ConfigError(f"model {model!r} is not a folder, and is not on the hub or needs HF_TOKEN") from None
+    except Exception as error:
+        cause = str(error.__cause__ or error).strip().splitlines() or [type(error).__name__]
+        raise ConfigError(f"model {model!r} is not a folder, and could not be downloaded: {cause[0]}") from None

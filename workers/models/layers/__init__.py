@@ -1,0 +1,1 @@
+"""The layers that model families share, each holding one rank's shard."""

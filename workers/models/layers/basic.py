@@ -1,0 +1,131 @@
+"""The layers that model families share, each holding one rank's shard.
+
+Tensor parallelism is two ways to split a linear layer. Split by output, a rank computes some of the features. Split
+by input, it computes a partial sum of all of them, which the ranks then add up. A block does the first, then the
+second, and so needs one collective.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from spillover.hicache.copier import LayerGate
+from spillover.kernels.reference import AttentionBatch, Linear, TorchKernels
+from spillover.workers.distributed.parallel import Group
+from spillover.workers.loading.weights import Weights
+from spillover.workers.models.layers.torch_compile import Fuser
+from spillover.workers.models.spec import Architecture
+
+
+@dataclass(frozen=True, slots=True)
+class StepInput:
+    tokens: Tensor  # int32 [tokens]
+    positions: Tensor  # int32 [tokens]
+    batch: AttentionBatch
+    kv: Sequence[Tensor]  # the device pool, by layer
+    gate: LayerGate | None
+
+
+@dataclass(frozen=True)
+class Shard:
+    """What a layer is built from."""
+
+    architecture: Architecture
+    weights: Weights
+    kernels: TorchKernels
+    group: Group
+    fuse: Fuser = field(default_factory=Fuser)
+
+    def float32(self, name: str, *shape: int) -> Tensor:
+        """A small tensor that every rank holds whole."""
+        return self.weights.read(name, shape).to(self.kernels.device, torch.float32)
+
+    def split_by_output(self, layers: Sequence[tuple[str, int, slice]], has_bias: bool) -> Linear:
+        """Fuses layers that read the hidden state, each given as its name, its width and this rank's part."""
+        hidden_size = self.architecture.hidden_size
+        weight = [self.weights.read(f"{name}.weight", (width, hidden_size), part) for name, width, part in layers]
+        bias = [self.weights.read(f"{name}.bias", (width,), part) for name, width, part in layers if has_bias]
+        return self.kernels.linear(torch.cat(weight), torch.cat(bias) if bias else None)
+
+    def split_by_input(self, name: str, width: int, part: slice, has_bias: bool) -> Linear:
+        """A layer that writes the hidden state. Rank 0 alone adds the bias."""
+        hidden_size = self.architecture.hidden_size
+        weight = self.weights.read(f"{name}.weight", (hidden_size, width), part, dim=1)
+        bias = self.weights.read(f"{name}.bias", (hidden_size,)) if has_bias and self.group.rank == 0 else None
+        return self.kernels.linear(weight, bias)
+
+
+class Embedding:
+    """The vocabulary at both ends of the model, split by token."""
+
+    def __init__(self, shard: Shard, input_name: str, output_name: str) -> None:
+        architecture, kernels = shard.architecture, shard.kernels
+        self._group = shard.group
+        self._dtype = kernels.dtype
+        self._vocab_size = architecture.vocab_size
+        self._scale = torch.tensor(architecture.embedding_scale, dtype=kernels.dtype).item()  # rounded, as in training
+        self._soft_cap = architecture.logit_soft_cap
+        self._part = shard.group.part(architecture.vocab_size)
+        shape = (architecture.vocab_size, architecture.hidden_size)
+        # As transformers reads a tied pair: either stands for both, and if both are stored, each is itself.
+        tied, has_head = architecture.tied_embeddings, shard.weights.has(output_name)
+        if tied and has_head and not shard.weights.has(input_name):
+            input_name, has_head = output_name, False
+        table = shard.weights.read(input_name, shape, self._part)
+        head = shard.weights.read(output_name, shape, self._part) if has_head or not tied else table
+        is_shared = head is table or (tied and torch.equal(head, table))
+        table = table.to(kernels.device)
+        # A narrower table stays as it is: only the rows that are looked up need widening.
+        self._table = table if table.dtype.itemsize < kernels.dtype.itemsize else table.to(kernels.dtype)
+        self._head = kernels.linear(self._table if is_shared else head)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        rows = self._look_up(tokens)
+        return rows if self._scale == 1 else rows * self._scale
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self._group.concatenate(self._head(hidden), self._vocab_size)
+        return torch.tanh(logits.float() / self._soft_cap) * self._soft_cap if self._soft_cap else logits
+
+    def _look_up(self, tokens: Tensor) -> Tensor:
+        if self._group.size == 1:
+            return self._table.index_select(0, tokens).to(self._dtype)
+        rows = tokens - self._part.start
+        ours = rows.clamp(0, len(self._table) - 1)
+        # Another rank's token lands on our first or last row, and multiplying by zero would keep a NaN there.
+        found = self._table.index_select(0, ours).to(self._dtype)
+        return self._group.sum(found.masked_fill((ours != rows).unsqueeze(1), 0))
+
+
+class GatedMLP:
+    def __init__(self, shard: Shard, name: str, *, width: int = 0, gelu: bool = False) -> None:
+        width, has_bias = width or shard.architecture.mlp_size, shard.architecture.mlp_bias
+        part = shard.group.part(width)
+        projections = [(f"{name}.gate_proj", width, part), (f"{name}.up_proj", width, part)]
+        self._gate_up = shard.split_by_output(projections, has_bias)
+        self._down = shard.split_by_input(f"{name}.down_proj", width, part, has_bias)
+        self._activate = shard.kernels.gelu_mul if gelu else shard.kernels.silu_mul
+        self._group = shard.group
+
+    def partial_sum(self, x: Tensor) -> Tensor:
+        return self._down(self._activate(self._gate_up(x)))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._group.sum(self.partial_sum(x))
+
+
+class Norm:
+    def __init__(self, shard: Shard, name: str, *, size: int = 0, eps: float = 0.0) -> None:
+        architecture = shard.architecture
+        self._weight = shard.float32(f"{name}.weight", size or architecture.hidden_size) + architecture.norm_offset
+        self._eps = eps or architecture.norm_eps
+        self._kernels = shard.kernels
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._kernels.rms_norm(x, self._weight, self._eps)
+
+    def of_sum(self, x: Tensor, residual: Tensor) -> Tensor:
+        """Adds `x` to the residual stream, in place, and normalises the sum."""
+        return self._kernels.add_rms_norm(x, residual, self._weight, self._eps)

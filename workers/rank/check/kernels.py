@@ -1,0 +1,196 @@
+"""Checks each kernel where the model calls it, so with this model's shapes, strides and weights.
+
+A call's activations are replaced with noise, and the reference is given the same in float32. No error is therefore
+carried from one kernel to the next, no near-tie between experts matters, and neither does a NaN in the checkpoint.
+"""
+
+import copy
+import random
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from spillover.kernels.reference import AttentionBatch, AttentionSpec, Experts, Linear, TorchKernels
+from spillover.workers.models.layers.basic import StepInput
+from spillover.workers.models.layers.decoder import Decoder
+from spillover.workers.plans import Chunk, StepPlan
+from spillover.workers.rank import graphs
+from spillover.workers.rank.check.compare import OTHER_BACKEND, compare, fill_with_noise
+from spillover.workers.rank.metadata import StepMetadata
+from spillover.workers.scheduler.scheduler import Limits
+from spillover.workers.setup import Setup
+
+# A GPU's kernels tile and split by size, so it gets larger steps.
+_PREFILL_TOKENS = {"cpu": 19, "cuda": 300}
+_CACHED_TOKENS = {"cpu": 139, "cuda": 1500}
+_MAX_DECODES = {"cpu": 2, "cuda": 96}
+_MAX_WINDOW = 8192  # The cached tokens reach past a sliding window of up to this size.
+_OUTPUTS_COMPARED = 1024  # of a linear layer, whose whole matrix may take gigabytes in float32
+
+_Span = tuple[int, int]  # a sequence's cached tokens and its new ones
+
+
+class CheckedKernels(TorchKernels):
+    """What the model is built on. Outside the check, it only passes each call to the backend."""
+
+    def __init__(self, backend: TorchKernels, setup: Setup) -> None:
+        super().__init__(backend.device, backend.dtype)
+        self.can_be_graphed = backend.can_be_graphed
+        self.case: str | None = None  # the kind of step that is being checked
+        self._backend = backend
+        self._reference = TorchKernels(backend.device, torch.float32)
+        self._noise = torch.Generator(backend.device).manual_seed(0)
+        self._mixture = setup.spec.architecture.mixture
+        self._remedy = "leave out --enable-torch-compile or " * setup.config.torch_compile + OTHER_BACKEND
+        self._prepared: set[object] = set()
+
+    # A backend may keep weights in a form of its own, so these two are checked as they are prepared, once a shape.
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        layer = self._backend.linear(weight, bias)
+        if self._is_new(weight.shape, weight.dtype, bias is None):
+            step = len(weight) // _OUTPUTS_COMPARED | 1  # An odd step meets every lane of a vector.
+            some = slice((len(weight) - 1) % step, None, step)
+            plain = self._reference.linear(self._round(weight[some]), None if bias is None else self._round(bias[some]))
+            for num_tokens in (1, _PREFILL_TOKENS[self.device.type]):
+                x = torch.empty(num_tokens, weight.shape[1], dtype=self.dtype, device=self.device)
+                expected = plain(fill_with_noise(x, self._noise))
+                self._compare(f"linear layer of {list(weight.shape)}", layer(x)[:, some], expected)
+        return layer
+
+    def experts(self, gate_up: Tensor, down: Tensor) -> Experts:
+        layer = self._backend.experts(gate_up, down)
+        if self._mixture and self._is_new(down.shape, down.dtype):
+            num_experts, k = len(down), self._mixture.num_chosen
+            some = torch.linspace(0, num_experts - 1, min(num_experts, k + 1)).round().long()
+            plain = self._reference.experts(self._round(gate_up[some]), self._round(down[some]))
+            loads = [40, 80] if self.device.type == "cuda" else []  # Tokens an expert, by which a GPU picks its tiles.
+            for num_tokens in (1, _PREFILL_TOKENS["cpu"], *(load * num_experts // k for load in loads)):
+                x = torch.empty(num_tokens, down.shape[1], dtype=self.dtype, device=self.device)
+                weights, chosen = torch.rand(num_tokens, len(some), generator=self._noise, device=self.device).topk(k)
+                expected = plain(fill_with_noise(x, self._noise), chosen.int(), weights)
+                self._compare("mixture of experts", layer(x, some.to(self.device)[chosen].int(), weights), expected)
+        return layer
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if self.case is None:
+            return self._backend.rms_norm(x, weight, eps)
+        expected = self._reference.rms_norm(self._fill_for_norm(x), weight, eps)
+        return self._compare("norm", self._backend.rms_norm(x, weight, eps), expected)
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if self.case is None:
+            return self._backend.add_rms_norm(x, residual, weight, eps)
+        total = self._fill_for_norm(residual)
+        expected = self._reference.add_rms_norm(self._fill_for_norm(x), total, weight, eps)
+        out = self._backend.add_rms_norm(x, residual, weight, eps)
+        self._compare("residual sum", residual, total)
+        return self._compare("norm", out, expected)
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        if self.case is None:
+            return self._backend.silu_mul(gate_up)
+        expected = self._reference.silu_mul(fill_with_noise(gate_up, self._noise, 3))
+        return self._compare("SiLU", self._backend.silu_mul(gate_up), expected)
+
+    def gelu_mul(self, gate_up: Tensor) -> Tensor:
+        if self.case is None:
+            return self._backend.gelu_mul(gate_up)
+        expected = self._reference.gelu_mul(fill_with_noise(gate_up, self._noise, 3))
+        return self._compare("GELU", self._backend.gelu_mul(gate_up), expected)
+
+    def rope_and_write_kv(
+        self, q: Tensor, k: Tensor, v: Tensor | None, positions: Tensor, cos_sin: Tensor, kv: Tensor, slots: Tensor
+    ) -> None:
+        if self.case is None:
+            return self._backend.rope_and_write_kv(q, k, v, positions, cos_sin, kv, slots)
+        wide_q, wide_k, wide_kv = fill_with_noise(q, self._noise), fill_with_noise(k, self._noise), kv.clone()
+        wide_v = None if v is None else fill_with_noise(v, self._noise)
+        self._reference.rope_and_write_kv(wide_q, wide_k, wide_v, positions, cos_sin, wide_kv, slots)
+        self._backend.rope_and_write_kv(q, k, v, positions, cos_sin, kv, slots)
+        self._compare("RoPE", q, wide_q)
+        # With zeros for the NaN of unwritten slots, a stray write shows as well.
+        self._compare("KV write", kv.float().nan_to_num().to(kv.dtype), wide_kv.float().nan_to_num())
+        return None
+
+    def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec) -> Tensor:
+        if self.case is None:
+            return self._backend.attention(q, kv, batch, spec)
+        spread = max(3, spec.soft_cap / 8)  # Scores this far apart make single keys count, and a soft cap bite.
+        wide_q = fill_with_noise(q, self._noise, spread / spec.scale / q.shape[2] ** 0.5)
+        expected = self._reference.attention(wide_q, kv, batch, spec)
+        return self._compare("attention", self._backend.attention(q, kv, batch, spec), expected)
+
+    def plan_attention(self, batch: AttentionBatch) -> None:
+        self._backend.plan_attention(batch)
+
+    def record(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return self._backend.record(forward)
+
+    def _is_new(self, *kind: object) -> bool:
+        is_new = kind not in self._prepared
+        self._prepared.add(kind)
+        return is_new
+
+    def _round(self, weight: Tensor) -> Tensor:
+        return weight.to(self.device, self.dtype)
+
+    def _fill_for_norm(self, x: Tensor) -> Tensor:
+        """Tokens range from large to so small that epsilon counts."""
+        sizes = torch.logspace(1, -3, len(x), device=self.device)
+        return fill_with_noise(x, self._noise, sizes.view(-1, *[1] * (x.ndim - 1)))
+
+    def _compare(self, kernel: str, actual: Tensor, expected: Tensor) -> Tensor:
+        backend = type(self._backend).__name__.removesuffix("Kernels").lower()
+        what = f"the {backend} backend's {kernel}" + (f", in {self.case}," if self.case else "")
+        compare(what, actual, expected, self._remedy)
+        return actual
+
+
+def check_kernels(setup: Setup, model: Decoder, kernels: CheckedKernels, rank: int) -> None:
+    """Runs one layer of each kind through each kind of step, on a pool of its own."""
+    architecture = setup.spec.architecture
+    windows = architecture.windows or [0] * architecture.num_layers
+    with_experts = architecture.mixture.layers if architecture.mixture else ()
+    sample = copy.copy(model)
+    sample.blocks = list({(windows[i], i in with_experts): block for i, block in enumerate(model.blocks)}.values())
+    for case, spans, is_graphed in _cases(setup, max(windows)):
+        kernels.case = case
+        sample(_step(setup, kernels, rank, spans, is_graphed))
+    kernels.case = None
+
+
+def _cases(setup: Setup, window: int) -> Iterator[tuple[str, list[_Span], bool]]:
+    device, page_size = setup.device.type, setup.kv_shape.page_size
+    new = min(_PREFILL_TOKENS[device], setup.context_length)
+    cached = _CACHED_TOKENS[device] + (window if device == "cuda" and window <= _MAX_WINDOW else 0)
+    cached = min(cached, setup.context_length - new)
+    num_decodes = max(size for size in graphs.buckets(setup.limits) if size <= _MAX_DECODES[device])
+    decodes = [(cached + new - 1, 1), *((index % min(page_size, new), 1) for index in range(1, num_decodes))]
+    yield "a prefill", [(0, new)], False
+    yield "a decode", decodes, setup.config.cuda_graphs and device == "cuda"
+    mixed = [(min(page_size, cached), 1), (cached, new), (min(3, cached), min(2, new))]
+    yield "a prefill after cached pages", mixed, False
+
+
+def _step(setup: Setup, kernels: TorchKernels, rank: int, spans: list[_Span], is_graphed: bool) -> StepInput:
+    """Pages are in no order. Cached tokens hold noise, and all other slots NaN, as a recycled page may."""
+    layers, planes, page_size, dim = setup.kv_shape.dims
+    counts = [-(-(cached + new) // page_size) for cached, new in spans]
+    free = random.Random(0).sample(range(1, sum(counts) + 1), sum(counts))
+    is_cached = torch.zeros(len(free) + 1, page_size, dtype=torch.bool)
+    chunks = []
+    for row, ((cached, new), count) in enumerate(zip(spans, counts, strict=True)):
+        pages = [free.pop() for _ in range(count)]
+        is_cached[pages] = torch.arange(count * page_size).view(count, page_size) < cached
+        chunks.append(Chunk(len(spans) - 1 - row, cached, [0] * new, 0, pages, None))
+    shape = (len(is_cached), planes, len(setup.kv_heads(rank)), page_size, dim)
+    noise = torch.randn(shape, generator=torch.Generator(setup.device).manual_seed(0), device=setup.device)
+    pool = noise.where(is_cached.to(setup.device)[:, None, None, :, None], torch.nan).to(setup.kv_shape.dtype)
+
+    limits = Limits(step_tokens=sum(new for _, new in spans), running_requests=len(spans), plans_in_flight=1)
+    metadata = StepMetadata(limits, setup.context_length, page_size, setup.device)
+    step = metadata.prepare(StepPlan(0, chunks), is_graphed=is_graphed)
+    kernels.plan_attention(step.batch)
+    return StepInput(step.tokens, step.positions, step.batch, [pool] * layers, None)

@@ -1,0 +1,67 @@
+"""Checks what moves values without computing them: the page copies, on the real pools, and the collectives."""
+
+import torch
+from torch import Tensor
+
+from spillover.hicache.memory import KVMemory
+from spillover.kernels.reference import TorchKernels
+from spillover.workers.distributed.parallel import Group
+from spillover.workers.rank.check.compare import OTHER_BACKEND, refusal
+
+_VALUES = 1 << 16
+
+
+def check_copies(memory: KVMemory, kernels: TorchKernels) -> None:
+    """Uses the pools' last pages, where an offset is likeliest to overflow, and leaves zeros in them."""
+    device_kv, host_kv, share = memory.device_kv, memory.host_kv, memory.layout.heads[0]
+    device_bytes, host_bytes = device_kv.view(torch.uint8), host_kv.view(torch.uint8)
+    ours = [device_kv.shape[1] - 1, device_kv.shape[1] - 2]
+    # Ranks that share a host pool keep to pages of their own, and off page 0, on which each warms up its copies.
+    shared = range(share.num_holders > 1, host_kv.shape[1])
+    theirs = [*shared[::-1][share.holder :: share.num_holders][:2]]
+    noise = torch.Generator(device_kv.device).manual_seed(0)
+
+    def ids(pages: list[int]) -> Tensor:
+        return torch.tensor(pages, dtype=torch.int32, device=device_kv.device)
+
+    def fill(pages: list[int]) -> Tensor:
+        """With random bytes, drawn eight at a time."""
+        shape = device_bytes[:, : len(pages)].shape
+        words = torch.empty(shape.numel() // 8 + 1, dtype=torch.int64, device=device_kv.device)
+        content = words.random_(-(2**63), None, generator=noise).view(torch.uint8)[: shape.numel()].view(shape)
+        device_bytes[:, pages] = content
+        return content
+
+    def expect(copy: str, actual: Tensor, expected: Tensor) -> None:
+        if not torch.equal(actual, expected):
+            raise refusal(f"a page's bytes changed in {copy}", OTHER_BACKEND)
+
+    content = fill(ours)
+    kernels.clone_pages(device_kv, ids(ours[:1]), ids(ours[1:]))
+    expect("a copy within the device pool", device_bytes[:, ours], content[:, [0, 0]])
+    if theirs:
+        sources = ours[: len(theirs)]
+        content = fill(sources)
+        kernels.offload_pages(device_kv, host_kv, ids(sources), ids(theirs))
+        in_host_order = content.permute(3, 1, 0, 2, 4, 5).cpu()  # On a GPU this also waits for the offload.
+        expect("an offload to the host pool", host_bytes[:, theirs], in_host_order)
+        fill(sources)
+        for layers in [slice(1), slice(1, None)][: len(device_kv)]:  # A load moves a few layers at a time.
+            kernels.load_pages(device_kv[layers], host_kv[:, :, layers], ids(sources[::-1]), ids(theirs))
+        expect("a load from the host pool", device_bytes[:, sources[::-1]], content)
+    device_bytes[:, ours] = host_bytes[:, theirs] = 0
+
+
+def check_collectives(group: Group, device: torch.device, dtype: torch.dtype) -> None:
+    """Small whole numbers add up exactly in any dtype and order."""
+    if group.size == 1:
+        return
+    parts = torch.randint(-2, 3, (group.size, _VALUES), generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    results = {
+        "all-reduce": (group.sum(parts[group.rank].clone()), parts.sum(0)),
+        "all-gather": (group.concatenate(parts[:, group.part(_VALUES)], _VALUES), parts),
+        "broadcast": (group.broadcast(parts[group.rank].clone()), parts[0]),
+    }
+    for name, (actual, expected) in results.items():
+        if not torch.equal(actual, expected):
+            raise refusal(f"the {name} between ranks gave wrong values", "try NCCL_P2P_DISABLE=1 or --tp-size 1")

@@ -1,0 +1,115 @@
+"""Decode steps as CUDA graphs or CPU recordings: one for each bucket of batch sizes, over the eager steps' buffers.
+
+A batch is padded to its bucket with one-token sequences on a scratch row and a scratch page, neither of which the
+scheduler knows. Whether a step is replayed depends on its plan alone: padding changes the size of every collective,
+so all ranks must decide alike.
+"""
+
+import gc
+import threading
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from spillover.workers.models.layers.basic import StepInput
+from spillover.workers.models.layers.decoder import Decoder
+from spillover.workers.plans import Chunk, StepPlan
+from spillover.workers.rank.metadata import StepMetadata, StepTensors
+from spillover.workers.scheduler.scheduler import Limits
+
+Forward = Callable[[], Tensor]
+Capture = Callable[[Forward], Forward]  # What it returns repeats the kernels, into the same tensor each time.
+
+_BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
+_MAX_CPU_BUCKET = 8
+_CAPTURING = threading.Lock()  # torch allows one capture in a process, which may hold several replicas.
+
+
+def buckets(limits: Limits) -> list[int]:
+    largest = min(limits.running_requests, limits.step_tokens, _BUCKETS[-1])
+    return [*(size for size in _BUCKETS if size < largest), largest]
+
+
+def cpu_buckets(limits: Limits) -> list[int]:
+    """Every small size: on a CPU padding costs arithmetic, and in a larger batch Python's share is slight."""
+    return list(range(1, min(limits.running_requests, limits.step_tokens, _MAX_CPU_BUCKET) + 1))
+
+
+class DecodeGraphs:
+    def __init__(
+        self, model: Decoder, metadata: StepMetadata, device_kv: Tensor, capture: Capture, sizes: list[int]
+    ) -> None:
+        """The last page of `device_kv` becomes the scratch page. The model must have run an eager step."""
+        self._metadata = metadata
+        self._model = model
+        self._kv = device_kv.unbind()
+        self._padding = Chunk(metadata.scratch_row, 0, [0], 0, [], None)
+        self.sizes = sizes
+        self._replays: dict[int, Forward] = {}
+        first = Chunk(metadata.scratch_row, 0, [0], 0, [device_kv.shape[1] - 1], None)
+        for size in reversed(sizes):  # The smaller fit in the memory that the largest took.
+            self._replays[size] = capture(self._forward([first], size))
+
+    def covers(self, plan: StepPlan) -> bool:
+        """Not a step that names a load, even one that this rank has finished: a graph cannot wait at a gate."""
+        is_decode = all(len(chunk.tokens) == 1 for chunk in plan.chunks)
+        return is_decode and not plan.load_id and len(plan.chunks) <= self.sizes[-1]
+
+    def run(self, plan: StepPlan) -> tuple[StepTensors, Tensor]:
+        """The padded step and its hidden states, which the next replay of any bucket may overwrite."""
+        size = self.sizes[bisect_left(self.sizes, len(plan.chunks))]
+        return self._prepare(plan.chunks, size), self._replays[size]()
+
+    def replay(self, chunks: list[Chunk], size: int) -> Tensor:
+        """The hidden states from one bucket. The start-up check compares them with those of `run_eagerly`."""
+        self._prepare(chunks, size)
+        return self._replays[size]()
+
+    def run_eagerly(self, chunks: list[Chunk], size: int) -> Tensor:
+        return self._forward(chunks, size)()
+
+    def _forward(self, chunks: list[Chunk], size: int) -> Forward:
+        step = self._prepare(chunks, size)
+        return partial(self._model, StepInput(step.tokens, step.positions, step.batch, self._kv, None))
+
+    def _prepare(self, chunks: list[Chunk], size: int) -> StepTensors:
+        step = self._metadata.prepare(StepPlan(0, chunks + [self._padding] * (size - len(chunks))), is_graphed=True)
+        self._model.kernels.plan_attention(step.batch)
+        return step
+
+
+def capturer(device: torch.device) -> Capture | None:
+    """Its graphs share one memory pool. None where there are no graphs."""
+    if device.type != "cuda":
+        return None
+    return partial(_capture, pool=torch.cuda.graph_pool_handle(), stream=torch.cuda.Stream(device))
+
+
+def _capture(forward: Forward, pool: "torch.cuda._POOL_HANDLE", stream: torch.cuda.Stream) -> Forward:
+    """Not `torch.cuda.graph`, which waits for the whole device and empties the allocator's caches for every graph."""
+    graph = torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with _CAPTURING, torch.cuda.stream(stream):
+        forward()  # What happens once cannot be captured: compiling a kernel, or cuBLAS's workspace for this stream.
+        stream.synchronize()
+        was_collecting = gc.isenabled()
+        gc.disable()  # Collecting some other graph on this thread would end the capture.
+        try:
+            with torch.inference_mode(False):  # It makes tensors for the generator, which any later capture writes.
+                graph.capture_begin(pool, capture_error_mode="thread_local")  # Other threads may go on calling CUDA.
+            try:
+                output = forward()
+            finally:
+                graph.capture_end()
+        finally:
+            if was_collecting:
+                gc.enable()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return output
+
+    return replay

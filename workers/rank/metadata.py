@@ -1,0 +1,113 @@
+"""Turns a step plan into the tensors that the model reads, with one copy to the device and no wait for it.
+
+The tensors are views of one fixed device buffer. Each plan in flight stages its values in a pinned buffer of its own,
+since the device may not yet have read the previous one's.
+"""
+
+from dataclasses import dataclass
+from itertools import accumulate, chain, cycle, takewhile
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spillover.kernels.reference import AttentionBatch, HostBatch
+from spillover.workers.plans import LAST_SAMPLED, StepPlan
+from spillover.workers.scheduler.scheduler import Limits
+
+_ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
+
+
+@dataclass(frozen=True, slots=True)
+class StepTensors:
+    tokens: Tensor
+    positions: Tensor
+    batch: AttentionBatch
+    sampled_tokens: Tensor  # indexes of the tokens whose logits are needed
+    sampled_rows: Tensor
+
+
+class StepMetadata:
+    def __init__(self, limits: Limits, context_length: int, page_size: int, device: torch.device) -> None:
+        num_rows, row_pages = limits.running_requests, -(-context_length // page_size)
+        self.limits = limits
+        self.scratch_row = num_rows  # one more than the scheduler has, for a graph's padding
+        self._context_length = context_length
+        self._page_size = page_size
+        self._page_table = torch.zeros(num_rows + 1, row_pages, dtype=torch.int32, device=device)
+        self._host_page_table = np.zeros((num_rows + 1, row_pages), np.int32)
+        self.last_sampled = torch.zeros(num_rows, dtype=torch.int32, device=device)
+
+        capacities = {
+            **dict.fromkeys(["tokens", "positions", "slots"], limits.step_tokens),
+            **dict.fromkeys(["query_starts", "seq_lens", "rows", "sampled_tokens", "sampled_rows"], num_rows + 1),
+            **dict.fromkeys(["fed_tokens", "fed_rows"], num_rows),
+            "page_updates": 2 * num_rows * row_pages,  # last, so that only the part in use is copied
+        }
+        starts = [0, *accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in capacities.values())]
+        self._starts = dict(zip(capacities, starts, strict=False))
+        self._buffer = torch.zeros(starts[-1], dtype=torch.int32, device=device)
+        pinned = device.type == "cuda"
+        staging = [torch.zeros(starts[-1], dtype=torch.int32, pin_memory=pinned) for _ in range(limits.plans_in_flight)]
+        self._staging = cycle(staging)
+
+    def prepare(self, plan: StepPlan, *, is_graphed: bool = False) -> StepTensors:
+        values = self._values(plan)
+        staging = next(self._staging)
+        staged, views = staging.numpy(), {}
+        for name, value in values.items():
+            span = slice(self._starts[name], self._starts[name] + len(value))
+            staged[span] = value
+            views[name] = self._buffer[span]
+        in_use = self._starts["page_updates"] + len(values["page_updates"])
+        self._buffer[:in_use].copy_(staging[:in_use], non_blocking=True)
+
+        if len(values["page_updates"]):
+            entries, pages = views["page_updates"].chunk(2)
+            self._page_table.view(-1)[entries] = pages
+        if len(values["fed_rows"]):
+            views["tokens"][views["fed_tokens"]] = self.last_sampled[views["fed_rows"]]
+        batch = AttentionBatch(
+            query_starts=views["query_starts"],
+            seq_lens=views["seq_lens"],
+            rows=views["rows"],
+            page_table=self._page_table,
+            slots=views["slots"],
+            num_decodes=len(list(takewhile(lambda chunk: len(chunk.tokens) == 1, plan.chunks))),
+            max_query_len=max(len(chunk.tokens) for chunk in plan.chunks),
+            # A graph keeps the integers that it was captured with.
+            max_seq_len=self._context_length if is_graphed else int(values["seq_lens"].max()),
+            host=HostBatch(values["query_starts"], values["seq_lens"], values["rows"], self._host_page_table),
+            is_graphed=is_graphed,
+        )
+        return StepTensors(views["tokens"], views["positions"], batch, views["sampled_tokens"], views["sampled_rows"])
+
+    def _values(self, plan: StepPlan) -> dict[str, np.ndarray]:
+        chunks, table = plan.chunks, self._host_page_table
+        entries: list[int] = []
+        for chunk in chunks:
+            first = chunk.row * table.shape[1] + chunk.first_new_page
+            entries += range(first, first + len(chunk.new_pages))
+        pages = list(chain.from_iterable(chunk.new_pages for chunk in chunks))
+        table.flat[entries] = pages
+
+        rows, starts, lengths = np.array([(chunk.row, chunk.start, len(chunk.tokens)) for chunk in chunks]).T
+        tokens = np.fromiter(chain.from_iterable(chunk.tokens for chunk in chunks), np.int32)
+        ends = lengths.cumsum()
+        token_rows = rows.repeat(lengths)
+        positions = np.arange(len(tokens)) + (starts - ends + lengths).repeat(lengths)
+        samples = np.array([chunk.sampling is not None for chunk in chunks])
+        fed = np.flatnonzero(tokens == LAST_SAMPLED)
+        return {
+            "tokens": tokens,
+            "positions": positions,
+            "slots": table[token_rows, positions // self._page_size] * self._page_size + positions % self._page_size,
+            "query_starts": np.concatenate([[0], ends]),
+            "seq_lens": starts + lengths,
+            "rows": rows,
+            "sampled_tokens": ends[samples] - 1,
+            "sampled_rows": rows[samples],
+            "fed_tokens": fed,
+            "fed_rows": token_rows[fed],
+            "page_updates": np.array(entries + pages, np.int32),
+        }

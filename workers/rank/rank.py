@@ -1,0 +1,235 @@
+"""One rank: a model shard, its pools and its sidecar. It does as the scheduler says, and decides nothing.
+
+Steps, loads, offloads and store calls each have a thread, so transfers are answered while a step runs. Rank 0 lives
+in the scheduler's process; the others run as
+
+    python -m spillover.workers.rank.rank CONFIG_FD RANK RENDEZVOUS GPU
+"""
+
+import logging
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import msgspec
+import torch
+
+from spillover.errors import ConfigError
+from spillover.hicache.copier import Copier
+from spillover.hicache.memory import KVMemory
+from spillover.hicache.supervisor import Supervisor
+from spillover.hicache.transfers import Copy, Digest
+from spillover.kernels.backends import select_kernels
+from spillover.kernels.reference import TorchKernels
+from spillover.workers.config import ReplicaConfig
+from spillover.workers.distributed.parallel import Group, LostRankError
+from spillover.workers.distributed.rendezvous import connect_to_scheduler
+from spillover.workers.loading.weights import CheckpointWeights, RandomWeights
+from spillover.workers.models.layers.basic import Shard
+from spillover.workers.models.layers.decoder import Decoder
+from spillover.workers.models.layers.torch_compile import Fuser
+from spillover.workers.models.load import build_model
+from spillover.workers.plans import (
+    BEAT_S,
+    Allocate,
+    Beat,
+    Failed,
+    FromRank,
+    Join,
+    Loaded,
+    Ready,
+    StepDone,
+    StepMasks,
+    StepPlan,
+    ToRank,
+)
+from spillover.workers.rank.check.kernels import CheckedKernels, check_kernels
+from spillover.workers.rank.check.replays import check_replays
+from spillover.workers.rank.check.transfers import check_collectives, check_copies
+from spillover.workers.rank.runner import Runner
+from spillover.workers.rank.warmup import measure_room, start_runner
+from spillover.workers.setup import Setup
+
+_CLOSE_S = 2.0
+
+logger = logging.getLogger("spillover")
+
+
+class Rank:
+    def __init__(self, setup: Setup, rank: int, report: Callable[[FromRank], None]) -> None:
+        self.weight_files = setup.open_weights()  # They are closed once the weights have been hashed.
+        self._setup = setup
+        self._rank = rank
+        self._report = report
+        self._is_closed = False
+        self._group = Group()
+        self._memory: KVMemory | None = None
+        self._runner: Runner | None = None
+        self._copier: Copier | None = None
+        self._supervisor: Supervisor | None = None
+        self._threads: list[threading.Thread] = []
+        self._work: queue.SimpleQueue[StepPlan | Join | Allocate | None] = queue.SimpleQueue()
+        self._results: queue.SimpleQueue[Callable[[], StepDone] | None] = queue.SimpleQueue()
+        self._start_thread("steps", self._serve)
+        self._start_thread("results", self._report_results)
+
+    def send(self, message: ToRank) -> None:
+        """Never blocks."""
+        if isinstance(message, StepPlan | Join | Allocate):
+            self._work.put(message)
+        elif isinstance(message, Copy | Digest):
+            assert self._copier is not None
+            self._copier.submit(message)
+        else:
+            assert self._supervisor is not None
+            self._supervisor.submit(message)
+
+    def send_masks(self, masks: StepMasks) -> None:
+        if self._runner is not None:
+            self._runner.masks.put(masks)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.send_masks(StepMasks(0, {}))  # A step may be waiting for some.
+        self._work.put(None)
+        self._results.put(None)
+        if self._copier is not None:
+            self._copier.close()
+        if self._supervisor is not None:
+            self._supervisor.close()
+        deadline = time.monotonic() + _CLOSE_S
+        for thread in self._threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+        self.weight_files.close()
+        self._runner = None  # NCCL's abort waits until the graphs that use it have gone.
+        self._group.abort()
+        if self._memory is not None and not any(thread.is_alive() for thread in self._threads):
+            self._memory.close()
+        self._memory = self._copier = self._supervisor = None
+
+    def _serve(self) -> None:
+        work = iter(self._work.get, None)
+        if not isinstance(join := next(work, None), Join):
+            return
+        kernels, fuse = self._join(join)
+        model = self._load(kernels, fuse)
+        is_cuda = self._setup.device.type == "cuda"
+        max_device_pages = measure_room(self._setup, model, self._group, fuse) if is_cuda else None
+        self._report(Loaded(max_device_pages, self._setup.description, self.weight_files.blocks()))
+
+        if not isinstance(allocate := next(work, None), Allocate):
+            return
+        self.weight_files.close()
+        runner, copier = self._allocate(allocate, model, kernels, fuse)
+        self._report(Ready())
+
+        for plan in work:
+            if self._is_closed:
+                return
+            assert isinstance(plan, StepPlan)
+            result = runner.start(plan, copier.gate(plan.load_id))
+            if is_cuda:  # The next step is issued while the device runs this one.
+                self._results.put(result)
+            else:
+                self._report(result())
+
+    def _report_results(self) -> None:
+        for result in iter(self._results.get, None):
+            self._report(result())
+
+    def _join(self, join: Join) -> tuple[TorchKernels, Fuser]:
+        setup, config = self._setup, self._setup.config
+        torch.set_num_threads(setup.num_threads)
+        kernels = select_kernels(config.attention_backend, setup.device, setup.dtype, setup.kv_shape.dtype)
+        self._group = Group.join(join.meeting_point, self._rank, config.tp_size, setup.uses_nccl)
+        check_collectives(self._group, setup.device, setup.dtype)
+        fuse = Fuser(config.torch_compile)
+        fuse.fuse_kernels(kernels)
+        return kernels, fuse
+
+    def _load(self, kernels: TorchKernels, fuse: Fuser) -> Decoder:
+        setup, architecture = self._setup, self._setup.spec.architecture
+        stored, is_dummy = CheckpointWeights(self.weight_files), setup.config.load_format == "dummy"
+        weights = RandomWeights(setup.config.random_seed, setup.device) if is_dummy else stored
+        checked = CheckedKernels(kernels, setup)
+        model = build_model(Shard(architecture, weights, checked, self._group, fuse), setup.context_length)
+        if self._rank == 0:
+            stored.refuse_unread(architecture.num_layers)
+        check_kernels(setup, model, checked, self._rank)
+        return model
+
+    def _allocate(
+        self, allocate: Allocate, model: Decoder, kernels: TorchKernels, fuse: Fuser
+    ) -> tuple[Runner, Copier]:
+        setup, heads = self._setup, self._setup.kv_heads(self._rank)
+        sizes = (allocate.device_pages + 1, allocate.host_pages)  # The last device page is a graph's scratch.
+        shared_pool = allocate.shared_pools.get(heads[0].head)
+        memory = KVMemory(setup.kv_shape, heads, allocate.root, setup.device, *sizes, shared_pool)
+        self._memory = memory
+        runner = self._runner = start_runner(setup, model, memory.device_kv, self._group, fuse)
+        fuse.freeze()
+        if runner.graphs is not None:
+            check_replays(setup, model, runner.graphs, memory.device_kv)
+        check_copies(memory, kernels)
+        self._copier = Copier(memory, kernels, self._report, self._start_thread)
+        self._supervisor = Supervisor(memory.layout, memory.host_fd, self._report)
+        return runner, self._copier
+
+    def _start_thread(self, name: str, target: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                if self._setup.device.type == "cuda":
+                    torch.cuda.set_device(self._setup.device)
+                with torch.inference_mode():
+                    target()
+            except Exception as error:
+                if not self._is_closed:
+                    self._report(failure(self._rank, error))
+
+        thread = threading.Thread(target=run, name=f"rank-{name}", daemon=True)
+        self._threads.append(thread)
+        thread.start()
+
+
+def failure(rank: int, error: Exception) -> Failed:
+    if isinstance(error, ConfigError):
+        return Failed(str(error), is_config_error=True)
+    if isinstance(error, torch.OutOfMemoryError):
+        remedy = "raise --tp-size, or lower --chunked-prefill-size or --mem-fraction-static"
+        return Failed(f"rank {rank} ran out of GPU memory; {remedy}", is_config_error=True, is_raised=True)
+    if isinstance(error, LostRankError):
+        return Failed(f"rank {rank} lost touch with another rank: {error}", is_lost_rank=True)
+    logger.error("rank %d failed", rank, exc_info=error)
+    return Failed(f"rank {rank} failed: {type(error).__name__}: {error}", is_raised=True)
+
+
+def run_rank(config: ReplicaConfig, rank: int, rendezvous: str, gpu: int) -> None:
+    """Serves as rank 1 or above until the scheduler closes or dies."""
+    channel = connect_to_scheduler(rendezvous, rank)
+    ended = threading.Event()
+
+    def beat() -> None:
+        while not ended.wait(BEAT_S):
+            channel.send(Beat())
+
+    threading.Thread(target=beat, name="beat", daemon=True).start()
+    try:
+        worker = Rank(Setup.resolve(config, gpu), rank, channel.send)
+    except Exception as error:
+        channel.send(failure(rank, error))
+    else:
+        for message in channel:
+            worker.send(message)
+        worker.close()
+    ended.set()
+    channel.close()
+
+
+if __name__ == "__main__":
+    with open(int(sys.argv[1]), "rb") as config_file:
+        replica_config = msgspec.msgpack.decode(config_file.read(), type=ReplicaConfig)
+    run_rank(replica_config, int(sys.argv[2]), sys.argv[3], int(sys.argv[4]))
+    os._exit(0)  # A step may still be stuck in a collective.

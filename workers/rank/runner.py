@@ -1,0 +1,144 @@
+"""Runs step plans on one rank's model shard. On CUDA a step is only issued here; nothing in it waits for the device.
+
+A step with masked chunks does wait for its masks, once its forward pass has been issued.
+
+Each token's hidden state and largest logit are summed into one number, finite only if they are. Those numbers cross
+to the host with the sampled tokens, so finding NaN adds no wait.
+"""
+
+import queue
+from collections.abc import Callable
+from itertools import chain, islice
+
+import numpy as np
+import torch
+
+from spillover.hicache.copier import LayerGate
+from spillover.workers.distributed.parallel import Group
+from spillover.workers.logprobs import keep_top
+from spillover.workers.messages import Sampling
+from spillover.workers.models.layers.basic import StepInput
+from spillover.workers.models.layers.decoder import Decoder
+from spillover.workers.models.layers.torch_compile import Fuser
+from spillover.workers.plans import Chunk, StepDone, StepMasks, StepPlan
+from spillover.workers.rank.graphs import DecodeGraphs
+from spillover.workers.rank.metadata import StepMetadata, StepTensors
+from spillover.workers.rank.pooling import Pooler
+from spillover.workers.sampling.logits import Steerer, apply_masks
+from spillover.workers.sampling.sampler import Samples, Scores, gumbel_noise, sample, score, upload
+
+_SCORED_AT_ONCE = 128  # prompt tokens; the logits of a whole step would take gigabytes
+
+
+class Runner:
+    def __init__(
+        self, model: Decoder, metadata: StepMetadata, device_kv: torch.Tensor, group: Group, fuse: Fuser | None = None
+    ) -> None:
+        self.graphs: DecodeGraphs | None = None
+        self.masks: queue.SimpleQueue[StepMasks] = queue.SimpleQueue()  # for rank 0, from any thread
+        self._steerer = Steerer(metadata.limits.running_requests)
+        self._pooler = Pooler()
+        self._noise = gumbel_noise if fuse is None else fuse(gumbel_noise)
+        self._model = model
+        self._metadata = metadata
+        self._kv = device_kv.unbind()
+        self._is_cuda = device_kv.is_cuda
+        self._group = group
+
+    def start(self, plan: StepPlan, gate: LayerGate | None) -> Callable[[], StepDone]:
+        """Returns a function that waits for the step to finish, and gives its result."""
+        step, hidden = self._forward(plan, gate)
+        is_first_rank = self._group.rank == 0
+        checks = hidden.sum(-1, dtype=torch.float32)
+        scores = self._score_prompts(plan, hidden, checks)
+        embeddings = self._pooler.pool(plan.chunks, hidden) if is_first_rank else {}
+        chunks = [chunk for chunk in plan.chunks if chunk.sampling is not None]
+        params = [chunk.sampling for chunk in chunks if chunk.sampling is not None]
+        samples: Samples | None = None
+        if params:
+            logits = self._logits(hidden, step.sampled_tokens, checks)
+            if is_first_rank:
+                samples = self._sample(logits, chunks, params)
+                tokens = samples.tokens.int()
+                samples = samples.start_copy_to_host()
+            else:
+                tokens = torch.empty_like(step.sampled_rows)
+            self._metadata.last_sampled[step.sampled_rows] = self._group.broadcast(tokens)
+        checks = checks.to("cpu", non_blocking=True)
+        finished = torch.cuda.current_stream().record_event() if self._is_cuda else None
+
+        def result() -> StepDone:
+            if finished is not None:
+                finished.synchronize()
+            done = StepDone(plan.id, prompt_logprobs=_read_scores(plan, scores))
+            if is_first_rank:
+                done.non_finite_rows = _non_finite_rows(plan, checks)
+            if samples is not None:
+                done.tokens, done.logprobs = samples.tokens.tolist(), samples.read_logprobs(params)
+            done.embeddings = {row: vector.numpy().tobytes() for row, vector in embeddings.items()}
+            return done
+
+        return result
+
+    def _logits(self, hidden: torch.Tensor, indexes: torch.Tensor, checks: torch.Tensor) -> torch.Tensor:
+        """The logits of the tokens at `indexes`. Adds each token's largest to its entry in `checks`."""
+        logits = self._model.embedding.logits(hidden.index_select(0, indexes))
+        checks.index_add_(0, indexes, logits.amax(-1).float())
+        return logits
+
+    def _sample(self, logits: torch.Tensor, chunks: list[Chunk], params: list[Sampling]) -> Samples:
+        positions = [chunk.start + len(chunk.tokens) for chunk in chunks]
+        if all(chunk.steering is None for chunk in chunks):
+            return sample(logits, params, positions, self._noise)
+        steered = self._steerer.steer(logits, chunks)
+        masks = self.masks.get().bits if any(chunk.is_masked for chunk in chunks) else {}
+        apply_masks(steered, chunks, masks)
+        samples = sample(logits, params, positions, self._noise, steered)
+        self._steerer.count(samples.tokens, chunks, masks)
+        return samples
+
+    def _score_prompts(self, plan: StepPlan, hidden: torch.Tensor, checks: torch.Tensor) -> list[Scores]:
+        """For all the step's targets in turn. Every rank has a part in the logits, and rank 0 keeps the result."""
+        sources: list[int] = []
+        targets: list[int] = []
+        start = num_top = 0
+        for chunk in plan.chunks:
+            if (scoring := chunk.scoring) is not None:
+                sources += range(start + scoring.offset, start + scoring.offset + len(scoring.targets))
+                targets += scoring.targets
+                num_top = max(num_top, scoring.num_top)
+            start += len(chunk.tokens)
+        if not targets:
+            return []
+        scores = []
+        for part in upload(sources + targets, torch.int64, hidden).view(2, -1).split(_SCORED_AT_ONCE, dim=1):
+            logits = self._logits(hidden, part[0], checks)
+            if self._group.rank == 0:
+                scores.append(score(logits, part[1], num_top).start_copy_to_host())
+        return scores
+
+    def _forward(self, plan: StepPlan, gate: LayerGate | None) -> tuple[StepTensors, torch.Tensor]:
+        if self.graphs is not None and self.graphs.covers(plan):
+            return self.graphs.run(plan)
+        step = self._metadata.prepare(plan)
+        self._model.kernels.plan_attention(step.batch)
+        return step, self._model(StepInput(step.tokens, step.positions, step.batch, self._kv, gate))
+
+
+def _non_finite_rows(plan: StepPlan, checks: torch.Tensor) -> list[int]:
+    """`checks` is [tokens], and may end in a graph's padding."""
+    if (is_finite := np.isfinite(checks.numpy())).all():
+        return []
+    parts = np.split(is_finite, np.cumsum([len(chunk.tokens) for chunk in plan.chunks]))
+    return [chunk.row for chunk, part in zip(plan.chunks, parts, strict=False) if not part.all()]
+
+
+def _read_scores(plan: StepPlan, scores: list[Scores]) -> dict[int, list[bytes]]:
+    if not scores:
+        return {}
+    entries = chain.from_iterable(part.read() for part in scores)
+    return {
+        chunk.row: [keep_top(entry, asked.num_top) for entry in islice(entries, len(asked.targets))]
+        for chunk in plan.chunks
+        if (asked := chunk.scoring) is not None
+    }

@@ -1,0 +1,1 @@
+"""What a replica does next. Pure: no torch, threads or clock."""

@@ -1,0 +1,244 @@
+"""A replica's whole mind as one state machine: commands and ranks' answers in, events and ranks' work out.
+
+Pure, with time as an argument, so the real replica and the simulator drive the very same code.
+"""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from spillover.hicache.cache import Cache
+from spillover.hicache.clock import Clock
+from spillover.hicache.config import CacheConfig
+from spillover.hicache.transfers import Clear, Done, Ledger, Transfer
+from spillover.workers.messages import (
+    UNASKED,
+    Abort,
+    ClearStore,
+    Command,
+    Drain,
+    Event,
+    Flush,
+    Generate,
+    Inspect,
+    Output,
+    Outputs,
+    Probe,
+    ReplicaInfo,
+    ReplicaStatus,
+    Reply,
+    SetStore,
+    Stopped,
+    WatchPages,
+)
+from spillover.workers.plans import StepDone, StepMasks, StepPlan
+from spillover.workers.scheduler.intake import Intake
+from spillover.workers.scheduler.masks import Mask, MatcherWork
+from spillover.workers.scheduler.probe import ProbeRun
+from spillover.workers.scheduler.refusal import refusal
+from spillover.workers.scheduler.scheduler import Limits, Scheduler
+
+T = TypeVar("T")
+
+_FLUSH_WAIT_S = 30.0  # Under steady traffic some write is always pending.
+
+
+@dataclass
+class Turn:
+    to_ranks: list[Transfer | StepPlan]  # in order, to every rank
+    events: list[Event]
+    alarm: float  # take another turn by then, even if nothing has arrived
+    masks: list[StepMasks]  # to rank 0
+    to_matchers: list[MatcherWork]
+
+
+class Core:
+    def __init__(self, config: CacheConfig, info: ReplicaInfo, limits: Limits, eos_token_ids: frozenset[int]) -> None:
+        self._info = info
+        self._clock = Clock()
+        self._ledger = Ledger(len(info.pids), info.bytes_per_token * info.page_size)
+        device_pages, host_pages = info.device_tokens // info.page_size, info.host_tokens // info.page_size
+        self.cache = Cache(config, info.root, device_pages, host_pages, self._ledger, self._clock)
+        self.scheduler = Scheduler(self.cache, limits, eos_token_ids, info.pooling.mode, self._clock)
+        self._intake = Intake(limits.intake_tokens)
+        self._step_answers: dict[int, list[StepDone]] = {}
+        self._admin: deque[Iterator[None]] = deque()  # run one at a time; each yields while it waits
+        self._probes: list[ProbeRun] = []
+        self._outputs: list[Output] = []
+        self._replies: list[Reply | Stopped] = []
+        self._max_running = limits.running_requests
+        self._num_faults_told = 0
+
+    def turn(self, now: float, inbox: list[Command | StepDone | Done | Mask]) -> Turn:
+        self._clock.set(now)
+        for message in inbox:
+            self._take(message)
+        for command in self._intake.take():
+            self._obey(command)
+        self._run_probes()
+        self._run_admin()
+        plans, masks = [], []
+        while work := self.scheduler.release_masks() or self.scheduler.plan():
+            if isinstance(work, StepPlan):
+                plans.append(work)
+            else:
+                masks.append(work)
+        self.scheduler.time_phases()
+        # Transfers go first: a step may wait for a load.
+        to_ranks = [*self.cache.take_transfers(), *plans]
+        events: list[Event] = [
+            *self.cache.take_page_events()
+        ]  # First, so that a router knows the pages of a finished request.
+        if (num_faults := self.scheduler.num_non_finite + self.scheduler.num_healed) > self._num_faults_told:
+            self._num_faults_told = num_faults
+            events.append(Reply(UNASKED, self.status()))  # A server that stopped before its next beat would not log it.
+        events += [Outputs(self._outputs), *self._replies] if self._outputs else self._replies
+        self._outputs, self._replies = [], []
+        alarm = now if self._intake.is_behind else self._clock.alarm
+        return Turn(to_ranks, events, alarm, masks, self.scheduler.take_matcher_work())
+
+    def request_ids(self) -> list[str]:
+        """Of the unfinished requests, including those that the scheduler has yet to see."""
+        return [*self.scheduler.requests, *self._intake.request_ids()]
+
+    def status(self) -> ReplicaStatus:
+        cache, running = self.cache.status(), len(self.scheduler.running) + len(self.scheduler.leaving)
+        return ReplicaStatus(
+            running=running,
+            waiting=len(self.scheduler.waiting),
+            num_preemptions=self.scheduler.num_preemptions,
+            num_non_finite=self.scheduler.num_non_finite,
+            num_healed=self.scheduler.num_healed,
+            step_age_s=self.scheduler.step_age_s,
+            queue_age_s=self.scheduler.queue_age_s,
+            utilization=max(running / self._max_running, cache.device.in_use / cache.device.total),
+            cache=cache,
+        )
+
+    def _take(self, message: Command | StepDone | Done | Mask) -> None:
+        match message:
+            case StepDone():
+                self._take_step_answer(message)
+            case Done():
+                self._ledger.report(message)
+            case Mask():
+                self._outputs += self.scheduler.take_mask(message)
+            case _:
+                self._intake.add(message)
+
+    def _obey(self, message: Command) -> None:
+        match message:
+            case Generate():
+                if error := refusal(message, self._info, self.scheduler.requests):
+                    self._outputs.append(Output(message.request_id, None, finish_reason="abort", error=error))
+                else:
+                    self.scheduler.add(message)
+            case Abort():
+                self._outputs += self.scheduler.abort(message.request_id)
+            case Inspect():
+                self.cache.link.check()
+                self._reply(message.call_id)
+            case Flush():
+                self._admin.append(self._flush(message))
+            case SetStore():
+                self._admin.append(self._set_store(message))
+            case ClearStore():
+                self._admin.append(self._clear(message))
+            case Probe():
+                self._start_probe(message)
+            case Drain():
+                self._admin.append(self._drain(self._clock.now + message.timeout_s))
+            case WatchPages():
+                self.cache.watch_pages()
+
+    def _take_step_answer(self, done: StepDone) -> None:
+        answers = self._step_answers.setdefault(done.id, [])
+        answers.append(done)
+        if len(answers) == len(self._info.pids):
+            del self._step_answers[done.id]
+            first_rank = max(answers, key=lambda answer: answer != StepDone(done.id))  # The others' are empty.
+            self._outputs += self.scheduler.finish_step(first_rank)
+
+    def _run_admin(self) -> None:
+        while self._admin:
+            try:
+                next(self._admin[0])
+            except StopIteration:
+                self._admin.popleft()
+            else:
+                return
+
+    def _start_probe(self, call: Probe) -> None:
+        if error := refusal(call.command, self._info, self.scheduler.requests):
+            self._reply(call.call_id, error)
+        else:
+            self._probes.append(ProbeRun(call, self.scheduler, self.cache, self._clock))
+
+    def _run_probes(self) -> None:
+        for probe in list(self._probes):
+            self._outputs = probe.take_output(self._outputs)
+            try:
+                next(probe.steps)
+            except StopIteration as end:
+                self._probes.remove(probe)
+                error = None if end.value else probe.error
+                self._replies.append(Reply(probe.call_id, self.status(), error, end.value))
+
+    def _flush(self, call: Flush) -> Iterator[None]:
+        deadline = self._clock.now + _FLUSH_WAIT_S
+        yield from self._writes_landing(deadline)
+        self.cache.tiers.queue_write_backs()
+        yield from self._writes_landing(deadline)
+        while not self.cache.tiers.empty_device():
+            yield
+        yield from self._writes_landing(deadline)
+        if not call.device_only:
+            self.cache.tiers.empty_host()
+        self._reply(call.call_id)
+
+    def _drain(self, deadline: float) -> Iterator[None]:
+        for _ in range(2):  # The second round takes what running requests have added during the first.
+            self.cache.tiers.queue_all()
+            yield from self._writes_landing(deadline)
+        self._replies.append(Stopped("it was drained", is_drained=True))
+
+    def _writes_landing(self, deadline: float) -> Iterator[None]:
+        while (self.cache.num_pending_writes or self.scheduler.leaving) and not self._clock.reached(deadline):
+            yield
+
+    def _set_store(self, call: SetStore) -> Iterator[None]:
+        if not self.cache.enabled:
+            self._reply(call.call_id, "the cache is disabled (--disable-radix-cache), so it can have no store")
+            return
+        error = yield from _answer_of(partial(self.cache.link.attach, call.store))
+        self._reply(call.call_id, error)
+        self.cache.policy.forget_store()
+
+    def _clear(self, call: ClearStore) -> Iterator[None]:
+        link, done = self.cache.link, Done(0)
+        num_erased = 0 if call.tenant is None else self.scheduler.erase(call.tenant)
+        earlier_puts = set(link.puts)
+        while earlier_puts & link.puts:  # One of them could land after the clear.
+            yield
+        if call.tenant is None or link.store is not None:
+            done = yield from _answer_of(partial(link.clear, Clear(call.tenant, call.every_model)))
+        if call.tenant is not None:  # A request may have fetched old pages while the store was deleting them.
+            num_erased += self.scheduler.erase(call.tenant)
+        if done.failure:
+            self._reply(call.call_id, f"the store could not be cleared: {done.detail}")
+        else:
+            self._replies.append(Reply(call.call_id, self.status(), note=done.detail, num_erased=num_erased))
+
+    def _reply(self, call_id: str, error: str | None = None) -> None:
+        self._replies.append(Reply(call_id, self.status(), error))
+
+
+def _answer_of(start: Callable[[Callable[[T], None]], None]) -> Generator[None, None, T]:
+    """Starts something that answers through a callback, and yields until it has."""
+    answers: list[T] = []
+    start(answers.append)
+    while not answers:
+        yield
+    return answers[0]
