@@ -22,9 +22,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from spillover.bench.store_rank import Rank, random_pool
-from spillover.hicache.attach import store_config
-from spillover.hicache.layout import HeadShare, HostLayout
-from spillover.hicache.secret import parse_secret
+from spillover.hicache.memory.layout import HeadShare, HostLayout
+from spillover.hicache.store.attach import store_config
+from spillover.hicache.store.secret import parse_secret
 from spillover.hicache.transfers import Clear, Connect, Fetch, Put
 from tests.servers import MooncakeServer, S3Server, ValkeyServer
 

@@ -8,7 +8,7 @@
 from typing import get_args
 
 from spillover.hicache.config import EvictionPolicy
-from tests.hicache.traffic import WORKLOADS, hit_rate
+from tests.hicache.pools.traffic import WORKLOADS, hit_rate
 
 if __name__ == "__main__":
     for name, workload in WORKLOADS.items():

@@ -11,7 +11,7 @@ from spillover.cluster.listener import is_loopback_host
 from spillover.cluster.tls import certified_names
 from spillover.cluster.transport.wire import authority
 from spillover.errors import RequestError
-from spillover.hicache.attach import store_capacity_bytes
+from spillover.hicache.store.attach import store_capacity_bytes
 from spillover.units import format_size
 
 _PROTECTIONS = {"none": "not encrypted", "sign": "signed", "encrypt": "encrypted"}

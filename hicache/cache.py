@@ -16,20 +16,20 @@ from enum import Enum, auto
 from functools import partial
 from itertools import takewhile
 
-from spillover.hicache.backlog import Backlog
 from spillover.hicache.clock import Clock
 from spillover.hicache.config import CacheConfig
 from spillover.hicache.journal import Journal, PageEvents, Profile, Speeds, StoreView, Work
-from spillover.hicache.link import StoreLink
 from spillover.hicache.names import TOKEN_BYTES, chain_seed, pack_tokens
-from spillover.hicache.pool import Page
-from spillover.hicache.prefetch import PrefetchPolicy
-from spillover.hicache.reader import Reader, Search
+from spillover.hicache.pools.pool import Page
+from spillover.hicache.pools.tiers import Tiers
+from spillover.hicache.pools.tree import Node
 from spillover.hicache.status import CachedTokens, CacheStatus
-from spillover.hicache.tiers import Tiers
+from spillover.hicache.store.backlog import Backlog
+from spillover.hicache.store.connection import StoreLink
+from spillover.hicache.store.prefetch import PrefetchPolicy
+from spillover.hicache.store.reader import Reader, Search
+from spillover.hicache.store.writer import Writer
 from spillover.hicache.transfers import Ledger, Transfer
-from spillover.hicache.tree import Node
-from spillover.hicache.writer import Writer
 
 # A step waits, layer by layer, for a load up to this size: about 10 ms of PCIe. A larger one parks its request.
 MAX_OVERLAPPED_LOAD_BYTES = 256 << 20

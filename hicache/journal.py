@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable
 from msgspec import Struct
 
 from spillover.hicache.clock import Clock
-from spillover.hicache.link import StoreLink
 from spillover.hicache.names import TOKEN_BYTES
-from spillover.hicache.tree import Node, RadixTree
+from spillover.hicache.pools.tree import Node, RadixTree
+from spillover.hicache.store.connection import StoreLink
 
 # A page's key is the start of its name. Keys only steer requests, so two that collide cost time, never an answer.
 _KEY_BYTES = 8

@@ -23,9 +23,9 @@ from spillover.cluster.inputs.defaults import read_sampling_defaults, with_defau
 from spillover.cluster.inputs.generation import Delta, Generation, Pooling, SamplingParams, as_batch, blaming
 from spillover.cluster.inputs.tokenizer import Tokenizer
 from spillover.errors import ReplicaError, RequestError
-from spillover.hicache.attach import store_services
 from spillover.hicache.config import StoreConfig
 from spillover.hicache.status import CachedTokens
+from spillover.hicache.store.attach import store_services
 from spillover.options import EngineOptions
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.distributed.rendezvous import spawn_rank

@@ -11,7 +11,7 @@ from spillover import config_file
 from spillover.cluster.buckets import Bounds, parse_bounds
 from spillover.cluster.inputs.chat import REASONING_PARSERS, TOOL_CALL_PARSERS
 from spillover.hicache.config import Secret
-from spillover.hicache.secret import parse_secret
+from spillover.hicache.store.secret import parse_secret
 from spillover.units import parse_size
 
 

@@ -17,9 +17,9 @@ from spillover.advice import dashed
 from spillover.cluster.buckets import Buckets
 from spillover.cluster.config import Autoscaling, RouterPolicy, ServerConfig, Timeouts, TraceConfig
 from spillover.errors import ConfigError
-from spillover.hicache.attach import public_settings, store_config
 from spillover.hicache.config import CacheConfig, EvictionPolicy, PrefetchPolicy, StoreConfig, WritePolicy
-from spillover.hicache.secret import secret_from_environment
+from spillover.hicache.store.attach import public_settings, store_config
+from spillover.hicache.store.secret import secret_from_environment
 from spillover.option_types import (
     AlwaysOn,
     BucketRule,

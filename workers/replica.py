@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from spillover.errors import ConfigError, ReplicaError
-from spillover.hicache.channel import Channel
-from spillover.hicache.memory import new_host_pool
+from spillover.hicache.memory.kv_memory import new_host_pool
 from spillover.hicache.transfers import Done
+from spillover.process.channel import Channel
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.distributed.parallel import meeting_point
 from spillover.workers.distributed.rendezvous import accept_ranks

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 from spillover.errors import ConfigError
-from spillover.hicache.layout import HeadShare
-from spillover.hicache.memory import KVShape
+from spillover.hicache.memory.kv_memory import KVShape
+from spillover.hicache.memory.layout import HeadShare
 from spillover.hicache.names import chain_root
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.distributed.parallel import split_heads

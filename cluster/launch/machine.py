@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from msgspec.structs import replace
 
-from spillover.hicache.attach import store_services
 from spillover.hicache.config import StoreConfig
+from spillover.hicache.store.attach import store_services
 from spillover.storage_backends.mooncake_services import run_master
 
 Services = Callable[[StoreConfig], AbstractContextManager[StoreConfig | None]]

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
-from spillover.hicache.layout import HeadShare
-from spillover.hicache.memory import KVMemory, KVShape
+from spillover.hicache.memory.kv_memory import KVMemory, KVShape
+from spillover.hicache.memory.layout import HeadShare
 from spillover.kernels.reference import AttentionBatch, AttentionSpec, HostBatch, TorchKernels
 
 PAGE_SIZE = 64

@@ -21,8 +21,8 @@ from spillover.client import printable
 from spillover.errors import ConfigError
 from spillover.flag_types import listed, whole_number
 from spillover.flags import Parser, add_flag, as_flag
-from spillover.hicache.attach import public_settings
 from spillover.hicache.config import StoreConfig
+from spillover.hicache.store.attach import public_settings
 from spillover.options import ServeOptions
 from spillover.units import format_size, parse_size
 from spillover.workers.sizing import memory_limit_bytes

@@ -7,7 +7,7 @@ from itertools import chain
 
 from spillover.bench.store_sweep import Case
 from spillover.hicache.config import StoreTuning
-from spillover.hicache.reader import BATCHES_PER_LOOKUP
+from spillover.hicache.store.reader import BATCHES_PER_LOOKUP
 
 _NEARLY = 0.9  # of the best speed counts as no slower: runs differ by about as much
 _HEADROOM = 4  # `timeout_s` over the slowest call

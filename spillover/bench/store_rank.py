@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from spillover.client import printable
 from spillover.errors import SpilloverError
-from spillover.hicache.layout import HostLayout
-from spillover.hicache.supervisor import Supervisor
+from spillover.hicache.memory.layout import HostLayout
+from spillover.hicache.sidecar.supervisor import Supervisor
 from spillover.hicache.transfers import Done, Remove, StoreCall
 
 _FILL_BYTES = 16 << 20

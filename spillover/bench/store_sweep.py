@@ -22,10 +22,10 @@ from msgspec.structs import replace
 
 from spillover.bench.store_rank import Rank, StoreFailure, batches, random_pool
 from spillover.errors import ConfigError, SpilloverError
-from spillover.hicache.attach import store_services
 from spillover.hicache.config import StoreConfig
-from spillover.hicache.keys import Keys
-from spillover.hicache.layout import TRAILER_BYTES, HeadShare, HostLayout
+from spillover.hicache.memory.layout import TRAILER_BYTES, HeadShare, HostLayout
+from spillover.hicache.sidecar.keys import Keys
+from spillover.hicache.store.attach import store_services
 from spillover.hicache.transfers import Connect, Fetch, Lookup, Put, Remove
 from spillover.storage_backends.interface import StorageBackend
 from spillover.storage_backends.registry import backend_class

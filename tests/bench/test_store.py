@@ -14,7 +14,7 @@ import pytest
 
 from spillover import Engine, SamplingParams, cli
 from spillover.flags import serve_options
-from spillover.hicache.layout import TRAILER_BYTES
+from spillover.hicache.memory.layout import TRAILER_BYTES
 from spillover.storage_backends import mooncake_services
 from spillover.storage_backends.file import FileBackend
 from tests.servers import MooncakeServer, ValkeyServer, eventually, require_module

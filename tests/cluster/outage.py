@@ -13,7 +13,9 @@ def store_outage(server):
     """Each replica finds out at its next call. With the folder alone gone, lookups would still answer."""
     server.assert_clean()
     server.descendants()
-    sidecars = [process for process in server.survivors() if "spillover.hicache.sidecar" in " ".join(process.cmdline())]
+    sidecars = [
+        process for process in server.survivors() if "spillover.hicache.sidecar.main" in " ".join(process.cmdline())
+    ]
     assert sidecars
     for sidecar in sidecars:  # Even an idle one measures the store, which makes the folder again.
         sidecar.suspend()

@@ -21,8 +21,8 @@ RECORD = "docs/gpu-evidence.json"
 SOURCES = [
     "kernels/*.py",
     "kernels/cuda/**/*.py",
-    "hicache/copier.py",
-    "hicache/memory.py",
+    "hicache/memory/copier.py",
+    "hicache/memory/kv_memory.py",
     "workers/check/*.py",
     "workers/models/*.py",
     *(f"workers/{name}.py" for name in ("fusion", "graphs", "metadata", "parallel", "rank", "runner", "sampler")),

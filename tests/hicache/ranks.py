@@ -3,9 +3,9 @@
 import mmap
 import random
 
-from spillover.hicache.layout import TRAILER_BYTES, HeadShare, HostLayout
-from spillover.hicache.secret import parse_secret
-from spillover.hicache.store import PageStore, staging_bytes
+from spillover.hicache.memory.layout import TRAILER_BYTES, HeadShare, HostLayout
+from spillover.hicache.sidecar.page_store import PageStore, staging_bytes
+from spillover.hicache.store.secret import parse_secret
 
 NUM_PAGES = 6
 PAGES = list(range(NUM_PAGES))

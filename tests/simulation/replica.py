@@ -7,7 +7,7 @@ from itertools import accumulate, count
 
 from spillover.hicache.config import CacheConfig, StoreConfig
 from spillover.hicache.journal import PageEvents, pack_keys, unpack_keys
-from spillover.hicache.layout import HeadShare
+from spillover.hicache.memory.layout import HeadShare
 from spillover.hicache.names import TOKEN_BYTES
 from spillover.workers.messages import Flush, Generate, Outputs, Probe, ReplicaInfo, Sampling, Stopped
 from spillover.workers.plans import StepPlan

@@ -4,7 +4,7 @@ import pytest
 
 from spillover.cluster.router.index import PageIndex
 from spillover.hicache.journal import Journal
-from spillover.hicache.pool import Pool
+from spillover.hicache.pools.pool import Pool
 from spillover.workers.scheduler.scheduler import Scheduler
 from tests.simulation.cluster import SimulatedCluster
 from tests.simulation.machine import Sabotage, WrongKVError

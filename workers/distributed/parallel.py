@@ -13,7 +13,7 @@ import torch
 import torch.distributed
 from torch import Tensor
 
-from spillover.hicache.layout import HeadShare
+from spillover.hicache.memory.layout import HeadShare
 
 dist: Any = torch.distributed  # Its stubs lack half of what it has.
 

@@ -12,7 +12,7 @@ import msgspec
 
 from spillover import children
 from spillover.errors import ReplicaError
-from spillover.hicache.channel import Channel
+from spillover.process.channel import Channel
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.plans import FromRank, Hello, ToRank
 

@@ -21,7 +21,7 @@ from msgspec import Struct
 
 from spillover import children
 from spillover.errors import ReplicaError, RequestError
-from spillover.hicache.channel import Channel
+from spillover.process.channel import Channel
 from spillover.workers.grammar.tokenizer import read_tokenizer_files
 from spillover.workers.messages import Constraint
 from spillover.workers.scheduler.masks import Advance, Close, Mask

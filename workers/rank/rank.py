@@ -18,9 +18,9 @@ import msgspec
 import torch
 
 from spillover.errors import ConfigError
-from spillover.hicache.copier import Copier
-from spillover.hicache.memory import KVMemory
-from spillover.hicache.supervisor import Supervisor
+from spillover.hicache.memory.copier import Copier
+from spillover.hicache.memory.kv_memory import KVMemory
+from spillover.hicache.sidecar.supervisor import Supervisor
 from spillover.hicache.transfers import Copy, Digest
 from spillover.kernels.backends import select_kernels
 from spillover.kernels.reference import TorchKernels

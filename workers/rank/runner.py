@@ -13,7 +13,7 @@ from itertools import chain, islice
 import numpy as np
 import torch
 
-from spillover.hicache.copier import LayerGate
+from spillover.hicache.memory.copier import LayerGate
 from spillover.workers.distributed.parallel import Group
 from spillover.workers.logprobs import keep_top
 from spillover.workers.messages import Sampling

@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from spillover.hicache.cache import Cache, Lease
 from spillover.hicache.clock import Clock
-from spillover.hicache.tree import Node
+from spillover.hicache.pools.tree import Node
 from spillover.workers.logprobs import PackedLogprobs
 from spillover.workers.messages import Output, Probe, Probed, Tier
 from spillover.workers.scheduler.request import Request

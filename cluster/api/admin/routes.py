@@ -16,7 +16,7 @@ from spillover.cluster.api.http.bodies import Body
 from spillover.cluster.api.service import Service
 from spillover.cluster.fleet.roster import Member
 from spillover.errors import RequestError
-from spillover.hicache.attach import public_settings, store_config
+from spillover.hicache.store.attach import public_settings, store_config
 from spillover.workers.messages import Flush
 
 Json = dict[str, Any]

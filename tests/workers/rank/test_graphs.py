@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from spillover.hicache.copier import Copier
+from spillover.hicache.memory.copier import Copier
 from spillover.kernels.reference import TorchKernels
 from spillover.workers.distributed.parallel import Group
 from spillover.workers.rank import graphs

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from spillover.errors import ConfigError
-from spillover.hicache.copier import Copier
+from spillover.hicache.memory.copier import Copier
 from spillover.workers.distributed.parallel import Group
 from spillover.workers.rank import rank
 from tests.engines import start

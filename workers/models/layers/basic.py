@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from spillover.hicache.copier import LayerGate
+from spillover.hicache.memory.copier import LayerGate
 from spillover.kernels.reference import AttentionBatch, Linear, TorchKernels
 from spillover.workers.distributed.parallel import Group
 from spillover.workers.loading.weights import Weights

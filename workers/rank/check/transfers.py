@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from spillover.hicache.memory import KVMemory
+from spillover.hicache.memory.kv_memory import KVMemory
 from spillover.kernels.reference import TorchKernels
 from spillover.workers.distributed.parallel import Group
 from spillover.workers.rank.check.compare import OTHER_BACKEND, refusal

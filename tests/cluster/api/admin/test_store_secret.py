@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from spillover.hicache.secret import SECRET_VARIABLE, parse_secret
+from spillover.hicache.store.secret import SECRET_VARIABLE, parse_secret
 from tests.cluster.server import PAGE, Server, tiers
 from tests.engines import prompt
 from tests.servers import eventually

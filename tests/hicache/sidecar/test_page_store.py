@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from spillover.hicache.layout import TRAILER_BYTES, HeadShare, HostLayout
+from spillover.hicache.memory.layout import TRAILER_BYTES, HeadShare, HostLayout
 from spillover.hicache.names import object_key
-from spillover.hicache.store import PageStore
+from spillover.hicache.sidecar.page_store import PageStore
 from spillover.storage_backends.file import FileBackend
 from spillover.storage_backends.mooncake import MooncakeBackend
 from tests.servers import MooncakeServer

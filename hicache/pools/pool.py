@@ -7,9 +7,9 @@ node owns are idle, and wait in eviction order.
 from collections.abc import Iterator
 from typing import Literal
 
-from spillover.hicache.eviction import Order
+from spillover.hicache.pools.eviction import Order
+from spillover.hicache.pools.tree import Node
 from spillover.hicache.status import PoolStatus
-from spillover.hicache.tree import Node
 
 
 class Page:

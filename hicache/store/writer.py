@@ -3,12 +3,12 @@
 import math
 from itertools import takewhile
 
-from spillover.hicache.backlog import Backlog
 from spillover.hicache.clock import Clock
-from spillover.hicache.link import StoreLink
-from spillover.hicache.tiers import Tiers
+from spillover.hicache.pools.tiers import Tiers
+from spillover.hicache.pools.tree import Node
+from spillover.hicache.store.backlog import Backlog
+from spillover.hicache.store.connection import StoreLink
 from spillover.hicache.transfers import Done, Ledger, Put, tally
-from spillover.hicache.tree import Node
 
 
 class Writer:

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import psutil
 import torch
 
-from spillover.hicache.layout import HeadShare
-from spillover.hicache.memory import KVMemory, KVShape
+from spillover.hicache.memory.kv_memory import KVMemory, KVShape
+from spillover.hicache.memory.layout import HeadShare
 
 SHAPE = KVShape(num_layers=4, num_planes=2, page_size=64, head_dim=64, dtype=torch.bfloat16)
 PAGES = 512

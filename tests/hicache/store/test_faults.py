@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from spillover import ReplicaError
-from spillover.hicache.layout import seal
+from spillover.hicache.memory.layout import seal
 from spillover.hicache.names import chain_seed, object_key, pack_tokens, page_name
 from spillover.workers.messages import Abort, Generate, Sampling
 from tests.engines import PAGE, ask, assert_clean, greedy, prompt, start, wait_for

@@ -10,7 +10,7 @@ import math
 
 from spillover.hicache.clock import Clock
 from spillover.hicache.config import CacheConfig
-from spillover.hicache.link import StoreLink
+from spillover.hicache.store.connection import StoreLink
 
 _HALF_LIFE_S = 2.0
 _SAMPLE_DECAY = 0.9

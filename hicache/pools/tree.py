@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from spillover.hicache.names import TOKEN_BYTES, page_name
 
 if TYPE_CHECKING:
-    from spillover.hicache.pool import Page
+    from spillover.hicache.pools.pool import Page
 
 _MAX_HOLES_SKIPPED = 64
 _by_tokens = attrgetter("tokens")

@@ -12,9 +12,9 @@ import time
 from collections.abc import Callable
 
 from spillover import children
-from spillover.hicache.channel import Channel
-from spillover.hicache.layout import HostLayout
+from spillover.hicache.memory.layout import HostLayout
 from spillover.hicache.transfers import Clear, Connect, Done, Failure, Remove, StoreCall
+from spillover.process.channel import Channel
 
 _START_S = 20.0
 _START_S_PER_GIB = 1.0  # registering memory with a network card is slow
@@ -80,7 +80,7 @@ class _Sidecar:
         ours, theirs = socket.socketpair()
         with theirs:
             fds = (theirs.fileno(), pool_fd)
-            self._process = children.spawn_module("spillover.hicache.sidecar", *map(str, fds), pass_fds=fds)
+            self._process = children.spawn_module("spillover.hicache.sidecar.main", *map(str, fds), pass_fds=fds)
         self._channel: Channel[Done] = Channel(ours, Done)
         self._relay = threading.Thread(target=self._relay_answers, name="store-answers", daemon=True)
         self._relay.start()

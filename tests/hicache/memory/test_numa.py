@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from spillover.hicache.numa import prefer_node_of_gpu
+from spillover.hicache.memory.numa import prefer_node_of_gpu
 
 CARD = "0000:3b:00.0"
 

@@ -9,7 +9,7 @@ from itertools import count
 
 import pytest
 
-from spillover.hicache.erasure import ClearError
+from spillover.hicache.sidecar.erasure import ClearError
 from spillover.storage_backends.file import FileBackend
 from spillover.storage_backends.interface import StorageBackend
 from spillover.storage_backends.registry import backend_class

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import TYPE_CHECKING, Protocol
 
-from spillover.hicache.reuse import Cohort, Reuse
-from spillover.hicache.tree import Node
+from spillover.hicache.pools.reuse import Cohort, Reuse
+from spillover.hicache.pools.tree import Node
 
 if TYPE_CHECKING:
-    from spillover.hicache.pool import Page
+    from spillover.hicache.pools.pool import Page
 
 
 class Order(Protocol):

@@ -12,7 +12,7 @@ from contextlib import nullcontext
 import torch
 import xxhash
 
-from spillover.hicache.memory import KVMemory
+from spillover.hicache.memory.kv_memory import KVMemory
 from spillover.hicache.transfers import Copy, Digest, Done
 from spillover.kernels.reference import TorchKernels
 

@@ -9,12 +9,12 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from spillover.hicache.clock import Clock
-from spillover.hicache.link import StoreLink
-from spillover.hicache.pool import Page
-from spillover.hicache.prefetch import PrefetchPolicy
-from spillover.hicache.tiers import Tiers
+from spillover.hicache.pools.pool import Page
+from spillover.hicache.pools.tiers import Tiers
+from spillover.hicache.pools.tree import Node
+from spillover.hicache.store.connection import StoreLink
+from spillover.hicache.store.prefetch import PrefetchPolicy
 from spillover.hicache.transfers import Done, Fetch, Ledger, Lookup, tally
-from spillover.hicache.tree import Node
 
 BATCHES_PER_LOOKUP = 8
 

@@ -8,10 +8,10 @@ from collections import OrderedDict
 from itertools import islice
 
 from spillover.hicache.clock import Clock
-from spillover.hicache.link import StoreLink
+from spillover.hicache.pools.tree import Node
 from spillover.hicache.status import Counters
+from spillover.hicache.store.connection import StoreLink
 from spillover.hicache.transfers import tally
-from spillover.hicache.tree import Node
 
 # A prefix that always hits locally is never read from the store, which would evict it and strand all that follows.
 # So a page in use is offered again now and then; the store skips it if it still has it.

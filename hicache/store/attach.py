@@ -11,7 +11,7 @@ import msgspec
 
 from spillover.errors import ConfigError
 from spillover.hicache.config import ProtectionKind, Secret, StoreConfig, StoreTuning
-from spillover.hicache.secret import SECRET_VARIABLE, own_secret
+from spillover.hicache.store.secret import SECRET_VARIABLE, own_secret
 from spillover.storage_backends.registry import backend_class
 from spillover.units import parse_size
 

@@ -13,10 +13,10 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from spillover.hicache.config import ProtectionKind, Secret
-from spillover.hicache.erasure import Eraser, Markers, can_list
-from spillover.hicache.keys import Keys, is_format_1
-from spillover.hicache.layout import TRAILER_BYTES, HostLayout, seal, unseal
-from spillover.hicache.protection import protection_for
+from spillover.hicache.memory.layout import TRAILER_BYTES, HostLayout, seal, unseal
+from spillover.hicache.sidecar.erasure import Eraser, Markers, can_list
+from spillover.hicache.sidecar.keys import Keys, is_format_1
+from spillover.hicache.sidecar.protection import protection_for
 from spillover.storage_backends.interface import StorageBackend
 
 _MAX_STAGING_BYTES = 32 << 20  # for each thread; a larger batch is encrypted and put in parts

@@ -2,8 +2,8 @@
 
 import pytest
 
-from spillover.hicache import reuse
-from tests.hicache.traffic import WORKLOADS, Draw, Replay, hit_rate, scan
+from spillover.hicache.pools import reuse
+from tests.hicache.pools.traffic import WORKLOADS, Draw, Replay, hit_rate, scan
 
 
 @pytest.mark.parametrize(

@@ -12,16 +12,16 @@ from contextlib import contextmanager
 from operator import attrgetter
 from typing import Literal
 
-from spillover.hicache.backlog import Backlog
 from spillover.hicache.clock import Clock
 from spillover.hicache.config import CacheConfig
-from spillover.hicache.eviction import eviction_order
 from spillover.hicache.journal import Journal
 from spillover.hicache.names import TOKEN_BYTES
-from spillover.hicache.pool import Page, Pool
-from spillover.hicache.reuse import Reuse
+from spillover.hicache.pools.eviction import eviction_order
+from spillover.hicache.pools.pool import Page, Pool
+from spillover.hicache.pools.reuse import Reuse
+from spillover.hicache.pools.tree import Node, RadixTree
+from spillover.hicache.store.backlog import Backlog
 from spillover.hicache.transfers import Copy, Digest, Done, Ledger, tally
-from spillover.hicache.tree import Node, RadixTree
 
 
 class Tiers:

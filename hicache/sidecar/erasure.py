@@ -11,8 +11,8 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from spillover.hicache.keys import STORE_MARKER, Keys, MarkerGenerations, is_format_1
-from spillover.hicache.layout import TRAILER_BYTES, is_intact, seal, unseal
+from spillover.hicache.memory.layout import TRAILER_BYTES, is_intact, seal, unseal
+from spillover.hicache.sidecar.keys import STORE_MARKER, Keys, MarkerGenerations, is_format_1
 from spillover.storage_backends.interface import StorageBackend
 
 _MARKER = struct.Struct("<Q")

@@ -10,9 +10,9 @@ import pytest
 from spillover import config_file
 from spillover.errors import ConfigError
 from spillover.flags import serve_options
-from spillover.hicache.keys import Keys
-from spillover.hicache.layout import seal
-from spillover.hicache.secret import SECRET_VARIABLE, own_secret, parse_secret
+from spillover.hicache.memory.layout import seal
+from spillover.hicache.sidecar.keys import Keys
+from spillover.hicache.store.secret import SECRET_VARIABLE, own_secret, parse_secret
 from spillover.options import ServeOptions
 from spillover.storage_backends.file import FileBackend
 from spillover.storage_backends.mooncake import MooncakeBackend

@@ -1,8 +1,8 @@
 import pytest
 
 from spillover.errors import ConfigError
-from spillover.hicache.attach import public_settings, store_config
 from spillover.hicache.config import StoreConfig, StoreTuning
+from spillover.hicache.store.attach import public_settings, store_config
 
 
 def test_tuning_keys_are_read_as_people_write_them_and_kept_from_the_backend(tmp_path):

@@ -15,8 +15,8 @@ import psutil
 import torch
 
 from spillover.errors import ConfigError
-from spillover.hicache.layout import HeadShare, HostLayout
-from spillover.hicache.numa import prefer_node_of_gpu
+from spillover.hicache.memory.layout import HeadShare, HostLayout
+from spillover.hicache.memory.numa import prefer_node_of_gpu
 from spillover.units import format_size
 
 _PORTABLE_AND_MAPPED = 1 | 2  # cudaHostRegister's flags: the copy kernels address the pool from the device

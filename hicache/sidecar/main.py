@@ -2,7 +2,7 @@
 
 Store clients can hold the GIL for a minute, hang or crash. Here that costs only this process, which its rank kills.
 
-    python -m spillover.hicache.sidecar SOCKET_FD POOL_FD
+    python -m spillover.hicache.sidecar.main SOCKET_FD POOL_FD
 """
 
 import ctypes
@@ -16,10 +16,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from spillover.hicache.channel import Channel
-from spillover.hicache.layout import HostLayout
-from spillover.hicache.store import PageStore, staging_bytes
+from spillover.hicache.memory.layout import HostLayout
+from spillover.hicache.sidecar.page_store import PageStore, staging_bytes
 from spillover.hicache.transfers import Clear, Connect, Done, Fetch, Lookup, Put, Remove
+from spillover.process.channel import Channel
 from spillover.storage_backends.registry import backend_class
 
 _Call = Lookup | Fetch | Put | Clear | Remove

@@ -15,7 +15,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from spillover.hicache.config import ProtectionKind, Secret
-from spillover.hicache.layout import MAGIC, TRAILER_BYTES, is_intact, seal
+from spillover.hicache.memory.layout import MAGIC, TRAILER_BYTES, is_intact, seal
 
 _FORMAT_VERSION = 2
 _TRAILER = struct.Struct("<4sIQ16s12s16s4x")  # magic, version, payload size, kind, nonce, tag

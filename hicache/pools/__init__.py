@@ -1,0 +1,1 @@
+"""The radix tree, and the device and host pools under it. Pure: pages are ids here."""

@@ -1,0 +1,1 @@
+"""The scheduler's side of the store: which one is attached, and what to fetch and put."""
