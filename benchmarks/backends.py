@@ -21,7 +21,7 @@ from statistics import median
 from types import SimpleNamespace
 from typing import Any
 
-from spillover.bench.store_rank import Rank, random_pool
+from spillover.bench.store.rank import Rank, random_pool
 from spillover.hicache.memory.layout import HeadShare, HostLayout
 from spillover.hicache.store.attach import store_config
 from spillover.hicache.store.secret import parse_secret

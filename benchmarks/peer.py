@@ -27,7 +27,7 @@ from statistics import median
 import httpx
 import psutil
 
-from spillover import children
+from spillover.process import children
 from spillover.storage_backends.mooncake_services import free_ports
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

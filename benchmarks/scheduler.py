@@ -11,9 +11,9 @@ import time
 from collections import deque
 from statistics import fmean, quantiles
 
-from spillover import heap
 from spillover.hicache.config import CacheConfig
 from spillover.hicache.transfers import Done
+from spillover.process import heap
 from spillover.workers.messages import Command, Generate, ReplicaInfo, Sampling, WatchPages
 from spillover.workers.plans import StepDone, StepPlan
 from spillover.workers.scheduler.core import Core

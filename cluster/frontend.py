@@ -11,7 +11,6 @@ import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 
-from spillover import heap
 from spillover.cluster.api.app import HttpServer, guarded_application
 from spillover.cluster.api.service import Service
 from spillover.cluster.banner import banner
@@ -22,6 +21,7 @@ from spillover.cluster.router.router import Router
 from spillover.cluster.shutdown import Shutdown
 from spillover.cluster.tasks import first_of
 from spillover.cluster.tls import tls_context
+from spillover.process import heap
 
 # The event loop lets go of the GIL at every read and write, and a busy thread then keeps it for this long.
 _SWITCH_INTERVAL_S = 0.001

@@ -14,7 +14,6 @@ from importlib import import_module
 
 import uvloop
 
-from spillover.children import IGNORED_SIGNALS
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.fleet.fleet import Fleet
 from spillover.cluster.launch.processes import ProcessLauncher
@@ -25,6 +24,7 @@ from spillover.cluster.shutdown import Shutdown
 from spillover.cluster.tasks import first_of
 from spillover.cluster.telemetry.stderr import Stderr
 from spillover.errors import ConfigError
+from spillover.process.children import IGNORED_SIGNALS
 
 
 def serve(config: ServerConfig) -> None:

@@ -9,7 +9,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from spillover.options import ALIASES, ServeOptions, dashed
+from spillover.options.table import ALIASES, ServeOptions, dashed
 
 PAGE = Path(__file__).parents[1] / "docs" / "options.md"
 

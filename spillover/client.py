@@ -7,8 +7,8 @@ import re
 from typing import Any
 from urllib.parse import urlsplit
 
-from spillover.access_options import KEY_VARIABLES
 from spillover.errors import ConfigError, SpilloverError
+from spillover.options.access import KEY_VARIABLES
 
 Json = dict[str, Any]
 

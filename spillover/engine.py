@@ -16,7 +16,6 @@ from typing import Any, Literal, Self
 
 from msgspec.structs import replace
 
-from spillover import children
 from spillover.cluster.inputs.chat.template import ChatTemplate
 from spillover.cluster.inputs.checks import check_flag, check_string
 from spillover.cluster.inputs.defaults import read_sampling_defaults, with_defaults
@@ -26,7 +25,8 @@ from spillover.errors import ReplicaError, RequestError
 from spillover.hicache.config import StoreConfig
 from spillover.hicache.status import CachedTokens
 from spillover.hicache.store.attach import store_services
-from spillover.options import EngineOptions
+from spillover.options.table import EngineOptions
+from spillover.process import children
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.distributed.rendezvous import spawn_rank
 from spillover.workers.loading.checkpoint import locate

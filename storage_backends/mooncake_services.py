@@ -15,8 +15,8 @@ from http.client import HTTPConnection, HTTPException
 from importlib.util import find_spec
 from tempfile import TemporaryFile
 
-from spillover import children
 from spillover.errors import ConfigError
+from spillover.process import children
 from spillover.storage_backends.interface import Settings
 from spillover.units import format_size
 

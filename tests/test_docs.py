@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 
 from scripts.option_tables import PAGE, with_fresh_tables
 from spillover import cli
-from spillover.options import ServeOptions
+from spillover.options.table import ServeOptions
 from tests.checkout import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -15,7 +15,8 @@ from pathlib import Path
 import httpx
 import pytest
 
-from spillover import __version__, children
+from spillover import __version__
+from spillover.process import children
 from tests.checkout import ROOT
 from tests.models import tiny_model
 from tests.servers import require

@@ -19,7 +19,7 @@ from typing import Any
 import msgspec
 import tokenizers
 
-from spillover.children import spawn_module
+from spillover.process.children import spawn_module
 
 
 class _Saved(msgspec.Struct):

@@ -12,13 +12,13 @@ import threading
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from spillover import children, heap
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.launch.machine import Machine
 from spillover.cluster.launch.signals import on_sigterm
 from spillover.cluster.transport import wire
 from spillover.cluster.transport.replica_server import ReplicaServer, ReplicaSpec
 from spillover.hicache.config import StoreConfig
+from spillover.process import children, heap
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.distributed.rendezvous import spawn_rank
 from spillover.workers.sizing import check_memory, memory_limit_bytes

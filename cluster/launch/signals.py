@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from spillover.children import IGNORED_SIGNALS
+from spillover.process.children import IGNORED_SIGNALS
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 

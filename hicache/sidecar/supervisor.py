@@ -11,9 +11,9 @@ import threading
 import time
 from collections.abc import Callable
 
-from spillover import children
 from spillover.hicache.memory.layout import HostLayout
 from spillover.hicache.transfers import Clear, Connect, Done, Failure, Remove, StoreCall
+from spillover.process import children
 from spillover.process.channel import Channel
 
 _START_S = 20.0

@@ -14,9 +14,9 @@ from typing import get_args
 
 from spillover.cluster.config import RouterPolicy
 from spillover.errors import ConfigError
-from spillover.flag_types import chart_path, listed, positive_number, whole_number
-from spillover.flags import Parser, as_flag
 from spillover.hicache.config import CacheConfig, EvictionPolicy, WritePolicy
+from spillover.options.flag_types import chart_path, listed, positive_number, whole_number
+from spillover.options.flags import Parser, as_flag
 from spillover.plan import timed, untimed
 from spillover.plan.costs import DEFAULT_LIMITS, Costs, Hardware, Shape, read_shape
 from spillover.plan.limits import clairvoyant_hit_rate

@@ -70,7 +70,7 @@ class Shape:
 
 def read_shape(model: str, length: int, is_fp8_kv: bool = False) -> Shape:
     """From a model's config alone, with attention priced as in a prompt of `length` tokens. Imports torch."""
-    from spillover.bench.least_work import decode_bytes, prefill_flops
+    from spillover.plan.least_work import decode_bytes, prefill_flops
     from spillover.workers.loading.checkpoint import locate
     from spillover.workers.models.load import read_spec
 

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
+from spillover.cli.operate import table
 from spillover.client import DEFAULT_URL, KEY_VARIABLE, Client, printable
-from spillover.flags import Parser
-from spillover.operate import table
+from spillover.options.flags import Parser
 from spillover.verify.checks import Check, Report, Verifier
 
 _TIMEOUT_S = 330.0  # The server gives up on a probe first, and can say why.

@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 
-from spillover.bench import kernels as bench
-from spillover.bench.kernel_cases import KERNELS, SHAPES, Cases
+from spillover.bench.kernels import command as bench
+from spillover.bench.kernels.cases import KERNELS, SHAPES, Cases
 from spillover.bench.limits import Limits
 from spillover.errors import ConfigError
 from spillover.kernels.reference import TorchKernels
@@ -18,7 +18,7 @@ LIMITS = {"memory": "memory_bytes_per_s", "matmul": "matmul_flops", "host": "hos
 WITHOUT_SERVERS = """
 import sys
 sys.modules.update(ray=None, fastapi=None)
-from spillover.bench.kernels import main
+from spillover.bench.kernels.command import main
 main(["--device", "cpu", "--json"])
 """
 

@@ -8,11 +8,11 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from spillover import cli
-from spillover.bench import latency
-from spillover.bench.least_work import decode_bytes, prefill_flops
+from spillover.bench.latency import command as latency
+from spillover.bench.latency.one_batch import Driver
 from spillover.bench.limits import Limits
-from spillover.bench.one_batch import Driver
 from spillover.kernels.reference import TorchKernels
+from spillover.plan.least_work import decode_bytes, prefill_flops
 from spillover.workers.models.load import read_spec
 from spillover.workers.models.spec import Mixture
 from spillover.workers.rank.runner import Runner

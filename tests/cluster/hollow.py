@@ -19,9 +19,9 @@ from array import array
 from pathlib import Path
 from types import SimpleNamespace
 
-from spillover import children
 from spillover.errors import ConfigError
 from spillover.hicache.transfers import Done
+from spillover.process import children
 from spillover.workers.messages import ReplicaInfo, Stopped
 from spillover.workers.plans import StepDone, StepPlan
 from spillover.workers.scheduler.core import Core

@@ -6,7 +6,7 @@ import pytest
 
 from spillover.cluster.tls import certified_names
 from spillover.errors import ConfigError
-from spillover.flags import serve_options
+from spillover.options.flags import serve_options
 from tests.cluster.certificates import issue
 
 

@@ -14,7 +14,7 @@ import yaml
 
 from spillover.cluster.config import Timeouts
 from spillover.cluster.fleet.launcher import most_to_stop_s
-from spillover.flags import serve_options
+from spillover.options.flags import serve_options
 from spillover.storage_backends.registry import backend_class
 from tests.checkout import ROOT
 

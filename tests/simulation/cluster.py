@@ -1,6 +1,6 @@
 """The real routing policy over several real cores, joined by wires that are slow and lose page events.
 
-Routers here do what `cluster/router/router.py` does with a replica's messages, without its event loop. Each stream is checked
+Routers here do what the real one does with a replica's messages, without its event loop. Each stream is checked
 token by token against the fake model, across all the replicas that it visits.
 """
 

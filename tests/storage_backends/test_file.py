@@ -12,8 +12,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from spillover import children
+from spillover.process import children
 from spillover.storage_backends.file import FileBackend
+from tests.checkout import ROOT
 from tests.servers import eventually, require
 from tests.storage_backends.stores import KIB, MIB, Store, new_keys
 
@@ -25,7 +26,6 @@ import os, signal, sys
 sys.path.insert(0, {root!r})
 from spillover.storage_backends import file
 from tests.storage_backends.stores import Store, new_keys
-from tests.checkout import FIXTURES, ROOT
 path, SIZE = {path!r}, {size}
 VALUE = b"v" * SIZE
 store = lambda num_objects: Store("file", dict(path=path, max_size=num_objects * SIZE))

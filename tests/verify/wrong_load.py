@@ -10,7 +10,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from spillover import children
+from spillover.process import children
 
 
 def sabotage():

@@ -10,8 +10,8 @@ import time
 
 import msgspec
 
-from spillover import children
 from spillover.errors import ReplicaError
+from spillover.process import children
 from spillover.process.channel import Channel
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.plans import FromRank, Hello, ToRank

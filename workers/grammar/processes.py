@@ -19,8 +19,8 @@ from typing import Any
 import psutil
 from msgspec import Struct
 
-from spillover import children
 from spillover.errors import ReplicaError, RequestError
+from spillover.process import children
 from spillover.process.channel import Channel
 from spillover.workers.grammar.tokenizer import read_tokenizer_files
 from spillover.workers.messages import Constraint

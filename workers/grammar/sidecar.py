@@ -23,8 +23,8 @@ from typing import Any, NoReturn
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from spillover.children import end_with_parent
 from spillover.process.channel import Channel
+from spillover.process.children import end_with_parent
 from spillover.workers.grammar.processes import MAX_CPU_S, MAX_MEMORY_BYTES, Compile
 from spillover.workers.grammar.tokenizer import tokenizer_spec
 from spillover.workers.grammar.translate import translate

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from spillover import children
+from spillover.process import children
 
 _PR_SET_PDEATHSIG = 1
 _LOOK_EVERY_S = 0.5

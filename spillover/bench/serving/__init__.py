@@ -3,7 +3,3 @@
 `workloads` makes conversations, `arrivals` says when each begins, `load` plays them through `sender` in one of the
 `protocols`, and `figures` sums up the answers for `report`, `records` and `chart`.
 """
-
-from spillover.bench.serving.command import main
-
-__all__ = ["main"]

@@ -13,13 +13,13 @@ from typing import Any
 
 from msgspec import DecodeError, json
 
-from spillover.bench.serving.datasets import read_text
 from spillover.bench.serving.protocols import BACKENDS
-from spillover.bench.serving.workloads import WORKLOADS
+from spillover.bench.serving.traffic.datasets import read_text
+from spillover.bench.serving.traffic.workloads import WORKLOADS
 from spillover.client import Json
 from spillover.errors import ConfigError
-from spillover.flag_types import chart_path, listed, positive_number, whole_number
-from spillover.flags import Parser, as_flag
+from spillover.options.flag_types import chart_path, listed, positive_number, whole_number
+from spillover.options.flags import Parser, as_flag
 
 MAX_RUNS = 100
 

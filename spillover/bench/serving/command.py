@@ -24,15 +24,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from spillover import __version__
 from spillover.bench.serving import report
 from spillover.bench.serving.arguments import parse
-from spillover.bench.serving.arrivals import Pace, Schedule, draw_schedule
 from spillover.bench.serving.figures import doubts, measure, summarise
 from spillover.bench.serving.load import Run, play
 from spillover.bench.serving.protocols import Prompt
 from spillover.bench.serving.records import Record, append_record, check_appendable, read_records
 from spillover.bench.serving.sender import Answer, RequestOptions, connect
 from spillover.bench.serving.target import Target, find_target
-from spillover.bench.serving.words import Words, load_words
-from spillover.bench.serving.workloads import Conversation, Source
+from spillover.bench.serving.traffic.arrivals import Pace, Schedule, draw_schedule
+from spillover.bench.serving.traffic.words import Words, load_words
+from spillover.bench.serving.traffic.workloads import Conversation, Source
 from spillover.errors import SpilloverError
 
 _WARMUP_INPUT_LEN = 16

@@ -9,10 +9,10 @@ from itertools import count
 from time import perf_counter
 from typing import NamedTuple
 
-from spillover.bench.serving.arrivals import Schedule
 from spillover.bench.serving.protocols import Prompt
 from spillover.bench.serving.sender import Answer, Sender
-from spillover.bench.serving.workloads import Conversation
+from spillover.bench.serving.traffic.arrivals import Schedule
+from spillover.bench.serving.traffic.workloads import Conversation
 
 _TICK_S = 0.05
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from msgspec import DecodeError, Meta, Struct, json
 
-from spillover.bench.serving.datasets import read_text
+from spillover.bench.serving.traffic.datasets import read_text
 from spillover.errors import ConfigError, SpilloverError
 
 logger = logging.getLogger("spillover")

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from http.client import HTTPException
 from urllib.parse import quote
 
-from spillover.access_options import KEY_VARIABLES
 from spillover.bench.serving.protocols import BACKENDS, TRITON, Backend
 from spillover.client import Client, Json, json_object, printable
 from spillover.errors import ConfigError, SpilloverError
+from spillover.options.access import KEY_VARIABLES
 
 _MAX_MESSAGE_CHARACTERS = 300
 _FLUSH_TIMEOUT_S = 120.0

@@ -7,13 +7,13 @@ from functools import partial
 
 import pytest
 
-from spillover import config_file
 from spillover.errors import ConfigError
-from spillover.flags import serve_options
 from spillover.hicache.memory.layout import seal
 from spillover.hicache.sidecar.keys import Keys
 from spillover.hicache.store.secret import SECRET_VARIABLE, own_secret, parse_secret
-from spillover.options import ServeOptions
+from spillover.options import config_file
+from spillover.options.flags import serve_options
+from spillover.options.table import ServeOptions
 from spillover.storage_backends.file import FileBackend
 from spillover.storage_backends.mooncake import MooncakeBackend
 from tests.engines import PAGE, ask, prompt, start

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from tokenizers import Tokenizer
 
-from spillover import children
+from spillover.process import children
 from spillover.workers.grammar import cache as grammars_module
 from spillover.workers.grammar import processes as grammar_processes
 from spillover.workers.grammar.cache import Grammars

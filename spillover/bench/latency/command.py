@@ -17,15 +17,15 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from spillover.bench.correctness import TOLERANCES, Judge, save_random_checkpoint
-from spillover.bench.least_work import decode_bytes, prefill_flops
+from spillover.bench.latency.correctness import TOLERANCES, Judge, save_random_checkpoint
+from spillover.bench.latency.one_batch import Case, Driver, drive, release_memory
 from spillover.bench.limits import measure_limits
-from spillover.bench.one_batch import Case, Driver, drive, release_memory
 from spillover.errors import ConfigError
-from spillover.flag_types import listed, whole_number
-from spillover.flags import Parser, add_flag, as_flag
 from spillover.kernels.backends import select_kernels
-from spillover.options import ReplicaOptions
+from spillover.options.flag_types import listed, whole_number
+from spillover.options.flags import Parser, add_flag, as_flag
+from spillover.options.table import ReplicaOptions
+from spillover.plan.least_work import decode_bytes, prefill_flops
 from spillover.workers.gpus import has_gpu
 from spillover.workers.setup import Setup
 

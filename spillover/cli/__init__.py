@@ -30,12 +30,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str]) -> int:
     """Imports as it goes, so that Ctrl-C is quiet from the start and a mistake in the options is reported at once."""
-    from spillover.flags import benchmark_name, serve_options
+    from spillover.options.flags import benchmark_name, serve_options
 
     if argv and argv[0] == "bench":
-        return import_module(f"spillover.bench.{benchmark_name(argv)}").main(argv[2:]) or 0
+        return import_module(f"spillover.bench.{benchmark_name(argv)}.command").main(argv[2:]) or 0
     if argv and argv[0] in ("status", "stop"):
-        from spillover import operate
+        from spillover.cli import operate
 
         return operate.status(argv[1:]) if argv[0] == "status" else operate.stop(argv[1:])
     if argv and argv[0] in ("plan", "verify"):

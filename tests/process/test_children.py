@@ -10,7 +10,7 @@ import threading
 import psutil
 import pytest
 
-from spillover import children
+from spillover.process import children
 
 
 @pytest.fixture

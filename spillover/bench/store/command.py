@@ -14,16 +14,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from spillover import config_file
-from spillover.bench.store_advice import recommend
-from spillover.bench.store_sweep import Case, Sweep, can_remove, is_private
+from spillover.bench.store.advice import recommend
+from spillover.bench.store.sweep import Case, Sweep, can_remove, is_private
 from spillover.client import printable
 from spillover.errors import ConfigError
-from spillover.flag_types import listed, whole_number
-from spillover.flags import Parser, add_flag, as_flag
 from spillover.hicache.config import StoreConfig
 from spillover.hicache.store.attach import public_settings
-from spillover.options import ServeOptions
+from spillover.options import config_file
+from spillover.options.flag_types import listed, whole_number
+from spillover.options.flags import Parser, add_flag, as_flag
+from spillover.options.table import ServeOptions
 from spillover.units import format_size, parse_size
 from spillover.workers.sizing import memory_limit_bytes
 

@@ -8,10 +8,11 @@ from operator import attrgetter
 import msgspec
 import pytest
 
-from spillover import Completion, Embedding, Engine, SamplingParams, config_file
+from spillover import Completion, Embedding, Engine, SamplingParams
 from spillover.cluster.config import ServerConfig
 from spillover.errors import ConfigError
-from spillover.options import EngineOptions, ServeOptions, dashed
+from spillover.options import config_file
+from spillover.options.table import EngineOptions, ServeOptions, dashed
 from spillover.workers.config import ReplicaConfig
 from tests.checkout import ROOT
 

@@ -11,7 +11,7 @@ from spillover.cluster.api.access import own_tenant
 from spillover.cluster.config import AccessConfig
 from spillover.cluster.tls import certified_names
 from spillover.errors import ConfigError
-from spillover.option_types import File
+from spillover.options.value_types import File
 
 KEY_VARIABLES = {"api_key": "SPILLOVER_API_KEY", "admin_api_key": "SPILLOVER_ADMIN_API_KEY"}
 

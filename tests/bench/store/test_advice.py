@@ -2,8 +2,8 @@
 
 import pytest
 
-from spillover.bench.store_advice import recommend
-from spillover.bench.store_sweep import Case
+from spillover.bench.store.advice import recommend
+from spillover.bench.store.sweep import Case
 from spillover.hicache.config import StoreTuning
 
 CURRENT = StoreTuning(batch_size=16, threads=2, timeout_s=5)

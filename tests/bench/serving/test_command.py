@@ -12,7 +12,7 @@ from spillover import cli
 from spillover.bench.serving.chart import draw
 from spillover.bench.serving.protocols import BACKENDS
 from spillover.bench.serving.records import read_records
-from tests.bench.serving_mock import CUT, Mock, answer, event, word_tokenizer
+from tests.bench.serving.mock import CUT, Mock, answer, event, word_tokenizer
 
 SMALL = "--num-prompts", 3, "--random-input-len", 20, "--random-output-len", 5
 TOKEN = event({"choices": [{"text": " word"}]})

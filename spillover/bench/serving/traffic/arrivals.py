@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spillover.bench.serving.workloads import Conversation
+from spillover.bench.serving.traffic.workloads import Conversation
 
 
 @dataclass(frozen=True)

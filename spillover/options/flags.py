@@ -5,10 +5,11 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NoReturn, get_args, get_origin
 
-from spillover import __version__, advice, config_file
-from spillover.access_options import KEY_VARIABLES, take_keys_from_environment
+from spillover import __version__
 from spillover.errors import ConfigError
-from spillover.options import ALIASES, ServeOptions, dashed
+from spillover.options import advice, config_file
+from spillover.options.access import KEY_VARIABLES, take_keys_from_environment
+from spillover.options.table import ALIASES, ServeOptions, dashed
 
 # Each is a module of `spillover.bench` whose `main` reads the rest of the command line.
 BENCHMARKS = {

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
 
-from spillover.bench.store_sweep import Case
+from spillover.bench.store.sweep import Case
 from spillover.hicache.config import StoreTuning
 from spillover.hicache.store.reader import BATCHES_PER_LOOKUP
 

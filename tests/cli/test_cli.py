@@ -9,8 +9,8 @@ import pytest
 import spillover
 from spillover import cli
 from spillover.errors import ReplicaError
-from spillover.flags import serve_options
-from spillover.options import ServeOptions, dashed
+from spillover.options.flags import serve_options
+from spillover.options.table import ServeOptions, dashed
 
 
 def run_python(*args):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from spillover.config_file import parse, read_file
 from spillover.errors import ConfigError
+from spillover.options.config_file import parse, read_file
 
 YAML = """\
 # Café

@@ -14,7 +14,7 @@ from spillover.cluster.config import Timeouts
 from spillover.cluster.fleet.launcher import most_to_stop_s
 from spillover.cluster.launch.ray.session import ray_session
 from spillover.errors import SpilloverError
-from spillover.flags import Parser
+from spillover.options.flags import Parser
 
 _POLL_S = 0.2
 _STORE_FAILS = 3  # an exit status; 1 is for no replica, and 2 for a mistake in the command

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import pytest
 
 from spillover import Engine, SamplingParams, cli
-from spillover.flags import serve_options
 from spillover.hicache.memory.layout import TRAILER_BYTES
+from spillover.options.flags import serve_options
 from spillover.storage_backends import mooncake_services
 from spillover.storage_backends.file import FileBackend
 from tests.servers import MooncakeServer, ValkeyServer, eventually, require_module

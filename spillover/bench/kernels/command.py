@@ -11,12 +11,12 @@ import torch
 from rich.console import Console
 from rich.table import Column, Table
 
-from spillover.bench.kernel_cases import KERNELS, SHAPES, Attention, Case, Cases
+from spillover.bench.kernels.cases import KERNELS, SHAPES, Attention, Case, Cases
 from spillover.bench.limits import Limits, device_seconds, measure_limits
 from spillover.errors import ConfigError
-from spillover.flags import Parser
 from spillover.kernels.backends import select_kernels
 from spillover.kernels.reference import TorchKernels
+from spillover.options.flags import Parser
 from spillover.workers.gpus import has_gpu
 
 Bound = Literal["memory", "matmul", "host"]

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from spillover.errors import ConfigError
-from spillover.flags import serve_options
+from spillover.options.flags import serve_options
 
 KEY = "sk-Hunter2"
 

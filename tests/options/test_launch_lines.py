@@ -4,10 +4,10 @@ import shlex
 
 import pytest
 
-from spillover import advice
 from spillover.errors import ConfigError
-from spillover.flags import serve_options
-from spillover.options import ServeOptions, dashed
+from spillover.options import advice
+from spillover.options.flags import serve_options
+from spillover.options.table import ServeOptions, dashed
 
 HICACHE = "--model-path m --tp 8 --page-size 64 --enable-hierarchical-cache --hicache-ratio 2"
 SERVER = "--host 0.0.0.0 --port 10000 --enable-metrics --enable-cache-report --mem-fraction-static 0.85"

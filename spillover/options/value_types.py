@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
-from spillover import config_file
 from spillover.cluster.buckets import Bounds, parse_bounds
 from spillover.cluster.inputs.chat import REASONING_PARSERS, TOOL_CALL_PARSERS
 from spillover.hicache.config import Secret
 from spillover.hicache.store.secret import parse_secret
+from spillover.options import config_file
 from spillover.units import parse_size
 
 

@@ -20,7 +20,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from spillover.bench.store_rank import Rank, StoreFailure, batches, random_pool
+from spillover.bench.store.rank import Rank, StoreFailure, batches, random_pool
 from spillover.errors import ConfigError, SpilloverError
 from spillover.hicache.config import StoreConfig
 from spillover.hicache.memory.layout import TRAILER_BYTES, HeadShare, HostLayout

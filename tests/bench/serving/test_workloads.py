@@ -8,14 +8,14 @@ from array import array
 import numpy as np
 import pytest
 
-from spillover.bench.serving.arrivals import Pace, draw_schedule
-from spillover.bench.serving.datasets import read_conversations, read_documents
 from spillover.bench.serving.figures import measure, summarise
 from spillover.bench.serving.load import Run, Sample
 from spillover.bench.serving.protocols import Tiers, Usage
 from spillover.bench.serving.sender import Answer
-from spillover.bench.serving.words import load_words
-from spillover.bench.serving.workloads import (
+from spillover.bench.serving.traffic.arrivals import Pace, draw_schedule
+from spillover.bench.serving.traffic.datasets import read_conversations, read_documents
+from spillover.bench.serving.traffic.words import load_words
+from spillover.bench.serving.traffic.workloads import (
     Conversation,
     LongDocuments,
     Mooncake,
@@ -27,7 +27,7 @@ from spillover.bench.serving.workloads import (
     Turn,
 )
 from spillover.errors import ConfigError
-from tests.bench.serving_mock import word_tokenizer
+from tests.bench.serving.mock import word_tokenizer
 
 SHAREGPT = [{"conversations": [{"from": "human", "value": "Café?"}, {"from": "gpt", "value": "Oui"}]}]
 

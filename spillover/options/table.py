@@ -11,16 +11,16 @@ from typing import Annotated, Any, Literal, Self
 from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from spillover import advice
-from spillover.access_options import AccessOptions
-from spillover.advice import dashed
 from spillover.cluster.buckets import Buckets
 from spillover.cluster.config import Autoscaling, RouterPolicy, ServerConfig, Timeouts, TraceConfig
 from spillover.errors import ConfigError
 from spillover.hicache.config import CacheConfig, EvictionPolicy, PrefetchPolicy, StoreConfig, WritePolicy
 from spillover.hicache.store.attach import public_settings, store_config
 from spillover.hicache.store.secret import secret_from_environment
-from spillover.option_types import (
+from spillover.options import advice
+from spillover.options.access import AccessOptions
+from spillover.options.advice import dashed
+from spillover.options.value_types import (
     AlwaysOn,
     BucketRule,
     Count,

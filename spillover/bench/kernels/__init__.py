@@ -1,0 +1,1 @@
+"""`spillover bench kernels`: each kernel beside the measured limit of its device."""

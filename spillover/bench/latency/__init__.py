@@ -1,0 +1,1 @@
+"""`spillover bench latency`: one batch, with no server and no cache."""

@@ -1,0 +1,1 @@
+"""The conversations of a run, and when each begins."""

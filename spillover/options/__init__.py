@@ -1,0 +1,1 @@
+"""Every option, and how flags, config files and keywords give it."""
