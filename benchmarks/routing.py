@@ -26,7 +26,7 @@ from msgspec.structs import replace
 from spillover.cluster.config import RouterPolicy
 from spillover.cluster.router.routing import Routing
 from spillover.hicache.journal import PageEvents, Work, pack_keys
-from spillover.hicache.names import chain_seed, page_names
+from spillover.hicache.names import Namespace, chain_seed, page_names
 from spillover.workers.messages import Generate, Sampling
 from tests.cluster.server import Server
 from tests.simulation.replica import SimulatedReplica
@@ -101,7 +101,7 @@ def conversations() -> None:
 
 def decide(prompt_tokens: int) -> None:
     info = replace(SimulatedReplica().info, page_size=PAGE, device_tokens=1 << 20)
-    seed, rng = chain_seed(info.root, "", ""), random.Random(0)
+    seed, rng = chain_seed(info.root, Namespace()), random.Random(0)
     system = tokens("system", prompt_tokens // 4)
     prompts = [system + tokens(number, prompt_tokens - len(system)) for number in range(NUM_DECISIONS)]
     routing, replica_ids = Routing("cache_aware"), list(range(NUM_INDEXED_REPLICAS))

@@ -12,6 +12,7 @@ from statistics import median
 from spillover.hicache.cache import Cache
 from spillover.hicache.clock import Clock
 from spillover.hicache.config import CacheConfig
+from spillover.hicache.names import Namespace
 from spillover.hicache.transfers import Ledger
 
 PAGES_PER_REQUEST = 32
@@ -23,7 +24,7 @@ def serve(cache: Cache, document: int, is_hit: bool) -> float:
     """Returns the microseconds that it took."""
     tokens = [document * 2654435761 % 2**32, *FILLER, 0]
     started_at = time.perf_counter()
-    lease = cache.open(tokens, "", "", no_store=False)
+    lease = cache.open(tokens, Namespace(), no_store=False)
     cache.match(lease)
     cache.grow(lease, len(tokens))
     cache.confirm(lease, len(tokens) - 1)

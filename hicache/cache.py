@@ -19,7 +19,7 @@ from itertools import takewhile
 from spillover.hicache.clock import Clock
 from spillover.hicache.config import CacheConfig
 from spillover.hicache.journal import Journal, PageEvents, Profile, Speeds, StoreView, Work
-from spillover.hicache.names import TOKEN_BYTES, chain_seed, pack_tokens
+from spillover.hicache.names import TOKEN_BYTES, Namespace, chain_seed, pack_tokens
 from spillover.hicache.pools.pool import Page
 from spillover.hicache.pools.tiers import Tiers
 from spillover.hicache.pools.tree import Node
@@ -77,8 +77,8 @@ class Cache:
         self._num_leases = 0
         self._num_to_prefill = 0  # tokens, over all leases
 
-    def open(self, tokens: list[int], tenant: str, cache_salt: str, no_store: bool) -> Lease:
-        path = [self._tree.root(chain_seed(self._root, tenant, cache_salt), tenant)]
+    def open(self, tokens: list[int], namespace: Namespace, no_store: bool) -> Lease:
+        path = [self._tree.root(chain_seed(self._root, namespace), namespace.tenant)]
         if self.enabled:
             packed, size = pack_tokens(tokens), self.page_size * TOKEN_BYTES
             for end in range(size, len(packed) + 1, size):

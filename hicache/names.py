@@ -1,7 +1,7 @@
 """Page names. A name says what a page holds, so pages with equal names are interchangeable anywhere.
 
     root  = BLAKE3(format version, numerics epoch, page size, all that determines the model's KV)
-    seed  = BLAKE3(root, tenant, cache salt)
+    seed  = BLAKE3(root, the namespace's tenant and salt)
     name  = BLAKE3(the previous page's name or the seed, the page's token ids)
 
 Stored pages are found by these names: a change here strands them, and needs a new format version.
@@ -12,10 +12,18 @@ import struct
 from collections.abc import Mapping, Sequence
 
 from blake3 import blake3
+from msgspec import Struct
 
 FORMAT_VERSION = 1
 NUMERICS_EPOCH = 1  # Raise it with the fix of a bug that made KV wrong, so that the wrong pages are never read.
 TOKEN_BYTES = 4
+
+
+class Namespace(Struct, frozen=True):
+    """All that roots a hash chain beside the model. Only requests with equal namespaces share pages."""
+
+    tenant: str = ""
+    salt: str = ""
 
 
 def chain_root(model: Mapping[str, object], page_size: int) -> bytes:
@@ -24,9 +32,9 @@ def chain_root(model: Mapping[str, object], page_size: int) -> bytes:
     return blake3(json.dumps(identity, sort_keys=True, separators=(",", ":")).encode()).digest()
 
 
-def chain_seed(root: bytes, tenant: str, cache_salt: str) -> bytes:
+def chain_seed(root: bytes, namespace: Namespace) -> bytes:
     # Keyed, so that no choice of salt makes a seed equal to some page's name.
-    return blake3(json.dumps([tenant, cache_salt], separators=(",", ":")).encode(), key=root).digest()
+    return blake3(json.dumps([namespace.tenant, namespace.salt], separators=(",", ":")).encode(), key=root).digest()
 
 
 def pack_tokens(tokens: Sequence[int]) -> bytes:

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from spillover.hicache.config import StoreConfig
 from spillover.hicache.journal import PageEvents
+from spillover.hicache.names import Namespace
 from spillover.hicache.status import CachedTokens, CacheStatus
 from spillover.workers.phases import Phases
 
@@ -52,8 +53,7 @@ class Generate(Struct, frozen=True, kw_only=True, tag=True):
     sampling: Sampling  # travels with every step, so what may be large is kept beside it
     logit_bias: dict[int, float] = {}
     constraint: Constraint | None = None
-    tenant: str = ""
-    cache_salt: str = ""
+    namespace: Namespace = Namespace()
     no_store: bool = False  # may read the cache, but leaves nothing in any tier
     priority: int = 0  # higher goes first
     output: list[int] = []  # what another replica has generated; this one goes on from there

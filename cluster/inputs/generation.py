@@ -27,6 +27,7 @@ from spillover.cluster.inputs.checks import (
 from spillover.cluster.inputs.constraints import check_constraint
 from spillover.cluster.inputs.tokenizer import TextStream, Tokenizer
 from spillover.errors import NonFiniteError, ReplicaError, RequestError
+from spillover.hicache.names import Namespace
 from spillover.hicache.status import CachedTokens
 from spillover.workers.logprobs import Logprobs, PackedLogprobs, unpack_logprobs
 from spillover.workers.messages import Constraint, FinishReason, Generate, Output, ReplicaInfo, Sampling
@@ -147,8 +148,7 @@ class Generation:
             sampling=sampling,
             logit_bias=_logit_bias(params.logit_bias, info.vocab_size),
             constraint=constraint or check_constraint(*params.constraints),
-            tenant=check_string(tenant, "tenant"),
-            cache_salt=check_string(cache_salt, "cache_salt"),
+            namespace=Namespace(check_string(tenant, "tenant"), check_string(cache_salt, "cache_salt")),
             no_store=check_flag(no_store, "no_store"),
             priority=check_integer(priority, "priority", least=-MAX_PRIORITY, most=MAX_PRIORITY),
         )

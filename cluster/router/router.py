@@ -179,7 +179,7 @@ class Router:
                 self._unpark()
             case wire.Erased(tenant):
                 for generation in (stream.generation for stream in (*self._placed, *self._parked)):
-                    if generation.command.tenant == tenant:
+                    if generation.command.namespace.tenant == tenant:
                         generation.command = replace(generation.command, no_store=True)
             case Stopped():
                 self._rescue(link, message)

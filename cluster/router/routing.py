@@ -146,7 +146,7 @@ class Routing:
     def _cheapest(self, command: Generate, candidates: Sequence[int]) -> Booking:
         replicas = [self._replicas[each] for each in candidates]
         tokens, info = command.prompt + command.output, replicas[0].info  # All replicas name pages alike.
-        seed = chain_seed(info.root, command.tenant, command.cache_salt)
+        seed = chain_seed(info.root, command.namespace)
         names = page_names(seed, tokens, info.page_size)
         keys = unpack_keys(pack_keys(names))
         matches = self.index.match(keys, candidates)

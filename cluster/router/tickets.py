@@ -20,7 +20,9 @@ class Tickets:
 
     def issue(self, named: Iterable[tuple[Stream, Iterable[str | None]]]) -> Callable[[], None]:
         """Returns what to call, once, when the client has its answer or has gone."""
-        tickets = {((stream.generation.command.tenant, name), stream) for stream, names in named for name in names}
+        tickets = {
+            ((stream.generation.command.namespace.tenant, name), stream) for stream, names in named for name in names
+        }
         for key, stream in tickets:
             self._streams.setdefault(key, set()).add(stream)
 

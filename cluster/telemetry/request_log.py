@@ -26,7 +26,7 @@ class RequestLog:
         fields = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "request": generation.command.request_id,
-            "tenant": generation.command.tenant[:_MAX_TENANT_CHARACTERS],
+            "tenant": generation.command.namespace.tenant[:_MAX_TENANT_CHARACTERS],
             "outcome": _outcome(stream, error),
             "replica": replica_id,
             "migrations": stream.num_migrations,

@@ -102,7 +102,7 @@ class Recorder:
     def _line(self, ended: _Ended) -> Line:
         command, size = ended.command, self._block_size
         prompt, num_whole = command.prompt, len(command.prompt) // size
-        seed = chain_seed(self._key, command.tenant, command.cache_salt)
+        seed = chain_seed(self._key, command.namespace)
         names = page_names(seed, [*prompt, *ended.output], size)
         of_prompt = names[:num_whole]
         if tail := prompt[num_whole * size :]:

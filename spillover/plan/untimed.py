@@ -28,7 +28,7 @@ class _Replica:
 
     def serve(self, index: int, command: Generate) -> CachedTokens:
         cache = self._cache
-        lease = cache.open(command.prompt, command.tenant, command.cache_salt, command.no_store)
+        lease = cache.open(command.prompt, command.namespace, command.no_store)
         while cache.match(lease) is not Match.DONE:
             self._await_transfers()
         self._transfer()

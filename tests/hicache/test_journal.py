@@ -5,14 +5,14 @@ import random
 from msgspec import msgpack
 
 from spillover.hicache.journal import PageEvents, Work, pack_keys, unpack_keys
-from spillover.hicache.names import chain_seed, page_names
+from spillover.hicache.names import Namespace, chain_seed, page_names
 from spillover.workers.messages import Inspect, WatchPages
 from tests.simulation.draws import random_tokens
 from tests.simulation.replica import SimulatedReplica
 
 PAGE = 4
 DOCUMENT = random_tokens(random.Random(0), 8 * PAGE + 3)
-KEYS = set(unpack_keys(pack_keys(page_names(chain_seed(bytes(32), "", ""), DOCUMENT, PAGE))))
+KEYS = set(unpack_keys(pack_keys(page_names(chain_seed(bytes(32), Namespace()), DOCUMENT, PAGE))))
 
 
 def listened_to(**options):

@@ -13,14 +13,15 @@ from spillover.cluster.telemetry import trace
 from spillover.cluster.telemetry.trace import Recorder
 from spillover.errors import ConfigError
 from spillover.plan.trace import read_trace
-from spillover.workers.messages import Generate, Sampling
+from spillover.workers.messages import Sampling
+from tests import commands
 from tests.servers import eventually
 
 KEY = bytes(range(32))
 
 
 def command(prompt, **options):
-    return Generate(request_id="", prompt=list(prompt), sampling=Sampling(max_tokens=0, seed=0), **options)
+    return commands.generate(request_id="", prompt=list(prompt), sampling=Sampling(max_tokens=0, seed=0), **options)
 
 
 def record(path, *requests, key=KEY):

@@ -15,6 +15,7 @@ from spillover.cluster.router.index import PageIndex
 from spillover.cluster.router.routing import Load, Routing
 from spillover.hicache.journal import PageEvents
 from spillover.workers.messages import Abort, Drain, Generate, Inspect, Outputs, Sampling, Stopped, WatchPages
+from tests import commands
 from tests.simulation.machine import Faults, Machine, Sabotage, Speeds, Timeline, extend, next_token
 from tests.simulation.replica import SimulatedReplica, fingerprints
 
@@ -129,7 +130,7 @@ class SimulatedRouter:
 
     def submit(self, prompt, max_tokens=1, ignore_eos=True, on_finish=None, **fields):
         sampling = Sampling(max_tokens=max_tokens, seed=0, ignore_eos=ignore_eos)
-        command = Generate(request_id="", prompt=prompt, sampling=sampling, **fields)
+        command = commands.generate(request_id="", prompt=prompt, sampling=sampling, **fields)
         stream = Stream(command, fingerprints(command, prompt)[-1], self.timeline.now, on_finish)
         self.cluster.streams.append(stream)
         self.parked.append(stream)

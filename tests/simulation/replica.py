@@ -13,6 +13,7 @@ from spillover.workers.messages import Flush, Generate, Outputs, Probe, ReplicaI
 from spillover.workers.plans import StepPlan
 from spillover.workers.scheduler.core import Core
 from spillover.workers.scheduler.scheduler import Limits
+from tests import commands
 from tests.simulation.machine import (
     EOS,
     NUM_LAYERS,
@@ -47,7 +48,9 @@ class Reply:
 
 
 def fingerprints(command, tokens):
-    return list(accumulate(tokens, extend, initial=zlib.crc32(f"{command.tenant}/{command.cache_salt}".encode())))
+    return list(
+        accumulate(tokens, extend, initial=zlib.crc32(f"{command.namespace.tenant}/{command.namespace.salt}".encode()))
+    )
 
 
 class SimulatedReplica:
@@ -111,7 +114,7 @@ class SimulatedReplica:
 
     def submit(self, prompt, max_tokens=1, ignore_eos=True, **fields):
         sampling = Sampling(max_tokens=max_tokens, seed=0, ignore_eos=ignore_eos)
-        command = Generate(request_id=str(next(self._ids)), prompt=prompt, sampling=sampling, **fields)
+        command = commands.generate(request_id=str(next(self._ids)), prompt=prompt, sampling=sampling, **fields)
         return self.accept(command)
 
     def accept(self, command):
@@ -138,7 +141,7 @@ class SimulatedReplica:
         sampling = Sampling(max_tokens=0, seed=0, prompt_logprobs=0, prompt_logprobs_from=first)
 
         def make(call_id):
-            self.probes[call_id] = Generate(request_id=call_id, prompt=prompt, sampling=sampling, **fields)
+            self.probes[call_id] = commands.generate(request_id=call_id, prompt=prompt, sampling=sampling, **fields)
             return Probe(call_id, self.probes[call_id], leave_in)
 
         answer = self.call(make, wait=wait)

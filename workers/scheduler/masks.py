@@ -63,12 +63,12 @@ class Masks:
             command = request.command
             if command.constraint is None:
                 continue
-            num_ahead[command.tenant] += 1
-            if num_ahead[command.tenant] <= per_tenant and request not in self._matchers:
+            num_ahead[command.namespace.tenant] += 1
+            if num_ahead[command.namespace.tenant] <= per_tenant and request not in self._matchers:
                 matcher = self._matchers[request] = _Matcher(next(self._ids))
                 self._requests[matcher.id] = request
                 output = request.tokens[len(command.prompt) :]
-                self._outbox.append(Open(matcher.id, command.tenant, command.constraint, output))
+                self._outbox.append(Open(matcher.id, command.namespace.tenant, command.constraint, output))
 
     def is_ready(self, request: Request) -> bool:
         """Whether its grammar has been compiled, if it has one."""

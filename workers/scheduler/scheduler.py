@@ -117,7 +117,7 @@ class Scheduler:
     def erase(self, tenant: str) -> int:
         """Takes the tenant's pages out of the pools, and counts them. Its requests go on, and leave nothing behind."""
         for request in (*self.waiting, *self.running, *self.leaving):
-            if request.command.tenant == tenant:
+            if request.command.namespace.tenant == tenant:
                 request.command = replace(request.command, no_store=True)
                 self._cache.make_private(request.lease)
         return self._cache.erase(tenant)
@@ -372,9 +372,7 @@ class Scheduler:
 
     def _enqueue(self, request: Request) -> None:
         command = request.command
-        request.lease = self._cache.open(
-            request.tokens_to_match(), command.tenant, command.cache_salt, command.no_store
-        )
+        request.lease = self._cache.open(request.tokens_to_match(), command.namespace, command.no_store)
         request.lease.replaces = request.is_healing
         request.stopwatch.enter("queue")
         insort(self.waiting, request, key=attrgetter("place"))

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from spillover.cluster.inputs.generation import Delta, Generation, SamplingParams
 from spillover.cluster.inputs.tokenizer import Tokenizer
 from spillover.errors import ContextLengthError, NonFiniteError, ReplicaError, RequestError
+from spillover.hicache.names import Namespace
 from spillover.hicache.status import CachedTokens
 from spillover.workers.logprobs import Logprobs
 from spillover.workers.messages import Generate, Output, ReplicaInfo
@@ -199,7 +200,7 @@ def test_the_command_does_not_follow_later_changes_to_the_prompt():
     prompt = [5, 6]
     command = Generation(None, INFO, prompt, SamplingParams(), tenant="t", cache_salt="s", no_store=True).command
     prompt.clear()
-    assert (command.prompt, command.tenant, command.cache_salt, command.no_store) == ([5, 6], "t", "s", True)
+    assert (command.prompt, command.namespace, command.no_store) == ([5, 6], Namespace("t", "s"), True)
 
 
 @settings(max_examples=200, deadline=None, derandomize=True, database=None)

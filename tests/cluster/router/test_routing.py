@@ -11,7 +11,7 @@ from spillover.cluster.router import index, routing
 from spillover.cluster.router.routing import Routing
 from spillover.hicache.config import StoreConfig
 from spillover.hicache.journal import PageEvents, Profile, StoreView, Work, pack_keys
-from spillover.hicache.names import chain_seed, page_names
+from spillover.hicache.names import Namespace, chain_seed, page_names
 from spillover.hicache.status import CachedTokens
 from spillover.workers.messages import ClearStore, Generate, Sampling, SetStore
 from tests.cluster.server import PAGE as SERVER_PAGE
@@ -253,7 +253,7 @@ def test_the_index_stays_bounded_over_100_000_unique_prompts(monkeypatch):
         prompt = [number // 2, 0, 0, 0, number, 0, 0, 0, 0]
         booking = router.book(request(prompt), [0, 1], number / 100)
         cache = replicas[booking.replica_id].core.cache
-        lease = cache.open(prompt, "", "", no_store=False)
+        lease = cache.open(prompt, Namespace(), no_store=False)
         assert cache.grow(lease, len(prompt))
         cache.confirm(lease, len(prompt) - 1)
         cache.close(lease)
@@ -269,7 +269,7 @@ def test_what_is_remembered_of_stores_is_bounded_by_their_capacity_and_in_all(mo
     router, info = Routing("cache_aware"), SimulatedReplica().info
 
     def put_on(node, capacity_pages):
-        names = page_names(chain_seed(info.root, "", ""), document(node, 2000), PAGE)
+        names = page_names(chain_seed(info.root, Namespace()), document(node, 2000), PAGE)
         profile = Profile(store=StoreView(0, True, capacity_pages, True))
         router.join(0, info, node)
         assert router.apply(0, PageEvents(1, 0.0, Work(), is_snapshot=True, stored=pack_keys(names), profile=profile))

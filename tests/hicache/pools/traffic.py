@@ -6,6 +6,7 @@ from itertools import count, islice
 from spillover.hicache.cache import Cache, Match
 from spillover.hicache.clock import Clock
 from spillover.hicache.config import CacheConfig
+from spillover.hicache.names import Namespace
 from spillover.hicache.transfers import Done, Ledger
 
 
@@ -80,7 +81,7 @@ class Replay:
 
     def serve(self, prompt, **closing):
         """Returns how many of its pages were cached."""
-        lease = self.cache.open([*prompt, 0], "", "", no_store=False)
+        lease = self.cache.open([*prompt, 0], Namespace(), no_store=False)
         while self.cache.match(lease) is not Match.DONE or not self.cache.grow(lease, len(prompt)):
             self._copy()
         self.cache.confirm(lease, len(prompt))

@@ -4,9 +4,10 @@ import random
 
 from msgspec.structs import replace
 
-from spillover.workers.messages import Abort, Constraint, Generate, Inspect, Sampling
+from spillover.workers.messages import Abort, Constraint, Inspect, Sampling
 from spillover.workers.plans import StepDone, StepPlan
 from spillover.workers.scheduler.masks import Close, Mask, Open
+from tests import commands
 from tests.logprobs import packed
 from tests.simulation.machine import VOCAB_SIZE, Faults, Machine, Sabotage, Speeds
 from tests.simulation.replica import Reply, SimulatedReplica, fingerprints
@@ -32,7 +33,7 @@ class Rig:
 
     def submit(self, prompt, max_tokens, constraint=None, tenant="", **fields):
         sampling = Sampling(max_tokens=max_tokens, seed=0, **fields)
-        command = Generate(
+        command = commands.generate(
             request_id=f"r{len(self.sim.replies)}",
             prompt=prompt,
             sampling=sampling,

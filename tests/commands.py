@@ -1,0 +1,8 @@
+"""A replica's commands, written with the keywords that clients use."""
+
+from spillover.hicache.names import Namespace
+from spillover.workers.messages import Generate
+
+
+def generate(*, tenant="", cache_salt="", **fields):
+    return Generate(namespace=Namespace(tenant, cache_salt), **fields)
