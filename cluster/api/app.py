@@ -23,7 +23,7 @@ from spillover.cluster.api.openai.routes import OpenAiApi
 from spillover.cluster.api.openapi import document
 from spillover.cluster.api.service import Service
 from spillover.cluster.api.sglang.routes import SglangApi
-from spillover.cluster.api.waits import Waits
+from spillover.cluster.api.waiting_clients import WaitingClients
 from spillover.cluster.listener import is_loopback
 
 
@@ -63,7 +63,7 @@ class HttpServer(uvicorn.Server):
                 timeout_graceful_shutdown=1,
             )
         )
-        waits, state = Waits(), self.server_state
+        waits, state = WaitingClients(), self.server_state
         protocol = partial(HttpProtocol, waits, Closer(), config=self.config, server_state=state, app_state={})
         self._accepting = partial(Acceptor, listener, tls, protocol, state.connections, max_connections, waits)
 

@@ -14,7 +14,7 @@ from spillover.bench.limits import Limits
 from spillover.kernels.reference import TorchKernels
 from spillover.plan.least_work import decode_bytes, prefill_flops
 from spillover.workers.models.load import read_spec
-from spillover.workers.models.spec import Mixture
+from spillover.workers.models.spec import MoEConfig
 from spillover.workers.rank.runner import Runner
 
 SHORT = "--batch-size 3 --input-len 20 --output-len 5"
@@ -132,7 +132,7 @@ def test_a_prefills_flops_are_what_torch_counts(tiny, tiny_reference):
 
 def test_a_decode_reads_only_the_chosen_experts_and_the_window(tiny):
     dense = read_spec(tiny).architecture
-    mixture = Mixture(layers=(0, 1, 2), num_experts=8, num_chosen=2, width=dense.mlp_size)
+    mixture = MoEConfig(layers=(0, 1, 2), num_experts=8, num_chosen=2, width=dense.mlp_size)
     moe, sliding = dataclasses.replace(dense, mixture=mixture), dataclasses.replace(dense, windows=(10, 10, 10))
     expert_bytes = 3 * 3 * 96 * 131 * 2  # layers x matrices x hidden x width x itemsize
     for batch_size, num_experts in (1, 2), (1000, 8):

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from spillover.workers.models.layers.attention import LatentAttention
+from spillover.workers.models.layers.attention import MLAAttention
 from spillover.workers.models.layers.basic import Shard
 from spillover.workers.models.layers.decoder import Block, PreNormBlock
 from spillover.workers.models.layers.moe import mlp_of_layer
 from spillover.workers.models.rope import portable, yarn_gain
-from spillover.workers.models.spec import Architecture, Latent, Mixture, describe_decoder, require
+from spillover.workers.models.spec import Architecture, MLAConfig, MoEConfig, describe_decoder, require
 
 
 def describe(config: Any) -> Architecture:
@@ -23,7 +23,7 @@ def describe_with(config: Any, *, is_grouped: bool, is_interleaved: bool = True,
     require(config, "hidden_act", "silu")
     require(config, "moe_layer_freq", 1)
     require(config, "mlp_bias", False)
-    latent = Latent(
+    latent = MLAConfig(
         q_rank=config.q_lora_rank or 0,
         kv_rank=config.kv_lora_rank,
         nope_dim=config.qk_nope_head_dim,
@@ -31,7 +31,7 @@ def describe_with(config: Any, *, is_grouped: bool, is_interleaved: bool = True,
         value_dim=config.v_head_dim,
         is_interleaved=is_interleaved,
     )
-    mixture = Mixture(
+    mixture = MoEConfig(
         layers=tuple(range(config.first_k_dense_replace, config.num_hidden_layers)),
         num_experts=config.n_routed_experts,
         num_chosen=config.num_experts_per_tok,
@@ -49,4 +49,4 @@ def describe_with(config: Any, *, is_grouped: bool, is_interleaved: bool = True,
 
 
 def block(shard: Shard, layer: int) -> Block:
-    return PreNormBlock(shard, layer, LatentAttention(shard, layer), mlp_of_layer(shard, layer))
+    return PreNormBlock(shard, layer, MLAAttention(shard, layer), mlp_of_layer(shard, layer))

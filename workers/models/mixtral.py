@@ -7,12 +7,12 @@ from spillover.workers.models import mistral
 from spillover.workers.models.layers.attention import Attention
 from spillover.workers.models.layers.basic import Shard
 from spillover.workers.models.layers.decoder import Block, PreNormBlock
-from spillover.workers.models.layers.moe import MixtureMLP
-from spillover.workers.models.spec import Architecture, Mixture
+from spillover.workers.models.layers.moe import MoE
+from spillover.workers.models.spec import Architecture, MoEConfig
 
 
 def describe(config: Any) -> Architecture:
-    mixture = Mixture(
+    mixture = MoEConfig(
         layers=tuple(range(config.num_hidden_layers)),
         num_experts=config.num_local_experts,
         num_chosen=config.num_experts_per_tok,
@@ -24,5 +24,5 @@ def describe(config: Any) -> Architecture:
 def block(shard: Shard, layer: int) -> Block:
     published, resaved = (f"model.layers.{layer}.{name}" for name in ("block_sparse_moe", "mlp"))
     name = resaved if shard.weights.has(f"{resaved}.gate.weight") else published
-    mlp = MixtureMLP(shard, name, ("w1", "w3", "w2"))
+    mlp = MoE(shard, name, ("w1", "w3", "w2"))
     return PreNormBlock(shard, layer, Attention(shard, layer), mlp)

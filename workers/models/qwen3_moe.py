@@ -4,12 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from spillover.workers.models import qwen3
-from spillover.workers.models.spec import Architecture, Mixture
+from spillover.workers.models.spec import Architecture, MoEConfig
 
 
 def describe(config: Any) -> Architecture:
     every_nth = range(config.decoder_sparse_step - 1, config.num_hidden_layers, config.decoder_sparse_step)
-    mixture = Mixture(
+    mixture = MoEConfig(
         layers=tuple(layer for layer in every_nth if layer not in config.mlp_only_layers),
         num_experts=config.num_experts,
         num_chosen=config.num_experts_per_tok,

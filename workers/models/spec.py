@@ -23,7 +23,7 @@ _OPT_IN_WINDOWS = ("qwen2", "qwen3", "qwen3_moe")  # Their `sliding_window` coun
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mixture:
+class MoEConfig:
     """Layers whose MLP is a mixture of experts, and how a token's experts are chosen."""
 
     layers: tuple[int, ...]
@@ -39,7 +39,7 @@ class Mixture:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Latent:
+class MLAConfig:
     """Multi-head latent attention."""
 
     q_rank: int  # 0 if queries are not compressed
@@ -74,8 +74,8 @@ class Architecture:
     logit_soft_cap: float = 0.0
     embedding_scale: float = 1.0
     norm_offset: float = 0.0  # added to every norm's weight
-    mixture: Mixture | None = None
-    latent: Latent | None = None
+    mixture: MoEConfig | None = None
+    latent: MLAConfig | None = None
 
     def identity(self) -> dict[str, Any]:
         """Leaves out fields at their defaults, so that adding one does not rename any model's stored pages."""

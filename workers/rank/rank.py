@@ -30,7 +30,7 @@ from spillover.workers.distributed.rendezvous import connect_to_scheduler
 from spillover.workers.loading.weights import CheckpointWeights, RandomWeights
 from spillover.workers.models.layers.basic import Shard
 from spillover.workers.models.layers.decoder import Decoder
-from spillover.workers.models.layers.torch_compile import Fuser
+from spillover.workers.models.layers.torch_compile import TorchCompiler
 from spillover.workers.models.load import build_model
 from spillover.workers.plans import (
     BEAT_S,
@@ -140,17 +140,17 @@ class Rank:
         for result in iter(self._results.get, None):
             self._report(result())
 
-    def _join(self, join: Join) -> tuple[TorchKernels, Fuser]:
+    def _join(self, join: Join) -> tuple[TorchKernels, TorchCompiler]:
         setup, config = self._setup, self._setup.config
         torch.set_num_threads(setup.num_threads)
         kernels = select_kernels(config.attention_backend, setup.device, setup.dtype, setup.kv_shape.dtype)
         self._group = Group.join(join.meeting_point, self._rank, config.tp_size, setup.uses_nccl)
         check_collectives(self._group, setup.device, setup.dtype)
-        fuse = Fuser(config.torch_compile)
+        fuse = TorchCompiler(config.torch_compile)
         fuse.fuse_kernels(kernels)
         return kernels, fuse
 
-    def _load(self, kernels: TorchKernels, fuse: Fuser) -> Decoder:
+    def _load(self, kernels: TorchKernels, fuse: TorchCompiler) -> Decoder:
         setup, architecture = self._setup, self._setup.spec.architecture
         stored, is_dummy = CheckpointWeights(self.weight_files), setup.config.load_format == "dummy"
         weights = RandomWeights(setup.config.random_seed, setup.device) if is_dummy else stored
@@ -162,7 +162,7 @@ class Rank:
         return model
 
     def _allocate(
-        self, allocate: Allocate, model: Decoder, kernels: TorchKernels, fuse: Fuser
+        self, allocate: Allocate, model: Decoder, kernels: TorchKernels, fuse: TorchCompiler
     ) -> tuple[Runner, Copier]:
         setup, heads = self._setup, self._setup.kv_heads(self._rank)
         sizes = (allocate.device_pages + 1, allocate.host_pages)  # The last device page is a graph's scratch.

@@ -19,7 +19,7 @@ from spillover.workers.logprobs import keep_top
 from spillover.workers.messages import Sampling
 from spillover.workers.models.layers.basic import StepInput
 from spillover.workers.models.layers.decoder import Decoder
-from spillover.workers.models.layers.torch_compile import Fuser
+from spillover.workers.models.layers.torch_compile import TorchCompiler
 from spillover.workers.plans import Chunk, StepDone, StepMasks, StepPlan
 from spillover.workers.rank.graphs import DecodeGraphs
 from spillover.workers.rank.metadata import StepMetadata, StepTensors
@@ -32,7 +32,12 @@ _SCORED_AT_ONCE = 128  # prompt tokens; the logits of a whole step would take gi
 
 class Runner:
     def __init__(
-        self, model: Decoder, metadata: StepMetadata, device_kv: torch.Tensor, group: Group, fuse: Fuser | None = None
+        self,
+        model: Decoder,
+        metadata: StepMetadata,
+        device_kv: torch.Tensor,
+        group: Group,
+        fuse: TorchCompiler | None = None,
     ) -> None:
         self.graphs: DecodeGraphs | None = None
         self.masks: queue.SimpleQueue[StepMasks] = queue.SimpleQueue()  # for rank 0, from any thread

@@ -17,7 +17,7 @@ from spillover.kernels.reference import CannotRecordError
 from spillover.workers.distributed.parallel import Group
 from spillover.workers.messages import Sampling
 from spillover.workers.models.layers.decoder import Decoder
-from spillover.workers.models.layers.torch_compile import Fuser
+from spillover.workers.models.layers.torch_compile import TorchCompiler
 from spillover.workers.plans import Chunk, RowSetup, Scoring, Steering, StepPlan
 from spillover.workers.rank import graphs
 from spillover.workers.rank.metadata import StepMetadata
@@ -31,7 +31,9 @@ _COSTLIEST = replace(_PLAIN, top_p=0.5, min_p=0.1, repetition_penalty=2.0, logpr
 _SAMPLINGS = (_PLAIN, replace(_PLAIN, temperature=0), replace(_PLAIN, top_k=5), _COSTLIEST)
 
 
-def start_runner(setup: Setup, model: Decoder, device_kv: Tensor, group: Group, fuse: Fuser | None = None) -> Runner:
+def start_runner(
+    setup: Setup, model: Decoder, device_kv: Tensor, group: Group, fuse: TorchCompiler | None = None
+) -> Runner:
     """A warm runner, with graphs if they are wanted and possible. `device_kv` ends with a page that no plan names."""
     metadata = StepMetadata(setup.limits, setup.context_length, setup.kv_shape.page_size, setup.device)
     runner = Runner(model, metadata, device_kv, group, fuse)
@@ -47,7 +49,7 @@ def start_runner(setup: Setup, model: Decoder, device_kv: Tensor, group: Group, 
     return runner
 
 
-def measure_room(setup: Setup, model: Decoder, group: Group, fuse: Fuser) -> int:
+def measure_room(setup: Setup, model: Decoder, group: Group, fuse: TorchCompiler) -> int:
     """How many pages fit this rank's GPU beside all else that serving needs, found by serving from a pool of two."""
     layers, planes, tokens, dim = setup.kv_shape.dims
     shape = (layers, 2, planes, len(setup.kv_heads(group.rank)), tokens, dim)

@@ -10,14 +10,14 @@ import psutil
 
 from spillover.cluster.api.grpc.guard import Context
 from spillover.cluster.api.http.bodies import MAX_BODY_BYTES
-from spillover.cluster.api.waits import MAX_HELD_BYTES, UPLOAD_TIMEOUT_S, SlowUploadError, Waits
+from spillover.cluster.api.waiting_clients import MAX_HELD_BYTES, UPLOAD_TIMEOUT_S, SlowUploadError, WaitingClients
 
 _SLOW_S = 2.0
 
 
 class Uploads:
     def __init__(self) -> None:
-        self._waits = Waits()
+        self._waits = WaitingClients()
         self._process = psutil.Process()
         self._num_awaited = 0
         self._bytes_before = 0  # the size of the process when no message was last awaited

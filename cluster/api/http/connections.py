@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 
 from spillover.cluster.api.http.errors import Failure
-from spillover.cluster.api.waits import Waits
+from spillover.cluster.api.waiting_clients import WaitingClients
 
 _ACCEPTS_PER_TURN = 16  # of the event loop, which closes dropped connections between its turns
 _CLOSES_PER_TURN = 256
@@ -48,7 +48,7 @@ class Acceptor:
         make_protocol: Callable[[Callable[[], None]], asyncio.Protocol],
         connections: Sized,
         max_connections: int,
-        waits: Waits,
+        waits: WaitingClients,
     ) -> None:
         """Accepts until `close`. A protocol calls what `make_protocol` was given when it joins `connections`."""
         self._listener = listener

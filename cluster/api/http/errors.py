@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from spillover.cluster.api.access import ForbiddenError, UnauthenticatedError
-from spillover.cluster.api.waits import SlowUploadError
+from spillover.cluster.api.waiting_clients import SlowUploadError
 from spillover.cluster.router.router import CrashError, OverloadedError
 from spillover.errors import ContextLengthError, NonFiniteError, ReplicaError, SpilloverError
 

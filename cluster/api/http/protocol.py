@@ -12,7 +12,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 
 from spillover.cluster.api.http.connections import Closer
 from spillover.cluster.api.http.errors import Failure, describe
-from spillover.cluster.api.waits import UPLOAD_TIMEOUT_S, SlowUploadError, Waits
+from spillover.cluster.api.waiting_clients import UPLOAD_TIMEOUT_S, SlowUploadError, WaitingClients
 
 MAX_HEAD_BYTES = 64 * 1024
 MAX_HEADERS = 256
@@ -32,7 +32,7 @@ Awaited = Literal["head", "body", "reader"]
 
 
 class HttpProtocol(HttpToolsProtocol):
-    def __init__(self, waits: Waits, closer: Closer, on_open: Callable[[], None], **arguments: Any) -> None:
+    def __init__(self, waits: WaitingClients, closer: Closer, on_open: Callable[[], None], **arguments: Any) -> None:
         super().__init__(**arguments)
         self._waits = waits
         self._closer = closer

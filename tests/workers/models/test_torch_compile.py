@@ -4,7 +4,7 @@ from torch._inductor import config as inductor
 
 from spillover import SamplingParams
 from spillover.errors import ConfigError
-from spillover.workers.models.layers.torch_compile import Fuser
+from spillover.workers.models.layers.torch_compile import TorchCompiler
 from spillover.workers.sampling.sampler import gumbel_noise
 from tests.engines import prompt, start
 from tests.models import tiny_model
@@ -53,7 +53,7 @@ def test_what_the_warm_up_compiled_serves_every_batch_and_matches_eager(tmp_path
 
 
 def test_nothing_is_compiled_after_the_warm_up(graphs_run):
-    fuse = Fuser(is_enabled=True)
+    fuse = TorchCompiler(is_enabled=True)
     double = fuse(lambda x: x * 2)
     double(torch.ones(3))
     fuse.freeze()
@@ -66,7 +66,7 @@ def test_inductor_keeps_the_samplers_wrapping_arithmetic():
     keys = torch.randint(-(2**63), 2**63 - 1, (3, 1000), generator=torch.Generator().manual_seed(0))
     # Probing for vector instructions and precompiling headers would take most of the time.
     with inductor.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):
-        torch.testing.assert_close(Fuser(is_enabled=True)(gumbel_noise)(keys), gumbel_noise(keys))
+        torch.testing.assert_close(TorchCompiler(is_enabled=True)(gumbel_noise)(keys), gumbel_noise(keys))
 
 
 def test_a_missing_compiler_is_an_error():
@@ -74,7 +74,7 @@ def test_a_missing_compiler_is_an_error():
         inductor.patch({"cpp.cxx": ("/no/such/compiler",)}),
         pytest.raises(ConfigError, match=r"cannot work here.*compiler"),
     ):
-        Fuser(is_enabled=True)(lambda x: x.sin() + 7)(torch.ones(3))
+        TorchCompiler(is_enabled=True)(lambda x: x.sin() + 7)(torch.ones(3))
 
 
 @pytest.mark.parametrize("backend", ["auto", "cpu"])

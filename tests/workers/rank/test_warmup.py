@@ -10,7 +10,7 @@ from spillover.workers.distributed.parallel import Group
 from spillover.workers.loading.weights import RandomWeights
 from spillover.workers.messages import Sampling
 from spillover.workers.models.layers.basic import Shard
-from spillover.workers.models.layers.torch_compile import Fuser
+from spillover.workers.models.layers.torch_compile import TorchCompiler
 from spillover.workers.models.load import build_model
 from spillover.workers.plans import LAST_SAMPLED, Chunk, Steering, StepMasks, StepPlan
 from spillover.workers.rank import warmup
@@ -57,7 +57,9 @@ def test_the_pool_gets_what_the_peak_leaves_of_the_fraction(tiny, monkeypatch):
     # A card of 1,000 pages, with weights of 300 and the rehearsal's pool of 2.
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: ((698 - max(taken)) * page, 1000 * page))
     model = model_of(setup, TorchKernels(setup.device, setup.dtype))
-    assert warmup.measure_room(setup, model, Group(), Fuser()) == 750 - 300 - 40 - 1  # the last is the scratch page
+    assert (
+        warmup.measure_room(setup, model, Group(), TorchCompiler()) == 750 - 300 - 40 - 1
+    )  # the last is the scratch page
 
 
 class ShapesOnly(TorchKernels):

@@ -55,7 +55,7 @@ class Attention:
         return self._group.sum(self._out(self._attend(q, k, v, cos_sin, step).flatten(1)))
 
 
-class LatentAttention:
+class MLAAttention:
     """The cache holds one latent a token, from which each head's key and value are linear maps.
 
     They are never expanded. The key's map is absorbed into the query, and the value's is applied after attention, so

@@ -15,7 +15,7 @@ from spillover.hicache.memory.copier import LayerGate
 from spillover.kernels.reference import AttentionBatch, Linear, TorchKernels
 from spillover.workers.distributed.parallel import Group
 from spillover.workers.loading.weights import Weights
-from spillover.workers.models.layers.torch_compile import Fuser
+from spillover.workers.models.layers.torch_compile import TorchCompiler
 from spillover.workers.models.spec import Architecture
 
 
@@ -36,7 +36,7 @@ class Shard:
     weights: Weights
     kernels: TorchKernels
     group: Group
-    fuse: Fuser = field(default_factory=Fuser)
+    fuse: TorchCompiler = field(default_factory=TorchCompiler)
 
     def float32(self, name: str, *shape: int) -> Tensor:
         """A small tensor that every rank holds whole."""

@@ -5,12 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spillover.workers.models.layers.basic import GatedMLP, Shard
-from spillover.workers.models.spec import Mixture
+from spillover.workers.models.spec import MoEConfig
 
 _Names = tuple[str, str, str]
 
 
-class MixtureMLP:
+class MoE:
     def __init__(self, shard: Shard, name: str, matrices: _Names = ("gate_proj", "up_proj", "down_proj")) -> None:
         """`matrices` is what the checkpoint calls an expert's gate, up and down, if it stores them one by one."""
         moe, hidden_size = shard.architecture.mixture, shard.architecture.hidden_size
@@ -20,7 +20,7 @@ class MixtureMLP:
         self._router = shard.float32(f"{name}.gate.weight", moe.num_experts, hidden_size)
         has_bias = moe.scoring == "sigmoid"
         self._bias = shard.float32(f"{name}.gate.e_score_correction_bias", moe.num_experts) if has_bias else None
-        self._fused_route = shard.fuse(MixtureMLP._route)
+        self._fused_route = shard.fuse(MoE._route)
         self._moe = moe
         self._group = shard.group
 
@@ -45,7 +45,7 @@ class MixtureMLP:
         return chosen.int(), weights if moe.scale == 1 else weights * moe.scale
 
 
-def _read_experts(shard: Shard, moe: Mixture, name: str, matrices: _Names) -> tuple[Tensor, Tensor]:
+def _read_experts(shard: Shard, moe: MoEConfig, name: str, matrices: _Names) -> tuple[Tensor, Tensor]:
     """This rank's gate and up, [experts, 2 * width, hidden], and its down, [experts, hidden, width]."""
     weights, hidden_size, part = shard.weights, shard.architecture.hidden_size, shard.group.part(moe.width)
     if weights.has(f"{name}.gate_up_proj"):  # The experts are stored fused, as transformers holds them in memory.
@@ -61,8 +61,8 @@ def _read_experts(shard: Shard, moe: Mixture, name: str, matrices: _Names) -> tu
     return gate_up, stacked(matrices[2], (hidden_size, moe.width), 1)
 
 
-def mlp_of_layer(shard: Shard, layer: int) -> GatedMLP | MixtureMLP:
+def mlp_of_layer(shard: Shard, layer: int) -> GatedMLP | MoE:
     moe, name = shard.architecture.mixture, f"model.layers.{layer}.mlp"
     if moe is not None and layer in moe.layers:
-        return MixtureMLP(shard, name)
+        return MoE(shard, name)
     return GatedMLP(shard, name)

@@ -19,7 +19,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-class Fuser:
+class TorchCompiler:
     def __init__(self, is_enabled: bool = False) -> None:
         self._is_enabled = is_enabled
         self._is_frozen = False

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from spillover.cluster.api.grpc import uploads
-from spillover.cluster.api.waits import MAX_HELD_BYTES, SlowUploadError
+from spillover.cluster.api.waiting_clients import MAX_HELD_BYTES, SlowUploadError
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import uvloop
 from fastapi import APIRouter, FastAPI
 from pydantic import model_validator
 
-from spillover.cluster.api import waits
+from spillover.cluster.api import waiting_clients as waits
 from spillover.cluster.api.app import HttpServer
 from spillover.cluster.api.http import bodies, protocol
 from spillover.cluster.api.http.bodies import Body, JsonRoute

@@ -22,7 +22,7 @@ class SlowUploadError(SpilloverError):
         )
 
 
-class Waits:
+class WaitingClients:
     def __init__(self) -> None:
         # Both are in the order in which the clients were last heard from.
         self._waiting: OrderedDict[Drop, None] = OrderedDict()
