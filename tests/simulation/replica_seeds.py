@@ -1,0 +1,56 @@
+"""One seed of a replica: random settings, then random traffic and faults, which then stop."""
+
+import random
+
+from spillover.workers.messages import Abort, ClearStore, Flush, SetStore
+from tests.simulation.draws import (
+    random_faults,
+    random_options,
+    random_speeds,
+    random_store,
+    random_tokens,
+    submit_random,
+)
+from tests.simulation.machine import Faults, Machine, Sabotage
+from tests.simulation.replica import SimulatedReplica
+
+NUM_ACTIONS = 80
+
+
+def simulate(seed, sabotage=None):
+    rng = random.Random(seed)
+    machine = Machine(seed, random_speeds(rng), sabotage or Sabotage())
+    store = random_store(rng)
+    replica = SimulatedReplica(machine=machine, **random_options(rng, store))
+    history = [([], "")]
+    pause_s = rng.choice([0.002, 0.02, 0.2])
+    for _ in range(NUM_ACTIONS):
+        act(rng, replica, store, history)
+        replica.run_for(rng.expovariate(1 / pause_s))
+
+    machine.faults = Faults()
+    replica.settle()
+    replica.generate(random_tokens(rng, replica.info.context_length - 1))  # It needs every page.
+    return replica, replica.settle()
+
+
+def act(rng, replica, store, history):
+    kind = rng.choices(["request", "abort", "faults", "flush", "store", "probe"], [70, 14, 6, 7, 3, 6])[0]
+    if kind == "request":
+        submit_random(rng, replica, history)
+    elif kind == "abort" and replica.replies:
+        replica.send(Abort(rng.choice(list(replica.replies)[-5:] + list(replica.probes)[-1:])))
+    elif kind == "faults":
+        replica.machine.faults = random_faults(rng)
+        if rng.random() < 0.1:
+            replica.machine.objects.clear()
+    elif kind == "flush":
+        replica.call(Flush, device_only=rng.random() < 0.5, wait=False)
+    elif kind == "store":
+        call = rng.choice([(SetStore, store), (SetStore, store), (SetStore, None), (ClearStore,), (ClearStore, "")])
+        replica.call(*call, wait=False)
+    elif kind == "probe":  # Unlike a real one, it may share its pages with requests and with other probes.
+        tokens, tenant = rng.choice(history)
+        prompt = (tokens + random_tokens(rng, 2))[: replica.info.context_length]
+        num_pages = (len(prompt) - 2) // replica.info.page_size
+        replica.probe(prompt, num_pages, rng.choice(["device", "host", "storage", None]), wait=False, tenant=tenant)
