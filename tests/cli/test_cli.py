@@ -53,7 +53,7 @@ def test_the_server_gets_what_the_flags_say(serve_with, line):
 def test_a_benchmark_gets_the_rest_of_the_line_and_sets_the_exit_status(monkeypatch, name, returned, status):
     lines = []
     module = SimpleNamespace(main=lambda argv: lines.append(argv) or returned)
-    monkeypatch.setitem(sys.modules, f"spillover.bench.{name}", module)
+    monkeypatch.setitem(sys.modules, f"spillover.bench.{name}.command", module)
     assert (cli.main(["bench", name, "--help", "m"]), lines) == (status, [["--help", "m"]])
 
 

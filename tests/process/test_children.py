@@ -34,7 +34,7 @@ WAIT = "import signal; print('ready'); signal.pause()"
 def test_a_child_ends_when_its_parent_is_killed(spawn):
     read_end, write_end = os.pipe()
     parent, _ = spawn(
-        "import signal, subprocess, sys; from spillover import children\n"
+        "import signal, subprocess, sys; from spillover.process import children\n"
         f"child = children.spawn([sys.executable, '-uc', {WAIT!r}], pass_fds=[{write_end}], output=subprocess.PIPE)\n"
         "print(child.stdout.readline()); signal.pause()",
         pass_fds=[write_end],

@@ -1,5 +1,5 @@
 # For `promtool test rules`. Each case lists every alert that fires, so that a false alarm fails too.
-rule_files: [../../deploy/monitoring/alerts.yml]
+rule_files: [../../../deploy/monitoring/alerts.yml]
 evaluation_interval: 10s
 
 tests:
