@@ -17,10 +17,10 @@ from typing import Any, Literal, Self
 from msgspec.structs import replace
 
 from spillover.cluster.inputs.chat.template import ChatTemplate
-from spillover.cluster.inputs.checks import check_flag, check_string
 from spillover.cluster.inputs.defaults import read_sampling_defaults, with_defaults
 from spillover.cluster.inputs.generation import Delta, Generation, Pooling, SamplingParams, as_batch, blaming
 from spillover.cluster.inputs.tokenizer import Tokenizer
+from spillover.cluster.inputs.validation import check_flag, check_string
 from spillover.errors import ReplicaError, RequestError
 from spillover.hicache.config import StoreConfig
 from spillover.hicache.status import CachedTokens

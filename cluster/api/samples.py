@@ -10,12 +10,12 @@ from pydantic_core import to_json
 
 from spillover.cluster.api.service import Service
 from spillover.cluster.inputs import limits
-from spillover.cluster.inputs.checks import check_integer
 from spillover.cluster.inputs.constraints import MAX_CONSTRAINT_LENGTH, check_constraint
 from spillover.cluster.inputs.generation import Generation, Pooling, SamplingParams, blaming
 from spillover.cluster.inputs.tokenizer import Tokenizer
-from spillover.cluster.router.answer import REPLY_ENTRIES, Answer, Departure, entries_per_token
-from spillover.cluster.router.tickets import EVERY
+from spillover.cluster.inputs.validation import check_integer
+from spillover.cluster.router.aborts import EVERY
+from spillover.cluster.router.stream_group import REPLY_ENTRIES, Answer, Departure, entries_per_token
 from spillover.errors import RequestError
 from spillover.workers.messages import Constraint, Generate
 

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from spillover.cluster.api.lanes import Lanes
+from spillover.cluster.api.executor import Lanes
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.fleet.roster import Control
 from spillover.cluster.inputs.chat.model import ChatModel
 from spillover.cluster.inputs.defaults import read_sampling_defaults
 from spillover.cluster.inputs.tokenizer import Tokenizer
+from spillover.cluster.router.aborts import Tickets
 from spillover.cluster.router.router import Router
-from spillover.cluster.router.tickets import Tickets
 from spillover.errors import ReplicaError, RequestError
 from spillover.workers.loading.checkpoint import locate, read_json
 from spillover.workers.messages import ReplicaInfo

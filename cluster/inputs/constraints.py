@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-from spillover.cluster.inputs.checks import check_string
+from spillover.cluster.inputs.validation import check_string
 from spillover.errors import RequestError
 from spillover.workers.messages import Constraint
 

@@ -15,7 +15,9 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from spillover.cluster.inputs.checks import (
+from spillover.cluster.inputs.constraints import check_constraint
+from spillover.cluster.inputs.tokenizer import TextStream, Tokenizer
+from spillover.cluster.inputs.validation import (
     check_flag,
     check_integer,
     check_list,
@@ -24,8 +26,6 @@ from spillover.cluster.inputs.checks import (
     check_token_ids,
     past_context,
 )
-from spillover.cluster.inputs.constraints import check_constraint
-from spillover.cluster.inputs.tokenizer import TextStream, Tokenizer
 from spillover.errors import NonFiniteError, ReplicaError, RequestError
 from spillover.hicache.names import Namespace
 from spillover.hicache.status import CachedTokens

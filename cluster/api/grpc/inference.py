@@ -25,11 +25,11 @@ from spillover.cluster.api.openai.chat_requests import MAX_MESSAGES
 from spillover.cluster.api.samples import Samples, work_to_word
 from spillover.cluster.api.service import Service
 from spillover.cluster.grpc.v1 import inference_pb2 as pb
-from spillover.cluster.inputs.call_text import CallText
+from spillover.cluster.inputs.budget import CallText
 from spillover.cluster.inputs.chat.model import Conversation
-from spillover.cluster.inputs.checks import check_string, past_context
 from spillover.cluster.inputs.generation import Pooling
-from spillover.cluster.router.answer import Answer, num_entries
+from spillover.cluster.inputs.validation import check_string, past_context
+from spillover.cluster.router.stream_group import Answer, num_entries
 from spillover.errors import RequestError, SpilloverError
 
 NAME: str = pb.DESCRIPTOR.services_by_name["Inference"].full_name

@@ -11,8 +11,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
 
-from spillover.cluster.api.http import json_text, privacy
-from spillover.cluster.api.lanes import Lanes
+from spillover.cluster.api.executor import Lanes
+from spillover.cluster.api.http import json_text
+from spillover.cluster.inputs import privacy
 from spillover.cluster.inputs.generation import blaming
 from spillover.cluster.router.router import OverloadedError
 

@@ -17,7 +17,7 @@ from spillover.cluster.api.http.errors import describe
 from spillover.cluster.api.samples import work_to_word
 from spillover.cluster.api.service import Service
 from spillover.cluster.inputs.generation import Delta
-from spillover.cluster.router.answer import Answer, Departure, num_entries
+from spillover.cluster.router.stream_group import Answer, Departure, num_entries
 from spillover.errors import SpilloverError
 
 _WRITE_BYTES = 256 * 1024

@@ -12,10 +12,10 @@ from pydantic import (
     model_validator,
 )
 
-from spillover.cluster.api.http import privacy
 from spillover.cluster.api.http.bodies import MAX_FIELDS, Body, known_names
-from spillover.cluster.inputs.checks import MAX_STRING_LENGTH
+from spillover.cluster.inputs import privacy
 from spillover.cluster.inputs.generation import MAX_BIASED_TOKENS
+from spillover.cluster.inputs.validation import MAX_STRING_LENGTH
 
 _SLICE_LENGTH = 65536
 _FREE_FORM = ("metadata", "chat_template_kwargs")  # where `tenant` may be the client's own word

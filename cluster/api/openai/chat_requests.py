@@ -5,10 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
-from spillover.cluster.api.http import privacy
 from spillover.cluster.api.http.bodies import Body
 from spillover.cluster.api.http.fields import Options, expecting
 from spillover.cluster.api.openai.requests import GenerationRequest
+from spillover.cluster.inputs import privacy
 from spillover.cluster.inputs.chat.model import Conversation
 from spillover.cluster.inputs.generation import SamplingParams
 from spillover.cluster.inputs.limits import MAX_PROMPTS

@@ -5,12 +5,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
-from spillover.cluster.api.http import privacy
 from spillover.cluster.api.http.bodies import Body
 from spillover.cluster.api.http.fields import CachedRequest, LogitBias, Name, Options, Strings, TokenIds, expecting
-from spillover.cluster.inputs.checks import MAX_STRING_LENGTH
+from spillover.cluster.inputs import privacy
 from spillover.cluster.inputs.generation import SamplingParams
 from spillover.cluster.inputs.limits import MAX_N, MAX_PROMPTS
+from spillover.cluster.inputs.validation import MAX_STRING_LENGTH
 from spillover.errors import RequestError
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's

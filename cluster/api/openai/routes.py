@@ -32,10 +32,10 @@ from spillover.cluster.api.openai.requests import (
 from spillover.cluster.api.samples import ONLY_EMBEDDINGS, Samples, work_to_check, work_to_word
 from spillover.cluster.api.service import Service
 from spillover.cluster.inputs import limits
-from spillover.cluster.inputs.call_text import CallText
+from spillover.cluster.inputs.budget import CallText
 from spillover.cluster.inputs.chat.model import Conversation
 from spillover.cluster.inputs.generation import Pooling, as_batch
-from spillover.cluster.router.answer import emptying
+from spillover.cluster.router.stream_group import emptying
 from spillover.errors import RequestError
 
 

@@ -18,9 +18,9 @@ from spillover.cluster.api.http.fields import (
     expecting,
     joined_salt,
 )
-from spillover.cluster.inputs.checks import MAX_STRING_LENGTH, check_integer
 from spillover.cluster.inputs.generation import Pooling, SamplingParams, as_batch
 from spillover.cluster.inputs.limits import MAX_PROMPTS
+from spillover.cluster.inputs.validation import MAX_STRING_LENGTH, check_integer
 from spillover.errors import RequestError
 
 _DEFAULT_NEW_TOKENS = 128  # SGLang's

@@ -13,10 +13,10 @@ from spillover.cluster.api.samples import Samples, work_to_word
 from spillover.cluster.api.service import Service
 from spillover.cluster.api.sglang.replies import Json, Reply, embedding_reply
 from spillover.cluster.api.sglang.requests import AbortRequest, EncodeRequest, GenerateRequest, PromptRequest
-from spillover.cluster.inputs.call_text import CallText
+from spillover.cluster.inputs.budget import CallText
 from spillover.cluster.inputs.generation import Delta
-from spillover.cluster.router.answer import Answer, emptying
-from spillover.cluster.router.tickets import EVERY
+from spillover.cluster.router.aborts import EVERY
+from spillover.cluster.router.stream_group import Answer, emptying
 from spillover.errors import RequestError
 
 _THEIR_NAMES = {

@@ -10,16 +10,16 @@ from types import SimpleNamespace
 import pytest
 
 from spillover.cluster.api import samples
+from spillover.cluster.api.executor import Lanes
 from spillover.cluster.api.http.events import encoded, event_response
-from spillover.cluster.api.lanes import Lanes
 from spillover.cluster.api.service import Service
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.inputs import limits
-from spillover.cluster.inputs.call_text import CallText
+from spillover.cluster.inputs.budget import CallText
 from spillover.cluster.inputs.chat.model import Conversation
 from spillover.cluster.inputs.generation import Delta, SamplingParams
-from spillover.cluster.router.answer import MAX_UNREAD_TOKENS, Answer
 from spillover.cluster.router.stream import Stream
+from spillover.cluster.router.stream_group import MAX_UNREAD_TOKENS, Answer
 from spillover.errors import ContextLengthError, ReplicaError, RequestError
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.logprobs import Logprobs
@@ -113,7 +113,7 @@ def test_a_reader_that_left_with_a_finished_answer_unread_is_not_given_part_of_i
 
 @pytest.mark.parametrize(("patience_s", "is_dropped"), [(-1, True), (1000, False)])
 def test_a_readers_lag_is_counted_over_all_samples(monkeypatch, patience_s, is_dropped):
-    monkeypatch.setattr("spillover.cluster.router.answer.MAX_UNREAD_S", patience_s)
+    monkeypatch.setattr("spillover.cluster.router.stream_group.MAX_UNREAD_S", patience_s)
 
     async def scenario():
         router = Router()

@@ -11,7 +11,7 @@ import httpx
 import psutil
 import pytest
 
-from spillover.cluster.router.answer import MAX_UNREAD_TOKENS
+from spillover.cluster.router.stream_group import MAX_UNREAD_TOKENS
 from tests.cluster import hollow
 from tests.cluster.crowd import Reader, progress
 from tests.cluster.server import HollowServer

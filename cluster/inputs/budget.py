@@ -13,8 +13,8 @@ from msgspec import json
 from spillover.cluster.api.service import Service
 from spillover.cluster.inputs import limits
 from spillover.cluster.inputs.chat.model import Conversation
-from spillover.cluster.inputs.checks import check_token_ids, past_context
 from spillover.cluster.inputs.tokenizer import Tokenizer
+from spillover.cluster.inputs.validation import check_token_ids, past_context
 from spillover.errors import RequestError
 
 MAX_BYTES_PER_TOKEN = 32  # averaged over a full context; prose has about 4
