@@ -36,10 +36,10 @@ from benchmarks.peer import MODEL
 from spillover.cluster.api.grpc.wire_size import MAX_WIRE_FIELDS
 from spillover.cluster.api.http import json_text, protocol
 from spillover.cluster.api.http.bodies import MAX_BODY_BYTES
-from spillover.cluster.api.openai.chat_requests import MAX_MESSAGES, MAX_TOOLS
 from spillover.cluster.grpc.v1 import inference_pb2 as pb
 from spillover.cluster.inputs import limits
-from spillover.cluster.inputs.generation import MAX_BIASED_TOKENS
+from spillover.cluster.inputs.limits import MAX_MESSAGES, MAX_TOOLS
+from spillover.cluster.inputs.params import MAX_BIASED_TOKENS
 from spillover.workers.loading.checkpoint import locate, read_json
 from tests.cluster.protocols import grpc_address
 from tests.cluster.server import HollowServer

@@ -22,7 +22,7 @@ _TOKEN_IDS = [1, 2, 3]
 def banner(service: Service, url: str) -> str:
     config = service.config
     address = url.replace("http:", "https:") if config.access.certfile else url
-    _, info = service.loaded()
+    info = service.info
     count = service.router.replicas.roster.count
     replicas = "1 replica" if count == 1 else f"{count} replicas"
     lines = [
@@ -60,7 +60,7 @@ def _needs(access: AccessConfig) -> str:
 
 
 def _tiers(service: Service) -> Iterator[tuple[str, str]]:
-    _, info = service.loaded()
+    info = service.info
     each = " on each replica" if service.router.replicas.roster.count > 1 else ""
     yield "device", _size(info.device_bytes, info.device_tokens) + each
     if not service.config.replica.cache.enabled:
@@ -85,7 +85,7 @@ def _size(size_bytes: int, num_tokens: int) -> str:
 
 
 def _warnings(service: Service) -> Iterator[str]:
-    _, info = service.loaded()
+    info = service.info
     if info.context_length == info.device_tokens:
         yield "note: the context length is all that the device pool holds; --max-total-tokens sets that"
     if (attached := service.router.replicas.roster.store) and attached.backend == "mooncake":
@@ -130,7 +130,7 @@ def _tls_arguments(access: AccessConfig, address: str) -> Iterator[str]:
 
 
 def _example_request(service: Service) -> tuple[str, dict[str, object]]:
-    tokenizer, info = service.loaded()
+    tokenizer, info = service.preprocessor.tokenizer, service.info
     if service.config.is_embedding:
         return "embeddings", {"input": _QUESTION if tokenizer else _TOKEN_IDS}
     messages = [{"role": "user", "content": _QUESTION}]
@@ -139,7 +139,8 @@ def _example_request(service: Service) -> tuple[str, dict[str, object]]:
         route, body, prompt_ids = "completions", {"prompt": _TOKEN_IDS}, _TOKEN_IDS
     else:
         try:
-            route, body, prompt_ids = "chat/completions", {"messages": messages}, tokenizer.encode_chat(messages)
+            prompt_ids = tokenizer.encode(tokenizer.render_chat(messages), add_special_tokens=False)
+            route, body = "chat/completions", {"messages": messages}
         except RequestError:
             route, body, prompt_ids = "completions", {"prompt": _QUESTION}, tokenizer.encode(_QUESTION)
     body["max_tokens"] = max(1, min(64, info.context_length - len(prompt_ids)))

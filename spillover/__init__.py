@@ -27,11 +27,11 @@ _LAZY = {
     "Completion": "spillover.engine",
     "Embedding": "spillover.engine",
     "Engine": "spillover.engine",
-    "SamplingParams": "spillover.cluster.inputs.generation",
+    "SamplingParams": "spillover.cluster.inputs.params",
 }
 
 if TYPE_CHECKING:
-    from spillover.cluster.inputs.generation import SamplingParams
+    from spillover.cluster.inputs.params import SamplingParams
     from spillover.engine import Completion, Embedding, Engine
 else:
 

@@ -11,16 +11,20 @@ import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypedDict, Unpack
 
 from msgspec.structs import replace
+from pydantic import TypeAdapter
 
-from spillover.cluster.inputs.chat.template import ChatTemplate
-from spillover.cluster.inputs.defaults import read_sampling_defaults, with_defaults
-from spillover.cluster.inputs.generation import Delta, Generation, Pooling, SamplingParams, as_batch, blaming
+from spillover.cluster.inputs.chat.model import Conversation
+from spillover.cluster.inputs.chat.options import ChatOptions
+from spillover.cluster.inputs.chat.roles import Message
+from spillover.cluster.inputs.chat.turn import TurnPart
+from spillover.cluster.inputs.generation import Delta, Generation
+from spillover.cluster.inputs.params import SamplingParams, check_params
+from spillover.cluster.inputs.preprocessor import Preprocessor, RequestInput, RequestOptions, as_batch
 from spillover.cluster.inputs.tokenizer import Tokenizer
-from spillover.cluster.inputs.validation import check_flag, check_string
+from spillover.cluster.inputs.validation import STRICT, ShortString, validate
 from spillover.errors import ReplicaError, RequestError
 from spillover.hicache.config import StoreConfig
 from spillover.hicache.status import CachedTokens
@@ -49,19 +53,46 @@ from spillover.workers.messages import (
 from spillover.workers.replica import Replica
 
 Prompt = str | Sequence[int]
-_Params = SamplingParams | Pooling | None
+BatchParams = SamplingParams | Sequence[SamplingParams] | None  # for all prompts, or one for each
 _Inbox = queue.SimpleQueue[Output | Reply | Stopped]
+
+
+class CacheOptions(TypedDict, total=False):
+    tenant: str  # Only requests with the same tenant and salt share pages.
+    cache_salt: str
+    no_store: bool  # The request may read the cache, but leaves nothing in it.
+
+
+class ChatKeywords(CacheOptions, total=False):
+    """As in a request to the server's `/v1/chat/completions`."""
+
+    tools: list[dict[str, Any]] | None
+    tool_choice: str | dict[str, Any] | None
+    parallel_tool_calls: bool
+    chat_template_kwargs: dict[str, Any] | None
+    reasoning_effort: str | None
+    documents: list[dict[str, Any]] | None
+    add_generation_prompt: bool
+    continue_final_message: bool
+    separate_reasoning: bool
+
+
+_CHAT = TypeAdapter(ChatOptions)
+_TENANT: TypeAdapter[str | None] = TypeAdapter(ShortString | None, config=STRICT)
+_FLAG = TypeAdapter(bool, config=STRICT)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
     """A finished request."""
 
-    text: str
+    text: str  # of a chat, the content: without the reasoning and the tool calls
+    reasoning: str
+    tool_calls: list[dict[str, Any]]  # in OpenAI's shape, so that they can go into the next request's messages
     token_ids: list[int]  # with the token that stopped the request, which `text` leaves out
     logprobs: list[Logprobs] | None  # one for each token, if asked for
     prompt_logprobs: list[Logprobs | None] | None  # by position from `prompt_logprobs_from`; position 0 has None
-    finish_reason: FinishReason
+    finish_reason: FinishReason | Literal["tool_calls"]
     matched_stop: str | int | None  # the string or token that stopped the request
     prompt_tokens: int
     cached: CachedTokens
@@ -112,23 +143,22 @@ class Engine:
         checked = EngineOptions.compose({"model": os.fspath(model)}, options)
         config = checked.replica_config()
         folder = locate(config.model, config.revision, weights=False)
-        self._tokenizer = None if checked.skip_tokenizer_init else Tokenizer(folder)
-        self._defaults = read_sampling_defaults(folder)
+        self._preprocessor = Preprocessor.load(folder, checked.skip_tokenizer_init, "auto", "auto")
         self._store_options = {"model": config.model, "store_secret": checked.store_secret}
-        self._mail = _Mail()
+        self._mailboxes = _Mailboxes()
         self._store_lock = threading.Lock()
 
         with ExitStack() as resources:
             self._store_services = resources.enter_context(ExitStack())
             store = self._store_services.enter_context(store_services(config.cache.store))
             config = replace(config, cache=replace(config.cache, store=store))
-            self._replica = resources.enter_context(local_replica(config, self._mail.deliver))
+            self._replica = resources.enter_context(local_replica(config, self._mailboxes.deliver))
             self._resources = resources.pop_all()
         atexit.register(self.close)
 
     def close(self) -> None:
         """Stops the replica. Calls that are waiting, and later ones, raise ReplicaError."""
-        self._mail.deliver(Stopped("the engine is closed"))
+        self._mailboxes.deliver(Stopped("the engine is closed"))
         with self._store_lock:
             self._resources.close()
         atexit.unregister(self.close)
@@ -144,78 +174,57 @@ class Engine:
         """The device, dtype, context length and pool sizes that the options came to."""
         return self._replica.info
 
-    def generate(
-        self,
-        prompt: Prompt,
-        params: SamplingParams | None = None,
-        *,
-        tenant: str = "",
-        cache_salt: str = "",
-        no_store: bool = False,
-    ) -> Completion:
-        """Continues a prompt of text or token ids.
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer, with `encode(text)` and `decode(token_ids)`."""
+        return self._preprocessor.require_tokenizer()
 
-        Only requests with the same `tenant` and `cache_salt` share pages. With `no_store`, a request may read the
-        cache but leaves nothing in it.
-        """
-        return self._complete([self._generation(prompt, params, tenant, cache_salt, no_store)])[0]
+    def generate(
+        self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[CacheOptions]
+    ) -> Completion:
+        """Continues a prompt of text or token ids."""
+        return self.generate_batch([prompt], _single(params), **options)[0]
 
     def generate_batch(
-        self,
-        prompts: Sequence[Prompt],
-        params: SamplingParams | Sequence[SamplingParams] | None = None,
-        *,
-        tenant: str = "",
-        cache_salt: str = "",
-        no_store: bool = False,
+        self, prompts: Sequence[Prompt], params: BatchParams = None, **options: Unpack[CacheOptions]
     ) -> list[Completion]:
-        """Runs prompts together, with the same `params` or one for each. If any is invalid, none is run."""
+        """Runs prompts together, and returns the `n` completions of each in turn. If any is invalid, none is run."""
         if isinstance(prompts, str):
             raise RequestError("prompts must be a list; for one prompt, call generate")
-        each = params if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise RequestError(f"there are {len(prompts)} prompts but {len(each)} params")
-        return self._complete(self._batch(prompts, each, tenant, cache_salt, no_store))
+        return self._complete(self._prepare(prompts, params, options, "prompts"))
 
     def chat(
-        self,
-        messages: list[dict[str, Any]],
-        params: SamplingParams | None = None,
-        *,
-        tenant: str = "",
-        cache_salt: str = "",
-        no_store: bool = False,
+        self, messages: Sequence[Message], params: SamplingParams | None = None, **options: Unpack[ChatKeywords]
     ) -> Completion:
         """The assistant's next turn, through the model's chat template."""
-        prompt = self._need_tokenizer().encode(self._template.render(messages), add_special_tokens=False)
-        is_new_text = not (isinstance(params, SamplingParams) and params.is_constrained)
-        return self._complete([self._generation(prompt, params, tenant, cache_salt, no_store, is_new_text)])[0]
+        return self.chat_batch([messages], _single(params), **options)[0]
+
+    def chat_batch(
+        self, conversations: Sequence[Sequence[Message]], params: BatchParams = None, **options: Unpack[ChatKeywords]
+    ) -> list[Completion]:
+        """`generate_batch` for conversations, each a list of messages."""
+        cache_options = {name: value for name, value in options.items() if name not in ChatOptions.model_fields}
+        chat = validate(_CHAT, {name: value for name, value in options.items() if name in ChatOptions.model_fields})
+        prompts = list(map(chat.conversation_of, conversations))
+        return self._complete(self._prepare(prompts, params, cache_options, "conversations"))
 
     def stream(
-        self,
-        prompt: Prompt,
-        params: SamplingParams | None = None,
-        *,
-        tenant: str = "",
-        cache_salt: str = "",
-        no_store: bool = False,
+        self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[CacheOptions]
     ) -> Generator[CompletionDelta, None, None]:
         """A delta for each token. The request is checked now, starts at the first `next`, and is aborted by `close`."""
-        generation = self._generation(prompt, params, tenant, cache_salt, no_store)
+        generations = self._prepare([prompt], _single(params), options, "prompts")
 
         def deltas() -> Generator[CompletionDelta, None, None]:
-            with closing(self._run([generation])) as run:
+            with closing(self._run(generations)) as run:
                 for _, delta in run:
                     yield _unpacked(delta)
 
         return deltas()
 
-    def embed(
-        self, prompts: Prompt | Sequence[Prompt], *, tenant: str = "", cache_salt: str = "", no_store: bool = False
-    ) -> list[Embedding]:
+    def embed(self, prompts: Prompt | Sequence[Prompt], **options: Unpack[CacheOptions]) -> list[Embedding]:
         """An embedding for each prompt, and so a list of one for a single prompt. If any is invalid, none is run."""
-        batch = as_batch(prompts)
-        generations = self._batch(batch, [Pooling()] * len(batch), tenant, cache_salt, no_store)
+        requests = [RequestInput(prompt, None, RequestOptions(**options)) for prompt in as_batch(prompts)]
+        generations = self._preprocessor.prepare(requests, self.info)
         self._complete(generations)
         return [
             Embedding(vector=each.embedding.tolist(), prompt_tokens=each.prompt_tokens, cached=each.cached)
@@ -246,43 +255,22 @@ class Engine:
 
         Returns what the store could not delete and has made unreachable instead, which is usually empty.
         """
-        tenant = None if tenant is None else check_string(tenant, "tenant")
-        if check_flag(every_model, "every_model") and tenant is not None:
+        tenant, every_model = validate(_TENANT, tenant, "tenant"), validate(_FLAG, every_model, "every_model")
+        if every_model and tenant is not None:
             raise RequestError("a tenant is erased from this model only; every_model clears every tenant's pages")
         return self._call(ClearStore(_new_id(), tenant, every_model)).note
 
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self._need_tokenizer())
-
-    def _need_tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
-            raise RequestError("this engine was started with skip_tokenizer_init, so it takes only token ids")
-        return self._tokenizer
-
-    def _generation(
-        self, prompt: Prompt, params: _Params, tenant: str, cache_salt: str, no_store: bool, is_new_text: bool = False
-    ) -> Generation:
-        params = SamplingParams() if params is None else params
-        return Generation(
-            self._tokenizer,
-            self.info,
-            self._need_tokenizer().encode(prompt) if isinstance(prompt, str) else prompt,
-            with_defaults(params, self._defaults) if isinstance(params, SamplingParams) else params,
-            tenant=tenant,
-            cache_salt=cache_salt,
-            no_store=no_store,
-            is_new_text=is_new_text,
-        )
-
-    def _batch(
-        self, prompts: Sequence[Prompt], params: Sequence[_Params], tenant: str, cache_salt: str, no_store: bool
+    def _prepare(
+        self, prompts: Sequence[Prompt | Conversation], params: BatchParams, options: Mapping[str, Any], name: str
     ) -> list[Generation]:
-        generations = []
-        for index, prompt in enumerate(prompts):
-            with blaming(f"prompts[{index}]"):
-                generations.append(self._generation(prompt, params[index], tenant, cache_salt, no_store))
-        return generations
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise RequestError(f"there are {len(prompts)} {name} but {len(each)} params")
+        requests = [
+            RequestInput(prompt, SamplingParams() if own is None else own, RequestOptions(**options))
+            for prompt, own in zip(prompts, each, strict=True)
+        ]
+        return self._preprocessor.prepare(requests, self.info, name=name + "[{}]")
 
     def _complete(self, generations: Sequence[Generation]) -> list[Completion]:
         deltas: dict[Generation, list[Delta]] = {generation: [] for generation in generations}
@@ -294,7 +282,7 @@ class Engine:
     def _run(self, generations: Sequence[Generation]) -> Generator[tuple[Generation, Delta], None, None]:
         """Sends requests and yields their deltas as they come. However it ends, it leaves none of them running."""
         unfinished = {generation.command.request_id: generation for generation in generations}
-        with self._mail.inbox(list(unfinished)) as inbox:
+        with self._mailboxes.inbox(list(unfinished)) as inbox:
             try:
                 for generation in generations:
                     self._replica.send(generation.command)
@@ -315,7 +303,7 @@ class Engine:
                     self._replica.send(Abort(request_id))
 
     def _call(self, call: Inspect | Flush | SetStore | ClearStore) -> Reply:
-        with self._mail.inbox([call.call_id]) as inbox:
+        with self._mailboxes.inbox([call.call_id]) as inbox:
             self._replica.send(call)
             reply = _receive(inbox)
         assert isinstance(reply, Reply)
@@ -331,7 +319,7 @@ class Engine:
             self._store_services.enter_context(services.pop_all())
 
 
-class _Mail:
+class _Mailboxes:
     """Sorts the replica's events into the inboxes of those who wait for them."""
 
     def __init__(self) -> None:
@@ -380,6 +368,13 @@ def _receive(inbox: _Inbox) -> Output | Reply:
     return message
 
 
+def _single(params: SamplingParams | None) -> list[SamplingParams]:
+    """`params` for a call that returns one completion, as a batch of one."""
+    if isinstance(params, SamplingParams) and check_params(params).n > 1:
+        raise RequestError("n is above 1, but this call returns one completion; use generate_batch or chat_batch")
+    return [SamplingParams() if params is None else params]
+
+
 def _new_id() -> str:
     return secrets.token_hex(16)
 
@@ -393,12 +388,19 @@ def _completion(generation: Generation, deltas: list[Delta]) -> Completion:
     assert generation.finish_reason is not None
     is_scored = generation.command.sampling.prompt_logprobs is not None
     logprobs = [each for delta in deltas if (each := delta.logprobs)]
+    texts, turn = [delta.text for delta in deltas], generation.turn
+    said = turn.read(texts, is_last=True) if turn else TurnPart("".join(texts), "", [])
     return Completion(
-        text="".join(delta.text for delta in deltas),
+        text=said.content,
+        reasoning=said.reasoning,
+        tool_calls=[
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in said.tool_calls
+        ],
         token_ids=[delta.token for delta in deltas if delta.token is not None],
         logprobs=None if generation.command.sampling.logprobs is None else logprobs,
         prompt_logprobs=list(generation.prompt_logprobs) if is_scored else None,
-        finish_reason=generation.finish_reason,
+        finish_reason=turn.finish_reason(generation.finish_reason) if turn else generation.finish_reason,
         matched_stop=generation.matched_stop,
         prompt_tokens=generation.prompt_tokens,
         cached=generation.cached,

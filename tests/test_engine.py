@@ -25,6 +25,7 @@ OPTIONS = {"device": "cpu", "max_total_tokens": CONTEXT, "page_size": 4, "hicach
 SHORT = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True)
 LONG = dataclasses.replace(SHORT, max_tokens=None)
 PROMPT = list(range(10, 27))  # four pages and a token
+HELLO = [{"role": "user", "content": "Hello"}]
 
 
 @pytest.fixture(scope="module")
@@ -96,10 +97,24 @@ def test_text_and_ids_give_the_same_completion(engine, model):
     assert from_ids.cached.device == len(prompt) - 1
 
 
-def test_chat_goes_through_the_template(engine, model):
+def test_chat_goes_through_the_template(engine):
     messages = [{"role": "user", "content": "Hello"}]
-    expected = engine.generate(Tokenizer(model).encode_chat(messages), SHORT)
+    expected = engine.generate(engine.tokenizer.encode(engine.tokenizer.render_chat(messages)), SHORT)
     assert engine.chat(messages, SHORT).token_ids == expected.token_ids
+
+
+def test_a_batch_of_chats_gives_each_one_its_samples_in_turn(engine):
+    conversations = [HELLO, [{"role": "user", "content": "Goodbye"}]]
+    params = dataclasses.replace(SHORT, temperature=1)
+    batch = engine.chat_batch(conversations, dataclasses.replace(params, n=2, seed=5))
+    alone = [engine.chat(each, dataclasses.replace(params, seed=seed)) for each in conversations for seed in (5, 6)]
+    assert [each.token_ids for each in batch] == [each.token_ids for each in alone]
+    assert len({tuple(each.token_ids) for each in batch}) == 4
+
+
+def test_a_misspelt_keyword_is_not_ignored(engine):
+    with pytest.raises(TypeError, match="nostore"):
+        engine.chat(HELLO, SHORT, nostore=True)
 
 
 def test_a_stream_joins_to_the_completion(engine):
@@ -131,6 +146,11 @@ def test_batches_and_threads_get_their_own_answers(engine):
         (lambda engine: engine.generate_batch("one prompt"), "must be a list"),
         (lambda engine: engine.generate(PROMPT, {"max_tokens": 1}), "must be a SamplingParams"),
         (lambda engine: engine.stream([1] * CONTEXT), f"context length is {CONTEXT}"),
+        (lambda engine: engine.generate(PROMPT, SamplingParams(n=2)), "use generate_batch"),
+        (lambda engine: engine.chat_batch([HELLO, []]), r"conversations\[1\]: messages must be a list"),
+        (lambda engine: engine.chat(HELLO, tool_choice="required"), "has no tools"),
+        (lambda engine: engine.chat(HELLO, tools=[{"function": {}}]), r"tools\[0\].function.name is required"),
+        (lambda engine: engine.chat(HELLO, tenant=5), "tenant"),
         (lambda engine: engine.flush_cache("host"), "tier must be"),
     ],
 )

@@ -12,7 +12,7 @@ import torch
 from transformers import MinNewTokensLengthLogitsProcessor, RepetitionPenaltyLogitsProcessor
 
 from spillover import RequestError, SamplingParams
-from spillover.cluster.inputs.generation import Generation
+from spillover.cluster.inputs.preprocessor import Preprocessor, RequestInput
 from tests.engines import PAGE, ask, assert_clean, greedy, prompt, start, tiers
 
 START, END = 256, 257
@@ -83,7 +83,7 @@ def assert_scored(reference, tokens, completion, first, num_top):
 
 def resume(engine, tokens, params, output):
     """The rest of the output, as a replica gives it that is sent a request which another began."""
-    generation = Generation(None, engine.info, tokens, params)
+    (generation,) = Preprocessor(None).prepare([RequestInput(tokens, params)], engine.info)
     generation.output += output
     generation.command = generation.next_command()
     return engine._complete([generation])[0]

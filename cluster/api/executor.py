@@ -8,7 +8,7 @@ from typing import TypeVar
 _T = TypeVar("_T")
 
 
-class Lanes:
+class SizedExecutor:
     def __init__(self, name: str, *, inline: int, small: int) -> None:
         """A job of up to the size `inline` takes a few milliseconds, and runs on the event loop.
 

@@ -1,27 +1,37 @@
-"""The loaded model as every API sees it: its tokenizer, its defaults, and the router that runs its requests."""
+"""The loaded model as every API sees it. An API calls `prepare`, then `submit`, and reads the streams that it gets.
+
+Nothing here may stall the event loop, which carries every stream's tokens. Work is measured in tokens, as about how
+many would take as long to decode, and `run` moves large work to a thread.
+"""
 
 import asyncio
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from spillover.cluster.api.executor import Lanes
+from spillover.cluster.api.executor import SizedExecutor
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.fleet.roster import Control
-from spillover.cluster.inputs.chat.model import ChatModel
-from spillover.cluster.inputs.defaults import read_sampling_defaults
-from spillover.cluster.inputs.tokenizer import Tokenizer
-from spillover.cluster.router.aborts import Tickets
+from spillover.cluster.inputs import limits
+from spillover.cluster.inputs.budget import CallBudget, constraint_texts
+from spillover.cluster.inputs.chat.model import Conversation
+from spillover.cluster.inputs.generation import Generation
+from spillover.cluster.inputs.preprocessor import Preprocessor, RequestInput
+from spillover.cluster.router.aborts import ALL_REQUESTS, AbortRegistry
 from spillover.cluster.router.router import Router
+from spillover.cluster.router.stream_group import Disconnection, StreamGroup
 from spillover.errors import ReplicaError, RequestError
 from spillover.workers.loading.checkpoint import locate, read_json
 from spillover.workers.messages import ReplicaInfo
 
-_NO_TOKENIZER = "this server was started with --skip-tokenizer-init, so it takes and gives only token ids"
+ONLY_EMBEDDINGS = "this server was started with --is-embedding, so it gives only embeddings"
 
-_T = TypeVar("_T")
+_INLINE_TOKENS = 2048
+_LARGE_TOKENS = 1 << 16
+
+T = TypeVar("T")
 
 
 class Service:
@@ -32,16 +42,14 @@ class Service:
         self.router = router
         self.control = control
         self.created = int(time.time())
-        self.tickets = Tickets(router)
-        self.sampling_defaults: dict[str, Any] = {}  # the model's own, as fields of SamplingParams
-        self.embedding_size: int | None = None  # if the model's config states it
-        self._tokenizer: Tokenizer | None = None
-        self._chat: ChatModel | None = None
+        self.aborts = AbortRegistry(router)
+        self._preprocessor = Preprocessor(None)
+        self._embedding_size = 0  # if the model's config does not state it
         self._info: ReplicaInfo | None = None
-        self._lanes = Lanes("tokens", inline=2048, small=1 << 16)
+        self._executor = SizedExecutor("tokens", inline=_INLINE_TOKENS, small=_LARGE_TOKENS)
 
     async def read_model(self) -> None:
-        """On a daemon thread, since an executor's would make Ctrl-C wait for a download."""
+        """Reads on a daemon thread, since an executor's thread would make Ctrl-C wait for a download."""
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()
 
@@ -56,44 +64,97 @@ class Service:
         await asyncio.wrap_future(done)
 
     def start(self, info: ReplicaInfo) -> None:
-        """Begins to serve, once `read_model` has returned."""
+        """Begins to serve. Call it once `read_model` has returned."""
         self._info = info
 
     def close(self) -> None:
-        self._lanes.close()
+        self._executor.close()
 
-    def loaded(self) -> tuple[Tokenizer | None, ReplicaInfo]:
+    def check_loaded(self) -> ReplicaInfo:
         if self._info is None:
             raise ReplicaError("the model is still loading")
-        return self._tokenizer, self._info
+        return self._info
 
-    def tokenizer(self) -> Tokenizer:
-        """For what cannot be done with token ids alone."""
-        tokenizer, _ = self.loaded()
-        if tokenizer is None:
-            raise RequestError(_NO_TOKENIZER)
-        return tokenizer
+    @property
+    def info(self) -> ReplicaInfo:
+        return self.check_loaded()
 
-    def chat(self) -> ChatModel:
-        self.loaded()
-        if self._chat is None:
-            raise RequestError(_NO_TOKENIZER)
-        return self._chat
+    @property
+    def preprocessor(self) -> Preprocessor:
+        self.check_loaded()
+        return self._preprocessor
 
     def check_dimensions(self, dimensions: int | None) -> None:
-        self.loaded()
-        if dimensions not in (None, self.embedding_size):
+        self.check_loaded()
+        if dimensions is not None and dimensions != (self._embedding_size or None):
             raise RequestError("dimensions is supported only at the model's hidden size; leave it out")
 
-    async def over_tokens(self, work: Callable[[], _T], num_tokens: int) -> _T:
-        """Does work that takes a moment for each token, and off the event loop if that would stall the streams."""
-        return await self._lanes.run(work, num_tokens)
+    async def run(self, work: Callable[[], T], num_tokens: int) -> T:
+        """Does the work at once if it is small, and otherwise on a thread."""
+        return await self._executor.run(work, num_tokens)
+
+    async def prepare(self, requests: Sequence[RequestInput], name: str = "prompts[{}]") -> list[Generation]:
+        """`Preprocessor.prepare`, within the limits on one call."""
+        info = self.info
+        if not requests:
+            raise RequestError("the number of prompts must be at least 1")
+        if self.config.is_embedding and any(each.params for each in requests):
+            raise RequestError(ONLY_EMBEDDINGS)
+        budget = CallBudget(info.context_length, self._embedding_size)
+        return await self.run(lambda: self._preprocessor.prepare(requests, info, budget, name), _prepare_cost(requests))
+
+    def submit(
+        self,
+        generations: Sequence[Generation],
+        disconnection: Disconnection | None = None,
+        abort_ids: Callable[[int], Iterable[str]] | None = None,
+        *,
+        is_streamed: bool = False,
+    ) -> StreamGroup:
+        """`disconnection` returns once the client has gone, which cancels the streams. Without it, use `with`.
+
+        A generation can be aborted by any of `abort_ids(index)`, or together with all of its tenant's.
+        """
+        if sum(limits.least_entries(each.command, is_streamed) for each in generations) > limits.MAX_REPLY_ENTRIES:
+            raise limits.too_many(limits.REPLY_ENTRIES, limits.MAX_REPLY_ENTRIES)
+        group = StreamGroup(self.router, generations, disconnection, is_streamed=is_streamed)
+        for stream in group.streams:
+            stream.is_repeat = stream.generation.sample_index > 0
+        if abort_ids is not None:
+            named = ((stream, (*abort_ids(index), ALL_REQUESTS)) for index, stream in enumerate(group.streams))
+            group.on_end.callback(self.aborts.register(named))
+        return group
 
     def _read_model(self) -> None:
-        folder = locate(self.config.replica.model, self.config.replica.revision, weights=False)
-        self.embedding_size = read_json(folder / "config.json").get("hidden_size")
-        self.sampling_defaults = read_sampling_defaults(folder)
-        if self.config.skip_tokenizer_init:
-            return
-        self._tokenizer = Tokenizer(folder)
-        self._chat = ChatModel(self._tokenizer, self.config.tool_call_parser, self.config.reasoning_parser)
+        config = self.config
+        folder = locate(config.replica.model, config.replica.revision, weights=False)
+        self._embedding_size = read_json(folder / "config.json").get("hidden_size") or 0
+        self._preprocessor = Preprocessor.load(
+            folder, config.skip_tokenizer_init, config.tool_call_parser, config.reasoning_parser
+        )
+
+
+def _prepare_cost(requests: Iterable[RequestInput]) -> int:
+    cost = 0
+    for request in requests:
+        if isinstance(prompt := request.prompt, Conversation):
+            cost += prompt.size_bytes // 4
+        else:  # Checking an id is far quicker than tokenizing its text.
+            cost += len(prompt) // (4 if isinstance(prompt, str) else 32)
+        cost += 32
+        if params := request.params:
+            cost += 8 * abs(params.n) + len(params.logit_bias or ()) + len(params.stop_token_ids) // 8
+            cost += sum(len(text) for text in constraint_texts(params) if text) // 4
+        if cost > _LARGE_TOKENS:  # Measuring the rest would itself take long.
+            break
+    return cost
+
+
+def reply_cost(generations: Iterable[Generation]) -> int:
+    """The work, for `Service.run`, of writing their whole reply. An id or a number costs far less than a token."""
+    return sum(
+        (each.prompt_tokens + len(each.embedding)) // 16
+        + len(each.prompt_logprobs) * limits.entries_per_token(each.command.sampling.prompt_logprobs)
+        + len(each.output) * limits.entries_per_token(each.command.sampling.logprobs)
+        for each in generations
+    )

@@ -8,15 +8,18 @@ import json
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Annotated, Any
 
-from spillover.cluster.inputs.validation import check_string
+from pydantic import Field, TypeAdapter
+
+from spillover.cluster.inputs.validation import STRICT, validate
 from spillover.errors import RequestError
 from spillover.workers.messages import Constraint
 
 MAX_CONSTRAINT_LENGTH = 1 << 20  # characters
 MAX_SCHEMA_DEPTH = 100  # of objects and arrays, as written
 
+_TEXT: TypeAdapter[str] = TypeAdapter(Annotated[str, Field(max_length=MAX_CONSTRAINT_LENGTH)], config=STRICT)
 _BOM = "\ufeff"  # with which some editors begin a file
 _SCALARS = (int, float, type(None))
 _CONTAINERS = (dict, list, tuple, Mapping)  # The test for a dict is much quicker than that for any Mapping.
@@ -39,7 +42,7 @@ def check_constraint(json_schema: object, regex: object, choice: object, grammar
 
 
 def _text(value: object, name: str) -> str:
-    return check_string(value, name, most=MAX_CONSTRAINT_LENGTH)
+    return validate(_TEXT, value, name)
 
 
 def _schema(schema: object) -> str:

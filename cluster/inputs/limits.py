@@ -1,15 +1,16 @@
-"""How much one call may ask for, over all of its prompts and samples.
+"""How much one call to a server may ask for, over all of its prompts and samples.
 
 They aim at 2 CPU seconds for checking a call, and at 400 MiB for the whole call.
 `benchmarks/responsiveness.py` tries each.
 """
 
-from collections import Counter
-
 from spillover.errors import RequestError
+from spillover.workers.messages import Generate
 
 MAX_PROMPTS = 2048  # each counted n times
 MAX_N = 128
+MAX_MESSAGES = 16384
+MAX_TOOLS = 1024
 
 # Each sample takes a copy of its own to a replica.
 MAX_PROMPT_TOKENS = 1 << 21
@@ -25,22 +26,25 @@ MAX_TEXT_TOKENS = 1 << 19
 MAX_DECODED_TOKENS = 1 << 19
 MAX_DECODED_CHARACTERS = 1 << 24
 
+REPLY_ENTRIES = "tokens and log-probabilities for one reply"
 MAX_REPLY_ENTRIES = 1 << 20  # that are held at once; a token is one, and so is each log-probability
-MAX_OUTPUT_TOKENS = 1 << 22  # which even a stream keeps, to go on from if its replica dies
+MAX_OUTPUT_TOKENS = 1 << 22  # Even a stream keeps its tokens, to resume from if its replica dies.
 MAX_EMBEDDING_NUMBERS = 1 << 23
-
-
-class Totals:
-    """What one call has asked for so far."""
-
-    def __init__(self) -> None:
-        self._totals: Counter[str] = Counter()
-
-    def add(self, what: str, amount: int, most: int) -> None:
-        self._totals[what] += amount
-        if self._totals[what] > most:
-            raise too_many(what, most)
 
 
 def too_many(what: str, most: int) -> RequestError:
     return RequestError(f"the request has too many {what}; the limit is {most} over all of its prompts and samples")
+
+
+def entries_per_token(num_top: int | None) -> int:
+    """The token itself and, if log-probabilities were asked for, its own and those of the likeliest tokens."""
+    return 1 if num_top is None else 2 + num_top
+
+
+def least_entries(command: Generate, is_streamed: bool) -> int:
+    """The entries that a sample's reply is sure to hold at once. A stream lets go of each token as it is sent."""
+    sampling = command.sampling
+    num_scored = 0 if sampling.prompt_logprobs is None else len(command.prompt) - sampling.prompt_logprobs_from
+    num_tokens = sampling.max_tokens if sampling.ignore_eos else sampling.min_tokens
+    num_held = 1 if is_streamed else max(num_tokens, 1)
+    return num_scored * entries_per_token(sampling.prompt_logprobs) + num_held * entries_per_token(sampling.logprobs)

@@ -1,37 +1,93 @@
-"""Checks of one value from a request. Each returns it as a plain type, or raises a RequestError that names it."""
+"""Checks a request's values with pydantic, and words what is wrong as a RequestError that names the field."""
 
-import reprlib
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from numbers import Integral, Real
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
-from msgspec import Meta, ValidationError, convert
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    FailFast,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
-from spillover.cluster.inputs.tokenizer import check_unicode
 from spillover.errors import ContextLengthError, RequestError
 
-MAX_STRING_LENGTH = 1024  # characters in a stop string, a tenant or a salt
+MAX_STRING_LENGTH = 1024  # characters in a stop string, a tenant, a salt or a request's id
+
+# Nothing is coerced, and a dataclass is checked even though it has been built already.
+STRICT = ConfigDict(strict=True, allow_inf_nan=False, revalidate_instances="always")
+
+ShortString = Annotated[str, Field(max_length=MAX_STRING_LENGTH)]
+
+T = TypeVar("T")
+
+_INTEGERS: TypeAdapter[list[int]] = TypeAdapter(Annotated[list[int], FailFast()], config=STRICT)
 
 
-def past_context(context_length: int, problem: str) -> ContextLengthError:
-    """Opens with OpenAI's words, by which clients such as LiteLLM know to shorten a conversation."""
-    return ContextLengthError(f"This model's maximum context length is {context_length} tokens, but {problem}")
+def validate(adapter: TypeAdapter[T], value: object, name: str = "") -> T:
+    """`name` is the value's own. Without it, the message names only the field within the value."""
+    try:
+        return adapter.validate_python(value)
+    except ValidationError as error:
+        problem = error.errors(include_input=False, include_context=False)[0]
+    raise RequestError(f"{field_path([name, *problem['loc']]) or 'the request'} {complaint(problem)}")
 
 
-def check_list(values: object, name: str) -> Sequence[object]:
-    """A list that should hold token ids, none of which is read yet."""
-    if not isinstance(values, Sequence) or isinstance(values, str | bytes):
-        raise RequestError(f"{name} must be a list of token ids, not {reprlib.repr(values)}")
-    return values
+def field_path(location: Sequence[str | int]) -> str:
+    steps = [f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in location if step != "[key]"]
+    return "".join(steps).lstrip(".")
 
 
-def check_token_ids(values: object, name: str, vocab_size: int) -> list[int]:
-    listed, label = list(check_list(values, name)), f"a token id in {name}"
-    with suppress(ValidationError):  # The fast path. It takes no numpy integer, and words its errors poorly.
-        return convert(listed, _ids_below(vocab_size)) if listed else []
-    token_ids = [value if type(value) is int else check_integer(value, label) for value in listed]
+def complaint(problem: Mapping[str, Any]) -> str:
+    """What is wrong with a field. It never repeats the value, which may be huge or secret."""
+    if problem["type"] == "missing":
+        return "is required"
+    return str(problem["msg"]).removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
+
+
+def expecting(description: str) -> WrapValidator:
+    """Gives one plain complaint for a union, in place of one for each of its members."""
+
+    def check(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"must be {description}") from None
+
+    return WrapValidator(check)
+
+
+def at_most(limit: int, entries: str) -> BeforeValidator:
+    """Checks a collection's size before its entries are read. pydantic's `max_length` would read them first."""
+
+    def check(value: Any) -> Any:
+        if not isinstance(value, Mapping | Sequence) or isinstance(value, str | bytes):
+            return value
+        if len(value) > limit:
+            raise ValueError(f"has {len(value)} {entries}; the limit is {limit}")
+        return dict(value) if isinstance(value, Mapping) else list(value)
+
+    return BeforeValidator(check)
+
+
+def as_builtin(value: object) -> object:
+    """Turns a numpy scalar into the int or float that strict validation takes."""
+    if isinstance(value, int | float) or not isinstance(value, Real):
+        return value
+    return int(value) if isinstance(value, Integral) else float(value)
+
+
+def check_token_ids(values: Sequence[object], name: str, vocab_size: int) -> list[int]:
+    with suppress(ValidationError):  # This path is fast, but takes no numpy integer and does not name the bad id.
+        return _ids_below(vocab_size).validate_python(list(values))
+    token_ids = validate(_INTEGERS, list(map(as_builtin, values)), name)
     for extreme in min(token_ids), max(token_ids):
         if not 0 <= extreme < vocab_size:
             raise RequestError(f"{name} has token id {extreme}, outside the vocabulary of 0 to {vocab_size - 1}")
@@ -39,37 +95,19 @@ def check_token_ids(values: object, name: str, vocab_size: int) -> list[int]:
 
 
 @cache
-def _ids_below(vocab_size: int) -> type[list[int]]:
-    return list[Annotated[int, Meta(ge=0, lt=vocab_size)]]
+def _ids_below(vocab_size: int) -> TypeAdapter[list[int]]:
+    return TypeAdapter(Annotated[list[Annotated[int, Field(ge=0, lt=vocab_size)]], FailFast()], config=STRICT)
 
 
-def check_integer(value: object, name: str, *, least: int | None = None, most: int | None = None) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool):
-        raise RequestError(f"{name} must be an integer, not {reprlib.repr(value)}")
-    number = int(value)
-    if least is not None and number < least:
-        raise RequestError(f"{name} must be at least {least}, not {reprlib.repr(number)}")
-    if most is not None and number > most:
-        raise RequestError(f"{name} must be at most {most}, not {reprlib.repr(number)}")
-    return number
+def past_context(context_length: int, problem: str) -> ContextLengthError:
+    """Opens with OpenAI's words, by which clients such as LiteLLM know to shorten a conversation."""
+    return ContextLengthError(f"This model's maximum context length is {context_length} tokens, but {problem}")
 
 
-def check_number(value: object, name: str, *, least: float = 0, most: float) -> float:
-    if not isinstance(value, Real) or isinstance(value, bool) or value < least or not value <= most:  # NaN fails last
-        raise RequestError(f"{name} must be a number from {least} to {most}, not {reprlib.repr(value)}")
-    return float(value)
-
-
-def check_string(value: object, name: str, *, most: int = MAX_STRING_LENGTH) -> str:
-    if not isinstance(value, str):
-        raise RequestError(f"{name} must be a string, not {reprlib.repr(value)}")
-    if len(value) > most:
-        raise RequestError(f"{name} has {len(value)} characters; the limit is {most}")
-    check_unicode(value, name)
-    return str(value)
-
-
-def check_flag(value: object, name: str) -> bool:
-    if not isinstance(value, bool):
-        raise RequestError(f"{name} must be true or false, not {reprlib.repr(value)}")
-    return value
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Puts `name` before the message of a refusal, to say which part of a call it is about."""
+    try:
+        yield
+    except RequestError as error:
+        raise type(error)(f"{name}: {error}") from None

@@ -1,7 +1,7 @@
-"""Finding running requests by the names that their clients know them by, in order to abort them, over any protocol.
+"""Finds running requests by the ids that their clients gave them, in order to abort them over any protocol.
 
-A name never leaves the router: replicas know requests by random ids. So any number of requests may share a name,
-and a name means something only within its tenant.
+A client's id never leaves the router: replicas know requests by random ids. So any number of requests may share one,
+and it means something only within its tenant.
 """
 
 from collections.abc import Callable, Iterable
@@ -10,35 +10,33 @@ from spillover.cluster.router.router import Router
 from spillover.cluster.router.stream import Stream
 from spillover.workers.messages import Output
 
-EVERY = None  # the name that all of a tenant's requests have
+ALL_REQUESTS = None  # the id that all of a tenant's requests have
 
 
-class Tickets:
+class AbortRegistry:
     def __init__(self, router: Router) -> None:
         self._router = router
-        self._streams: dict[tuple[str, str | None], set[Stream]] = {}
+        self._streams: dict[tuple[str, str | None], set[Stream]] = {}  # by tenant and id
 
-    def issue(self, named: Iterable[tuple[Stream, Iterable[str | None]]]) -> Callable[[], None]:
-        """Returns what to call, once, when the client has its answer or has gone."""
-        tickets = {
-            ((stream.generation.command.namespace.tenant, name), stream) for stream, names in named for name in names
-        }
-        for key, stream in tickets:
+    def register(self, named: Iterable[tuple[Stream, Iterable[str | None]]]) -> Callable[[], None]:
+        """Returns a function that unregisters them. Call it once, when the client has its reply or has gone."""
+        entries = {((each.generation.command.namespace.tenant, rid), each) for each, rids in named for rid in rids}
+        for key, stream in entries:
             self._streams.setdefault(key, set()).add(stream)
 
-        def withdraw() -> None:
-            for key, stream in tickets:
+        def unregister() -> None:
+            for key, stream in entries:
                 self._streams[key].remove(stream)
                 if not self._streams[key]:
                     del self._streams[key]
 
-        return withdraw
+        return unregister
 
-    def abort(self, tenant: str, name: str | None) -> int:
+    def abort(self, tenant: str, rid: str | None) -> int:
         """Returns how many were running. Each reader gets the text so far, with the finish reason `abort`."""
-        running = [stream for stream in self._streams.get((tenant, name), ()) if not stream.generation.finish_reason]
+        running = [stream for stream in self._streams.get((tenant, rid), ()) if not stream.generation.finish_reason]
         for stream in running:
-            # A reader stops at a finish reason, and so never meets the error that cancelling leaves behind it.
+            # A reader stops at this finish reason, so it never sees the error with which `cancel` ends the stream.
             stream.put(stream.generation.take(Output("", None, finish_reason="abort")))
             stream.is_cut_short = True
         self._router.cancel(running, "the request was aborted")

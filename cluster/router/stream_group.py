@@ -1,6 +1,6 @@
 """The streams of one call, whatever its protocol: admitted together, read together, and ended together.
 
-What the call's reader has not taken waits here, so this is where a reply's size and a reader's lag are limited.
+Deltas wait here until the call's reader takes them, so this is where a reply's size and a reader's lag are limited.
 """
 
 import asyncio
@@ -17,32 +17,36 @@ from spillover.cluster.router.router import Router
 from spillover.errors import RequestError, SpilloverError
 from spillover.workers.logprobs import count_top
 
-# A reader has stopped if it is this far behind what the sockets hold, and has taken nothing for this long. The count
-# alone would not do, since one step of a large call can bring that many tokens.
+# A reader is dropped once this many tokens wait for it and it has taken none for this long. The count alone is not
+# enough, since one step of a large call can bring that many tokens.
 MAX_UNREAD_TOKENS = 8192
 MAX_UNREAD_S = 3.0
-REPLY_ENTRIES = "tokens and log-probabilities for one reply"
 
 _DISCONNECTED = "the client disconnected"
-_ENTRIES_PER_READ = 2048  # a few milliseconds of wording
+_ENTRIES_PER_READ = 2048  # which take a few milliseconds to write as JSON
 
 Arrival = tuple[int, list[Delta]]  # a generation's place in the call, and its new deltas
-Departure = Callable[[], Coroutine[Any, Any, object]]  # returns once the client has gone
+Disconnection = Callable[[], Coroutine[Any, Any, object]]  # returns once the client has gone
 
 _watchers: set[asyncio.Task[None]] = set()  # the loop itself holds tasks only weakly
 
 
-class Answer:
+class StreamGroup:
     """For one reader. When any stream fails, the reader gets its error and the others are cancelled."""
 
     def __init__(
-        self, router: Router, generations: Sequence[Generation], left: Departure | None, *, is_kept: bool = True
+        self,
+        router: Router,
+        generations: Sequence[Generation],
+        disconnection: Disconnection | None,
+        *,
+        is_streamed: bool = False,
     ) -> None:
-        """`is_kept` says that the reader keeps all that it takes, as for a reply that is sent whole."""
+        """`is_streamed` says that the reader sends on what it takes. Otherwise it keeps all, for one whole reply."""
         self.streams = router.submit(generations)
-        self.on_end = ExitStack()  # closed once the client has gone, or the answer has failed
+        self.on_end = ExitStack()  # closed once the client has gone, or a stream has failed
         self._router = router
-        self._is_kept = is_kept
+        self._is_streamed = is_streamed
         self._unread: OrderedDict[int, deque[Delta]] = OrderedDict()
         self._unfinished = set(range(len(self.streams)))
         self._failure: SpilloverError | None = None
@@ -51,8 +55,8 @@ class Answer:
         self._num_tokens = self._num_unread = self._num_entries = 0
         for index, stream in enumerate(self.streams):
             stream.reader = partial(self._receive, index)
-        if left is not None:
-            watcher = asyncio.create_task(self._cancel_after(left))
+        if disconnection is not None:
+            watcher = asyncio.create_task(self._cancel_after(disconnection))
             _watchers.add(watcher)
             watcher.add_done_callback(_watchers.discard)
 
@@ -64,11 +68,11 @@ class Answer:
 
     @property
     def replicas(self) -> str:
-        """The ids of those that have given a first token, joined by commas."""
+        """The ids of the replicas that have given a first token, joined by commas."""
         return ",".join(map(str, sorted({each.replica_id for each in self.streams if each.replica_id is not None})))
 
-    async def begun(self) -> None:
-        """Waits for the first token of any stream, so that a failure before it can still have its own status."""
+    async def first_token(self) -> None:
+        """Waits for the first token of any stream, so that a failure before it can still set the HTTP status."""
         await self._changed.wait()
         if self._failure and not self._unread:
             raise self._failure
@@ -94,7 +98,7 @@ class Answer:
                 for index, deltas in arrivals:
                     gathered[index] += deltas
         except SpilloverError:
-            for _ in emptying(gathered):
+            for _ in freeing_each(gathered):
                 await asyncio.sleep(0)
             raise
         return gathered
@@ -108,21 +112,21 @@ class Answer:
             self._router.cancel([self.streams[index] for index in sorted(self._unfinished)], reason)
             self._unfinished.clear()
 
-    def _receive(self, index: int, news: Delta | SpilloverError) -> None:
+    def _receive(self, index: int, item: Delta | SpilloverError) -> None:
         if self._failure or index not in self._unfinished:
             return
         self._changed.set()
-        if isinstance(news, SpilloverError):
-            self._fail(news)
+        if isinstance(item, SpilloverError):
+            self._fail(item)
             return
         if not self._unread:
             self._unread_since = time.monotonic()
-        self._unread.setdefault(index, deque()).append(news)
-        if news.finish_reason:
+        self._unread.setdefault(index, deque()).append(item)
+        if item.finish_reason:
             self._unfinished.remove(index)
         self._num_tokens += 1
         self._num_unread += 1
-        self._num_entries += _num_output_entries(news) + _num_prompt_entries(news)
+        self._num_entries += _num_output_entries(item) + _num_prompt_entries(item)
         if excess := self._excess():
             self._discard_unread()
             self._fail(excess)
@@ -131,7 +135,7 @@ class Answer:
         if self._num_unread > MAX_UNREAD_TOKENS and time.monotonic() - self._unread_since > MAX_UNREAD_S:
             return RequestError(f"the client fell more than {MAX_UNREAD_TOKENS} tokens behind")
         if self._num_entries > limits.MAX_REPLY_ENTRIES:
-            return limits.too_many(REPLY_ENTRIES, limits.MAX_REPLY_ENTRIES)
+            return limits.too_many(limits.REPLY_ENTRIES, limits.MAX_REPLY_ENTRIES)
         if self._num_tokens > limits.MAX_OUTPUT_TOKENS:
             return limits.too_many("output tokens", limits.MAX_OUTPUT_TOKENS)
         return None
@@ -148,7 +152,7 @@ class Answer:
                 self._unread[index] = unread
             arrivals.append((index, deltas))
             self._num_unread -= len(deltas)
-        if not self._is_kept:  # A prompt's entries stay with its generation in any case.
+        if self._is_streamed:  # Only the output's entries are freed. The prompt's stay with the generation.
             self._num_entries -= num_entries
         self._unread_since = time.monotonic()
         return arrivals
@@ -158,8 +162,8 @@ class Answer:
         self._failure = error
         asyncio.get_running_loop().call_soon(self.cancel, "another part of the request failed")
 
-    async def _cancel_after(self, left: Departure) -> None:
-        await left()
+    async def _cancel_after(self, disconnection: Disconnection) -> None:
+        await disconnection()
         self._abandon()
 
     def _abandon(self) -> None:
@@ -174,8 +178,8 @@ class Answer:
         _free(unread)
 
 
-def emptying(gathered: Iterable[list[Delta]]) -> Iterator[list[Delta]]:
-    """Frees each generation's deltas once they have been used. Freeing a million at once would stall the streams."""
+def freeing_each(gathered: Iterable[list[Delta]]) -> Iterator[list[Delta]]:
+    """Yields each generation's deltas and then frees them. Freeing a million at once would stall the streams."""
     for deltas in gathered:
         yield deltas
         deltas.clear()
@@ -188,20 +192,15 @@ def _free(unread: dict[int, deque[Delta]]) -> None:
         asyncio.get_running_loop().call_soon(_free, unread)
 
 
-def entries_per_token(num_top: int | None) -> int:
-    """The token itself and, if log-probabilities were asked for, its own and those of the likeliest tokens."""
-    return 1 if num_top is None else 2 + num_top
-
-
 def num_entries(deltas: Iterable[Delta]) -> int:
-    """A measure of how long they take to word. A prompt's all come at once, and may take seconds."""
+    """Measures how long the deltas take to write. A prompt's scores all come in one delta, and may take seconds."""
     return sum(_num_output_entries(delta) + _num_prompt_entries(delta) for delta in deltas)
 
 
 def _num_output_entries(delta: Delta) -> int:
-    return entries_per_token(count_top(delta.packed_logprobs) if delta.packed_logprobs else None)
+    return limits.entries_per_token(count_top(delta.packed_logprobs) if delta.packed_logprobs else None)
 
 
 def _num_prompt_entries(delta: Delta) -> int:
     scores = delta.prompt_logprobs
-    return len(scores) * entries_per_token(len(scores[-1].top)) if scores and scores[-1] else 0
+    return len(scores) * limits.entries_per_token(len(scores[-1].top)) if scores and scores[-1] else 0

@@ -124,7 +124,7 @@ def test_a_healthy_cluster_passes_under_traffic_that_churns_its_pools(server, ve
         (7, {}, "replica 7 is not ready"),
         (0, {"prefix_pages": 10**30}, "context length"),
         (0, {"scored_tokens": 0}, "scored_tokens"),
-        (0, {"salt": "x" * 2000}, "the limit is 1024"),
+        (0, {"salt": "x" * 2000}, "at most 1024 characters"),
         (0, {"leave_in": "tape"}, "leave_in"),
     ],
 )

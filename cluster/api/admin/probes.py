@@ -25,7 +25,7 @@ class ProbesApi:
 
     async def health(self) -> dict[str, str]:
         """Whether any replica's scheduler answers, and its ranks finish their steps."""
-        self._service.loaded()
+        self._service.check_loaded()
         asked = [asyncio.create_task(_is_stepping(link)) for link in self._service.router.replicas.links.values()]
         try:
             for answered in asyncio.as_completed(asked):
@@ -38,7 +38,7 @@ class ProbesApi:
 
     async def ready(self) -> dict[str, str]:
         """Whether a request would be sent to a replica."""
-        self._service.loaded()
+        self._service.check_loaded()
         self._service.router.check_open()
         if not self._service.router.replicas.ready():
             raise ReplicaError("no replica is ready")

@@ -12,9 +12,9 @@ from pydantic_core import from_json
 
 from spillover.cluster.api.access import own_tenant
 from spillover.cluster.api.admin.guard import admin_routes, quoted
-from spillover.cluster.api.http.bodies import Body
 from spillover.cluster.api.service import Service
 from spillover.cluster.fleet.roster import Member
+from spillover.cluster.inputs.body import Body
 from spillover.errors import RequestError
 from spillover.hicache.store.attach import public_settings, store_config
 from spillover.workers.messages import Flush
@@ -81,14 +81,14 @@ class AdminApi:
 
     async def scale(self, body: ScaleRequest) -> Json:
         """Answers at once. New replicas are `starting`, and those that go are `draining`."""
-        self._service.loaded()
+        self._service.check_loaded()
         await self._control.scale(body.count)
         await self._replicas.catch_up()
         return {"success": True, **await self.list_replicas()}
 
     async def drain(self, replica_id: int) -> Json:
         """Answers once the replica takes no more requests."""
-        self._service.loaded()
+        self._service.check_loaded()
         link = self._replicas.links.get(replica_id)
         await self._control.drain(replica_id)
         with suppress(TimeoutError):
@@ -102,7 +102,7 @@ class AdminApi:
         return {"success": True}
 
     async def flush_cache(self, tier: Literal["device"] | None = None) -> Json:
-        self._service.loaded()
+        self._service.check_loaded()
         await asyncio.gather(
             *(
                 link.call(lambda call_id: Flush(call_id, device_only=tier == "device"), _FLUSH_TIMEOUT_S)
@@ -121,7 +121,7 @@ class AdminApi:
         return {**self._store_options(), "replicas": replicas}
 
     async def attach_store(self, body: AttachRequest) -> Json:
-        self._service.loaded()
+        self._service.check_loaded()
         present = self._store_options()
         for policy in "hicache_storage_prefetch_policy", "hicache_write_policy":
             if getattr(body, policy) not in (None, present[policy]):
@@ -135,7 +135,7 @@ class AdminApi:
         return {"success": True, **await self.inspect_store()}
 
     async def detach_store(self) -> Json:
-        self._service.loaded()
+        self._service.check_loaded()
         await self._control.set_store(None)
         await self._replicas.catch_up()
         return {"success": True, **await self.inspect_store()}
@@ -147,7 +147,7 @@ class AdminApi:
         force: Annotated[bool, Query(description="Erase the tenant even if no API key belongs to it.")] = False,
     ) -> Json:
         """Removes this model's pages from the store."""
-        self._service.loaded()
+        self._service.check_loaded()
         if tenant is not None and every_model:
             raise RequestError("a tenant is erased from this model only; all=true clears every tenant of every model")
         if tenant is None and force:

@@ -5,6 +5,7 @@ A probe goes past the router, and so is in no request metric or trace.
 """
 
 import random
+from functools import partial
 from typing import Any, Literal
 
 from msgspec import to_builtins
@@ -12,9 +13,11 @@ from msgspec.structs import replace
 from pydantic import Field
 
 from spillover.cluster.api.admin.guard import admin_routes
-from spillover.cluster.api.http.bodies import Body
 from spillover.cluster.api.service import Service
-from spillover.cluster.inputs.generation import MAX_PRIORITY, Generation, SamplingParams
+from spillover.cluster.inputs.body import Body
+from spillover.cluster.inputs.generation import MAX_PRIORITY
+from spillover.cluster.inputs.params import SamplingParams
+from spillover.cluster.inputs.preprocessor import RequestInput, RequestOptions
 from spillover.errors import RequestError
 from spillover.workers.messages import Probe
 
@@ -40,7 +43,7 @@ class VerifyApi:
 
     async def probe(self, replica_id: int, body: ProbeRequest) -> dict[str, Any]:
         """Scores a random prompt, waiting for the store whatever the prefetch policy, and then moves its pages."""
-        _, info = self._service.loaded()
+        info = self._service.info
         link = self._service.router.replicas.links.get(replica_id)
         if link is None or link.state != "ready":
             raise RequestError(f"replica {replica_id} is not ready, or does not exist")
@@ -48,12 +51,14 @@ class VerifyApi:
         if (num_tokens := first_scored + body.scored_tokens) > info.context_length:
             raise RequestError(f"the probe does not fit the context length of {info.context_length} tokens")
 
-        def generation() -> Generation:
-            prompt = random.Random(body.seed).choices(range(info.vocab_size), k=num_tokens)
-            params = SamplingParams(max_tokens=0, prompt_logprobs=0, prompt_logprobs_from=first_scored)
-            return Generation(None, info, prompt, params, tenant=_TENANT, cache_salt=body.salt, priority=MAX_PRIORITY)
-
-        command = (await self._service.over_tokens(generation, num_tokens)).command
+        prompt = await self._service.run(
+            lambda: random.Random(body.seed).choices(range(info.vocab_size), k=num_tokens), num_tokens
+        )
+        params = SamplingParams(max_tokens=0, prompt_logprobs=0, prompt_logprobs_from=first_scored)
+        options = RequestOptions(tenant=_TENANT, cache_salt=body.salt, priority=MAX_PRIORITY)
+        request = RequestInput(prompt, params, options, use_model_defaults=False)
+        prepare = partial(self._service.preprocessor.prepare, [request], info)
+        command = (await self._service.run(prepare, num_tokens))[0].command
         tier = None if body.leave_in == "none" else body.leave_in
         reply = await link.ask(lambda call_id: Probe(call_id, replace(command, request_id=call_id), tier), _TIMEOUT_S)
         assert reply.probed is not None

@@ -51,7 +51,7 @@ class StatusApi:
         if self._service.router.is_closing:
             return "stopping"
         try:
-            self._service.loaded()
+            self._service.check_loaded()
         except SpilloverError:
             return "loading"
         if not (num_ready := len(self._replicas.candidates())):
@@ -69,7 +69,7 @@ class StatusApi:
     def _prompt_route(self) -> str | None:
         """Where the prompt box should send text, if this server can answer it."""
         try:
-            tokenizer = self._service.tokenizer()
+            tokenizer = self._service.preprocessor.require_tokenizer()
         except SpilloverError:
             return None
         if self._service.config.is_embedding:

@@ -1,9 +1,16 @@
-"""Between the protocol's messages and `Generation`'s terms. Ranges are `Generation`'s to check."""
+"""Translates the protocol's requests to the preprocessor's input, and generations to its responses.
+
+Lists of ids stay packed until the preprocessor has checked their length: as objects, millions would take far more room.
+"""
 
 from collections.abc import Iterable
 
 from spillover.cluster.grpc.v1 import inference_pb2 as pb
-from spillover.cluster.inputs.generation import MAX_BIASED_TOKENS, MAX_STOP_TOKEN_IDS, Delta, Generation, SamplingParams
+from spillover.cluster.inputs.chat.model import Conversation
+from spillover.cluster.inputs.generation import Delta, Generation
+from spillover.cluster.inputs.limits import MAX_MESSAGES
+from spillover.cluster.inputs.params import SamplingParams
+from spillover.cluster.inputs.preprocessor import Prompt
 from spillover.errors import RequestError
 from spillover.workers.logprobs import Logprobs
 from spillover.workers.messages import FinishReason
@@ -11,25 +18,26 @@ from spillover.workers.messages import FinishReason
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH, "abort": pb.FINISH_REASON_ABORT}
 
 
-def sampling_params(message: pb.SamplingParams) -> SamplingParams:
+def sampling_params(message: pb.SamplingParams, n: int) -> SamplingParams:
     """The fields have the same names on both sides, and one that is not set takes its default."""
     fields = {field.name: value for field, value in message.ListFields()}
-    # A packed list can have millions of ids, which would take far more room as objects.
-    if (num_ids := len(message.stop_token_ids)) > MAX_STOP_TOKEN_IDS:
-        raise RequestError(f"stop_token_ids has {num_ids} ids; the limit is {MAX_STOP_TOKEN_IDS}")
-    if (num_biases := len(message.logit_bias)) > MAX_BIASED_TOKENS:
-        raise RequestError(f"logit_bias has {num_biases} tokens; the limit is {MAX_BIASED_TOKENS}")
-    for name in fields.keys() & {"stop", "stop_token_ids"}:
-        fields[name] = list(fields[name])
-    if "logit_bias" in fields:
-        fields["logit_bias"] = dict(message.logit_bias)
     if "choice" in fields:
         fields["choice"] = list(message.choice.options)
-    return SamplingParams(**fields)
+    return SamplingParams(n=n, **fields)
 
 
-def messages(chat: pb.Chat) -> list[dict[str, str]]:
-    return [{"role": message.role, "content": message.content} for message in chat.messages]
+def prompt(message: pb.Prompt) -> Prompt:
+    match message.WhichOneof("content"):
+        case "text":
+            return message.text
+        case "token_ids":
+            return message.token_ids.ids
+        case "chat":
+            if (count := len(message.chat.messages)) > MAX_MESSAGES:
+                raise RequestError(f"the chat has {count} messages; the limit is {MAX_MESSAGES}")
+            messages = [{"role": each.role, "content": each.content} for each in message.chat.messages]
+            return Conversation(messages=messages, is_raw=True)
+    raise RequestError("the prompt needs text, token_ids or a chat")
 
 
 def generate_response(index: int, generation: Generation, deltas: list[Delta], is_first: bool) -> bytes:

@@ -1,59 +1,27 @@
-"""Reading JSON request bodies: the limits on them, and the conventions that all of them share."""
+"""Reads and validates a JSON request body within the limits, and off the event loop if it is large."""
 
 from collections.abc import Callable, Coroutine
-from functools import cache, partial
-from typing import Any, ClassVar, cast
+from functools import partial
+from typing import Any, cast
 
 from fastapi import HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import ValidationError
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
 
-from spillover.cluster.api.executor import Lanes
+from spillover.cluster.api.executor import SizedExecutor
 from spillover.cluster.api.http import json_text
 from spillover.cluster.inputs import privacy
-from spillover.cluster.inputs.generation import blaming
+from spillover.cluster.inputs.body import Body, known_names
+from spillover.cluster.inputs.validation import blaming
 from spillover.cluster.router.router import OverloadedError
 
 MAX_BODY_BYTES = 16 * 1024**2  # two million token ids
-MAX_FIELDS = 1024  # in one object, known or not
 MAX_UNPARSED_BYTES = 256 * 1024**2  # in bodies that have arrived, and wait for a thread
 
 _INLINE_BYTES = 16 * 1024
-
-
-class Body(BaseModel):
-    """Unknown fields are ignored, null means the default, and nothing is coerced: 8.0 is an integer in JSON Schema."""
-
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
-
-    # The privacy fields that may be ignored here, because nothing is cached.
-    harmless: ClassVar[tuple[str, ...]] = ()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read_fields(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            raise ValueError("must be a JSON object")
-        if len(fields) > MAX_FIELDS:
-            raise ValueError(f"has too many fields; the limit is {MAX_FIELDS}")
-        given = {name: _as_integer(value) for name, value in fields.items() if value is not None}
-        if unknown := given.keys() - known_names(cls):
-            privacy.check_names(sorted(unknown), harmless=cls.harmless)
-        return given
-
-
-@cache
-def known_names(kind: type[Body]) -> frozenset[str]:
-    """The names and aliases that a body of this kind accepts."""
-    aliases = [field.validation_alias or name for name, field in kind.model_fields.items()]
-    return frozenset(str(name) for each in aliases for name in getattr(each, "choices", [each]))
-
-
-def _as_integer(value: object) -> object:
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 
 
 class JsonRoute(APIRoute):
@@ -86,7 +54,7 @@ class _ParsedRequest(Request):
 
 class _Parser:
     def __init__(self) -> None:
-        self._lanes = Lanes("parse", inline=_INLINE_BYTES, small=1024**2)
+        self._executor = SizedExecutor("parse", inline=_INLINE_BYTES, small=1024**2)
         self._unparsed_bytes = 0
 
     async def read(self, text: bytes, kind: type[Body]) -> Body | None:
@@ -96,7 +64,7 @@ class _Parser:
             )
         self._unparsed_bytes += len(text)
         try:
-            return await self._lanes.run(partial(_validated, text, kind), len(text)) if text else None
+            return await self._executor.run(partial(_validated, text, kind), len(text)) if text else None
         finally:
             self._unparsed_bytes -= len(text)
 

@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 
 from spillover.cluster.api.access import ForbiddenError, UnauthenticatedError
 from spillover.cluster.api.waiting_clients import SlowUploadError
+from spillover.cluster.inputs.validation import complaint, field_path
 from spillover.cluster.router.router import CrashError, OverloadedError
 from spillover.errors import ContextLengthError, NonFiniteError, ReplicaError, SpilloverError
 
@@ -82,12 +83,6 @@ def handle_errors(app: FastAPI) -> None:
 
 
 def _describe_invalid(problem: dict[str, Any]) -> Failure:
-    """Names the field but never repeats its value, which may be huge or secret."""
     source, *path = problem["loc"]
-    steps = [f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in path if step != "[key]"]
-    param = "".join(steps).removeprefix(".")
-    if problem["type"] == "missing":
-        complaint = "is required"
-    else:
-        complaint = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    return Failure(400, f"{param or f'the {source}'} {complaint}", param or None)
+    param = field_path(path)
+    return Failure(400, f"{param or f'the {source}'} {complaint(problem)}", param or None)

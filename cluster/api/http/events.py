@@ -1,4 +1,4 @@
-"""An answer over HTTP, for any dialect: noticing that the client has gone, whole replies, and server-sent events.
+"""A reply over HTTP, for any dialect: noticing that the client has gone, whole replies, and server-sent events.
 
 A long reply is written a piece at a time, so that no write stalls other streams and a client that stops reading shows.
 """
@@ -14,10 +14,9 @@ from fastapi.responses import StreamingResponse
 from msgspec import Raw, json
 
 from spillover.cluster.api.http.errors import describe
-from spillover.cluster.api.samples import work_to_word
-from spillover.cluster.api.service import Service
+from spillover.cluster.api.service import Service, reply_cost
 from spillover.cluster.inputs.generation import Delta
-from spillover.cluster.router.stream_group import Answer, Departure, num_entries
+from spillover.cluster.router.stream_group import Disconnection, StreamGroup, num_entries
 from spillover.errors import SpilloverError
 
 _WRITE_BYTES = 256 * 1024
@@ -36,7 +35,7 @@ class SlicedJson(list[bytes]):
         super().__init__(_rechunked(deque(_parts(value))))
 
 
-def departure(request: Request) -> Departure:
+def disconnection(request: Request) -> Disconnection:
     """ASGI also reports a disconnect once the response is over, so no path can leave a request running."""
 
     async def left() -> None:
@@ -51,8 +50,8 @@ def encoded(value: object) -> Raw:
     return Raw(json.encode(value))
 
 
-def whole_response(answer: Answer, payload: object) -> Response:
-    return json_response(payload, _headers(answer))
+def whole_response(group: StreamGroup, payload: object) -> Response:
+    return json_response(payload, _headers(group))
 
 
 def json_response(payload: object, headers: Mapping[str, str] | None = None) -> Response:
@@ -65,7 +64,7 @@ def json_response(payload: object, headers: Mapping[str, str] | None = None) -> 
 
 async def event_response(
     service: Service,
-    answer: Answer,
+    group: StreamGroup,
     chunks: Callable[[int, list[Delta]], Iterable[Any]],
     ending: Callable[[], Iterable[Any]] = tuple,
     *,
@@ -85,16 +84,16 @@ async def event_response(
 
     async def writes() -> AsyncIterator[bytes]:
         try:
-            async for arrivals in answer:
+            async for arrivals in group:
                 unsent = b""
                 for index, deltas in arrivals:
                     num_new = num_entries(deltas)
-                    size = work_to_word([answer.streams[index].generation]) if is_cumulative else num_new
+                    size = reply_cost([group.streams[index].generation]) if is_cumulative else num_new
                     if size > _ENTRIES_IN_ONE_PART:
-                        parts = await service.over_tokens(partial(in_parts, index, deltas), size)
+                        parts = await service.run(partial(in_parts, index, deltas), size)
                         parts.appendleft(unsent)
                     else:
-                        unsent += await service.over_tokens(partial(worded, index, deltas), num_new)
+                        unsent += await service.run(partial(worded, index, deltas), num_new)
                         if len(unsent) <= _WRITE_BYTES:
                             continue
                         parts = deque([unsent])
@@ -108,8 +107,8 @@ async def event_response(
             last = _events([describe(error).body()])
         yield last + b"data: [DONE]\n\n"
 
-    await answer.begun()
-    headers = _headers(answer) | {"cache-control": "no-cache"}
+    await group.first_token()
+    headers = _headers(group) | {"cache-control": "no-cache"}
     return StreamingResponse(writes(), headers=headers, media_type="text/event-stream")
 
 
@@ -151,8 +150,8 @@ def _rechunked(parts: deque[_Part]) -> Iterator[bytes]:
         yield bytes(piece)
 
 
-def _headers(answer: Answer) -> dict[str, str]:
-    return {"x-spillover-replica": answer.replicas}
+def _headers(group: StreamGroup) -> dict[str, str]:
+    return {"x-spillover-replica": group.replicas}
 
 
 def _events(payloads: Iterable[Any]) -> bytes:

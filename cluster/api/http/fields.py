@@ -1,21 +1,19 @@
-"""What the request bodies of every HTTP dialect share: common field types, and the refusal of unsupported options."""
+"""What the request bodies of every HTTP dialect share: field types, and the refusal of misplaced privacy fields."""
 
-import json
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import (
     BeforeValidator,
     Field,
-    ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
     model_validator,
 )
 
-from spillover.cluster.api.http.bodies import MAX_FIELDS, Body, known_names
 from spillover.cluster.inputs import privacy
-from spillover.cluster.inputs.generation import MAX_BIASED_TOKENS
-from spillover.cluster.inputs.validation import MAX_STRING_LENGTH
+from spillover.cluster.inputs.body import MAX_FIELDS, Body, known_names
+from spillover.cluster.inputs.params import MAX_BIASED_TOKENS
+from spillover.cluster.inputs.validation import at_most
 
 _SLICE_LENGTH = 65536
 _FREE_FORM = ("metadata", "chat_template_kwargs")  # where `tenant` may be the client's own word
@@ -30,13 +28,6 @@ def _in_slices(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
     return value
 
 
-def _few_biases(biases: Any) -> Any:
-    """pydantic checks a map's size only after its entries."""
-    if isinstance(biases, dict) and len(biases) > MAX_BIASED_TOKENS:
-        raise ValueError(f"has {len(biases)} tokens; the limit is {MAX_BIASED_TOKENS}")
-    return biases
-
-
 def _token_id(key: object) -> int:
     if not (isinstance(key, str) and key.isascii() and key.isdigit() and len(key) < 20):
         raise ValueError("must be a token id")
@@ -44,11 +35,10 @@ def _token_id(key: object) -> int:
 
 
 LogitBias = Annotated[
-    dict[Annotated[int, BeforeValidator(_token_id)], float], Field(fail_fast=True), BeforeValidator(_few_biases)
+    dict[Annotated[int, BeforeValidator(_token_id)], float], Field(fail_fast=True), at_most(MAX_BIASED_TOKENS, "tokens")
 ]
 TokenIds = Annotated[list[int], Field(fail_fast=True), WrapValidator(_in_slices)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
-Name = Annotated[str, Field(max_length=MAX_STRING_LENGTH)]
 
 
 def joined_salt(cache_salt: str, extra_key: str) -> str:
@@ -56,33 +46,7 @@ def joined_salt(cache_salt: str, extra_key: str) -> str:
     return f"{cache_salt}\0{extra_key}" if extra_key else cache_salt
 
 
-def expecting(description: str) -> WrapValidator:
-    """One plain complaint for a union, in place of one for each of its members."""
-
-    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-        try:
-            return handler(value)
-        except ValidationError:
-            raise ValueError(f"must be {description}") from None
-
-    return WrapValidator(validate)
-
-
-class Options(Body):
-    # Options that would change the answer and are not implemented, each with the values that change nothing.
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, fields: Any) -> Any:
-        for name, neutral in cls.unsupported.items() if isinstance(fields, dict) else ():
-            if fields.get(name) not in (None, *neutral):
-                advice = f" or set it to {json.dumps(neutral[0])}" if neutral else ""
-                raise ValueError(f"sets {name}, which is not supported; leave it out{advice}")
-        return fields
-
-
-class CachedRequest(Options):
+class CachedRequest(Body):
     """A whole body whose prompts may enter the cache."""
 
     @model_validator(mode="before")

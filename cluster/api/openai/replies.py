@@ -1,12 +1,9 @@
 """OpenAI's replies. A whole reply and a chunk are built from deltas by the same code, so they cannot disagree."""
 
 import base64
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
-from operator import attrgetter
 from typing import Any, ClassVar
 
 from msgspec import Raw
@@ -14,7 +11,7 @@ from msgspec import Raw
 from spillover.cluster.api.http.events import SlicedJson, encoded
 from spillover.cluster.api.openai.chat_requests import ChatRequest
 from spillover.cluster.api.openai.requests import CompletionRequest, GenerationRequest
-from spillover.cluster.inputs.chat.parser import Piece, TurnParser
+from spillover.cluster.inputs.chat.turn import ToolCallPart
 from spillover.cluster.inputs.generation import Delta, Generation
 from spillover.cluster.inputs.tokenizer import Tokenizer
 from spillover.hicache.status import CachedTokens
@@ -136,53 +133,36 @@ class ChatChoice(Choice):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: ChatRequest, generation: Generation, tokenizer: Tokenizer, parser: TurnParser) -> None:
+    def __init__(self, body: ChatRequest, generation: Generation, tokenizer: Tokenizer | None) -> None:
         super().__init__(body, generation, tokenizer)
         self._chat = body
-        self._parser = parser
-        self._num_calls = 0
 
     def about_reply(self) -> Json:
         return self._about_prompt()
 
     def _content(self, deltas: Sequence[Delta]) -> Json:
-        parser = self._parser
-        pieces = [piece for each in deltas for piece in parser.feed(each.text, is_last=bool(each.finish_reason))]
-        content: Json = {"delta" if self._chat.stream else "message": self._message(pieces)}
-        if deltas[-1].finish_reason == "stop" and parser.num_calls and not parser.is_in_call:
-            content["finish_reason"] = "tool_calls"
+        turn, finish_reason = self.generation.turn, deltas[-1].finish_reason
+        assert turn is not None
+        part = turn.read([delta.text for delta in deltas], is_last=bool(finish_reason))
+        message: Json = {"role": "assistant"} if self._is_first else {}
+        message["content"] = part.content or (None if part.tool_calls or part.reasoning else "")
+        if part.reasoning and self._chat.include_reasoning:
+            message["reasoning_content"] = message["reasoning"] = part.reasoning  # SGLang's name, vLLM's
+        if part.tool_calls:
+            message["tool_calls"] = list(map(self._tool_call, part.tool_calls))
+        content: Json = {"delta" if self._chat.stream else "message": message}
+        if finish_reason:
+            content["finish_reason"] = turn.finish_reason(finish_reason)
         if self._wants_logprobs:
             content["logprobs"] = {"content": [encoded(self._with_top(*each)) for each in _scored(deltas)]}
         return content
 
-    def _message(self, pieces: Sequence[Piece]) -> Json:
-        texts = {"content": "", "reasoning": ""}
-        calls: list[Json] = []
-        for piece in _joined(pieces) if len(pieces) > 1 else pieces:
-            if piece.kind in texts:
-                texts[piece.kind] += piece.text
-            else:
-                self._add_to_calls(calls, piece)
-        message: Json = {"role": "assistant"} if self._is_first else {}
-        message["content"] = texts["content"] or (None if calls or texts["reasoning"] else "")
-        if texts["reasoning"] and self._chat.include_reasoning:
-            message["reasoning_content"] = message["reasoning"] = texts["reasoning"]  # SGLang's name, vLLM's
-        if calls:
-            message["tool_calls"] = calls
-        return message
-
-    def _add_to_calls(self, calls: list[Json], piece: Piece) -> None:
-        self._num_calls += piece.kind == "name"
-        if self._num_calls > 1 and not self._chat.parallel_tool_calls:
-            return
-        place = {"index": self._num_calls - 1} if self._chat.stream else {}
-        if piece.kind == "name":
-            function = {"name": piece.text, "arguments": ""}
-            calls.append({**place, "id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function})
-        elif calls:
-            calls[-1]["function"]["arguments"] += piece.text
-        else:
-            calls.append({**place, "function": {"arguments": piece.text}})
+    def _tool_call(self, call: ToolCallPart) -> Json:
+        place = {"index": call.index} if self._chat.stream else {}
+        if call.name is None:
+            return {**place, "function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return {**place, "id": call.id, "type": "function", "function": function}
 
     def _with_top(self, token: int, logprobs: Logprobs) -> Json:
         return self._entry(token, logprobs.chosen) | {"top_logprobs": [self._entry(*top) for top in logprobs.top]}
@@ -247,12 +227,6 @@ def usage(charged: Sequence[Generation], completion_tokens: int | None = None) -
         "total_tokens": prompt_tokens + (completion_tokens or 0),
         "prompt_tokens_details": {"cached_tokens": sum(cached.values()), "cached_tokens_details": cached},
     }
-
-
-def _joined(pieces: Iterable[Piece]) -> Iterator[Piece]:
-    for kind, run in groupby(pieces, attrgetter("kind")):
-        texts = [piece.text for piece in run]
-        yield from (Piece(kind, text) for text in (texts if kind == "name" else ["".join(texts)]))
 
 
 def _scored(deltas: Iterable[Delta]) -> Iterator[tuple[int, Logprobs]]:

@@ -1,16 +1,17 @@
-"""OpenAI's request bodies, with vLLM's and SGLang's additions. Ranges are `Generation`'s to check."""
+"""OpenAI's request bodies, with vLLM's and SGLang's additions. The preprocessor checks their ranges."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
-from spillover.cluster.api.http.bodies import Body
-from spillover.cluster.api.http.fields import CachedRequest, LogitBias, Name, Options, Strings, TokenIds, expecting
+from spillover.cluster.api.http.fields import CachedRequest, LogitBias, Strings, TokenIds, joined_salt
 from spillover.cluster.inputs import privacy
-from spillover.cluster.inputs.generation import SamplingParams
+from spillover.cluster.inputs.body import Body
 from spillover.cluster.inputs.limits import MAX_N, MAX_PROMPTS
-from spillover.cluster.inputs.validation import MAX_STRING_LENGTH
+from spillover.cluster.inputs.params import SamplingParams
+from spillover.cluster.inputs.preprocessor import RequestOptions
+from spillover.cluster.inputs.validation import MAX_STRING_LENGTH, ShortString, expecting
 from spillover.errors import RequestError
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
@@ -49,7 +50,7 @@ class ResponseFormat(Body):
         return self.json_schema.value if self.json_schema else self.value or _ANY_OBJECT
 
 
-class StructuredOutputs(Options):
+class StructuredOutputs(Body):
     unsupported: ClassVar = {"structural_tag": (), "whitespace_pattern": (), "disable_additional_properties": (False,)}
 
     json_schema: Schema | None = Field(default=None, alias="json")
@@ -68,6 +69,10 @@ class ModelRequest(CachedRequest):
     tenant: str = ""
     no_store: bool = False
     priority: int = 0
+
+    def options(self, tenant: str) -> RequestOptions:
+        salt = joined_salt(self.cache_salt, self.extra_key)
+        return RequestOptions(tenant=tenant, cache_salt=salt, no_store=self.no_store, priority=self.priority)
 
 
 class EmbeddingRequest(ModelRequest):
@@ -94,7 +99,7 @@ class GenerationRequest(ModelRequest):
     }
 
     rid: Annotated[
-        Name | Annotated[list[Name], Field(max_length=MAX_PROMPTS, fail_fast=True)],
+        ShortString | Annotated[list[ShortString], Field(max_length=MAX_PROMPTS, fail_fast=True)],
         expecting(f"a string of at most {MAX_STRING_LENGTH} characters, or a list with one for each prompt"),
     ] = ""
     n: int = Field(default=1, ge=1, le=MAX_N)
@@ -145,20 +150,20 @@ class GenerationRequest(ModelRequest):
         """The client's name for a prompt, if it gave one."""
         return self.rid[index : index + 1] if isinstance(self.rid, list) else [self.rid]
 
-    def _params(self, defaults: Mapping[str, Any], **fields: Any) -> SamplingParams:
-        """`defaults` are the model's. `fields` are what each route words in its own way."""
-        asked = {
-            "max_tokens": self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
-            "temperature": self.temperature,
-            "top_k": self.top_k,
-            "top_p": self.top_p,
-            "min_p": self.min_p,
-            "repetition_penalty": self.repetition_penalty,
-            "prompt_logprobs": self.prompt_logprobs,
-        }
+    def _params(self, **fields: Any) -> SamplingParams:
+        """`fields` are those that completions and chat spell differently."""
+        if self.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = self.prompt_logprobs
         return SamplingParams(
-            **{**defaults, **fields, **{name: value for name, value in asked.items() if value is not None}},
+            **fields,
             **self._constraint(),
+            n=self.n,
+            max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
             min_tokens=self.min_tokens,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
@@ -197,15 +202,14 @@ class CompletionRequest(GenerationRequest):
     echo: bool = False
     logprobs: int | None = None
 
-    def params(self, defaults: Mapping[str, Any], room: int) -> SamplingParams:
-        """`room` is what the prompt leaves of the context, which the default length must not overrun."""
+    def params(self) -> SamplingParams:
+        return self._params(logprobs=self.logprobs, prompt_logprobs=self.logprobs if self.echo else None)
+
+    def fit_params(self, context_length: int, params: SamplingParams, prompt_tokens: int) -> SamplingParams:
+        """Applies the default length, unless the prompt leaves less room than that."""
         length = max(_DEFAULT_COMPLETION_TOKENS, self.min_tokens)
-        return self._params(
-            defaults,
-            max_tokens=length if room > length else None,
-            logprobs=self.logprobs,
-            prompt_logprobs=self.logprobs if self.echo else None,
-        )
+        is_default = params.max_tokens is None and context_length - prompt_tokens > length
+        return replace(params, max_tokens=length) if is_default else params
 
 
 class DetokenizeRequest(Body):

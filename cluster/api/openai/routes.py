@@ -1,18 +1,16 @@
 """OpenAI's routes. Every generation of a request is checked before any runs."""
 
-import asyncio
 import reprlib
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
 from spillover.cluster.api.http.bodies import JsonRoute
 from spillover.cluster.api.http.errors import UnknownModelError
-from spillover.cluster.api.http.events import departure, encoded, event_response, json_response, whole_response
-from spillover.cluster.api.http.fields import joined_salt
+from spillover.cluster.api.http.events import disconnection, event_response, json_response, whole_response
 from spillover.cluster.api.http.gate import tenant_of
-from spillover.cluster.api.openai.chat_requests import ChatRequest, ConversationFields, TokenizeRequest
+from spillover.cluster.api.openai.chat_requests import ChatRequest, TokenizeRequest
 from spillover.cluster.api.openai.replies import (
     ChatChoice,
     Choice,
@@ -27,15 +25,12 @@ from spillover.cluster.api.openai.requests import (
     DetokenizeRequest,
     EmbeddingRequest,
     GenerationRequest,
-    ModelRequest,
 )
-from spillover.cluster.api.samples import ONLY_EMBEDDINGS, Samples, work_to_check, work_to_word
-from spillover.cluster.api.service import Service
-from spillover.cluster.inputs import limits
-from spillover.cluster.inputs.budget import CallText
-from spillover.cluster.inputs.chat.model import Conversation
-from spillover.cluster.inputs.generation import Pooling, as_batch
-from spillover.cluster.router.stream_group import emptying
+from spillover.cluster.api.openai.tokenize import detokenize, tokenize
+from spillover.cluster.api.service import ONLY_EMBEDDINGS, Service, reply_cost
+from spillover.cluster.inputs.budget import CallBudget
+from spillover.cluster.inputs.preprocessor import RequestInput, as_batch
+from spillover.cluster.router.stream_group import freeing_each
 from spillover.errors import RequestError
 
 
@@ -56,108 +51,63 @@ class OpenAiApi:
 
     async def complete(self, body: CompletionRequest, request: Request) -> Response:
         self._check_model(body.model)
-        service = self._service
-        tokenizer, info = service.loaded()
-        prompts = as_batch(body.prompt)
-        samples, text = Samples(service, len(prompts), body.n), CallText(service, prompts)
-        choices: list[Choice] = []
-        for index, prompt in enumerate(prompts):
-            with samples.blaming(f"prompt[{index}]"):
-                prompt_ids = await text.encode(prompt, add_special_tokens=body.add_special_tokens)
-                params = body.params(service.sampling_defaults, room=info.context_length - len(prompt_ids))
-                await samples.add(prompt_ids, params, **_options(request, body))
-            echo = await text.echo(prompt, copies=body.n) if body.echo else None
-            choices += [CompletionChoice(body, each, tokenizer, echo) for each in samples.generations[-body.n :]]
-        return await self._answer(request, body, samples, choices)
+        service, prompts, params = self._service, as_batch(body.prompt), body.params()
+        options = body.options(tenant_of(request, body.tenant))
+        fit_params = partial(body.fit_params, service.info.context_length)
+        inputs = [
+            RequestInput(each, params, options, body.add_special_tokens, fit_params=fit_params) for each in prompts
+        ]
+        generations = await service.prepare(inputs, "prompt[{}]")
+        echoes = await self._echoes(prompts, body.n) if body.echo else [None] * len(prompts)
+        tokenizer = service.preprocessor.tokenizer
+        choices = [
+            CompletionChoice(body, each, tokenizer, echoes[index // body.n]) for index, each in enumerate(generations)
+        ]
+        return await self._respond(request, body, choices)
 
     async def chat(self, body: ChatRequest, request: Request) -> Response:
         self._check_model(body.model)
-        model, conversation = self._service.chat(), await self._conversation(body)
-        tokenizer = model.tokenizer_for(conversation)
-        prompt_ids = await CallText(self._service).encode_chat(conversation)
-        asked = body.params(self._service.sampling_defaults)
-        params = await self._service.over_tokens(
-            lambda: model.constrain(conversation, prompt_ids, asked),
-            work_to_check(asked) + (len(prompt_ids) if conversation.tools else 0),  # The prompt holds their schemas.
-        )
-        samples = Samples(self._service, 1, body.n, tokenizer)
-        await samples.add(
-            prompt_ids, params, is_new_text=conversation.starts_new_text(asked), **_options(request, body)
-        )
-        choices = [
-            ChatChoice(body, each, tokenizer, model.parser(conversation, prompt_ids)) for each in samples.generations
-        ]
-        return await self._answer(request, body, samples, choices)
+        service, options = self._service, body.options(tenant_of(request, body.tenant))
+        conversation = await service.run(body.conversation, body.cost())
+        generations = await service.prepare([RequestInput(conversation, body.params(), options)])
+        choices = [ChatChoice(body, each, service.preprocessor.tokenizer) for each in generations]
+        return await self._respond(request, body, choices)
 
     async def embed(self, body: EmbeddingRequest, request: Request) -> Response:
         self._check_model(body.model)
-        self._service.check_dimensions(body.dimensions)
-        prompts = as_batch(body.input)
-        samples, text = Samples(self._service, len(prompts)), CallText(self._service, prompts)
-        for index, prompt in enumerate(prompts):
-            with samples.blaming(f"input[{index}]"):
-                prompt_ids = await text.encode(prompt, add_special_tokens=body.add_special_tokens)
-                await samples.add(prompt_ids, Pooling(), **_options(request, body))
-        answer, generations = samples.submit(departure(request)), samples.generations
-        await answer.whole()
-        data = await self._service.over_tokens(
+        service, options = self._service, body.options(tenant_of(request, body.tenant))
+        service.check_dimensions(body.dimensions)
+        inputs = [RequestInput(each, None, options, body.add_special_tokens) for each in as_batch(body.input)]
+        generations = await service.prepare(inputs, "input[{}]")
+        group = service.submit(generations, disconnection(request))
+        await group.whole()
+        data = await service.run(
             lambda: [embedding_entry(*each, body.encoding_format) for each in enumerate(generations)],
-            work_to_word(generations),
+            reply_cost(generations),
         )
         return whole_response(
-            answer, {"object": "list", "model": self._model, "data": data, "usage": usage(generations)}
+            group, {"object": "list", "model": self._model, "data": data, "usage": usage(generations)}
         )
 
     async def tokenize(self, body: TokenizeRequest) -> Response:
         self._check_model(body.model)
-        service = self._service
-        tokenizer, (_, info) = service.tokenizer(), service.loaded()
-        prompts = [body.prompt] if isinstance(body.prompt, str) else body.prompt or []
-        text, batch = CallText(service, prompts, must_fit=False), []
-        if body.prompt is None:
-            batch.append(await text.encode_chat(await self._conversation(body)))
-        for prompt in prompts:
-            batch.append(await text.encode(prompt, add_special_tokens=body.add_special_tokens))
-            await asyncio.sleep(0)  # A batch may take a second, in which the streams must go on.
-
-        def reply() -> Json:
-            columns: Json = {"tokens": list(map(encoded, batch)), "count": list(map(len, batch))}
-            if body.return_token_strs:
-                spell = tokenizer.backend.id_to_token
-                columns["token_strs"] = [encoded([spell(token) for token in tokens]) for tokens in batch]
-            if not isinstance(body.prompt, list):
-                columns = {name: column[0] for name, column in columns.items()}
-            return columns | {"max_model_len": info.context_length}
-
-        return json_response(await service.over_tokens(reply, sum(map(len, batch))))
+        return json_response(await tokenize(self._service, body))
 
     async def detokenize(self, body: DetokenizeRequest) -> Response:
-        """SGLang answers in `text`, by default without special tokens, and vLLM in `prompt`, with them."""
         self._check_model(body.model)
-        batch = as_batch(body.tokens)
-        if sum(map(len, batch)) > limits.MAX_DECODED_TOKENS:
-            raise limits.too_many("tokens to decode", limits.MAX_DECODED_TOKENS)
-        text, texts, prompts = CallText(self._service), [], []
-        for tokens in batch:
-            texts.append(encoded(await text.decode(tokens, skip_special_tokens=body.skip_special_tokens)))
-            prompts.append(encoded(await text.decode(tokens, skip_special_tokens=False)))
-        is_batch = batch is body.tokens
-        return json_response(
-            {"text": texts, "prompt": prompts} if is_batch else {"text": texts[0], "prompt": prompts[0]}
-        )
+        return json_response(await detokenize(self._service, body))
 
     async def list_models(self) -> Json:
         return {"object": "list", "data": [await self.get_model(self._model)]}
 
     async def get_model(self, model: str) -> Json:
         self._check_model(model)
-        _, info = self._service.loaded()
         return {
             "id": self._model,
             "object": "model",
             "created": self._service.created,
             "owned_by": "spillover",
-            "max_model_len": info.context_length,
+            "max_model_len": self._service.info.context_length,
         }
 
     def _check_model(self, model: str | None) -> None:
@@ -165,28 +115,35 @@ class OpenAiApi:
             asked = repr(model) if len(model) < 200 else reprlib.repr(model)
             raise UnknownModelError(f"the model {asked} is not served here; this server has {self._model!r}")
 
-    async def _conversation(self, body: ConversationFields) -> Conversation:
-        num_parts = len(body.tools) + sum(1 + len(message.tool_calls) for message in body.messages)
-        return await self._service.over_tokens(body.conversation, 4 * num_parts)
+    async def _echoes(self, prompts: Sequence[str | list[int]], n: int) -> list[str]:
+        """The text of each prompt, which the reply will hold `n` times. Without a tokenizer, ids have no text."""
+        tokenizer, budget = self._service.preprocessor.tokenizer, CallBudget(self._service.info.context_length)
 
-    async def _answer(
-        self, request: Request, body: GenerationRequest, samples: Samples, choices: Sequence[Choice]
-    ) -> Response:
+        def echo(prompt: str | list[int]) -> str:
+            if isinstance(prompt, str):
+                budget.charge_reply_text(n * len(prompt))
+                return prompt
+            return budget.decode(tokenizer, prompt, skip_special_tokens=False, copies=n) if tokenizer else ""
+
+        num_ids = sum(len(prompt) for prompt in prompts if not isinstance(prompt, str))
+        return await self._service.run(lambda: list(map(echo, prompts)), num_ids)
+
+    async def _respond(self, request: Request, body: GenerationRequest, choices: Sequence[Choice]) -> Response:
+        service, generations = self._service, [choice.generation for choice in choices]
         reply = Reply(body, self._model, choices)
-        answer = samples.submit(
-            departure(request), lambda index: [reply.id, *body.rids(index // body.n)], is_kept=not body.stream
+        group = service.submit(
+            generations,
+            disconnection(request),
+            abort_ids=lambda index: [reply.id, *body.rids(index // body.n)],
+            is_streamed=body.stream,
         )
         if body.stream:
-            return await event_response(self._service, answer, reply.chunks, reply.ending)
-        deltas = await answer.whole()
-        work = work_to_word(samples.generations)
-        return whole_response(answer, await self._service.over_tokens(lambda: reply.whole(emptying(deltas)), work))
+            return await event_response(service, group, reply.chunks, reply.ending)
+        deltas = await group.whole()
+        return whole_response(
+            group, await service.run(lambda: reply.whole(freeing_each(deltas)), reply_cost(generations))
+        )
 
 
 async def _refuse_generation() -> Response:
     raise RequestError(f"{ONLY_EMBEDDINGS}, at /v1/embeddings")
-
-
-def _options(request: Request, body: ModelRequest) -> dict[str, Any]:
-    tenant, salt = tenant_of(request, body.tenant), joined_salt(body.cache_salt, body.extra_key)
-    return {"tenant": tenant, "cache_salt": salt, "no_store": body.no_store, "priority": body.priority}

@@ -1,26 +1,25 @@
-"""SGLang's request bodies, and their translation to sampling parameters. Ranges are `Generation`'s to check."""
+"""SGLang's request bodies, and their translation to the preprocessor's input, which checks their ranges."""
 
 import secrets
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import Field, TypeAdapter, WrapValidator, model_validator
 
-from spillover.cluster.api.http.bodies import Body
 from spillover.cluster.api.http.fields import (
     CachedRequest,
     LogitBias,
-    Name,
-    Options,
     Strings,
     TokenIds,
-    expecting,
     joined_salt,
 )
-from spillover.cluster.inputs.generation import Pooling, SamplingParams, as_batch
+from spillover.cluster.inputs.body import Body
 from spillover.cluster.inputs.limits import MAX_PROMPTS
-from spillover.cluster.inputs.validation import MAX_STRING_LENGTH, check_integer
+from spillover.cluster.inputs.params import SamplingParams
+from spillover.cluster.inputs.preprocessor import RequestInput, RequestOptions, as_batch
+from spillover.cluster.inputs.validation import MAX_STRING_LENGTH, ShortString, expecting
 from spillover.errors import RequestError
 
 _DEFAULT_NEW_TOKENS = 128  # SGLang's
@@ -32,12 +31,12 @@ Batch = Annotated[list[T], Field(max_length=MAX_PROMPTS, fail_fast=True)]
 Flags = Annotated[bool | Batch[bool], expecting("true or false, or a list with one for each prompt")]
 Integers = Annotated[int | Batch[int], expecting("an integer, or a list with one for each prompt")]
 Names = Annotated[
-    Name | Batch[Name],
+    ShortString | Batch[ShortString],
     expecting(f"a string of at most {MAX_STRING_LENGTH} characters, or a list with one for each prompt"),
 ]
 
 
-class SamplingOptions(Options):
+class SamplingOptions(Body):
     unsupported = {  # noqa: RUF012
         "stop_regex": ([], ""),
         "structural_tag": (),
@@ -76,11 +75,11 @@ class SamplingOptions(Options):
             options.model_fields_set.add("max_new_tokens")
         return options
 
-    def params(self, room: int) -> SamplingParams:
-        """`room` is what the prompt leaves of the context, which the default length must not overrun."""
-        takes_default = "max_new_tokens" not in self.model_fields_set and room > _DEFAULT_NEW_TOKENS
+    def params(self, logprobs: int | None) -> SamplingParams:
         return SamplingParams(
-            max_tokens=_DEFAULT_NEW_TOKENS if takes_default else self.max_new_tokens,
+            n=self.n,
+            logprobs=logprobs,
+            max_tokens=self.max_new_tokens,
             min_tokens=self.min_new_tokens,
             temperature=self.temperature,
             top_k=self.top_k,
@@ -159,8 +158,9 @@ class PromptRequest(CachedRequest):
             return [self.rid]
         return [f"{self.rid}_{sample}" for sample in range(n * len(self.prompts()))]
 
-    def salt(self, index: int) -> str:
-        return joined_salt(_pick(self.cache_salt, index), _pick(self.extra_key, index))
+    def _options(self, index: int, tenant: str) -> RequestOptions:
+        salt = joined_salt(_pick(self.cache_salt, index), _pick(self.extra_key, index))
+        return RequestOptions(tenant=tenant, cache_salt=salt, no_store=self.no_store, priority=self.priority)
 
     def _given(self) -> object:
         return self.text if self.input_ids is None else self.input_ids
@@ -178,8 +178,8 @@ class EncodeRequest(PromptRequest):
 
     dimensions: int | None = None
 
-    def params(self, index: int, prompt_tokens: int, context_length: int) -> Pooling:
-        return Pooling()
+    def inputs(self, tenant: str) -> list[RequestInput]:
+        return [RequestInput(prompt, None, self._options(index, tenant)) for index, prompt in enumerate(self.prompts())]
 
 
 class GenerateRequest(PromptRequest):
@@ -215,11 +215,21 @@ class GenerateRequest(PromptRequest):
             raise RequestError("n must be the same for every prompt of a batch")
         return each[0].n
 
-    def params(self, index: int, prompt_tokens: int, context_length: int) -> SamplingParams:
-        params = _pick(self.sampling_params, index).params(room=context_length - prompt_tokens)
-        if not _pick(self.return_logprob, index):
-            return params
-        params = replace(params, logprobs=_pick(self.top_logprobs_num, index))
+    def inputs(self, tenant: str, context_length: int) -> list[RequestInput]:
+        inputs = []
+        for index, prompt in enumerate(self.prompts()):
+            logprobs = _pick(self.top_logprobs_num, index) if _pick(self.return_logprob, index) else None
+            params, options = _pick(self.sampling_params, index).params(logprobs), self._options(index, tenant)
+            fit_params = partial(self._fit_params, index, context_length)
+            inputs.append(RequestInput(prompt, params, options, use_model_defaults=False, fit_params=fit_params))
+        return inputs
+
+    def _fit_params(
+        self, index: int, context_length: int, params: SamplingParams, prompt_tokens: int
+    ) -> SamplingParams:
+        has_length = "max_new_tokens" in _pick(self.sampling_params, index).model_fields_set
+        if not has_length and context_length - prompt_tokens > _DEFAULT_NEW_TOKENS:
+            params = replace(params, max_tokens=_DEFAULT_NEW_TOKENS)
         # SGLang lists the token at `logprob_start_len`, but scores only those that follow it.
         first = self.first_listed(index, prompt_tokens) + 1
         if first >= prompt_tokens:
@@ -230,14 +240,15 @@ class GenerateRequest(PromptRequest):
         """The position at which a prompt's `input_token_logprobs` begin."""
         if not _pick(self.return_logprob, index):
             return prompt_tokens
-        start = check_integer(_pick(self.logprob_start_len, index), "logprob_start_len", least=-1, most=prompt_tokens)
+        if not -1 <= (start := _pick(self.logprob_start_len, index)) <= prompt_tokens:
+            raise RequestError(f"logprob_start_len must be at most {prompt_tokens}, and at least -1")
         return prompt_tokens if start == -1 else start
 
 
 class AbortRequest(Body):
     harmless = ("no_store", "cache_salt", "extra_key")
 
-    rid: Name = ""
+    rid: ShortString = ""
     abort_all: bool = False
     tenant: str = ""
 

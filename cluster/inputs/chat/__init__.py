@@ -1,4 +1,4 @@
-"""Tool calls and reasoning as models write them: the formats, a parser, and grammars that enforce them. No I/O."""
+"""Conversations: chat templates, and the formats, parser and grammars of tool calls and reasoning."""
 
 from spillover.cluster.inputs.chat.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
 

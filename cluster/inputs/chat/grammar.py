@@ -22,7 +22,7 @@ class Arguments(NamedTuple):
 
 Schemas = Mapping[str, Arguments]  # by the tool's name
 
-# As templates write arguments. Free white space would let a model that is lost write it for ever.
+# Arguments are spaced as templates write them. If white space were free, a confused model could write it for ever.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 

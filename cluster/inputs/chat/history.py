@@ -1,6 +1,6 @@
 """Rewrites a conversation's tools, calls and results into what a given chat template can show.
 
-Messages are in the shape that `turns.normalised` gives.
+Messages are in the shape that `roles.normalised` gives.
 """
 
 import hashlib
@@ -84,10 +84,10 @@ def with_text_before_calls(messages: Sequence[Message]) -> list[Message]:
 def rendered_with_text_beside_calls(
     messages: Sequence[Message], calls: CallFormat, render: Callable[[list[Message]], str]
 ) -> str:
-    """For a template that would drop that text. It goes back where the model wrote it, just before the calls.
+    """For a template that drops the text of a turn with tool calls. Puts that text back, just before the calls.
 
-    A turn of its own would teach the model to end its turn where it should call. A tag in the first call's name shows
-    where the template put each turn.
+    Making it a separate turn would teach the model to stop where it should call. A tag in the first call's name
+    shows where the template put each turn.
     """
     tag, tagged = secrets.token_hex(16), list(messages)
     texts: dict[int, str] = {}

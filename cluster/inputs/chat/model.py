@@ -1,9 +1,11 @@
 """A conversation's next turn, for one model: its prompt, the grammar that it must follow, and how to read it."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
+
+from msgspec import json
 
 from spillover.cluster.inputs.chat.formats import REASONING_PARSERS, TOOL_CALL_PARSERS, CallFormat
 from spillover.cluster.inputs.chat.grammar import Arguments, Schemas, TurnGrammar
@@ -11,10 +13,11 @@ from spillover.cluster.inputs.chat.parser import TurnParser
 from spillover.cluster.inputs.chat.roles import Message
 from spillover.cluster.inputs.chat.template import ChatTemplate
 from spillover.cluster.inputs.chat.tools import Tool
+from spillover.cluster.inputs.chat.turn import TurnReader
 from spillover.cluster.inputs.constraints import check_constraint
-from spillover.cluster.inputs.generation import SamplingParams
 from spillover.cluster.inputs.tokenizer import Tokenizer
 from spillover.errors import ConfigError, RequestError
+from spillover.workers.messages import Constraint
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _TAIL_TOKENS = 16  # of a prompt, enough to hold a reasoning mark that is spelt a byte at a time
@@ -31,10 +34,11 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    is_raw: bool = False  # The turn is plain text: it is not parsed, and a constraint leaves no room for reasoning.
 
-    def starts_new_text(self, asked: SamplingParams) -> bool:
-        """For `Generation`. A constraint decides every character of the answer, even a leading space."""
-        return not (self.continue_final_message or asked.is_constrained)
+    @cached_property
+    def size_bytes(self) -> int:
+        return len(json.encode([self.messages, self.tools, self.template_arguments]))
 
 
 class ChatModel:
@@ -52,9 +56,6 @@ class ChatModel:
         self._template = ChatTemplate(tokenizer, tool_call_parser if self._parses_calls else "auto", reasoning_parser)
         self._calls, self._reasoning = self._template.calls, self._template.reasoning
 
-    def encode(self, conversation: Conversation) -> list[int]:
-        return self._tokenizer.encode(self.render(conversation), add_special_tokens=False)
-
     def render(self, conversation: Conversation) -> str:
         return self._template.render(
             conversation.messages,
@@ -65,30 +66,36 @@ class ChatModel:
         )
 
     def tokenizer_for(self, conversation: Conversation) -> Tokenizer:
-        """One whose text keeps the marks that `parser` looks for, even those that are special tokens."""
+        """A tokenizer whose text keeps the marks that `reader` looks for, even those that are special tokens."""
+        if conversation.is_raw:
+            return self._tokenizer
         calls, reasoning = self._calls_in(conversation), self._reasoning
         return self._tokenizer.showing([*(calls.marks if calls else ()), *(reasoning.marks if reasoning else ())])
 
-    def parser(self, conversation: Conversation, prompt_ids: Sequence[int]) -> TurnParser:
+    def reader(self, conversation: Conversation, prompt_ids: Sequence[int]) -> TurnReader | None:
+        if conversation.is_raw:
+            return None
         calls = self._calls_in(conversation)
         # Unless reasoning is split out, a call that the model only thinks about is taken for a real one.
         reasoning = self._reasoning if conversation.separate_reasoning else None
         names = {tool["function"]["name"] for tool in conversation.tools}
         state = self._reasoning_after(conversation, prompt_ids)
         is_reasoning = state in ("open", "begun")
-        return TurnParser(calls, reasoning, tool_names=names, is_reasoning=is_reasoning, is_mid_text=state == "begun")
+        parser = TurnParser(calls, reasoning, tool_names=names, is_reasoning=is_reasoning, is_mid_text=state == "begun")
+        return TurnReader(parser, conversation.parallel_tool_calls)
 
     def constrain(
-        self, conversation: Conversation, prompt_ids: Sequence[int], params: SamplingParams
-    ) -> SamplingParams:
-        """Adds the tools' grammar, and lets the model reason before whatever is constrained."""
-        answer = check_constraint(params.json_schema, params.regex, params.choice, params.grammar)
+        self, conversation: Conversation, prompt_ids: Sequence[int], answer: Constraint | None
+    ) -> Constraint | None:
+        """The whole turn's constraint: any reasoning, and then tool calls or an answer that follows `answer`."""
+        if conversation.is_raw:
+            return answer
         calls, state = self._calls_in(conversation), self._reasoning_after(conversation, prompt_ids)
         is_required = calls is not None and conversation.tool_choice == "required"
         is_strict = calls is not None and any(tool["function"].get("strict") for tool in conversation.tools)
         is_limited = calls is not None and conversation.allowed_tools is not None
         if not (is_required or is_strict or is_limited or (answer and (calls or state != "over"))):
-            return params
+            return answer
 
         grammar = TurnGrammar(self._tokenizer.added_token)
         alternatives = [grammar.answer(answer)] if answer and not is_required else []
@@ -101,8 +108,7 @@ class ChatModel:
         prefix = ""
         if self._reasoning and state != "over":
             prefix = grammar.reasoning(self._reasoning, is_open=state != "possible")
-        text = grammar.finish(prefix, alternatives)
-        return dataclasses.replace(params, json_schema=None, regex=None, choice=None, grammar=text)
+        return check_constraint(None, None, None, grammar.finish(prefix, alternatives))
 
     def _calls_in(self, conversation: Conversation) -> CallFormat | None:
         if not conversation.tools:
@@ -119,7 +125,7 @@ class ChatModel:
     def _reasoning_after(
         self, conversation: Conversation, prompt_ids: Sequence[int]
     ) -> Literal["possible", "open", "begun", "over"]:
-        """Templates open the reasoning to make a model think, and close it to stop one. A caller may have begun it."""
+        """Where the prompt leaves the reasoning. A template may open or close it, and a caller may have begun it."""
         if self._reasoning is None:
             return "over"
         tail = self._tokenizer.decode(prompt_ids[-_TAIL_TOKENS:], skip_special_tokens=False).rstrip()
@@ -132,12 +138,12 @@ class ChatModel:
 
 
 def _schemas(conversation: Conversation) -> Schemas:
-    """A tool that the model chooses freely is held to its schema only if it is strict."""
+    """A tool's schema is enforced if the tool is strict, or if the model must call a tool."""
     schemas = {}
     for function in (tool["function"] for tool in conversation.tools):
         if conversation.allowed_tools is None or function["name"] in conversation.allowed_tools:
             is_strict = bool(function.get("strict"))
-            is_held = is_strict or conversation.tool_choice == "required"
-            schema = (function.get("parameters") or _NO_ARGUMENTS) if is_held else {}
+            is_enforced = is_strict or conversation.tool_choice == "required"
+            schema = (function.get("parameters") or _NO_ARGUMENTS) if is_enforced else {}
             schemas[function["name"]] = Arguments(schema, is_strict)
     return schemas

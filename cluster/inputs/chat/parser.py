@@ -12,7 +12,7 @@ from typing import Literal, TypeVar
 import msgspec
 
 from spillover.cluster.inputs.chat.formats import CallFormat, ReasoningFormat
-from spillover.cluster.inputs.tokenizer import overhang
+from spillover.cluster.inputs.detokenizer import overhang
 
 Kind = Literal["reasoning", "content", "name", "arguments"]
 
@@ -27,14 +27,14 @@ _ARGUMENT_KEYS = ("arguments", "parameters")
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """A name is whole, and begins a call. Pieces of the other kinds join up; arguments belong to the last name."""
+    """A `name` piece is a whole name, and begins a call. Pieces of the other kinds are fragments, to be joined."""
 
     kind: Kind
     text: str
 
 
 class TurnParser:
-    """`is_reasoning` says that the prompt ends inside the reasoning, and `is_mid_text` that it has some of its text."""
+    """`is_reasoning` says that the prompt ends inside the reasoning, and `is_mid_text` that the reasoning has begun."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class TurnParser:
         self._is_mid_text = is_mid_text
         self._text = ""  # unread
         self._has_ended = False
-        self._taken: list[str] = []  # read since the last sure thing
+        self._taken: list[str] = []  # what to give back as content, if it turns out not to be a call
         self._pieces: list[Piece] = []
         self._reader = self._turn(calls, reasoning, is_reasoning)
 
@@ -110,7 +110,7 @@ class TurnParser:
             self._text = blank + self._text
 
     def _calls(self, calls: CallFormat, *, is_marked: bool) -> _Reading[None]:
-        """What follows one opening. Models stray from their format, so lists and separators are taken in any."""
+        """Reads the calls after one opening mark. Models stray from their format, so any list or separator will do."""
         yield from self._span(_BLANK)
         is_list = yield from self._accept("[")
         yield from self._span(_BLANK)
@@ -145,7 +145,7 @@ class TurnParser:
         return True
 
     def _object_call(self, is_marked: bool) -> _Reading[bool]:
-        """Without a mark, any JSON answer begins as a call does, so only a tool's name makes it one."""
+        """With no opening mark a JSON answer looks like a call, so it counts as one only if it names a tool."""
         if not (yield from self._accept("{")):
             return False
         name, arguments = None, None
@@ -190,7 +190,7 @@ class TurnParser:
         return arguments
 
     def _value(self, *, is_streamed: bool = False) -> _Reading[str]:
-        """One JSON value as it is written, by its quotes and brackets alone. A tag ends one that is left open."""
+        """Reads one JSON value's text by counting quotes and brackets. A tag ends a value that was left open."""
         parts: list[str] = []
         depth, is_quoted, is_escaped, is_over = 0, False, False, False
         while not is_over and (yield from self._peek()):

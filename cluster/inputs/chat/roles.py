@@ -1,4 +1,4 @@
-"""Rewrites who says what in a conversation, for chat templates that take only some orders of roles.
+"""Rewrites a conversation's roles, for chat templates that accept only some orders of them.
 
 `normalised` comes first. It gives transformers' shape, which every other rewrite takes and keeps: `content` is a
 string, a call's `arguments` is an object, and `tool_calls` is absent rather than empty. No rewrite loses any text.
@@ -30,13 +30,13 @@ def with_system_as_user(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_one_system_message(messages: Sequence[Message]) -> list[Message]:
-    """Those at the start are joined. A later one keeps its place, as the user's, so that the prefix stays cached."""
+    """Joins the leading system messages. A later one becomes a user message in place, so the prefix stays cached."""
     leading = list(takewhile(lambda message: message["role"] == "system", messages))
     return [*([_joined(leading)] if leading else []), *with_system_as_user(messages[len(leading) :])]
 
 
 def with_system_in_last_user_turn(messages: Sequence[Message]) -> list[Message]:
-    """For a template that puts it there itself, but only if that turn ends the conversation."""
+    """For a template that shows the system message in the last user turn, but drops it if a later turn follows."""
     system, *rest = messages
     if system["role"] != "system" or messages[-1]["role"] == "user":
         return list(messages)
@@ -47,7 +47,7 @@ def with_system_in_last_user_turn(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_runs_joined(messages: Sequence[Message]) -> list[Message]:
-    """Neighbouring turns of the user, or of the assistant, become one."""
+    """Joins consecutive turns of the user, and of the assistant."""
     joined: list[Message] = []
     for speaker, group in groupby(messages, _speaker):
         run = list(group)
@@ -56,12 +56,12 @@ def with_runs_joined(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_a_user_turn(messages: Sequence[Message]) -> list[Message]:
-    """For a template that needs one, as the place for the tools. A voice agent opens with a system message alone."""
+    """For a template that lists the tools in a user turn. A voice agent opens with a system message alone."""
     return list(messages) if any(message["role"] == "user" for message in messages) else with_user_first(messages)
 
 
 def with_user_first(messages: Sequence[Message]) -> list[Message]:
-    """For a template that takes whatever follows the system message for the user's."""
+    """For a template that assumes that the user speaks first after the system message."""
     start = len(list(takewhile(lambda message: message["role"] == "system", messages)))
     if start < len(messages) and messages[start]["role"] == "user":
         return list(messages)
@@ -69,7 +69,7 @@ def with_user_first(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_empty_answers_blank(messages: Sequence[Message]) -> list[Message]:
-    """An answer is empty if its reasoning used up its tokens. The last message may be one to continue, and stays."""
+    """Reasoning can use up all of an answer's tokens. The last message stays empty, as the model may continue it."""
     return [
         each | {"content": _BLANK} if _speaker(each) == "assistant" and not each["content"] else each
         for each in messages[:-1]
@@ -123,7 +123,7 @@ def _call(call: object, name: str) -> dict[str, Any]:
 
 
 def _as_object(arguments: object) -> object:
-    """Templates want an object, but models write anything, and agents send it back to report the mistake."""
+    """Templates need an object. A model may have written anything, which an agent sends back with the error."""
     try:
         parsed = _parsed(arguments) if isinstance(arguments, str) else arguments
     except ValueError:
@@ -132,7 +132,7 @@ def _as_object(arguments: object) -> object:
 
 
 def _parsed(text: str) -> object:
-    """A call that was cut short keeps what it had."""
+    """Arguments that `max_tokens` cut short are parsed as far as they go."""
     try:
         return from_json(text.strip() or "{}", allow_inf_nan=False)
     except ValueError as error:

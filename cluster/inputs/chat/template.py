@@ -1,8 +1,8 @@
 """A model's chat template, and the rewrites that make it show everything in a conversation.
 
-A template is a program that refuses or drops what its author did not expect. So it is tried once on small examples, and
-a rewrite is adopted only if it makes the template show an example whole that it otherwise would not. A template that
-needs none gives exactly transformers' prompt.
+Templates refuse, or silently drop, messages that their authors did not expect. So at start-up the template renders
+small examples, and a rewrite is adopted only if it restores something that an example lost. A template that needs no
+rewrite gives exactly transformers' prompt.
 """
 
 import re
@@ -10,8 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any, TypeVar
 
-from spillover.cluster.inputs.chat import history
-from spillover.cluster.inputs.chat import roles as turns
+from spillover.cluster.inputs.chat import history, roles
 from spillover.cluster.inputs.chat import tools as offered
 from spillover.cluster.inputs.chat.formats import HERMES, CallFormat, call_format, reasoning_arguments, reasoning_format
 from spillover.cluster.inputs.chat.parser import TurnParser
@@ -29,38 +28,38 @@ def _tool(**parameter: object) -> Tool:
     return {"type": "function", "function": {"name": "probed", "description": "probe_tool", "parameters": parameters}}
 
 
-def _said(*roles: str) -> list[Message]:
-    return [{"role": role, "content": f"probe_{role}_{index}"} for index, role in enumerate(roles)]
+def _turns(*speakers: str) -> list[Message]:
+    return [{"role": role, "content": f"probe_{role}_{index}"} for index, role in enumerate(speakers)]
 
 
-def _called(*ids: str, text: str = "") -> list[Message]:
+def _tool_exchange(*ids: str, text: str = "") -> list[Message]:
     """A question, a turn with a call for each id, and their results."""
     functions = {each: {"name": "probed", "arguments": {"a": f"probe_call_{each}"}} for each in ids}
     calls = [{"id": each, "type": "function", "function": function} for each, function in functions.items()]
     results = [{"role": "tool", "content": f"probe_result_{each}", "tool_call_id": each} for each in ids]
-    return [*_said("user"), {"role": "assistant", "content": text, "tool_calls": calls}, *results]
+    return [*_turns("user"), {"role": "assistant", "content": text, "tool_calls": calls}, *results]
 
 
 _PROBE_WORD = re.compile(r"probe_\w+")  # what an example's prompt must show
 _TOOL = _tool(type="string", description="A word")
 _ID, _OTHER_ID = "123456789", "987654321"
-_TEXT_BESIDE_CALL = _called(_ID, text="probe_text")
+_TEXT_BESIDE_CALL = _tool_exchange(_ID, text="probe_text")
 _MORE = {"role": "user", "content": "probe_more"}
 _HERMES_INSTRUCTION = re.compile(r'<tool_call>\s*\{\s*"name"')
 
 # Each rewrite with the examples that it is for, in the order in which they apply.
 _TURN_REWRITES: list[tuple[_Rewrite[Message], list[list[Message]]]] = [
-    (turns.with_system_as_user, [_said("system", "user")]),
+    (roles.with_system_as_user, [_turns("system", "user")]),
     (
-        turns.with_one_system_message,
-        [_said("system", "system", "user"), _said("system", "user", "assistant", "system", "user")],
+        roles.with_one_system_message,
+        [_turns("system", "system", "user"), _turns("system", "user", "assistant", "system", "user")],
     ),
-    (turns.with_user_first, [[*_called(_ID)[1:], *_said("user")]]),
-    (turns.with_a_user_turn, [_said("system")]),
-    (turns.with_system_in_last_user_turn, [_said("system", "user", "assistant")]),
-    (turns.with_runs_joined, [_said("user", "user")]),
-    (turns.with_empty_answers_blank, [[*_said("user"), {"role": "assistant", "content": ""}, _MORE]]),
-    (turns.with_blank_turns, [_said("assistant", "user"), [*_called(_ID), _MORE]]),
+    (roles.with_user_first, [[*_tool_exchange(_ID)[1:], *_turns("user")]]),
+    (roles.with_a_user_turn, [_turns("system")]),
+    (roles.with_system_in_last_user_turn, [_turns("system", "user", "assistant")]),
+    (roles.with_runs_joined, [_turns("user", "user")]),
+    (roles.with_empty_answers_blank, [[*_turns("user"), {"role": "assistant", "content": ""}, _MORE]]),
+    (roles.with_blank_turns, [_turns("assistant", "user"), [*_tool_exchange(_ID), _MORE]]),
 ]
 _TOOL_REWRITES: list[tuple[_Rewrite[Tool], list[list[Tool]]]] = [
     (offered.with_every_field, [[{"type": "function", "function": {"name": "probe_tool"}}]]),
@@ -76,18 +75,18 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self.reasoning = reasoning_format(reasoning_parser, tokenizer.chat_template)
         self._no_tools: list[Tool] | None = None
-        if not self._try(_said("user"), []):  # A template that was written for tools alone loops over them regardless.
+        if not self._try(_turns("user"), []):  # A template that was written for tools alone loops over them regardless.
             self._no_tools = []
-        self._lists_tools = "probe_tool" in self._try(_said("user"), [_TOOL])
+        self._lists_tools = "probe_tool" in self._try(_turns("user"), [_TOOL])
         own = call_format(tool_call_parser, tokenizer.chat_template)
-        self._writes_calls = own is not None and self._writes(own)  # An option may name a format that it does not.
+        self._writes_calls = own is not None and self._writes(own)  # An option may name some other format.
         if tool_call_parser == "auto" and not self._writes_calls:
             own = None
-        self.calls = own or HERMES  # what the model is told to write, or made to
+        self.calls = own or HERMES  # the format that the prompt describes, and that a grammar enforces
         # The model was trained to write its calls in some format that nothing here reads.
         self.has_other_calls = own is None and (self._lists_tools or "tool_calls" in tokenizer.chat_template)
 
-        self._tool_rewrites = _needed(_TOOL_REWRITES, partial(self._shows, _said("user")))
+        self._tool_rewrites = _needed(_TOOL_REWRITES, partial(self._shows, _turns("user")))
         # By whether tools are given: a tokenizer may have a second template for that.
         self._rewrites: dict[bool, list[_Rewrite[Message]]] = {}
         self._drops_text_beside_calls: dict[bool, bool] = {}
@@ -95,10 +94,10 @@ class ChatTemplate:
             shows = partial(self._shows, tools=tools)
             self._rewrites[bool(tools)] = _needed(self._message_rewrites(), shows)
             self._drops_text_beside_calls[bool(tools)] = (
-                self._writes_calls and shows(_called(_ID)) and not shows(_TEXT_BESIDE_CALL)
+                self._writes_calls and shows(_tool_exchange(_ID)) and not shows(_TEXT_BESIDE_CALL)
             )
         documents = {"documents": [{"title": "A title", "text": "A text"}]}
-        self._reads_documents = self._try(_said("user"), [], documents) != self._try(_said("user"), [])
+        self._reads_documents = self._try(_turns("user"), [], documents) != self._try(_turns("user"), [])
 
     def render(
         self,
@@ -109,7 +108,7 @@ class ChatTemplate:
         continue_final_message: bool = False,
         arguments: Mapping[str, Any] | None = None,
     ) -> str:
-        messages, arguments = turns.normalised(messages), reasoning_arguments(arguments or {})
+        messages, arguments = roles.normalised(messages), reasoning_arguments(arguments or {})
         if arguments.get("documents") and not self._reads_documents:
             raise RequestError("this model's chat template does not show documents; put them in a message instead")
         if continue_final_message and (begun := self._begun_reasoning(messages)):
@@ -130,33 +129,33 @@ class ChatTemplate:
 
     def _message_rewrites(self) -> list[tuple[_Rewrite[Message], list[list[Message]]]]:
         rewrites: list[tuple[_Rewrite[Message], list[list[Message]]]] = [
-            (partial(history.with_calls_as_text, calls=self.calls), [_called(_ID)]),
-            (history.with_one_call_a_turn, [_called(_ID, _OTHER_ID)]),
-            (history.with_short_ids, [_called("call_with_a_long_id")]),
+            (partial(history.with_calls_as_text, calls=self.calls), [_tool_exchange(_ID)]),
+            (history.with_one_call_a_turn, [_tool_exchange(_ID, _OTHER_ID)]),
+            (history.with_short_ids, [_tool_exchange("call_with_a_long_id")]),
         ]
         if not self._writes_calls:  # Where their text would go in the prompt is not known.
             rewrites.append((history.with_text_before_calls, [_TEXT_BESIDE_CALL]))
         return rewrites + _TURN_REWRITES
 
     def _begun_reasoning(self, messages: Sequence[Message]) -> str:
-        """A last turn that opens with reasoning. Templates cut that out of a message, or put their own before it."""
+        """The last turn's text, if it opens with reasoning. A template would cut that out, or add marks before it."""
         text: str = messages[-1]["content"]
         is_answer = len(messages) > 1 and messages[-1]["role"] == "assistant"
         return text if is_answer and self.reasoning and text.lstrip().startswith(self.reasoning.opening) else ""
 
     def _without_reasoning_marks(self, prompt: str) -> str:
-        """Takes off those with which a generation prompt opens the reasoning, or skips it."""
+        """Removes the marks with which a generation prompt opens the reasoning, or skips it."""
         for mark in reversed(self.reasoning.marks) if self.reasoning else ():
             if prompt.rstrip().endswith(mark):
                 prompt = prompt.rstrip().removesuffix(mark)
         return prompt
 
     def _writes(self, calls: CallFormat) -> bool:
-        """Whether the parser reads back a call as the template writes it. Other formats share these formats' marks."""
-        called = self._try(_called(_ID), [_TOOL])
+        """Whether the parser can read a call that the template wrote. Marks are no proof, as other formats use them."""
+        called = self._try(_tool_exchange(_ID), [_TOOL])
         if "probe_call" not in called:  # It shows no calls, so only its instructions can tell.
-            return calls is HERMES and bool(_HERMES_INSTRUCTION.search(self._try(_said("user"), [_TOOL])))
-        question, answer = _said("user", "assistant")
+            return calls is HERMES and bool(_HERMES_INSTRUCTION.search(self._try(_turns("user"), [_TOOL])))
+        question, answer = _turns("user", "assistant")
         before_answer = self._try([question, answer], [_TOOL]).partition(answer["content"])[0]
         turn = called.removeprefix(before_answer).rpartition(question["content"])[2]
         pieces = TurnParser(calls, None, tool_names=["probed"]).feed(turn, is_last=True)
@@ -180,7 +179,7 @@ class ChatTemplate:
 def _needed(
     rewrites: Sequence[tuple[_Rewrite[_T], list[list[_T]]]], shows: Callable[[list[_T]], bool]
 ) -> list[_Rewrite[_T]]:
-    """Decides from the last to the first, since a rewrite may help only together with those that tidy up after it."""
+    """The rewrites that a template needs. It tries the last first, as a rewrite may help only with later ones."""
     needed: list[_Rewrite[_T]] = []
     for rewrite, examples in reversed(rewrites):
         if any(not shows(_applied(needed, each)) and shows(_applied(needed, rewrite(each))) for each in examples):

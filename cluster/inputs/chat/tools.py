@@ -1,4 +1,4 @@
-"""Rewrites the tools on offer, for chat templates that fail on what OpenAI's schema allows. Their meaning stays."""
+"""Rewrites tool definitions, keeping their meaning, for chat templates that fail on what OpenAI's API allows."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

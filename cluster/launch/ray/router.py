@@ -114,6 +114,6 @@ class RouterActor:
 
 def _text_digest(service: "Service") -> str:
     """Routers with the same digest turn a request into the same tokens and sampling parameters."""
-    tokenizer, _ = service.loaded()
+    tokenizer, defaults = service.preprocessor.tokenizer, service.preprocessor.model_defaults
     text = [tokenizer.backend.to_str(), tokenizer.chat_template] if tokenizer else None
-    return hashlib.sha256(json.dumps([text, service.sampling_defaults], sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([text, defaults], sort_keys=True).encode()).hexdigest()

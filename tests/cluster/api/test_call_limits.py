@@ -39,7 +39,7 @@ ENTRIES = "too many tokens and log-probabilities"
         ("/generate", {"input_ids": [5] * 1000, "sampling_params": {"n": 128}, **SCORED}, ENTRIES),
         ("/v1/detokenize", {"tokens": [[5] * 1024] * 1025}, "too many tokens to decode"),
         ("/v1/completions", {"prompt": "a", "logit_bias": {"x" * 100_000: 1}}, "must be a token id"),
-        ("/v1/completions", {"prompt": "a", "max_tokens": 10**4300 - 1}, "max_tokens must be at most"),
+        ("/v1/completions", {"prompt": "a", "max_tokens": 10**4300 - 1}, "max_tokens should be less than"),
         ("/v1/completions?no_store=true", {"prompt": "a"}, "set no_store at the top of the body"),
         ("/v1/completions", {"prompt": "a", "metadata": dict.fromkeys(range(1025))}, "too many fields in metadata"),
         ("/generate", {"text": "a", "cacheSalt": "s"}, "set cache_salt at the top of the body"),

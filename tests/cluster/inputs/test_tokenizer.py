@@ -15,7 +15,8 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import decoders, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from spillover.cluster.inputs.tokenizer import TextStream, Tokenizer
+from spillover.cluster.inputs.detokenizer import Detokenizer
+from spillover.cluster.inputs.tokenizer import Tokenizer
 from spillover.errors import ConfigError, RequestError
 from tests.models import real_model
 
@@ -43,6 +44,10 @@ def save_sentencepiece(folder, chat_template=None, truncation=None):
     return folder
 
 
+def encode_chat(tokenizer, messages):
+    return tokenizer.encode(tokenizer.render_chat(messages), add_special_tokens=False)
+
+
 @pytest.fixture(scope="module")
 def byte_level():
     return Tokenizer(real_model())
@@ -63,7 +68,7 @@ def joined_bytes(tokenizer, tokens):
 
 
 def run(tokenizer, tokens, stop=(), prompt="so"):
-    stream = TextStream(tokenizer, tokenizer.encode(prompt), stop)
+    stream = Detokenizer(tokenizer, tokenizer.encode(prompt), stop)
     return [stream.push(token) for token in tokens], stream.finish(), stream.stopped
 
 
@@ -74,7 +79,7 @@ def spelt_out(tokenizer, text):
 def test_ids_equal_the_reference(byte_level):
     reference = AutoTokenizer.from_pretrained(real_model())
     assert byte_level.encode(MIXED) == reference(MIXED).input_ids
-    assert byte_level.encode_chat(CHAT) == reference.apply_chat_template(CHAT, add_generation_prompt=True).input_ids
+    assert encode_chat(byte_level, CHAT) == reference.apply_chat_template(CHAT, add_generation_prompt=True).input_ids
 
 
 def test_a_saved_truncation_does_not_cut_prompts(tmp_path, sentencepiece):
@@ -91,13 +96,13 @@ def test_a_folder_with_no_tokenizer_is_refused(tmp_path, with_config):
 
 def test_chat_needs_a_template(sentencepiece):
     with pytest.raises(RequestError, match="no chat template"):
-        sentencepiece.encode_chat(CHAT)
+        encode_chat(sentencepiece, CHAT)
 
 
 def test_a_templates_refusal_is_passed_on(tmp_path):
     tokenizer = Tokenizer(save_sentencepiece(tmp_path, "{{ raise_exception('roles must alternate') }}"))
     with pytest.raises(RequestError, match="roles must alternate"):
-        tokenizer.encode_chat(CHAT)
+        encode_chat(tokenizer, CHAT)
 
 
 @pytest.mark.parametrize(
@@ -105,14 +110,14 @@ def test_a_templates_refusal_is_passed_on(tmp_path):
 )
 def test_malformed_messages_are_refused(byte_level, messages):
     with pytest.raises(RequestError, match="messages"):
-        byte_level.encode_chat(messages)
+        encode_chat(byte_level, messages)
 
 
 def test_a_lone_surrogate_is_refused(byte_level):
     with pytest.raises(RequestError, match=r"U\+D83D"):
         byte_level.encode("a\ud83d")
     with pytest.raises(RequestError, match=r"U\+D83D"):
-        byte_level.encode_chat([{"role": "user", "content": "a\ud83d"}])
+        encode_chat(byte_level, [{"role": "user", "content": "a\ud83d"}])
 
 
 def test_token_bytes_rebuild_the_text(tokenizer):
@@ -128,7 +133,7 @@ def test_labels_of_special_and_partial_tokens(byte_level):
 def test_ids_in_the_padding_add_nothing(tokenizer):
     padding = tokenizer.backend.get_vocab_size() + 3
     assert (tokenizer.token_bytes(padding), tokenizer.token_text(padding)) == (b"", "")
-    stream = TextStream(tokenizer, [padding])
+    stream = Detokenizer(tokenizer, [padding])
     tokens = tokenizer.encode("ok")
     text = "".join(map(stream.push, [padding, *tokens, padding])) + stream.finish()
     assert text == joined_bytes(tokenizer, tokens).decode()
@@ -160,7 +165,7 @@ def test_the_output_keeps_its_leading_space_and_repeats_none_of_the_prompt(sente
 
 
 def test_a_prompt_that_ends_mid_character_is_not_repeated(tokenizer):
-    stream = TextStream(tokenizer, tokenizer.encode("so 🎉")[:-1])
+    stream = Detokenizer(tokenizer, tokenizer.encode("so 🎉")[:-1])
     tokens = tokenizer.encode("ok")
     assert "".join(map(stream.push, tokens)) == joined_bytes(tokenizer, tokens).decode()
 
@@ -201,7 +206,7 @@ def test_a_stop_string_cuts_where_a_search_of_the_whole_text_does(byte_level, te
 
 def test_threads_share_a_tokenizer(byte_level):
     def round_trip(index):
-        byte_level.encode_chat(CHAT)
+        encode_chat(byte_level, CHAT)
         return "".join(run(byte_level, byte_level.encode(f"{index} {MIXED}"))[0])
 
     with ThreadPoolExecutor(8) as pool:
@@ -209,21 +214,21 @@ def test_threads_share_a_tokenizer(byte_level):
 
 
 def test_the_stop_string_is_named_and_may_be_shown(byte_level):
-    stream = TextStream(byte_level, [1], ["three", "two"], include_stop_text=True)
+    stream = Detokenizer(byte_level, [1], ["three", "two"], include_stop_text=True)
     assert "".join(map(stream.push, byte_level.encode("one two three"))) == "one two"
     assert stream.matched == "two"
 
 
 @pytest.mark.parametrize(("min_tokens", "shown"), [(2, "x"), (3, "xab-"), (5, "xab-"), (6, "xab-ab-")])
 def test_a_stop_string_that_ends_within_min_tokens_is_plain_text(byte_level, min_tokens, shown):
-    stream = TextStream(byte_level, [1], ["ab"], min_tokens=min_tokens)
+    stream = Detokenizer(byte_level, [1], ["ab"], min_tokens=min_tokens)
     assert "".join(map(stream.push, spelt_out(byte_level, "xab-ab-"))) + stream.finish() == shown
 
 
 def test_special_tokens_can_be_shown_all_or_some(byte_level):
     text = "a<|im_start|>b<|im_end|>"
     tokens = byte_level.encode(text)
-    assert "".join(map(TextStream(byte_level, [1], skip_special_tokens=False).push, tokens)) == text
+    assert "".join(map(Detokenizer(byte_level, [1], skip_special_tokens=False).push, tokens)) == text
     assert "".join(run(byte_level.showing(["<|im_end|>", "other"]), tokens)[0]) == "ab<|im_end|>"
     assert "".join(run(byte_level, tokens)[0]) == "ab"
 
@@ -245,7 +250,7 @@ def test_a_stop_string_may_name_a_hidden_token_which_stays_hidden(byte_level, st
 
 
 def test_a_new_text_has_no_leading_space(sentencepiece):
-    stream, tokens = TextStream(sentencepiece, ()), sentencepiece.encode("a a")
+    stream, tokens = Detokenizer(sentencepiece, ()), sentencepiece.encode("a a")
     assert "".join(map(stream.push, tokens)) + stream.finish() == sentencepiece.decode(tokens) == "a a"
 
 
@@ -293,9 +298,10 @@ def test_a_folder_with_only_a_sentencepiece_model_gives_sentencepieces_tokens(tm
 def test_a_process_without_torch_gets_the_same_ids_and_stays_without(byte_level):
     program = (
         "import json, pathlib, sys; from spillover.cluster.inputs.tokenizer import Tokenizer; "
-        "ids = Tokenizer(pathlib.Path(sys.argv[1])).encode_chat(json.loads(sys.argv[2])); "
+        "tokenizer = Tokenizer(pathlib.Path(sys.argv[1])); "
+        "ids = tokenizer.encode(tokenizer.render_chat(json.loads(sys.argv[2])), add_special_tokens=False); "
         "print(json.dumps([ids, 'torch' in sys.modules]))"
     )
     argv = [sys.executable, "-c", program, real_model(), json.dumps(CHAT)]
     ran = subprocess.run(argv, capture_output=True, check=True)
-    assert (json.loads(ran.stdout), ran.stderr) == ([byte_level.encode_chat(CHAT), False], b"")
+    assert (json.loads(ran.stdout), ran.stderr) == ([encode_chat(byte_level, CHAT), False], b"")

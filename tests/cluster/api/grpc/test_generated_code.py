@@ -9,7 +9,7 @@ import tomllib
 from pathlib import Path
 
 from spillover.cluster.grpc.v1 import inference_pb2, inference_pb2_grpc
-from spillover.cluster.inputs.generation import SamplingParams
+from spillover.cluster.inputs.params import SamplingParams
 from tests.checkout import ROOT
 
 FOLDER = Path("spillover/cluster/grpc/v1")
@@ -35,5 +35,5 @@ def test_an_install_asks_for_the_runtimes_that_the_generated_code_demands():
 
 
 def test_the_proto_has_every_sampling_option_under_its_own_name():
-    ours = {field.name for field in dataclasses.fields(SamplingParams)}
+    ours = {field.name for field in dataclasses.fields(SamplingParams)} - {"n"}  # which is the request's own field
     assert set(inference_pb2.SamplingParams.DESCRIPTOR.fields_by_name) == ours

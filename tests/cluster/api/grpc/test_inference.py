@@ -147,7 +147,7 @@ def test_a_deadline_stops_the_replica(server, stub):
         (grpc_request("a", {"max_tokens": 4096}), "make 4097"),
         (grpc_request("a", {"temperature": float("nan")}), "temperature"),
         (grpc_request("a", {"regex": "(" + "🌍" * 10000}), "regex"),
-        (grpc_request("a", n=10000), "n must be at most 128"),
+        (grpc_request("a", n=10000), "n should be less than or equal to 128"),
         (grpc_request("a", request_id="x" * 1025), "request_id has 1025 characters"),
         (pb.GenerateRequest(prompt={"chat": {}}), "at least one message"),
     ],

@@ -4,10 +4,10 @@ import pytest
 from pydantic import ValidationError
 
 from spillover.cluster.api import app  # noqa: F401 (defines every body)
-from spillover.cluster.api.http.bodies import Body
 from spillover.cluster.api.openai.chat_requests import ChatRequest, TokenizeRequest
 from spillover.cluster.api.openai.requests import CompletionRequest, EmbeddingRequest
 from spillover.cluster.api.sglang.requests import EncodeRequest, GenerateRequest
+from spillover.cluster.inputs.body import Body
 
 MESSAGE = {"role": "user", "content": "a"}
 CACHED = {

@@ -15,9 +15,10 @@ from pydantic import model_validator
 from spillover.cluster.api import waiting_clients as waits
 from spillover.cluster.api.app import HttpServer
 from spillover.cluster.api.http import bodies, protocol
-from spillover.cluster.api.http.bodies import Body, JsonRoute
+from spillover.cluster.api.http.bodies import JsonRoute
 from spillover.cluster.api.http.errors import handle_errors
 from spillover.cluster.api.http.events import encoded, json_response
+from spillover.cluster.inputs.body import Body
 from spillover.cluster.listener import listen
 from tests.servers import eventually
 

@@ -156,22 +156,49 @@ def test_only_a_strict_tool_is_refused_over_a_keyword(thinker):
         forced(strict=True)
 
 
-def test_an_engine_has_the_servers_defaults_end_tokens_and_prompt(thinker, folder, token):
+@pytest.fixture(scope="module")
+def engine(folder):
+    with start(folder) as engine:
+        yield engine
+
+
+@pytest.mark.parametrize(
+    ("sampling", "options"),
+    [
+        ({}, {"tools": TOOLS, "tool_choice": NAMED, "chat_template_kwargs": {"enable_thinking": False}}),
+        ({"top_k": -1, "n": 3}, {"tools": TOOLS, "tool_choice": "required", "reasoning_effort": "none"}),
+        ({"regex": "yes|no", "top_k": -1, "n": 3}, {}),
+    ],
+)
+def test_an_engine_calls_tools_and_reasons_as_the_server_does(thinker, engine, token, sampling, options):
+    sampling = {"seed": 1, "max_tokens": 200, "logit_bias": {token("<think>"): 4, token("</think>"): 3}, **sampling}
+    reply = thinker.openai.chat.completions.create(model=MODEL, messages=HELLO, extra_body=sampling | options)
+    completions = engine.chat_batch([HELLO], SamplingParams(**sampling), **options)
+    for done, choice in zip(completions, reply.choices, strict=True):
+        message = choice.message
+        assert (done.text, done.reasoning) == (message.content or "", getattr(message, "reasoning", ""))
+        assert [call["function"] for call in done.tool_calls] == [
+            call.function.model_dump() for call in message.tool_calls or ()
+        ]
+        assert (done.finish_reason, done.prompt_tokens) == (choice.finish_reason, reply.usage.prompt_tokens)
+    assert any(done.tool_calls if options else done.reasoning for done in completions)
+
+
+def test_an_engine_has_the_servers_defaults_end_tokens_and_prompt(thinker, engine, token):
     call = {"id": "a", "function": {"name": "time", "arguments": '{"city": "Oslo"}'}}
     messages = [
         {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]},
         {"role": "assistant", "content": None, "tool_calls": [call]},
         *HELLO,
     ]
-    with start(folder) as engine:
-        for fields in {}, {"top_k": -1}, {"logit_bias": {token("<|pad|>"): 100}}:
-            fields |= {"seed": 1, "max_tokens": 8}
-            reply = thinker.openai.chat.completions.create(
-                model=MODEL, messages=messages, extra_body=fields | {"return_token_ids": True}
-            )
-            done, (choice,) = engine.chat(messages, SamplingParams(**fields)), reply.choices
-            assert (done.token_ids, done.finish_reason) == (choice.token_ids, choice.finish_reason)
-            assert done.prompt_tokens == reply.usage.prompt_tokens
+    for fields in {}, {"top_k": -1}, {"logit_bias": {token("<|pad|>"): 100}}:
+        fields |= {"seed": 1, "max_tokens": 8}
+        reply = thinker.openai.chat.completions.create(
+            model=MODEL, messages=messages, extra_body=fields | {"return_token_ids": True}
+        )
+        done, (choice,) = engine.chat(messages, SamplingParams(**fields)), reply.choices
+        assert (done.token_ids, done.finish_reason) == (choice.token_ids, choice.finish_reason)
+        assert done.prompt_tokens == reply.usage.prompt_tokens
 
 
 def test_the_tokenizers_end_token_ends_a_constraint_once_that_is_met(thinker, token):

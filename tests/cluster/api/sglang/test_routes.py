@@ -268,14 +268,17 @@ def test_a_client_that_leaves_stops_its_whole_batch(server):
         (sglang_body("a", {"temperature": "hot"}), "sampling_params.temperature"),
         (sglang_body("a", {"max_new_tokens": 4096}, stream=True), "max_new_tokens is 4096, which make 4097"),
         (sglang_body("a", {"min_new_tokens": 5}), "min_new_tokens is 5"),
-        (sglang_body("a", {"n": 10000}), "n must be at most 128"),
-        (sglang_body(["a"] * 64, {"n": 128}), "prompts times n must be at most 2048"),
+        (sglang_body("a", {"n": 10000}), "n should be less than or equal to 128"),
+        (sglang_body(["a"] * 64, {"n": 128}), "(prompts times n); the limit is 2048"),
         (sglang_body("a", {"logit_bias": {"x": 1}}), "logit_bias.x must be a token id"),
         (sglang_body("a", {"regex": "("}, stream=True), "regex"),
         (sglang_body("a", {"stop_regex": "a+"}), "stop_regex, which is not supported"),
         (sglang_body("a", image_data="cat.png"), "image_data, which is not supported"),
         (sglang_body("a", return_logprob=True, logprob_start_len=2), "logprob_start_len must be at most 1"),
-        (sglang_body("a", return_logprob=True, top_logprobs_num=21), "top_logprobs_num must be at most 20"),
+        (
+            sglang_body("a", return_logprob=True, top_logprobs_num=21),
+            "top_logprobs_num should be less than or equal to 20",
+        ),
     ],
 )
 def test_a_bad_request_is_a_400_in_sglangs_words(server, body, complaint):

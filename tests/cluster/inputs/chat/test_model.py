@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from dataclasses import replace
 from functools import cache
 
 import jsonschema
@@ -13,7 +14,9 @@ from transformers import AutoTokenizer
 from spillover.cluster.api.openai.chat_requests import ChatRequest
 from spillover.cluster.inputs.chat.formats import HERMES
 from spillover.cluster.inputs.chat.model import ChatModel
-from spillover.cluster.inputs.tokenizer import TextStream, Tokenizer
+from spillover.cluster.inputs.constraints import check_constraint
+from spillover.cluster.inputs.detokenizer import Detokenizer
+from spillover.cluster.inputs.tokenizer import Tokenizer
 from spillover.errors import ConfigError, RequestError
 from tests.cluster.inputs.chat import templates
 from tests.models import CHAT_TEMPLATE
@@ -57,13 +60,16 @@ class Model:
     def ask(self, messages=HELLO, **fields):
         body = ChatRequest.model_validate({"messages": messages, **fields})
         self.conversation = body.conversation()
-        self.prompt_ids = self.chat.encode(self.conversation)
+        self.prompt_ids = self.tokenizer.encode(self.chat.render(self.conversation), add_special_tokens=False)
         self.prompt = self.tokenizer.decode(self.prompt_ids, skip_special_tokens=False)
-        self.params = self.chat.constrain(self.conversation, self.prompt_ids, body.params({}))
+        constraint = self.chat.constrain(
+            self.conversation, self.prompt_ids, check_constraint(*body.params().constraints)
+        )
+        self.grammar = constraint.text if constraint and constraint.kind == "grammar" else None
         return self
 
     def matcher(self):
-        matcher = llguidance.LLMatcher(self.vocabulary, self.params.grammar, log_level=0)
+        matcher = llguidance.LLMatcher(self.vocabulary, self.grammar, log_level=0)
         assert not matcher.is_error(), matcher.get_error()
         return matcher
 
@@ -85,17 +91,12 @@ class Model:
         raise AssertionError("the turn does not end")
 
     def read(self, tokens):
-        stream = TextStream(self.chat.tokenizer_for(self.conversation), self.prompt_ids)
-        parser = self.chat.parser(self.conversation, self.prompt_ids)
-        turn = {"reasoning": "", "content": "", "calls": []}
-        for piece in parser.feed("".join(map(stream.push, tokens)) + stream.finish(), is_last=True):
-            if piece.kind == "name":
-                turn["calls"].append([piece.text, ""])
-            elif piece.kind == "arguments":
-                turn["calls"][-1][1] += piece.text
-            else:
-                turn[piece.kind] += piece.text
-        return turn
+        stream = Detokenizer(self.chat.tokenizer_for(self.conversation), self.prompt_ids)
+        every_call = replace(self.conversation, parallel_tool_calls=True)  # so that only the grammar limits them
+        reader = self.chat.reader(every_call, self.prompt_ids)
+        turn = reader.read([*map(stream.push, tokens), stream.finish()], True)
+        calls = [[call.name, call.arguments] for call in turn.tool_calls]
+        return {"reasoning": turn.reasoning, "content": turn.content, "calls": calls}
 
 
 @pytest.fixture(scope="module")
@@ -180,7 +181,7 @@ def test_the_last_message_can_be_continued(model):
 )
 def test_the_template_decides_the_format_that_is_read_and_enforced(model, name, text):
     free = model(name).ask(tools=TOOLS)
-    assert free.params.grammar is None
+    assert free.grammar is None
     assert free.read(free.tokenizer.encode(text))["calls"] == [["weather", '{"city": "Oslo"}']]
     forced = model(name).ask(tools=TOOLS, tool_choice="required")
     assert forced.accepts(text)
@@ -280,7 +281,7 @@ def test_a_constraint_holds_only_after_the_reasoning(model, constraint, good, ba
     thinking.ask(**constraint, chat_template_kwargs={"enable_thinking": True})
     assert thinking.accepts(f"hm</think>{good}")
     assert not thinking.accepts(good)
-    assert thinking.ask(**constraint, reasoning_effort="none").params.grammar == constraint.get("grammar")
+    assert thinking.ask(**constraint, reasoning_effort="none").grammar == constraint.get("grammar")
 
 
 @pytest.mark.parametrize("has_tokens", [True, False])

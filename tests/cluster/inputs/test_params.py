@@ -2,13 +2,13 @@
 
 import pytest
 
-from spillover.cluster.inputs.defaults import read_sampling_defaults
+from spillover.cluster.inputs.params import read_model_defaults
 from spillover.errors import ConfigError
 
 
 def read(folder, text):
     (folder / "generation_config.json").write_text(text)
-    return read_sampling_defaults(folder)
+    return read_model_defaults(folder)
 
 
 def test_numbers_are_read_however_they_are_written(tmp_path):

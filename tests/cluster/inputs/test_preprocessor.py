@@ -1,6 +1,7 @@
 """What a request may ask for, and how its outputs become deltas."""
 
 import math
+from functools import cache
 from types import MappingProxyType
 
 import msgspec
@@ -9,7 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spillover.cluster.inputs.generation import Delta, Generation, SamplingParams
+from spillover.cluster.inputs.generation import Delta
+from spillover.cluster.inputs.params import SamplingParams
+from spillover.cluster.inputs.preprocessor import Preprocessor, RequestInput, RequestOptions
 from spillover.cluster.inputs.tokenizer import Tokenizer
 from spillover.errors import ContextLengthError, NonFiniteError, ReplicaError, RequestError
 from spillover.hicache.names import Namespace
@@ -41,8 +44,17 @@ def tokenizer():
     return Tokenizer(real_model())
 
 
+@cache
+def preprocessor(tokenizer):
+    return Preprocessor(tokenizer)
+
+
+def prepared(tokenizer, prompt, params, **options):
+    return preprocessor(tokenizer).prepare([RequestInput(prompt, params, RequestOptions(**options))], INFO)[0]
+
+
 def sampling(prompt=(5,), **params):
-    return Generation(None, INFO, prompt, SamplingParams(**params)).command.sampling
+    return prepared(None, prompt, SamplingParams(**params)).command.sampling
 
 
 def feed(generation, tokens, finish_reason=None):
@@ -75,16 +87,17 @@ def feed(generation, tokens, finish_reason=None):
         ("skip_special_tokens", 0),
         ("include_stop_text", 1),
         ("seed", 1.5),
+        *(("n", value) for value in (0, 129, True)),
         ("ignore_eos", "no"),
     ],
     ids=lambda value: ascii(value)[:20],
 )
 def test_a_bad_parameter_is_refused_by_name(tokenizer, name, value):
     with pytest.raises(RequestError, match=name):
-        Generation(tokenizer, INFO, [5], SamplingParams(**{name: value}))
+        prepared(tokenizer, [5], SamplingParams(**{name: value}))
 
 
-@pytest.mark.parametrize("prompt", [[], [-1], [49152], [2**70], [1.0], [True], [[1]], "text", b"ab", None], ids=repr)
+@pytest.mark.parametrize("prompt", [[], [-1], [49152], [2**70], [1.0], [True], [[1]], b"ab", None], ids=repr)
 def test_a_bad_prompt_is_refused(prompt):
     with pytest.raises(RequestError, match="prompt"):
         sampling(prompt)
@@ -97,7 +110,7 @@ def test_a_bad_prompt_is_refused(prompt):
 )
 def test_a_bad_cache_setting_is_refused_by_name(name, value):
     with pytest.raises(RequestError, match=name):
-        Generation(None, INFO, [5], SamplingParams(), **{name: value})
+        prepared(None, [5], SamplingParams(), **{name: value})
 
 
 @pytest.mark.parametrize(
@@ -110,7 +123,7 @@ def test_a_bad_cache_setting_is_refused_by_name(name, value):
 )
 def test_a_failed_output_raises_the_error_of_its_cause(flags, kind):
     with pytest.raises(kind, match="why") as raised:
-        Generation(None, INFO, [5], SamplingParams()).take(Output("", None, None, "abort", error="why", **flags))
+        prepared(None, [5], SamplingParams()).take(Output("", None, None, "abort", error="why", **flags))
     assert raised.type is kind
 
 
@@ -158,14 +171,12 @@ def test_a_constraint_past_a_limit_is_refused_with_the_limit():
 def test_too_many_prompt_logprobs_are_refused_with_the_limit():
     info = msgspec.structs.replace(INFO, context_length=10**6)
     with pytest.raises(RequestError, match="1200000 entries; the limit is 1048576"):
-        Generation(None, info, [5] * 60_000, SamplingParams(prompt_logprobs=20))
+        Preprocessor(None).prepare([RequestInput([5] * 60_000, SamplingParams(prompt_logprobs=20))], info)
 
 
 def test_a_schema_keeps_the_order_of_its_keys_however_it_is_given():
     for schema in ('{ "b": {}, "a": {} }', MappingProxyType({"b": MappingProxyType({}), "a": {}})):
-        assert (
-            Generation(None, INFO, [5], SamplingParams(json_schema=schema)).command.constraint.text == '{"b":{},"a":{}}'
-        )
+        assert prepared(None, [5], SamplingParams(json_schema=schema)).command.constraint.text == '{"b":{},"a":{}}'
 
 
 @pytest.mark.parametrize("params", [{"temperature": 1e-30}, {"top_p": 0}, {"top_p": 1e-300}], ids=repr)
@@ -179,9 +190,9 @@ def test_top_k_has_one_spelling_of_no_limit(top_k, sent):
 
 
 def test_the_next_sample_shares_the_input_but_not_the_output(tokenizer):
-    first = Generation(tokenizer, INFO, [5, 6], SamplingParams(seed=2**64 - 1, stop="ab"))
+    request = RequestInput([5, 6], SamplingParams(n=2, seed=2**64 - 1, stop="ab"))
+    first, second = preprocessor(tokenizer).prepare([request], INFO)
     a, b = tokenizer.encode("a") + tokenizer.encode("b")
-    second = first.next_sample()
     assert second.command.prompt is first.command.prompt
     assert (second.command.sampling.seed, second.command.request_id != first.command.request_id) == (0, True)
     feed(first, [a])
@@ -190,7 +201,7 @@ def test_the_next_sample_shares_the_input_but_not_the_output(tokenizer):
 
 
 def test_each_request_has_an_id_and_a_seed_of_its_own():
-    first, second = (Generation(None, INFO, [5], SamplingParams()).command for _ in range(2))
+    first, second = (prepared(None, [5], SamplingParams()).command for _ in range(2))
     assert first.request_id != second.request_id
     assert first.sampling.seed != second.sampling.seed
     assert sampling(seed=0).seed == 0
@@ -198,7 +209,7 @@ def test_each_request_has_an_id_and_a_seed_of_its_own():
 
 def test_the_command_does_not_follow_later_changes_to_the_prompt():
     prompt = [5, 6]
-    command = Generation(None, INFO, prompt, SamplingParams(), tenant="t", cache_salt="s", no_store=True).command
+    command = prepared(None, prompt, SamplingParams(), tenant="t", cache_salt="s", no_store=True).command
     prompt.clear()
     assert (command.prompt, command.namespace, command.no_store) == ([5, 6], Namespace("t", "s"), True)
 
@@ -210,7 +221,7 @@ def test_the_command_does_not_follow_later_changes_to_the_prompt():
 )
 def test_whatever_is_accepted_reaches_the_replica_unchanged(name, value):
     try:
-        command = Generation(None, INFO, [5], SamplingParams(**{name: value})).command
+        command = prepared(None, [5], SamplingParams(**{name: value})).command
     except RequestError:
         return
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(command), type=Generate) == command
@@ -219,12 +230,12 @@ def test_whatever_is_accepted_reaches_the_replica_unchanged(name, value):
 
 def test_numpy_scalars_are_numbers():
     params = SamplingParams(max_tokens=np.int64(3), temperature=np.float32(0.5), seed=np.int32(-1))
-    command = Generation(None, INFO, list(np.arange(3)), params).command
+    command = prepared(None, list(np.arange(3)), params).command
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(command), type=Generate).prompt == [0, 1, 2]
 
 
 def test_the_stopping_token_is_counted_but_not_shown(tokenizer):
-    generation = Generation(tokenizer, INFO, [5, 6], SamplingParams())
+    generation = prepared(tokenizer, [5, 6], SamplingParams())
     tokens = tokenizer.encode("one two.")
     deltas = feed(generation, tokens, "stop")
     assert [delta.text for delta in deltas] == ["one", " two", ""]
@@ -233,7 +244,7 @@ def test_the_stopping_token_is_counted_but_not_shown(tokenizer):
 
 
 def test_a_stop_string_finishes_the_request_and_later_outputs_add_nothing(tokenizer):
-    generation = Generation(tokenizer, INFO, [5], SamplingParams(stop="e tw"))
+    generation = prepared(tokenizer, [5], SamplingParams(stop="e tw"))
     deltas = feed(generation, tokenizer.encode("one two three"), "length")
     assert [(delta.text, delta.finish_reason) for delta in deltas] == [("on", None), ("", "stop"), ("", "stop")]
     assert generation.completion_tokens == 2
@@ -243,23 +254,23 @@ def test_a_stop_string_finishes_the_request_and_later_outputs_add_nothing(tokeni
     ("stop", "text", "reason"), [("two!", "one two", "length"), ("two", "one ", "stop"), ("", "one two", "length")]
 )
 def test_stop_strings_at_the_length_limit(tokenizer, stop, text, reason):
-    deltas = feed(Generation(tokenizer, INFO, [5], SamplingParams(stop=stop)), tokenizer.encode("one two"), "length")
+    deltas = feed(prepared(tokenizer, [5], SamplingParams(stop=stop)), tokenizer.encode("one two"), "length")
     assert ("".join(delta.text for delta in deltas), deltas[-1].finish_reason) == (text, reason)
 
 
 def test_an_abort_flushes_held_text_and_counts_no_token(tokenizer):
-    generation = Generation(tokenizer, INFO, [5], SamplingParams(stop="one!"))
+    generation = prepared(tokenizer, [5], SamplingParams(stop="one!"))
     assert feed(generation, [*tokenizer.encode("one"), None], "abort")[-1] == Delta("one", None, None, "abort")
     assert generation.completion_tokens == 1
 
 
 def test_a_replicas_refusal_is_raised():
     with pytest.raises(RequestError, match="too long"):
-        Generation(None, INFO, [5], SamplingParams()).take(Output("", None, finish_reason="abort", error="too long"))
+        prepared(None, [5], SamplingParams()).take(Output("", None, finish_reason="abort", error="too long"))
 
 
 def test_without_a_tokenizer_ids_go_in_and_out():
-    generation = Generation(None, INFO, [5], SamplingParams(logprobs=0))
+    generation = prepared(None, [5], SamplingParams(logprobs=0))
     logprobs = Logprobs(-1.5, [(2**20, -0.25), (0, -3.0)])
     delta = generation.take(Output("", 7, packed(logprobs.chosen, logprobs.top), cached=CachedTokens(host=4)))
     assert (delta.text, delta.token, delta.logprobs) == ("", 7, logprobs)

@@ -1,0 +1,202 @@
+"""Turns prompts and conversations into generations. `Engine` and every API go through it.
+
+Whatever it accepts can be sent to a replica and run there, so a bad request fails alone, and before it is sent.
+It does no I/O once built, and never changes, so threads may share it.
+"""
+
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import msgspec
+from pydantic import BeforeValidator, Field, TypeAdapter, with_config
+
+from spillover.cluster.inputs.budget import CallBudget
+from spillover.cluster.inputs.chat.model import ChatModel, Conversation
+from spillover.cluster.inputs.constraints import check_constraint
+from spillover.cluster.inputs.detokenizer import Detokenizer
+from spillover.cluster.inputs.generation import MAX_PRIORITY, Generation
+from spillover.cluster.inputs.params import (
+    SamplingParams,
+    check_params,
+    read_model_defaults,
+    sampling_for,
+    sampling_for_embedding,
+)
+from spillover.cluster.inputs.tokenizer import Tokenizer
+from spillover.cluster.inputs.validation import STRICT, ShortString, as_builtin, blaming, check_token_ids, validate
+from spillover.errors import RequestError
+from spillover.hicache.names import Namespace
+from spillover.workers.messages import Constraint, Generate, ReplicaInfo, Sampling
+
+Prompt = str | Sequence[int] | Conversation
+
+_NO_TOKENIZER = "the tokenizer is not loaded (skip_tokenizer_init), so only token ids go in and out"
+
+
+@with_config(STRICT)
+@dataclass(frozen=True, kw_only=True)
+class RequestOptions:
+    """How a request is cached and scheduled. None of these changes its answer."""
+
+    tenant: ShortString = ""
+    cache_salt: ShortString = ""
+    no_store: bool = False
+    priority: Annotated[int, Field(ge=-MAX_PRIORITY, le=MAX_PRIORITY), BeforeValidator(as_builtin)] = 0
+
+
+_OPTIONS = TypeAdapter(RequestOptions)
+
+
+@dataclass(frozen=True)
+class RequestInput:
+    """The one request type that every API translates to. Nothing in it has been checked yet."""
+
+    prompt: Prompt
+    params: SamplingParams | None  # None asks for the prompt's embedding
+    options: RequestOptions = RequestOptions()
+    add_special_tokens: bool = True  # to a prompt of text
+    use_model_defaults: bool = True  # for the fields of `params` that are None
+    # Completes `params` given the prompt's length in tokens, for an API whose defaults depend on that length.
+    fit_params: Callable[[SamplingParams, int], SamplingParams] | None = None
+
+
+class Preprocessor:
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        model_defaults: dict[str, Any] | None = None,
+        tool_call_parser: str = "auto",
+        reasoning_parser: str = "auto",
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.model_defaults = model_defaults or {}  # fields of SamplingParams
+        self._chat = ChatModel(tokenizer, tool_call_parser, reasoning_parser) if tokenizer else None
+
+    @classmethod
+    def load(cls, folder: Path, skip_tokenizer_init: bool, tool_call_parser: str, reasoning_parser: str) -> Self:
+        tokenizer = None if skip_tokenizer_init else Tokenizer(folder)
+        return cls(tokenizer, read_model_defaults(folder), tool_call_parser, reasoning_parser)
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(_NO_TOKENIZER)
+        return self.tokenizer
+
+    def prepare(
+        self,
+        requests: Sequence[RequestInput],
+        info: ReplicaInfo,
+        budget: CallBudget | None = None,
+        name: str = "prompts[{}]",
+    ) -> list[Generation]:
+        """The `n` samples of each request in turn. If there are several requests, a refusal has the bad one's `name`.
+
+        A server gives a `budget`, which bounds the time and memory that one client's call can take.
+        """
+        if budget:
+            budget.charge_texts(each.prompt for each in requests)
+        generations = []
+        for index, request in enumerate(requests):
+            with blaming(name.format(index)) if len(requests) > 1 else nullcontext():
+                generations += self._prepare(request, info, budget)
+        return generations
+
+    def encode(self, prompt: Prompt, add_special_tokens: bool, budget: CallBudget | None) -> Sequence[int]:
+        """A conversation goes through the chat template, which adds its own special tokens. Ids stay as they are."""
+        if isinstance(prompt, Conversation):
+            prompt, add_special_tokens = self._chat_model().render(prompt), False
+        if not isinstance(prompt, str):
+            return prompt
+        if budget:
+            return budget.encode(self.require_tokenizer(), prompt, add_special_tokens)
+        return self.require_tokenizer().encode(prompt, add_special_tokens=add_special_tokens)
+
+    def _prepare(self, request: RequestInput, info: ReplicaInfo, budget: CallBudget | None) -> list[Generation]:
+        params = None if request.params is None else check_params(request.params)
+        prompt = self.encode(request.prompt, request.add_special_tokens, budget)
+        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
+            raise RequestError(f"prompt must be text or a list of token ids, not {type(prompt).__name__}")
+        if not prompt:
+            raise RequestError("the prompt is empty")
+        if params is None:
+            command = _command(prompt, sampling_for_embedding(len(prompt), info), request.options, info)
+            if budget:
+                budget.charge_samples(command, 1)
+            return [Generation(command)]
+
+        if request.use_model_defaults:
+            unset = {name: value for name, value in self.model_defaults.items() if getattr(params, name) is None}
+            params = replace(params, **unset) if unset else params
+        if request.fit_params:
+            params = request.fit_params(params, len(prompt))
+        sampling = sampling_for(params, len(prompt), info, self.tokenizer.eos_id if self.tokenizer else None)
+        biases = dict(params.logit_bias or {})
+        check_token_ids(list(biases), "logit_bias", info.vocab_size)
+        asked = budget.check_constraint(params) if budget else check_constraint(*params.constraints)
+        chat = request.prompt if isinstance(request.prompt, Conversation) else None
+        constraint = self._chat_model().constrain(chat, prompt, asked) if chat else asked
+        command = _command(prompt, sampling, request.options, info, logit_bias=biases, constraint=constraint)
+        if budget:
+            budget.charge_samples(command, params.n)
+        return [self._sample(command, index, params, chat, asked) for index in range(params.n)]
+
+    def _sample(
+        self, command: Generate, index: int, params: SamplingParams, chat: Conversation | None, asked: Constraint | None
+    ) -> Generation:
+        """Samples share the checked prompt, and differ in their ids and seeds."""
+        if index:
+            sampling = msgspec.structs.replace(command.sampling, seed=(command.sampling.seed + index) % 2**64)
+            command = msgspec.structs.replace(command, request_id=secrets.token_hex(16), sampling=sampling)
+        # Some clients send an empty string to mean no stop string.
+        stop = list(filter(None, [params.stop] if isinstance(params.stop, str) else params.stop))
+        if self.tokenizer is None:
+            if stop:
+                raise RequestError("stop strings need a tokenizer; use stop_token_ids")
+            return Generation(command, sample_index=index)
+
+        tokenizer, context, turn = self.tokenizer, command.prompt, None
+        if chat:
+            tokenizer, turn = self._chat_model().tokenizer_for(chat), self._chat_model().reader(chat, command.prompt)
+            # An answer is a new text, whose leading space is dropped, unless a constraint has asked for that space.
+            context = command.prompt if chat.continue_final_message or asked else []
+        detokenizer = Detokenizer(
+            tokenizer,
+            context,
+            stop,
+            skip_special_tokens=params.skip_special_tokens,
+            include_stop_text=params.include_stop_text,
+            min_tokens=params.min_tokens,
+        )
+        return Generation(command, detokenizer, turn, index)
+
+    def _chat_model(self) -> ChatModel:
+        if self._chat is None:
+            raise RequestError(_NO_TOKENIZER)
+        return self._chat
+
+
+def as_batch(prompts: object) -> Sequence[Any]:
+    """A list of prompts as it is, and one prompt, of text or token ids, as a list of one."""
+    if isinstance(prompts, Sequence) and not isinstance(prompts, str) and prompts and isinstance(prompts[0], Sequence):
+        return prompts
+    return [prompts]
+
+
+def _command(
+    prompt: Sequence[int], sampling: Sampling, options: RequestOptions, info: ReplicaInfo, **fields: Any
+) -> Generate:
+    """This reads every id of the prompt, so its length must have been checked first, as making `sampling` does."""
+    options = validate(_OPTIONS, options)
+    return Generate(
+        request_id=secrets.token_hex(16),
+        prompt=check_token_ids(prompt, "prompt", info.vocab_size),
+        sampling=sampling,
+        namespace=Namespace(options.tenant, options.cache_salt),
+        no_store=options.no_store,
+        priority=options.priority,
+        **fields,
+    )
