@@ -34,7 +34,7 @@ from spillover.workers.messages import Constraint, Generate, ReplicaInfo, Sampli
 
 Prompt = str | Sequence[int] | Conversation
 
-_NO_TOKENIZER = "the tokenizer is not loaded (skip_tokenizer_init), so only token ids go in and out"
+_NO_TOKENIZER = "the model was loaded with --skip-tokenizer-init, so it takes and gives only token ids"
 
 
 @with_config(STRICT)

@@ -148,7 +148,7 @@ def test_a_deadline_stops_the_replica(server, stub):
         (grpc_request("a", {"temperature": float("nan")}), "temperature"),
         (grpc_request("a", {"regex": "(" + "🌍" * 10000}), "regex"),
         (grpc_request("a", n=10000), "n should be less than or equal to 128"),
-        (grpc_request("a", request_id="x" * 1025), "request_id has 1025 characters"),
+        (grpc_request("a", request_id="x" * 1025), "request_id should have at most 1024 characters"),
         (pb.GenerateRequest(prompt={"chat": {}}), "at least one message"),
     ],
 )

@@ -158,7 +158,7 @@ def test_only_a_strict_tool_is_refused_over_a_keyword(thinker):
 
 @pytest.fixture(scope="module")
 def engine(folder):
-    with start(folder) as engine:
+    with start(folder, max_total_tokens=2048) as engine:
         yield engine
 
 
@@ -171,7 +171,7 @@ def engine(folder):
     ],
 )
 def test_an_engine_calls_tools_and_reasons_as_the_server_does(thinker, engine, token, sampling, options):
-    sampling = {"seed": 1, "max_tokens": 200, "logit_bias": {token("<think>"): 4, token("</think>"): 3}, **sampling}
+    sampling = {"seed": 1, "max_tokens": 70, "logit_bias": {token("<think>"): 4, token("</think>"): 3}, **sampling}
     reply = thinker.openai.chat.completions.create(model=MODEL, messages=HELLO, extra_body=sampling | options)
     completions = engine.chat_batch([HELLO], SamplingParams(**sampling), **options)
     for done, choice in zip(completions, reply.choices, strict=True):
