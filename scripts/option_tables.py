@@ -1,4 +1,4 @@
-"""Writes the tables of docs/options.md from the options themselves. `make docs` runs it.
+"""Writes the tables of docs/reference/options.md from the options themselves. `make docs` runs it.
 
 A comment in the page names each table's first and last option, in the order of `ServeOptions`. The rest is left alone.
 """
@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 
 from spillover.options.table import ALIASES, ServeOptions, dashed
 
-PAGE = Path(__file__).parents[1] / "docs" / "options.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "options.md"
 
 _TABLE = re.compile(r"(<!-- options from (\w+) to (\w+):.*?-->\n).*?(<!-- end -->)", re.DOTALL)
 _STATED_DEFAULT = re.compile(r" \(default: (.*)\)$")

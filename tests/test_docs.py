@@ -1,4 +1,4 @@
-"""The manual agrees with the code: its option tables are fresh, its links resolve and its commands' flags exist."""
+"""The manual's option tables are fresh, its links resolve, its commands' flags exist, and the README lists it all."""
 
 import io
 import re
@@ -15,9 +15,10 @@ from spillover import cli
 from spillover.options.table import ServeOptions
 from tests.checkout import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+MANUAL = sorted((ROOT / "docs").rglob("*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 @cache
@@ -36,8 +37,12 @@ def anchors(page):
             seen[slug] += 1
 
 
+def links(page):
+    return filter(None, (token.attrs.get("href") or token.attrs.get("src") for token in tokens(page)))
+
+
 def broken_links(page):
-    for link in filter(None, (token.attrs.get("href") or token.attrs.get("src") for token in tokens(page))):
+    for link in links(page):
         url = urlsplit(link)
         target = (page.parent / unquote(url.path)).resolve() if url.path else page
         if url.scheme or url.netloc:
@@ -94,6 +99,11 @@ def test_a_changed_option_changes_its_row(monkeypatch):
 def test_an_option_in_no_table_is_refused():
     with pytest.raises(SystemExit, match=r"bounds for tp_size$"):
         with_fresh_tables(PAGE.read_text(encoding="utf-8").replace(" to tp_size:", " to attention_backend:"))
+
+
+def test_the_readme_links_to_every_page():
+    linked = {ROOT / urlsplit(link).path for link in links(ROOT / "README.md")}
+    assert [page for page in MANUAL if page not in linked] == []
 
 
 @each_page
