@@ -30,7 +30,7 @@ from tests.servers import eventually
 
 NUM_PROMPTS = 1000
 NUM_STREAMS = 512
-WORDS = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text().split()
+WORDS = (Path(__file__).parents[1] / "docs" / "internals" / "architecture.md").read_text().split()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-# What the `ray up` files serve. Every option of `spillover serve` is a key here: see docs/options.md.
+# What the `ray up` files serve. Every option of `spillover serve` is a key here: see docs/reference/options.md.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 dp-size: 2  # replicas in the whole cluster

@@ -1,4 +1,4 @@
-"""A program in SGLang's frontend language. It needs SGLang's client: see docs/sglang.md.
+"""A program in SGLang's frontend language. It needs SGLang's client: see docs/guides/switch.md.
 
 Start the server, then run: python sglang_program.py [URL]
 """

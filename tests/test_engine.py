@@ -271,6 +271,6 @@ def test_a_misspelt_option_is_refused(model):
 
 
 def test_the_manuals_example_runs(capsys):
-    manual = (ROOT / "docs" / "options.md").read_text()
+    manual = (ROOT / "docs" / "reference" / "engine.md").read_text()
     exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], {})
     assert "Paris" in capsys.readouterr().out

@@ -13,7 +13,7 @@ PASSING = (["-c", "import os; print(os.environ['RATE'], 'GB/s')"], {"RATE": "3"}
 
 @pytest.fixture
 def root(tmp_path):
-    for name in ("kernels/cuda/decode.py", "workers/rank/graphs.py", "cluster/router/router.py", "docs/gpu.md"):
+    for name in ("kernels/cuda/decode.py", "workers/rank/graphs.py", "cluster/router/router.py", "docs/start.md"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     return tmp_path

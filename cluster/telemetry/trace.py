@@ -1,6 +1,6 @@
 """Records a router's requests as a trace for `spillover plan`: times, lengths, and a keyed hash of each block.
 
-The file is a stored format, which docs/planning.md describes: keys may be added, and none may change its meaning.
+The file is a stored format (see docs/reference/commands.md): keys may be added, and none may change its meaning.
 The hashes' key is never written, so a trace cannot be used to check a guess at a prompt.
 
 Recording may cost lines, never a request. A thread hashes and writes; what does not fit its queue, the file's limit or

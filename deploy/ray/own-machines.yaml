@@ -2,7 +2,7 @@
 #
 #     ray up deploy/ray/own-machines.yaml
 #
-# What it serves is in deploy/spillover.yaml. docs/deploy.md says what the machines need.
+# What it serves is in deploy/spillover.yaml. docs/guides/deploy.md says what the machines need.
 cluster_name: spillover
 auth_mode: token
 

@@ -1,4 +1,4 @@
-"""Where the store keeps one model's objects. docs/format.md gives the same in full.
+"""Where the store keeps one model's objects. docs/internals/format.md gives the same in full.
 
     MODEL/NAME/HEAD          a head of a page in format 1, whose key does not tell its tenant
     MODEL/NAME/TENANT        that page's label, by which an erasure finds it

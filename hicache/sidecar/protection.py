@@ -1,6 +1,6 @@
 """How an object is sealed for the store and checked when it comes back: by a checksum, or with the store's secret.
 
-Every kind binds the object to its key, so a valid object under another key fails. docs/format.md gives the bytes.
+Every kind binds the object to its key, so a valid object under another key fails. See docs/internals/format.md.
 """
 
 import hmac

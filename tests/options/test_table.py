@@ -16,7 +16,7 @@ from spillover.options.table import EngineOptions, ServeOptions, dashed
 from spillover.workers.config import ReplicaConfig
 from tests.checkout import ROOT
 
-DOCS = ROOT / "docs"
+DOCS = ROOT / "docs" / "reference"
 MANUAL = (DOCS / "options.md").read_text()
 EXTRA = "hicache_storage_backend_extra_config"
 
@@ -209,15 +209,14 @@ def test_the_options_on_show_hold_no_secret():
 
 
 def test_the_manual_names_every_option_and_no_other():
-    own = MANUAL[: MANUAL.index("## Launch lines from SGLang and vLLM")]
-    assert set(re.findall(r"`--([a-z0-9-]+)", own)) == {"config", *map(dashed, ServeOptions.names())}
+    assert set(re.findall(r"`--([a-z0-9-]+)", MANUAL)) == {"config", *map(dashed, ServeOptions.names())}
 
 
 def test_the_manual_names_all_of_the_engine():
     members = [name for name in vars(Engine) if not name.startswith("_")]
     fields = [field.name for kind in (SamplingParams, Completion, Embedding) for field in dataclasses.fields(kind)]
     own_options = EngineOptions.model_fields.keys() - ServeOptions.model_fields.keys()
-    pages = MANUAL + (DOCS / "sampling.md").read_text()
+    pages = (DOCS / "engine.md").read_text() + (DOCS / "sampling.md").read_text()
     assert [name for name in [*members, *fields, *own_options] if not re.search(rf"`{name}\b", pages)] == []
 
 

@@ -67,7 +67,7 @@ def install_plug_in(folder, entry_points):
 
 
 def install_documented_plug_in(folder):
-    manual = (ROOT / "docs" / "backends.md").read_text()
+    manual = (ROOT / "docs" / "guides" / "write-a-backend.md").read_text()
     blocks = dict(re.findall(r"```(\w+)\n(.*?)```", manual, re.DOTALL))
     (folder / "spillover_sqlite.py").write_text(blocks["python"])
     install_plug_in(folder, tomllib.loads(blocks["toml"])["project"]["entry-points"][ENTRY_POINT_GROUP])

@@ -1,4 +1,4 @@
-"""Turns a run's answers into its figures, as docs/bench-serving.md defines them, and says when to doubt them."""
+"""Computes a run's figures, as docs/reference/commands.md defines them, and says when to doubt them."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence

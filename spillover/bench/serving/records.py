@@ -1,6 +1,6 @@
 """The record of a run, and the JSONL file that records are appended to.
 
-The file is a stored format, which docs/bench-serving.md describes: keys may be added, and none may change its meaning.
+The file is a stored format (see docs/reference/commands.md): keys may be added, and none may change its meaning.
 """
 
 import logging
