@@ -1,10 +1,11 @@
-"""A router's view of the fleet: the latest roster, and a link of its own to each replica that serves.
+"""A router's view of the fleet: the latest roster, and the router's own link to each replica that serves.
 
-The links decide what is sent where. A router that cannot reach the fleet keeps the replicas that it has, and one that
-loses a replica that the fleet still lists connects to it again.
+Requests follow the state of the links, not of the roster, so a router that cannot reach the fleet keeps serving. When
+a link is lost and the roster still lists its replica, the router reconnects, unless the replica runs another version.
 """
 
 import asyncio
+import logging
 import time
 
 from msgspec.structs import replace
@@ -13,32 +14,42 @@ from spillover.cluster.fleet.roster import Control, Member, Roster
 from spillover.cluster.telemetry.store_history import StoreHistory
 from spillover.cluster.transport import wire
 from spillover.cluster.transport.link import Link, Listener, State
-from spillover.errors import SpilloverError
+from spillover.errors import ReplicaError, SpilloverError
 from spillover.workers.messages import ReplicaInfo, Reply, Stopped
 
 _RETRY_S = 1.0
-_LAST_WORDS_S = 0.1  # The roster may overtake a replica's last tokens, and its account of why it stopped.
+# A roster without a replica can arrive before that replica's last tokens and its `Stopped`, so the link waits for them.
+_CLOSE_DELAY_S = 0.1
+
+logger = logging.getLogger("spillover")
 
 
 class Replicas:
     def __init__(self, control: Control, silence_s: float, listener: Listener) -> None:
         self.roster = Roster(version=-1, count=0, members=[], info=None, store=None)
-        self.links: dict[int, Link] = {}  # none is dead
+        self.links: dict[int, Link] = {}  # A link is removed when it closes.
         self.store_history = StoreHistory()
+        self._refusals: dict[wire.Address, str] = {}  # why each listed replica of another version was refused
         self._control = control
         self._silence_s = silence_s
         self._listener = listener
         self._loop = asyncio.get_running_loop()
-        self._follower = asyncio.create_task(self._follow())
+        self._watcher = asyncio.create_task(self._watch_roster())
 
     async def started(self) -> ReplicaInfo:
-        """Waits until the fleet has started, and its replicas have had a moment to answer us."""
+        """Waits until the fleet has started, and its replicas have had a moment to answer this router."""
         while self.roster.info is None:
             await asyncio.sleep(0.01)
         if settling := [asyncio.create_task(link.settled.wait()) for link in self.links.values()]:
             for late in (await asyncio.wait(settling, timeout=self._silence_s))[1]:
                 late.cancel()
+        self.check_version()
         return self.roster.info
+
+    def check_version(self) -> None:
+        """Raises if every replica runs another version, since a request would only wait for one until its deadline."""
+        if self._refusals and all(member.address in self._refusals for member in self.roster.members):
+            raise ReplicaError(next(iter(self._refusals.values())))
 
     def ready(self) -> list[Link]:
         return [link for link in self.links.values() if link.state == "ready"]
@@ -59,23 +70,23 @@ class Replicas:
         return {link.id for link, answered in zip(links, answers, strict=True) if answered}
 
     async def catch_up(self) -> None:
-        """For whoever has just changed the fleet, and should see the change."""
-        self._adopt(await self._control.roster(-1))
+        """Fetches the roster, so that a caller who has just changed the fleet sees the change."""
+        self._apply_roster(await self._control.roster(-1))
 
     def close(self) -> None:
-        self._follower.cancel()
+        self._watcher.cancel()
         self.roster = replace(self.roster, count=0, members=[])
         for link in list(self.links.values()):
             link.close(Stopped("the server is shutting down"))
 
-    async def _follow(self) -> None:
+    async def _watch_roster(self) -> None:
         while True:
             try:
-                self._adopt(await self._control.roster(self.roster.version))
+                self._apply_roster(await self._control.roster(self.roster.version))
             except SpilloverError:
                 await asyncio.sleep(_RETRY_S)
 
-    def _adopt(self, roster: Roster) -> None:
+    def _apply_roster(self, roster: Roster) -> None:
         if roster.version <= self.roster.version:
             return
         known = {each.id: each.num_failures for each in self.roster.members}
@@ -84,19 +95,24 @@ class Replicas:
             self.store_history.last_error = None
         self.roster = roster
         serving = {each.id: each.address for each in roster.members if each.state in ("ready", "draining")}
+        self._refusals = {address: why for address, why in self._refusals.items() if address in serving.values()}
         for link in self.links.values():
             if serving.get(link.id) != link.address:
-                link.close_after(_LAST_WORDS_S, Stopped(errors.get(link.id) or "it has left the fleet"))
+                link.close_after(_CLOSE_DELAY_S, Stopped(errors.get(link.id) or "it has left the fleet"))
         self._connect()
 
     def _connect(self) -> None:
         for member in self.roster.members:
-            if member.state == "ready" and member.address and member.id not in self.links:
-                self.links[member.id] = Link(member.id, member.address, self._silence_s, self._hear)
+            address = member.address
+            if member.state == "ready" and address and member.id not in self.links and address not in self._refusals:
+                self.links[member.id] = Link(member.id, address, self._silence_s, self._on_message)
 
-    def _hear(self, link: Link, message: wire.Up) -> None:
+    def _on_message(self, link: Link, message: wire.Up) -> None:
         if isinstance(message, Stopped):
             del self.links[link.id]
+            if message.is_config_error:
+                self._refusals[link.address] = message.reason
+                logger.error("this router cannot use replica %d: %s", link.id, message.reason)
             self._loop.call_later(_RETRY_S, self._connect)
         elif isinstance(message, Reply) and link.info:
             self.store_history.note(link.id, (link.address.node, *link.info.pids), message.status.cache, time.time())

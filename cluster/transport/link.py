@@ -1,7 +1,7 @@
-"""A connection to one life of a replica, from a router or from the fleet. Lives on its owner's event loop.
+"""A connection from a router, or from the fleet, to one replica process. It runs on its owner's event loop.
 
-A link asks for the replica's status every beat, and gives the replica up after too many beats of silence. Beats are
-counted, not timed, so a stall of the owner's own loop is never blamed on the replica.
+A link asks for the replica's status at every heartbeat, and closes after too many heartbeats without a message. It
+counts heartbeats rather than reading a clock, so a stall of the owner's own loop is never blamed on the replica.
 """
 
 import asyncio
@@ -27,30 +27,33 @@ from spillover.workers.messages import (
 )
 
 State = Literal["starting", "ready", "draining", "dead"]
-MakeCall = Callable[[str], Inspect | Flush | SetStore | ClearStore | Probe]  # from a call id
-Listener = Callable[["Link", wire.Up], None]  # its last message is always one `Stopped`
+MakeCall = Callable[[str], Inspect | Flush | SetStore | ClearStore | Probe]  # takes the call id
+Listener = Callable[["Link", wire.Up], None]  # A listener's last message is always one `Stopped`.
 
 BEAT_S = 0.5
-_PATIENCE_WHILE_LOADING = 30  # times the usual: imports and compilers hold the GIL for long
-_TURN_S = 0.005  # of the event loop, so that clients and other links get on while a backlog is read
+_LOADING_TIMEOUT_FACTOR = 30  # A loading replica may be silent for long, as imports and compilers hold the GIL.
+_MAX_READ_S = 0.005  # After reading for this long, a link lets the event loop serve clients and other links.
 
 
 class NoAnswerError(ReplicaError):
-    """A call ran out of time. The replica may yet carry it out."""
+    """A call ran out of time. The replica may still carry it out."""
 
 
 class Link:
     def __init__(
         self, replica_id: int, address: wire.Address, silence_s: float, listener: Listener, *, rejoins: bool = False
     ) -> None:
-        """A replica that forgets us drops our requests, so only an owner that sends none may have a link rejoin."""
+        """With `rejoins`, the link subscribes again, instead of closing, if the replica has dropped it.
+
+        The replica aborts a dropped subscriber's requests, so `rejoins` is only for an owner that sends none.
+        """
         self.id = replica_id
         self.address = address
         self.state: State = "starting"
         self.info: ReplicaInfo | None = None
         self.status: ReplicaStatus | None = None  # from the latest reply
         self.stopped: Stopped | None = None
-        self.settled = asyncio.Event()  # no longer starting
+        self.settled = asyncio.Event()  # set once the state is past `starting`
         self.dead = asyncio.Event()
 
         self._listener = listener
@@ -58,13 +61,14 @@ class Link:
         self._silent_s = 0.0
         self._rejoins = rejoins
         self._is_closing = False
-        self._will_receive = False
-        self._standing: wire.Up | None = None
+        self._is_receive_scheduled = False
+        self._has_hello = False
+        self._last_state: wire.Up | None = None
         self._calls: dict[str, asyncio.Future[Reply]] = {}
         self._loop = asyncio.get_running_loop()
         self._socket = wire.connect(zmq.Context.instance(), address)
         self._loop.add_reader(self._socket.fileno(), self._receive)
-        self._beat()
+        self._heartbeat()
 
     @property
     def is_serving(self) -> bool:
@@ -72,13 +76,16 @@ class Link:
 
     @property
     def takes_requests(self) -> bool:
-        """Not if it looks lost. Replicas go together with their machine, and a request should not try each in turn."""
+        """False once the replica has been silent for half the timeout, or has left the roster.
+
+        A machine's replicas often fail together, and a request that tried each in turn would earn a strike from each.
+        """
         return self.state == "ready" and not self._is_closing and self._silent_s <= self._silence_s / 2
 
     def send(self, message: wire.Down) -> None:
         if self.state != "dead":
             self._socket.send(wire.encode(message), zmq.DONTWAIT)
-            self._receive_soon()  # ZMQ's descriptor signals only changes, and a send may have swallowed one.
+            self._receive_soon()  # ZMQ's descriptor is edge-triggered, and a send can consume the edge.
 
     async def call(self, make_call: MakeCall, timeout_s: float) -> ReplicaStatus:
         return (await self.ask(make_call, timeout_s)).status
@@ -109,7 +116,7 @@ class Link:
         return True
 
     def close(self, stopped: Stopped) -> None:
-        """Gives the replica up for dead. The first cause given is the one kept."""
+        """Marks the replica as dead. If it is closed twice, the first cause is kept."""
         if self.state == "dead":
             return
         self.state, self.stopped = "dead", stopped
@@ -129,41 +136,45 @@ class Link:
             if not answer.done():
                 answer.set_exception(error)
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         if self.state == "dead":
             return
-        limit_s = self._silence_s * (1 if self.is_serving else _PATIENCE_WHILE_LOADING)
+        limit_s = self._silence_s * (1 if self.is_serving else _LOADING_TIMEOUT_FACTOR)
         if self._silent_s > limit_s:
             self.close(Stopped(f"it has not answered for {limit_s:g} s"))
             return
         self._silent_s += BEAT_S
-        self.send(Inspect(secrets.token_hex(8)) if self.is_serving else wire.Subscribe())
-        self._loop.call_later(BEAT_S, self._beat)
+        self.send(Inspect(secrets.token_hex(8)) if self.is_serving else wire.Subscribe(wire.VERSION))
+        self._loop.call_later(BEAT_S, self._heartbeat)
 
     def _receive_soon(self) -> None:
-        if not self._will_receive:
-            self._will_receive = True
-            self._loop.call_soon(self._receive_as_planned)
+        if not self._is_receive_scheduled:
+            self._is_receive_scheduled = True
+            self._loop.call_soon(self._receive_scheduled)
 
-    def _receive_as_planned(self) -> None:
-        self._will_receive = False
+    def _receive_scheduled(self) -> None:
+        self._is_receive_scheduled = False
         self._receive()
 
     def _receive(self) -> None:
-        until = time.monotonic() + _TURN_S
+        until = time.monotonic() + _MAX_READ_S
         try:
             for message in wire.receive_up(self._socket):
-                self._take(message)
+                self._on_message(message)
                 if time.monotonic() > until:
                     self._receive_soon()
                     break
-        except Exception as error:  # To read on would leave a hole in every stream that had a token in that message.
+        except Exception as error:  # Reading on would lose a token of every stream that this message had not reached.
             self.close(Stopped(f"a message from it could not be handled: {error!r}"))
             raise
 
-    def _take(self, message: wire.Up) -> None:
+    def _on_message(self, message: wire.Up) -> None:
         self._silent_s = 0.0
         match message:
+            case wire.Hello(version):
+                self._check_version(version)
+            case _ if not self._has_hello:
+                self._check_version(wire.Version())
             case Reply(call_id, status):
                 self.status = status
                 if (answer := self._calls.get(call_id)) and not answer.done():
@@ -173,18 +184,23 @@ class Link:
                 self.close(message)
             case wire.Forgotten() if self._rejoins:
                 self._fail_calls(NoAnswerError(f"the connection to replica {self.id} was lost"))
-                self.send(wire.Subscribe())
-            case wire.Forgotten():  # The replica is well, so as after a drain, its requests are not to blame.
+                self.send(wire.Subscribe(wire.VERSION))
+            case wire.Forgotten():  # The replica has not failed, so `is_drained` spares the requests a strike.
                 self.close(Stopped("the connection to it was lost", is_drained=True))
             case wire.Progress() | wire.Ready() | wire.Draining():
-                self._stand(message)
+                self._update_state(message)
             case _:
                 self._listener(self, message)
 
-    def _stand(self, message: wire.Progress | wire.Ready | wire.Draining) -> None:
-        if message == self._standing:  # Each beat's `Subscribe` is answered.
+    def _check_version(self, version: wire.Version) -> None:
+        self._has_hello = True
+        if mismatch := wire.version_mismatch(version, wire.VERSION):
+            self.close(Stopped(mismatch, is_config_error=True))
+
+    def _update_state(self, message: wire.Progress | wire.Ready | wire.Draining) -> None:
+        if message == self._last_state:  # A starting replica repeats its state for each heartbeat's `Subscribe`.
             return
-        self._standing = message
+        self._last_state = message
         if isinstance(message, wire.Ready):
             self.state, self.info = "ready", message.info
         elif isinstance(message, wire.Draining):
