@@ -1,4 +1,4 @@
-"""One request's answer. The router fills it, from whichever replica has the request."""
+"""One request's output on its way to the client, with its timings. It stays the same across failovers."""
 
 import time
 from collections.abc import Callable
@@ -11,19 +11,21 @@ from spillover.workers.phases import Phases
 class Stream:
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
-        self.replica_id: int | None = None  # that gave the first token
-        self.is_repeat = False  # a further sample of a prompt that another stream is charged for
-        self.is_cut_short = False  # aborted by name, so its client still gets a reply, with its usage
+        self.replica_id: int | None = None  # of the replica that gave the first token
+        self.is_repeat = False  # With n > 1, only a prompt's first sample counts the prompt's tokens.
+        self.is_cut_short = False  # It was aborted by its id, so its client still gets a reply, with usage.
         self.admitted_at = time.monotonic()
         self.first_token_at: float | None = None
         self.last_token_at: float | None = None
         self.phases: Phases | None = None  # in the replica that gave the first token
         self.num_migrations = 0
+        self.delivery_error: SpilloverError | None = None  # An output raised it, and the stream will end with it.
         self.reader: Callable[[Delta | SpilloverError], None] | None = None
 
-    def put(self, news: Delta | SpilloverError) -> None:
+    def put(self, item: Delta | SpilloverError) -> None:
         """The reader gets each delta up to a finish reason or an error, and nothing after that."""
         if reader := self.reader:
-            if isinstance(news, SpilloverError) or news.finish_reason:
-                self.reader = None  # It refers to this stream, and a cycle would hold the call's memory for long.
-            reader(news)
+            if isinstance(item, SpilloverError) or item.finish_reason:
+                # The reader refers to this stream, and that cycle would hold the call's memory until a collection.
+                self.reader = None
+            reader(item)

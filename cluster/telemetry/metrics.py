@@ -1,12 +1,12 @@
 """Prometheus metrics. The router counts requests and tokens itself; the rest is read off each replica's status.
 
-Tokens are counted once, when their request is answered, from the same numbers as its `usage`. Every series that
-an alert reads exists at 0 from the start, since Prometheus cannot see a rise from nothing.
+Tokens are counted once, when their request is answered, from the same numbers as its `usage`. Every series that an
+alert reads starts at 0, because Prometheus's `increase` misses a series that first appears with a higher value.
 """
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import get_args
 
@@ -16,9 +16,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from spillover.cluster.buckets import LENGTH_BOUNDS, TOKEN_GAP_BOUNDS_S, WAIT_BOUNDS_S, Bounds, Buckets
-from spillover.cluster.inputs.generation import Generation
-from spillover.cluster.router.replicas import Replicas
-from spillover.cluster.telemetry.recent import Recent
+from spillover.cluster.config import ServerConfig
+from spillover.cluster.fleet.roster import Member
+from spillover.cluster.telemetry.recent import RecentTraffic
+from spillover.cluster.transport.link import Link
 from spillover.hicache.status import TRANSFER_BUCKETS_S, CachedTokens, Counters, TransferTotals
 from spillover.hicache.transfers import Failure
 from spillover.workers.messages import ReplicaStatus
@@ -43,7 +44,7 @@ _COUNTERS = {
     "mispredicted_cached_tokens_total": "The differences between the two, request by request.",
     "resumed_cached_tokens_total": "Tokens that requests from another replica did not have to compute again.",
 }
-# Each is a function of the status and the page size, which gives None if the value is not known.
+# Each gauge has a help text, and a function of the status and the page size that returns None for an unknown value.
 _GAUGES: dict[str, tuple[str, Callable[[ReplicaStatus, int], float | None]]] = {
     "num_running_reqs": ("Requests being computed.", lambda status, _: status.running),
     "num_queue_reqs": ("Requests waiting.", lambda status, _: status.waiting),
@@ -93,7 +94,7 @@ _REPLICA_COUNTERS: dict[str, tuple[str, Callable[[ReplicaStatus], int]]] = {
         lambda status: status.num_healed,
     ),
 }
-# Each has one more label, and a count for each of its values.
+# Each counter has a help text, the name of an extra label, and a function that returns a count for each label value.
 _CACHE_COUNTERS: dict[str, tuple[str, str, Callable[[Counters], dict[str, int]]]] = {
     "evicted_tokens_total": ("Tokens evicted.", "tier", lambda c: {"device": 0, "host": 0} | c.evicted_tokens),
     "storage_errors_total": (
@@ -135,10 +136,14 @@ def _histograms(buckets: Buckets) -> dict[str, tuple[str, Bounds]]:
 
 
 class RequestMetrics:
-    """One replica's series, with their labels bound once rather than at each token."""
+    """The series of one replica's requests. Their labels are bound once, to save a lookup for every token."""
 
     def __init__(
-        self, counters: dict[str, Counter], histograms: dict[str, Histogram], cached: dict[str, Counter], recent: Recent
+        self,
+        counters: dict[str, Counter],
+        histograms: dict[str, Histogram],
+        cached: dict[str, Counter],
+        recent: RecentTraffic,
     ) -> None:
         self._counters = counters
         self._histograms = histograms
@@ -164,18 +169,17 @@ class RequestMetrics:
         self._counters["num_requests_total"].inc()
         self._histograms["e2e_request_latency_seconds"].observe(elapsed_s)
 
-    def charge(self, generation: Generation, *, is_repeat: bool) -> None:
-        """For a request whose client is told its usage."""
-        self._counters["generation_tokens_total"].inc(generation.completion_tokens)
-        self._histograms["generation_tokens_histogram"].observe(generation.completion_tokens)
-        if is_repeat:
-            return
-        self._counters["prompt_tokens_total"].inc(generation.prompt_tokens)
-        for tier, num_tokens in asdict(generation.cached).items():
-            self._cached[tier].inc(num_tokens)
-        self._histograms["prompt_tokens_histogram"].observe(generation.prompt_tokens)
-        self._prompts.append((generation.cached.total, generation.prompt_tokens))
-        self._recent.finished(generation.prompt_tokens, generation.cached, time.monotonic())
+    def count_output(self, num_tokens: int) -> None:
+        self._counters["generation_tokens_total"].inc(num_tokens)
+        self._histograms["generation_tokens_histogram"].observe(num_tokens)
+
+    def count_prompt(self, num_tokens: int, cached: CachedTokens) -> None:
+        self._counters["prompt_tokens_total"].inc(num_tokens)
+        for tier, num_cached in asdict(cached).items():
+            self._cached[tier].inc(num_cached)
+        self._histograms["prompt_tokens_histogram"].observe(num_tokens)
+        self._prompts.append((cached.total, num_tokens))
+        self._recent.finished(num_tokens, cached, time.monotonic())
 
     def matched(self, predicted: CachedTokens, actual: CachedTokens, is_resumed: bool) -> None:
         self._counters["predicted_cached_tokens_total"].inc(predicted.total)
@@ -199,12 +203,16 @@ class RequestMetrics:
 
 
 class Metrics(Collector):
-    def __init__(self, prefix: str, model_name: str, replicas: Replicas, buckets: Buckets | None = None) -> None:
+    def __init__(
+        self, config: ServerConfig, members: Callable[[], Sequence[Member]], links: Mapping[int, Link]
+    ) -> None:
+        """Each scrape reads the fleet's present `members`, and the router's open `links` by replica id."""
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.recent = Recent()
-        self._prefix = f"{prefix}:"
-        self._model_name = model_name
-        self._replicas = replicas
+        self.recent = RecentTraffic()
+        self._prefix = f"{config.metrics_prefix}:"
+        self._model_name = config.served_model_name
+        self._members = members
+        self._links = links
         self._registry = CollectorRegistry()
         self._registry.register(self)
         self._counters = {
@@ -213,7 +221,7 @@ class Metrics(Collector):
         }
         self._histograms = {
             name: Histogram(self._prefix + name, text, _LABELS, registry=self._registry, buckets=bounds)
-            for name, (text, bounds) in _histograms(buckets or Buckets()).items()
+            for name, (text, bounds) in _histograms(config.buckets).items()
         }
         self._cached = Counter(
             self._prefix + "cached_tokens_total",
@@ -224,19 +232,19 @@ class Metrics(Collector):
         self._requests: dict[int | None, RequestMetrics] = {}
 
     def of_replica(self, replica_id: int | None) -> RequestMetrics:
-        """None is for requests that ended while they waited for a replica."""
+        """The id None counts the requests that ended while they waited for a replica."""
         if replica_id not in self._requests:
             self._requests[replica_id] = self._bind(self._labels(replica_id))
         return self._requests[replica_id]
 
     def render(self) -> bytes:
-        for member in self._replicas.roster.members:
+        for member in self._members():
             self.of_replica(member.id)
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        """What a replica reports ends with it, and its replacement counts from zero."""
-        known = [(self._labels(link.id), link.status) for link in self._replicas.links.values() if link.status]
+        """The series that replicas report. They disappear when a replica stops, and its replacement starts at 0."""
+        known = [(self._labels(link.id), link.status) for link in self._links.values() if link.status]
         yield from self._collect_members()
         yield from self._collect_gauges()
         yield from self._collect_counters(known)
@@ -247,13 +255,14 @@ class Metrics(Collector):
         failures = CounterMetricFamily(
             self._prefix + "replica_failures_total", "Times it was replaced.", labels=_LABELS
         )
-        for member in self._replicas.roster.members:
-            up.add_metric(self._labels(member.id), self._replicas.state(member) == "ready")
+        for member in self._members():
+            link = self._links.get(member.id)
+            up.add_metric(self._labels(member.id), link is not None and link.state == "ready")
             failures.add_metric(self._labels(member.id), member.num_failures)
         yield from (up, failures)
 
     def _collect_gauges(self) -> Iterator[Metric]:
-        ready = [link for link in self._replicas.links.values() if link.is_serving]
+        ready = [link for link in self._links.values() if link.is_serving]
         for name, (text, read) in _GAUGES.items():
             gauge = GaugeMetricFamily(self._prefix + name, text, labels=_LABELS)
             for link in ready:

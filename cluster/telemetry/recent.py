@@ -1,4 +1,4 @@
-"""The last minutes of a router's traffic, in slots of a few seconds, for the status page. Pure, and of bounded size."""
+"""The last five minutes of a router's traffic, in slots of a few seconds, for the status page. Its size is bounded."""
 
 import math
 from collections import Counter
@@ -12,15 +12,15 @@ from spillover.hicache.status import CachedTokens
 SLOT_S = 5
 NUM_SLOTS = 60
 
-_BIN_RATIO = 1.02  # Times are counted in bins this far apart, so a quantile is within 1%.
+_BIN_RATIO = 1.02  # Each histogram bin is 2% wider than the one before, so a quantile is accurate to 1%.
 _LEAST_TIME_S = 1e-6
 
 
 @dataclass(slots=True)
 class _Slot:
     num_requests: int = 0
-    tokens: Counter[str] = field(default_factory=Counter)  # of prompts, by where they came from
-    first_tokens: Counter[int] = field(default_factory=Counter)  # by bin
+    tokens: Counter[str] = field(default_factory=Counter)  # prompt tokens, by the tier that supplied them
+    first_tokens: Counter[int] = field(default_factory=Counter)  # a histogram of times to first token, by bin
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -37,9 +37,9 @@ class _Slot:
         return _BIN_RATIO**index
 
 
-class Recent:
+class RecentTraffic:
     def __init__(self) -> None:
-        self._slots: dict[int, _Slot] = {}  # by time over SLOT_S
+        self._slots: dict[int, _Slot] = {}  # by `now // SLOT_S`
 
     def first_token(self, elapsed_s: float, now: float) -> None:
         self._slot(now).first_tokens[round(math.log(max(elapsed_s, _LEAST_TIME_S), _BIN_RATIO))] += 1
@@ -50,7 +50,7 @@ class Recent:
         slot.tokens.update(asdict(cached), computed=prompt_tokens - cached.total)
 
     def describe(self, now: float) -> dict[str, Any]:
-        """Each slot, oldest first, and all of them as one."""
+        """Returns the figures of each slot, oldest first, and of the whole window."""
         newest = int(now // SLOT_S)
         slots = [self._slots.get(number) or _Slot() for number in range(newest - NUM_SLOTS + 1, newest + 1)]
         whole = _Slot()

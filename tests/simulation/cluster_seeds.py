@@ -4,6 +4,7 @@ import random
 
 from msgspec.structs import replace
 
+from spillover.cluster.router.core import SLICE_TOKENS
 from spillover.workers.messages import ClearStore, Flush, SetStore
 from tests.simulation.cluster import SimulatedCluster
 from tests.simulation.draws import (
@@ -29,6 +30,9 @@ def simulate_cluster(seed):
         num_routers=rng.choice([1, 1, 2]),
         num_nodes=2,
         policy=rng.choice(["cache_aware"] * 8 + ["least_loaded", "round_robin"]),
+        max_queued_requests=rng.choice([3, 1024, 1024, 1024]),
+        failover_s=rng.choice([0.1, 300.0, 300.0, 300.0]),
+        slice_tokens=rng.choice([1, SLICE_TOKENS]),
         **random_options(rng, store),
     )
     history = [([], "")]
@@ -46,15 +50,24 @@ def simulate_cluster(seed):
 
 def act_on_cluster(rng, cluster, store, history):
     kinds = {"request": 70, "cancel": 6, "kill": 4, "drain": 3, "handover": 1, "router": 1}
-    kinds |= {"loss": 4, "faults": 3, "replica": 5}
+    kinds |= {"loss": 4, "faults": 3, "replica": 4, "erase": 2, "poison": 0.5, "silence": 1, "reconnect": 1}
     kind = rng.choices(list(kinds), kinds.values())[0]
     router = rng.choice(cluster.routers)
     streaming = [stream.visits[-1] for stream in router.unfinished if stream.tokens]
     replica_id = rng.choice(streaming or list(cluster.replicas))
     if kind == "request":
-        submit_random(rng, router, history, priority=rng.choice([-1, 0, 0, 1]))
+        stop_after = rng.choice([None] * 8 + [1, 5])
+        submit_random(rng, router, history, priority=rng.choice([-1, 0, 0, 1]), stop_after=stop_after)
+    elif kind == "poison":
+        submit_random(rng, router, history, poison=rng.choice(["raises", "segfaults"]))
     elif kind == "cancel" and router.unfinished:
-        router.cancel(rng.choice(router.unfinished))
+        router.cancel(*rng.choices(router.unfinished, k=rng.choice([1, 1, 3])))
+    elif kind == "erase":
+        cluster.erase(replica_id, rng.choice(["", "other"]))
+    elif kind == "silence":
+        router.silence(replica_id, rng.choice([0.05, 1.0]))
+    elif kind == "reconnect":
+        router.reconnect(replica_id)
     elif kind == "loss":
         cluster.event_loss = rng.choice([0, 0.02, 0.3, 1])
     elif kind == "kill":
@@ -65,12 +78,12 @@ def act_on_cluster(rng, cluster, store, history):
         half = router.info.context_length // 2
         stream = router.submit(random_tokens(rng, half), half)
         cluster.timeline.run_until(lambda: stream.tokens or stream.finish_reason)
-        cluster.drain(stream.visits[-1])
+        if stream.visits:
+            cluster.drain(stream.visits[-1])
     elif kind == "router":
         router.restart()
     elif kind == "faults":
         cluster.set_faults(random_faults(rng))
     elif kind == "replica":
-        clear = ClearStore, rng.choice([None, ""])
-        call = rng.choice([(Flush, True), (Flush, False), (SetStore, store), (SetStore, None), clear])
+        call = rng.choice([(Flush, True), (Flush, False), (SetStore, store), (SetStore, None), (ClearStore,)])
         cluster.replicas[replica_id].call(*call, wait=False)

@@ -1,11 +1,11 @@
 import pytest
 
-from spillover.cluster.telemetry.recent import NUM_SLOTS, SLOT_S, Recent
+from spillover.cluster.telemetry.recent import NUM_SLOTS, SLOT_S, RecentTraffic
 from spillover.hicache.status import CachedTokens
 
 
 def test_traffic_lands_in_its_slot_and_ages_out():
-    recent = Recent()
+    recent = RecentTraffic()
     recent.finished(100, CachedTokens(10, 20, 30), now=1000)
     recent.finished(50, CachedTokens(host=5), now=1000 + 2 * SLOT_S)
 
@@ -16,7 +16,7 @@ def test_traffic_lands_in_its_slot_and_ages_out():
 
 
 def test_quantiles_are_within_a_hundredth():
-    recent = Recent()
+    recent = RecentTraffic()
     assert recent.describe(0)["whole"]["first_token_s"] is None
     for index in range(1000):
         recent.first_token(index / 1000, now=index / 10)
