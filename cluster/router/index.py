@@ -1,9 +1,10 @@
-"""What a router believes each replica and store holds. Pure, and bounded.
+"""The router's index of the pages that each replica and store holds. It is pure, and its size is bounded.
 
-A replica's pages are known exactly, from its events, so they are as many as its pools hold. A store evicts in silence,
-so its pages are a guess: those most recently put or fetched, up to its capacity.
+A replica reports every change to its pools, so the index has exactly those pages. A store does not report evictions,
+so the index assumes that it holds the pages most recently put or fetched, up to its capacity.
 
-Pages are known by key alone. A name covers all the tokens before it, so no tree is needed to match a prefix.
+A page's key is the start of its name, which hashes all the tokens up to its end. So matching a prefix takes only set
+lookups, and no radix tree.
 """
 
 from collections import OrderedDict
@@ -15,27 +16,27 @@ from typing import Generic, NamedTuple, TypeVar
 from spillover.hicache.journal import PageEvents, StoreView, unpack_keys
 
 MAX_STORED_PAGES = 1 << 19  # over all stores
-_MAX_UNUSED_STORES = 16  # A machine's store is remembered for the replica that will replace its last one.
-_SNAPSHOT_PATIENCE_S = 2.0
-_SHARED = ""  # in place of a node, for a store that all of them see
+_MAX_UNUSED_STORES = 16  # A machine's store stays indexed after its last replica stops, since a replacement may use it.
+_SNAPSHOT_RETRY_S = 2.0
+_SHARED = ""  # the name of a store that all nodes share; a local store is named after its node
 
 Owner = TypeVar("Owner", bound=Hashable)
 Keys = Sequence[int]
 
 
-class Match(NamedTuple):
-    """How many leading pages of a prompt a replica has. Each count includes the one before."""
+class PrefixMatch(NamedTuple):
+    """How many leading pages of a prompt a replica can reuse. Each count includes the one before it."""
 
     device: int
-    pooled: int
-    anywhere: int  # with its store
+    pooled: int  # on the device or the host
+    anywhere: int  # in those pools or in the replica's store
 
 
-class Holdings(Generic[Owner]):
-    """Who holds which keys. Each key has a mask with a bit for each owner, so one pass matches a prefix on them all."""
+class KeySets(Generic[Owner]):
+    """A set of keys for each owner. Each key also has a bitmask of its owners, so one pass matches a prefix on all."""
 
     def __init__(self) -> None:
-        self.keys_of: dict[Owner, dict[int, int]] = {}  # each with the number of times that it is held
+        self.keys_of: dict[Owner, dict[int, int]] = {}  # each key with its reference count
         self._masks: dict[int, int] = {}
         self._bits: dict[Owner, int] = {}
         self._owners: dict[int, Owner] = {}  # by bit
@@ -44,7 +45,7 @@ class Holdings(Generic[Owner]):
         return len(self._masks)
 
     def open(self, owner: Owner, keys: dict[int, int] | None = None) -> None:
-        """`keys` is an empty mapping to keep them in, for an owner that needs them ordered."""
+        """Adds an owner. One that needs its keys in order passes an empty OrderedDict to keep them in."""
         bit = next(1 << shift for shift in count() if 1 << shift not in self._owners)
         self.keys_of[owner], self._bits[owner], self._owners[bit] = {} if keys is None else keys, bit, owner
 
@@ -80,19 +81,19 @@ class Holdings(Generic[Owner]):
                 else:
                     masks[key] ^= bit
 
-    def runs(self, keys: Keys) -> dict[Owner, int]:
+    def prefix_lengths(self, keys: Keys) -> dict[Owner, int]:
         """How many of the leading keys each owner holds, for those that hold any."""
-        runs: dict[Owner, int] = {}
-        alive = self._masks.get(keys[0], 0) if keys else 0
+        lengths: dict[Owner, int] = {}
+        matching = self._masks.get(keys[0], 0) if keys else 0
         for depth, mask in enumerate(map(self._masks.get, keys, repeat(0))):
-            if mask & alive != alive:
-                runs |= dict.fromkeys(self._each(alive & ~mask), depth)
-                alive &= mask
-            if not alive:
-                return runs
-        return runs | dict.fromkeys(self._each(alive), len(keys))
+            if mask & matching != matching:
+                lengths |= dict.fromkeys(self._owners_in(matching & ~mask), depth)
+                matching &= mask
+            if not matching:
+                return lengths
+        return lengths | dict.fromkeys(self._owners_in(matching), len(keys))
 
-    def _each(self, mask: int) -> Iterator[Owner]:
+    def _owners_in(self, mask: int) -> Iterator[Owner]:
         while mask:
             yield self._owners[bit := mask & -mask]
             mask ^= bit
@@ -100,11 +101,11 @@ class Holdings(Generic[Owner]):
 
 @dataclass(slots=True)
 class _Feed:
-    """The events of one life of a replica."""
+    """How far the index has followed one replica's page events."""
 
     node: str
-    sequence: int | None = None  # of the last one applied; None while a snapshot is awaited
-    asked_at: float | None = None  # for that snapshot, by the replica's clock
+    sequence: int | None = None  # of the last event applied; None while the index waits for a snapshot
+    asked_at: float | None = None  # when that snapshot was requested, by the replica's clock
     store: StoreView | None = None
 
     @property
@@ -118,61 +119,62 @@ class _Feed:
 
 class PageIndex:
     def __init__(self) -> None:
-        self.device = Holdings[int]()
-        self.pooled = Holdings[int]()  # on the device or the host
-        self.booked = Holdings[int]()  # will be on the device, once requests that were sent have begun
-        self.stored = Holdings[str]()
+        self.device = KeySets[int]()
+        self.pooled = KeySets[int]()  # on the device or the host
+        self.booked = KeySets[int]()  # pages that requests already sent will bring to the device
+        self.stored = KeySets[str]()
         self._feeds: dict[int, _Feed] = {}
         self._capacities: dict[str, int] = {}  # of stores, in pages
 
     def join(self, replica_id: int, node: str) -> None:
         self._feeds[replica_id] = _Feed(node)
-        for holdings in (self.device, self.pooled, self.booked):
-            holdings.open(replica_id)
+        for key_sets in (self.device, self.pooled, self.booked):
+            key_sets.open(replica_id)
 
     def leave(self, replica_id: int) -> None:
         del self._feeds[replica_id]
-        for holdings in (self.device, self.pooled, self.booked):
-            holdings.close(replica_id)
+        for key_sets in (self.device, self.pooled, self.booked):
+            key_sets.close(replica_id)
 
     def apply(self, replica_id: int, events: PageEvents) -> bool:
-        """False if the replica must be asked for a snapshot. Its pages are unknown until that comes."""
+        """Returns False if the replica must be asked for a snapshot. Until that arrives, none of its pages match."""
         feed = self._feeds[replica_id]
         if events.profile is not None:
-            self._see_store(feed, events.profile.store)
+            self._update_store(feed, events.profile.store)
         if events.is_snapshot:
-            if events.sequence == feed.sequence:  # Another router asked for it.
+            if events.sequence == feed.sequence:  # Another router asked for this snapshot, and ours is up to date.
                 return True
-            self._forget(replica_id)
-        elif feed.sequence is None:  # The snapshot may be lost too.
-            is_overdue = feed.asked_at is not None and events.sent_at - feed.asked_at >= _SNAPSHOT_PATIENCE_S
+            self._clear_pools(replica_id)
+        elif feed.sequence is None:  # The snapshot may be lost too, so it is requested again after a while.
+            is_overdue = feed.asked_at is not None and events.sent_at - feed.asked_at >= _SNAPSHOT_RETRY_S
             if is_overdue or feed.asked_at is None:
                 feed.asked_at = events.sent_at
             return not is_overdue
         elif events.sequence != feed.sequence + 1:
-            self._forget(replica_id)
+            self._clear_pools(replica_id)
             feed.sequence, feed.asked_at = None, events.sent_at
             return False
         feed.sequence = events.sequence
-        self._move(replica_id, events)
+        self._update_pools(replica_id, events)
         if events.stored and feed.store:
-            self._remember(feed.store_name, unpack_keys(events.stored))
+            self._add_stored(feed.store_name, unpack_keys(events.stored))
         return True
 
-    def match(self, keys: Keys, replica_ids: Sequence[int]) -> list[Match]:
+    def match(self, keys: Keys, replica_ids: Sequence[int]) -> list[PrefixMatch]:
         stored = {}
-        if in_store := self.stored.runs(keys):
+        if in_store := self.stored.prefix_lengths(keys):
             stored = {each: in_store.get(feed.store_name, 0) for each, feed in self._feeds.items() if feed.reads_store}
-        runs = self.booked.runs(keys), self.device.runs(keys), self.pooled.runs(keys), stored
-        rows = list(zip(*(map(run.get, replica_ids, repeat(0)) for run in runs), strict=True))
-        matches = {row: Match(max(row[:2]), max(row[:3]), max(row)) for row in set(rows)}  # Most replicas are alike.
+        by_tier = [*(each.prefix_lengths(keys) for each in (self.booked, self.device, self.pooled)), stored]
+        rows = list(zip(*(map(lengths.get, replica_ids, repeat(0)) for lengths in by_tier), strict=True))
+        # Most replicas have the same row, so each distinct row is converted once.
+        matches = {row: PrefixMatch(max(row[:2]), max(row[:3]), max(row)) for row in set(rows)}
         return [matches[row] for row in rows]
 
-    def _forget(self, replica_id: int) -> None:
+    def _clear_pools(self, replica_id: int) -> None:
         self.device.clear(replica_id)
         self.pooled.clear(replica_id)
 
-    def _move(self, replica_id: int, events: PageEvents) -> None:
+    def _update_pools(self, replica_id: int, events: PageEvents) -> None:
         if events.device or events.host or events.gone:
             device, host, gone = map(unpack_keys, (events.device, events.host, events.gone))
             self.device.discard(replica_id, host + gone)
@@ -180,7 +182,7 @@ class PageIndex:
             self.pooled.discard(replica_id, gone)
             self.pooled.add(replica_id, device + host)
 
-    def _see_store(self, feed: _Feed, store: StoreView | None) -> None:
+    def _update_store(self, feed: _Feed, store: StoreView | None) -> None:
         if feed.store and (store is None or store.generation != feed.store.generation):
             self.stored.clear(feed.store_name)
         feed.store = store
@@ -197,8 +199,8 @@ class PageIndex:
             for each in self._capacities:
                 self._trim(each)
 
-    def _remember(self, name: str, keys: Keys) -> None:
-        """Tail first, as a store ranks them, so that a prefix loses its head last."""
+    def _add_stored(self, name: str, keys: Keys) -> None:
+        """Adds the last page first, because a store evicts a prefix from its end, and `_trim` drops the oldest."""
         self.stored.discard(name, keys)
         self.stored.add(name, reversed(keys))
         self._trim(name)

@@ -1,8 +1,8 @@
-"""Which replica gets a request. A pure state machine: no I/O, threads or clock.
+"""The routing policies, which pick a replica for each request. They are pure: no I/O, threads or clock.
 
-`cache_aware` picks the replica where the request adds the least waiting, its own and others' together. Costs are in
-tokens of prefill, into which loads and fetches are converted at the speeds that the replicas measure. A request's cost
-and its pages are booked when it is sent, so the next one of a burst sees both.
+`cache_aware` picks the replica where the request adds the least total waiting, for itself and for the other requests
+there. Costs are in tokens of prefill; loads and fetches are converted at the speeds that the replicas measure. A
+request's load and pages are *booked* on its replica as soon as it is sent, so the next request of a burst sees both.
 """
 
 from collections import OrderedDict
@@ -11,20 +11,21 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 from spillover.cluster.config import RouterPolicy
-from spillover.cluster.router.index import Keys, Match, PageIndex
+from spillover.cluster.router.index import Keys, PageIndex, PrefixMatch
 from spillover.hicache.journal import PageEvents, Profile, pack_keys, unpack_keys
 from spillover.hicache.names import chain_seed, pack_tokens, page_name, page_names
 from spillover.hicache.status import CachedTokens
 from spillover.workers.messages import Generate, ReplicaInfo
 
-# A token of prefill delays its own request and each one on the replica. It also delays those yet to come, and the page
-# that it fills evicts another; without a weight for these, a conversation would leave its replica to skip a short wait.
+# A token of prefill costs 1 for each request on the replica, plus this weight. The weight stands for the request's own
+# delay, the delay of later requests, and the cached page that is evicted. With a weight of 1, a conversation would
+# leave the replica that has its pages just to skip a short queue.
 _PREFILL_WEIGHT = 4
-_TYPICAL_OUTPUT_TOKENS = 128  # `max_tokens` is usually a ceiling that is never reached
+_TYPICAL_OUTPUT_TOKENS = 128  # The cost counts at most this many, since few requests reach their `max_tokens`.
 _UNMEASURED_LOAD_COST = 0.05
 _UNMEASURED_FETCH_COST = 0.3
 
-# A prefix earns one more copy each time this many requests have branched from it.
+# Each time this many requests have branched from a prefix, it is popular, and may be copied to one more replica.
 _BRANCHES_PER_COPY = 8
 _MAX_BRANCH_POINTS = 4096
 _MAX_SEEN_PROMPTS = 4096
@@ -34,13 +35,13 @@ _TICK_S = 1.0
 
 @dataclass(slots=True)
 class Load:
-    """What a router has sent a replica and not seen finish. Booked on sending, so that a burst spreads out."""
+    """The unfinished requests that this router has sent to one replica."""
 
     requests: int = 0
-    queued_requests: int = 0  # those that have no token from it yet
-    queued_tokens: int = 0  # in their prompts
-    prefill_tokens: int = 0  # of those, the ones not expected to be cached
-    # What the replica last reported beyond these: mostly, the work of other routers.
+    queued_requests: int = 0  # those that are still waiting for their first token
+    queued_tokens: int = 0  # in the prompts of the queued requests
+    prefill_tokens: int = 0  # the queued tokens that are not expected to be cached
+    # The load that the replica last reported beyond the above, which is mostly from other routers.
     other_requests: int = 0
     other_prefill_tokens: int = 0
 
@@ -63,7 +64,7 @@ class _Replica:
     load: Load
     available_tokens: int
     profile: Profile = field(default_factory=Profile)
-    recent_requests: float = 0.0  # sent by this router; decays
+    recent_requests: float = 0.0  # sent by this router, with exponential decay
 
 
 class Routing:
@@ -72,9 +73,9 @@ class Routing:
         self.index = PageIndex()
         self._policy = policy
         self._replicas: dict[int, _Replica] = {}
-        self._last = -1
+        self._last_chosen = -1
         self._branches: OrderedDict[int, int] = OrderedDict()  # how many requests' cached prefix ended at each key
-        self._seen: OrderedDict[bytes, _Replica] = OrderedDict()  # where each recent prompt went, by its name
+        self._seen: OrderedDict[bytes, _Replica] = OrderedDict()  # each recent prompt's replica, by the prompt's hash
         self._load_cost = _UNMEASURED_LOAD_COST
         self._fetch_cost = _UNMEASURED_FETCH_COST
         self._ticked_at: float | None = None
@@ -90,12 +91,12 @@ class Routing:
         self.index.join(replica_id, node)
 
     def leave(self, replica_id: int) -> None:
-        """Its bookings are still ended by `finish`."""
+        """The caller must still `finish` each booking on the replica."""
         del self.loads[replica_id], self._replicas[replica_id]
         self.index.leave(replica_id)
 
     def apply(self, replica_id: int, events: PageEvents) -> bool:
-        """False if some were missed. The replica's pages are then forgotten, and it must be sent `WatchPages`."""
+        """Returns False after a gap in the events. The caller must then send `WatchPages`, to get a snapshot."""
         replica, load, work = self._replicas[replica_id], self.loads[replica_id], events.work
         replica.profile = events.profile or replica.profile
         replica.available_tokens = work.available_tokens
@@ -104,15 +105,15 @@ class Routing:
         return self.index.apply(replica_id, events)
 
     def book(self, command: Generate, candidates: Sequence[int], now: float) -> Booking:
-        """Picks among the replicas that can take a request. There is at least one."""
-        # One that came later may have a smaller pool, and so a shorter context, than requests are checked against.
+        """Picks one of `candidates`, which must not be empty, and adds the request to its load."""
+        # A replica that joined later may have a smaller pool, and so a shorter context than requests are checked for.
         length = len(command.prompt) + command.sampling.max_tokens - command.sampling.embed
         candidates = [each for each in candidates if self._replicas[each].info.context_length >= length] or candidates
         if self._policy == "cache_aware":
             self._tick(now)
-            booking = self._cheapest(command, candidates)
+            booking = self._cache_aware(command, candidates)
         else:
-            chosen = self._next_in_turn(candidates) if self._policy == "round_robin" else self._idlest(candidates)
+            chosen = self._round_robin(candidates) if self._policy == "round_robin" else self._least_loaded(candidates)
             booking = Booking(chosen, self.loads[chosen], len(command.prompt) + len(command.output))
         booking.load.requests += 1
         booking.load.queued_requests += 1
@@ -122,12 +123,12 @@ class Routing:
         return booking
 
     def begin(self, booking: Booking) -> None:
-        """The request has its first token from this replica, whose events have therefore told of its pages."""
+        """Takes a request off the queue at its first token. By then the replica's events have reported its pages."""
         booking.is_queued = False
         booking.load.queued_requests -= 1
         booking.load.queued_tokens -= booking.num_tokens
         booking.load.prefill_tokens -= booking.num_tokens - booking.predicted.total
-        if self.loads.get(booking.replica_id) is booking.load:  # Otherwise that life of the replica is over.
+        if self.loads.get(booking.replica_id) is booking.load:  # Otherwise the replica has left since the booking.
             self.index.booked.release(booking.replica_id, booking.keys)
         booking.keys = ()
 
@@ -136,37 +137,38 @@ class Routing:
             self.begin(booking)
         booking.load.requests -= 1
 
-    def _next_in_turn(self, candidates: Sequence[int]) -> int:
-        self._last = min((each for each in candidates if each > self._last), default=min(candidates))
-        return self._last
+    def _round_robin(self, candidates: Sequence[int]) -> int:
+        self._last_chosen = min((each for each in candidates if each > self._last_chosen), default=min(candidates))
+        return self._last_chosen
 
-    def _idlest(self, candidates: Sequence[int]) -> int:
+    def _least_loaded(self, candidates: Sequence[int]) -> int:
         return min(candidates, key=lambda each: (self.loads[each].requests, self.loads[each].queued_tokens, each))
 
-    def _cheapest(self, command: Generate, candidates: Sequence[int]) -> Booking:
+    def _cache_aware(self, command: Generate, candidates: Sequence[int]) -> Booking:
         replicas = [self._replicas[each] for each in candidates]
         tokens, info = command.prompt + command.output, replicas[0].info  # All replicas name pages alike.
         seed = chain_seed(info.root, command.namespace)
         names = page_names(seed, tokens, info.page_size)
         keys = unpack_keys(pack_keys(names))
         matches = self.index.match(keys, candidates)
-        # The index has only whole pages, but a replica also keeps the rest of a prompt, which may be all of it.
+        # The index has only whole pages, but a replica also caches a prompt's partial last page. So a repeated prompt
+        # breaks a tie in favour of the replica that it last went to.
         prompt_name = page_name(names[-1] if names else seed, pack_tokens(tokens[len(names) * info.page_size :]))
         seen_by = self._seen.get(prompt_name)
 
-        # A popular prefix would keep all its traffic on its first replicas, since elsewhere each request alone would
-        # pay for it. So once it has earned a copy, it is free on a replica that has had little work.
+        # A popular prefix would keep all its traffic on the replicas that have it, because no single request gains by
+        # computing it elsewhere. So it is priced as cached on a replica that has had under half their recent requests.
         num_popular = 0 if command.no_store else self._num_popular_pages(keys)
         holders = [each for each, match in zip(replicas, matches, strict=True) if match.pooled >= num_popular > 0]
-        little = min((each.recent_requests for each in holders), default=0.0) / 2
+        underused_below = min((each.recent_requests for each in holders), default=0.0) / 2
 
         by_tier = cache(partial(_by_tier, page_size=info.page_size, num_reusable=_num_reusable(command)))
         num_output = min(command.sampling.max_tokens - len(command.output), _TYPICAL_OUTPUT_TOKENS)
         offers = []
         for replica_id, replica, match in zip(candidates, replicas, matches, strict=True):
             priced = match
-            if match.pooled < num_popular and replica.recent_requests < little:
-                priced = Match(num_popular, num_popular, max(num_popular, match.anywhere))
+            if match.pooled < num_popular and replica.recent_requests < underused_below:
+                priced = PrefixMatch(num_popular, num_popular, max(num_popular, match.anywhere))
             cost = self._cost(replica, by_tier(priced), len(tokens), num_output)
             has_seen = replica is seen_by and match.pooled == len(keys)
             offers.append((cost, not has_seen, replica.recent_requests, replica_id, match))
@@ -186,7 +188,7 @@ class Routing:
     def _cost(self, replica: _Replica, cached: CachedTokens, num_tokens: int, num_output: int) -> float:
         load = replica.load
         num_requests, queued = load.requests + load.other_requests, load.prefill_tokens + load.other_prefill_tokens
-        # What does not fit the device pool waits, or preempts: either way, about as much is computed first.
+        # Tokens that do not fit the device pool must wait or preempt. Either costs about as much as computing them.
         overflow = max(0, queued + num_tokens - cached.device + num_output - replica.available_tokens)
         prefill = (_PREFILL_WEIGHT + num_requests) * (num_tokens - cached.total + overflow)
         transfers = self._load_cost * (cached.host + cached.storage) + self._fetch_cost * cached.storage
@@ -215,24 +217,24 @@ class Routing:
         self._ticked_at = now
         for replica in self._replicas.values():
             replica.recent_requests *= kept
-        # Each replica's own speed would mislead: one with many hits runs small steps, and so seems slow. A replica that
-        # is truly slow shows it by its queue.
+        # All replicas are priced at the median speed. One with many hits runs small steps, so its own figure would make
+        # it seem slow. A replica that really is slow is avoided because its queue grows.
         speeds = [replica.profile.speeds for replica in self._replicas.values()]
         if prefill_s := _median([each.prefill_s for each in speeds]):
             load_s, fetch_s = _median([each.load_s for each in speeds]), _median([each.fetch_s for each in speeds])
-            # A short load is timed by the step that it overlaps, so it may seem to cost more than it saves.
+            # A short load's time includes the step that it overlaps, so the cost is capped at that of computing.
             self._load_cost = min(1.0, load_s / prefill_s) if load_s else _UNMEASURED_LOAD_COST
             self._fetch_cost = fetch_s / prefill_s if fetch_s else _UNMEASURED_FETCH_COST
 
 
 def _num_reusable(command: Generate) -> int:
-    """Tokens that a cache may supply. The last is always computed, and so is the one before each that is scored."""
+    """How many tokens a cache may supply. The last token is computed, as is any whose logits give a prompt logprob."""
     if command.sampling.prompt_logprobs is None or command.output:
         return len(command.prompt) + len(command.output) - 1
     return max(0, min(len(command.prompt), command.sampling.prompt_logprobs_from) - 1)
 
 
-def _by_tier(match: Match, page_size: int, num_reusable: int) -> CachedTokens:
+def _by_tier(match: PrefixMatch, page_size: int, num_reusable: int) -> CachedTokens:
     device, pooled, anywhere = (min(num_pages * page_size, num_reusable) for num_pages in match)
     return CachedTokens(device, pooled - device, anywhere - pooled)
 

@@ -1,4 +1,7 @@
-"""What the store has done since a router started, for the status page. Pure. A replica's own counts end with it."""
+"""Totals of the store's traffic and errors since the router started, for the status page.
+
+A replica's counters restart at 0 when it is replaced, so the router adds up their increases.
+"""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -8,8 +11,8 @@ from spillover.hicache.status import CacheStatus
 
 
 @dataclass(slots=True)
-class _Life:
-    name: Hashable
+class _LastReport:
+    process: Hashable
     counts: Counter[str] = field(default_factory=Counter)
     num_errors: int = 0
 
@@ -17,19 +20,19 @@ class _Life:
 class StoreHistory:
     def __init__(self) -> None:
         self.totals = Counter[str]()  # `put_bytes`, `fetched_bytes`, `errors` and, of those, `damaged`
-        self.last_error: tuple[str, float] | None = None  # and when it was first heard of
-        self._lives: dict[int, _Life] = {}  # the latest of each replica
+        self.last_error: tuple[str, float] | None = None  # with the time of its first report
+        self._reports: dict[int, _LastReport] = {}  # by replica id
 
-    def note(self, replica_id: int, life_name: Hashable, cache: CacheStatus, now: float) -> None:
-        """`life_name` tells a replacement, which counts from zero, from a replica that was only out of touch."""
-        life = self._lives.get(replica_id)
-        if life is None or life.name != life_name:
-            life = self._lives[replica_id] = _Life(life_name)
+    def note(self, replica_id: int, process: Hashable, cache: CacheStatus, now: float) -> None:
+        """`process` identifies the replica's process: a replacement counts from 0, but one that reconnects does not."""
+        last = self._reports.get(replica_id)
+        if last is None or last.process != process:
+            last = self._reports[replica_id] = _LastReport(process)
         counts = _counts(cache)
-        self.totals += counts - life.counts
-        life.counts = counts
-        if cache.store and cache.store.num_errors != life.num_errors:
-            life.num_errors = cache.store.num_errors
+        self.totals += counts - last.counts
+        last.counts = counts
+        if cache.store and cache.store.num_errors != last.num_errors:
+            last.num_errors = cache.store.num_errors
             if cache.store.last_error:
                 self.last_error = cache.store.last_error, now
 

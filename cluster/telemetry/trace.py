@@ -3,8 +3,8 @@
 The file is a stored format (see docs/reference/commands.md): keys may be added, and none may change its meaning.
 The hashes' key is never written, so a trace cannot be used to check a guess at a prompt.
 
-Recording may cost lines, never a request. A thread hashes and writes; what does not fit its queue, the file's limit or
-the disk is dropped, and the file is left with whole lines only.
+Recording never delays or fails a request. A thread hashes and writes the lines. A line that does not fit the thread's
+queue, the file's size limit or the disk is dropped, and the file never keeps part of a line.
 """
 
 import fcntl
@@ -28,9 +28,9 @@ MAX_FILE_BYTES = 4 << 30
 MAX_QUEUED_TOKENS = 1 << 23
 MAX_LENGTH = 1 << 24  # tokens in a prompt, an output or a block
 
-_TOKENS_PER_REQUEST = 256  # what a request weighs in the queue, besides its own
-_ID_BITS = 53  # what a reader that keeps numbers as doubles can hold
-_OPENING = b'{"timestamp":'
+_REQUEST_OVERHEAD_TOKENS = 256  # A queued request counts as this many tokens more than it has.
+_ID_BITS = 53  # JSON readers that parse numbers as doubles are exact up to this size.
+_LINE_START = b'{"timestamp":'
 _CLOSE_WAIT_S = 2.0
 _WARNING_INTERVAL_S = 60.0
 
@@ -38,7 +38,7 @@ logger = logging.getLogger("spillover")
 
 
 class Line(Struct, omit_defaults=True):
-    """One request. The first four keys are Mooncake's."""
+    """One request. The first four keys are those of Mooncake's trace format."""
 
     timestamp: Annotated[float, Meta(ge=0, le=1e15)]  # of its arrival, in milliseconds
     input_length: Annotated[int, Meta(ge=1, le=MAX_LENGTH)]
@@ -49,35 +49,35 @@ class Line(Struct, omit_defaults=True):
     no_store: bool = False
 
 
-class _Ended(NamedTuple):
+class _EndedRequest(NamedTuple):
     command: Generate
     output: Sequence[int]
     arrived_at: float  # Unix time
 
     @property
     def weight(self) -> int:
-        return len(self.command.prompt) + len(self.output) + _TOKENS_PER_REQUEST
+        return len(self.command.prompt) + len(self.output) + _REQUEST_OVERHEAD_TOKENS
 
 
 class Recorder:
-    """Appends to `path`, which other routers may do too. Those with the same `key` give a block the same id."""
+    """Appends to `path`, which routers may share. Recorders with the same `key` give a block the same id."""
 
     def __init__(self, path: str, key: bytes, block_size: int) -> None:
         _check_file(path)
         self._path = path
         self._key = key
         self._block_size = block_size
-        self._queue: queue.SimpleQueue[_Ended | None] = queue.SimpleQueue()
-        # Each count has one thread that writes it.
+        self._queue: queue.SimpleQueue[_EndedRequest | None] = queue.SimpleQueue()
+        # Only the caller's thread writes the first two counts, and only the writer the others, so no lock is needed.
         self._weight_queued = self._num_unqueued = 0
         self._weight_taken = self._num_unwritten = 0
         self._warn_at = 0.0
-        self._thread = threading.Thread(target=self._serve, name="trace", daemon=True)
+        self._thread = threading.Thread(target=self._write_queued, name="trace", daemon=True)
         self._thread.start()
 
     def record(self, command: Generate, output: Sequence[int], age_s: float) -> None:
-        """Takes a request that has ended, `age_s` after it arrived. Never blocks or raises."""
-        ended = _Ended(command, output, time.time() - age_s)
+        """Queues a request that has ended, `age_s` after it arrived. Never blocks or raises."""
+        ended = _EndedRequest(command, output, time.time() - age_s)
         if self._weight_queued - self._weight_taken >= MAX_QUEUED_TOKENS:
             self._num_unqueued += 1
             self._warn("writing has fallen behind")
@@ -86,11 +86,11 @@ class Recorder:
             self._queue.put(ended)
 
     def close(self) -> None:
-        """Gives what is queued a moment to be written."""
+        """Waits a short time for the queued lines to be written."""
         self._queue.put(None)
         self._thread.join(_CLOSE_WAIT_S)
 
-    def _serve(self) -> None:
+    def _write_queued(self) -> None:
         for ended in iter(self._queue.get, None):
             try:
                 self._append(json.encode(self._line(ended)) + b"\n")
@@ -99,7 +99,7 @@ class Recorder:
                 self._warn(error.strerror or str(error))
             self._weight_taken += ended.weight
 
-    def _line(self, ended: _Ended) -> Line:
+    def _line(self, ended: _EndedRequest) -> Line:
         command, size = ended.command, self._block_size
         prompt, num_whole = command.prompt, len(command.prompt) // size
         seed = chain_seed(self._key, command.namespace)
@@ -147,7 +147,7 @@ def _open_private(path: str, flags: int) -> int:
 
 
 def _check_file(path: str) -> None:
-    """Refuses a file that appending would spoil."""
+    """Refuses a file that is not a trace, because appending would corrupt it. Ends a line that was cut short."""
     try:
         with open(path, "a+b", buffering=0, opener=_open_private) as file:
             fd = file.fileno()
@@ -156,7 +156,7 @@ def _check_file(path: str) -> None:
             fcntl.flock(file, fcntl.LOCK_EX)
             if not (size_bytes := file.seek(0, os.SEEK_END)):
                 return
-            if os.pread(fd, len(_OPENING), 0) != _OPENING:
+            if os.pread(fd, len(_LINE_START), 0) != _LINE_START:
                 raise ConfigError(f"record-trace: {path} holds something other than a trace")
             if os.pread(fd, 1, size_bytes - 1) != b"\n":
                 file.write(b"\n")
