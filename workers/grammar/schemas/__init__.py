@@ -39,4 +39,5 @@ def _rewrite(document: Document, options: Node) -> Node:
     for node in document.nodes:
         tighten_bounds(node)
         tighten_strings(node)
-    return document.root | {"$defs": document.definitions, "x-guidance": options | escape_options(document)}
+    options = options | escape_options(document.nodes, document.refuse)
+    return document.root | {"$defs": document.definitions, "x-guidance": options}

@@ -1,12 +1,10 @@
 """Strings: formats that llguidance lacks or holds loosely, patterns, names of properties, and escapes."""
 
 import re
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 from spillover.workers.grammar.schemas.probe import compile_error
-
-if TYPE_CHECKING:
-    from spillover.workers.grammar.schemas.keywords import Document
 
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"  # Most parsers have no year 0.
 _BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
@@ -129,15 +127,15 @@ def _tighten_dots(pattern: str) -> str:
     return re.sub(rf"{_ESCAPE_OR_CLASS}|\.", lambda part: _DOT if part[0] == "." else part[0], pattern)
 
 
-def escape_options(document: "Document") -> dict[str, str]:
+def escape_options(nodes: list[dict[str, Any]], refuse: Callable[[str], None]) -> dict[str, str]:
     r"""Forbids \u if an object is open, where llguidance takes "\u0061" for a property other than the declared "a".
 
     Without \u it cannot write a control character, and would leave one out of a constant.
     """
-    if not any(map(_is_open, document.nodes)):
+    if not any(map(_is_open, nodes)):
         return {}
-    if any(map(_needs_control, document.nodes)):
-        document.refuse("a control character in const, enum or pattern needs additionalProperties: false throughout")
+    if any(map(_needs_control, nodes)):
+        refuse("a control character in const, enum or pattern needs additionalProperties: false throughout")
         return {}
     return {"json_allowed_escapes": 'nrbtf\\"'}
 
