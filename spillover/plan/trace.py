@@ -8,7 +8,7 @@ import re
 import reprlib
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -21,7 +21,6 @@ from spillover.errors import ConfigError
 MOONCAKE_BLOCK_SIZE = 512
 
 _MAX_LINE_CHARACTERS = 1 << 25
-_BLANK = " \t\n\ufeff\x1a"  # Joined files have a byte order mark each, and `copy` ends them with Ctrl-Z.
 _DECODER = msgspec.json.Decoder(Line, strict=False)  # Some exporters write 512.0, or "512".
 
 logger = logging.getLogger("spillover")
@@ -97,13 +96,12 @@ def _problem(line: Line, size: int, expected_size: int) -> str | None:
 def _lines(path: str, name: str) -> Iterator[tuple[int, Line]]:
     number = 0
     try:
-        with ExitStack() as stack:
-            file = open_text(path, stack)
+        with open_text(path, errors="replace") as file:  # So that a line with bad bytes is reported by its number.
             while text := file.readline(_MAX_LINE_CHARACTERS):
                 number += 1
                 if len(text) == _MAX_LINE_CHARACTERS:
                     raise ConfigError(f"{name}, line {number}: it is too long; a trace has one request a line")
-                if not (content := text.strip(_BLANK)):
+                if not (content := text.strip()):
                     continue
                 try:
                     yield number, _DECODER.decode(content)
@@ -116,13 +114,12 @@ def _lines(path: str, name: str) -> Iterator[tuple[int, Line]]:
         raise ConfigError(f"cannot read {name}{where}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def open_text(path: str, stack: ExitStack) -> io.TextIOWrapper:
-    """Goes by the content, not the name. Bytes that are not text can only be in keys that are ignored, or errors."""
-    file: io.BufferedReader | gzip.GzipFile
-    file = stack.enter_context(open(0 if path == "-" else path, "rb", closefd=path != "-"))  # noqa: SIM115
-    if file.peek(2).startswith(b"\x1f\x8b"):
-        file = stack.enter_context(gzip.GzipFile(fileobj=file))
-    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="replace")
+@contextmanager
+def open_text(path: str, errors: str = "strict") -> Iterator[io.TextIOWrapper]:
+    """Opens UTF-8, UTF-16 or UTF-32 text, plain or gzipped, as its first bytes tell. `-` is standard input."""
+    with open(0 if path == "-" else path, "rb", closefd=path != "-") as raw:
+        file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+        yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors)
 
 
 def _explain(error: Exception, content: str) -> str:

@@ -115,9 +115,9 @@ def read_records(path: str) -> list[Record]:
     """A line that is not a record, as a full disk leaves one, is passed over with a warning."""
     records, problems = [], []
     for number, line in enumerate(read_text(path).split("\n"), 1):
-        if content := line.strip(" \t\ufeff\x1a"):
+        if line.strip():
             try:
-                records.append(json.decode(content, type=Record))
+                records.append(json.decode(line, type=Record))
             except (DecodeError, RecursionError) as error:
                 problems.append(f"line {number}: {error}")
     if not records:

@@ -7,7 +7,6 @@ import re
 import reprlib
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from spillover.plan.trace import open_text
 
 MAX_FILE_CHARACTERS = 1 << 30
 
-_GAP = re.compile(r"[\s\ufeff\x1a]*")  # Joined files have a byte order mark each, and `copy` ends them with Ctrl-Z.
+_NOT_SPACE = re.compile(r"\S")
 _ASKERS = ("human", "user")
 _ANSWERERS = ("gpt", "chatgpt", "assistant", "bard", "bing", "model")
 _DOCUMENT_SUFFIXES = (".txt", ".md", ".rst")
@@ -30,23 +29,18 @@ class Exchange(NamedTuple):
 
 
 def read_text(path: str) -> str:
-    """UTF-8, or UTF-16 with its mark, and gzipped or not."""
-    pieces, size = [], 0
     try:
-        with ExitStack() as stack:
-            file = open_text(path, stack)
-            file.reconfigure(errors="strict")
-            while piece := file.read(1 << 22):
-                pieces.append(piece)
-                if "\0" in piece:
-                    raise ConfigError(f"{path} has NUL bytes, so it is not text")
-                if (size := size + len(piece)) > MAX_FILE_CHARACTERS:
-                    raise ConfigError(f"{path} has over {MAX_FILE_CHARACTERS:,} characters; give a part of it")
+        with open_text(path) as file:
+            text = file.read(MAX_FILE_CHARACTERS + 1)
     except UnicodeError:
         raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except (OSError, EOFError, zlib.error) as error:
         raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    return "".join(pieces).removeprefix("\ufeff")
+    if "\0" in text:
+        raise ConfigError(f"{path} has NUL bytes, so it is not text")
+    if len(text) > MAX_FILE_CHARACTERS:
+        raise ConfigError(f"{path} has over {MAX_FILE_CHARACTERS:,} characters; give a part of it")
+    return text
 
 
 def read_conversations(path: str) -> list[list[Exchange]]:
@@ -79,23 +73,15 @@ def read_documents(path: str) -> Iterator[str]:
 def _entries(path: str) -> Iterator[Any]:
     """The items of JSON arrays, or JSON values one after another, as in JSONL."""
     text, decoder, position = read_text(path), json.JSONDecoder(), 0
-    while (gap := _GAP.match(text, position)) and gap.end() < len(text):
+    while start := _NOT_SPACE.search(text, position):
         try:
-            value, position = decoder.raw_decode(text, gap.end())
+            value, position = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
-            raise ConfigError(f"{path}, line {error.lineno}, column {error.colno}: {_explain(error)}") from None
+            found = text[error.pos : error.pos + 40]
+            raise ConfigError(f"{path} is not valid JSON at {repr(found) if found else 'its end'}: {error}") from None
         except (RecursionError, ValueError):
             raise ConfigError(f"{path} is nested too deeply, or has a number that is too long") from None
         yield from value if isinstance(value, list) else [value]
-
-
-def _explain(error: json.JSONDecodeError) -> str:
-    if error.doc.startswith("version https://git-lfs"):
-        return "it is a Git LFS pointer, not the data"
-    before, found = error.doc[max(0, error.pos - 200) : error.pos].rstrip(), error.doc[error.pos : error.pos + 20]
-    if before.endswith(",") and found.startswith(("]", "}")):
-        return f"JSON allows no comma before {found[0]}"
-    return f"it is not valid JSON at {repr(found) if found else 'its end'}: {error.msg.removesuffix(' at')}"
 
 
 def _exchanges(entry: Any) -> list[Exchange]:
