@@ -68,10 +68,8 @@ def _map_memory(pool_fd: int, pool_bytes: int, area_bytes: int, num_areas: int) 
     map_at = ctypes.CDLL(None, use_errno=True).mmap  # Python's own `mmap` cannot be given an address.
     map_at.restype = ctypes.c_void_p
     map_at.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
-    if (
-        map_at(address, pool_bytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, pool_fd, 0)
-        != address
-    ):
+    mapped = map_at(address, pool_bytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, pool_fd, 0)
+    if mapped != address:
         raise OSError(ctypes.get_errno(), "the host pool could not be mapped")
     starts = range(staging_at, len(mapping), area_bytes)
     return mapping, [memoryview(mapping)[start : start + area_bytes] for start in starts]

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 _REQUEST_S = 0.005
-_STORE_CALL_S = 0.001
 _TYPICAL_BATCH = 32  # the experts that a step reads grow with its batch, and are taken to grow evenly up to this
 
 # A server's own, by device, where its options give none: tokens in a step, and running requests.
@@ -23,7 +22,7 @@ class Costs:
     kv_bytes: int  # of a token
     host_bytes_per_s: float  # of a replica, each way
     store_bytes_per_s: float  # likewise
-    store_call_s: float = _STORE_CALL_S
+    store_call_s: float = 0.001
     step_tokens: int = DEFAULT_LIMITS["cuda"][0]
     running_requests: int = DEFAULT_LIMITS["cuda"][1]
 

@@ -34,9 +34,8 @@ def _respell(match: re.Match[str]) -> str:
         return re.sub(_CHARACTER, lambda each: each[0] if each[0] == '"' else _spelt(each[0]), part)
     if part.startswith("["):
         opening = "[^" if part.startswith("[^") else "["
-        return opening + _RANGE.sub(
-            lambda ends: "-".join(map(_spelt, filter(None, ends.groups()))), part[len(opening) :]
-        )
+        ranges = part.removeprefix(opening)
+        return opening + _RANGE.sub(lambda ends: "-".join(map(_spelt, filter(None, ends.groups()))), ranges)
     return _ANY if part == "." else part
 
 

@@ -91,10 +91,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         options["model"] = arguments.MODEL or folder
         setups = [_setup(options, each, cases) for each in arguments.attention_backend or _backends(on_gpu)]
         notes: list[str] | None = None if arguments.attention_backend else []
-        for setup in setups if notes is None else []:  # Before minutes are spent on another.
-            select_kernels(setup.config.attention_backend, setup.device, setup.dtype, setup.kv_shape.dtype)
-        tolerance = arguments.tolerance
-        results = _check(setups, cases, tolerance, notes) if arguments.correctness else _time(setups, cases, notes)
+        if arguments.attention_backend:  # Refuse a backend that cannot run before spending minutes on the others.
+            for setup in setups:
+                select_kernels(setup.config.attention_backend, setup.device, setup.dtype, setup.kv_shape.dtype)
+        if arguments.correctness:
+            results = _check(setups, cases, arguments.tolerance, notes)
+        else:
+            results = _time(setups, cases, notes)
 
     setup = setups[0]
     device = torch.cuda.get_device_name(setup.device) if on_gpu else "cpu"

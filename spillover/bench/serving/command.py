@@ -19,7 +19,7 @@ import numpy as np
 import uvloop
 from msgspec import json
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from spillover import __version__
 from spillover.bench.serving import report
@@ -117,9 +117,8 @@ class _Sweep:
         rng = np.random.default_rng([self._arguments.seed, 4])
         async with connect(self._target, self._options) as sender:
             for _ in range(self._arguments.warmup_requests):
-                answer = await sender.send(
-                    Prompt("", [], self._words.random(rng, _WARMUP_INPUT_LEN), _WARMUP_OUTPUT_LEN)
-                )
+                text = self._words.random(rng, _WARMUP_INPUT_LEN)
+                answer = await sender.send(Prompt("", [], text, _WARMUP_OUTPUT_LEN))
                 if answer.error:
                     raise SpilloverError(f"a warm-up request to {self._url} failed: {answer.error}")
 
@@ -186,13 +185,7 @@ def _masked(value: Any, key: str | None) -> Any:
 
 @contextmanager
 def _progress(title: str, num_requests: int, is_hidden: bool) -> Iterator[Callable[[Answer], None]]:
-    columns = (
-        TextColumn(title),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        TextColumn("{task.description}"),
-    )
+    columns = (title, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
     bar = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=2)
     task, num_failed = bar.add_task("", total=num_requests), 0
 
