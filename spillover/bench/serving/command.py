@@ -31,7 +31,7 @@ from spillover.bench.serving.records import Record, append_record, check_appenda
 from spillover.bench.serving.sender import Answer, RequestOptions, connect
 from spillover.bench.serving.target import Target, find_target
 from spillover.bench.serving.traffic.arrivals import Pace, Schedule, draw_schedule
-from spillover.bench.serving.traffic.words import Words, load_words
+from spillover.bench.serving.traffic.tokenizer import Words, load_words
 from spillover.bench.serving.traffic.workloads import Conversation, Source
 from spillover.errors import SpilloverError
 

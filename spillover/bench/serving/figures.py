@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from spillover.bench.serving.load import Run
 from spillover.bench.serving.protocols import Tiers
 from spillover.bench.serving.records import Figures, Spread
-from spillover.bench.serving.traffic.words import Words
+from spillover.bench.serving.traffic.tokenizer import Words
 from spillover.bench.serving.traffic.workloads import Conversation
 
 _MAX_KINDS_OF_ERROR = 20

@@ -14,7 +14,7 @@ from spillover.bench.serving.protocols import Tiers, Usage
 from spillover.bench.serving.sender import Answer
 from spillover.bench.serving.traffic.arrivals import Pace, draw_schedule
 from spillover.bench.serving.traffic.datasets import read_conversations, read_documents
-from spillover.bench.serving.traffic.words import load_words
+from spillover.bench.serving.traffic.tokenizer import load_words
 from spillover.bench.serving.traffic.workloads import (
     Conversation,
     LongDocuments,

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spillover.bench.serving.traffic.datasets import Exchange, read_conversations, read_documents
-from spillover.bench.serving.traffic.words import Words
+from spillover.bench.serving.traffic.tokenizer import Words
 from spillover.errors import ConfigError
 from spillover.plan.trace import Trace, read_trace
 
