@@ -20,7 +20,7 @@ _PURE = {"contiguous", "flatten", "float", "to", "view", "index_select", "zeros_
 _PURE |= {"add", "mean", "mul", "rsqrt", "square"}
 
 
-class _Recorder(TorchFunctionMode):
+class _CallRecorder(TorchFunctionMode):
     def __init__(self) -> None:
         self.steps: list[Callable[[], object]] = []
         self.kept: list[object] = []
@@ -49,7 +49,7 @@ def _is_slices(index: object) -> bool:
 
 def record(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
     """What it returns repeats `forward` on the same tensors, into the same result. No kernel runs until then."""
-    with _Recorder() as recorder, deferring_launches(recorder.steps):
+    with _CallRecorder() as recorder, deferring_launches(recorder.steps):
         output = forward()
     recorder.kept.append(forward)  # and with it the weights
 

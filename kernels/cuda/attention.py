@@ -21,7 +21,7 @@ MIN_DOT_SIZE = tl.constexpr(16)  # what `tl.dot` accepts on every side, in every
 LOG2_E = tl.constexpr(1.4426950408889634)  # the hardware's exponential is base 2
 
 
-class Tiling(NamedTuple):
+class AttentionTiling(NamedTuple):
     rows: int
     keys: int
     num_warps: int
@@ -29,7 +29,7 @@ class Tiling(NamedTuple):
 
 
 def launch_options(
-    q: Tensor, kv: Tensor, spec: AttentionSpec, tilings: dict[tuple[int, int], Tiling]
+    q: Tensor, kv: Tensor, spec: AttentionSpec, tilings: dict[tuple[int, int], AttentionTiling]
 ) -> dict[str, Any]:
     """The compile-time arguments of an attention kernel. `tilings` is keyed by (bytes of `q`, padded value dim)."""
     _, num_planes, num_kv_heads, page_size, dim = kv.shape

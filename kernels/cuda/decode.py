@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spillover.kernels.cuda.attention import Tiling, attend, columns, first_key, launch_options
+from spillover.kernels.cuda.attention import AttentionTiling, attend, columns, first_key, launch_options
 from spillover.kernels.reference import AttentionBatch, AttentionSpec
 
 MAX_SPLITS = 32
@@ -19,17 +19,17 @@ MERGE_BLOCK_DIM = 128
 
 # Under the same limits as the prefill's. A tile holds one token's group of heads, so it has as few rows as can be.
 TILINGS = {
-    (2, 64): Tiling(rows=16, keys=64, num_warps=4, num_stages=3),
-    (2, 128): Tiling(rows=16, keys=64, num_warps=4, num_stages=3),
-    (2, 256): Tiling(rows=16, keys=32, num_warps=4, num_stages=3),
-    (2, 512): Tiling(rows=16, keys=32, num_warps=8, num_stages=5),
-    (4, 64): Tiling(rows=16, keys=32, num_warps=4, num_stages=2),
-    (4, 128): Tiling(rows=16, keys=32, num_warps=8, num_stages=2),
-    (4, 256): Tiling(rows=16, keys=16, num_warps=8, num_stages=2),
-    (4, 512): Tiling(rows=16, keys=16, num_warps=8, num_stages=1),
+    (2, 64): AttentionTiling(rows=16, keys=64, num_warps=4, num_stages=3),
+    (2, 128): AttentionTiling(rows=16, keys=64, num_warps=4, num_stages=3),
+    (2, 256): AttentionTiling(rows=16, keys=32, num_warps=4, num_stages=3),
+    (2, 512): AttentionTiling(rows=16, keys=32, num_warps=8, num_stages=5),
+    (4, 64): AttentionTiling(rows=16, keys=32, num_warps=4, num_stages=2),
+    (4, 128): AttentionTiling(rows=16, keys=32, num_warps=8, num_stages=2),
+    (4, 256): AttentionTiling(rows=16, keys=16, num_warps=8, num_stages=2),
+    (4, 512): AttentionTiling(rows=16, keys=16, num_warps=8, num_stages=1),
 }
 # With over 16 heads on one latent, each tile reads it again, so the tiles are as tall as shared memory allows.
-MANY_HEADS_TILINGS = TILINGS | {(2, 512): Tiling(rows=32, keys=32, num_warps=8, num_stages=3)}
+MANY_HEADS_TILINGS = TILINGS | {(2, 512): AttentionTiling(rows=32, keys=32, num_warps=8, num_stages=3)}
 
 
 def attend_decodes(

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 
-class Tiling(NamedTuple):
+class MoETiling(NamedTuple):
     rows: int  # pairs
     columns: int  # outputs of the matrix, gate and up counted apart
     depth: int  # inputs
@@ -27,9 +27,9 @@ class Tiling(NamedTuple):
 
 # Chosen from the compiler's output, not from timings: no register spills, and shared memory within the 99 KiB of the
 # smallest supported cards. A few tokens are bound by reading the weights, which narrow tiles spread over every SM.
-TENSOR_CORE_TILINGS = (Tiling(16, 32, 128, 4, 4), Tiling(64, 64, 64, 4, 4), Tiling(128, 128, 64, 8, 3))
+TENSOR_CORE_TILINGS = (MoETiling(16, 32, 128, 4, 4), MoETiling(64, 64, 64, 4, 4), MoETiling(128, 128, 64, 8, 3))
 # True float32 has no tensor cores, and rows that are not aligned are read value by value: both cost registers.
-SMALL_TILINGS = (Tiling(16, 32, 32, 4, 2), Tiling(64, 64, 16, 8, 2, max_registers=255))
+SMALL_TILINGS = (MoETiling(16, 32, 32, 4, 2), MoETiling(64, 64, 16, 8, 2, max_registers=255))
 TILES_PER_GROUP = 8  # these run side by side through the columns, so that they share weights and tokens in L2
 SORT_BLOCK = 2048
 

@@ -11,21 +11,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spillover.kernels.cuda.attention import Tiling, attend, columns, first_key, launch_options
+from spillover.kernels.cuda.attention import AttentionTiling, attend, columns, first_key, launch_options
 from spillover.kernels.reference import AttentionBatch, AttentionSpec
 
 # Chosen from the compiler's output, not from timings: no register spills, and shared memory within the 99 KiB of the
 # smallest supported cards. The page lookup takes half the pipeline's stages, so K and V are double-buffered only from
 # five on. True float32 has no tensor cores, hence its small tiles.
 TILINGS = {
-    (2, 64): Tiling(rows=128, keys=64, num_warps=8, num_stages=5),
-    (2, 128): Tiling(rows=128, keys=32, num_warps=8, num_stages=5),
-    (2, 256): Tiling(rows=64, keys=32, num_warps=8, num_stages=2),
-    (2, 512): Tiling(rows=32, keys=32, num_warps=8, num_stages=2),
-    (4, 64): Tiling(rows=64, keys=32, num_warps=8, num_stages=2),
-    (4, 128): Tiling(rows=32, keys=32, num_warps=8, num_stages=2),
-    (4, 256): Tiling(rows=16, keys=16, num_warps=8, num_stages=2),
-    (4, 512): Tiling(rows=16, keys=16, num_warps=8, num_stages=1),
+    (2, 64): AttentionTiling(rows=128, keys=64, num_warps=8, num_stages=5),
+    (2, 128): AttentionTiling(rows=128, keys=32, num_warps=8, num_stages=5),
+    (2, 256): AttentionTiling(rows=64, keys=32, num_warps=8, num_stages=2),
+    (2, 512): AttentionTiling(rows=32, keys=32, num_warps=8, num_stages=2),
+    (4, 64): AttentionTiling(rows=64, keys=32, num_warps=8, num_stages=2),
+    (4, 128): AttentionTiling(rows=32, keys=32, num_warps=8, num_stages=2),
+    (4, 256): AttentionTiling(rows=16, keys=16, num_warps=8, num_stages=2),
+    (4, 512): AttentionTiling(rows=16, keys=16, num_warps=8, num_stages=1),
 }
 
 

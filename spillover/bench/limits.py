@@ -17,15 +17,15 @@ _GPU_FLUSH_PASSES = 4  # about 0.4 ms on an H100, which outlasts Python's part o
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class DeviceLimits:
     memory_bytes_per_s: float  # read and written together
     matmul_flops: float  # per second
     host_to_device_bytes_per_s: float  # from pinned memory; on a CPU, a plain copy
 
 
-def measure_limits(device: torch.device, dtype: torch.dtype) -> Limits:
+def measure_limits(device: torch.device, dtype: torch.dtype) -> DeviceLimits:
     """Takes about a second, and 1.5 GiB of a GPU's memory, which it gives back."""
-    limits = Limits(_memory_rate(device), _matmul_rate(device, dtype), _host_to_device_rate(device))
+    limits = DeviceLimits(_memory_rate(device), _matmul_rate(device, dtype), _host_to_device_rate(device))
     if device.type == "cuda":
         torch.cuda.empty_cache()
     return limits

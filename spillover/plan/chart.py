@@ -42,9 +42,9 @@ def draw(results: Sequence[Result]) -> Figure:
     hits.set_ylim(0, max(0.01, 1.08 * max(results[0].unbounded_hit_rate, *(each.hit_rate for each in results))))
     hits.yaxis.set_major_formatter(PercentFormatter(1.0))
     if is_timed:
-        _dress_times(panels[1])
+        _style_time_axis(panels[1])
     for panel in panels:
-        _dress_capacity(panel)
+        _style_capacity_axis(panel)
     figure.legend(loc="outside lower center", ncols=4 if is_timed else 2, frameon=False)
     return figure
 
@@ -72,7 +72,7 @@ def _capacities(results: Sequence[Result]) -> list[int]:
     return [result.deployment.capacity_tokens for result in results]
 
 
-def _dress_times(panel: Axes) -> None:
+def _style_time_axis(panel: Axes) -> None:
     panel.set_title("First token, simulated: median, and p90 dotted", loc="left")
     least, most = panel.dataLim.intervaly
     if most > 30 * least > 0:  # An overloaded configuration would flatten all the others.
@@ -82,7 +82,7 @@ def _dress_times(panel: Axes) -> None:
     panel.yaxis.set_major_formatter(FuncFormatter(lambda seconds, _: format_seconds(seconds) if seconds else "0"))
 
 
-def _dress_capacity(panel: Axes) -> None:
+def _style_capacity_axis(panel: Axes) -> None:
     least, most = panel.dataLim.intervalx
     margin = max(1.15, (3 * least / most) ** 0.5)  # so that there are always ticks
     panel.set_xscale("log")

@@ -18,7 +18,7 @@ from spillover.hicache.config import CacheConfig, EvictionPolicy, WritePolicy
 from spillover.options.flag_types import chart_path, listed, positive_number, whole_number
 from spillover.options.flags import Parser, as_flag
 from spillover.plan import timed, untimed
-from spillover.plan.costs import DEFAULT_LIMITS, Costs, Hardware, Shape, read_shape
+from spillover.plan.costs import DEFAULT_LIMITS, Costs, Hardware, ModelWork, read_model_work
 from spillover.plan.limits import clairvoyant_hit_rate
 from spillover.plan.miniature import Deployment, check_size
 from spillover.plan.report import Result, table
@@ -84,8 +84,8 @@ def _costs(trace: Trace, arguments: argparse.Namespace) -> Costs:
         costs = calibrate(arguments.calibrate, arguments.admin_api_key, trace.typical_length)
     else:
         is_fp8 = arguments.kv_cache_dtype == "fp8_e4m3"
-        shape = read_shape(arguments.model, trace.typical_length, is_fp8) if arguments.model else Shape()
-        costs = shape.costs(Hardware(**given(_SPEEDS)))
+        work = read_model_work(arguments.model, trace.typical_length, is_fp8) if arguments.model else ModelWork()
+        costs = work.costs(Hardware(**given(_SPEEDS)))
     return replace(costs, **given(_TRANSFER_SPEEDS | _LIMITS))
 
 

@@ -42,7 +42,7 @@ class Hardware:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape:
+class ModelWork:
     """A model's least work. The defaults are Llama 3.1 8B's in 16 bits."""
 
     token_flops: float = 13.96e9
@@ -67,7 +67,7 @@ class Shape:
         )
 
 
-def read_shape(model: str, length: int, is_fp8_kv: bool = False) -> Shape:
+def read_model_work(model: str, length: int, is_fp8_kv: bool = False) -> ModelWork:
     """From a model's config alone, with attention priced as in a prompt of `length` tokens. Imports torch."""
     from spillover.plan.least_work import decode_bytes, prefill_flops
     from spillover.workers.loading.checkpoint import locate
@@ -78,7 +78,7 @@ def read_shape(model: str, length: int, is_fp8_kv: bool = False) -> Shape:
     kv_itemsize = 1 if is_fp8_kv else itemsize
     none, one, whole = (prefill_flops(net, 1, num_tokens) for num_tokens in (0, 1, length))
     alone, batched = (decode_bytes(net, batch, 0, itemsize, kv_itemsize) for batch in (1, _TYPICAL_BATCH))
-    return Shape(
+    return ModelWork(
         token_flops=one - none,
         pair_flops=(whole - none - length * (one - none)) / (length * (length - 1) / 2),
         step_bytes=alone,

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from spillover.bench.kernels import command as bench
-from spillover.bench.kernels.cases import KERNELS, SHAPES, Cases
-from spillover.bench.limits import Limits
+from spillover.bench.kernels.cases import KERNELS, SHAPES, KernelCases
+from spillover.bench.limits import DeviceLimits
 from spillover.errors import ConfigError
 from spillover.kernels.reference import TorchKernels
 
@@ -51,7 +51,7 @@ def test_sdpa_computes_the_same_attention_and_flashinfers_absence_is_explained(r
 
 
 def test_work_is_what_the_result_needs():
-    cases = Cases(TorchKernels(torch.device("cpu"), torch.float32), torch.float8_e4m3fn, SHAPES["small"])
+    cases = KernelCases(TorchKernels(torch.device("cpu"), torch.float32), torch.float8_e4m3fn, SHAPES["small"])
     assert next(cases.decode()).memory_bytes == 1024 * 2 * 3 * 64 + 2 * 9 * 64 * 4
     assert next(cases.mla_decode()).memory_bytes == 1024 * 576 + 4 * (576 + 512) * 4
     assert [*cases.prefill()][1].flops == 4 * 9 * 64 * sum(range(961, 1025))
@@ -59,7 +59,7 @@ def test_work_is_what_the_result_needs():
 
 
 def test_the_table_has_a_line_for_each_case_and_names_its_bound(capsys, monkeypatch):
-    monkeypatch.setattr(bench, "measure_limits", lambda device, dtype: Limits(1e10, 1e11, 5e9))
+    monkeypatch.setattr(bench, "measure_limits", lambda device, dtype: DeviceLimits(1e10, 1e11, 5e9))
     bench.main(["--device", "cpu", "--kv-cache-dtype", "fp8_e4m3", "--kernels", "prefill", "kv-write"])
     setup, limits, _, header, *lines, note = capsys.readouterr().out.splitlines()
     assert "backend torch" in setup

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from spillover import cli
 from spillover.bench.latency import command as latency
 from spillover.bench.latency.one_batch import Driver
-from spillover.bench.limits import Limits
+from spillover.bench.limits import DeviceLimits
 from spillover.kernels.reference import TorchKernels
 from spillover.plan.least_work import decode_bytes, prefill_flops
 from spillover.workers.models.load import read_spec
@@ -22,7 +22,7 @@ SHORT = "--batch-size 3 --input-len 20 --output-len 5"
 
 @pytest.fixture
 def bench(capsys, monkeypatch):
-    monkeypatch.setattr(latency, "measure_limits", lambda *_: Limits(1e9, 1e12, 1e9))
+    monkeypatch.setattr(latency, "measure_limits", lambda *_: DeviceLimits(1e9, 1e12, 1e9))
 
     def run(line):
         capsys.readouterr()

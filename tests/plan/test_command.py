@@ -12,7 +12,7 @@ import pytest
 from spillover.cli import main
 from spillover.hicache.config import CacheConfig
 from spillover.plan import chart
-from spillover.plan.costs import DEFAULT_LIMITS, Shape, read_shape
+from spillover.plan.costs import DEFAULT_LIMITS, ModelWork, read_model_work
 from tests.plan.traces import conversations, save, trace_of
 
 LLAMA_8B = {
@@ -105,7 +105,7 @@ def test_each_timing_flag_has_its_effect(plan, trace, slower):
 
 
 def test_the_default_model_is_what_its_config_gives(llama):
-    assert asdict(read_shape(llama, 10_000)) == pytest.approx(asdict(Shape()), rel=1e-3)
+    assert asdict(read_model_work(llama, 10_000)) == pytest.approx(asdict(ModelWork()), rel=1e-3)
 
 
 def test_a_model_gives_sizes_in_bytes(plan, trace, llama):

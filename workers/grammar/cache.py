@@ -22,8 +22,8 @@ from spillover.workers.grammar.processes import (
     Compile,
     CrashedError,
     GrammarProcess,
+    GrammarSidecar,
     KilledError,
-    Sidecar,
 )
 from spillover.workers.messages import Constraint
 from spillover.workers.scheduler.masks import Advance, Close, Mask, MatcherWork, Open
@@ -31,7 +31,7 @@ from spillover.workers.scheduler.masks import Advance, Close, Mask, MatcherWork,
 MAX_IDLE_GRAMMARS = 32
 _MATCHERS_PER_PROCESS = 32  # A popular grammar is compiled again, so that its masks are computed on several cores.
 _QUICK_CPU_S = 0.25  # Nearly every grammar compiles within this. One that does not starts again, in the slow queue.
-_COMPILING_PER_LANE = 4
+_COMPILING_PER_QUEUE = 4
 _COMPILING_PER_TENANT = 2  # in each queue
 _MAX_ATTEMPTS = 5  # at one mask, if the process is killed or frozen each time
 
@@ -42,7 +42,7 @@ class Grammars:
     def __init__(
         self, folder: Path, vocab_size: int, eos_token_ids: Iterable[int], report: Callable[[list[Mask]], None]
     ) -> None:
-        self._sidecar = Sidecar(folder, vocab_size, eos_token_ids)
+        self._sidecar = GrammarSidecar(folder, vocab_size, eos_token_ids)
         self._compile_queues = [_CompileQueue(_QUICK_CPU_S), _CompileQueue(MAX_CPU_S)]
         self._report = report
         self._grammars: dict[tuple[str, Constraint, int], _Grammar] = {}  # the least recently opened first
@@ -92,7 +92,7 @@ class _CompileQueue:
 
     def __init__(self, cpu_s: float) -> None:
         self.cpu_s = cpu_s
-        self._slots = threading.Semaphore(_COMPILING_PER_LANE)
+        self._slots = threading.Semaphore(_COMPILING_PER_QUEUE)
         self._shares: WeakValueDictionary[str, threading.Semaphore] = WeakValueDictionary()
         self._lock = threading.Lock()
 
@@ -106,7 +106,11 @@ class _CompileQueue:
 
 class _Grammar:
     def __init__(
-        self, work: Open, sidecar: Sidecar, compile_queues: list[_CompileQueue], report: Callable[[list[Mask]], None]
+        self,
+        work: Open,
+        sidecar: GrammarSidecar,
+        compile_queues: list[_CompileQueue],
+        report: Callable[[list[Mask]], None],
     ) -> None:
         self.num_matchers = 0
         self.error: str | None = None  # why it does not compile

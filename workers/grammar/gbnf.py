@@ -21,25 +21,25 @@ def as_lark(grammar: str) -> str:
     if is_lark(grammar):
         return grammar
     try:
-        return gbnf_to_lark(_PART.sub(_respell, grammar))
+        return gbnf_to_lark(_PART.sub(_escape_part, grammar))
     except MemoryError:
         raise
     except Exception as error:  # The converter raises a bare Exception.
         raise ValueError(f"it is neither Lark nor GBNF: {error}") from None
 
 
-def _respell(match: re.Match[str]) -> str:
+def _escape_part(match: re.Match[str]) -> str:
     part = match[0]
     if part.startswith('"'):
-        return re.sub(_CHARACTER, lambda each: each[0] if each[0] == '"' else _spelt(each[0]), part)
+        return re.sub(_CHARACTER, lambda each: each[0] if each[0] == '"' else _escape_character(each[0]), part)
     if part.startswith("["):
         opening = "[^" if part.startswith("[^") else "["
         ranges = part.removeprefix(opening)
-        return opening + _RANGE.sub(lambda ends: "-".join(map(_spelt, filter(None, ends.groups()))), ranges)
+        return opening + _RANGE.sub(lambda ends: "-".join(map(_escape_character, filter(None, ends.groups()))), ranges)
     return _ANY if part == "." else part
 
 
-def _spelt(character: str) -> str:
+def _escape_character(character: str) -> str:
     r"""The converter reads "\u00e9ab" as U+E9AB, and leaves `&&`, `--` and `~~` to act as operators in a class."""
     if len(character) > 2:
         character = chr(int(character[2:], 16))

@@ -76,7 +76,7 @@ class GrammarProcess:
         os.close(self._crash_pipe)
 
 
-class Sidecar:
+class GrammarSidecar:
     """The parent of the grammars' processes. For any thread."""
 
     def __init__(self, folder: Path, vocab_size: int, eos_token_ids: Iterable[int]) -> None:

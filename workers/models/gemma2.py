@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from spillover.workers.models.layers.attention import Attention
-from spillover.workers.models.layers.basic import GatedMLP, Norm, Shard, StepInput
+from spillover.workers.models.layers.basic import GatedMLP, RMSNorm, Shard, StepInput
 from spillover.workers.models.layers.decoder import Block
 from spillover.workers.models.rope import portable
 from spillover.workers.models.spec import Architecture, describe_decoder, read_windows, require
@@ -29,12 +29,12 @@ def block(shard: Shard, layer: int) -> Block:
     name = f"model.layers.{layer}"
     attention, mlp = Attention(shard, layer), GatedMLP(shard, f"{name}.mlp", gelu=True)
     before_attention, after_attention, before_mlp, after_mlp = (
-        Norm(shard, f"{name}.{place}_layernorm")
+        RMSNorm(shard, f"{name}.{place}_layernorm")
         for place in ("input", "post_attention", "pre_feedforward", "post_feedforward")
     )
 
     def forward(x: Tensor, residual: Tensor, cos_sin: Tensor, step: StepInput) -> Tensor:
-        x = after_attention(attention(before_attention.of_sum(x, residual), cos_sin, step))
-        return after_mlp(mlp(before_mlp.of_sum(x, residual)))
+        x = after_attention(attention(before_attention.add_and_norm(x, residual), cos_sin, step))
+        return after_mlp(mlp(before_mlp.add_and_norm(x, residual)))
 
     return forward

@@ -12,7 +12,7 @@ from spillover.workers.loading.checkpoint import read_json
 from spillover.workers.loading.families import SUPPORTED, family_of
 from spillover.workers.models.layers.basic import Shard
 from spillover.workers.models.layers.decoder import Decoder
-from spillover.workers.models.rope import context_length, with_one_spelling
+from spillover.workers.models.rope import context_length, merge_rope_keys
 from spillover.workers.models.spec import ModelSpec, refuse_unapplied
 
 _TRAINED_LENGTH = "original_max_position_embeddings"
@@ -25,7 +25,7 @@ def read_spec(folder: Path) -> ModelSpec:
     raw = read_json(folder / "config.json")
     family = family_of(raw, folder, str(folder))
     try:
-        config: Any = CONFIG_MAPPING[family].from_dict(with_one_spelling(raw) | {"model_type": family} | _QUIET)
+        config: Any = CONFIG_MAPPING[family].from_dict(merge_rope_keys(raw) | {"model_type": family} | _QUIET)
         architecture = _module(family).describe(config)
         length = context_length(architecture.rope, config.max_position_embeddings)
         # Qwen's 1M models go past this by dual chunk attention, which we do not have.

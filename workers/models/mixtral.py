@@ -12,13 +12,13 @@ from spillover.workers.models.spec import Architecture, MoEConfig
 
 
 def describe(config: Any) -> Architecture:
-    mixture = MoEConfig(
+    moe = MoEConfig(
         layers=tuple(range(config.num_hidden_layers)),
         num_experts=config.num_local_experts,
         num_chosen=config.num_experts_per_tok,
         width=config.intermediate_size,
     )
-    return replace(mistral.describe(config), mixture=mixture)
+    return replace(mistral.describe(config), mixture=moe)
 
 
 def block(shard: Shard, layer: int) -> Block:

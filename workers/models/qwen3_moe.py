@@ -9,14 +9,14 @@ from spillover.workers.models.spec import Architecture, MoEConfig
 
 def describe(config: Any) -> Architecture:
     every_nth = range(config.decoder_sparse_step - 1, config.num_hidden_layers, config.decoder_sparse_step)
-    mixture = MoEConfig(
+    moe = MoEConfig(
         layers=tuple(layer for layer in every_nth if layer not in config.mlp_only_layers),
         num_experts=config.num_experts,
         num_chosen=config.num_experts_per_tok,
         width=config.moe_intermediate_size,
         normalises=config.norm_topk_prob,
     )
-    return replace(qwen3.describe(config), mixture=mixture if config.num_experts else None)
+    return replace(qwen3.describe(config), mixture=moe if config.num_experts else None)
 
 
 block = qwen3.block

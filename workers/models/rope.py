@@ -25,7 +25,7 @@ _COMMON_KEYS = ["rope_type", *_OUTER_KEYS]
 _NEUTRAL = {"partial_rotary_factor": 1, "extrapolation_factor": 1, "factor": 1}  # At these values they do nothing.
 
 
-def with_one_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
+def merge_rope_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     """Merges `rope_scaling`, and the keys that may also stand at the top level, into `rope_parameters`.
 
     Given both spellings, transformers drops one. So adding `rope_scaling` to a newer config would lose its theta.

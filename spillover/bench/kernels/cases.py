@@ -22,14 +22,14 @@ _LATENT_DIM, _ROPE_DIM = 512, 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape:
+class KernelShapes:
     num_layers: int
     hidden_size: int
     mlp_width: int
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    num_latent_heads: int
+    num_mla_heads: int
     experts: tuple[int, int, int, int]  # how many, how many a token, hidden size, width
     decodes: tuple[tuple[int, int], ...]  # sequences, and their length
     prefills: tuple[tuple[int, int], ...]  # new tokens, and cached ones before them
@@ -39,28 +39,28 @@ class Shape:
 
 SHAPES = {
     # Llama has neither MLA nor experts: the heads are one of 8 ranks of DeepSeek V3's, the experts Qwen3-30B-A3B's.
-    "llama-3-8b": Shape(
+    "llama-3-8b": KernelShapes(
         num_layers=32,
         hidden_size=4096,
         mlp_width=14336,
         num_heads=32,
         num_kv_heads=8,
         head_dim=128,
-        num_latent_heads=16,
+        num_mla_heads=16,
         experts=(128, 8, 2048, 768),
         decodes=((1, 1024), (1, 32768), (16, 4096), (64, 4096), (256, 1024)),
         prefills=((512, 0), (2048, 0), (8192, 0), (512, 8192)),
         token_counts=(1, 64, 1024, 8192),
         page_counts=(1, 8, 64),
     ),
-    "small": Shape(
+    "small": KernelShapes(
         num_layers=8,
         hidden_size=576,
         mlp_width=1536,
         num_heads=9,
         num_kv_heads=3,
         head_dim=64,
-        num_latent_heads=4,
+        num_mla_heads=4,
         experts=(8, 2, 256, 256),
         decodes=((1, 1024), (8, 1024)),
         prefills=((256, 0), (64, 960)),
@@ -71,7 +71,7 @@ SHAPES = {
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionCall:
     """The arguments of one call, whose sequences are all alike."""
 
     q: Tensor
@@ -79,12 +79,12 @@ class Attention:
     batch: AttentionBatch
     spec: AttentionSpec
 
-    def through(self, kernels: TorchKernels) -> Callable[[], Tensor]:
+    def bind(self, kernels: TorchKernels) -> Callable[[], Tensor]:
         """Planning is left out, since a step's layers share it."""
         kernels.plan_attention(self.batch)
         return partial(kernels.attention, self.q, self.kv, self.batch, self.spec)
 
-    def through_sdpa(self) -> Callable[[], Tensor]:
+    def bind_sdpa(self) -> Callable[[], Tensor]:
         """SDPA cannot follow pages or read FP8, so it gets a contiguous copy in the queries' dtype."""
         num_seqs, num_kv_heads = len(self.batch.seq_lens), self.kv.shape[2]
         pages = self.kv.to(self.q.dtype)[self.batch.page_table]  # [seqs, pages, K/V, kv heads, token, dim]
@@ -100,35 +100,35 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class Case:
+class KernelCase:
     size: str
     run: Callable[[], object]
     memory_bytes: int = 0
     flops: int = 0
     host_bytes: int = 0
-    attention: Attention | None = None
+    attention: AttentionCall | None = None
 
 
-class Cases:
-    def __init__(self, kernels: TorchKernels, kv_dtype: torch.dtype, shape: Shape) -> None:
+class KernelCases:
+    def __init__(self, kernels: TorchKernels, kv_dtype: torch.dtype, shape: KernelShapes) -> None:
         self._kernels = kernels
         self._device = kernels.device
         self._kv_dtype = kv_dtype
         self._shape = shape
 
-    def decode(self) -> Iterator[Case]:
+    def decode(self) -> Iterator[KernelCase]:
         for num_seqs, length in self._shape.decodes:
             yield self._attention(f"{num_seqs} x {length} cached", num_seqs, 1, length)
 
-    def mla_decode(self) -> Iterator[Case]:
+    def mla_decode(self) -> Iterator[KernelCase]:
         for num_seqs, length in self._shape.decodes:
-            yield self._attention(f"{num_seqs} x {length} cached", num_seqs, 1, length, is_latent=True)
+            yield self._attention(f"{num_seqs} x {length} cached", num_seqs, 1, length, is_mla=True)
 
-    def prefill(self) -> Iterator[Case]:
+    def prefill(self) -> Iterator[KernelCase]:
         for new, cached in self._shape.prefills:
             yield self._attention(f"{new} new, {cached} cached", 1, new, new + cached)
 
-    def kv_write(self) -> Iterator[Case]:
+    def kv_write(self) -> Iterator[KernelCase]:
         """With RoPE, as a model calls it."""
         heads, kv_heads, dim = self._shape.num_heads, self._shape.num_kv_heads, self._shape.head_dim
         for tokens in self._shape.token_counts:
@@ -141,22 +141,22 @@ class Cases:
             cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
             run = partial(self._kernels.rope_and_write_kv, q, k, v, positions, cos_sin, kv, slots)
             moved = 2 * (q.nbytes + k.nbytes + k.numel() * kv.itemsize) + cos_sin.nbytes
-            yield Case(f"{tokens} tokens", run, moved)
+            yield KernelCase(f"{tokens} tokens", run, moved)
 
-    def norm(self) -> Iterator[Case]:
+    def norm(self) -> Iterator[KernelCase]:
         """With the residual's addition."""
         weight = torch.ones(self._shape.hidden_size, device=self._device)
         for tokens in self._shape.token_counts:
             x, residual = self._random(2, tokens, len(weight))
             run = partial(self._kernels.add_rms_norm, x, residual, weight, 1e-5)
-            yield Case(f"{tokens} tokens", run, 4 * x.nbytes + weight.nbytes)
+            yield KernelCase(f"{tokens} tokens", run, 4 * x.nbytes + weight.nbytes)
 
-    def activation(self) -> Iterator[Case]:
+    def activation(self) -> Iterator[KernelCase]:
         for tokens in self._shape.token_counts:
             gate_up = self._random(tokens, 2 * self._shape.mlp_width)
-            yield Case(f"{tokens} tokens", partial(self._kernels.silu_mul, gate_up), gate_up.nbytes * 3 // 2)
+            yield KernelCase(f"{tokens} tokens", partial(self._kernels.silu_mul, gate_up), gate_up.nbytes * 3 // 2)
 
-    def experts(self) -> Iterator[Case]:
+    def experts(self) -> Iterator[KernelCase]:
         count, per_token, hidden_size, width = self._shape.experts
         gate_up, down = self._random(count, 2 * width, hidden_size), self._random(count, hidden_size, width)
         layer = self._kernels.experts(gate_up.mul_(hidden_size**-0.5), down.mul_(width**-0.5))
@@ -166,15 +166,15 @@ class Cases:
             weights, chosen = torch.rand(tokens, count, device=self._device).topk(per_token)
             moved = len(chosen.unique()) * num_weights * x.itemsize + 2 * x.nbytes
             run = partial(layer, x, chosen.int(), weights)
-            yield Case(f"{tokens} tokens", run, moved, 2 * tokens * per_token * num_weights)
+            yield KernelCase(f"{tokens} tokens", run, moved, 2 * tokens * per_token * num_weights)
 
-    def load(self) -> Iterator[Case]:
+    def load(self) -> Iterator[KernelCase]:
         return self._copies(self._kernels.load_pages)
 
-    def offload(self) -> Iterator[Case]:
+    def offload(self) -> Iterator[KernelCase]:
         return self._copies(self._kernels.offload_pages)
 
-    def _copies(self, copy: Callable[[Tensor, Tensor, Tensor, Tensor], None]) -> Iterator[Case]:
+    def _copies(self, copy: Callable[[Tensor, Tensor, Tensor, Tensor], None]) -> Iterator[KernelCase]:
         shape, capacity = self._shape, max(self._shape.page_counts)
         head = KVShape(shape.num_layers, 2, PAGE_SIZE, shape.head_dim, self._kv_dtype)
         heads = [HeadShare(index) for index in range(shape.num_kv_heads)]
@@ -182,14 +182,14 @@ class Cases:
             for count in shape.page_counts:
                 pages = self._shuffled(capacity)[:count], self._shuffled(capacity)[:count]
                 run = partial(copy, memory.device_kv, memory.host_kv, *pages)
-                yield Case(f"{count} pages", run, host_bytes=count * len(heads) * head.size_bytes)
+                yield KernelCase(f"{count} pages", run, host_bytes=count * len(heads) * head.size_bytes)
 
-    def _attention(self, size: str, num_seqs: int, query_len: int, length: int, is_latent: bool = False) -> Case:
+    def _attention(self, size: str, num_seqs: int, query_len: int, length: int, is_mla: bool = False) -> KernelCase:
         shape, row_pages = self._shape, -(-length // PAGE_SIZE)
         heads, planes, kv_heads, dim = shape.num_heads, 2, shape.num_kv_heads, shape.head_dim
-        if is_latent:
-            heads, planes, kv_heads, dim = shape.num_latent_heads, 1, 1, _LATENT_DIM + _ROPE_DIM
-        spec = AttentionSpec(dim**-0.5, value_dim=_LATENT_DIM if is_latent else 0)
+        if is_mla:
+            heads, planes, kv_heads, dim = shape.num_mla_heads, 1, 1, _LATENT_DIM + _ROPE_DIM
+        spec = AttentionSpec(dim**-0.5, value_dim=_LATENT_DIM if is_mla else 0)
         q = self._random(num_seqs * query_len, heads, dim)
         kv = self._random(num_seqs * row_pages, planes, kv_heads, PAGE_SIZE, dim).to(self._kv_dtype)
 
@@ -208,10 +208,10 @@ class Cases:
             max_seq_len=length,
             host=HostBatch(*(each.numpy() for each in lists)),
         )
-        attention, value_dim = Attention(q, kv, batch, spec), spec.value_dim or dim
+        attention, value_dim = AttentionCall(q, kv, batch, spec), spec.value_dim or dim
         num_pairs = num_seqs * heads * (query_len * length - query_len * (query_len - 1) // 2)
         moved = kv.nbytes * length // (row_pages * PAGE_SIZE) + q.nbytes * (dim + value_dim) // dim
-        return Case(size, attention.through(self._kernels), moved, 2 * num_pairs * (dim + value_dim), 0, attention)
+        return KernelCase(size, attention.bind(self._kernels), moved, 2 * num_pairs * (dim + value_dim), 0, attention)
 
     def _random(self, *size: int) -> Tensor:
         return torch.randn(size, dtype=self._kernels.dtype, device=self._device)
@@ -220,14 +220,14 @@ class Cases:
         return torch.randperm(count, dtype=torch.int32, device=self._device)
 
 
-KERNELS: dict[str, Callable[[Cases], Iterator[Case]]] = {
-    "decode": Cases.decode,
-    "mla-decode": Cases.mla_decode,
-    "prefill": Cases.prefill,
-    "kv-write": Cases.kv_write,
-    "norm": Cases.norm,
-    "activation": Cases.activation,
-    "experts": Cases.experts,
-    "load": Cases.load,
-    "offload": Cases.offload,
+KERNELS: dict[str, Callable[[KernelCases], Iterator[KernelCase]]] = {
+    "decode": KernelCases.decode,
+    "mla-decode": KernelCases.mla_decode,
+    "prefill": KernelCases.prefill,
+    "kv-write": KernelCases.kv_write,
+    "norm": KernelCases.norm,
+    "activation": KernelCases.activation,
+    "experts": KernelCases.experts,
+    "load": KernelCases.load,
+    "offload": KernelCases.offload,
 }

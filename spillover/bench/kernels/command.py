@@ -11,8 +11,8 @@ import torch
 from rich.console import Console
 from rich.table import Column, Table
 
-from spillover.bench.kernels.cases import KERNELS, SHAPES, Attention, Case, Cases
-from spillover.bench.limits import Limits, device_seconds, measure_limits
+from spillover.bench.kernels.cases import KERNELS, SHAPES, AttentionCall, KernelCase, KernelCases
+from spillover.bench.limits import DeviceLimits, device_seconds, measure_limits
 from spillover.errors import ConfigError
 from spillover.kernels.backends import select_kernels
 from spillover.kernels.reference import TorchKernels
@@ -23,7 +23,7 @@ Bound = Literal["memory", "matmul", "host"]
 
 
 @dataclass(frozen=True)
-class Timing:
+class KernelTiming:
     seconds: float
     rate: float  # FLOP/s where the bound is matmul, and otherwise bytes/s
     share_of_limit: float
@@ -31,11 +31,11 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Row:
+class KernelRow:
     kernel: str
     size: str
     bound: Bound  # the limit that takes longest over this case's work
-    timings: dict[str, Timing]  # "ours", and for attention "flashinfer" and "sdpa"
+    timings: dict[str, KernelTiming]  # "ours", and for attention "flashinfer" and "sdpa"
 
 
 class _Bench:
@@ -44,7 +44,7 @@ class _Bench:
         self.limits = measure_limits(kernels.device, kernels.dtype)
         self.notes: list[str] = []
 
-    def row(self, kernel: str, case: Case) -> Row:
+    def row(self, kernel: str, case: KernelCase) -> KernelRow:
         demands: dict[Bound, tuple[int, float]] = {
             "memory": (case.memory_bytes, self.limits.memory_bytes_per_s),
             "matmul": (case.flops, self.limits.matmul_flops),
@@ -53,29 +53,29 @@ class _Bench:
         bound = max(demands, key=lambda name: demands[name][0] / demands[name][1])
         work, limit = demands[bound]
 
-        def timing(run: Callable[[], object], difference: float | None = None) -> Timing:
+        def timing(run: Callable[[], object], difference: float | None = None) -> KernelTiming:
             seconds = device_seconds(run, self._kernels.device, is_cold=True)
-            return Timing(seconds, work / seconds, work / seconds / limit, difference)
+            return KernelTiming(seconds, work / seconds, work / seconds / limit, difference)
 
         timings = {"ours": timing(case.run)}
         if case.attention is not None:
-            ours = case.attention.through(self._kernels)().float()
+            ours = case.attention.bind(self._kernels)().float()
             for name, run in self._others(case.attention):
                 timings[name] = timing(run, (run() - ours).abs().max().item())
-        return Row(kernel, case.size, bound, timings)
+        return KernelRow(kernel, case.size, bound, timings)
 
-    def _others(self, attention: Attention) -> Iterator[tuple[str, Callable[[], torch.Tensor]]]:
+    def _others(self, attention: AttentionCall) -> Iterator[tuple[str, Callable[[], torch.Tensor]]]:
         try:
             if importlib.util.find_spec("flashinfer") is None:
                 raise ConfigError("it is not installed; in Spillover's folder run: pip install '.[cuda]'")
-            run = attention.through(select_kernels("flashinfer", self._kernels.device, self._kernels.dtype))
+            run = attention.bind(select_kernels("flashinfer", self._kernels.device, self._kernels.dtype))
             run()
         except ConfigError as error:
             if (note := f"FlashInfer was left out: {error}") not in self.notes:
                 self.notes.append(note)
         else:
             yield "flashinfer", run
-        yield "sdpa", attention.through_sdpa()
+        yield "sdpa", attention.bind_sdpa()
 
 
 def main(argv: Sequence[str]) -> None:
@@ -85,7 +85,7 @@ def main(argv: Sequence[str]) -> None:
     kernels = select_kernels(arguments.attention_backend, device, dtype, kv_dtype)
     torch.manual_seed(0)
     with torch.inference_mode():
-        bench, cases = _Bench(kernels), Cases(kernels, kv_dtype, SHAPES[arguments.shape])
+        bench, cases = _Bench(kernels), KernelCases(kernels, kv_dtype, SHAPES[arguments.shape])
         rows = [bench.row(name, case) for name in arguments.kernels for case in KERNELS[name](cases)]
     setup = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
@@ -124,7 +124,7 @@ def _parse(argv: Sequence[str]) -> Namespace:
     return arguments
 
 
-def _print(setup: dict[str, str], limits: Limits, rows: list[Row], notes: list[str]) -> None:
+def _print(setup: dict[str, str], limits: DeviceLimits, rows: list[KernelRow], notes: list[str]) -> None:
     console = Console(markup=False, highlight=False, width=120)
     console.print(", ".join(f"{name} {value}" for name, value in setup.items()))
     console.print(
@@ -144,7 +144,7 @@ def _print(setup: dict[str, str], limits: Limits, rows: list[Row], notes: list[s
         console.print(note, soft_wrap=True)
 
 
-def _time(timing: Timing) -> str:
+def _time(timing: KernelTiming) -> str:
     return f"{timing.seconds * 1e6:,.1f} us"
 
 

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from spillover.bench.latency.correctness import TOLERANCES, Judge, save_random_checkpoint
-from spillover.bench.latency.one_batch import Case, Driver, drive, release_memory
+from spillover.bench.latency.correctness import TOLERANCES, TransformersReference, save_random_checkpoint
+from spillover.bench.latency.one_batch import BatchCase, Driver, drive, release_memory
 from spillover.bench.limits import measure_limits
 from spillover.errors import ConfigError
 from spillover.kernels.backends import select_kernels
@@ -76,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     on_gpu = getattr(arguments, "device", "auto") != "cpu" and has_gpu()
     is_large = on_gpu and not arguments.correctness
     sweeps = [getattr(arguments, name) or defaults[not is_large] for name, defaults in _SWEEPS.items()]
-    cases = [Case(*values) for values in product(*sweeps)]
+    cases = [BatchCase(*values) for values in product(*sweeps)]
     options = {name: value for name, value in vars(arguments).items() if name in _OPTIONS}
 
     with tempfile.TemporaryDirectory() as folder:
@@ -112,7 +112,7 @@ def _backends(on_gpu: bool) -> list[str]:
     return [name for name in ("triton", "flashinfer", "torch") if find_spec(name)] if on_gpu else ["auto"]
 
 
-def _setup(options: dict[str, Any], backend: str, cases: list[Case]) -> Setup:
+def _setup(options: dict[str, Any], backend: str, cases: list[BatchCase]) -> Setup:
     """With room for the largest batch, and no more."""
     batch_size = max(case.batch_size for case in cases)
     fixed = {"attention_backend": backend, "disable_radix_cache": True, "max_running_requests": batch_size}
@@ -127,8 +127,8 @@ def _setup(options: dict[str, Any], backend: str, cases: list[Case]) -> Setup:
 
 
 def _sweep(
-    setups: list[Setup], cases: list[Case], run: Callable[[Setup, Driver, Case], Any], notes: list[str] | None
-) -> list[tuple[Row, Case, Any]]:
+    setups: list[Setup], cases: list[BatchCase], run: Callable[[Setup, Driver, BatchCase], Any], notes: list[str] | None
+) -> list[tuple[Row, BatchCase, Any]]:
     """Runs every case on one backend after another. Gives the start of each row, its case and its result.
 
     Given `notes`, the backends after the first are only for comparison, and one that cannot run is noted there.
@@ -148,19 +148,19 @@ def _sweep(
 
 
 def _run_backend(
-    setup: Setup, cases: list[Case], run: Callable[[Setup, Driver, Case], Any]
-) -> list[tuple[Row, Case, Any]]:
+    setup: Setup, cases: list[BatchCase], run: Callable[[Setup, Driver, BatchCase], Any]
+) -> list[tuple[Row, BatchCase, Any]]:
     backend = {"backend": setup.config.attention_backend}
     with drive(setup.config) as driver:
         return [(asdict(case) | backend, case, run(setup, driver, case)) for case in cases]
 
 
-def _time(setups: list[Setup], cases: list[Case], notes: list[str] | None) -> dict[str, Any]:
+def _time(setups: list[Setup], cases: list[BatchCase], notes: list[str] | None) -> dict[str, Any]:
     first = setups[0]
     limits = measure_limits(first.device, first.dtype)
     num_devices = first.config.tp_size if first.device.type == "cuda" else 1
 
-    def measure(setup: Setup, driver: Driver, case: Case) -> Row:
+    def measure(setup: Setup, driver: Driver, case: BatchCase) -> Row:
         step_s = driver.decode_step_s(case)  # First, so that its prefill warms up the timed ones.
         prefill_s = statistics.median(driver.prefill_s(case) for _ in range(_PREFILL_RUNS))
         model, size, median_len = setup.spec.architecture, case.batch_size, case.input_len + case.output_len // 2
@@ -187,15 +187,17 @@ def _weight_itemsize(setup: Setup) -> int:
     return 2 if is_float32_cpu and is_bfloat16 and config.attention_backend in ("auto", "cpu") else setup.dtype.itemsize
 
 
-def _check(setups: list[Setup], cases: list[Case], tolerance: float | None, notes: list[str] | None) -> dict[str, Any]:
+def _check(
+    setups: list[Setup], cases: list[BatchCase], tolerance: float | None, notes: list[str] | None
+) -> dict[str, Any]:
     first = setups[0]
     tolerance = TOLERANCES[first.kv_shape.dtype] if tolerance is None else tolerance
     prompts = {case: case.prompts(first.spec.architecture.vocab_size) for case in cases}
     runs = _sweep(setups, cases, lambda _, driver, case: driver.generate(prompts[case], case.output_len), notes)
-    judge = Judge(first.folder, first.device)  # Last, so that it has the device's memory to itself.
+    reference = TransformersReference(first.folder, first.device)  # Last, so that it has the device's memory to itself.
     rows = []
     for row, case, answers in runs:
-        found = judge.compare(prompts[case], answers)
+        found = reference.compare(prompts[case], answers)
         passed = found.max_logprob_error <= tolerance and found.max_token_margin <= tolerance
         rows.append(row | asdict(found) | {"result": "ok" if passed else "FAIL"})
     return {"tolerance": tolerance, "rows": rows}

@@ -25,7 +25,7 @@ class Differences:
     max_token_margin: float  # by which transformers preferred another token
 
 
-class Judge:
+class TransformersReference:
     def __init__(self, folder: Path, device: torch.device) -> None:
         from transformers import AutoModelForCausalLM
 

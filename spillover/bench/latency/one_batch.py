@@ -22,7 +22,7 @@ _Events = queue.SimpleQueue[tuple[float, Event]]
 
 
 @dataclass(frozen=True)
-class Case:
+class BatchCase:
     batch_size: int
     input_len: int
     output_len: int
@@ -42,7 +42,7 @@ class Driver:
         self._replica = replica
         self._events = events
 
-    def prefill_s(self, case: Case) -> float:
+    def prefill_s(self, case: BatchCase) -> float:
         """Until every prompt has its first token. None asks for a second, so no decode is mixed in."""
         prompts = case.prompts(self._replica.info.vocab_size)
         began = time.perf_counter()
@@ -50,7 +50,7 @@ class Driver:
             ended = max(at for at, _ in self._steps(unfinished))
         return ended - began
 
-    def decode_step_s(self, case: Case) -> float:
+    def decode_step_s(self, case: BatchCase) -> float:
         """The median of the steps that follow the last prefill, each of which must hold the whole batch."""
         info, size = self._replica.info, case.batch_size
         begun: set[str] = set()

@@ -53,7 +53,7 @@ def draw(records: Sequence[Record]) -> Figure:
         row = figure.add_subfigure(grid[number])
         title = "; ".join([name, *_shared_load(groups[name], sweep)])
         row.suptitle(textwrap.fill(title, 150, max_lines=2), x=0.005, ha="left", fontsize=10, fontweight="bold")
-        is_streamed = any(record.figures.felt("tpot") for record in groups[name])
+        is_streamed = any(record.figures.total_latency("tpot") for record in groups[name])
         latencies = ["ttft", "tpot"] if is_streamed else ["e2el"]
         if sweep:
             _draw_lines(row, series, latencies, sweep)
@@ -90,10 +90,9 @@ def _series(records: Sequence[Record], sweep: str | None) -> dict[str, list[Reco
     """Each is named by its label, by its model if the label has several, by its own load and by its failures."""
     shared, series = _shared_load(records, sweep), dict[str, list[Record]]()
     for record in records:
-        has_rival = any(each.label == record.label and each.model != record.model for each in records)
-        name = ", ".join(
-            [record.label, *[record.model] * has_rival, *(text for text in _load(record, sweep) if text not in shared)]
-        )
+        has_other_model = any(each.label == record.label and each.model != record.model for each in records)
+        own_load = [text for text in _load(record, sweep) if text not in shared]
+        name = ", ".join([record.label, *[record.model] * has_other_model, *own_load])
         series.setdefault(name, []).append(record)
     failed = {name: sum(record.figures.failed for record in runs) for name, runs in series.items()}
     return {printable(name) + f" ({failed[name]:,} failed)" * bool(failed[name]): runs for name, runs in series.items()}
@@ -105,7 +104,7 @@ def _median(runs: Sequence[Record], read: Read) -> float:
 
 
 def _seconds(name: str, statistic: str) -> Read:
-    return lambda figures: getattr(spread, statistic) / 1000 if (spread := figures.felt(name)) else None
+    return lambda figures: getattr(stats, statistic) / 1000 if (stats := figures.total_latency(name)) else None
 
 
 def _hits(*tiers: str) -> Read:
@@ -130,7 +129,7 @@ def _draw_bars(row: SubFigure, series: dict[str, list[Record]], latencies: list[
                 panel.annotate(text, (end, place), (4, 0), textcoords="offset points", va="center", fontsize=9)
         panel.set_xlim(0, max((end for end in ends if end > 0), default=1) * (1 + max(map(len, texts)) / 20))
         panel.xaxis.set_major_locator(MaxNLocator(3))
-        _dress(panel, title, "x")
+        _style_axes(panel, title, "x")
 
     rates, places = _rates(series), range(len(series))
     panels = list(row.subplots(1, len(rates) + len(latencies) + 1, sharey=True))
@@ -155,7 +154,7 @@ def _draw_bars(row: SubFigure, series: dict[str, list[Record]], latencies: list[
         hits.annotate(text, (end, place), (4, 0), textcoords="offset points", va="center", fontsize=9)
     hits.set_xlim(0, 1.15)
     hits.set_xticks([0, 0.5, 1], ["0", "50%", "100%"])
-    _dress(hits, "Input tokens hit", "x")
+    _style_axes(hits, "Input tokens hit", "x")
     if any(ends):
         row.legend(loc="outside lower right", ncols=4, frameon=False, handlelength=1, borderpad=0)
 
@@ -186,7 +185,7 @@ def _draw_lines(row: SubFigure, series: dict[str, list[Record]], latencies: list
         panel.set_xticks(ticks, [f"{load:g}" for load in ticks])
         panel.xaxis.set_minor_locator(NullLocator())
         panel.set_xlabel(_SWEEPS[sweep])
-        _dress(panel, title, "y")
+        _style_axes(panel, title, "y")
     panels[-1].set_ylim(0, 1)
     panels[-1].yaxis.set_major_formatter(PercentFormatter(1.0))
     names = [textwrap.fill(name, 40, max_lines=2) for name in series]
@@ -197,7 +196,7 @@ def _format_time(seconds: float, _position: int) -> str:
     return format_seconds(seconds) if seconds else "0"
 
 
-def _dress(panel: Axes, title: str, grid_axis: str) -> None:
+def _style_axes(panel: Axes, title: str, grid_axis: str) -> None:
     panel.set_title(title, loc="left", fontsize=10)
     (panel.xaxis if grid_axis == "x" else panel.yaxis).grid(color="0.92")
     panel.set_axisbelow(True)

@@ -24,15 +24,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from spillover import __version__
 from spillover.bench.serving import report
 from spillover.bench.serving.arguments import parse
-from spillover.bench.serving.figures import doubts, measure, summarise
-from spillover.bench.serving.load import Run, play
-from spillover.bench.serving.protocols import Prompt
+from spillover.bench.serving.figures import caveats, measure, summarise
+from spillover.bench.serving.load import RunResult, play
+from spillover.bench.serving.protocols import RequestInput
 from spillover.bench.serving.records import Record, append_record, check_appendable, read_records
-from spillover.bench.serving.sender import Answer, RequestOptions, connect
+from spillover.bench.serving.sender import RequestOptions, RequestResult, connect
 from spillover.bench.serving.target import Target, find_target
 from spillover.bench.serving.traffic.arrivals import Pace, Schedule, draw_schedule
-from spillover.bench.serving.traffic.tokenizer import Words, load_words
-from spillover.bench.serving.traffic.workloads import Conversation, Source
+from spillover.bench.serving.traffic.tokenizer import BenchTokenizer, load_tokenizer
+from spillover.bench.serving.traffic.workloads import BenchConversation, Source
 from spillover.errors import SpilloverError
 
 _WARMUP_INPUT_LEN = 16
@@ -53,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if file:
         check_appendable(file)
     try:
-        for record in _Sweep(arguments).records():
+        for record in _LoadSweep(arguments).records():
             records.append(record)
             try:
                 if file:
@@ -76,11 +76,11 @@ def _chart(records: list[Record], arguments: argparse.Namespace) -> None:
         save_chart(records, arguments.chart)
 
 
-class _Sweep:
+class _LoadSweep:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._arguments = arguments
         self._target: Target = find_target(arguments)
-        self._words: Words = load_words(self._target.tokenizers)
+        self._tokenizer: BenchTokenizer = load_tokenizer(self._target.tokenizers)
         self._options = RequestOptions(
             stream=not arguments.disable_stream,
             ignore_eos=not arguments.disable_ignore_eos,
@@ -95,7 +95,7 @@ class _Sweep:
         loads = list(product(arguments.max_concurrency, arguments.request_rate))
         for number, (limit, rate) in enumerate(loads):
             name = repr([arguments.dataset_name, sorted(_settings(arguments).items()), limit, rate])
-            source = Source(self._words, arguments.seed, number, name, self._target.context_length)
+            source = Source(self._tokenizer, arguments.seed, number, name, self._target.context_length)
             conversations = arguments.workload.make(source)
             pace = Pace(rate, limit, arguments.burstiness, arguments.think_time or 0.0)
             schedule = draw_schedule(conversations, pace, arguments.seed)
@@ -104,10 +104,10 @@ class _Sweep:
             if arguments.flush_cache:
                 self._target.flush()
             num_requests = sum(len(each.turns) for each in conversations)
-            with _progress(f"run {number + 1} of {len(loads)}", num_requests, arguments.disable_progress) as on_answer:
+            with _progress(f"run {number + 1} of {len(loads)}", num_requests, arguments.disable_progress) as on_result:
                 gc.freeze()  # A full collection would stop every stream's clock.
                 try:
-                    run = uvloop.run(self._play(conversations, schedule, limit, on_answer))
+                    run = uvloop.run(self._play(conversations, schedule, limit, on_result))
                 finally:
                     gc.unfreeze()
             yield self._record(run, conversations, pace, source.notes)
@@ -117,28 +117,28 @@ class _Sweep:
         rng = np.random.default_rng([self._arguments.seed, 4])
         async with connect(self._target, self._options) as sender:
             for _ in range(self._arguments.warmup_requests):
-                text = self._words.random(rng, _WARMUP_INPUT_LEN)
-                answer = await sender.send(Prompt("", [], text, _WARMUP_OUTPUT_LEN))
-                if answer.error:
-                    raise SpilloverError(f"a warm-up request to {self._url} failed: {answer.error}")
+                text = self._tokenizer.random(rng, _WARMUP_INPUT_LEN)
+                result = await sender.send(RequestInput("", [], text, _WARMUP_OUTPUT_LEN))
+                if result.error:
+                    raise SpilloverError(f"a warm-up request to {self._url} failed: {result.error}")
 
     async def _play(
         self,
-        conversations: list[Conversation],
+        conversations: list[BenchConversation],
         schedule: Schedule,
         limit: int | None,
-        on_answer: Callable[[Answer], None],
-    ) -> Run:
+        on_result: Callable[[RequestResult], None],
+    ) -> RunResult:
         async with connect(self._target, self._options) as sender:
-            return await play(sender, conversations, schedule, limit, on_answer)
+            return await play(sender, conversations, schedule, limit, on_result)
 
     @property
     def _url(self) -> str:
         return self._target.url + self._target.route
 
-    def _record(self, run: Run, conversations: list[Conversation], pace: Pace, notes: list[str]) -> Record:
+    def _record(self, run: RunResult, conversations: list[BenchConversation], pace: Pace, notes: list[str]) -> Record:
         arguments, options = self._arguments, self._options
-        requests = measure(run, conversations, self._words)
+        requests = measure(run, conversations, self._tokenizer)
         figures = summarise(run, requests, arguments.goodput)
         rate = pace.request_rate if pace.request_rate != math.inf else None
         drawn = {1.0: "Poisson", math.inf: "even"}.get(pace.burstiness, f"gamma {pace.burstiness:g}")
@@ -160,7 +160,7 @@ class _Sweep:
             extra_request_body=_masked(options.extra_body, self._target.api_key),
             goodput_ms=arguments.goodput,
             figures=figures,
-            notes=[*notes, *doubts(run, conversations, requests, figures, options.ignore_eos)],
+            notes=[*notes, *caveats(run, conversations, requests, figures, options.ignore_eos)],
             requests=[each._asdict() for each in requests] if arguments.output_details else None,
         )
 
@@ -184,18 +184,18 @@ def _masked(value: Any, key: str | None) -> Any:
 
 
 @contextmanager
-def _progress(title: str, num_requests: int, is_hidden: bool) -> Iterator[Callable[[Answer], None]]:
+def _progress(title: str, num_requests: int, is_hidden: bool) -> Iterator[Callable[[RequestResult], None]]:
     columns = (title, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
     bar = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=2)
     task, num_failed = bar.add_task("", total=num_requests), 0
 
-    def on_answer(answer: Answer) -> None:
+    def on_result(result: RequestResult) -> None:
         nonlocal num_failed
-        num_failed += answer.error is not None
+        num_failed += result.error is not None
         bar.update(task, advance=1, description=f"{num_failed:,} failed" if num_failed else "")
 
     if is_hidden or not sys.stderr.isatty():
         yield lambda _: None
     else:
         with bar:
-            yield on_answer
+            yield on_result

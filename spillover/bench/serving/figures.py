@@ -8,18 +8,18 @@ import numpy as np
 from msgspec.structs import asdict
 from numpy.typing import ArrayLike
 
-from spillover.bench.serving.load import Run
-from spillover.bench.serving.protocols import Tiers
-from spillover.bench.serving.records import Figures, Spread
-from spillover.bench.serving.traffic.tokenizer import Words
-from spillover.bench.serving.traffic.workloads import Conversation
+from spillover.bench.serving.load import RunResult
+from spillover.bench.serving.protocols import CachedByTier
+from spillover.bench.serving.records import Figures, LatencyStats
+from spillover.bench.serving.traffic.tokenizer import BenchTokenizer
+from spillover.bench.serving.traffic.workloads import BenchConversation
 
 _MAX_KINDS_OF_ERROR = 20
 _BUSY_CPU_SHARE = 0.8
 _NOTABLE_MS = 20.0
 
 
-class Measured(NamedTuple):
+class RequestMetrics(NamedTuple):
     """One request. A failed one has no latencies."""
 
     conversation: int
@@ -36,54 +36,56 @@ class Measured(NamedTuple):
     latency_ms: dict[str, float]
 
 
-def measure(run: Run, conversations: Sequence[Conversation], words: Words) -> list[Measured]:
+def measure(
+    run: RunResult, conversations: Sequence[BenchConversation], tokenizer: BenchTokenizer
+) -> list[RequestMetrics]:
     requests, history_len = [], 0
-    for sample, retokenized in zip(run.samples, words.count([each.answer.text for each in run.samples]), strict=True):
-        conversation, answer, usage = conversations[sample.conversation], sample.answer, sample.answer.usage
-        turn = conversation.turns[sample.turn]
-        if sample.turn == 0 or not conversation.is_dialogue:
+    for played, retokenized in zip(run.turns, tokenizer.count([each.result.text for each in run.turns]), strict=True):
+        conversation, result, usage = conversations[played.conversation], played.result, played.result.usage
+        turn = conversation.turns[played.turn]
+        if played.turn == 0 or not conversation.is_dialogue:
             history_len = conversation.system_len
         input_tokens = usage.prompt_tokens or history_len + turn.input_len
         output_tokens = usage.completion_tokens or retokenized
         history_len += turn.input_len + output_tokens
         seconds = {}
-        if not answer.error:
-            seconds["e2el"] = answer.ended_at - answer.sent_at
-            if answer.token_times:
-                seconds["ttft"] = answer.token_times[0] - answer.sent_at
+        if not result.error:
+            seconds["e2el"] = result.ended_at - result.sent_at
+            if result.token_times:
+                seconds["ttft"] = result.token_times[0] - result.sent_at
                 if output_tokens > 1:
                     seconds["tpot"] = (seconds["e2el"] - seconds["ttft"]) / (output_tokens - 1)
             if run.is_timed:
-                wait_s = seconds["wait"] = answer.sent_at - sample.due_at
+                wait_s = seconds["wait"] = result.sent_at - played.due_at
                 seconds |= {f"{name}_from_arrival": wait_s + seconds[name] for name in {"ttft", "e2el"} & set(seconds)}
-        tiers = {tier: num for tier, num in asdict(usage.cached_tokens_details or Tiers()).items() if num is not None}
+        by_tier = asdict(usage.cached_tokens_details or CachedByTier())
         requests.append(
-            Measured(
-                conversation=sample.conversation,
-                turn=sample.turn,
-                sent_s=answer.sent_at - run.started_at,
-                error=answer.error,
-                finish_reason=answer.finish_reason,
+            RequestMetrics(
+                conversation=played.conversation,
+                turn=played.turn,
+                sent_s=result.sent_at - run.started_at,
+                error=result.error,
+                finish_reason=result.finish_reason,
                 input_tokens=input_tokens,
                 output_tokens=output_tokens,
                 output_tokens_asked=turn.output_len,
                 output_tokens_retokenized=retokenized,
                 cached_tokens=usage.cached_tokens,
-                cached_tokens_by_tier=tiers or None,
+                cached_tokens_by_tier={tier: num for tier, num in by_tier.items() if num is not None} or None,
                 latency_ms={name: 1000 * float(value) for name, value in sorted(seconds.items())},
             )
         )
     return requests
 
 
-def summarise(run: Run, requests: Sequence[Measured], targets_ms: Mapping[str, float]) -> Figures:
+def summarise(run: RunResult, requests: Sequence[RequestMetrics], targets_ms: Mapping[str, float]) -> Figures:
     done = [each for each in requests if not each.error]
-    duration_s = max(each.answer.ended_at for each in run.samples) - run.started_at
+    duration_s = max(each.result.ended_at for each in run.turns) - run.started_at
     series: dict[str, ArrayLike] = {
         name: [each.latency_ms[name] for each in done if name in each.latency_ms]
         for name in ("ttft", "tpot", "itl", "e2el", "wait", "ttft_from_arrival", "e2el_from_arrival")
     }
-    gaps_s = [np.diff(each.answer.token_times) for each in run.samples if not each.answer.error]
+    gaps_s = [np.diff(each.result.token_times) for each in run.turns if not each.result.error]
     series["itl"] = 1000 * np.concatenate([[], *gaps_s])
     errors = Counter(each.error for each in requests if each.error).most_common()
     if others := errors[_MAX_KINDS_OF_ERROR:]:
@@ -107,16 +109,20 @@ def summarise(run: Run, requests: Sequence[Measured], targets_ms: Mapping[str, f
         output_tokens_retokenized=sum(each.output_tokens_retokenized for each in done),
         cached_tokens=sum(cached) if cached else None,
         cached_tokens_by_tier=dict(tiers) or None,
-        mean_concurrency=sum(each.answer.ended_at - each.answer.sent_at for each in run.samples) / duration_s,
+        mean_concurrency=sum(each.result.ended_at - each.result.sent_at for each in run.turns) / duration_s,
         peak_concurrency=run.peak_concurrency,
-        latency_ms={name: _spread(values) for name, values in series.items() if np.size(values)},
+        latency_ms={name: _latency_stats(values) for name, values in series.items() if np.size(values)},
         client_cpu_share=run.cpu_share,
         client_lag_p99_ms=1000 * float(np.percentile(run.lags_s or [0.0], 99)),
     )
 
 
-def doubts(
-    run: Run, conversations: Sequence[Conversation], requests: Sequence[Measured], figures: Figures, ignore_eos: bool
+def caveats(
+    run: RunResult,
+    conversations: Sequence[BenchConversation],
+    requests: Sequence[RequestMetrics],
+    figures: Figures,
+    ignore_eos: bool,
 ) -> Iterator[str]:
     done = [each for each in requests if not each.error]
     if (wait := figures.latency_ms.get("wait")) and wait.p99 > _NOTABLE_MS:
@@ -129,7 +135,7 @@ def doubts(
             f"The client took {figures.client_cpu_share:.0%} of a core and ran {figures.client_lag_p99_ms:,.0f} ms "
             "late at p99, so it may have slowed the run. Give it a core of its own."
         )
-    if number := sum(not each.answer.error and not each.answer.usage.completion_tokens for each in run.samples):
+    if number := sum(not each.result.error and not each.result.usage.completion_tokens for each in run.turns):
         yield f"The server gave no token counts for {number:,} of the requests, so the client counted them."
     if ignore_eos and (number := sum(_ended_early(each) for each in done)):
         yield f"{number:,} of the answers stopped short of their length: the server may not ignore EOS."
@@ -138,24 +144,25 @@ def doubts(
         yield "Every prompt was mostly a hit, so the cache was warm at the start. Another --seed gives new text."
 
 
-def _was_warm(first: Measured, conversation: Conversation) -> bool:
+def _was_warm(first: RequestMetrics, conversation: BenchConversation) -> bool:
     """Goes by the client's own text, since a chat template is always a hit and may be most of a short prompt."""
     cached, own_len = first.cached_tokens or 0, conversation.system_len + conversation.turns[0].input_len
     return cached > 0 and 2 * (first.input_tokens - cached) < own_len
 
 
-def _ended_early(request: Measured) -> bool:
+def _ended_early(request: RequestMetrics) -> bool:
     return request.finish_reason not in (None, "length") and request.output_tokens < request.output_tokens_asked
 
 
-def _is_good(request: Measured, targets_ms: Mapping[str, float]) -> bool:
+def _is_good(request: RequestMetrics, targets_ms: Mapping[str, float]) -> bool:
     """An answer of one token has no TPOT to miss. One that was not streamed gave its first token at its end."""
     times = request.latency_ms
-    felt = {"ttft": times["e2el"], "tpot": 0.0} | times
+    latencies = {"ttft": times["e2el"], "tpot": 0.0} | times
     waits = {"ttft": times.get("wait", 0.0), "e2el": times.get("wait", 0.0), "tpot": 0.0}
-    return all(felt[name] + waits[name] <= most for name, most in targets_ms.items())
+    return all(latencies[name] + waits[name] <= most for name, most in targets_ms.items())
 
 
-def _spread(values: ArrayLike) -> Spread:
+def _latency_stats(values: ArrayLike) -> LatencyStats:
     array = np.asarray(values, dtype=float)
-    return Spread(float(array.mean()), float(array.std()), *np.percentile(array, [0, 50, 90, 95, 99, 100]).tolist())
+    percentiles = np.percentile(array, [0, 50, 90, 95, 99, 100]).tolist()
+    return LatencyStats(float(array.mean()), float(array.std()), *percentiles)

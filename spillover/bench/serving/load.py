@@ -1,4 +1,4 @@
-"""Plays conversations against a server by a schedule. Every turn ends up as one `Sample`, sent or not."""
+"""Plays conversations against a server by a schedule. Every turn ends up as one `TurnResult`, sent or not."""
 
 import asyncio
 import heapq
@@ -9,23 +9,23 @@ from itertools import count
 from time import perf_counter
 from typing import NamedTuple
 
-from spillover.bench.serving.protocols import Prompt
-from spillover.bench.serving.sender import Answer, Sender
+from spillover.bench.serving.protocols import RequestInput
+from spillover.bench.serving.sender import RequestResult, Sender
 from spillover.bench.serving.traffic.arrivals import Schedule
-from spillover.bench.serving.traffic.workloads import Conversation
+from spillover.bench.serving.traffic.workloads import BenchConversation
 
 _TICK_S = 0.05
 
 
-class Sample(NamedTuple):
+class TurnResult(NamedTuple):
     conversation: int
     turn: int
     due_at: float
-    answer: Answer
+    result: RequestResult
 
 
-class Run(NamedTuple):
-    samples: list[Sample]  # by conversation and turn
+class RunResult(NamedTuple):
+    turns: list[TurnResult]  # by conversation and turn
     is_timed: bool
     started_at: float
     peak_concurrency: int
@@ -33,7 +33,7 @@ class Run(NamedTuple):
     lags_s: list[float]  # how late this process's event loop was, at each tick
 
 
-class _Slots:
+class _PrioritySemaphore:
     """A semaphore that serves the lowest rank first."""
 
     def __init__(self, limit: int | None) -> None:
@@ -41,53 +41,53 @@ class _Slots:
         self._waiting: list[tuple[float, int, asyncio.Future[None]]] = []
         self._numbers = count()
 
-    async def take(self, rank: float) -> None:
+    async def acquire(self, priority: float) -> None:
         if self._taken < self._limit:
             self._taken += 1
             self.peak = max(self.peak, self._taken)
             return
-        turn = asyncio.get_running_loop().create_future()
-        heapq.heappush(self._waiting, (rank, next(self._numbers), turn))
-        await turn
+        waiter = asyncio.get_running_loop().create_future()
+        heapq.heappush(self._waiting, (priority, next(self._numbers), waiter))
+        await waiter
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         while self._waiting:
-            if not (turn := heapq.heappop(self._waiting)[2]).cancelled():
-                return turn.set_result(None)
+            if not (waiter := heapq.heappop(self._waiting)[2]).cancelled():
+                return waiter.set_result(None)
         self._taken -= 1
         return None
 
 
 async def play(
     sender: Sender,
-    conversations: Sequence[Conversation],
+    conversations: Sequence[BenchConversation],
     schedule: Schedule,
     max_concurrency: int | None,
-    on_answer: Callable[[Answer], None],
-) -> Run:
-    slots, samples = _Slots(max_concurrency), list[Sample]()
+    on_result: Callable[[RequestResult], None],
+) -> RunResult:
+    slots, turns = _PrioritySemaphore(max_concurrency), list[TurnResult]()
 
     async def converse(number: int, due_at: float) -> None:
         conversation, history, is_broken = conversations[number], list[tuple[str, str]](), False
         for index, turn in enumerate(conversation.turns):
             if is_broken:
-                answer = Answer(due_at, due_at, error="not sent, as an earlier turn failed")
+                result = RequestResult(due_at, due_at, error="not sent, as an earlier turn failed")
             else:
                 await _sleep_until(due_at := due_at + schedule.pauses_s[number][index])
-                await slots.take(due_at if schedule.is_timed else schedule.ranks[number][index])
+                await slots.acquire(due_at if schedule.is_timed else schedule.priorities[number][index])
                 question = "".join(turn.parts)
-                prompt = Prompt(conversation.system, history, question, turn.output_len, conversation.is_dialogue)
-                answer = await sender.send(prompt)
-                slots.give_back()
+                prompt = RequestInput(conversation.system, history, question, turn.output_len, conversation.is_dialogue)
+                result = await sender.send(prompt)
+                slots.release()
                 if conversation.is_dialogue:
-                    history.append((question, answer.text))
-                    is_broken = answer.error is not None
-            samples.append(Sample(number, index, due_at, answer))
-            on_answer(answer)
-            due_at = answer.ended_at
+                    history.append((question, result.text))
+                    is_broken = result.error is not None
+            turns.append(TurnResult(number, index, due_at, result))
+            on_result(result)
+            due_at = result.ended_at
 
     lags_s: list[float] = []
-    watcher = asyncio.create_task(_watch(lags_s))
+    watcher = asyncio.create_task(_measure_lag(lags_s))
     started_at, cpu_s = perf_counter(), time.process_time()
     try:
         async with asyncio.TaskGroup() as tasks:
@@ -97,8 +97,8 @@ async def play(
     finally:
         watcher.cancel()
     cpu_share = (time.process_time() - cpu_s) / (perf_counter() - started_at)
-    samples.sort(key=lambda sample: sample[:2])
-    return Run(samples, schedule.is_timed, started_at, slots.peak, cpu_share, lags_s)
+    turns.sort(key=lambda each: (each.conversation, each.turn))
+    return RunResult(turns, schedule.is_timed, started_at, slots.peak, cpu_share, lags_s)
 
 
 async def _sleep_until(moment: float) -> None:
@@ -107,7 +107,7 @@ async def _sleep_until(moment: float) -> None:
         await asyncio.sleep(max(delay_s, 0.001))
 
 
-async def _watch(lags_s: list[float]) -> None:
+async def _measure_lag(lags_s: list[float]) -> None:
     while True:
         due_at = perf_counter() + _TICK_S
         await _sleep_until(due_at)

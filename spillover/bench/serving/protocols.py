@@ -9,7 +9,7 @@ from msgspec import Struct, json
 from spillover.client import Json
 
 
-class Prompt(NamedTuple):
+class RequestInput(NamedTuple):
     system: str
     history: list[tuple[str, str]]  # earlier questions, each with its answer
     question: str
@@ -30,74 +30,76 @@ class Prompt(NamedTuple):
         return self.system + "".join(f"\n\nUser: {question}\n\nAssistant:{answer}" for question, answer in turns)
 
 
-class Tiers(Struct):
+class CachedByTier(Struct):
     device: int | None = None
     host: int | None = None
     storage: int | None = None
 
 
-class Usage(Struct):
+class ReportedUsage(Struct):
     """None is what the server did not say."""
 
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     cached_tokens: int | None = None
-    cached_tokens_details: Tiers | None = None
+    cached_tokens_details: CachedByTier | None = None
 
 
-class Event(NamedTuple):
+class ReplyEvent(NamedTuple):
     """One event of a stream, or a whole reply."""
 
     text: str | None = None  # None if it carries no token; a special token has an empty text
     finish_reason: str | None = None
-    usage: Usage | None = None
+    usage: ReportedUsage | None = None
     error: Any = None
 
 
 @dataclass(frozen=True)
-class Protocol:
+class WireFormat:
     route: str
-    body: Callable[[Prompt, str, bool, bool], Json]  # given the model, whether to stream, and whether to ignore EOS
-    read: Callable[[bytes], Event]  # raises msgspec.DecodeError
+    body: Callable[
+        [RequestInput, str, bool, bool], Json
+    ]  # given the model, whether to stream, and whether to ignore EOS
+    read: Callable[[bytes], ReplyEvent]  # raises msgspec.DecodeError
     is_cumulative: bool = False  # whether each event has the whole text so far
     marks_its_end: bool = True
 
 
-class _Message(Struct):
+class _OpenAIMessage(Struct):
     role: str | None = None
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
 
 
-class _Choice(Struct):
+class _OpenAIChoice(Struct):
     text: str | None = None
-    delta: _Message | None = None
-    message: _Message | None = None
+    delta: _OpenAIMessage | None = None
+    message: _OpenAIMessage | None = None
     finish_reason: str | None = None
 
 
 class _OpenAIUsage(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
-    prompt_tokens_details: Usage | None = None
+    prompt_tokens_details: ReportedUsage | None = None
 
 
 class _OpenAIReply(Struct):
-    choices: list[_Choice] | None = None
+    choices: list[_OpenAIChoice] | None = None
     usage: _OpenAIUsage | None = None
     error: Any = None
     object: str | None = None  # LMDeploy's errors are not nested: this is "error", beside a message.
     message: Any = None
 
 
-class _MetaInfo(Usage):
+class _SGLangMetaInfo(ReportedUsage):
     finish_reason: dict[str, Any] | None = None
 
 
 class _SGLangReply(Struct):
     text: str | None = None
-    meta_info: _MetaInfo | None = None
+    meta_info: _SGLangMetaInfo | None = None
     error: Any = None
 
 
@@ -111,68 +113,70 @@ _decode_sglang = json.Decoder(_SGLangReply).decode
 _decode_triton = json.Decoder(_TritonReply).decode
 
 
-def _openai_options(prompt: Prompt, model: str, stream: bool, ignore_eos: bool) -> Json:
+def _openai_options(prompt: RequestInput, model: str, stream: bool, ignore_eos: bool) -> Json:
     body = {"model": model, "max_tokens": prompt.output_len, "temperature": 0.0, "stream": stream}
     if stream:
         body["stream_options"] = {"include_usage": True}
     return body | ({"ignore_eos": True} if ignore_eos else {})
 
 
-def _completion_body(prompt: Prompt, model: str, stream: bool, ignore_eos: bool) -> Json:
+def _completion_body(prompt: RequestInput, model: str, stream: bool, ignore_eos: bool) -> Json:
     return {"prompt": prompt.text(), **_openai_options(prompt, model, stream, ignore_eos)}
 
 
-def _chat_body(prompt: Prompt, model: str, stream: bool, ignore_eos: bool) -> Json:
+def _chat_body(prompt: RequestInput, model: str, stream: bool, ignore_eos: bool) -> Json:
     return {"messages": prompt.messages(), **_openai_options(prompt, model, stream, ignore_eos)}
 
 
-def _read_openai(data: bytes) -> Event:
+def _read_openai(data: bytes) -> ReplyEvent:
     reply, usage = _decode_openai(data), None
     if reply.error or reply.object == "error":
-        return Event(error=reply.error or reply.message or "error")
+        return ReplyEvent(error=reply.error or reply.message or "error")
     if counts := reply.usage:
-        hits = counts.prompt_tokens_details or Usage()
-        usage = Usage(counts.prompt_tokens, counts.completion_tokens, hits.cached_tokens, hits.cached_tokens_details)
+        hits = counts.prompt_tokens_details or ReportedUsage()
+        usage = ReportedUsage(
+            counts.prompt_tokens, counts.completion_tokens, hits.cached_tokens, hits.cached_tokens_details
+        )
     if not reply.choices:
-        return Event(usage=usage)
+        return ReplyEvent(usage=usage)
     choice = reply.choices[0]
     text, is_opening = choice.text, False
     if message := choice.delta or choice.message:
         text = (message.reasoning_content or message.reasoning or "") + (message.content or "")
         is_opening = message.role is not None
-    return Event(text or (None if is_opening or choice.finish_reason else ""), choice.finish_reason, usage)
+    return ReplyEvent(text or (None if is_opening or choice.finish_reason else ""), choice.finish_reason, usage)
 
 
-def _sglang_body(prompt: Prompt, _model: str, stream: bool, ignore_eos: bool) -> Json:
+def _sglang_body(prompt: RequestInput, _model: str, stream: bool, ignore_eos: bool) -> Json:
     sampling = {"max_new_tokens": prompt.output_len, "temperature": 0.0, "ignore_eos": ignore_eos}
     return {"text": prompt.text(), "sampling_params": sampling, "stream": stream}
 
 
-def _read_sglang(data: bytes) -> Event:
+def _read_sglang(data: bytes) -> ReplyEvent:
     reply = _decode_sglang(data)
     finish = reply.meta_info.finish_reason if reply.meta_info else None
-    return Event(reply.text, str(finish.get("type")) if finish else None, reply.meta_info, reply.error)
+    return ReplyEvent(reply.text, str(finish.get("type")) if finish else None, reply.meta_info, reply.error)
 
 
-def _triton_body(prompt: Prompt, _model: str, stream: bool, ignore_eos: bool) -> Json:
+def _triton_body(prompt: RequestInput, _model: str, stream: bool, ignore_eos: bool) -> Json:
     """A `top_k` of 1 is greedy. There is no switch to ignore EOS, but a least length holds it back."""
     body = {"text_input": prompt.text(), "max_tokens": prompt.output_len, "top_k": 1, "stream": stream}
     return body | ({"min_length": prompt.output_len} if ignore_eos else {})
 
 
-def _read_triton(data: bytes) -> Event:
+def _read_triton(data: bytes) -> ReplyEvent:
     reply = _decode_triton(data)
-    return Event(reply.text_output, error=reply.error)
+    return ReplyEvent(reply.text_output, error=reply.error)
 
 
-COMPLETIONS = Protocol("/v1/completions", _completion_body, _read_openai)
-CHAT = Protocol("/v1/chat/completions", _chat_body, _read_openai)
-GENERATE = Protocol("/generate", _sglang_body, _read_sglang, is_cumulative=True)
-TRITON = Protocol("/v2/models/{model}/generate_stream", _triton_body, _read_triton, marks_its_end=False)
+COMPLETIONS = WireFormat("/v1/completions", _completion_body, _read_openai)
+CHAT = WireFormat("/v1/chat/completions", _chat_body, _read_openai)
+GENERATE = WireFormat("/generate", _sglang_body, _read_sglang, is_cumulative=True)
+TRITON = WireFormat("/v2/models/{model}/generate_stream", _triton_body, _read_triton, marks_its_end=False)
 
 
 class Backend(NamedTuple):
-    protocol: Protocol
+    protocol: WireFormat
     port: int
     flush_route: str | None = None
 

@@ -16,7 +16,7 @@ from spillover.errors import ConfigError, SpilloverError
 logger = logging.getLogger("spillover")
 
 
-class Spread(Struct):
+class LatencyStats(Struct):
     """Milliseconds."""
 
     mean: float
@@ -45,11 +45,11 @@ class Figures(Struct, kw_only=True):
     cached_tokens_by_tier: dict[str, int] | None
     mean_concurrency: float
     peak_concurrency: int
-    latency_ms: dict[str, Spread]
+    latency_ms: dict[str, LatencyStats]
     client_cpu_share: float
     client_lag_p99_ms: float
 
-    def felt(self, name: str) -> Spread | None:
+    def total_latency(self, name: str) -> LatencyStats | None:
         """A latency with the wait in the client, where arrivals were timed."""
         return self.latency_ms.get(f"{name}_from_arrival") or self.latency_ms.get(name)
 

@@ -72,8 +72,8 @@ def describe(record: Record) -> Iterator[str]:
     yield from (f"  {name:<12} {text}" for name, text in rows.items())
     if figures.latency_ms:
         lines = [
-            [_LATENCIES[name], *(_milliseconds(getattr(spread, statistic)) for statistic in _STATISTICS)]
-            for name, spread in figures.latency_ms.items()
+            [_LATENCIES[name], *(_milliseconds(getattr(stats, statistic)) for statistic in _STATISTICS)]
+            for name, stats in figures.latency_ms.items()
         ]
         yield ""
         yield from (f"  {line}" for line in _aligned([["ms", *_STATISTICS], *lines]))
@@ -94,7 +94,7 @@ def compare(records: Sequence[Record]) -> Iterator[str]:
 
 def _row(record: Record) -> dict[str, str]:
     def latency(name: str, statistic: str) -> str:
-        return _milliseconds(getattr(spread, statistic)) if (spread := figures.felt(name)) else ""
+        return _milliseconds(getattr(stats, statistic)) if (stats := figures.total_latency(name)) else ""
 
     figures, rates = record.figures, record.figures.hit_rates
     return {

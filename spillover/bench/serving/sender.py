@@ -1,4 +1,4 @@
-"""Sends one request and times its answer. A failure of any kind is an `Answer` with an error, never an exception."""
+"""Sends one request and times its reply. Any failure is returned in the `RequestResult`, never raised."""
 
 import asyncio
 from array import array
@@ -10,7 +10,7 @@ from time import perf_counter
 import aiohttp
 from msgspec import DecodeError, json
 
-from spillover.bench.serving.protocols import Event, Prompt, Usage
+from spillover.bench.serving.protocols import ReplyEvent, ReportedUsage, RequestInput
 from spillover.bench.serving.target import Target, one_line, refusal
 from spillover.client import Json
 
@@ -19,14 +19,14 @@ _KEEP_ALIVE_S = 2.0  # Below uvicorn's 5, so that no request goes out on a conne
 
 
 @dataclass(slots=True)
-class Answer:
+class RequestResult:
     """Times are `perf_counter`'s."""
 
     sent_at: float
     ended_at: float = 0.0
     token_times: "array[float]" = field(default_factory=lambda: array("d"))  # of a stream's events that carry tokens
     pieces: list[str] = field(default_factory=list)
-    usage: Usage = field(default_factory=Usage)
+    usage: ReportedUsage = field(default_factory=ReportedUsage)
     finish_reason: str | None = None
     error: str | None = None
 
@@ -52,44 +52,44 @@ class Sender:
         self._session, self._target, self._options = session, target, options
         self._protocol, self._key = target.backend.protocol, target.api_key
 
-    async def send(self, prompt: Prompt) -> Answer:
+    async def send(self, prompt: RequestInput) -> RequestResult:
         options, url = self._options, self._target.url + self._target.route
         body = self._protocol.body(prompt, self._target.model, options.stream, options.ignore_eos)
         data = json.encode(_merged(body, options.extra_body))
-        answer = Answer(perf_counter())
+        result = RequestResult(perf_counter())
         try:
             async with (
                 asyncio.timeout(options.timeout_s),
                 self._session.post(url, data=data, allow_redirects=False) as response,
             ):
-                await self._receive(response, answer)
+                await self._receive(response, result)
         except _FailedError as error:
-            answer.error = str(error)
+            result.error = str(error)
         except (DecodeError, UnicodeError, RecursionError) as error:
-            answer.error = f"the reply is not this backend's: {one_line(error, self._key)}"
+            result.error = f"the reply is not this backend's: {one_line(error, self._key)}"
         except aiohttp.ClientPayloadError:
-            answer.error = "the reply was cut"
+            result.error = "the reply was cut"
         except (aiohttp.ClientError, OSError, ValueError) as error:
             is_late = isinstance(error, TimeoutError) and error.errno is None
             cause = one_line(error, self._key) or type(error).__name__
-            answer.error = f"not finished within {options.timeout_s:g} s" if is_late else cause
-        if answer.error:
-            answer.ended_at = perf_counter()
-        return answer
+            result.error = f"not finished within {options.timeout_s:g} s" if is_late else cause
+        if result.error:
+            result.ended_at = perf_counter()
+        return result
 
-    async def _receive(self, response: aiohttp.ClientResponse, answer: Answer) -> None:
+    async def _receive(self, response: aiohttp.ClientResponse, result: RequestResult) -> None:
         if response.status != 200:
             raise _FailedError(refusal(response.status, await _whole(response), self._key))
         if self._options.stream and response.content_type != "application/json":
-            await self._receive_stream(response, answer)
+            await self._receive_stream(response, result)
         else:
             content = await _whole(response)
-            self._take(self._protocol.read(content), perf_counter(), answer)
-            del answer.token_times[:]
-        if not answer.ended_at:
+            self._take(self._protocol.read(content), perf_counter(), result)
+            del result.token_times[:]
+        if not result.ended_at:
             raise _FailedError("the reply has no output")
 
-    async def _receive_stream(self, response: aiohttp.ClientResponse, answer: Answer) -> None:
+    async def _receive_stream(self, response: aiohttp.ClientResponse, result: RequestResult) -> None:
         """Each `data:` line is an event."""
         rest, is_done, is_error = b"", False, False
         async for chunk in response.content.iter_any():
@@ -107,28 +107,28 @@ class Sender:
                 elif name == b"data" and value == b"[DONE]":
                     is_done = True
                 elif name == b"data" and value:
-                    self._take(self._protocol.read(value), now, answer)
+                    self._take(self._protocol.read(value), now, result)
         is_done = is_done or rest.split() == [b"data:", b"[DONE]"]
-        if not is_done and (rest.strip() or (self._protocol.marks_its_end and not answer.finish_reason)):
+        if not is_done and (rest.strip() or (self._protocol.marks_its_end and not result.finish_reason)):
             raise _FailedError("the reply was cut")
-        if answer.ended_at and not answer.token_times:  # Its only token came with the finish reason, and has no text.
-            answer.token_times.append(answer.ended_at)
+        if result.ended_at and not result.token_times:  # Its only token came with the finish reason, and has no text.
+            result.token_times.append(result.ended_at)
 
-    def _take(self, event: Event, now: float, answer: Answer) -> None:
+    def _take(self, event: ReplyEvent, now: float, result: RequestResult) -> None:
         if event.error:
             raise _FailedError(f"error event: {one_line(event.error, self._key)}")
         if event.finish_reason in ("abort", "error"):
             raise _FailedError(f"the server ended it with the reason {event.finish_reason}")
-        if event.text or (event.text is not None and not answer.finish_reason):  # Usage may come in an empty choice.
+        if event.text or (event.text is not None and not result.finish_reason):  # Usage may come in an empty choice.
             if self._protocol.is_cumulative:
-                answer.pieces.clear()
-            answer.pieces.append(event.text)
-            answer.token_times.append(now)
-            answer.ended_at = now
+                result.pieces.clear()
+            result.pieces.append(event.text)
+            result.token_times.append(now)
+            result.ended_at = now
         if event.finish_reason:
-            answer.finish_reason, answer.ended_at = one_line(event.finish_reason, self._key), now
+            result.finish_reason, result.ended_at = one_line(event.finish_reason, self._key), now
         if event.usage:
-            answer.usage = event.usage
+            result.usage = event.usage
 
 
 @asynccontextmanager

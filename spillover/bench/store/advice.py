@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
 
-from spillover.bench.store.sweep import Case
+from spillover.bench.store.sweep import StoreCase
 from spillover.hicache.config import StoreTuning
 from spillover.hicache.store.reader import BATCHES_PER_LOOKUP
 
@@ -14,10 +14,10 @@ _HEADROOM = 4  # `timeout_s` over the slowest call
 _MAX_TIMEOUT_S = 3600
 _BUDGETS = ("--duration", "--max-bytes")
 
-_Settings = dict[tuple[int, int], list[Case]]  # by threads and batch size: a case for each object size
+_Settings = dict[tuple[int, int], list[StoreCase]]  # by threads and batch size: a case for each object size
 
 
-def recommend(cases: Sequence[Case], current: StoreTuning) -> dict[str, int]:
+def recommend(cases: Sequence[StoreCase], current: StoreTuning) -> dict[str, int]:
     """Requests wait for fetches, so those decide first, and puts among equals. Then `current`, or the least load.
 
     A setting is judged at the object size where it falls furthest behind. `timeout_s` is given only if it must rise,

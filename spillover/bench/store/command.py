@@ -15,7 +15,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from spillover.bench.store.advice import recommend
-from spillover.bench.store.sweep import Case, Sweep, can_remove, is_private
+from spillover.bench.store.sweep import StoreCase, StoreSweep, can_remove, is_private
 from spillover.client import printable
 from spillover.errors import ConfigError
 from spillover.hicache.config import StoreConfig
@@ -64,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     max_bytes = arguments.max_bytes
     if store.backend != "file" and store.capacity_bytes:  # A store may start to evict well before it is full.
         max_bytes = min(max_bytes, store.capacity_bytes // 2)
-    sweep = Sweep(store, cases, max_bytes, arguments.duration)
+    sweep = StoreSweep(store, cases, max_bytes, arguments.duration)
     if 2 * sweep.pool_bytes > memory_limit_bytes():
         raise ConfigError(f"{format_size(sweep.pool_bytes)} is over half of this machine's memory; lower --max-bytes")
 
@@ -96,7 +96,7 @@ def _options(arguments: argparse.Namespace) -> ServeOptions:
     return options
 
 
-def _cases(arguments: argparse.Namespace, options: ServeOptions, store: StoreConfig) -> list[Case]:
+def _cases(arguments: argparse.Namespace, options: ServeOptions, store: StoreConfig) -> list[StoreCase]:
     sizes, num_heads = _OBJECT_SIZES, 1
     if options.model != _NO_MODEL:
         from spillover.workers.setup import Setup
@@ -110,7 +110,9 @@ def _cases(arguments: argparse.Namespace, options: ServeOptions, store: StoreCon
     )
     if (number := math.prod(map(len, lists))) > _MAX_CASES:
         raise ConfigError(f"the lists make {number:,} cases; the limit is {_MAX_CASES}")
-    return [Case(size, num_heads, batch_size, threads) for size, batch_size, threads in product(*map(sorted, lists))]
+    return [
+        StoreCase(size, num_heads, batch_size, threads) for size, batch_size, threads in product(*map(sorted, lists))
+    ]
 
 
 def _warning(store: StoreConfig, max_bytes: int) -> str:
@@ -126,7 +128,7 @@ def _warning(store: StoreConfig, max_bytes: int) -> str:
 
 
 @contextmanager
-def _stopping_on_signal(sweep: Sweep) -> Iterator[list[int]]:
+def _stopping_on_signal(sweep: StoreSweep) -> Iterator[list[int]]:
     """The first signal lets the sweep remove its pages. A second has its usual effect."""
     received: list[int] = []
 
@@ -154,20 +156,20 @@ def _show_progress(text: str) -> None:
         print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
 
 
-def _report_left(sweep: Sweep, store: StoreConfig) -> None:
+def _report_left(sweep: StoreSweep, store: StoreConfig) -> None:
     _show_progress("")
     if sweep.written_bytes:
         print(_what_is_left(sweep, store), file=sys.stderr)
 
 
-def _what_is_left(sweep: Sweep, store: StoreConfig) -> str:
+def _what_is_left(sweep: StoreSweep, store: StoreConfig) -> str:
     wrote = f"Wrote {format_size(sweep.written_bytes)}, at most {format_size(sweep.peak_bytes)} at a time"
     if is_private(store) or not sweep.left_bytes:
         return f"{wrote}, and removed it all."
     return f"{wrote}. Up to {format_size(sweep.left_bytes)} is left, in keys that have {sweep.key_prefix}/ in them."
 
 
-def _report(sweep: Sweep, cases: list[Case], store: StoreConfig, options: ServeOptions) -> dict[str, Any]:
+def _report(sweep: StoreSweep, cases: list[StoreCase], store: StoreConfig, options: ServeOptions) -> dict[str, Any]:
     own = store.tuning
     tuning = recommend(cases, own)
     # The flag replaces the whole extra config, so it repeats what the user gave.
@@ -200,7 +202,7 @@ def _report(sweep: Sweep, cases: list[Case], store: StoreConfig, options: ServeO
     }
 
 
-def _row(case: Case) -> dict[str, Any]:
+def _row(case: StoreCase) -> dict[str, Any]:
     row: dict[str, Any] = {"object_bytes": case.payload_bytes, "batch_size": case.batch_size, "threads": case.threads}
     if case.skipped:
         return row | {"skipped": f"raise {case.skipped}"}

@@ -27,7 +27,7 @@ class StoreFailure(SpilloverError):
         self.failure = done.failure
 
 
-class Timing(NamedTuple):
+class CallTimes(NamedTuple):
     elapsed_s: float
     calls_s: list[float]
 
@@ -54,7 +54,7 @@ class Rank:
         self._answers: queue.SimpleQueue[tuple[Done, float]] = queue.SimpleQueue()
         self._supervisor = Supervisor(layout, pool_fd, lambda done: self._answers.put((done, time.perf_counter())))
 
-    def run(self, calls: Iterable[StoreCall | Remove], threads: int = 1) -> Timing:
+    def run(self, calls: Iterable[StoreCall | Remove], threads: int = 1) -> CallTimes:
         """Keeps `threads` calls under way, as the scheduler does. A failure is raised once all have been answered."""
         waiting = iter(calls)
         under_way: dict[int, tuple[StoreCall | Remove, float]] = {}
@@ -75,7 +75,7 @@ class Rank:
                 failure = failure or StoreFailure(answered, done)
         if failure:
             raise failure
-        return Timing(ended_at - started_at, calls_s)
+        return CallTimes(ended_at - started_at, calls_s)
 
     def close(self) -> None:
         self._supervisor.close()

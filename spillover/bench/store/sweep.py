@@ -48,7 +48,7 @@ _T = TypeVar("_T")
 
 
 @dataclass(eq=False)
-class Case:
+class StoreCase:
     payload_bytes: int
     num_heads: int
     batch_size: int
@@ -119,10 +119,10 @@ def _own_folder(parent: str, max_bytes: int) -> tempfile.TemporaryDirectory[str]
         raise ConfigError(f"cannot write to {parent!r}: {error.strerror}") from None
 
 
-class Sweep:
+class StoreSweep:
     """Fills in its cases. The counts of bytes are right even if `run` fails."""
 
-    def __init__(self, store: StoreConfig, cases: Sequence[Case], max_bytes: int, duration_s: float) -> None:
+    def __init__(self, store: StoreConfig, cases: Sequence[StoreCase], max_bytes: int, duration_s: float) -> None:
         self.root = os.urandom(32)
         self.key_prefix = Keys(self.root, store.protection, store.secret).model
         self.written_bytes = self.left_bytes = self.peak_bytes = 0
@@ -162,11 +162,11 @@ class Sweep:
                     rank.run([Connect(self._reachable)])
                     self._run_rounds(rank, cases, self._duration_s * len(cases) / len(self._cases), show_progress)
 
-    def _by_size(self) -> list[list[Case]]:
+    def _by_size(self) -> list[list[StoreCase]]:
         sizes = sorted({case.payload_bytes for case in self._cases})
         return [[case for case in self._cases if case.payload_bytes == size] for size in sizes]
 
-    def _layout(self, cases: list[Case]) -> HostLayout:
+    def _layout(self, cases: list[StoreCase]) -> HostLayout:
         return HostLayout(
             root=self.root,
             heads=[HeadShare(head) for head in range(cases[0].num_heads)],
@@ -174,7 +174,7 @@ class Sweep:
             payload_bytes=cases[0].payload_bytes,
         )
 
-    def _run_rounds(self, rank: Rank, cases: list[Case], budget_s: float, show: Callable[[str], None]) -> None:
+    def _run_rounds(self, rank: Rank, cases: list[StoreCase], budget_s: float, show: Callable[[str], None]) -> None:
         """Small cases go first, and tell whether a larger one can end in time."""
         ends_at, deadline_s = time.monotonic() + budget_s, _DEADLINES * self._store.tuning.timeout_s
         for number in range(1, self._num_rounds + 1):
@@ -188,7 +188,7 @@ class Sweep:
                 elif not case.speeds:
                     case.skipped = "--duration" if needed_s < deadline_s else "timeout_s"
 
-    def _take_turn(self, rank: Rank, case: Case, turn_s: float) -> None:
+    def _take_turn(self, rank: Rank, case: StoreCase, turn_s: float) -> None:
         names: list[bytes] = []
 
         def measure(kind: str, calls: Iterable[Put | Lookup | Fetch]) -> None:
@@ -218,14 +218,14 @@ class Sweep:
             raise SpilloverError(f"{case}: {error}{_ADVICE.get(error.failure, '')}") from None
         self._remove(rank, case, names)
 
-    def _clean_up_after(self, error: StoreFailure, rank: Rank, case: Case, names: list[bytes]) -> None:
+    def _clean_up_after(self, error: StoreFailure, rank: Rank, case: StoreCase, names: list[bytes]) -> None:
         if error.failure in ("timeout", "crashed"):
             with suppress(StoreFailure):  # A store too full for the self-test can still remove.
                 rank.run([Connect(self._reachable)])
         with suppress(StoreFailure):  # `left_bytes` tells.
             self._remove(rank, case, names)
 
-    def _remove(self, rank: Rank, case: Case, names: list[bytes]) -> None:
+    def _remove(self, rank: Rank, case: StoreCase, names: list[bytes]) -> None:
         step = max(1, _OBJECTS_PER_REMOVAL // case.num_heads)
         for start in range(0, len(names) if self._removes else 0, step):
             rank.run([Remove(batch := names[start : start + step])])

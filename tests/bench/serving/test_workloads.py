@@ -9,14 +9,15 @@ import numpy as np
 import pytest
 
 from spillover.bench.serving.figures import measure, summarise
-from spillover.bench.serving.load import Run, Sample
-from spillover.bench.serving.protocols import Tiers, Usage
-from spillover.bench.serving.sender import Answer
+from spillover.bench.serving.load import RunResult, TurnResult
+from spillover.bench.serving.protocols import CachedByTier, ReportedUsage
+from spillover.bench.serving.sender import RequestResult
 from spillover.bench.serving.traffic.arrivals import Pace, draw_schedule
 from spillover.bench.serving.traffic.datasets import read_conversations, read_documents
-from spillover.bench.serving.traffic.tokenizer import load_words
+from spillover.bench.serving.traffic.tokenizer import load_tokenizer
 from spillover.bench.serving.traffic.workloads import (
-    Conversation,
+    BenchConversation,
+    BenchTurn,
     LongDocuments,
     Mooncake,
     MultiTurn,
@@ -24,7 +25,6 @@ from spillover.bench.serving.traffic.workloads import (
     SharedPrefix,
     ShareGPT,
     Source,
-    Turn,
 )
 from spillover.errors import ConfigError
 from tests.bench.serving.mock import word_tokenizer
@@ -35,7 +35,7 @@ SHAREGPT = [{"conversations": [{"from": "human", "value": "Café?"}, {"from": "g
 @pytest.fixture(scope="module")
 def words(tmp_path_factory):
     word_tokenizer(folder := tmp_path_factory.mktemp("tokenizer"))
-    return load_words([str(folder)])
+    return load_tokenizer([str(folder)])
 
 
 def texts(conversations):
@@ -134,7 +134,7 @@ def test_a_scaled_trace_keeps_its_sharing(words, tmp_path):
 
 @pytest.mark.parametrize(("burstiness", "variation"), [(1, 1), (0.25, 2), (math.inf, 0)])
 def test_arrivals_have_their_rate_and_spread(burstiness, variation):
-    two_turns = [Conversation([Turn((), 1, 1)] * 2)] * 4000
+    two_turns = [BenchConversation([BenchTurn((), 1, 1)] * 2)] * 4000
     schedule = draw_schedule(two_turns, Pace(10, None, burstiness, think_time_s=3), 0)
     gaps = np.diff(schedule.starts_s)
     assert gaps.mean() == pytest.approx(0.2)
@@ -182,20 +182,20 @@ def test_a_bad_file_names_its_fault(tmp_path, content, message):
 
 def test_the_figures_follow_their_definitions(words):
     def answer(sent_at, times, num_tokens, tiers=None):
-        usage = Usage(100, num_tokens, tiers and tiers.device + tiers.storage, tiers)
-        return Answer(sent_at, times[-1], array("d", times), [" word"] * len(times), usage)
+        usage = ReportedUsage(100, num_tokens, tiers and tiers.device + tiers.storage, tiers)
+        return RequestResult(sent_at, times[-1], array("d", times), [" word"] * len(times), usage)
 
     answers = [
-        answer(10.0, [10.1, 10.2, 10.5], 5, Tiers(10, 0, 40)),  # Some of its events have two tokens.
+        answer(10.0, [10.1, 10.2, 10.5], 5, CachedByTier(10, 0, 40)),  # Some of its events have two tokens.
         answer(11.0, [11.1], 1),  # It was due at 10.
-        Answer(10.0, 12.0, array("d", [10.0, 11.9]), error="cut"),
+        RequestResult(10.0, 12.0, array("d", [10.0, 11.9]), error="cut"),
     ]
-    run = Run([Sample(number, 0, 10.0, each) for number, each in enumerate(answers)], True, 10.0, 2, 0.1, [])
-    requests = measure(run, [Conversation([Turn((), 1, 5)])] * 3, words)
+    run = RunResult([TurnResult(number, 0, 10.0, each) for number, each in enumerate(answers)], True, 10.0, 2, 0.1, [])
+    requests = measure(run, [BenchConversation([BenchTurn((), 1, 5)])] * 3, words)
     figures = summarise(run, requests, {"ttft": 150, "tpot": 101})
     assert (figures.request_throughput, figures.input_throughput, figures.output_throughput) == (1, 100, 3)
     assert (figures.output_tokens, figures.output_tokens_retokenized, figures.errors) == (6, 4, {"cut": 1})
-    assert {name: spread.mean for name, spread in figures.latency_ms.items()} == pytest.approx(
+    assert {name: stats.mean for name, stats in figures.latency_ms.items()} == pytest.approx(
         {"ttft": 100, "tpot": 100, "itl": 200, "e2el": 300, "wait": 500}
         | {"ttft_from_arrival": 600, "e2el_from_arrival": 800}
     )

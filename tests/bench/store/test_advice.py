@@ -3,7 +3,7 @@
 import pytest
 
 from spillover.bench.store.advice import recommend
-from spillover.bench.store.sweep import Case
+from spillover.bench.store.sweep import StoreCase
 from spillover.hicache.config import StoreTuning
 
 CURRENT = StoreTuning(batch_size=16, threads=2, timeout_s=5)
@@ -11,11 +11,13 @@ CURRENT = StoreTuning(batch_size=16, threads=2, timeout_s=5)
 
 def case(batch_size, threads, fetch=100, put=100, size=1000, spread=0, **slowest_s):
     calls_s = {kind: [0.001, slowest_s.get(f"{kind}_s", 0.001)] for kind in ("put", "fetch", "lookup")}
-    return Case(size, 1, batch_size, threads, {"fetch": [fetch - spread, fetch, fetch + spread], "put": [put]}, calls_s)
+    return StoreCase(
+        size, 1, batch_size, threads, {"fetch": [fetch - spread, fetch, fetch + spread], "put": [put]}, calls_s
+    )
 
 
 def skipped(batch_size, threads, reason, size=1000):
-    return Case(size, 1, batch_size, threads, skipped=reason)
+    return StoreCase(size, 1, batch_size, threads, skipped=reason)
 
 
 @pytest.mark.parametrize(

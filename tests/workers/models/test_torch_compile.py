@@ -53,10 +53,10 @@ def test_what_the_warm_up_compiled_serves_every_batch_and_matches_eager(tmp_path
 
 
 def test_nothing_is_compiled_after_the_warm_up(graphs_run):
-    fuse = TorchCompiler(is_enabled=True)
-    double = fuse(lambda x: x * 2)
+    compiler = TorchCompiler(is_enabled=True)
+    double = compiler(lambda x: x * 2)
     double(torch.ones(3))
-    fuse.freeze()
+    compiler.freeze()
     for x in (torch.ones(9), torch.ones(2, 2), torch.ones(3, dtype=torch.int64)):
         assert torch.equal(double(x), x + x)
     assert graphs_run == [2]

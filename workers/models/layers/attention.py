@@ -5,12 +5,12 @@ from torch import Tensor
 
 from spillover.kernels.reference import AttentionSpec, Linear
 from spillover.workers.distributed.parallel import split_heads
-from spillover.workers.models.layers.basic import Norm, Shard, StepInput
+from spillover.workers.models.layers.basic import RMSNorm, Shard, StepInput
 
 _LATENT_NORM_EPS = 1e-6  # whatever the config's
 
 
-class _Cached:
+class _PagedAttention:
     """The part that touches the cache: RoPE, the write and the attention itself."""
 
     def __init__(self, shard: Shard, layer: int) -> None:
@@ -41,8 +41,8 @@ class Attention:
         kv = (architecture.num_kv_heads * dim, slice(kv_heads[0].head * dim, (kv_heads[-1].head + 1) * dim))
         projections = [(f"{name}.q_proj", *q), (f"{name}.k_proj", *kv), (f"{name}.v_proj", *kv)]
         self._qkv = shard.split_by_output(projections, qkv_bias or architecture.attention_bias)
-        self._norms = [Norm(shard, f"{name}.{each}_norm", size=dim) for each in "qk" if qk_norm]
-        self._attend = _Cached(shard, layer)
+        self._norms = [RMSNorm(shard, f"{name}.{each}_norm", size=dim) for each in "qk" if qk_norm]
+        self._attend = _PagedAttention(shard, layer)
         self._out = shard.split_by_input(f"{name}.o_proj", *q, architecture.attention_bias)
         self._head_counts = [len(heads), len(kv_heads), len(kv_heads)]
         self._dim = dim
@@ -83,18 +83,18 @@ class MLAAttention:
             rope = list(range(size, size + mla.rope_dim))
             return [*range(size), *(rope[::2] + rope[1::2] if mla.is_interleaved else rope)]
 
-        self._compress_q: tuple[Linear, Norm] | None = None
+        self._compress_q: tuple[Linear, RMSNorm] | None = None
         if mla.q_rank:
-            norm = Norm(shard, f"{name}.q_a_layernorm", size=mla.q_rank, eps=_LATENT_NORM_EPS)
+            norm = RMSNorm(shard, f"{name}.q_a_layernorm", size=mla.q_rank, eps=_LATENT_NORM_EPS)
             self._compress_q = (whole("q_a_proj", list(range(mla.q_rank))), norm)
         q = by_head("q_b_proj" if mla.q_rank else "q_proj", mla.nope_dim + mla.rope_dim, mla.q_rank or hidden_size)
         self._q = kernels.linear(q[:, with_rope_after(mla.nope_dim)].flatten(0, 1))
         self._latent = whole("kv_a_proj_with_mqa", with_rope_after(mla.kv_rank))
-        self._latent_norm = Norm(shard, f"{name}.kv_a_layernorm", size=mla.kv_rank, eps=_LATENT_NORM_EPS)
+        self._latent_norm = RMSNorm(shard, f"{name}.kv_a_layernorm", size=mla.kv_rank, eps=_LATENT_NORM_EPS)
         maps = by_head("kv_b_proj", mla.nope_dim + mla.value_dim, mla.kv_rank).to(kernels.device, kernels.dtype)
         self._key_map = maps[:, : mla.nope_dim].contiguous()  # [heads, nope dim, rank]
         self._value_map = maps[:, mla.nope_dim :].mT.contiguous()  # [heads, rank, value dim]
-        self._attend = _Cached(shard, layer)
+        self._attend = _PagedAttention(shard, layer)
         values = slice(ours.start * mla.value_dim, ours.stop * mla.value_dim)
         self._out = shard.split_by_input(f"{name}.o_proj", architecture.num_heads * mla.value_dim, values, has_bias)
         self._mla = mla

@@ -36,7 +36,7 @@ class Shard:
     weights: Weights
     kernels: TorchKernels
     group: Group
-    fuse: TorchCompiler = field(default_factory=TorchCompiler)
+    compiler: TorchCompiler = field(default_factory=TorchCompiler)
 
     def float32(self, name: str, *shape: int) -> Tensor:
         """A small tensor that every rank holds whole."""
@@ -116,7 +116,7 @@ class GatedMLP:
         return self._group.sum(self.partial_sum(x))
 
 
-class Norm:
+class RMSNorm:
     def __init__(self, shard: Shard, name: str, *, size: int = 0, eps: float = 0.0) -> None:
         architecture = shard.architecture
         self._weight = shard.float32(f"{name}.weight", size or architecture.hidden_size) + architecture.norm_offset
@@ -126,6 +126,6 @@ class Norm:
     def __call__(self, x: Tensor) -> Tensor:
         return self._kernels.rms_norm(x, self._weight, self._eps)
 
-    def of_sum(self, x: Tensor, residual: Tensor) -> Tensor:
+    def add_and_norm(self, x: Tensor, residual: Tensor) -> Tensor:
         """Adds `x` to the residual stream, in place, and normalises the sum."""
         return self._kernels.add_rms_norm(x, residual, self._weight, self._eps)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from spillover.workers.models.layers.basic import Embedding, Norm, Shard, StepInput
+from spillover.workers.models.layers.basic import Embedding, RMSNorm, Shard, StepInput
 from spillover.workers.models.rope import rope_table
 
 # (the last block's output, the residual stream, the RoPE table, the step) -> this block's output. A block begins by
@@ -21,14 +21,14 @@ class PreNormBlock:
         attention: Callable[[Tensor, Tensor, StepInput], Tensor],
         mlp: Callable[[Tensor], Tensor],
     ) -> None:
-        self._attention_norm = Norm(shard, f"model.layers.{layer}.input_layernorm")
+        self._attention_norm = RMSNorm(shard, f"model.layers.{layer}.input_layernorm")
         self._attention = attention
-        self._mlp_norm = Norm(shard, f"model.layers.{layer}.post_attention_layernorm")
+        self._mlp_norm = RMSNorm(shard, f"model.layers.{layer}.post_attention_layernorm")
         self._mlp = mlp
 
     def __call__(self, x: Tensor, residual: Tensor, cos_sin: Tensor, step: StepInput) -> Tensor:
-        x = self._attention(self._attention_norm.of_sum(x, residual), cos_sin, step)
-        return self._mlp(self._mlp_norm.of_sum(x, residual))
+        x = self._attention(self._attention_norm.add_and_norm(x, residual), cos_sin, step)
+        return self._mlp(self._mlp_norm.add_and_norm(x, residual))
 
 
 class Decoder:
@@ -38,7 +38,7 @@ class Decoder:
         self.kernels = shard.kernels
         self.embedding = Embedding(shard, "model.embed_tokens.weight", "lm_head.weight")
         self.blocks = [block(shard, layer) for layer in range(architecture.num_layers)]
-        self._norm = Norm(shard, "model.norm")
+        self._norm = RMSNorm(shard, "model.norm")
         self._cos_sin = rope_table(architecture.rope, rope_dim, context_length).to(shard.kernels.device)
 
     def __call__(self, step: StepInput) -> Tensor:
@@ -47,4 +47,4 @@ class Decoder:
         residual = torch.zeros_like(x)
         for block in self.blocks:
             x = block(x, residual, self._cos_sin, step)
-        return self._norm.of_sum(x, residual)
+        return self._norm.add_and_norm(x, residual)

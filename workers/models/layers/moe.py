@@ -20,12 +20,12 @@ class MoE:
         self._router = shard.float32(f"{name}.gate.weight", moe.num_experts, hidden_size)
         has_bias = moe.scoring == "sigmoid"
         self._bias = shard.float32(f"{name}.gate.e_score_correction_bias", moe.num_experts) if has_bias else None
-        self._fused_route = shard.fuse(MoE._route)
+        self._compiled_route = shard.compiler(MoE._route)
         self._moe = moe
         self._group = shard.group
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = self._experts(x, *self._fused_route(self, x))
+        out = self._experts(x, *self._compiled_route(self, x))
         return self._group.sum(out if self._shared is None else out + self._shared.partial_sum(x))
 
     def _route(self, x: Tensor) -> tuple[Tensor, Tensor]:

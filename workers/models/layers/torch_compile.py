@@ -31,7 +31,7 @@ class TorchCompiler:
         compiling = torch.compile(function, dynamic=True, options={"compile_threads": 1})
         compiled: Callable[Arguments, Result] = torch._dynamo.run(function)
 
-        def fused(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
             if torch.compiler.is_dynamo_compiling():  # One fused function calls another.
                 return function(*args, **kwargs)
             if self._is_frozen:
@@ -43,7 +43,7 @@ class TorchCompiler:
             except torch._dynamo.exc.BackendCompilerFailed as error:
                 raise ConfigError(f"--enable-torch-compile cannot work here: {str(error).splitlines()[0]}") from error
 
-        return fused
+        return wrapper
 
     def fuse_kernels(self, kernels: TorchKernels) -> None:
         """Those that the backend leaves to the reference. Call it before the model is built."""

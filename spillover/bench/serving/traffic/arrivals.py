@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spillover.bench.serving.traffic.workloads import Conversation
+from spillover.bench.serving.traffic.workloads import BenchConversation
 
 
 @dataclass(frozen=True)
@@ -22,21 +22,21 @@ class Schedule(NamedTuple):
     is_timed: bool  # False if everything is due at once, and only the concurrency limit paces it
     starts_s: list[float]  # of each conversation
     pauses_s: list[list[float]]  # before each of its turns
-    ranks: list[list[float]]  # of each turn; in an untimed run, the lowest that is waiting gets a free slot
+    priorities: list[list[float]]  # of each turn; in an untimed run, the lowest that is waiting gets a free slot
 
 
-def draw_schedule(conversations: Sequence[Conversation], pace: Pace, seed: int) -> Schedule:
+def draw_schedule(conversations: Sequence[BenchConversation], pace: Pace, seed: int) -> Schedule:
     rng, number = np.random.default_rng([seed, 3]), len(conversations)
     sizes = [len(each.turns) for each in conversations]
     # Rounds are shuffled: in a fixed order, round-robin routing would keep a conversation on one replica by luck.
-    ranks = [[index / number, *(np.arange(1, size) + rng.random(size - 1))] for index, size in enumerate(sizes)]
+    priorities = [[index / number, *(np.arange(1, size) + rng.random(size - 1))] for index, size in enumerate(sizes)]
     pauses_s = [[0.0, *(rng.exponential(size=size - 1) * pace.think_time_s)] for size in sizes]
     if pace.request_rate is None and conversations[0].arrival_s is not None:
-        return Schedule(True, [each.arrival_s or 0.0 for each in conversations], pauses_s, ranks)
+        return Schedule(True, [each.arrival_s or 0.0 for each in conversations], pauses_s, priorities)
     if pace.request_rate is None or pace.request_rate == math.inf:
-        return Schedule(False, [0.0] * number, pauses_s, ranks)
+        return Schedule(False, [0.0] * number, pauses_s, priorities)
     gaps = np.ones(number - 1) if pace.burstiness == math.inf else rng.gamma(pace.burstiness, size=number - 1)
     # Scaled to their expected sum, so that a short run too is offered the rate that it is named for.
     gaps = np.maximum(gaps, 1e-12)
     gaps_s = gaps / gaps.sum() * sum(sizes[:-1]) / pace.request_rate
-    return Schedule(True, [0.0, *np.cumsum(gaps_s).tolist()], pauses_s, ranks)
+    return Schedule(True, [0.0, *np.cumsum(gaps_s).tolist()], pauses_s, priorities)

@@ -18,7 +18,7 @@ _MIN_WORDS = 100
 _BATCH = 256
 
 
-class Words:
+class BenchTokenizer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         tokenizer.no_truncation()
         tokenizer.no_padding()
@@ -47,7 +47,7 @@ class Words:
         return text if len(offsets) <= num_tokens else text[: offsets[num_tokens][0]]
 
 
-def load_words(places: Sequence[str]) -> Words:
+def load_tokenizer(places: Sequence[str]) -> BenchTokenizer:
     """From the first of these files, folders and hub names that has a tokenizer. The hub is asked last."""
     for find in _on_disk, _on_hub:
         for path in filter(None, map(find, places)):
@@ -55,7 +55,7 @@ def load_words(places: Sequence[str]) -> Words:
                 tokenizer = Tokenizer.from_file(path)
             except Exception as error:  # The library raises nothing narrower.
                 raise ConfigError(printable(f"{path} is not a tokenizer.json: {error}")) from None
-            return Words(tokenizer)
+            return BenchTokenizer(tokenizer)
     tried = " or ".join(map(repr, places))
     raise ConfigError(f"found no tokenizer.json for {tried}; give --tokenizer the model's folder or hub name")
 

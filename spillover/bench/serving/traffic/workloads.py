@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spillover.bench.serving.traffic.datasets import Exchange, read_conversations, read_documents
-from spillover.bench.serving.traffic.tokenizer import Words
+from spillover.bench.serving.traffic.tokenizer import BenchTokenizer
 from spillover.errors import ConfigError
 from spillover.plan.trace import Trace, read_trace
 
@@ -29,16 +29,16 @@ _TEMPLATE_TOKENS = 32  # left for what a chat template adds to a turn
 logger = logging.getLogger("spillover")
 
 
-class Turn(NamedTuple):
+class BenchTurn(NamedTuple):
     parts: tuple[str, ...]  # of its question, which others may share
     input_len: int
     output_len: int
 
 
-class Conversation(NamedTuple):
+class BenchConversation(NamedTuple):
     """Each turn waits for the answer to the one before. Most workloads have one turn."""
 
-    turns: list[Turn]
+    turns: list[BenchTurn]
     is_dialogue: bool = False  # whether a turn's prompt holds the earlier turns and their answers
     system: str = ""
     system_len: int = 0
@@ -49,7 +49,7 @@ class Conversation(NamedTuple):
 class Source:
     """What a run's workload draws on."""
 
-    words: Words
+    tokenizer: BenchTokenizer
     seed: int
     run: int  # its place in the sweep
     name: str  # of its workload and load; another name gives other text
@@ -61,7 +61,7 @@ class Source:
         self._texts = np.random.default_rng([self.seed, 2, zlib.crc32(self.name.encode())])
 
     def text(self, num_tokens: int) -> str:
-        return self.words.random(self._texts, num_tokens)
+        return self.tokenizer.random(self._texts, num_tokens)
 
     def tag(self, is_repeat: bool) -> str:
         """Goes before a file's text that the server may have seen, so that it is not a hit."""
@@ -81,9 +81,9 @@ class Source:
                 f"{self.context_length:,}; shorten them"
             )
 
-    def take(self, candidates: Iterator[Conversation], number: int, lap: int) -> list[Conversation]:
+    def take(self, candidates: Iterator[BenchConversation], number: int, lap: int) -> list[BenchConversation]:
         """The first of a file's conversations that fit the context. `candidates` come round again after a `lap`."""
-        taken: list[Conversation] = []
+        taken: list[BenchConversation] = []
         num_long = 0
         while len(taken) < number:
             each = next(candidates)
@@ -96,8 +96,8 @@ class Source:
             self.notes.append(f"Passed over {num_long:,} that do not fit the context of {self.context_length:,}.")
         return taken
 
-    def turn(self, text: str, output_len: int) -> Turn:
-        return Turn((text,), self.words.count([text])[0], output_len)
+    def turn(self, text: str, output_len: int) -> BenchTurn:
+        return BenchTurn((text,), self.tokenizer.count([text])[0], output_len)
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Random:
     random_range_ratio: float = 1.0
     random_prefix_len: int = 0
 
-    def make(self, source: Source) -> list[Conversation]:
+    def make(self, source: Source) -> list[BenchConversation]:
         def lengths(most: int) -> list[int]:
             least = max(1, round(most * self.random_range_ratio))
             return [int(each) for each in source.shapes.integers(least, most + 1, self.num_prompts)]
@@ -116,10 +116,9 @@ class Random:
         longest = self.random_prefix_len + self.random_input_len + self.output_len
         source.check(self.num_prompts, longest, self.num_prompts * self.random_input_len)
         prefix = source.text(self.random_prefix_len)
-        return [
-            Conversation([Turn((prefix, source.text(input_len)), self.random_prefix_len + input_len, output_len)])
-            for input_len, output_len in zip(lengths(self.random_input_len), lengths(self.output_len), strict=True)
-        ]
+        pairs = zip(lengths(self.random_input_len), lengths(self.output_len), strict=True)
+        turns = (BenchTurn((prefix, source.text(own)), self.random_prefix_len + own, output) for own, output in pairs)
+        return [BenchConversation([turn]) for turn in turns]
 
 
 @dataclass(frozen=True)
@@ -137,12 +136,12 @@ class ShareGPT:
             logger.warning("%s: passed over %d whose first question has no answer", self.dataset_path, num_unanswered)
         return usable
 
-    def make(self, source: Source) -> list[Conversation]:
-        def candidates() -> Iterator[Conversation]:
+    def make(self, source: Source) -> list[BenchConversation]:
+        def candidates() -> Iterator[BenchConversation]:
             for number, index in enumerate(cycle(source.shapes.permutation(lap))):
                 question, answer = self._exchanges[index]
-                output_len = self.output_len or max(1, *source.words.count([answer or ""]))
-                yield Conversation([source.turn(source.tag(number >= lap) + question, output_len)])
+                output_len = self.output_len or max(1, *source.tokenizer.count([answer or ""]))
+                yield BenchConversation([source.turn(source.tag(number >= lap) + question, output_len)])
 
         lap = len(self._exchanges)
         return source.take(candidates(), self.num_prompts, lap)
@@ -156,13 +155,13 @@ class SharedPrefix:
     question_len: int = 128
     output_len: int = 128
 
-    def make(self, source: Source) -> list[Conversation]:
+    def make(self, source: Source) -> list[BenchConversation]:
         number, length = self.gsp_num_groups * self.gsp_prompts_per_group, self.system_prompt_len + self.question_len
         total_tokens = self.gsp_num_groups * self.system_prompt_len + number * self.question_len
         source.check(number, length + self.output_len, total_tokens)
         prefixes = [source.text(self.system_prompt_len) for _ in range(self.gsp_num_groups)]
         return [
-            Conversation([Turn((prefixes[group], source.text(self.question_len)), length, self.output_len)])
+            BenchConversation([BenchTurn((prefixes[group], source.text(self.question_len)), length, self.output_len)])
             for group in source.shapes.permutation(number) % self.gsp_num_groups
         ]
 
@@ -181,18 +180,18 @@ class MultiTurn:
     def _questions(self) -> list[list[str]]:
         return [[each.question for each in exchanges] for exchanges in read_conversations(self.dataset_path or "")]
 
-    def make(self, source: Source) -> list[Conversation]:
+    def make(self, source: Source) -> list[BenchConversation]:
         number, question_len = self.num_conversations * self.num_turns, 0 if self.dataset_path else self.question_len
         longest = self.system_prompt_len + self.num_turns * (question_len + self.output_len)
         source.check(number, longest, number * question_len)
-        empty = Conversation([], True, source.text(self.system_prompt_len), self.system_prompt_len)
+        empty = BenchConversation([], True, source.text(self.system_prompt_len), self.system_prompt_len)
         if self.dataset_path:
             candidates = (empty._replace(turns=turns) for turns in self._from_file(source))
             return source.take(candidates, self.num_conversations, len(self._questions))
-        turns = (Turn((source.text(question_len),), question_len, self.output_len) for _ in range(number))
+        turns = (BenchTurn((source.text(question_len),), question_len, self.output_len) for _ in range(number))
         return [empty._replace(turns=list(islice(turns, self.num_turns))) for _ in range(self.num_conversations)]
 
-    def _from_file(self, source: Source) -> Iterator[list[Turn]]:
+    def _from_file(self, source: Source) -> Iterator[list[BenchTurn]]:
         """A conversation that is too short goes on with the questions of the next."""
         order = enumerate(cycle(source.shapes.permutation(len(self._questions))))
         for number, index in order:
@@ -213,15 +212,16 @@ class LongDocuments:
     output_len: int = 64
     think_time: float = 0.0
 
-    def make(self, source: Source) -> list[Conversation]:
+    def make(self, source: Source) -> list[BenchConversation]:
         number = self.num_documents * self.num_turns
         total_tokens = self.num_documents * self.document_len + number * self.question_len
         source.check(number, self.document_len + self.question_len + self.output_len, total_tokens)
         conversations = []
         for document in self._documents(source):
-            length = source.words.count([document])[0] + self.question_len
+            length = source.tokenizer.count([document])[0] + self.question_len
             questions = [source.text(self.question_len) for _ in range(self.num_turns)]
-            conversations.append(Conversation([Turn((document, each), length, self.output_len) for each in questions]))
+            turns = [BenchTurn((document, each), length, self.output_len) for each in questions]
+            conversations.append(BenchConversation(turns))
         return conversations
 
     def _documents(self, source: Source) -> list[str]:
@@ -230,7 +230,7 @@ class LongDocuments:
         if not (texts := list(islice(read_documents(self.dataset_path), self.num_documents))):
             raise ConfigError(f"{self.dataset_path} has no text; give a text file, or a folder of .txt or .md files")
         tagged = (source.tag(index >= len(texts)) + texts[index % len(texts)] for index in range(self.num_documents))
-        return [source.words.cut(text, self.document_len) for text in tagged]
+        return [source.tokenizer.cut(text, self.document_len) for text in tagged]
 
 
 @dataclass(frozen=True)
@@ -246,7 +246,7 @@ class Mooncake:
     def _trace(self) -> Trace:
         return read_trace(self.dataset_path, self.mooncake_block_size)
 
-    def make(self, source: Source) -> list[Conversation]:
+    def make(self, source: Source) -> list[BenchConversation]:
         """Blocks with one id get the same text, so prompts share what they shared in the trace."""
         full_size = self._trace.block_size
         if not (size := round(full_size * self.mooncake_length_scale)):
@@ -275,12 +275,13 @@ class Mooncake:
         for each in kept:
             num_whole, rest = divmod(each.input_length, size)
             parts = [text_of(block) for block in each.blocks[:num_whole]]
-            if rest:
-                has_id = num_whole < len(each.blocks)
-                parts.append(source.words.cut(text_of(each.blocks[num_whole]), rest) if has_id else source.text(rest))
+            if rest and num_whole < len(each.blocks):
+                parts.append(source.tokenizer.cut(text_of(each.blocks[num_whole]), rest))
+            elif rest:  # The trace gives the short last block no id.
+                parts.append(source.text(rest))
             arrival_s = (each.arrival_s - kept[0].arrival_s) * self.mooncake_slowdown_factor
-            turn = Turn(tuple(parts), each.input_length, each.output_length)
-            conversations.append(Conversation([turn], arrival_s=arrival_s))
+            turn = BenchTurn(tuple(parts), each.input_length, each.output_length)
+            conversations.append(BenchConversation([turn], arrival_s=arrival_s))
         return conversations
 
 
