@@ -5,10 +5,10 @@ Layouts, for one rank:
     device pool   [layer, page, K/V, head, token, dim]    contiguous
     host pool     [head, page, layer, K/V, token, dim]    contiguous from `layer` on; a trailer follows each page
 
-Under MLA there is one head, and the K/V axis has one entry: a key of latent and RoPE part, whose start is the value.
-The pools are in the activations' dtype, or in float8_e4m3fn, to which finite values saturate and round, with no
-scale. That type has no infinity, so one is written as NaN: a value that is not finite never comes back finite.
-A slot is `page * page_size + token`. Slots past a sequence's length may hold anything, NaN included.
+Under MLA there is one head, and the K/V axis has one entry: the latent and then the RoPE part. The whole is the key,
+and the latent is the value. The pools are in the activations' dtype or in float8_e4m3fn. FP8 has no scale: finite
+values round and saturate, and an infinity is written as NaN, so that it never reads back as finite. A slot is `page *
+page_size + token`. Slots past a sequence's length may hold anything, NaN included.
 """
 
 from collections.abc import Callable
@@ -26,12 +26,12 @@ class AttentionSpec:
     scale: float
     window: int = 0  # a token sees this many keys, its own included; 0 is all
     soft_cap: float = 0.0  # scaled scores become `cap * tanh(score / cap)`; 0 is off
-    value_dim: int = 0  # MLA only: how much of a key is its value
+    value_dim: int = 0  # MLA only: the size of the latent, which is the leading part of a key
 
 
 @dataclass(frozen=True, slots=True)
 class HostBatch:
-    """The values of an `AttentionBatch` on the host, for a backend that plans there. Valid during `plan_attention`."""
+    """A host copy of an `AttentionBatch`, for a backend that plans on the host. Valid only during `plan_attention`."""
 
     query_starts: np.ndarray
     seq_lens: np.ndarray
@@ -41,7 +41,7 @@ class HostBatch:
 
 @dataclass(frozen=True, slots=True)
 class AttentionBatch:
-    """Where a step's sequences lie. The tensors are contiguous int32 views of fixed device buffers."""
+    """A step's attention metadata. The tensors are contiguous int32 views of fixed device buffers."""
 
     query_starts: Tensor  # [seqs + 1] each sequence's span of the step's tokens
     seq_lens: Tensor  # [seqs] length including this step's tokens, which are its last
@@ -52,7 +52,7 @@ class AttentionBatch:
     max_query_len: int
     max_seq_len: int
     host: HostBatch | None = None
-    is_graphed: bool = False  # all decodes, padded to a bucket; the step is, or will be, a replayed graph
+    is_graphed: bool = False  # the batch is decodes padded to a bucket, for a graph to capture or replay
 
 
 class Linear(Protocol):
@@ -78,7 +78,7 @@ class TorchKernels:
     A [tokens, heads, dim] argument may have any token stride. Norm weights are float32.
     """
 
-    can_be_graphed = False  # whether a decode step reads no tensor's value on the host
+    can_be_graphed = False  # True if a decode step never reads a tensor's value on the host
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -91,7 +91,7 @@ class TorchKernels:
         return lambda x: F.linear(x, weight, bias)
 
     def experts(self, gate_up: Tensor, down: Tensor) -> Experts:
-        """Prepares SiLU-gated experts from [experts, 2 * width, hidden] and [experts, hidden, width], as `linear`."""
+        """Prepares SiLU-gated experts from `gate_up` [experts, 2 * width, hidden], `down` [experts, hidden, width]."""
         layers = [(self.linear(first), self.linear(second)) for first, second in zip(gate_up, down, strict=True)]
 
         def forward(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
@@ -105,7 +105,7 @@ class TorchKernels:
         return forward
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Over the last dimension of [tokens, dim] or [tokens, heads, dim], of any token stride. Contiguous."""
+        """Normalises the last dimension of [tokens, dim] or [tokens, heads, dim]. The result is contiguous."""
         wide = x.float()
         return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype).contiguous()
 
@@ -145,13 +145,13 @@ class TorchKernels:
     def rope_and_write_kv(
         self, q: Tensor, k: Tensor, v: Tensor | None, positions: Tensor, cos_sin: Tensor, kv: Tensor, slots: Tensor
     ) -> None:
-        """Rotates `q` in place, and writes the rotated `k` and `v`. Afterwards `k` may be rotated or not."""
+        """Rotates `q` in place, and writes `v` and the rotated `k`. A backend may also rotate `k` in place."""
         self.rope(q, positions, cos_sin)
         self.rope(k, positions, cos_sin)
         self.write_kv(k, v, kv, slots)
 
     def record(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """For a backend with graphs of its own: a function that repeats `forward`, into the same tensor each time."""
+        """The CPU's graph capture: returns a function that replays `forward`, always into the same output tensor."""
         raise CannotRecordError
 
     def plan_attention(self, batch: AttentionBatch) -> None:
@@ -195,5 +195,5 @@ class TorchKernels:
 
 
 def _bits(x: Tensor) -> Tensor:
-    """torch cannot index every float8 tensor."""
+    """Views float8 as uint8, since not all of torch's indexing supports float8."""
     return x.view(torch.uint8) if x.element_size() == 1 else x

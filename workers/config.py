@@ -1,4 +1,4 @@
-"""A replica's settings, as checked values that can cross a process boundary. None means fitted to the machine."""
+"""A replica's validated settings, which are sent to each of its ranks. A None is chosen to suit the machine."""
 
 from typing import Literal
 
@@ -21,7 +21,7 @@ class ReplicaConfig(Struct, frozen=True, kw_only=True):
     cuda_graphs: bool = True
     torch_compile: bool = False
     tp_size: int = 1
-    replicas_on_machine: int = 1  # how many share this machine's memory and cores
+    replicas_on_machine: int = 1  # the replicas that share this machine's memory and cores
 
     max_total_tokens: int | None = None
     mem_fraction_static: float = 0.88
@@ -29,7 +29,7 @@ class ReplicaConfig(Struct, frozen=True, kw_only=True):
     max_running_requests: int | None = None
     plans_in_flight: int = 2
 
-    silence_s: float | None = None  # a rank that is silent for this long stops the replica
-    watchdog_s: float | None = None  # and so does a step that takes this long
+    silence_s: float | None = None  # the replica stops if a rank sends nothing for this long
+    watchdog_s: float | None = None  # the replica stops if a step takes this long
 
     cache: CacheConfig = CacheConfig()

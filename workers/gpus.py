@@ -1,4 +1,4 @@
-"""Whether this machine has a GPU to run on. One that torch cannot use is never passed over in silence."""
+"""Detects a usable GPU. A GPU that torch cannot use gives an error or a warning, never a silent run on the CPU."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ logger = logging.getLogger("spillover")
 def has_gpu() -> bool:
     if torch.cuda.is_available():
         return True
-    # torch counts cards through NVML, which works with any driver. The device files show them even where NVML fails.
+    # Look for a card that CUDA cannot use: NVML counts cards under any driver, and /dev lists them even if NVML fails.
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if is_hidden or not (any(_DEVICES.glob("nvidia[0-9]*")) or (torch.version.cuda and torch.cuda.device_count())):
         return False

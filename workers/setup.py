@@ -1,4 +1,4 @@
-"""A config with nothing left to decide: the model's files and shape, the device, the dtype and the limits.
+"""Resolves a replica's config into concrete values: the model's files and shape, the device, dtype and limits.
 
 Every rank resolves the same config to the same values, before anything large is loaded.
 """
@@ -73,7 +73,7 @@ class Setup:
 
     @property
     def uses_nccl(self) -> bool:
-        """NCCL refuses two ranks on one card."""
+        """NCCL refuses two ranks on one card, so ranks that share a GPU use gloo."""
         return self.device.type == "cuda" and _SHARE_GPU not in os.environ
 
     @property
@@ -82,7 +82,7 @@ class Setup:
 
     @property
     def description(self) -> str:
-        """All that the ranks of a replica must have resolved alike."""
+        """The values that every rank must have resolved alike, as text to compare."""
         return repr((self.spec.architecture, self.context_length, self.device.type, self.dtype))
 
     @property
@@ -91,7 +91,7 @@ class Setup:
 
     @property
     def device_page_bytes(self) -> int:
-        """Over all ranks, which may hold a head more than once."""
+        """A page's size summed over all ranks, so a KV head that several ranks hold counts once for each."""
         return self.kv_shape.size_bytes * sum(len(self.kv_heads(rank)) for rank in range(self.config.tp_size))
 
     @property
@@ -121,14 +121,14 @@ class Setup:
         files = WeightFiles([] if self.config.load_format == "dummy" else weight_files(self.folder))
         with ExitStack() as on_error:
             on_error.callback(files.close)
-            if read_spec(self.folder) != self.spec:  # Then these weights may be some other config's.
+            if read_spec(self.folder) != self.spec:  # The config has changed, so it may not describe these weights.
                 raise changed(self.folder / "config.json")
             on_error.pop_all()
         return files
 
     def root(self, weight_digests: list[str]) -> bytes:
-        """Covers all that the KV depends on, and nothing else: not the model's name or path, nor the TP size."""
-        if self.config.load_format == "dummy":  # The same seed draws other numbers on other hardware and versions.
+        """The root of all page names. It hashes what the KV depends on, which excludes the model's path and TP size."""
+        if self.config.load_format == "dummy":  # A seed gives other weights on another device or torch version.
             hardware = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
             weights = [f"seed {self.config.random_seed} on {hardware}, torch {torch.__version__}"]
         else:
@@ -156,7 +156,7 @@ def _device(config: ReplicaConfig, gpu: int) -> torch.device:
 
 
 def _num_cores() -> int:
-    """Hyperthreads share a core's arithmetic, so they count once."""
+    """Counts the physical cores that this process may use. Hyperthreads share a core's arithmetic units."""
     cpus = os.sched_getaffinity(0)
     siblings = [Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in cpus]
     return len({path.read_text() if path.exists() else path for path in siblings})

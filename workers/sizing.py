@@ -1,4 +1,4 @@
-"""How large a replica's pools are, and the refusal, with its arithmetic, when they cannot fit."""
+"""Sizes a replica's device and host pools. If they do not fit in memory, the error shows the arithmetic."""
 
 import logging
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ def size_pools(
     gpu_pages: int | None,
     memory_bytes: int,
 ) -> PoolSizes:
-    """Sizes are over all ranks. `gpu_pages` is what fits the fullest GPU, or None on a CPU."""
+    """Byte sizes are summed over ranks. `gpu_pages` is how many pages fit on the fullest GPU, or None on a CPU."""
     page_size, replicas = config.cache.page_size, config.replicas_on_machine
     if config.max_total_tokens is not None:
         device_pages = config.max_total_tokens // page_size
@@ -66,7 +66,7 @@ def size_pools(
 
 
 def check_memory(config: ReplicaConfig, needs: dict[str, int], memory_bytes: int) -> None:
-    """`needs` are one replica's, besides its processes. With none, it is a check to make before starting any."""
+    """Raises unless all replicas fit. `needs` is one replica's bytes by use; if empty, only its processes count."""
     replicas, needs = config.replicas_on_machine, needs | {"for processes": config.tp_size * _RANK_BYTES}
     if (total_bytes := replicas * sum(needs.values())) > memory_bytes:
         terms = " + ".join(f"{format_size(size)} {name}" for name, size in needs.items())
@@ -80,7 +80,7 @@ def check_memory(config: ReplicaConfig, needs: dict[str, int], memory_bytes: int
 
 
 def pages_that_fit(free_bytes: int, total_bytes: int, fraction: float, page_bytes: int) -> int:
-    """For the scheduler, on a GPU that has `free_bytes` at its peak with no pool. One more is the scratch page."""
+    """How many pages the scheduler gets, given the bytes left free by the largest step. One is kept for scratch."""
     return int((free_bytes - (1 - fraction) * total_bytes) // page_bytes) - 1
 
 
@@ -104,7 +104,7 @@ def _is_all_fitted(config: ReplicaConfig) -> bool:
 
 
 def _fit_to_machine(num_pages: int, page_bytes: int, memory_bytes: int) -> int:
-    """Twice a large card is more than many machines have, and a server that was given no size must still start."""
+    """Shrinks the default host pool to fit: twice a large GPU's pool is more memory than many machines have."""
     affordable = max(1, int(_PINNED_SHARE * memory_bytes / page_bytes))
     if affordable < num_pages:
         sizes = (format_size(each * page_bytes) for each in (affordable, num_pages))

@@ -1,7 +1,7 @@
 """Runs a rank's page copies beside its forward pass: loads on one thread and stream, offloads on another.
 
-Neither waits for the forward pass. The scheduler offloads only pages whose steps have finished, and loads only into
-pages that no step uses. The one dependency runs the other way: a step may wait for a load, layer by layer.
+Copies never wait for the forward pass, because the scheduler offloads only pages whose steps have finished, and loads
+only into pages that no step uses. A step may wait for a load, though, and does so layer by layer.
 """
 
 import queue
@@ -18,7 +18,7 @@ from spillover.kernels.reference import TorchKernels
 
 
 class LayerGate:
-    """Lets a step into each layer of the device pool once a load has filled it."""
+    """Makes a step wait at each layer until a load has filled that layer of the device pool."""
 
     def __init__(self, num_layers: int) -> None:
         self._issued = [threading.Event() for _ in range(num_layers)]
@@ -56,14 +56,14 @@ class Copier:
         start_thread("offloads", lambda: self._serve(self._offloads))
 
     def submit(self, copy: Copy | Digest) -> None:
-        if isinstance(copy, Digest) or copy.kind == "offload":  # No step waits for this thread.
+        if isinstance(copy, Digest) or copy.kind == "offload":  # No step waits for the offload thread.
             self._offloads.put(copy)
         else:
             self._gates[copy.id] = LayerGate(self._num_layers)
             self._loads.put(copy)
 
     def gate(self, load_id: int) -> LayerGate | None:
-        """None if the load has finished. Loads run in order, so the gate stands for all earlier ones too."""
+        """Returns None if the load has finished. Loads run in order, so a gate covers all earlier loads too."""
         return self._gates.get(load_id)
 
     def close(self) -> None:
@@ -71,7 +71,7 @@ class Copier:
         self._offloads.put(None)
 
     def _warm_up(self) -> None:
-        """Kernels are compiled on first use. No page holds anything yet, so any may be copied."""
+        """Runs each copy kernel once, to compile it. No page holds KV yet, so any page may be overwritten."""
         device_kv, host_kv = self._memory.device_kv, self._memory.host_kv
         first, second = self._page_ids([0]), self._page_ids([1])
         if host_kv.shape[1]:
@@ -84,7 +84,7 @@ class Copier:
 
     def _serve(self, copies: queue.SimpleQueue[Copy | Digest | None]) -> None:
         device = self._kernels.device
-        # At a higher priority, or a copy's few blocks would queue behind all of a prefill kernel's.
+        # The stream has high priority, or a copy's few blocks would queue behind all of a prefill kernel's.
         stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         with torch.cuda.stream(stream) if stream is not None else nullcontext():
             for copy in iter(copies.get, None):
@@ -105,7 +105,7 @@ class Copier:
         return torch.tensor(pages, dtype=torch.int32, pin_memory=device.type == "cuda").to(device, non_blocking=True)
 
     def _digest(self, page: int) -> int:
-        """Reads the page with plain torch, since the copy kernels are what it checks."""
+        """Hashes a device page. It reads with plain torch, because the digest is used to check the copy kernels."""
         content = self._memory.device_kv[:, page].view(torch.uint8).contiguous().cpu().numpy()
         return xxhash.xxh3_64_intdigest(content.data, seed=self._memory.layout.heads[0].head)
 
@@ -117,7 +117,7 @@ class Copier:
 
     def _load(self, copy: Copy, stream: torch.cuda.Stream | None) -> None:
         sources, targets = self._page_ids(copy.sources), self._page_ids(copy.targets)
-        # Groups of 1, 1, 2, 4... layers: the step starts after one layer, and there are few launches.
+        # Copy 1, 1, 2, 4... layers at a time, so that the step can start after one layer and launches stay few.
         start = 0
         while start < self._num_layers:
             end = min(max(1, 2 * start), self._num_layers)

@@ -1,7 +1,7 @@
 """The memory behind a rank's page ids: the device pool, and the host pool that its sidecar also maps.
 
-Both are resident from the start, if the machine has the memory to spare. The kernel takes longer to find a fresh page
-than we take to fill it, and the first hits after a restart would pay for that twice.
+Both are faulted in at start if the machine has memory to spare. A page fault takes longer than the copy that fills the
+page, and the first hits after a restart would otherwise pay for one in each pool.
 """
 
 import math
@@ -24,7 +24,7 @@ _PORTABLE_AND_MAPPED = 1 | 2  # cudaHostRegister's flags: the copy kernels addre
 
 @dataclass(frozen=True)
 class KVShape:
-    """One head of one page."""
+    """The shape of one KV head of one page."""
 
     num_layers: int
     num_planes: int  # K and V, or MLA's one latent
@@ -42,7 +42,7 @@ class KVShape:
 
 
 def new_host_pool() -> int:
-    """A memfd needs no room in /dev/shm, and goes with the last process that maps it."""
+    """Returns an empty memfd. It needs no room in /dev/shm, and is freed with the last process that uses it."""
     return os.memfd_create("spillover-host-pool")
 
 
@@ -59,7 +59,7 @@ def _new_device_pool(dims: tuple[int, ...], dtype: torch.dtype, device: torch.de
 
 
 def _can_spare(size_bytes: int) -> bool:
-    """With a wide margin, since other replicas may be asking at the same moment."""
+    """Leaves a wide margin, since other replicas may be allocating at the same moment."""
     return bool(size_bytes <= psutil.virtual_memory().available // 4)
 
 
@@ -74,7 +74,7 @@ class KVMemory:
         host_pages: int,
         shared_pool: str | None = None,
     ) -> None:
-        """`shared_pool` is the path of the memfd that the holders of this rank's head all map."""
+        """When several ranks hold this rank's KV head, `shared_pool` is the path of the host pool that they share."""
         layers, planes, tokens, dim = shape.dims
         # [layer, page, K/V, head, token, dim]
         self.device_kv = _new_device_pool((layers, device_pages, planes, len(heads), tokens, dim), shape.dtype, device)
@@ -93,11 +93,11 @@ class KVMemory:
         if self._pinned_at is not None:
             self._pin(self._pinned_at, device)
         elif _can_spare(flat.nbytes):
-            flat.view(torch.uint8)[:: mmap.PAGESIZE].max()  # A read is enough, and spoils nothing of a shared pool.
+            flat.view(torch.uint8)[:: mmap.PAGESIZE].max()  # Fault it in by reading, as the pool may be shared.
 
     def close(self) -> None:
         if self._pinned_at is not None:
-            with torch.cuda.device(self.device_kv.device):  # Or this thread would open a context on GPU 0.
+            with torch.cuda.device(self.device_kv.device):  # Otherwise this thread would open a context on GPU 0.
                 torch.cuda.cudart().cudaHostUnregister(self._pinned_at)
         os.close(self.host_fd)
 

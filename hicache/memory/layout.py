@@ -1,11 +1,11 @@
-"""A rank's host pool as bytes, and the stored object that each head of each page is. No torch.
+"""The byte layout of a rank's host pool. Each KV head of each page is one object in the store. It imports no torch.
 
     pool     [head, page, object], then an object of scratch for each holder's sidecar
     object   [layer, K/V, token, dim], then a 64-byte trailer
     trailer  magic (4), format version (u32), payload size (u64), XXH3-128 of key and payload (16), zeros
 
-An object is one pointer and one length, so the store reads and writes the pool in place. The trailer here is
-that of format 1; `protection` has those for a store with a secret.
+An object is contiguous, so the store reads and writes the pool in place. This trailer is that of format 1. A store with
+a secret has the trailer in hicache/sidecar/protection.py.
 """
 
 import struct
@@ -23,8 +23,8 @@ TRAILER_BYTES = _TRAILER.size
 class HeadShare(Struct, frozen=True):
     """A KV head that a rank holds.
 
-    With more ranks than heads, as always under MLA, several hold it. They map one host pool, from which all load, and
-    divide the pages among them for every other transfer.
+    With more ranks than KV heads, as under MLA with TP, several ranks hold one head. These *holders* share a host pool.
+    Each loads every page, but they divide the offloads, lookups, fetches and puts among them.
     """
 
     head: int

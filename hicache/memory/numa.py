@@ -5,13 +5,13 @@ import platform
 from pathlib import Path
 
 _MBIND = {"x86_64": 237, "aarch64": 235}  # glibc has no wrapper
-_MPOL_PREFERRED = 1  # rather than bound: a full node spills over instead of killing the rank
+_MPOL_PREFERRED = 1  # Unlike MPOL_BIND, a full node then spills over instead of killing the rank.
 
 
 def prefer_node_of_gpu(
     pci_address: str, address: int, size_bytes: int, devices: Path = Path("/sys/bus/pci/devices")
 ) -> bool:
-    """Call it before the memory is first touched. False where there is no such node or the kernel declines."""
+    """Call it before the memory is first touched. Returns False if the GPU has no node or the kernel declines."""
     try:
         node = int((devices / pci_address / "numa_node").read_text())
     except (OSError, ValueError):

@@ -1,8 +1,8 @@
-"""Clears a store of one tenant's pages, one model's, or all. What it cannot delete, it makes unreachable.
+"""Erases one tenant's pages, one model's or all from the store. Pages that cannot be deleted are made unreachable.
 
-For that it leaves a marker in the store, which holds a generation. Keys are derived from the generation, so every
-server that reads the marker moves on to new keys. Nothing uses the old pages again, so a store that evicts by age or
-by use drops them before the marker. A generation only rises, and a sidecar restores one that is lost.
+To do that, it writes a *marker* object that holds a generation number. Page keys are derived from the generation, so
+every server that reads the marker switches to new keys. Nothing touches the old pages again, so a store that evicts by
+age or by use drops them before the marker. A generation only rises, and a sidecar rewrites a marker that is lost.
 """
 
 import struct
@@ -36,7 +36,7 @@ def can_list(backend: StorageBackend) -> bool:
 
 
 class Markers:
-    """The highest generation that this sidecar has seen in each marker. `scratch` lies in the backend's memory."""
+    """Tracks the highest generation seen in each marker. `scratch` must be in the memory that the backend was given."""
 
     def __init__(self, backend: StorageBackend, scratch: memoryview) -> None:
         self._backend = backend
@@ -53,10 +53,10 @@ class Markers:
             if exists or key in self._seen:
                 with self.lock:
                     stored = self._read(key) if exists else 0
-                    if stored is None:  # A damaged marker may have held any generation, so none can be trusted.
+                    if stored is None:  # A damaged marker may have held any generation, so start a new one.
                         self._write(key, self._next(key))
                     elif stored < self._seen.get(key, 0):
-                        self._write(key, self._seen[key], replace=exists)  # A newer one may have just been put.
+                        self._write(key, self._seen[key], replace=exists)  # Another replica may be putting one.
                     else:
                         self._seen[key] = stored
 
@@ -73,7 +73,7 @@ class Markers:
         raise ClearError(f"the store can neither delete the pages nor take the marker that hides them: {cause}")
 
     def _next(self, key: str) -> int:
-        """The clock makes it higher than that of a marker which was lost unseen."""
+        """Uses the clock, so that the generation also exceeds that of a lost marker which this sidecar never saw."""
         return max(time.time_ns(), self._seen.get(key, 0) + 1)
 
     def _read(self, key: str) -> int | None:
@@ -94,7 +94,7 @@ class Markers:
 
 
 class Eraser:
-    """`plain` are the model's keys without a secret, under which pages from before the secret was set may remain."""
+    """Deletes pages. `plain` is the model's keys without a secret, for pages stored before the secret was set."""
 
     def __init__(self, backend: StorageBackend, markers: Markers, keys: Keys, plain: Keys) -> None:
         self._backend = backend
@@ -103,7 +103,7 @@ class Eraser:
         self._plain = plain
 
     def clear(self, tenant: str | None, every_model: bool) -> str:
-        """Returns what the user should know, which is nothing if every page was deleted."""
+        """Returns a note for the user on what remains in the store. It is empty if every page was deleted."""
         if every_model and tenant is not None:
             raise ClearError("a tenant is erased from one model at a time")
         try:
@@ -140,7 +140,10 @@ class Eraser:
         return _UNLABELLED if self._delete_labelled(keys.model, keys.tenant(tenant)) else ""
 
     def _delete_tenant_in_the_clear(self, tenant: str | None) -> str:
-        """No marker is left for these: its key would name the tenant, and a server with a secret never reads them."""
+        """Deletes the tenant's pages from before the secret was set.
+
+        It writes no marker: the marker's key would reveal the tenant, and a server with a secret never reads them.
+        """
         if tenant is not None and self._keys.is_secret and can_list(self._backend):
             with suppress(Exception):  # The note on the tenant's other pages has given the cause.
                 if self._delete_tenant(self._plain, tenant):
@@ -158,16 +161,16 @@ class Eraser:
             elif is_format_1(page):
                 heads.setdefault(page, []).append(key)
         own = [page for page, found in labels.items() if found == label]
-        # Labels go last, so a clear that is cut short can be repeated.
+        # Delete the labels last, so that an interrupted clear can be run again.
         for batch in _batches([key for page in own for key in heads.get(page, ())] + [f"{p}/{label}" for p in own]):
             self._backend.remove(batch)
-        # Another replica may be erasing too. A page whose label it took from under our listing is gone by now.
+        # A page can look unlabelled because another replica erased it during the listing, so check that it exists.
         unlabelled = [keys[0] for page, keys in heads.items() if page not in labels]
         return any(any(self._backend.exists(batch)) for batch in _batches(unlabelled))
 
 
 def _tries() -> Iterator[None]:
-    """While another replica replaces a marker, Mooncake fails both reads and writes of it."""
+    """Retries with backoff: Mooncake fails both reads and writes of a marker while another replica replaces it."""
     for number in range(8):
         yield
         time.sleep(0.002 * 2**number)

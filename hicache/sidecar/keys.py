@@ -1,11 +1,11 @@
-"""Where the store keeps one model's objects. docs/internals/format.md gives the same in full.
+"""Derives the store's keys for one model's objects. docs/internals/format.md has the full specification.
 
     MODEL/NAME/HEAD          a head of a page in format 1, whose key does not tell its tenant
     MODEL/NAME/TENANT        that page's label, by which an erasure finds it
     MODEL/TENANT/NAME/HEAD   a head of a page that is stored with a secret, or after an erasure that left a marker
     erased/.../generation    the markers of the store, of a model and of a tenant
 
-Stored pages are found by these keys: a change here strands them.
+Stored pages are found by these keys, so any change here makes them unreachable.
 """
 
 import json
@@ -23,7 +23,7 @@ STORE_MARKER = "erased/generation"
 
 
 def is_format_1(page: str) -> bool:
-    """Of a page's key without its last part."""
+    """Whether a page's key, given without its head or label, is in format 1."""
     return page.count("/") == 1
 
 
@@ -42,11 +42,11 @@ class Keys:
         return f"erased/{self.model}/{self.tenant(tenant)}/generation"
 
     def markers(self, tenant: str) -> list[str]:
-        """Those that a tenant's `MarkerGenerations` are read from, in order."""
+        """The keys of the markers that apply to a tenant, in the order of `MarkerGenerations`."""
         return [STORE_MARKER, self.model_marker, self.tenant_marker(tenant)]
 
     def pages(self, names: Sequence[bytes], tenant: str, generation: MarkerGenerations) -> list[str]:
-        """Each page's key without its last part."""
+        """Each page's key, without the final head or label."""
         if not self.is_secret and not any(generation):
             return [page_key(self._key, name) for name in names]
         folder, scope = f"{self.model}/{self.tenant(tenant)}", self._protection + struct.pack("<3Q", *generation)

@@ -48,12 +48,12 @@ def serve(connection: socket.socket, pool_fd: int) -> None:
         return
 
     calls: Channel[_Call] = Channel(connection, _Call)
-    # The scheduler bounds lookups, fetches and puts, so none ever waits for a thread, even beside a clear and checks.
+    # The scheduler limits the lookups, fetches and puts in flight. With 3 more for clears and checks, no call queues.
     threads = ThreadPoolExecutor(3 * config.tuning.threads + 3)
-    if os.fstat(pool_fd).st_blocks * 512 >= layout.size_bytes:  # Or mapping it would also allocate it.
+    if os.fstat(pool_fd).st_blocks * 512 >= layout.size_bytes:  # Mapping a sparse pool would allocate it.
         threading.Thread(target=_map_ahead, args=(mapping, layout.size_bytes), daemon=True).start()
     for call in calls:
-        if isinstance(call, Put) and call.parents:  # Here, since the threads may take the puts out of order.
+        if isinstance(call, Put) and call.parents:  # Done here, since the threads may run puts out of order.
             store.note_order(call.names, call.parents, call.tenants, call.page_bytes)
         threads.submit(lambda call: calls.send(server.answer(call)), call)
     threads.shutdown()
@@ -61,7 +61,7 @@ def serve(connection: socket.socket, pool_fd: int) -> None:
 
 
 def _map_memory(pool_fd: int, pool_bytes: int, area_bytes: int, num_areas: int) -> tuple[mmap.mmap, list[memoryview]]:
-    """The host pool, followed by this process's own staging areas, in one range, since a backend registers just one."""
+    """Maps the host pool and then the staging areas into one address range, since a backend registers only one."""
     staging_at = -(-pool_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
     mapping = mmap.mmap(-1, staging_at + num_areas * area_bytes, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
     address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
@@ -76,14 +76,14 @@ def _map_memory(pool_fd: int, pool_bytes: int, area_bytes: int, num_areas: int) 
 
 
 def _map_ahead(mapping: mmap.mmap, pool_bytes: int) -> None:
-    """Spares the first fetches a fault on every page. In small parts, since each holds the GIL."""
+    """Maps the pool up front, to spare the first fetches their page faults. It goes in steps, as each holds the GIL."""
     with suppress(OSError):  # before Linux 5.14
         for start in range(0, pool_bytes, _MAP_AT_ONCE_BYTES):
             mapping.madvise(_MADV_POPULATE_READ, start, min(_MAP_AT_ONCE_BYTES, pool_bytes - start))
 
 
 class _Server:
-    """Answers calls. The replica's first rank also does what concerns the whole store: it clears and measures it."""
+    """Runs the store calls. Only the sidecar of the replica's first rank clears the store and measures its usage."""
 
     def __init__(self, store: PageStore, is_first: bool) -> None:
         self._store = store
@@ -119,7 +119,7 @@ class _Server:
     def _with_fill(self, done: Done) -> Done:
         self._measured_at = time.monotonic()
         if self._is_first:
-            with suppress(Exception):  # A store that will not tell its fill still serves.
+            with suppress(Exception):  # A store that cannot report its usage is still usable.
                 done.used_bytes = self._store.backend.used_bytes()
         return done
 

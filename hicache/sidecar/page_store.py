@@ -1,7 +1,7 @@
-"""Pages in a store: one rank's heads of them, fetched straight into its host pool, and verified on every read.
+"""Looks up, fetches and puts one rank's heads of pages. A fetch lands in the host pool, and is always verified.
 
-A page counts only if all of its heads do, and only as part of the leading run, since KV is useless without all that
-came before it.
+A page counts only if all of its heads do. Results count only the leading run of pages, since a page's KV is useless
+without the pages before it.
 """
 
 import os
@@ -27,13 +27,13 @@ class SelfTestError(Exception):
 
 
 class _Object(NamedTuple):
-    page_index: int  # among the call's
+    page_index: int  # the page's position in the call
     local_head: int
     key: str
 
 
 def staging_bytes(layout: HostLayout, protection: ProtectionKind, batch_size: int) -> int:
-    """What one put needs outside the host pool: room for its encrypted objects, or else for its labels."""
+    """The size of one put's staging area, which holds its encrypted objects or, without encryption, its labels."""
     if protection != "encrypt":
         return batch_size * TRAILER_BYTES
     return min(batch_size * len(layout.heads), max(1, _MAX_STAGING_BYTES // layout.object_bytes)) * layout.object_bytes
@@ -49,7 +49,7 @@ class PageStore:
         protection: ProtectionKind = "none",
         secret: Secret | None = None,
     ) -> None:
-        """`staging` has `staging_bytes` for each put that may be under way, in the backend's memory like `pool`."""
+        """`staging` has `staging_bytes` for each concurrent put. It and `pool` must lie in the backend's memory."""
         self.backend = backend
         self._layout = layout
         self._pool = pool
@@ -62,9 +62,9 @@ class PageStore:
         self.eraser = Eraser(backend, self._markers, self._keys, Keys(layout.root))
 
     def exists(self, names: Sequence[bytes], tenant: str = "") -> int:
-        """How many leading pages the store says that it has. With no names, it still asks the store."""
+        """Returns how many leading pages exist. With no names it still reads the markers, and so checks the store."""
         start, size = 0, 4  # Most lookups miss at once, so ask about little at first.
-        markers = self._keys.markers(tenant)  # The first call asks about these too, which spares a round trip.
+        markers = self._keys.markers(tenant)  # They go with the first batch, which saves a round trip.
         while markers or start < len(names):
             generation = self._markers.generation(markers)
             objects = self._objects(self._pages(names[start : start + size], tenant), names[start : start + size])
@@ -79,7 +79,7 @@ class PageStore:
         return len(names)
 
     def batch_get(self, names: Sequence[bytes], pages: Sequence[int], tenant: str = "") -> tuple[int, bool]:
-        """How many leading pages arrived intact, and whether the run ended at damage rather than absence."""
+        """Returns how many leading pages arrived intact, and whether the next one was damaged rather than missing."""
         objects = self._objects(self._pages(names, tenant), names)
         buffers = self._buffers(objects, pages)
         for buffer in buffers:
@@ -92,7 +92,7 @@ class PageStore:
     def batch_set(
         self, names: Sequence[bytes], pages: Sequence[int], tenants: Sequence[str] = (), *, overwrite: bool = False
     ) -> int:
-        """How many leading pages the store now has. Keys that exist are skipped, unless `overwrite` is set."""
+        """Returns how many leading pages the store then holds. An existing key is kept unless `overwrite` is set."""
         tenants = tenants or [""] * len(names)
         markers = list({marker for tenant in set(tenants) for marker in self._keys.markers(tenant)})
         self._markers.catch_up(markers, self.backend.exists(markers))
@@ -116,14 +116,14 @@ class PageStore:
     def self_test(self) -> bool:
         """Writes an object, reads it back and removes it. False if the store had no room for it."""
         key, buffer = f"selftest/{os.urandom(16).hex()}", self._layout.scratch(self._pool)[:4096]
-        with self._markers.lock:  # They use the same scratch.
+        with self._markers.lock:  # The markers use the same scratch buffer.
             buffer[:] = os.urandom(len(buffer))
             if self._put([key], [buffer], overwrite=False) != [True]:
                 return False
             try:
                 self._read_back(key, buffer)
             finally:
-                with suppress(Exception):  # A store that allows no removal still serves.
+                with suppress(Exception):  # A store that forbids removal is still usable.
                     self.backend.remove([key])
         return True
 
@@ -144,7 +144,7 @@ class PageStore:
         return self.backend.batch_set(keys, buffers, replace=overwrite)
 
     def _label(self, pages: list[tuple[str, str]]) -> None:
-        """Says whose each page is, where its key does not. A label has no payload, and is of use only in a listing."""
+        """Puts an empty *label* object beside each format-1 page, so that an erasure can find its tenant's pages."""
 
         def sealed(index: int, staging: memoryview) -> memoryview:
             seal(keys[index], staging)
@@ -157,7 +157,7 @@ class PageStore:
     def _put_staged(
         self, keys: list[str], slot_bytes: int, fill: Callable[[int, memoryview], memoryview], overwrite: bool
     ) -> list[bool]:
-        """Puts what `fill` makes of each key's index and a slot of the staging area, as many at a time as fit."""
+        """Puts the keys in as many batches as the staging area needs. `fill(index, slot)` returns a key's object."""
         area = self._staging.get()
         try:
             slots = [area[end - slot_bytes : end] for end in range(slot_bytes, len(area) + 1, slot_bytes)]
@@ -178,7 +178,7 @@ class PageStore:
         return [page for tenant, run in runs for page in self._pages([name for name, _ in run], tenant)]
 
     def _objects(self, page_keys: list[str], names: Sequence[bytes]) -> list[_Object]:
-        """Those that are this rank's to move. The other holders of a head answer for the rest."""
+        """The objects of these pages that this rank is responsible for. Other holders of a head handle the rest."""
         return [
             _Object(index, local_head, f"{page_keys[index]}/{share.head}")
             for index, name in enumerate(names)

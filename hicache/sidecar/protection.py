@@ -1,4 +1,4 @@
-"""How an object is sealed for the store and checked when it comes back: by a checksum, or with the store's secret.
+"""Seals an object for the store and verifies it on return: with a checksum, a signature or encryption.
 
 Every kind binds the object to its key, so a valid object under another key fails. See docs/internals/format.md.
 """
@@ -30,11 +30,11 @@ class Protection(ABC):
 
     @abstractmethod
     def seal(self, key: str, page: memoryview, staging: memoryview) -> memoryview:
-        """Returns the bytes to put. The payload is only read, since a load may be reading it too."""
+        """Returns the bytes to put. It never writes to the payload, which a load may be reading."""
 
     @abstractmethod
     def open(self, key: str, page: memoryview) -> bool:
-        """Whether the fetched object is sound. If so, `page` now holds its payload."""
+        """Verifies a fetched object. If it returns True, `page` holds the plain payload."""
 
 
 def protection_for(kind: ProtectionKind, secret: Secret | None) -> Protection:
@@ -73,7 +73,7 @@ class Signature(_WithSecret):
     kind = b"sign"
 
     def seal(self, key: str, page: memoryview, staging: memoryview) -> memoryview:
-        # Two puts of one page can overlap. With a random nonce, one would change the trailer that the other is sending.
+        # Derive the nonce from the payload: with a random one, a second put could change a trailer that is being sent.
         nonce = xxhash.xxh3_128_digest(page[:-TRAILER_BYTES])[:_NONCE_BYTES]
         page[-TRAILER_BYTES:] = self._signed(key, page, nonce)
         return page

@@ -1,7 +1,7 @@
-"""A rank's hold on its sidecar: passes calls on, and answers each exactly once, whatever becomes of the process.
+"""Runs a rank's sidecar and forwards calls to it. Each call is answered exactly once, even if the process dies.
 
-A call that outlasts its deadline has the sidecar killed. Its failure is reported only once the process is gone,
-because until then it could still write to the host pool.
+If a call misses its deadline, the sidecar is killed. The failure is reported only once the process is gone, because
+until then it could still write to the host pool.
 """
 
 import math
@@ -64,7 +64,7 @@ class Supervisor:
 
 
 class _Sidecar:
-    """One process. A thread relays its answers; another enforces deadlines, even while a send to it is blocked."""
+    """One sidecar process. One thread relays its replies, and another enforces deadlines even while a send blocks."""
 
     def __init__(self, connect: Connect, layout: HostLayout, pool_fd: int, report: Callable[[Done], None]) -> None:
         assert connect.store is not None
@@ -105,7 +105,7 @@ class _Sidecar:
     def _kill(self, failure: Failure, detail: str) -> None:
         self._fate = (failure, detail)
         self._process.kill()
-        self._channel.hang_up()  # A process that the client forked may still hold the other end.
+        self._channel.hang_up()  # A child of the store's client may still hold the other end open.
 
     def _relay_answers(self) -> None:
         for done in self._channel:

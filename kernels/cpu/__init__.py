@@ -8,5 +8,6 @@ pages.py       KV writes and page copies
 tile.py        the register-blocked product under `matmul` and `attention`
 simd.py        a vector type, sized for the host
 team.py        runs a kernel on several threads
+recording.py   replays a decode step, as a CUDA graph would
 jit.py         compiles and caches
 """

@@ -1,4 +1,4 @@
-"""Causal attention that reads pages where they lie, a block of keys at a time, with a running softmax.
+"""Causal paged attention. It reads the pool in place, a block of keys at a time, with an online softmax.
 
 A *query* is one head of one token. The queries that share a KV head are taken together, so a key is read once for
 all of them. There are two ways to fill a vector, and neither transposes K or V or reads past a sequence's end:
@@ -6,8 +6,8 @@ all of them. There are two ways to fill a vector, and neither transposes K or V 
     prefill   a lane per query: scores = K @ Q^T and out^T = V^T @ weights, so the softmax never crosses lanes
     decode    too few queries for that, so lanes run along the head's dimension, and along the keys for the softmax
 
-Pages lie apart, so the hardware cannot guess what comes next: the work on a block's keys prefetches its values, and
-the work on its values prefetches the next keys.
+Pages are scattered, which defeats the hardware prefetcher. So the loop over a block's keys prefetches its values, and
+the loop over its values prefetches the next block's keys.
 """
 
 import math
@@ -55,7 +55,7 @@ class Head(NamedTuple):
 
 @jit
 def _key_block(head: Head, position: int, end: int) -> tuple[Any, int]:
-    """The keys that lie together from `position` on, and how many of them come before `end`."""
+    """Returns a pointer to the key at `position`, and how many keys from there are contiguous and before `end`."""
     page, offset = head.pages[position // head.page_size], position % head.page_size
     count = min(min(BLOCK_KEYS, head.page_size - offset), end - position)
     return head.keys + (page * head.page_stride + offset * head.dim), count
@@ -75,7 +75,7 @@ def _rescale(pointer: Floats, num_vectors: int, factor: Any) -> None:
 
 @jit
 def _prefill(head: Head, first: int) -> None:
-    """Attends with up to WIDTH queries, from number `first` on."""
+    """Computes attention for up to WIDTH of the head's queries, starting at query `first`."""
     dim, group = head.dim, head.group
     lanes = min(WIDTH, head.tokens * group - first)
     queries, sums, weights = scratch(dim * WIDTH), scratch(dim * WIDTH), scratch(BLOCK_KEYS * WIDTH)
@@ -124,7 +124,7 @@ def _prefill(head: Head, first: int) -> None:
 
 @jit
 def _decode(head: Head) -> None:
-    """Attends with the queries of a single token. `dim` is a multiple of WIDTH."""
+    """Computes attention for the queries of a single token. `dim` must be a multiple of WIDTH."""
     dim, group, out = head.dim, head.group, head.out
     weights, peaks, totals = scratch(group * BLOCK_KEYS), scratch(group), scratch(group)
     for query in range(group):

@@ -1,7 +1,7 @@
 """The CPU backend. Kernels see only addresses, so every dtype, shape and stride is checked here first.
 
-A decode step makes some 300 of these calls, each on a few kilobytes: the checks stay clear of torch's dispatcher.
-What only some families need (MLA, soft caps, a window that has begun to slide, GELU) runs as the reference's torch.
+A decode step makes some 300 of these calls, each on a few kilobytes, so the checks avoid torch's slow dispatcher. What
+only some families need (MLA, soft caps, a window shorter than the sequence, GELU) runs on the torch reference.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from spillover.kernels.cpu.simd import WIDTH
 from spillover.kernels.cpu.team import Helpers, compile_kernel, helpers_for
 from spillover.kernels.reference import AttentionBatch, AttentionSpec, Linear, TorchKernels
 
-SPANS_PER_THREAD = 3  # long enough to stream weights, and short enough to even out the threads
+SPANS_PER_THREAD = 3  # a matmul's tasks: few enough to stream the weights, and enough to balance the threads
 
 
 def _mismatch(tensor: Tensor, layout: str, dtype: torch.dtype, shape: tuple[int, ...]) -> ValueError:
@@ -31,7 +31,7 @@ def _address(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.
 
 
 def _address_and_stride(tensor: Tensor, shape: tuple[int, int, int]) -> tuple[int, int]:
-    """Of [tokens, heads, dim] with any token stride."""
+    """Checks a [tokens, heads, dim] tensor, and returns its address and token stride."""
     if tensor.dtype is torch.float32 and tensor.shape == shape and tensor.is_cpu:
         token_stride, head_stride, dim_stride = tensor.stride()
         if dim_stride == 1 and (head_stride == shape[2] or shape[1] == 1):
@@ -40,7 +40,7 @@ def _address_and_stride(tensor: Tensor, shape: tuple[int, int, int]) -> tuple[in
 
 
 def _pool_arguments(pool: Tensor, page_ids: Tensor, count: int, like: Tensor) -> tuple[int, ...]:
-    """One side of a page copy. `pool` is [layer, page, K/V, head, token, dim], and may differ from `like` in pages."""
+    """The arguments for one side of a page copy. `pool` must match `like` in all but its number of pages."""
     layers, _, planes, heads, page_size, dim = like.shape
     shape = (layers, pool.shape[1], planes, heads, page_size, dim)
     if not (pool.dtype is like.dtype and pool.shape == shape and pool.is_cpu and pool[:1, :1, 0, :1].is_contiguous()):
@@ -54,7 +54,7 @@ def _in_device_order(host_kv: Tensor) -> Tensor:
 
 
 class CpuKernels(TorchKernels):
-    """Prepare layers from one thread. After that, any thread may run any kernel at any time."""
+    """Call `linear` and `experts` from one thread. After that, any thread may run any kernel at any time."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)

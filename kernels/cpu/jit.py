@@ -69,7 +69,7 @@ def ceil_div(a: int, b: int) -> int:
 
 @functools.cache
 def _build_id() -> str:
-    """Numba dates a cached function by its own file alone, but a kernel also holds code from the files it calls."""
+    """Hashes the whole folder, since Numba's cache checks only a function's own file, not the files that it calls."""
     digest = hashlib.sha256(f"{binding.get_process_triple()} {numba.config.CPU_NAME} {CPU_FEATURES}".encode())
     for path in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(path.read_bytes())

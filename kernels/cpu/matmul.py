@@ -23,7 +23,7 @@ PREFETCH_ROWS = 48  # hardware prefetchers stop at every page boundary
 
 
 class Packer:
-    """Lays packed weights end to end in large buffers, for which NumPy asks Linux for huge pages.
+    """Packs weights back to back in large buffers, for which NumPy asks Linux for huge pages.
 
     One weight is often too small to get a huge page, and with small pages TLB misses slow a decode by a tenth.
     """
@@ -40,7 +40,7 @@ class Packer:
         return torch.from_numpy(self._take(panels.nbytes)).view(panels.dtype).view(panels.shape).copy_(panels)
 
     def _take(self, size_bytes: int) -> NDArray[np.uint8]:
-        if len(self._free) < size_bytes + CACHE_LINE_BYTES:  # what is left was never touched, so it takes no memory
+        if len(self._free) < size_bytes + CACHE_LINE_BYTES:  # the old buffer's untouched rest costs no memory
             self._free = np.empty(max(size_bytes + CACHE_LINE_BYTES, BUFFER_BYTES), np.uint8)
         start = -self._free.ctypes.data % CACHE_LINE_BYTES
         taken, self._free = self._free[start : start + size_bytes], self._free[start + size_bytes :]

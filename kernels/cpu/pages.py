@@ -1,4 +1,4 @@
-"""Kernels that move KV without looking at it. Each runs on one thread."""
+"""The KV write and the page copies. They only move bytes, and each runs on one thread."""
 
 from typing import Any
 

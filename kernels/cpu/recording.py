@@ -1,4 +1,4 @@
-"""Records a forward pass, to repeat it without the Python around its kernels: a CPU's counterpart of a CUDA graph.
+"""The CPU's counterpart of a CUDA graph: records a forward pass, and replays its kernels without the Python glue.
 
 A small decode step makes some 300 calls, and checking and allocating for them takes a quarter of its time. A recording
 keeps each call's packed arguments, and the tensors that they point to.
@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 from spillover.kernels.cpu.team import deferring_launches
 from spillover.kernels.reference import CannotRecordError
 
-# These neither read nor write a tensor's values.
+# Torch calls that neither read nor write a tensor's values, so a replay skips them.
 _INERT = {"__get__", "__len__", "data_ptr", "is_contiguous", "stride", "empty_like", "new_empty", "split_with_sizes"}
-# These change nothing, and give a view or a new tensor whose shape depends on no values. Any other is refused.
+# Torch calls with no side effects and no data-dependent shape, which can be replayed. Any other call is refused.
 _PURE = {"contiguous", "flatten", "float", "to", "view", "index_select", "zeros_like"}
 _PURE |= {"add", "mean", "mul", "rsqrt", "square"}
 
@@ -48,10 +48,10 @@ def _is_slices(index: object) -> bool:
 
 
 def record(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """What it returns repeats `forward` on the same tensors, into the same result. No kernel runs until then."""
+    """Returns a function that replays `forward` on the same input and output tensors. Recording runs no kernel."""
     with _CallRecorder() as recorder, deferring_launches(recorder.steps):
         output = forward()
-    recorder.kept.append(forward)  # and with it the weights
+    recorder.kept.append(forward)  # This keeps the weights alive.
 
     def replay() -> Tensor:
         recorder.play()

@@ -1,4 +1,4 @@
-"""Kernels that treat each token by itself. They are plain loops, which LLVM vectorises; a task is a few tokens."""
+"""Per-token kernels: norm, activation and RoPE. They are plain loops, which LLVM vectorises. A task is a few tokens."""
 
 import math
 

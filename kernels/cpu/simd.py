@@ -60,7 +60,7 @@ def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 def emit_prefetch(builder: Any, pointer: Any, num_bytes: int, level: int) -> None:
-    """Into the L1 or L2 cache. A prefetch never faults, so it may point anywhere."""
+    """Prefetches into the L1 or L2 cache. A prefetch never faults, so the pointer may be out of bounds."""
     start = builder.bitcast(pointer, cgutils.voidptr_t)
     for offset in range(0, num_bytes, CACHE_LINE_BYTES):
         line = builder.gep(start, [I32(offset)])
@@ -135,7 +135,7 @@ def splat(typing: Any, scalar: Any) -> Any:
 
 @primitive
 def exp(typing: Any, x: Any) -> Any:
-    """Of a vector or a float32; unlike libm's, a loop over it vectorises. Zero below -87, and level above 88."""
+    """exp of a vector or a float32, which unlike libm's vectorises. It is zero below -87, and saturates above 88."""
     type_ = vector if x == vector else types.float32
     return type_(type_), lambda context, builder, signature, args: _emit_exp(builder, *args)
 

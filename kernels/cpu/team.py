@@ -1,9 +1,9 @@
-"""Runs a kernel on a team: the calling thread, and whichever helper threads turn up in time.
+"""The CPU kernels' thread pool. A kernel runs on a *team*: the calling thread, and any helpers that join in time.
 
-Every member runs the same function and takes numbered `tasks` until none is left. The caller waits only for helpers
-that have joined, and whoever waits yields its core. A server shares its cores with a router and other ranks, and a
-step has some 150 parallel calls: OpenMP's barrier, which spins until *every* thread has arrived, then costs a time
-slice a call. Numba's `prange` uses that barrier, or a pool that aborts when two engines enter it at once.
+Every member runs the same function, and claims numbered `tasks` until none is left. The caller waits only for helpers
+that have joined, and every wait yields the core. OpenMP's barrier instead spins until *every* thread has arrived. With
+a router and other ranks on the same cores, that costs a time slice on each of a step's 150 or so parallel calls.
+Numba's `prange` uses either that barrier, or a pool that aborts when two engines enter it at once.
 """
 
 import ctypes
@@ -29,10 +29,11 @@ from spillover.kernels.cpu.jit import Pointer, compile_c, emit_call, primitive
 Team: TypeAlias = Any
 NEXT_TASK, REJECTED = range(2)
 
-# The words of the board on which a call is offered to the helpers. SERIAL is odd while they may join.
+# The *board* is four shared words through which the caller offers a call to the helpers. SERIAL is odd while they may
+# join, JOINED counts those inside the call, and KERNEL and TEAM are the addresses of the function and its argument.
 SERIAL, JOINED, KERNEL, TEAM = range(4)
 
-IDLE_YIELDS = 4000  # a millisecond or two: helpers stay awake through a step, and sleep when the engine does
+IDLE_YIELDS = 4000  # a millisecond or two, so helpers stay awake through a step and sleep when the engine idles
 PATIENT_YIELDS = 400
 
 _WORD, _INT = ir.IntType(64), ir.IntType(32)
@@ -63,7 +64,7 @@ def _emit_next_task(context: Any, builder: Any, signature: Any, args: Any, resul
 
 @primitive
 def tasks(typing: Any, team: Any, count: Any) -> Any:
-    """Like `range(count)`, but each number goes to one thread only, the first to ask. One such loop per kernel."""
+    """Like `range(count)`, but each number goes to only one of the team's threads. A kernel may have one such loop."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return cgutils.pack_struct(builder, [_emit_word(builder, args[0], NEXT_TASK), args[1]])
@@ -73,7 +74,7 @@ def tasks(typing: Any, team: Any, count: Any) -> Any:
 
 @primitive
 def reject(typing: Any, team: Any) -> Any:
-    """Makes the call raise IndexError. Kernels check the indices that lie in tensors, which is slow from Python."""
+    """Makes the call raise IndexError. Indices held in tensors are checked in the kernel, as Python would be slow."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(_WORD(1), _emit_word(builder, args[0], REJECTED))
@@ -118,7 +119,7 @@ def _lead(board: Any) -> None:
         waits += 1
         if waits < PATIENT_YIELDS:
             _yield_core()
-        else:  # the helper may have lost its core, and the system moves it to this one only if this one is idle
+        else:  # The helper may be descheduled, and the OS moves it to this core only if the core is idle.
             _nap()
 
 
@@ -130,7 +131,7 @@ def _help(board: Any) -> None:
             idle += 1
             _yield_core()
             continue
-        # Join first and look again after: either the caller sees this helper and waits, or the helper sees it is late.
+        # Join, then check SERIAL again: either the caller sees this helper and waits, or the helper sees it is late.
         _atomic_add(board + JOINED, 1)
         if _atomic_load(board + SERIAL) == serial:
             _call(board[KERNEL], board[TEAM])
@@ -139,7 +140,7 @@ def _help(board: Any) -> None:
 
 
 class Helpers:
-    """Threads that last as long as the process and help one call at a time. Any other caller works alone."""
+    """Helper threads that last as long as the process. They serve one call at a time; a second caller runs alone."""
 
     def __init__(self, count: int) -> None:
         self._lead = compile_c("lead", _lead, Pointer(types.int64))
@@ -152,8 +153,9 @@ class Helpers:
 
     def _serve(self, number: int) -> None:
         if number == 0:
-            # After each torch operation, OpenMP's threads spin for milliseconds on the cores that the helpers need,
-            # unless OpenMP counts more threads than cores. One parallel fill here leaves it an idle team to count.
+            # After each torch operation, OpenMP's threads spin for milliseconds on the cores that the helpers need.
+            # They do not if OpenMP has more threads than cores, so run one parallel fill here, which creates a second,
+            # idle set.
             torch.ones(1 << 20, device="cpu")
         alarm = threading.Lock()
         alarm.acquire()
@@ -183,7 +185,7 @@ def helpers_for(num_threads: int) -> Helpers | None:
 
 @contextmanager
 def deferring_launches(launches: list[Callable[[], object]]) -> Iterator[None]:
-    """Meanwhile this thread's kernels do not run. Each joins `launches`, to be run any number of times."""
+    """In this context, this thread's kernel calls are appended to `launches` instead of run, for later replay."""
     token = _DEFERRED.set(launches)
     try:
         yield

@@ -3,8 +3,8 @@
 A row is one query head of one token. A tile's rows all belong to one KV head, so its K and V are read once for the
 whole group. The caller picks the rows and the range of keys; `attend` alone scores and masks them.
 
-Under MLA a key is its value and then a short *tail*, the RoPE part. The two are scored apart, so 512 + 64 needs no
-padding, and the value is loaded once for both of its products.
+Under MLA a key is the latent, which is also the value, and then a short *tail*, the RoPE part. The two are scored
+separately, so 512 + 64 needs no padding, and the latent is loaded once for both QK and PV.
 """
 
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from torch import Tensor
 from spillover.kernels.cuda.fp8 import load_widened
 from spillover.kernels.reference import AttentionSpec
 
-MAX_HEAD_DIM = 256  # wider tilings have room for a latent, but not for both K and V
+MAX_HEAD_DIM = 256  # wider tilings have room for MLA's one latent, but not for both K and V
 MIN_DOT_SIZE = tl.constexpr(16)  # what `tl.dot` accepts on every side, in every dtype and supported version
 LOG2_E = tl.constexpr(1.4426950408889634)  # the hardware's exponential is base 2
 
@@ -55,7 +55,7 @@ def launch_options(
 
 @triton.jit  # type: ignore[untyped-decorator]
 def columns(SIZE: tl.constexpr) -> tl.tensor:
-    """[1, at least SIZE] indices, as many as `tl.dot` accepts."""
+    """Column indices [1, SIZE], padded to a size that `tl.dot` accepts."""
     BLOCK: tl.constexpr = MIN_DOT_SIZE if SIZE < MIN_DOT_SIZE else triton.next_power_of_2(SIZE)
     return tl.arange(0, BLOCK)[None, :]
 
@@ -69,7 +69,7 @@ def first_key(position: tl.tensor, WINDOW: tl.constexpr, BLOCK_KEYS: tl.constexp
 @triton.jit  # type: ignore[untyped-decorator]
 def attend(
     queries: tl.tensor,  # [rows, 1] pointers
-    real: tl.tensor,  # [rows, 1] the rows that are kept
+    real: tl.tensor,  # [rows, 1] False for padding rows
     positions: tl.tensor,  # [rows] the last key that each row may see
     kv: tl.tensor,
     kv_head: tl.tensor,
@@ -145,9 +145,9 @@ def _logits(
     WINDOW: tl.constexpr,
     SOFT_CAP: tl.constexpr,
 ) -> tl.tensor:
-    """Scaled, capped and masked, in base 2."""
+    """Returns the scores scaled, soft-capped and masked, and converted to base 2."""
     if SOFT_CAP > 0:
-        # tanh(x) = 1 - 2 / (exp(2x) + 1). The hardware's own has 11 good bits, too few once multiplied by the cap.
+        # tanh(x) = 1 - 2 / (exp(2x) + 1). The hardware's tanh has 11 good bits, too few once multiplied by the cap.
         scores = (1 - 2 / (tl.exp2(scores * (scale * (2 * LOG2_E / SOFT_CAP))) + 1)) * (SOFT_CAP * LOG2_E)
     else:
         scores *= scale * LOG2_E

@@ -1,4 +1,4 @@
-"""The Triton backend: every kernel of a step but the dense matmuls, which are torch's, and the page copies."""
+"""The Triton backend: the page copies, and every kernel of a step except the dense matmuls, which stay torch's."""
 
 import threading
 from contextlib import AbstractContextManager
@@ -28,7 +28,7 @@ class TritonKernels(TorchKernels):
         if device.type == "cpu" and dtype == torch.bfloat16:
             raise ConfigError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32 or float16")
         super().__init__(device, dtype)
-        # The interpreter runs one program at a time; two pretended SMs make it split a small batch as a GPU would.
+        # Under the interpreter, pretend to have two SMs, so that a small batch is split as on a GPU.
         self.num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
         self.converts_fp8 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 

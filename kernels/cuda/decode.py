@@ -1,8 +1,8 @@
 """Attention for a batch's leading decodes, where sequence `i` has one query token, the step's token `i`.
 
-A few sequences cannot occupy a GPU, so each one's keys are split among programs and a second kernel merges the parts.
-Grids and scratch depend on the number of sequences alone, and each sequence divides its own length on the device: a
-captured CUDA graph stays right as they grow. A sequence of length zero gives zeros.
+A few sequences cannot fill a GPU, so each one's keys are split among programs (split-KV), and a second kernel merges
+the parts. Grids and scratch depend only on the number of sequences, and the splits' lengths are computed on the device,
+so a captured CUDA graph stays valid as the sequences grow. A sequence of length zero gives zeros.
 """
 
 import torch
@@ -17,7 +17,7 @@ MAX_SPLITS = 32
 PROGRAMS_PER_SM = 4
 MERGE_BLOCK_DIM = 128
 
-# Under the same limits as the prefill's. A tile holds one token's group of heads, so it has as few rows as can be.
+# Chosen as in prefill.py. A tile holds only one token's group of heads, so it has the fewest rows that `tl.dot` takes.
 TILINGS = {
     (2, 64): AttentionTiling(rows=16, keys=64, num_warps=4, num_stages=3),
     (2, 128): AttentionTiling(rows=16, keys=64, num_warps=4, num_stages=3),
@@ -28,7 +28,7 @@ TILINGS = {
     (4, 256): AttentionTiling(rows=16, keys=16, num_warps=8, num_stages=2),
     (4, 512): AttentionTiling(rows=16, keys=16, num_warps=8, num_stages=1),
 }
-# With over 16 heads on one latent, each tile reads it again, so the tiles are as tall as shared memory allows.
+# Under MLA every tile reads the whole latent, so with over 16 heads the tiles are as tall as shared memory allows.
 MANY_HEADS_TILINGS = TILINGS | {(2, 512): AttentionTiling(rows=32, keys=32, num_warps=8, num_stages=3)}
 
 

@@ -1,12 +1,12 @@
-"""A mixture of experts in four launches: sort, two grouped matmuls, sum.
+"""The MoE experts in four launches: a sort, two grouped matmuls and a sum.
 
 A *pair* is a token and one of its `k` experts, numbered by its place in the flattened `chosen`. The sort lists the
 pairs expert by expert and cuts each expert's run into *tiles*; a matmul program multiplies one tile by some columns of
 that expert's matrix. Activations stay in pair order, and each value has one writer, so results repeat bit for bit.
 
-Grids depend on shapes alone. Expert `e`, with `p` pairs before its own, begins at tile
-`min(p, p // BLOCK_ROWS + e)`. Either term leaves room for every ragged last tile, so their minimum does: the first
-keeps a decode from launching a tile for every expert, the second a prefill from launching one for every pair.
+Grids depend on shapes alone. If `p` pairs belong to earlier experts, expert `e` begins at tile `min(p, p // BLOCK_ROWS
++ e)`. Either term leaves room for each earlier expert's partial last tile. The first keeps a decode from launching a
+tile for every expert, and the second keeps a prefill from launching one for every pair.
 """
 
 from typing import NamedTuple
@@ -18,19 +18,19 @@ from torch import Tensor
 
 class MoETiling(NamedTuple):
     rows: int  # pairs
-    columns: int  # outputs of the matrix, gate and up counted apart
-    depth: int  # inputs
+    columns: int  # output features, counting gate and up separately
+    depth: int  # input features
     num_warps: int
     num_stages: int
-    max_registers: int | None = None  # when told no limit, ptxas may spill to fit one more program on an SM
+    max_registers: int | None = None  # without a limit, ptxas may spill to fit one more program on an SM
 
 
 # Chosen from the compiler's output, not from timings: no register spills, and shared memory within the 99 KiB of the
-# smallest supported cards. A few tokens are bound by reading the weights, which narrow tiles spread over every SM.
+# smallest supported cards. A small batch is bound by reading weights, so narrow tiles spread that over all SMs.
 TENSOR_CORE_TILINGS = (MoETiling(16, 32, 128, 4, 4), MoETiling(64, 64, 64, 4, 4), MoETiling(128, 128, 64, 8, 3))
-# True float32 has no tensor cores, and rows that are not aligned are read value by value: both cost registers.
+# For float32, which cannot use tensor cores, and for unaligned rows. Both need more registers, so tiles are smaller.
 SMALL_TILINGS = (MoETiling(16, 32, 32, 4, 2), MoETiling(64, 64, 16, 8, 2, max_registers=255))
-TILES_PER_GROUP = 8  # these run side by side through the columns, so that they share weights and tokens in L2
+TILES_PER_GROUP = 8  # a group's tiles run together, so that they share weights and tokens in L2
 SORT_BLOCK = 2048
 
 
@@ -92,7 +92,7 @@ def _sort_pairs(
     BLOCK_ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program an expert. A row of `tiles` is an expert and a span of `order`, which is empty in a spare tile."""
+    """Runs one program per expert. A row of `tiles` is (expert, start, end) in `order`, and empty in an unused tile."""
     expert = tl.program_id(0)
     lanes = tl.arange(0, BLOCK)
     earlier = tl.zeros([BLOCK], tl.int32)
@@ -135,7 +135,7 @@ def _grouped_matmul(
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
 ) -> None:
-    """Writes each pair's product times its scale or, with no `scales`, SiLU of its first half times its second."""
+    """With `scales`, writes each pair's product times its router weight. With None, writes SiLU(gate) * up."""
     tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
     if tile >= num_tiles:
         return
@@ -151,7 +151,7 @@ def _grouped_matmul(
     columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
     real_columns = (columns < NUM_COLUMNS)[None, :]
     if scales is None:
-        # Gate and up alternate, which takes one product instead of two and leaves both in the same thread.
+        # Interleave the gate and up columns, so that one product computes both and each pair lands in one thread.
         columns = columns // 2 + columns % 2 * (NUM_COLUMNS // 2)
     depths = tl.arange(0, BLOCK_DEPTH)
     left = x + (pairs // PAIRS_PER_INPUT).to(tl.int64)[:, None] * DEPTH + depths[None, :]

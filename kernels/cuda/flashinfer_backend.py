@@ -1,8 +1,8 @@
-"""FlashInfer's attention, read in place from our pool, through the part of its public API that 0.6 and 0.7 share.
+"""Attention by FlashInfer, which reads the device pool in place. It uses only the public API that 0.6 and 0.7 share.
 
-FlashInfer plans a step on the host, in a wrapper that then serves every layer of one kind. A wrapper stages its plan
-in one pinned buffer, so a step is planned only once the device has read the plans of the step before. It reads them
-as that step begins, so the wait does not keep the host from running a step ahead.
+FlashInfer plans a step on the host, in a wrapper that then serves every layer of one kind. A wrapper stages its plan in
+one pinned buffer, so planning must wait until the device has read the previous step's plans. The device reads them as
+that step begins, so the host can still run a step ahead.
 """
 
 import os
@@ -24,7 +24,7 @@ from spillover.kernels.reference import AttentionBatch, AttentionSpec
 _HEAD_DIMS = (64, 128, 256)
 _LATENT_DIM, _ROPE_DIM = 512, 64
 _HOPPER = (9, 0)
-_DECODE_PLAN_BYTES = 1 << 20  # FlashInfer's own 8 MiB would be taken again for every bucket of the graphs.
+_DECODE_PLAN_BYTES = 1 << 20  # FlashInfer's default of 8 MiB would be allocated again for each graph bucket.
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,14 +51,14 @@ class _Sequences:
         return _Sequences(self.query_starts[span.start : span.stop + 1], self.lengths[span], self.pages[span])
 
     def page_lists(self, page_size: int) -> tuple[Tensor, Tensor]:
-        """Where each sequence's pages start in one list of them all, and that list."""
+        """Returns FlashInfer's `kv_indptr` and `kv_indices`: each sequence's start in the page list, and that list."""
         counts = -(-self.lengths // page_size)
         in_use = np.arange(self.pages.shape[1]) < counts[:, None]
         return _pinned(np.concatenate([[0], counts.cumsum()])), _pinned(self.pages[in_use])
 
 
 class FlashInferKernels(TritonKernels):
-    """The other kernels are Triton's. Attention runs on one stream at a time, since the wrappers share a workspace."""
+    """Overrides only Triton's attention. Call it from one stream at a time, since the wrappers share a workspace."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         if dtype not in (torch.float16, torch.bfloat16):
@@ -66,7 +66,7 @@ class FlashInferKernels(TritonKernels):
         with _explained("it cannot be imported"):
             import flashinfer
         super().__init__(device, dtype)
-        if shutil.which("ninja") is None:  # It runs ninja by name, and this environment need not have been activated.
+        if shutil.which("ninja") is None:  # FlashInfer needs ninja on PATH, even in a venv that is not activated.
             os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
         self._flashinfer = flashinfer
         self._is_hopper = torch.cuda.get_device_capability(device) == _HOPPER
@@ -76,7 +76,7 @@ class FlashInferKernels(TritonKernels):
         self._plans: dict[_Kind, list[tuple[Any, slice]]] = {}  # this step's wrappers, each with its tokens
 
     def plan_attention(self, batch: AttentionBatch) -> None:
-        """Plans the kinds of layer seen so far. `attention` plans a new one, which is why graphs need an eager step."""
+        """Plans each known kind of layer. `attention` finds new kinds, so a capture needs an eager step first."""
         host = batch.host
         assert host is not None
         width = -(-int(host.seq_lens.max()) // next((kind.page_size for kind in self._plans), 1))
@@ -111,7 +111,7 @@ class FlashInferKernels(TritonKernels):
         if (spec.value_dim, kind.dim) != (_LATENT_DIM, _LATENT_DIM + _ROPE_DIM):
             found = f"{spec.value_dim} + {kind.dim - spec.value_dim}"
             raise _refusal(f"its MLA needs a latent and RoPE part of {_LATENT_DIM} + {_ROPE_DIM}, not {found}")
-        if 128 % kind.num_heads:  # Its causal mask can lose a key when a tile of queries ends within a token.
+        if 128 % kind.num_heads:  # FlashInfer's causal mask can lose a key if a query tile ends within a token.
             raise _refusal(f"its MLA needs a rank's number of heads to divide 128, and {kind.num_heads} does not")
         if spec.window or spec.soft_cap:
             raise _refusal("its MLA has no sliding window or soft cap")
@@ -120,7 +120,7 @@ class FlashInferKernels(TritonKernels):
 
     def _plan(self, kind: _Kind, batch: AttentionBatch) -> list[tuple[Any, slice]]:
         num_seqs = len(self._sequences.lengths)
-        # A graph holds its wrapper's addresses, so each bucket has a wrapper with room for any page list.
+        # A CUDA graph captures its wrapper's buffers, so each bucket gets a wrapper sized for the longest page list.
         room = (num_seqs, num_seqs * batch.page_table.shape[1]) if batch.is_graphed else None
         num_decodes = 0 if kind.spec.value_dim else batch.num_decodes  # MLA has one kernel for both.
         plans = []
@@ -140,7 +140,7 @@ class FlashInferKernels(TritonKernels):
         return plans
 
     def _new_wrapper(self, kind: _Kind, is_decode: bool, room: tuple[int, int] | None) -> Any:
-        """Backends are named, since `auto` may choose, and so compile, another one for a later batch."""
+        """Names FlashInfer's backend, since `auto` could pick another one for a later batch and compile it mid-run."""
         num_seqs, num_pages = room or (0, 0)
         workspace = self._workspace_for(kind, num_seqs)
 
@@ -160,7 +160,7 @@ class FlashInferKernels(TritonKernels):
             paged_kv_indices_buffer=num_pages,
             paged_kv_last_page_len_buffer=num_seqs,
         )
-        # Without tensor cores it takes only a few group sizes.
+        # Without tensor cores, FlashInfer's decode supports only a few GQA group sizes.
         wrapper = self._flashinfer.BatchDecodeWithPagedKVCacheWrapper(
             workspace, "HND", use_tensor_cores=True, backend="fa2", **buffers
         )
@@ -168,9 +168,9 @@ class FlashInferKernels(TritonKernels):
         return wrapper
 
     def _workspace_for(self, kind: _Kind, num_graphed_seqs: int) -> Tensor:
-        """Holds the partial results of split sequences: two tiles of queries an SM, or all the tiles of a graph.
+        """Returns the split-KV workspace, grown to hold two query tiles for each SM, or all the tiles of a graph.
 
-        FlashInfer sizes a graph as if its queries were ragged: their rows packed into tiles, and one more a sequence.
+        FlashInfer sizes a graph as if its queries were ragged: their rows packed into tiles, plus a tile per sequence.
         """
         if kind.spec.value_dim:
             num_rows = 2 * self.num_sms * 64
@@ -185,7 +185,7 @@ class FlashInferKernels(TritonKernels):
         return self._workspace
 
     def _plan_wrapper(self, wrapper: Any, kind: _Kind, is_decode: bool, sequences: _Sequences) -> None:
-        """Each tensor lies where FlashInfer reads it. From the other side, it would wait for the device."""
+        """Puts each tensor where FlashInfer reads it, host or device. Otherwise FlashInfer would synchronise."""
         spec, query_starts = kind.spec, _pinned(sequences.query_starts - sequences.query_starts[0])
         page_starts, pages = sequences.page_lists(kind.page_size)
         options: dict[str, Any] = {"sm_scale": spec.scale, "q_data_type": self.dtype, "kv_data_type": kind.kv_dtype}
@@ -214,7 +214,7 @@ class FlashInferKernels(TritonKernels):
 
 
 def _pinned(values: np.ndarray) -> Tensor:
-    """torch reuses the memory only after the copies from it have run."""
+    """Copies to pinned memory, which torch's allocator reuses only after pending copies from it have run."""
     return torch.from_numpy(values.astype(np.int32)).pin_memory()
 
 

@@ -1,7 +1,7 @@
 """Conversion to and from a pool's elements, which may be float8_e4m3fn: sign, 4 exponent bits biased by 7, mantissa.
 
-Triton has no such type before sm_89, and its interpreter rounds it wrongly. There a pool is passed as int8 and read
-by bits. It is written by bits everywhere: that is cheap, and every card then rounds alike.
+Triton has no such type before sm_89, and its interpreter rounds it wrongly. In those cases a pool is passed as int8 and
+decoded with bit operations. Writes always use bit operations, which are cheap and round alike on every card.
 """
 
 import torch
@@ -34,7 +34,7 @@ def load_widened(pointers: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> t
     """Loads as `dtype`, exactly, with zeros where masked."""
     values = tl.load(pointers, mask=mask, other=0.0)
     if pointers.dtype.element_ty == tl.int8:
-        # Moved to their places in a float16, the fields are right, subnormals too, but for a bias greater by 8.
+        # Shifted into a float16's fields, the value is right, subnormals too, except that it is 2**8 too small.
         fields = (values.to(tl.int16) << 7) & ~0x4000
         fields = tl.where(values & 0x7F == 0x7F, 0x7E00, fields).to(tl.int16)  # NaN would otherwise read as 480.
         values = fields.to(tl.float16, bitcast=True) * 256.0

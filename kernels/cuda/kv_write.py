@@ -7,7 +7,7 @@ from torch import Tensor
 from spillover.kernels.cuda.fp8 import as_bits, store_rounded
 
 MAX_BLOCK_HEADS = 8
-NUM_WARPS = 2  # 16 bytes a thread, of half of 8 heads of 128 in a 16-bit dtype
+NUM_WARPS = 2  # gives each thread 16 bytes of a block of 8 half-heads, at a head dim of 128 in 16 bits
 
 
 def rope_and_write_kv(
@@ -101,7 +101,7 @@ def _move(source: tl.tensor, target: tl.tensor, real: tl.tensor, SIZE: tl.conste
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _rotate(source: tl.tensor, target: tl.tensor, real: tl.tensor, angles: tl.tensor, HALF: tl.constexpr) -> None:
-    """As `_move`. The result is rounded to the source's dtype first, so that fusing does not change an FP8 pool."""
+    """As `_move`, with RoPE. It rounds to the source's dtype first, so an FP8 pool gets what unfused kernels write."""
     dims = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     mask = real & (dims < HALF)
     cos = tl.load(angles + dims, mask=dims < HALF)

@@ -48,8 +48,8 @@ def _copy(source: Tensor, target: Tensor, source_pages: Tensor, target_pages: Te
     tile_size = TILE_BYTES // source.element_size()
     block = min(tile_size, triton.next_power_of_2(run_size))
     block_runs = tile_size // block
-    # Triton vectorises only over strides divisible by 16 elements, which a short trailer spoils. Counting strides in
-    # a compile-time unit tells it what does divide them.
+    # Triton vectorises only if it knows that strides divide by 16 elements, and the host pool's trailer can break that.
+    # Passing strides in multiples of a compile-time unit tells it what does divide them.
     strides = source.stride()[:4] + target.stride()[:4]
     unit = math.gcd(16, *strides)
     _copy_runs[(min(max_programs, triton.cdiv(num_runs, block_runs)),)](

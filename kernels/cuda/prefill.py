@@ -3,8 +3,8 @@
 For one KV head, a sequence's rows run token by token and, within a token, through the group's query heads. Tiles cut
 that run without regard to tokens, so a group of 3 or 7 wastes no rows.
 
-The tiles of all sequences lie along one axis of the grid. Sequence `i` begins at tile `rows before it // BLOCK_ROWS +
-i`, which leaves room for every ragged last tile, needs no table from the host, and idles at most one tile a sequence.
+The tiles of all sequences lie along one axis of the grid. Sequence `i` begins at tile `earlier rows // BLOCK_ROWS + i`.
+That leaves room for each partial last tile, needs no table from the host, and wastes at most one tile a sequence.
 """
 
 import triton

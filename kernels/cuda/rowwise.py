@@ -1,29 +1,25 @@
-"""Norms and gated activations. Each reads a token's values once, computes in float32 and rounds once."""
+"""The reference's norms and gated activations. Each reads its input once, computes in float32 and rounds once."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK = 1024  # 16 bytes a thread of four warps, in a 16-bit dtype
+BLOCK = 1024  # gives each thread of four warps 16 bytes, in a 16-bit dtype
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Over the last dimension of [tokens, dim] or [tokens, heads, dim], of any token stride. Contiguous."""
     return _launch_norm(x, None, weight, eps)
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Adds `x` to `residual` [tokens, hidden] in place, and returns the normalised sum."""
     return _launch_norm(x, residual, weight, eps)
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:
-    """[tokens, 2 * width] -> [tokens, width]"""
     return _launch_gate(gate_up, gelu=False)
 
 
 def gelu_mul(gate_up: Tensor) -> Tensor:
-    """As `silu_mul`, with GELU's tanh form."""
     return _launch_gate(gate_up, gelu=True)
 
 
@@ -78,8 +74,8 @@ def _norm(
     values = tl.load(x + token * x_stride + in_token, mask=real, other=0.0)
     if residual is not None:
         stream = residual + token * residual_stride + in_token
-        values += tl.load(stream, mask=real, other=0.0)  # in the stream's dtype: what is stored is what is normalised
-        # Several threads hold each value of a short row, and none may read the sum that another has stored.
+        values += tl.load(stream, mask=real, other=0.0)  # in the residual's dtype, to normalise what is stored
+        # In a short row several threads hold the same value, so all must have loaded before any stores the sum.
         tl.debug_barrier()
         tl.store(stream, values, mask=real)
     wide = values.to(tl.float32)

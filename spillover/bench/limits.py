@@ -1,4 +1,4 @@
-"""What this device can do at best, measured rather than read from a data sheet, and the timer that measures it."""
+"""Measures a device's peak memory bandwidth, matmul rate and host-to-device bandwidth, and times kernels on it."""
 
 import statistics
 import time
@@ -45,7 +45,7 @@ def device_seconds(
 
     def once() -> float:
         for _ in range(num_passes):
-            flush.sum()  # A read: a write would leave dirty lines for `run` to pay for.
+            flush.sum()  # Flush by reading: a write would leave dirty lines for `run` to write back.
         if not is_cuda:
             began = time.perf_counter()
             run()
@@ -66,7 +66,7 @@ def device_seconds(
 
 
 def _memory_rate(device: torch.device) -> float:
-    """The better of a read and a copy: which is faster depends on the machine."""
+    """Takes the faster of a read and a copy, since which one wins depends on the machine."""
     source = torch.ones((1 << 30 if device.type == "cuda" else 1 << 28) // 4, device=device)
     first, second = source.chunk(2)
     read_s = device_seconds(source.sum, device, is_cold=True)
@@ -75,12 +75,12 @@ def _memory_rate(device: torch.device) -> float:
 
 
 def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """Of random values, since a GPU clocks higher on zeros. Many CPUs emulate 16 bits, hundreds of times slower."""
+    """Uses random values, since a GPU clocks higher on zeros, and a small size where a CPU may emulate 16 bits."""
     size = 8192 if device.type == "cuda" else 1024 if dtype == torch.float32 else 256
     x, weight, out = torch.randn(3, size, size, dtype=dtype, device=device)
     products: list[Callable[[], object]] = [lambda: torch.mm(x, weight.T, out=out)]
     if device.type == "cpu" and dtype == torch.float32:
-        # A limit is the best that any library does, and torch's default leaves most of an AMD core idle.
+        # Try each library and keep the best, since torch's default leaves most of an AMD core idle.
         products.append(partial(select_kernels("cpu", device, dtype).linear(weight.bfloat16()), x))
         if torch.backends.mkldnn.is_available():
             products.append(partial(F.linear, x.to_mkldnn(), weight.to_mkldnn()))

@@ -1,4 +1,4 @@
-"""Fits the costs to a running server, by timing requests that leave nothing in its cache."""
+"""Fits `Costs` to a running server, by timing requests that leave nothing in its cache."""
 
 import logging
 import math
@@ -22,7 +22,7 @@ _SHORT = 8  # tokens in a prompt that only starts decodes
 _OUTPUT = 33
 _BATCH = 8  # on each replica
 _LONG_ENOUGH_S = 1.5  # Prompts grow until one takes this long, or is as long as the trace's.
-_FAR_LONGER = 4  # times: the cost of attention, which then dominates, was barely seen
+_FAR_LONGER = 4  # Warn if the trace's prompts are this many times the longest timed, as attention then dominates.
 _ROUNDS = 5
 _TIMEOUT_S = 300.0
 _POOR_FIT = 0.15
@@ -31,14 +31,14 @@ logger = logging.getLogger("spillover")
 
 
 class Probe(NamedTuple):
-    """Requests that one replica gets together."""
+    """A batch of equal requests that one replica is timed on."""
 
     num_requests: int
     input_length: int
     output_length: int
 
     def work(self, step_tokens: int) -> dict[str, float]:
-        """How many times it pays each of the costs."""
+        """How many units of each term of `Costs` this batch takes."""
         num_tokens, num_decodes = self.num_requests * self.input_length, self.output_length - 1
         return {
             "request_s": 1,
@@ -93,11 +93,11 @@ def calibrate(url: str, key: str | None, typical_length: int) -> Costs:
 
 
 def fit(seconds: Mapping[Probe, float], step_tokens: int) -> tuple[dict[str, float], float]:
-    """The costs, none negative, with the least squared relative error; and the worst relative error that is left."""
+    """Fits the terms by non-negative least squares on relative error. Returns them and the worst error left."""
     works = [probe.work(step_tokens) for probe in seconds]
     matrix = np.array([list(work.values()) for work in works]) / np.array(list(seconds.values()))[:, None]
     units = matrix.max(axis=0)
-    # With six unknowns, every choice of those that are zero can be tried.
+    # There are only six terms, so solve for every subset of them and keep the best.
     solutions = (
         np.linalg.lstsq(matrix / units * kept, np.ones(len(matrix)))[0].clip(0) / units
         for kept in map(np.array, product((1, 0), repeat=len(units)))
@@ -107,7 +107,7 @@ def fit(seconds: Mapping[Probe, float], step_tokens: int) -> tuple[dict[str, flo
 
 
 def _time(client: Client, probe: Probe, num_replicas: int) -> float:
-    """A batch is multiplied, since every routing policy spreads prompts that share nothing evenly."""
+    """Times a probe. A batch is sent once per replica, since every router policy spreads unrelated prompts evenly."""
     num_prompts = probe.num_requests * num_replicas if probe.num_requests > 1 else 1
     body = {
         "input_ids": [random.choices(range(100), k=probe.input_length) for _ in range(num_prompts)],
@@ -121,7 +121,7 @@ def _time(client: Client, probe: Probe, num_replicas: int) -> float:
 
 
 def _transfer_speeds(client: Client) -> dict[str, float]:
-    """In bytes a second, for each direction in which the server has moved pages since it started."""
+    """Reads bytes a second from the server's metrics, for each direction in which it has moved pages."""
     size_bytes: dict[str, float] = defaultdict(float)
     seconds: dict[str, float] = defaultdict(float)
     for family in text_string_to_metric_families(client.read("GET", "/metrics").decode()):

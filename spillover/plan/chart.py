@@ -50,7 +50,7 @@ def draw(results: Sequence[Result]) -> Figure:
 
 
 def _series(results: Sequence[Result]) -> dict[str, list[Result]]:
-    """A line follows the size that has the most values, and is named for whatever else varies."""
+    """Groups results into lines. Each runs along the size with the most values, and is named by what else varies."""
     num_values = {key: len({result.settings[key] for result in results}) for key in results[0].settings}
     along = max(_SIZES, key=num_values.__getitem__)
     varied = [key for key, number in num_values.items() if number > 1 and key != along] or ["radix_eviction_policy"]

@@ -113,7 +113,7 @@ def _deployments(arguments: argparse.Namespace, page_size: int) -> list[Deployme
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    """Refuses a flag that would have no effect."""
+    """Parses the flags, and refuses any that would have no effect."""
     parser = _parser()
     arguments = parser.parse_args(argv)
     for flag in "model", "calibrate":
@@ -212,7 +212,7 @@ def _tokens(text: str) -> int:
 
 
 def _speed(flag: str, text: str) -> int:
-    """In bytes a second. As for --hicache-size, a bare number is GB."""
+    """Parses a speed into bytes a second. As for --hicache-size, a bare number is GB."""
     if re.search(r"[KMGT]b", text):
         raise argparse.ArgumentTypeError(f"{text!r} looks like bits; give bytes, like 25GB")
     try:

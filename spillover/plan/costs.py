@@ -1,17 +1,17 @@
-"""How long a replica takes over its work, and that time from a model's shape and its hardware's speeds."""
+"""The cost model of a timed replay, and its estimate from a model's config and the hardware's speeds."""
 
 from dataclasses import dataclass
 
 _REQUEST_S = 0.005
-_TYPICAL_BATCH = 32  # the experts that a step reads grow with its batch, and are taken to grow evenly up to this
+_TYPICAL_BATCH = 32  # A larger batch reads more experts. That growth is taken as linear, fitted at this batch size.
 
-# A server's own, by device, where its options give none: tokens in a step, and running requests.
+# The server's defaults for --chunked-prefill-size and --max-running-requests, by device.
 DEFAULT_LIMITS = {"cpu": (512, 64), "cuda": (8192, 256)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Costs:
-    """A step takes the sum of the five terms from `step_s` on. Transfers run beside it."""
+    """A step's time is the sum of the five terms from `step_s` to `pair_s`. `--json` prints these field names."""
 
     request_s: float  # outside the replica, before the first token
     step_s: float
@@ -27,7 +27,7 @@ class Costs:
     running_requests: int = DEFAULT_LIMITS["cuda"][1]
 
     def chunk_s(self, start: float, num_tokens: float) -> float:
-        """What this much of a prompt adds to a step."""
+        """The time that a prefill chunk adds to a step, if it begins at position `start`."""
         return num_tokens * (self.prefill_s + self.pair_s * (start + num_tokens / 2))
 
 
@@ -43,12 +43,12 @@ class Hardware:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelWork:
-    """A model's least work. The defaults are Llama 3.1 8B's in 16 bits."""
+    """The least FLOPs and bytes that a model's steps need. The defaults are Llama 3.1 8B's in 16 bits."""
 
     token_flops: float = 13.96e9
     pair_flops: float = 524_288
     step_bytes: float = 15.01e9  # read by every step
-    decode_bytes: float = 0.0  # more for each request in it, under a mixture of experts
+    decode_bytes: float = 0.0  # of MoE experts, read for each further request in a step
     context_bytes: float = 131_072  # of KV that a decode reads for a token; sliding windows lower it
     kv_bytes: int = 131_072
 
@@ -68,7 +68,7 @@ class ModelWork:
 
 
 def read_model_work(model: str, length: int, is_fp8_kv: bool = False) -> ModelWork:
-    """From a model's config alone, with attention priced as in a prompt of `length` tokens. Imports torch."""
+    """Needs only the model's config. Attention is priced as in a prompt of `length` tokens. It imports torch."""
     from spillover.plan.least_work import decode_bytes, prefill_flops
     from spillover.workers.loading.checkpoint import locate
     from spillover.workers.models.load import read_spec

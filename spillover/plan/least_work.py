@@ -1,4 +1,4 @@
-"""The least that a step must compute and read, whatever the kernels. A measured rate is this over the time."""
+"""The least FLOPs and bytes that a step needs, whatever the kernels. Divided by a step's time, they give its rate."""
 
 from spillover.workers.models.spec import Architecture
 
@@ -13,14 +13,14 @@ def prefill_flops(model: Architecture, batch_size: int, length: int) -> float:
 
 
 def decode_bytes(model: Architecture, batch_size: int, length: int, weight_itemsize: int, kv_itemsize: int) -> float:
-    """The weights once, but for the input embeddings and idle experts, and each sequence's KV."""
+    """Counts each sequence's KV, and the weights once, less the input embedding and the experts that no token uses."""
     weights = _layer_parameters(model, batch_size) + model.vocab_size * model.hidden_size
     kv_per_token = (1 if model.latent else 2) * model.num_kv_heads * model.head_dim
     return weights * weight_itemsize + batch_size * sum(_spans(model, length)) * kv_per_token * kv_itemsize
 
 
 def _layer_parameters(model: Architecture, num_tokens: int) -> float:
-    """Those that this many tokens are expected to use, if each chooses its experts uniformly."""
+    """The expected number of layer parameters that `num_tokens` tokens use, if each picks its experts uniformly."""
     parameters: float = model.num_parameters - (2 - model.tied_embeddings) * model.vocab_size * model.hidden_size
     if moe := model.mixture:
         idle_experts = moe.num_experts * (1 - moe.num_chosen / moe.num_experts) ** num_tokens

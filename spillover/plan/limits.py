@@ -8,13 +8,13 @@ from spillover.plan.trace import Trace
 
 
 def clairvoyant_hit_rate(trace: Trace, capacity_tokens: float = math.inf, page_size: int | None = None) -> float:
-    """Of one cache that knows the future, and evicts the page that is needed latest, tails first (Belady's rule)."""
+    """The hit rate under Belady's rule: one cache that knows the future evicts what is needed latest, tails first."""
     page_size = min(page_size or trace.block_size, trace.block_size)
     sizes = _sizes(trace, page_size)
     room = capacity_tokens if capacity_tokens == math.inf else capacity_tokens // page_size * page_size
     cached: dict[int, int] = {}  # each block's next use
-    held: dict[int, float] = defaultdict(int)  # tokens at its start
-    latest: list[tuple[int, int]] = []  # negated; a block's number is above its parent's
+    held: dict[int, float] = defaultdict(int)  # how many of each block's leading tokens are cached
+    latest: list[tuple[int, int]] = []  # a heap of (-next use, -block); a child's number is above its parent's
     num_hit = 0.0
     for request, next_uses in zip(trace.requests, _next_uses(trace), strict=True):
         num_hit += min(_leading_tokens(request.blocks, held, trace.block_size), request.input_length - 1)
@@ -37,7 +37,7 @@ def clairvoyant_hit_rate(trace: Trace, capacity_tokens: float = math.inf, page_s
             else:
                 room += held.pop(block)
                 del cached[block]
-        if len(latest) > 4 * len(cached) + 1024:  # Most entries are of uses that have passed.
+        if len(latest) > 4 * len(cached) + 1024:  # Most of the heap is stale, so rebuild it.
             heapify(latest := [(-use, -block) for block, use in cached.items()])
     return num_hit / trace.prompt_tokens
 

@@ -33,7 +33,7 @@ class Result:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Named as the flags are."""
+        """The configuration, keyed by the names of its flags."""
         deployment = self.deployment
         return {
             "replicas": deployment.replicas,
@@ -71,7 +71,7 @@ class Result:
 
 
 def table(results: Sequence[Result]) -> Iterator[str]:
-    """A policy that all rows share is stated once, above them."""
+    """Yields the lines of the report. A policy that all rows share is stated once, above the table."""
     first, trace = results[0], results[0].trace
     shared = {name: key for name, key in _POLICIES.items() if len({each.settings[key] for each in results}) == 1}
     yield (

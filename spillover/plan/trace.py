@@ -1,4 +1,4 @@
-"""Reads a Mooncake-format trace, as people save it, into requests in order of arrival."""
+"""Reads a Mooncake-format trace into requests, in order of arrival."""
 
 import gzip
 import io
@@ -27,10 +27,10 @@ logger = logging.getLogger("spillover")
 
 
 class Request(NamedTuple):
-    arrival_s: float  # since the first
+    arrival_s: float  # since the first request
     input_length: int
     output_length: int
-    blocks: list[int]  # of the prompt and, as far as the trace tells, the output; equal only if all before them are
+    blocks: list[int]  # of the prompt and any recorded output; equal numbers mean equal prefixes
     no_store: bool = False
 
 
@@ -38,7 +38,7 @@ class Request(NamedTuple):
 class Trace:
     requests: list[Request]
     block_size: int
-    num_blocks: int  # which are numbered from 0
+    num_blocks: int  # the distinct blocks, which are numbered from 0
 
     @cached_property
     def prompt_tokens(self) -> int:
@@ -50,7 +50,7 @@ class Trace:
 
     @property
     def typical_length(self) -> int:
-        """Of the prompt that a token is in, on average."""
+        """The mean prompt length, weighted by tokens."""
         return sum(request.input_length**2 for request in self.requests) // self.prompt_tokens
 
     def at_rate(self, rate: float) -> "Trace":
@@ -75,7 +75,7 @@ def read_trace(path: str, block_size: int | None = None) -> Trace:
         requests.append(Request(line.timestamp / 1000, line.input_length, line.output_length, blocks, line.no_store))
     if first_size is None:
         raise ConfigError(f"{name} has no requests")
-    requests.sort(key=lambda request: request.arrival_s)  # A router writes each one as it ends.
+    requests.sort(key=lambda request: request.arrival_s)  # A router writes requests in the order they end.
     start_s = requests[0].arrival_s
     return Trace([each._replace(arrival_s=each.arrival_s - start_s) for each in requests], first_size, len(numbers))
 

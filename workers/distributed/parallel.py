@@ -15,17 +15,17 @@ from torch import Tensor
 
 from spillover.hicache.memory.layout import HeadShare
 
-dist: Any = torch.distributed  # Its stubs lack half of what it has.
+dist: Any = torch.distributed  # torch's type stubs omit many of its names.
 
 _ABORT_S = 2.0
 
 
 class LostRankError(RuntimeError):
-    """A collective broke off, because another rank has died or hangs. It is no fault of this one."""
+    """A collective failed because another rank died or hung. The rank that raises this is not at fault."""
 
 
 def _on_this_stream(options: Any) -> Any:
-    """Left alone, NCCL runs on a stream of its own, at the price of two events a call."""
+    """Runs the collective on the caller's stream. On a stream of its own, NCCL would need two events a call."""
     options.asyncOp = False
     return options
 
@@ -36,7 +36,7 @@ _BROADCAST = _on_this_stream(dist.distributed_c10d.BroadcastOptions())
 
 
 def _wait(work: Any) -> None:
-    """NCCL, on the caller's stream, returns nothing to wait for."""
+    """`work` is None when NCCL ran on the caller's stream, which already orders it."""
     try:
         if work is not None:
             work.wait()
@@ -45,7 +45,7 @@ def _wait(work: Any) -> None:
 
 
 def split(size: int, num_parts: int, index: int) -> range:
-    """The earlier parts are the larger."""
+    """Part `index` of `range(size)`. If the split is uneven, the first parts have one element more."""
     base, extra = divmod(size, num_parts)
     start = index * base + min(index, extra)
     return range(start, start + base + (index < extra))
@@ -65,22 +65,22 @@ def split_heads(num_heads: int, num_kv_heads: int, num_ranks: int, rank: int) ->
 
 
 def meeting_point() -> str:
-    """The path of a file in memory, where a replica's ranks exchange addresses.
+    """Creates the in-memory file behind the FileStore in which ranks exchange addresses, and returns its path.
 
-    torch's TCPStore would listen on a port that any local user can reach, and would ask DNS for loopback's name.
-    The file stays open as long as this process lives: torch writes to the path when it frees a group, whenever that is.
+    torch's TCPStore would listen on a port that any local user can reach, and would ask DNS for loopback's name. The
+    file is never closed, because torch writes to the path when it frees a group, which can happen at any time.
     """
     return f"/proc/{os.getpid()}/fd/{os.memfd_create('spillover-ranks')}"
 
 
 @dataclass(frozen=True)
 class Group:
-    """The ranks of one replica. It is not torch's default group, so a process can hold several replicas."""
+    """One replica's tensor-parallel group. It is not torch's default group, so a process can hold several."""
 
     rank: int = 0
     size: int = 1
     backend: Any = None  # NCCL on CUDA, gloo on a CPU
-    can_be_graphed: bool = True  # gloo works on the host
+    can_be_graphed: bool = True  # False for gloo, which runs on the host, outside any CUDA graph
 
     @classmethod
     def join(cls, path: str, rank: int, size: int, uses_nccl: bool) -> "Group":
@@ -101,19 +101,19 @@ class Group:
         return slice(part.start, part.stop)
 
     def sum(self, x: Tensor) -> Tensor:
-        """In place."""
+        """All-reduces `x` in place."""
         if self.backend is not None:
             _wait(self.backend.allreduce([x], _ALL_REDUCE))
         return x
 
     def broadcast(self, x: Tensor) -> Tensor:
-        """Rank 0's value, in place."""
+        """Overwrites `x` with rank 0's value."""
         if self.backend is not None:
             _wait(self.backend.broadcast([x], _BROADCAST))
         return x
 
     def concatenate(self, x: Tensor, size: int) -> Tensor:
-        """[tokens, this rank's part of size] -> [tokens, size]"""
+        """All-gathers [tokens, this rank's part of size] into [tokens, size]."""
         if self.backend is None:
             return x
         widths = [len(split(size, self.size, rank)) for rank in range(self.size)]
@@ -125,7 +125,7 @@ class Group:
     def abort(self) -> None:
         """Frees a rank that waits in a collective for one that has died.
 
-        NCCL finishes only once every graph that holds a collective is gone, and a stuck step keeps them.
+        NCCL's abort blocks while any CUDA graph holds a collective, as a stuck step's does, so the wait is bounded.
         """
         if self.backend is not None:
             aborting = threading.Thread(target=self.backend.abort, name="abort", daemon=True)

@@ -1,6 +1,6 @@
 """How ranks find their scheduler: a Unix socket with an abstract name, which leaves no file behind. No torch.
 
-The socket listens only until all ranks have arrived, and either end accepts only its own user.
+The socket listens only until all ranks have arrived. Each end checks that the other runs as the same user.
 """
 
 import os
@@ -20,7 +20,7 @@ _ARRIVAL_S = 300.0
 
 
 def spawn_rank(config: ReplicaConfig, rank: int, rendezvous: str, gpu: int) -> children.Child:
-    """Starts rank 1 or above as a child. The config goes by descriptor, since anyone can read a command line."""
+    """Starts rank 1 or above as a child. The config is passed in a memfd, since any user can read a command line."""
     with open(os.memfd_create("spillover-config"), "w+b") as file:
         file.write(msgspec.msgpack.encode(config))
         file.seek(0)
@@ -51,7 +51,7 @@ def accept_ranks(rendezvous: str, tp_size: int) -> list[tuple[Hello, Channel[Fro
 
 
 def connect_to_scheduler(rendezvous: str, rank: int) -> Channel[ToRank]:
-    """Has no deadline: rank 0 listens only once it has downloaded the model, and if it fails our launcher ends us."""
+    """Retries for ever: rank 0 listens only after its download, and if rank 0 fails the launcher ends this rank."""
     while True:
         connection = socket.socket(socket.AF_UNIX)
         if connection.connect_ex(_address(rendezvous)) == 0 and _is_our_user(connection):

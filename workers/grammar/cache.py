@@ -1,9 +1,9 @@
-"""A replica's compiled grammars: a bounded cache, in which each entry is a process and the thread that talks to it.
+"""A replica's bounded cache of compiled grammars. Each entry is a process, and a thread that talks to it.
 
-The scheduler's thread only fills queues here. A slow grammar holds up only the requests that share its process, and
-one that crashes its process fails only the request that does so again when tried alone. A process that is killed or
-frozen fails none: its matchers are rebuilt from their outputs. No process starts, and llguidance is not needed, until
-a request has a constraint.
+The scheduler's thread only fills queues here, so a slow grammar delays only the requests that share its process. If a
+process crashes, its requests are retried one at a time, and only a request that crashes it again fails. If a process is
+killed or frozen, no request fails: the matchers are rebuilt from the tokens generated so far. No process starts, and
+llguidance is not needed, until a request has a constraint.
 """
 
 import contextlib
@@ -29,15 +29,15 @@ from spillover.workers.messages import Constraint
 from spillover.workers.scheduler.masks import Advance, Close, Mask, MatcherWork, Open
 
 MAX_IDLE_GRAMMARS = 32
-_MATCHERS_PER_PROCESS = 32  # A popular grammar is compiled again, so that its masks are computed on several cores.
-_QUICK_CPU_S = 0.25  # Nearly every grammar compiles within this. One that does not starts again, in the slow queue.
+_MATCHERS_PER_PROCESS = 32  # Past this, a grammar gets another process, to spread its masks over more cores.
+_QUICK_CPU_S = 0.25  # Nearly every grammar compiles within this. A slower one is retried in the slow queue.
 _COMPILING_PER_QUEUE = 4
 _COMPILING_PER_TENANT = 2  # in each queue
-_MAX_ATTEMPTS = 5  # at one mask, if the process is killed or frozen each time
+_MAX_ATTEMPTS = 5  # to compute one mask, when the process is killed or frozen each time
 
 
 class Grammars:
-    """For one thread. `report` is called on others."""
+    """Call its methods from one thread only. `report` is called from the grammars' own threads."""
 
     def __init__(
         self, folder: Path, vocab_size: int, eos_token_ids: Iterable[int], report: Callable[[list[Mask]], None]
@@ -71,7 +71,7 @@ class Grammars:
         self._sidecar.close()
 
     def _open(self, work: Open) -> None:
-        """Tenants share nothing, so that neither a hit nor a slow mask tells one about another."""
+        """Tenants share no grammar, so neither a cache hit nor a slow mask reveals one tenant's work to another."""
         for copy in count():
             key = (work.tenant, work.constraint, copy)
             if key not in self._grammars or self._grammars[key].num_matchers < _MATCHERS_PER_PROCESS:
@@ -88,7 +88,7 @@ class Grammars:
 
 
 class _CompileQueue:
-    """Grammars that wait to be compiled within `cpu_s`. A tenant may hold only some slots, so it blocks no other."""
+    """Limits how many grammars compile at once. No tenant may hold every slot, so none can block the others."""
 
     def __init__(self, cpu_s: float) -> None:
         self.cpu_s = cpu_s
@@ -117,12 +117,12 @@ class _Grammar:
         self._constraint = work.constraint
         self._tenant = work.tenant
         self._sidecar = sidecar
-        self._compile_queues = list(compile_queues)  # those that it has not proved too slow for
+        self._compile_queues = list(compile_queues)  # A queue is dropped once the grammar fails its limit.
         self._report = report
         self._batches: queue.SimpleQueue[list[Advance | Close]] = queue.SimpleQueue()
         self._is_closed = False
         self._process: GrammarProcess | None = None
-        self._outputs: dict[int, list[int]] = {}  # by matcher, to rebuild it in a new process
+        self._outputs: dict[int, list[int]] = {}  # each matcher's tokens, to rebuild it in a new process
         self._built: set[int] = set()  # the matchers that the process has
         threading.Thread(target=self._serve, name="grammar", daemon=True).start()
 
@@ -144,7 +144,7 @@ class _Grammar:
         self._drop_process()
 
     def _run(self, batch: list[Advance | Close]) -> list[Mask]:
-        """The whole batch in one exchange. With no process, or if it dies, one matcher at a time in a new one."""
+        """Sends the batch as one message. If the process is missing or dies, goes one matcher at a time instead."""
         for work in batch:
             if isinstance(work, Close):
                 del self._outputs[work.matcher_id]
@@ -160,7 +160,7 @@ class _Grammar:
         try:
             for work in advances:
                 masks.append(self._advance_alone(work))
-        except ReplicaError as fault:  # It is not remembered: the next request tries again.
+        except ReplicaError as fault:  # The fault is not cached, so the next request tries again.
             masks += [Mask(work.matcher_id, error=str(fault), is_fault=True) for work in advances[len(masks) :]]
         return masks
 

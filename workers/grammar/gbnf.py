@@ -1,10 +1,10 @@
-"""GBNF as llguidance's Lark. Its converter gets some characters wrong, so they are respelt for it first."""
+"""Converts GBNF to llguidance's Lark. Its converter misreads some characters, so those are escaped first."""
 
 import re
 
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-# llguidance's own test of this takes hours over a megabyte of newlines, and holds the GIL.
+# llguidance's own check for Lark takes hours on a megabyte of newlines, and holds the GIL.
 _LARK = re.compile(r"^[ \t]*(%llguidance\b|start[ \t]*:)", re.MULTILINE)
 _PART = re.compile(r'#[^\r\n]*|"(?:\\.|[^"\\])*+"?|\[(?:\\.|[^\]\\])*+\]?|\.', re.DOTALL)
 _CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|[^\]]"
@@ -17,7 +17,7 @@ def is_lark(grammar: str) -> bool:
 
 
 def as_lark(grammar: str) -> str:
-    """Takes Lark or GBNF. Raises ValueError. Converting GBNF takes time that grows with the square of its length."""
+    """Takes Lark or GBNF, and raises ValueError for neither. Converting GBNF takes time quadratic in its length."""
     if is_lark(grammar):
         return grammar
     try:

@@ -1,7 +1,7 @@
-"""The replica's end of the grammar sidecar and of the processes that it forks.
+"""The replica's handles on the grammar sidecar, and on the grammar processes that the sidecar forks.
 
-No wait here is endless: a process that dies ends its messages, and one that freezes is killed. Either way the caller
-learns whether the grammar is to blame, and the next fork replaces a sidecar that has gone.
+Every wait here ends: a dead process closes its socket, and a watchdog hangs up on a frozen one. The exception tells the
+caller whether the grammar is to blame. A sidecar that has died is replaced at the next fork.
 """
 
 import contextlib
@@ -28,29 +28,29 @@ from spillover.workers.scheduler.masks import Advance, Close, Mask
 
 MAX_CPU_S = 5.0  # to compile a grammar, or to compute one mask
 MAX_MEMORY_BYTES = 1 << 30  # for a grammar and its matchers
-FROZEN_S = 3.0  # A process that owes an answer, and neither runs nor waits for a core for this long, is frozen.
+FROZEN_S = 3.0  # A process is frozen if it owes a reply, yet neither runs nor waits for a core for this long.
 _NUM_CHECKS = 6  # how often it is checked in that time
 
 logger = logging.getLogger("spillover")
 
 
 class Compile(Struct, frozen=True):
-    """Answered by None, or by why it does not compile."""
+    """Asks a process to compile its grammar. The reply is None on success, or else the error message."""
 
     constraint: Constraint
     cpu_s: float
 
 
 class CrashedError(Exception):
-    """The process passed a limit or crashed, which its grammar would make it do again."""
+    """The process exceeded a limit or crashed. The grammar is to blame, so a retry would fail too."""
 
 
 class KilledError(Exception):
-    """Something else killed or froze the process, or the sidecar."""
+    """The process or the sidecar was killed or frozen from outside. The grammar is not to blame."""
 
 
 class GrammarProcess:
-    """For one thread."""
+    """One grammar's process. Use it from one thread only."""
 
     def __init__(self, pid: int, channel: Channel[Any], crash_pipe: int, watchdog: "_Watchdog") -> None:
         self._process = psutil.Process(pid)
@@ -77,10 +77,10 @@ class GrammarProcess:
 
 
 class GrammarSidecar:
-    """The parent of the grammars' processes. For any thread."""
+    """Starts the sidecar on first use, and has it fork grammar processes. It is thread-safe."""
 
     def __init__(self, folder: Path, vocab_size: int, eos_token_ids: Iterable[int]) -> None:
-        self._tokenizer_files = read_tokenizer_files(folder)  # The folder may have changed by the time that it starts.
+        self._tokenizer_files = read_tokenizer_files(folder)  # Read early: the folder may change before first use.
         self._args = [str(vocab_size), *map(str, sorted(eos_token_ids))]
         self._lock = threading.Lock()
         self._running: tuple[children.Child, socket.socket] | None = None
@@ -88,7 +88,7 @@ class GrammarSidecar:
         self._is_closed = False
 
     def fork(self) -> GrammarProcess:
-        """Raises KilledError, ReplicaError, or RequestError if the model is at fault."""
+        """Raises KilledError or ReplicaError, or RequestError if llguidance cannot use the model's tokenizer."""
         try:
             with contextlib.ExitStack() as fds:
                 crash_pipe, their_pipe = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -114,7 +114,7 @@ class GrammarSidecar:
             with theirs, self._lock:
                 child, control = running = self._running or self._start()
                 sidecar = psutil.Process(child.pid)
-                with contextlib.suppress(ConnectionError):  # If it has died, the channel ends.
+                with contextlib.suppress(ConnectionError):  # If the sidecar has died, the read below gets no reply.
                     socket.send_fds(control, [b"."], [theirs.fileno(), their_pipe])
             with self._watchdog.watching(sidecar, channel.hang_up):
                 answer = next(iter(channel), None)
@@ -137,14 +137,14 @@ class GrammarSidecar:
         with theirs, open(os.memfd_create("tokenizer"), "w+b") as files:
             files.write(self._tokenizer_files)
             files.seek(0)
-            fds, env = [theirs.fileno(), files.fileno()], {"TOKENIZERS_PARALLELISM": "false"}  # A fork loses threads.
+            fds, env = [theirs.fileno(), files.fileno()], {"TOKENIZERS_PARALLELISM": "false"}  # Threads die in a fork.
             module = "spillover.workers.grammar.sidecar"
             self._running = children.spawn_module(module, *map(str, fds), *self._args, env=env, pass_fds=fds), ours
         return self._running
 
     def _discard(self, running: tuple[children.Child, socket.socket]) -> None:
         with self._lock:
-            if self._running is running:  # Otherwise another thread was first.
+            if self._running is running:  # Otherwise another thread has already discarded it.
                 logger.warning("the grammar sidecar (process %d) has died or frozen, and is replaced", running[0].pid)
                 self._stop()
 
@@ -152,7 +152,7 @@ class GrammarSidecar:
         if self._running is not None:
             (child, control), self._running = self._running, None
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)  # It leads a group, which holds its children.
+                os.killpg(child.pid, signal.SIGKILL)  # Its process group holds the grammar processes too.
             child.wait()
             control.close()
 
@@ -165,7 +165,7 @@ class _Watch:
     num_idle_checks: int = 0
 
     def check(self) -> None:
-        """Counts checks rather than time, so that a stall of this process is not blamed on another."""
+        """Counts idle checks rather than seconds, so that a stall of the replica itself does not look like a freeze."""
         progress, is_runnable = None, False
         with contextlib.suppress(psutil.Error, OSError):
             progress = self.process.cpu_times(), self.process.num_ctx_switches()
@@ -177,7 +177,7 @@ class _Watch:
 
 
 class _Watchdog:
-    """Ends the wait for a frozen process. It goes by the process's state, so a busy machine does not look frozen."""
+    """Ends the wait for a frozen process. It reads the process's state, so a busy machine does not look frozen."""
 
     def __init__(self) -> None:
         self._watches: set[_Watch] = set()

@@ -1,10 +1,9 @@
 """Runs llguidance, with a process for each compiled grammar.
 
-A grammar is a program from a user. A few kilobytes can overflow llguidance's stack or keep it busy for minutes, and
-building its tokenizer holds the GIL. So this parent builds the tokenizer once, and forks a child for each socket that
-it is handed. The child compiles one grammar and serves its matchers until the socket closes, or until the kernel ends
-it for passing a limit. If it crashes or passes a limit it first writes to a pipe, so that the replica can tell that
-from being killed.
+A grammar is untrusted input: a few kilobytes can overflow llguidance's stack or keep it busy for minutes. Building
+llguidance's tokenizer also holds the GIL. So this process builds the tokenizer once, and forks a child for each socket
+that it is handed. The child compiles one grammar and serves its matchers until the socket closes. A child that crashes
+or exceeds a limit first writes to a pipe, so that the replica can tell that from a kill from outside.
 
     python -m spillover.workers.grammar.sidecar SOCKET_FD TOKENIZER_FILES_FD VOCAB_SIZE EOS_TOKEN_ID...
 """
@@ -45,9 +44,9 @@ def build_tokenizer(files: bytes, vocab_size: int, eos_token_ids: list[int]) -> 
 
 
 def compile_constraint(tokenizer: LLTokenizer, constraint: Constraint) -> LLMatcher:
-    """A matcher to copy from. Raises ValueError."""
+    """Returns the matcher that each request copies. Raises ValueError if the constraint does not compile."""
     matcher = LLMatcher(tokenizer, translate(constraint), log_level=0, limits=LLParserLimits(verbose_errors=False))
-    matcher.compute_bitmask()  # The lexer is built as it is used, and the copies inherit this much.
+    matcher.compute_bitmask()  # llguidance builds its lexer lazily, and the copies inherit what this call builds.
     if matcher.is_error():
         raise ValueError(matcher.get_error())
     return matcher
@@ -102,8 +101,8 @@ def _advance(tokenizer: LLTokenizer, matcher: LLMatcher, work: Advance, constrai
     bits = matcher.compute_bitmask()
     if matcher.is_error():
         return Mask(work.matcher_id, error=f"{constraint.kind} cannot be followed: {_brief(matcher.get_error())}")
-    # llguidance tokenizes text that must come next. Where that spells a special token, it allows only that token, and
-    # would then reject it. Once the first byte is out, the rest is plain text.
+    # llguidance tokenizes text that the grammar forces. If that text spells a special token, it allows only that token,
+    # and then rejects it. So allow only the text's first byte, after which the rest is plain text.
     forced = matcher.compute_ff_tokens()[:1]
     if forced and tokenizer.is_special_token(forced[0]) and not matcher.validate_tokens(forced):
         first_byte = matcher.compute_ff_bytes()[:1]
@@ -118,7 +117,7 @@ def _brief(error: str) -> str:
 
 
 def _start_timer(cpu_s: float = MAX_CPU_S) -> None:
-    """SIGPROF ends the process. It counts CPU time, so a busy machine fails no grammar."""
+    """Restarts the CPU limit, at which SIGPROF ends the process. It is CPU time, so a busy machine fails no grammar."""
     signal.setitimer(signal.ITIMER_PROF, cpu_s)
 
 
@@ -135,10 +134,10 @@ def main(control: socket.socket, files_fd: int, vocab_size: int, eos_token_ids: 
     try:
         with open(files_fd, "rb") as files:
             tokenizer = build_tokenizer(files.read(), vocab_size, eos_token_ids)
-    except Exception as error:  # A tokenizer's file can be wrong in any way, and each request should hear how.
+    except Exception as error:  # Tokenizer files fail in many ways, and each request is told the cause.
         tokenizer = f"this model cannot give structured output: {_brief(str(error))}"
     _limit_memory()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps them.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the children.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     own_pid = os.getpid()
     while fds := socket.recv_fds(control, 1, 2)[1]:

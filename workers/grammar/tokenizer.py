@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import msgpack
 
 _FILES = ["tokenizer.json", "tokenizer_config.json"]
-# What transformers may need to make the equivalent of a missing tokenizer.json.
+# Without a tokenizer.json, transformers builds the equivalent from these.
 _OLDER_FILES = ["tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"]
 
 

@@ -1,4 +1,4 @@
-"""A constraint as the grammar that llguidance is given, with whatever it would hold loosely rewritten or refused."""
+"""Translates a constraint into an llguidance grammar. What llguidance would enforce loosely is rewritten or refused."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from spillover.workers.grammar.schemas import rewrite_schema
 from spillover.workers.grammar.schemas.strings import ends_in_backslash
 from spillover.workers.messages import Constraint
 
-# Comments, strings, regexes and special tokens are matched only so that the text within them is passed over.
+# Comments, strings, regexes and special tokens are matched only so that a `%json` inside one is skipped.
 _LARK_PART = re.compile(
     r'(?:#|//)[^\n]*|"(?:\\.|[^"\\])*+"?|/(?:\\.|[^/\\])++/?|<[^<>\s]++>|(?P<schema>%json\s*)'
     r"|(?P<temperature>[\[,][ \t]*temperature[ \t]*=)"
@@ -19,7 +19,7 @@ _LARK_PART = re.compile(
 
 
 def translate(constraint: Constraint) -> str:
-    """Raises ValueError."""
+    """Raises ValueError for a constraint that is malformed or cannot be enforced."""
     match constraint.kind:
         case "json_schema":
             return grammar_from("json_schema", json.dumps(rewrite_schema(_DECODER.decode(constraint.text))))
@@ -31,7 +31,7 @@ def translate(constraint: Constraint) -> str:
 
 
 def _rewrite_lark(lark: str) -> str:
-    """Rewrites the schema of each `%json`, which is also how the arguments of tools arrive."""
+    """Rewrites the schema after each `%json`. A tool call's arguments are constrained through `%json` too."""
     pieces, copied, position = [], 0, 0
     while part := _LARK_PART.search(lark, position):
         position = part.end()

@@ -1,4 +1,4 @@
-"""Finds a model's files, on disk or on the hub, and says what is in them. No torch."""
+"""Finds a model's files, on disk or on the hub, and reads its JSON files. It imports no torch."""
 
 import glob
 import json
@@ -29,7 +29,7 @@ def locate(model: str, revision: str = "main", *, weights: bool) -> Path:
             if is_local:
                 raise
             patterns = [glob.escape(name) for name in (_WHOLE, *_shard_names(folder))]
-            weight_files(_download(model, folder.name, patterns))  # By commit: the branch may just have moved.
+            weight_files(_download(model, folder.name, patterns))  # By commit, as the branch may have moved.
     return folder
 
 
@@ -65,7 +65,7 @@ def _download(model: str, revision: str, patterns: list[str]) -> Path:
     from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
     class LateBar(tqdm):
-        """Stays away unless there really is something to wait for."""
+        """A progress bar that appears only if the download takes over two seconds."""
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs | {"delay": 2})  # type: ignore[no-untyped-call]

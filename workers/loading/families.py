@@ -1,6 +1,6 @@
-"""The model families that we serve, and the refusal of any other. No torch.
+"""Lists the supported model families, and refuses any other model. It imports no torch.
 
-A family is a module in this folder with two functions:
+A family is a module in workers/models with two functions:
 
     describe(config) -> Architecture    from transformers' config
     block(shard, layer) -> Block        one layer of the model, from the shared parts
@@ -12,7 +12,7 @@ from typing import Any
 
 from spillover.errors import ConfigError
 
-# By the architecture that a config names. Each is also transformers' name for the family's config.
+# Maps config.json's `architectures` entry to the family, whose name is also transformers' `model_type`.
 FAMILIES = {
     "LlamaForCausalLM": "llama",
     "MistralForCausalLM": "mistral",
@@ -27,7 +27,7 @@ FAMILIES = {
 SUPPORTED = f"supported, in 16 or 32 bits: {', '.join(FAMILIES)}"
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
-_QUANTIZATION_FILE = "hf_quant_config.json"  # NVIDIA's FP8 and FP4 checkpoints may say so only here.
+_QUANTIZATION_FILE = "hf_quant_config.json"  # NVIDIA's FP8 and FP4 checkpoints may be marked only by this file.
 
 
 def family_of(config: Mapping[str, Any], folder: Path, model: str) -> str:

@@ -1,11 +1,11 @@
-"""Reads a checkpoint's files, and names them by the bytes that were read. No torch.
+"""Reads a checkpoint's files and hashes them, so that page names come from the very bytes that were loaded. No torch.
 
-A file's name in the cache is its SHA-256. Each process opens a file once and never maps it, so neither a rename nor a
-later write reaches weights that it has loaded. A file is read only in whole blocks, and every read notes the block's
-BLAKE3 digest. Two reads of a block that disagree, on any ranks, fail the start: what is hashed is what is loaded.
+A file enters page names by its SHA-256. Each process opens a file once and never maps it, so neither a rename nor a
+later write can change loaded weights. Files are read only in whole blocks, and every read records the block's BLAKE3
+digest. If two reads of a block disagree, on any ranks, the start fails.
 
-SHA-256 needs a pass of its own, in file order. To spare later starts that pass, its result is remembered together with
-the digest of all the blocks. The file's inode and times only find that note; the blocks decide whether it applies.
+SHA-256 needs a sequential pass of its own. To spare later starts that pass, a memo on disk keeps the result beside a
+digest of all the blocks. A memo is looked up by the file's inode and times, but trusted only if the blocks match.
 """
 
 import hashlib
@@ -66,7 +66,7 @@ class WeightFile:
         return range(self._data_start + entry.data_offsets[0], self._data_start + entry.data_offsets[1], BLOCK_BYTES)
 
     def read_block(self, start: int, target: memoryview) -> None:
-        """`target` has the block's size. Any thread may call this."""
+        """Reads a block into `target`, which has the block's size, and records its digest. It is thread-safe."""
         try:
             size = os.preadv(self._file.fileno(), [target], start)
         except OSError as error:
@@ -84,7 +84,7 @@ class WeightFile:
             self._hash()
 
     def sha256(self) -> str:
-        """Reads whichever blocks nobody has read, and the whole file if no note fits its content."""
+        """Reads the blocks that no rank has read, to check the memo. If no memo matches, it hashes the whole file."""
         return self._sha256 or self._recall() or self._hash()
 
     def _read_header(self, file_bytes: int) -> tuple[int, dict[str, Entry]]:
@@ -118,14 +118,14 @@ class WeightFile:
             self.read_block(start, buffer[:size])
             hasher.update(buffer[:size])
         self._sha256 = hasher.hexdigest()
-        with suppress(OSError):  # Without the note, the next start only takes longer.
+        with suppress(OSError):  # Without the memo, the next start only takes longer.
             self._memo.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._memo.parent.mkdir(exist_ok=True)
             self._memo.write_text(f"{self._sha256} {self._fingerprint(self._sha256)}")
         return self._sha256
 
     def _fingerprint(self, sha256: str) -> str:
-        """Covers the SHA-256 too, so that a damaged note fits no file."""
+        """A digest of all the blocks. It covers the SHA-256 too, so that a damaged memo matches no file."""
         return blake3(sha256.encode() + b"".join(self.blocks[start] for start in self._block_sizes)).hexdigest()
 
 
@@ -145,7 +145,7 @@ class WeightFiles:
         self._resources.close()
 
     def read(self, file: WeightFile, starts: range, target: memoryview) -> None:
-        """Consecutive blocks of one tensor, side by side."""
+        """Reads consecutive blocks of one tensor into `target`, in parallel."""
         targets = (target[offset : offset + BLOCK_BYTES] for offset in range(0, len(target), BLOCK_BYTES))
         list((self._readers.map if len(starts) > 1 else map)(file.read_block, starts, targets))
 
@@ -153,12 +153,12 @@ class WeightFiles:
         return [file.blocks.copy() for file in self.files]
 
     def hash_new_files(self) -> None:
-        """Meant to run while the ranks load. It reads no file that an earlier start has hashed."""
+        """Hashes the files that have no memo from an earlier start. Call it while the ranks load, to save time."""
         with ThreadPoolExecutor(_NUM_THREADS) as threads:
             list(threads.map(WeightFile.hash_if_new, self.files))
 
     def digests(self, blocks_of_ranks: Iterable[Blocks]) -> list[str]:
-        """Each file's SHA-256, given what every rank has read."""
+        """Returns each file's SHA-256, after checking that all ranks read the same bytes."""
         for blocks in blocks_of_ranks:
             if len(blocks) != len(self.files):
                 raise changed("the list of weight files")

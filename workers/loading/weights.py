@@ -1,4 +1,4 @@
-"""Where a rank's weights come from: its own slices of a checkpoint, or a seed."""
+"""The two sources of a rank's weights: its slices of a checkpoint, and random values for `--load-format dummy`."""
 
 import logging
 import math
@@ -22,18 +22,18 @@ logger = logging.getLogger("spillover")
 
 class Weights(Protocol):
     def has(self, name: str) -> bool:
-        """Whether a tensor that a checkpoint may leave out is there."""
+        """Whether the checkpoint has this optional tensor."""
 
     def read(self, name: str, shape: tuple[int, ...], part: slice = _ALL, dim: int = 0) -> Tensor:
-        """`part`, along `dim`, of a tensor that must have this shape. In the source's own dtype."""
+        """Reads slice `part` along `dim` of a tensor whose full shape must be `shape`, in its stored dtype."""
 
 
 class CheckpointWeights:
     def __init__(self, files: WeightFiles) -> None:
         self._files = files
         self._homes = {name: file for file in files.files for name in file.tensors}
-        self._is_bare = "embed_tokens.weight" in self._homes  # Embedding models are saved without the `model.`.
-        # Older checkpoints hold RoPE's tables, which follow from the config.
+        self._is_bare = "embed_tokens.weight" in self._homes  # Embedding models have no `model.` prefix.
+        # Older checkpoints store RoPE's tables. They are computed from the config, so they may go unread.
         self._unread = {name for name in self._homes if "rotary_emb." not in name}
 
     def has(self, name: str) -> bool:
@@ -43,7 +43,7 @@ class CheckpointWeights:
         if (file := self._homes.get(name := self._stored_name(name))) is None:
             raise ConfigError(f"the checkpoint has no tensor {name}")
         entry = file.tensors[name]
-        if (dtype := _PLAIN_DTYPES.get(entry.dtype)) is None:  # It means nothing without its scales.
+        if (dtype := _PLAIN_DTYPES.get(entry.dtype)) is None:  # Quantised values are wrong without their scales.
             raise ConfigError(f"{name} is {entry.dtype}, and a quantised checkpoint is not supported; {SUPPORTED}")
         if entry.shape != shape:
             raise ConfigError(f"{name} is {list(entry.shape)} in the checkpoint, but {list(shape)} in the config")
@@ -52,7 +52,7 @@ class CheckpointWeights:
             raise ConfigError(f"{file.path} is not a whole safetensors file: {name} is not the size of its shape")
         self._unread.discard(name)
 
-        # Only a part along the first dimension lies together in the file.
+        # Only a slice of the first dimension is contiguous in the file. For any other, read it all and then slice.
         rows = range(shape[0])[part if dim == 0 else _ALL]
         start, end = rows.start * row_bytes, rows.stop * row_bytes
         first, last = start // BLOCK_BYTES, -(-end // BLOCK_BYTES)
@@ -64,10 +64,10 @@ class CheckpointWeights:
         return tensor if tensor.nbytes == blocks.nbytes else tensor.clone(memory_format=torch.contiguous_format)
 
     def refuse_unread(self, num_layers: int) -> None:
-        """For rank 0, which reads a part of every tensor that the model uses.
+        """Checks for tensors that the model never read. Call it on rank 0, which reads a part of every tensor in use.
 
-        A tensor within the decoder, such as a bias or a scale, would have changed the result. One beside it belongs to
-        some other use of the checkpoint, such as a reward head or layers for multi-token prediction.
+        An unread tensor inside the decoder, such as a bias or a scale, would have changed the result, so it is an
+        error. One outside it, such as a reward head or a multi-token prediction layer, is only a warning.
         """
         unread = sorted(self._unread)
         matches = {name: match for name in unread if (match := _IN_DECODER.match(name))}

@@ -1,4 +1,4 @@
-"""DeepSeek V2: latent attention, and after the first layers a mixture with shared experts."""
+"""DeepSeek V2: MLA, and after the first dense layers an MoE with shared experts."""
 
 from dataclasses import replace
 from typing import Any

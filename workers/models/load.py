@@ -1,4 +1,4 @@
-"""From a model's folder to its spec, and from a shard of its weights to the model."""
+"""Reads a model's config into a `ModelSpec`, and builds one rank's model. Both dispatch to the family's module."""
 
 from importlib import import_module
 from pathlib import Path
@@ -16,7 +16,7 @@ from spillover.workers.models.rope import context_length, merge_rope_keys
 from spillover.workers.models.spec import ModelSpec, refuse_unapplied
 
 _TRAINED_LENGTH = "original_max_position_embeddings"
-_QUIET = {"ignore_keys_at_rope_validation": {"attn_factor"}}  # transformers would warn that it is not recognised.
+_QUIET = {"ignore_keys_at_rope_validation": {"attn_factor"}}  # or transformers warns of an unknown key
 
 
 def read_spec(folder: Path) -> ModelSpec:

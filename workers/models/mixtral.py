@@ -1,4 +1,4 @@
-"""Mixtral: Mistral with a mixture of experts in every layer."""
+"""Mixtral: Mistral with an MoE in every layer."""
 
 from dataclasses import replace
 from typing import Any

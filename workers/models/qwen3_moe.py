@@ -1,4 +1,4 @@
-"""Qwen3-MoE: Qwen3 with a mixture of experts in some or all layers."""
+"""Qwen3-MoE: Qwen3 with an MoE in some or all layers."""
 
 from dataclasses import replace
 from typing import Any

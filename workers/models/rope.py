@@ -1,4 +1,4 @@
-"""Rotary position embeddings, and the ways in which models stretch them over a longer context."""
+"""Rotary position embeddings: reads a config's RoPE scaling (linear, llama3 or YaRN), and builds the table."""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from spillover.errors import ConfigError
 
-# In a spelling of our own, so that page names do not move with transformers' version.
+# A model's RoPE settings. Its keys are hashed into stored page names, so they must never change, and they are this
+# project's own rather than transformers', which change between versions.
 Rope = Mapping[str, Any]
 
 _KEYS = {
@@ -28,7 +29,7 @@ _NEUTRAL = {"partial_rotary_factor": 1, "extrapolation_factor": 1, "factor": 1} 
 def merge_rope_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     """Merges `rope_scaling`, and the keys that may also stand at the top level, into `rope_parameters`.
 
-    Given both spellings, transformers drops one. So adding `rope_scaling` to a newer config would lose its theta.
+    Given both, transformers drops one, so a user who adds `rope_scaling` to a newer config would lose its theta.
     """
     rest = dict(config)
     outer = {key: config[key] for key in _OUTER_KEYS if config.get(key) is not None}
@@ -77,7 +78,7 @@ def _read_gain(parameters: Mapping[str, Any], factor: float) -> float:
         if "attn_factor" in parameters and not math.isclose(stated, gain, rel_tol=1e-3):
             raise ConfigError(f"the model's attention_factor is {stated}, but its attn_factor makes it {gain:.4g}")
         return float(stated)
-    # DeepSeek's code reads either of the two alone, and transformers ignores one without the other.
+    # Given only one of the two, DeepSeek's code uses it and transformers ignores it, so the intent is unknown.
     if (mscale, mscale_all_dim) != (1, 0) and not (parameters.get("mscale") and mscale_all_dim):
         raise ConfigError("the model's RoPE scaling must give both mscale and mscale_all_dim, or neither")
     return gain
@@ -88,12 +89,12 @@ def yarn_gain(factor: float, strength: float) -> float:
 
 
 def portable(value: float) -> float:
-    """Machines may differ in the last bit of a logarithm or a power, and must still agree on page names."""
+    """Rounds a value that enters page names, since machines may differ in the last bit of a logarithm or a power."""
     return float(f"{value:.10g}")
 
 
 def context_length(rope: Rope, max_positions: int) -> int:
-    """A `llama3` config states the stretched length. The others state the length before stretching, or either."""
+    """The scaled context. `max_positions` is already scaled for llama3, is not for linear, and varies for YaRN."""
     if rope["type"] == "linear":
         return int(max_positions * rope["factor"])
     if rope["type"] == "yarn":
@@ -111,14 +112,14 @@ def rope_table(rope: Rope, dim: int, num_positions: int) -> Tensor:
 
 
 def _share_kept(rope: Rope, frequencies: Tensor) -> Tensor:
-    """Waves that turn many times in the original context are kept, slow ones stretched, and those between blended."""
+    """Each frequency's blend factor: 1 keeps a high frequency as it is, and 0 divides a low one by `factor`."""
     if rope["type"] == "linear":
         return torch.zeros_like(frequencies)
     radians = rope["original_max_position_embeddings"] / (2 * math.pi)
     if rope["type"] == "llama3":
         low, high = float(rope["low_freq_factor"]), float(rope["high_freq_factor"])
         return (frequencies * float(radians) - low) / (high - low)
-    # YaRN blends by a wave's index, between the indexes at which waves turn `beta` times.
+    # YaRN ramps linearly between the indexes that make `beta_fast` and `beta_slow` turns in the original context.
     count = len(frequencies)
     first, last = (count * math.log(radians / rope[beta], rope["theta"]) for beta in ("beta_fast", "beta_slow"))
     if rope["truncate"]:

@@ -1,4 +1,8 @@
-"""A model's shape, in our own terms."""
+"""A model's architecture, in a form that does not depend on transformers' config classes.
+
+The field names of `Architecture`, `MoEConfig` and `MLAConfig`, like their values, are hashed into stored page names.
+Renaming one, or adding one to the last two, makes the pages that users have stored unreachable.
+"""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
@@ -9,8 +13,8 @@ import torch
 from spillover.errors import ConfigError
 from spillover.workers.models.rope import Rope, read_rope
 
-# Keys of related families and of other engines, each with the value at which it does nothing. A model that was
-# converted to one of our families may still depend on one.
+# Config keys of related families and other engines that no family here applies, each with the value at which it has no
+# effect. A model that was converted to a supported family may still depend on one, and is then refused.
 _NEUTRAL: dict[str, object] = {
     **dict.fromkeys(["logit_scale", "logits_scaling", "embedding_multiplier", "residual_multiplier", "scale_emb"], 1),
     **dict.fromkeys(["rotary_pct", "rope_pct", "rope_ratio"], 1),
@@ -24,23 +28,23 @@ _OPT_IN_WINDOWS = ("qwen2", "qwen3", "qwen3_moe")  # Their `sliding_window` coun
 
 @dataclass(frozen=True, kw_only=True)
 class MoEConfig:
-    """Layers whose MLP is a mixture of experts, and how a token's experts are chosen."""
+    """Which layers are MoE, and how their router picks experts. Its field names are hashed into page names."""
 
     layers: tuple[int, ...]
     num_experts: int
     num_chosen: int
     width: int
-    shared_width: int = 0  # of an expert that every token uses
-    scoring: Literal["softmax", "sigmoid"] = "softmax"  # sigmoid comes with a learnt bias on the choice
+    shared_width: int = 0  # of the shared experts together, which every token uses
+    scoring: Literal["softmax", "sigmoid"] = "softmax"  # sigmoid adds a learnt bias when it picks the top k
     num_groups: int = 1  # experts are chosen only from the best groups
     num_chosen_groups: int = 1
-    normalises: bool = True  # the chosen weights sum to 1...
-    scale: float = 1.0  # ...before this
+    normalises: bool = True  # whether the top-k weights are normalised to sum to 1
+    scale: float = 1.0  # multiplies the weights, after any normalising
 
 
 @dataclass(frozen=True, kw_only=True)
 class MLAConfig:
-    """Multi-head latent attention."""
+    """The dimensions of multi-head latent attention. Its field names are hashed into page names."""
 
     q_rank: int  # 0 if queries are not compressed
     kv_rank: int
@@ -52,15 +56,15 @@ class MLAConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """All of the config that the forward pass depends on. It is part of every page's name."""
+    """All of the config that the forward pass depends on. Its field names are hashed into page names."""
 
     family: str
     num_layers: int
     hidden_size: int
     mlp_size: int
     num_heads: int
-    num_kv_heads: int  # as the cache holds them: under MLA there is one...
-    head_dim: int  # ...of the latent and its RoPE part
+    num_kv_heads: int  # as the cache holds them, so 1 under MLA
+    head_dim: int  # under MLA, the latent plus its RoPE part
     vocab_size: int
     norm_eps: float
     rope: Rope
@@ -69,7 +73,7 @@ class Architecture:
     tied_embeddings: bool
 
     attention_scale: float | None = None  # None is 1 / sqrt(head_dim)
-    windows: tuple[int, ...] = ()  # by layer; 0 sees everything
+    windows: tuple[int, ...] = ()  # each layer's sliding window; 0 is full attention
     attention_soft_cap: float = 0.0
     logit_soft_cap: float = 0.0
     embedding_scale: float = 1.0
@@ -78,13 +82,13 @@ class Architecture:
     latent: MLAConfig | None = None
 
     def identity(self) -> dict[str, Any]:
-        """Leaves out fields at their defaults, so that adding one does not rename any model's stored pages."""
+        """What page names hash. Fields at their defaults are left out, so that a new field renames no stored pages."""
         values = asdict(self)
         return {each.name: values[each.name] for each in fields(self) if getattr(self, each.name) != each.default}
 
     @property
     def num_parameters(self) -> int:
-        """Of the matrices."""
+        """Counts the weight matrices only, not norms, biases or MoE routers."""
         hidden, heads = self.hidden_size, self.num_heads
         attention = 2 * hidden * (heads + self.num_kv_heads) * self.head_dim
         if mla := self.latent:
@@ -107,7 +111,7 @@ class ModelSpec:
 
 
 def describe_decoder(config: Any, **particulars: Any) -> Architecture:
-    """What all of transformers' configs spell alike, and then a family's own fields."""
+    """Reads the fields that all of transformers' configs share. `particulars` adds or overrides a family's own."""
     require(config, "is_causal", True)
     if config.num_attention_heads % config.num_key_value_heads:
         raise ConfigError("the model's num_attention_heads is not a multiple of its num_key_value_heads")
@@ -130,7 +134,7 @@ def describe_decoder(config: Any, **particulars: Any) -> Architecture:
 
 
 def read_windows(config: Any) -> tuple[int, ...]:
-    """A config that has a window, and does not say which layers slide, means all of them."""
+    """Each layer's sliding window. If the config has a window but no `layer_types`, every layer uses it."""
     if not config.sliding_window:
         return ()
     if config.sliding_window < 0:
@@ -140,7 +144,7 @@ def read_windows(config: Any) -> tuple[int, ...]:
 
 
 def refuse_unapplied(raw: Mapping[str, Any], model: Architecture, context_length: int) -> None:
-    """Refuses a key of config.json that changes the forward pass elsewhere, and that this family would drop."""
+    """Refuses a key of config.json that changes the forward pass in other models, but that this family ignores."""
     applied = {
         "attn_logit_softcapping": model.attention_soft_cap,
         "final_logit_softcapping": model.logit_soft_cap,
@@ -161,6 +165,6 @@ def refuse_unapplied(raw: Mapping[str, Any], model: Architecture, context_length
 
 
 def require(config: Any, key: str, *supported: object) -> None:
-    """Refuses a setting that we would otherwise compute wrongly. An absent one has the first of the values."""
+    """Refuses a config whose `key` has an unsupported value. A missing key counts as the first supported one."""
     if (value := getattr(config, key, supported[0])) not in supported:
         raise ConfigError(f"the model's {key} {value!r} is not supported; supported: {', '.join(map(str, supported))}")

@@ -1,4 +1,4 @@
-"""What `spillover bench kernels` times: each kernel at several sizes, with the least work that its result needs.
+"""The cases of `spillover bench kernels`: each kernel at several sizes, with the least bytes and FLOPs that it needs.
 
 Pages are shuffled, as in a pool that has been in use. Cases are built one at a time, so that few tensors live at once.
 """
@@ -30,7 +30,7 @@ class KernelShapes:
     num_kv_heads: int
     head_dim: int
     num_mla_heads: int
-    experts: tuple[int, int, int, int]  # how many, how many a token, hidden size, width
+    experts: tuple[int, int, int, int]  # number of experts, top k, hidden size, expert width
     decodes: tuple[tuple[int, int], ...]  # sequences, and their length
     prefills: tuple[tuple[int, int], ...]  # new tokens, and cached ones before them
     token_counts: tuple[int, ...]
@@ -38,7 +38,7 @@ class KernelShapes:
 
 
 SHAPES = {
-    # Llama has neither MLA nor experts: the heads are one of 8 ranks of DeepSeek V3's, the experts Qwen3-30B-A3B's.
+    # Llama has no MLA or MoE, so those sizes come from DeepSeek V3 at TP 8 and from Qwen3-30B-A3B.
     "llama-3-8b": KernelShapes(
         num_layers=32,
         hidden_size=4096,
@@ -72,7 +72,7 @@ SHAPES = {
 
 @dataclass(frozen=True)
 class AttentionCall:
-    """The arguments of one call, whose sequences are all alike."""
+    """The arguments of one attention call, in which all sequences have the same length."""
 
     q: Tensor
     kv: Tensor
@@ -80,7 +80,7 @@ class AttentionCall:
     spec: AttentionSpec
 
     def bind(self, kernels: TorchKernels) -> Callable[[], Tensor]:
-        """Planning is left out, since a step's layers share it."""
+        """Returns the call to time. It plans beforehand, since a real step plans once for all its layers."""
         kernels.plan_attention(self.batch)
         return partial(kernels.attention, self.q, self.kv, self.batch, self.spec)
 
@@ -91,7 +91,7 @@ class AttentionCall:
         planes = pages.permute(2, 0, 3, 1, 4, 5).flatten(3, 4)[:, :, :, : self.batch.max_seq_len].contiguous()
         k, v = planes[0], planes[-1, ..., : self.spec.value_dim or None]
         attend = partial(F.scaled_dot_product_attention, scale=self.spec.scale)
-        if self.batch.num_decodes:  # A group's heads pose as tokens, so that each key is read once.
+        if self.batch.num_decodes:  # Pass a GQA group's heads as query tokens, so that each key is read once.
             grouped = self.q.unflatten(1, (num_kv_heads, -1))
             return lambda: attend(grouped, k, v).flatten(1, 2)
         q = self.q.unflatten(0, (num_seqs, -1)).transpose(1, 2)
@@ -129,7 +129,7 @@ class KernelCases:
             yield self._attention(f"{new} new, {cached} cached", 1, new, new + cached)
 
     def kv_write(self) -> Iterator[KernelCase]:
-        """With RoPE, as a model calls it."""
+        """Includes RoPE, as in a model."""
         heads, kv_heads, dim = self._shape.num_heads, self._shape.num_kv_heads, self._shape.head_dim
         for tokens in self._shape.token_counts:
             q, k, v = self._random(tokens, heads + 2 * kv_heads, dim).split([heads, kv_heads, kv_heads], 1)
@@ -144,7 +144,7 @@ class KernelCases:
             yield KernelCase(f"{tokens} tokens", run, moved)
 
     def norm(self) -> Iterator[KernelCase]:
-        """With the residual's addition."""
+        """Includes the residual add."""
         weight = torch.ones(self._shape.hidden_size, device=self._device)
         for tokens in self._shape.token_counts:
             x, residual = self._random(2, tokens, len(weight))

@@ -1,4 +1,4 @@
-"""`spillover bench kernels`: each kernel's speed beside this device's measured limit, and attention beside others'."""
+"""`spillover bench kernels`: times kernels against the device's limits, and attention against FlashInfer and SDPA."""
 
 import importlib.util
 import json
@@ -34,7 +34,7 @@ class KernelTiming:
 class KernelRow:
     kernel: str
     size: str
-    bound: Bound  # the limit that takes longest over this case's work
+    bound: Bound  # which of the device's limits is the bottleneck for this case
     timings: dict[str, KernelTiming]  # "ours", and for attention "flashinfer" and "sdpa"
 
 

@@ -103,7 +103,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     device = torch.cuda.get_device_name(setup.device) if on_gpu else "cpu"
     report = {"model": name, "device": device, "dtype": setup.dtype_name, "tp_size": setup.config.tp_size, **results}
     report["notes"] = notes or []
-    report["rows"].sort(key=lambda row: [row[each] for each in _SWEEPS])  # A case's backends come together.
+    report["rows"].sort(key=lambda row: [row[each] for each in _SWEEPS])  # Puts a case's backends side by side.
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_table(report)))
     return int(any(row.get("result") == "FAIL" for row in report["rows"]))
 
@@ -113,7 +113,7 @@ def _backends(on_gpu: bool) -> list[str]:
 
 
 def _setup(options: dict[str, Any], backend: str, cases: list[BatchCase]) -> Setup:
-    """With room for the largest batch, and no more."""
+    """Resolves one backend's config, with a device pool just large enough for the largest case."""
     batch_size = max(case.batch_size for case in cases)
     fixed = {"attention_backend": backend, "disable_radix_cache": True, "max_running_requests": batch_size}
     config = ReplicaOptions.compose(options, fixed).replica_config()
@@ -129,9 +129,9 @@ def _setup(options: dict[str, Any], backend: str, cases: list[BatchCase]) -> Set
 def _sweep(
     setups: list[Setup], cases: list[BatchCase], run: Callable[[Setup, Driver, BatchCase], Any], notes: list[str] | None
 ) -> list[tuple[Row, BatchCase, Any]]:
-    """Runs every case on one backend after another. Gives the start of each row, its case and its result.
+    """Runs every case on each backend in turn. Returns (the row's first columns, the case, its result) for each.
 
-    Given `notes`, the backends after the first are only for comparison, and one that cannot run is noted there.
+    If `notes` is a list, a backend after the first that cannot run is noted there. If it is None, that is an error.
     """
     results = []
     for setup in setups:
@@ -194,7 +194,7 @@ def _check(
     tolerance = TOLERANCES[first.kv_shape.dtype] if tolerance is None else tolerance
     prompts = {case: case.prompts(first.spec.architecture.vocab_size) for case in cases}
     runs = _sweep(setups, cases, lambda _, driver, case: driver.generate(prompts[case], case.output_len), notes)
-    reference = TransformersReference(first.folder, first.device)  # Last, so that it has the device's memory to itself.
+    reference = TransformersReference(first.folder, first.device)  # Loaded last, when the replicas are gone.
     rows = []
     for row, case, answers in runs:
         found = reference.compare(prompts[case], answers)

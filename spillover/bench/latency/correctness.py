@@ -1,6 +1,6 @@
-"""Judges greedy answers by transformers, in float32, on the same checkpoint.
+"""Compares greedy outputs with transformers' in float32, on the same checkpoint.
 
-transformers reads our tokens rather than making its own, so a near-tie that falls the other way costs only its small
+transformers is teacher-forced with the engine's tokens. So a near-tie that falls the other way shows only as a small
 margin, and every later position is still compared.
 """
 
@@ -13,7 +13,7 @@ import torch
 from spillover.workers.logprobs import unpack_logprobs
 from spillover.workers.messages import Output
 
-# Of a log-probability, by the narrower of the model's and the cache's dtypes.
+# The allowed error in a log-probability, by the KV cache's dtype, which is never wider than the model's.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.3, torch.float8_e4m3fn: 1.0}
 
 
@@ -29,7 +29,7 @@ class TransformersReference:
     def __init__(self, folder: Path, device: torch.device) -> None:
         from transformers import AutoModelForCausalLM
 
-        plain = {"attn_implementation": "eager", "experts_implementation": "eager"}  # The others lack features.
+        plain = {"attn_implementation": "eager", "experts_implementation": "eager"}  # Fused ones lack features.
         model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False, **plain)
         self._model = model.to(device).eval()
 
@@ -39,7 +39,7 @@ class TransformersReference:
 
     @torch.inference_mode()
     def _differences(self, prompt: list[int], answer: list[Output]) -> torch.Tensor:
-        """[error and margin, tokens]"""
+        """Returns [2, tokens]: each token's log-probability error, and its margin below transformers' best token."""
         tokens = [output.token for output in answer]
         ours = torch.tensor([each.chosen for output in answer if (each := unpack_logprobs(output.logprobs))])
         ids = torch.tensor([[*prompt, *tokens[:-1]]], device=self._model.device)
@@ -49,7 +49,7 @@ class TransformersReference:
 
 
 def save_random_checkpoint(folder: Path) -> None:
-    """Gives the config in `folder` weights that both sides can load."""
+    """Saves random weights for the config in `folder`, which both the engine and transformers can load."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     with torch.random.fork_rng(devices=[]):

@@ -32,7 +32,7 @@ class BatchCase:
         return [rng.choices(range(vocab_size), k=self.input_len) for _ in range(self.batch_size)]
 
     def pool_tokens(self, step_tokens: int, page_size: int) -> int:
-        """Requests that are prefilled early go on decoding until the last one has had its `output_len`."""
+        """The pool that the batch needs, including what early requests decode while later ones still prefill."""
         lead = -(-self.batch_size * self.input_len // max(1, step_tokens - self.batch_size)) + 4
         return self.batch_size * -(-(self.input_len + self.output_len + lead) // page_size) * page_size
 
@@ -43,7 +43,7 @@ class Driver:
         self._events = events
 
     def prefill_s(self, case: BatchCase) -> float:
-        """Until every prompt has its first token. None asks for a second, so no decode is mixed in."""
+        """The time until every prompt has its first token. Each asks for only one, so no decode is mixed in."""
         prompts = case.prompts(self._replica.info.vocab_size)
         began = time.perf_counter()
         with self._running(prompts, max_tokens=1) as unfinished:
@@ -51,7 +51,7 @@ class Driver:
         return ended - began
 
     def decode_step_s(self, case: BatchCase) -> float:
-        """The median of the steps that follow the last prefill, each of which must hold the whole batch."""
+        """The median time of the decode steps after the last prefill. Each of them must hold the whole batch."""
         info, size = self._replica.info, case.batch_size
         begun: set[str] = set()
         times: list[float] = []
@@ -83,7 +83,7 @@ class Driver:
 
     @contextmanager
     def _running(self, prompts: list[list[int]], max_tokens: int, logprobs: int | None = None) -> Iterator[list[str]]:
-        """Gives the ids of the unfinished requests, and leaves the replica idle."""
+        """Submits the prompts and yields the list of unfinished ids. On exit, aborts those and drains the replica."""
         sampling = Sampling(max_tokens=max_tokens, seed=0, temperature=0.0, ignore_eos=True, logprobs=logprobs)
         commands = [Generate(request_id=secrets.token_hex(8), prompt=each, sampling=sampling) for each in prompts]
         for command in commands:
@@ -94,7 +94,7 @@ class Driver:
             for request_id in unfinished:
                 self._replica.send(Abort(request_id))
             list(self._steps(unfinished))
-            self.generate([[0]], 1)  # It queues behind the aborted requests' last steps.
+            self.generate([[0]], 1)  # This returns only after the aborted requests' last steps.
 
     def _steps(self, unfinished: list[str]) -> Iterator[tuple[float, list[Output]]]:
         while unfinished:
@@ -118,6 +118,6 @@ def drive(config: ReplicaConfig) -> Iterator[Driver]:
 
 
 def release_memory() -> None:
-    """A closed replica's tensors go only with its reference cycles, and the next one sizes its pool by what is free."""
+    """Frees a closed replica's tensors, which reference cycles keep, before the next one measures free memory."""
     gc.collect()
     torch.cuda.empty_cache()

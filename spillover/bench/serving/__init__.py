@@ -1,5 +1,5 @@
-"""`spillover bench serving`: puts a load on a running server, and reports it in the field's terms.
+"""`spillover bench serving`: puts a load on a running server, and reports throughput, latency and cache hits.
 
-`workloads` makes conversations, `arrivals` says when each begins, `load` plays them through `sender` in one of the
-`protocols`, and `figures` sums up the answers for `report`, `records` and `chart`.
+`traffic` makes conversations and schedules them, `load` plays them through `sender` in one of the `protocols`, and
+`figures` sums up the results for `report`, `records` and `chart`.
 """

@@ -1,4 +1,4 @@
-"""The flags of `spillover bench serving`. One that would have no effect is refused."""
+"""The flags of `spillover bench serving`. A flag that would have no effect is refused."""
 
 import argparse
 import math
@@ -46,7 +46,7 @@ def _path(text: str) -> str:
     return os.path.expanduser(text)
 
 
-# The workloads' fields: how each is read, what it is, and its other names.
+# A flag for each field of a workload: its parser, its help text and its aliases.
 _WORKLOAD_FLAGS: dict[str, tuple[Callable[[str], Any], str, list[str]]] = {
     "dataset_path": (_path, "conversations, documents or a trace", []),
     "num_prompts": (whole_number, "requests in a run", []),
@@ -70,7 +70,7 @@ _WORKLOAD_FLAGS: dict[str, tuple[Callable[[str], Any], str, list[str]]] = {
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """The result has a `workload`, unless it has files to `compare`."""
+    """Parses and checks the flags. Except under `--compare`, it also builds `arguments.workload`."""
     parser = _parser()
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
@@ -98,7 +98,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _for_unknown(argument: str, flags: list[str]) -> str:
-    """Only a flag is shown, as a value might be a key."""
+    """The error for an unknown argument. It never repeats a value, which might be an API key."""
     if not (flag := argument.partition("=")[0]).startswith("-"):
         return "a value has no flag"
     nearest = ["--base-url"] if flag in ("--host", "--port", "--url") else get_close_matches(flag, flags, 1, 0.8)

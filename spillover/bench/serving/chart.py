@@ -63,7 +63,7 @@ def draw(records: Sequence[Record]) -> Figure:
 
 
 def _swept(records: Sequence[Record]) -> str | None:
-    """What some label has several values of, if a line can be drawn through all the runs."""
+    """The load setting to put on the x axis: one that every run has, and that varies within some label. Or None."""
     for name in _SWEEPS:
         points = {(record.label, getattr(record, name)) for record in records}
         if all(value for _, value in points) and len(points) > len({label for label, _ in points}):
@@ -87,7 +87,7 @@ def _shared_load(records: Sequence[Record], sweep: str | None) -> list[str]:
 
 
 def _series(records: Sequence[Record], sweep: str | None) -> dict[str, list[Record]]:
-    """Each is named by its label, by its model if the label has several, by its own load and by its failures."""
+    """Groups runs into series, each named by its label, its model and load where those differ, and any failures."""
     shared, series = _shared_load(records, sweep), dict[str, list[Record]]()
     for record in records:
         has_other_model = any(each.label == record.label and each.model != record.model for each in records)
@@ -99,7 +99,7 @@ def _series(records: Sequence[Record], sweep: str | None) -> dict[str, list[Reco
 
 
 def _median(runs: Sequence[Record], read: Read) -> float:
-    """NaN, which is not drawn, if no run has the figure."""
+    """A figure's median over repeated runs. If no run has the figure it is NaN, which matplotlib does not draw."""
     return median([value for run in runs if (value := read(run.figures)) is not None] or [float("nan")])
 
 

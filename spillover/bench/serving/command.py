@@ -1,4 +1,4 @@
-"""Runs the sweep that the flags ask for. Each run is printed and appended as it ends, so Ctrl-C loses only the last."""
+"""Makes one run for each load in the sweep. Each is printed and saved as it ends, so Ctrl-C loses only the last."""
 
 import argparse
 import gc
@@ -105,7 +105,7 @@ class _LoadSweep:
                 self._target.flush()
             num_requests = sum(len(each.turns) for each in conversations)
             with _progress(f"run {number + 1} of {len(loads)}", num_requests, arguments.disable_progress) as on_result:
-                gc.freeze()  # A full collection would stop every stream's clock.
+                gc.freeze()  # A full garbage collection would pause the client and inflate every latency.
                 try:
                     run = uvloop.run(self._play(conversations, schedule, limit, on_result))
                 finally:
@@ -113,7 +113,7 @@ class _LoadSweep:
             yield self._record(run, conversations, pace, source.notes)
 
     async def _warm_up(self) -> None:
-        """With text that no run has. It also finds a wrong key, route or body before a run is spent on it."""
+        """Sends short requests that share no text with a run. They also expose a wrong key, route or body early."""
         rng = np.random.default_rng([self._arguments.seed, 4])
         async with connect(self._target, self._options) as sender:
             for _ in range(self._arguments.warmup_requests):
@@ -166,7 +166,7 @@ class _LoadSweep:
 
 
 def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Those of the workload that have an effect. A file is named without its folder, which differs between machines."""
+    """The workload settings that have an effect. A dataset's folder is left out, since it differs between machines."""
     settings = {name: value for name, value in asdict(arguments.workload).items() if value}
     if path := settings.get("dataset_path"):
         settings["dataset_path"] = os.fsencode(os.path.basename(os.path.abspath(path))).decode(errors="replace")

@@ -1,4 +1,4 @@
-"""Computes a run's figures, as docs/reference/commands.md defines them, and says when to doubt them."""
+"""Computes a run's figures, as docs/reference/commands.md defines them, and the caveats to print beside them."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ _NOTABLE_MS = 20.0
 
 
 class RequestMetrics(NamedTuple):
-    """One request. A failed one has no latencies."""
+    """One request's figures; a failed one has no latencies. `--output-details` saves these field names in records."""
 
     conversation: int
     turn: int
@@ -145,7 +145,7 @@ def caveats(
 
 
 def _was_warm(first: RequestMetrics, conversation: BenchConversation) -> bool:
-    """Goes by the client's own text, since a chat template is always a hit and may be most of a short prompt."""
+    """Whether over half of the prompt's own text was a hit. The chat template is left out, since it always hits."""
     cached, own_len = first.cached_tokens or 0, conversation.system_len + conversation.turns[0].input_len
     return cached > 0 and 2 * (first.input_tokens - cached) < own_len
 
@@ -155,7 +155,7 @@ def _ended_early(request: RequestMetrics) -> bool:
 
 
 def _is_good(request: RequestMetrics, targets_ms: Mapping[str, float]) -> bool:
-    """An answer of one token has no TPOT to miss. One that was not streamed gave its first token at its end."""
+    """Whether a request met every goodput target. A missing TPOT passes, and a missing TTFT counts as end to end."""
     times = request.latency_ms
     latencies = {"ttft": times["e2el"], "tpot": 0.0} | times
     waits = {"ttft": times.get("wait", 0.0), "e2el": times.get("wait", 0.0), "tpot": 0.0}

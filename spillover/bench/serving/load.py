@@ -29,12 +29,12 @@ class RunResult(NamedTuple):
     is_timed: bool
     started_at: float
     peak_concurrency: int
-    cpu_share: float  # of one core, that this process took
+    cpu_share: float  # the share of one core that the client used
     lags_s: list[float]  # how late this process's event loop was, at each tick
 
 
 class _PrioritySemaphore:
-    """A semaphore that serves the lowest rank first."""
+    """A semaphore that wakes the waiter with the lowest `priority` first."""
 
     def __init__(self, limit: int | None) -> None:
         self._limit, self._taken, self.peak = limit or math.inf, 0, 0

@@ -23,7 +23,7 @@ class RequestInput(NamedTuple):
         return [*messages, {"role": "user", "content": self.question}]
 
     def text(self) -> str:
-        """For a route with no chat template. A turn begins with the whole of the one before, as a chat's does."""
+        """Renders the prompt for a route with no chat template. As in a chat, each turn extends the one before."""
         if not self.is_dialogue:
             return self.system + self.question
         turns = [*self.history, (self.question, "")]
@@ -37,7 +37,7 @@ class CachedByTier(Struct):
 
 
 class ReportedUsage(Struct):
-    """None is what the server did not say."""
+    """A request's token counts. A field is None if the server did not report it."""
 
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
@@ -89,7 +89,7 @@ class _OpenAIReply(Struct):
     choices: list[_OpenAIChoice] | None = None
     usage: _OpenAIUsage | None = None
     error: Any = None
-    object: str | None = None  # LMDeploy's errors are not nested: this is "error", beside a message.
+    object: str | None = None  # LMDeploy reports an error at the top level, as "object": "error" and a message.
     message: Any = None
 
 
@@ -159,7 +159,7 @@ def _read_sglang(data: bytes) -> ReplyEvent:
 
 
 def _triton_body(prompt: RequestInput, _model: str, stream: bool, ignore_eos: bool) -> Json:
-    """A `top_k` of 1 is greedy. There is no switch to ignore EOS, but a least length holds it back."""
+    """A `top_k` of 1 is greedy. TensorRT-LLM has no switch to ignore EOS, but `min_length` has the same effect."""
     body = {"text_input": prompt.text(), "max_tokens": prompt.output_len, "top_k": 1, "stream": stream}
     return body | ({"min_length": prompt.output_len} if ignore_eos else {})
 

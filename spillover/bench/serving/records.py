@@ -1,6 +1,7 @@
 """The record of a run, and the JSONL file that records are appended to.
 
-The file is a stored format (see docs/reference/commands.md): keys may be added, and none may change its meaning.
+The file is a stored format (see docs/reference/commands.md). The field names of the structs here are its keys: fields
+may be added, but none may be renamed or change its meaning.
 """
 
 import logging
@@ -17,7 +18,7 @@ logger = logging.getLogger("spillover")
 
 
 class LatencyStats(Struct):
-    """Milliseconds."""
+    """The distribution of one latency over a run, in milliseconds."""
 
     mean: float
     std: float
@@ -50,12 +51,12 @@ class Figures(Struct, kw_only=True):
     client_lag_p99_ms: float
 
     def total_latency(self, name: str) -> LatencyStats | None:
-        """A latency with the wait in the client, where arrivals were timed."""
+        """The latency that a user would see: from the scheduled arrival if there was one, or else from sending."""
         return self.latency_ms.get(f"{name}_from_arrival") or self.latency_ms.get(name)
 
     @property
     def hit_rates(self) -> dict[str, float]:
-        """By tier, and under `cached` what the server gave no tier for."""
+        """The share of input tokens hit in each tier. Hits for which the server named no tier are under `cached`."""
         if self.cached_tokens is None or not self.input_tokens:
             return {}
         tiers = dict(self.cached_tokens_by_tier or {})
@@ -87,7 +88,7 @@ class Record(Struct, kw_only=True):
 
 
 def check_appendable(path: Path) -> None:
-    """Before the runs, so that none is lost, and no file of another kind is spoilt."""
+    """Checks `--output-file` before any run, so that no result is lost and no file of another kind is damaged."""
     if os.path.isfile(path) and os.path.getsize(path):
         read_records(str(path))
         with path.open("rb") as file:
@@ -112,7 +113,7 @@ def append_record(record: Record, path: Path) -> None:
 
 
 def read_records(path: str) -> list[Record]:
-    """A line that is not a record, as a full disk leaves one, is passed over with a warning."""
+    """Skips, with a warning, any line that is not a record, such as one that a full disk cut short."""
     records, problems = [], []
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if line.strip():

@@ -20,7 +20,7 @@ _STATISTICS = ("mean", "p50", "p90", "p95", "p99", "max")
 
 
 def workload_name(record: Record) -> str:
-    """Runs are comparable if this is equal."""
+    """Names the dataset and its settings. Runs with the same name are compared with each other."""
     settings = [f"{name.replace('_', '-')} {value}" for name, value in sorted(record.workload.items())]
     return printable(f"{record.dataset_name}: {', '.join(settings)}")
 
@@ -37,7 +37,7 @@ def rate_name(record: Record) -> str:
 
 
 def arrivals_name(record: Record) -> str:
-    """Empty unless a rate's arrivals are other than Poisson."""
+    """Names the distribution of arrivals. It is empty for Poisson, which is the default, and for a run with no rate."""
     return printable(f"{record.arrivals} arrivals") if record.request_rate and record.arrivals != "Poisson" else ""
 
 

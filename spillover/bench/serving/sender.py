@@ -20,7 +20,7 @@ _KEEP_ALIVE_S = 2.0  # Below uvicorn's 5, so that no request goes out on a conne
 
 @dataclass(slots=True)
 class RequestResult:
-    """Times are `perf_counter`'s."""
+    """What came back for one request, and when. Times are from `perf_counter`."""
 
     sent_at: float
     ended_at: float = 0.0
@@ -133,7 +133,7 @@ class Sender:
 
 @asynccontextmanager
 async def connect(target: Target, options: RequestOptions) -> AsyncIterator[Sender]:
-    """With no limit on connections, which would be a queue that nobody sees, and no proxy, cookies or compression."""
+    """Opens a session with no proxy, cookies or compression, and no connection limit, which would be a hidden queue."""
     headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
@@ -154,7 +154,7 @@ async def _whole(response: aiohttp.ClientResponse) -> bytes:
 
 
 def _merged(body: Json, extra: Json) -> Json:
-    """Objects are merged, and a null removes its field."""
+    """Merges `extra` into `body`, recursively. A null in `extra` removes that field."""
     for name, value in extra.items():
         if value is None:
             body.pop(name, None)

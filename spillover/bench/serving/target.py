@@ -36,7 +36,7 @@ class Target:
 
 
 def find_target(arguments: argparse.Namespace) -> Target:
-    """Asks the server for what the flags leave out."""
+    """Builds the target from the flags, and asks the server for any model, tokenizer or context that they omit."""
     backend = BACKENDS[arguments.backend]
     url = Client.anonymous(arguments.base_url or f"127.0.0.1:{backend.port}").url
     key = arguments.api_key or next(iter(os.getenv(KEY_VARIABLES["api_key"], "").split()), None)
@@ -89,7 +89,7 @@ def refusal(code: int, content: bytes, key: str | None) -> str:
 
 
 def one_line(error: object, key: str | None) -> str:
-    """A server's complaint, fit for a terminal and for a record. Some servers repeat the key in theirs."""
+    """Turns a server's error into one short printable line. It masks the API key, which some servers echo."""
     while isinstance(error, dict) and (inner := error.get("error") or error.get("message") or error.get("detail")):
         error = inner
     text = str(error).replace(key, "***") if key else str(error)

@@ -1,4 +1,4 @@
-"""From a store's measured cases to the tuning that suits it: `batch_size`, `threads` and `timeout_s`."""
+"""Recommends a store's `batch_size`, `threads` and `timeout_s` from the measured cases."""
 
 import math
 from collections import defaultdict
@@ -9,8 +9,8 @@ from spillover.bench.store.sweep import StoreCase
 from spillover.hicache.config import StoreTuning
 from spillover.hicache.store.reader import BATCHES_PER_LOOKUP
 
-_NEARLY = 0.9  # of the best speed counts as no slower: runs differ by about as much
-_HEADROOM = 4  # `timeout_s` over the slowest call
+_NEARLY = 0.9  # This share of the best speed counts as a tie, since runs vary by about that much.
+_HEADROOM = 4  # `timeout_s` should be this many times the slowest call.
 _MAX_TIMEOUT_S = 3600
 _BUDGETS = ("--duration", "--max-bytes")
 
@@ -18,11 +18,11 @@ _Settings = dict[tuple[int, int], list[StoreCase]]  # by threads and batch size:
 
 
 def recommend(cases: Sequence[StoreCase], current: StoreTuning) -> dict[str, int]:
-    """Requests wait for fetches, so those decide first, and puts among equals. Then `current`, or the least load.
+    """Picks the fastest at fetches, which requests wait for, then at puts. Ties go to `current`, or the least load.
 
-    A setting is judged at the object size where it falls furthest behind. `timeout_s` is given only if it must rise,
-    since a short run does not see a store's worst moment. Nothing is given if the run's budget left `current`
-    unmeasured, since it may be the best.
+    A setting is judged at the object size where it falls furthest behind. `timeout_s` is returned only if it must rise,
+    since a short run does not see a store's worst moment. The result is empty if the run's budget left `current`
+    unmeasured, since that may be the best.
     """
     in_use = current.threads, current.batch_size
     if any(case.skipped in _BUDGETS and (case.threads, case.batch_size) == in_use for case in cases):
@@ -47,8 +47,8 @@ def recommend(cases: Sequence[StoreCase], current: StoreTuning) -> dict[str, int
 
 
 def _fastest(settings: _Settings, kind: str) -> _Settings:
-    """Drops only those that are clearly behind: whose best turn is slower than another's worst."""
-    surely: dict[int, float] = defaultdict(float)  # by object size
+    """Drops the settings that are clearly slower: those whose best turn is well behind another's worst."""
+    surely: dict[int, float] = defaultdict(float)  # by object size: the best speed that a setting kept in every turn
     for case in chain(*settings.values()):
         surely[case.payload_bytes] = max(surely[case.payload_bytes], min(case.speeds[kind]))
     shares = {

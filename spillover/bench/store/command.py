@@ -116,7 +116,7 @@ def _cases(arguments: argparse.Namespace, options: ServeOptions, store: StoreCon
 
 
 def _warning(store: StoreConfig, max_bytes: int) -> str:
-    """What the run may cost the store's other users."""
+    """Tells the user what the run will write, and what that may evict."""
     size = format_size(max_bytes)
     if store.backend == "file":
         return f"writing to a folder of its own in {store.settings['path']!r}, up to {size} at a time; evicts nothing"
@@ -129,7 +129,7 @@ def _warning(store: StoreConfig, max_bytes: int) -> str:
 
 @contextmanager
 def _stopping_on_signal(sweep: StoreSweep) -> Iterator[list[int]]:
-    """The first signal lets the sweep remove its pages. A second has its usual effect."""
+    """Stops the sweep at the first signal, so that it can remove its pages. A second signal has its usual effect."""
     received: list[int] = []
 
     def restore() -> None:
@@ -263,7 +263,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _size(text: str) -> int:
-    """The least also catches a size with no unit, and one that a comma has split."""
+    """Parses a size of at least 1KB. The minimum also catches a missing unit, and a number split by a comma."""
     try:
         size_bytes = parse_size(text, "")
     except ConfigError:

@@ -1,4 +1,4 @@
-"""A rank's dealings with the store, with no model: a host pool, and the real sidecar under its supervisor."""
+"""Calls a store as a rank does, through a host pool and the real sidecar, but with no model."""
 
 import mmap
 import os
@@ -19,7 +19,7 @@ _FILL_BYTES = 16 << 20
 
 
 class StoreFailure(SpilloverError):
-    """A call did less than it was asked to."""
+    """A store call failed, or handled fewer pages than it was given."""
 
     def __init__(self, call: StoreCall | Remove, done: Done) -> None:
         cause = printable(done.detail) if done.failure else "a page that was just put is gone"
@@ -34,7 +34,7 @@ class CallTimes(NamedTuple):
 
 @contextmanager
 def random_pool(size_bytes: int) -> Iterator[tuple[int, memoryview]]:
-    """A host pool's memfd and its memory, full of bytes that no store can compress or share between objects."""
+    """Yields a host pool's memfd and memory. It is full of random bytes, which no store can compress or deduplicate."""
     with os.fdopen(os.memfd_create("spillover-bench-pool"), "r+b") as file:
         for start in range(0, size_bytes, _FILL_BYTES):
             file.write(os.urandom(min(_FILL_BYTES, size_bytes - start)))

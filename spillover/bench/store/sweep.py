@@ -1,8 +1,8 @@
 """Times a store over object sizes, batches and threads, within a budget of time and bytes.
 
-A *turn* puts new pages, looks them up, fetches them and removes them. Cases take turns in rounds, so that a slow
-moment of the store is not blamed on one of them. Pages have random names under a random root, so they are nobody
-else's, and nothing is ever cleared or overwritten.
+A *turn* puts new pages, looks them up, fetches them and removes them. Cases take turns in rounds, so that a slow moment
+of the store is not blamed on one of them. Pages have random names under a random root, so the benchmark never touches a
+server's pages.
 """
 
 import math
@@ -32,11 +32,11 @@ from spillover.storage_backends.registry import backend_class
 from spillover.units import format_size
 
 _NUM_ROUNDS = 3
-_DEADLINES = 4  # A call may take this many of the config's `timeout_s`, so that too short a one can be measured.
+_DEADLINES = 4  # Calls get this many times the config's `timeout_s`, so that too short a timeout can be measured.
 _TIME_SHARES = {"put": 0.4, "lookup": 0.05, "fetch": 0.4}  # of a turn; the removal takes the rest
-_WAVES = 4  # A turn that has the time and the room makes this many calls on each thread...
-_TURN_BYTES = 128 << 20  # ...or more, up to these bytes...
-_TURN_OBJECTS = 4096  # ...or these objects.
+_WAVES = 4  # If time and space allow, a turn makes at least this many calls on each thread.
+_TURN_BYTES = 128 << 20  # It makes more calls if they stay within these bytes and `_TURN_OBJECTS`.
+_TURN_OBJECTS = 4096
 _OBJECTS_PER_REMOVAL = 256
 _ADVICE: dict[str | None, str] = {
     None: "; if the store is evicting, lower --max-bytes",
@@ -66,7 +66,7 @@ class StoreCase:
 
     @property
     def wave_bytes(self) -> int:
-        """One call on each thread: the least that measures the case."""
+        """The bytes of one call on each thread, which is the least that can measure this case."""
         return self.threads * self.batch_size * self.page_bytes
 
     @property
@@ -91,19 +91,19 @@ def can_remove(store: StoreConfig) -> bool:
 
 
 def is_private(store: StoreConfig) -> bool:
-    """Whether a sweep has the store to itself, and all that it wrote goes when it ends."""
+    """Whether the sweep runs on a store of its own, which is deleted when the sweep ends."""
     return store.backend == "file" or (store.backend == "mooncake" and not store.settings["master_server_address"])
 
 
 @contextmanager
 def _kept_apart(store: StoreConfig, max_bytes: int) -> Iterator[StoreConfig]:
-    """The same store, with the settings changed that would cost a running server its pages."""
+    """Yields the store's config, changed so that the benchmark cannot cost a running server its pages."""
     with ExitStack() as stack:
         settings = store.settings
-        if store.backend == "file":  # Under the servers' cap, let alone a lower one, our writes would evict theirs.
+        if store.backend == "file":  # In the servers' folder, these writes would evict the servers' pages.
             settings = {"path": stack.enter_context(_own_folder(settings["path"], max_bytes)), "max_size": 2**62}
         elif store.backend == "mooncake" and not is_private(store):
-            settings = settings | {"global_segment_size": 0}  # An owner of ours would take their pages with it.
+            settings = settings | {"global_segment_size": 0}  # Pages put in our segment would vanish with it.
         reachable = stack.enter_context(store_services(replace(store, settings=settings)))
         assert reachable is not None
         yield reachable
@@ -120,7 +120,7 @@ def _own_folder(parent: str, max_bytes: int) -> tempfile.TemporaryDirectory[str]
 
 
 class StoreSweep:
-    """Fills in its cases. The counts of bytes are right even if `run` fails."""
+    """Measures the cases, and stores the results in them. Its byte counts stay correct even if `run` fails."""
 
     def __init__(self, store: StoreConfig, cases: Sequence[StoreCase], max_bytes: int, duration_s: float) -> None:
         self.root = os.urandom(32)
@@ -130,7 +130,7 @@ class StoreSweep:
         self._store = self._reachable = store
         self._duration_s = duration_s
         self._removes = can_remove(store)
-        # What cannot be removed adds up, so the cases divide the bytes, and take one turn each.
+        # If the backend cannot remove pages they pile up, so each case gets one turn and a share of `max_bytes`.
         self._turn_bytes = max_bytes if self._removes else max_bytes // len(cases)
         self._num_rounds = _NUM_ROUNDS if self._removes else 1
         for case in cases:
@@ -146,7 +146,7 @@ class StoreSweep:
         return max(self._layout(cases).size_bytes for cases in self._by_size())
 
     def stop(self) -> None:
-        """`run` returns once the calls under way have ended and their pages are removed."""
+        """Makes `run` return, once the calls under way have ended and their pages are removed."""
         self.is_stopped = True
 
     def run(self, show_progress: Callable[[str], None]) -> None:
@@ -175,7 +175,7 @@ class StoreSweep:
         )
 
     def _run_rounds(self, rank: Rank, cases: list[StoreCase], budget_s: float, show: Callable[[str], None]) -> None:
-        """Small cases go first, and tell whether a larger one can end in time."""
+        """Runs the small cases first. Their speed predicts whether a larger case would end in time."""
         ends_at, deadline_s = time.monotonic() + budget_s, _DEADLINES * self._store.tuning.timeout_s
         for number in range(1, self._num_rounds + 1):
             for case in self._until_stopped(cases):
@@ -208,7 +208,7 @@ class StoreSweep:
 
         try:
             measure("put", puts())
-            # Each page comes back to another's place, so a byte that the store leaves unwritten fails the check.
+            # Fetch each page into another's slot, so that a byte which the store leaves unwritten fails the check.
             shift = random.randrange(1, max(2, len(names)))
             moves = list(batches(names, [*range(shift, len(names)), *range(shift)], case.batch_size))
             measure("lookup", (Lookup(batch) for batch, _ in moves))
@@ -222,7 +222,7 @@ class StoreSweep:
         if error.failure in ("timeout", "crashed"):
             with suppress(StoreFailure):  # A store too full for the self-test can still remove.
                 rank.run([Connect(self._reachable)])
-        with suppress(StoreFailure):  # `left_bytes` tells.
+        with suppress(StoreFailure):  # `left_bytes` reports what could not be removed.
             self._remove(rank, case, names)
 
     def _remove(self, rank: Rank, case: StoreCase, names: list[bytes]) -> None:
@@ -236,7 +236,7 @@ class StoreSweep:
 
 
 def _in_time(items: Iterator[_T], least: int, seconds: float) -> Iterator[_T]:
-    """The first `least`, and more while there is time. It never takes an item that it does not give."""
+    """Yields the first `least` items, and then more until time is up. It never consumes an item without yielding it."""
     ends_at = time.monotonic() + seconds
     yield from islice(items, least)
     while time.monotonic() < ends_at and (item := next(items, None)) is not None:

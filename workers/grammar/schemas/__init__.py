@@ -1,7 +1,7 @@
-"""Rewrites a JSON schema into one that llguidance holds exactly, or refuses it by the keyword that it cannot hold.
+"""Rewrites a JSON schema into one that llguidance enforces exactly, or refuses it and names the keyword at fault.
 
-The invariant: whatever the result allows, the original allows too. A lenient schema is the exception, and loses the
-keywords that would be refused. Nothing here bounds its own cost, so it runs only in a grammar's process.
+The invariant: any value that the result allows, the original allows too. The exception is a lenient schema, which loses
+the keywords that would be refused. This code has no limit on its time or memory, so it runs only in a grammar process.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ def rewrite_schema(schema: Any) -> Node:
         rewritten = _rewrite(Document(schema, is_lenient=True), options)
         if not compile_error(rewritten):
             return rewritten
-    # Keywords that llguidance takes one by one can still contradict each other, or be too much for it together.
+    # Keywords can pass one by one, yet contradict each other or be too complex together. Keep only the outer type.
     return {"x-guidance": options} | ({"type": "object"} if schema.get("type") == "object" else {})
 
 

@@ -18,7 +18,7 @@ def _is_list_of(value: Any, test: Callable[[Any], bool]) -> bool:
     return isinstance(value, list) and all(map(test, value))
 
 
-# The keywords that are kept, each with a test of its value's form. A subschema is tested when it is copied.
+# The keywords that are kept, each with a check that its value is well formed. `_copy` checks subschemas.
 _FORMS: dict[str, Callable[[Any], bool]] = {
     "type": lambda value: value in TYPES or _is_list_of(value, TYPES.__contains__),
     "required": lambda value: _is_list_of(value, lambda name: isinstance(name, str)),
@@ -64,7 +64,7 @@ class Document:
         return {"$ref": f"#/$defs/{name}"}
 
     def refuse(self, reason: str) -> None:
-        """If the schema is lenient this returns, and the caller goes on without the keyword."""
+        """Raises ValueError. For a lenient schema it returns instead, and the caller drops the keyword."""
         if not self._is_lenient:
             raise ValueError(reason)
 
@@ -91,9 +91,9 @@ class Document:
         return node
 
     def _names_as_properties(self, names: Any) -> Node | None:
-        """A schema that says what `propertyNames` does in other keywords, or None if there is none."""
+        """Expresses `propertyNames` in keywords that llguidance has, or returns None if that cannot be done."""
         if isinstance(names, dict) and list(_assertions(names)) == ["$ref"] and isinstance(names["$ref"], str):
-            names = self._references.target(names)  # pydantic refers to an enum.
+            names = self._references.target(names)  # pydantic writes a dict's enum keys as a `$ref`.
         if not isinstance(names, dict):
             return None
         names = _assertions(names)
@@ -140,7 +140,7 @@ class Document:
 
 
 def _modernised(schema: Node) -> Node:
-    """Respells the tuples and the exclusive bounds of older drafts."""
+    """Rewrites older drafts' tuples and boolean exclusive bounds in draft 2020-12's form."""
     schema = dict(schema)
     if isinstance(schema.get("items"), list):
         schema |= {"prefixItems": schema["items"], "items": schema.get("additionalItems", True)}

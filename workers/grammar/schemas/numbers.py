@@ -1,4 +1,4 @@
-"""Numbers. llguidance reads them as doubles, and its ranges are exact only if both ends are inclusive."""
+"""A schema's numbers. llguidance reads them as doubles, and its ranges are exact only if both ends are inclusive."""
 
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from typing import Any
@@ -7,7 +7,7 @@ from spillover.workers.grammar.schemas.probe import as_parsed
 
 BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 
-_INT64_MAX = 2**63 - 1  # llguidance's ranges end here, either way
+_INT64_MAX = 2**63 - 1  # llguidance's ranges reach no further than this, with either sign
 # A double keeps 15 digits, and llguidance parses them exactly down to 1e-22.
 _DOWN, _UP = (Context(prec=15, Emin=-8, rounding=rounding) for rounding in (ROUND_FLOOR, ROUND_CEILING))
 
@@ -17,7 +17,7 @@ def is_number(value: Any) -> bool:
 
 
 def is_read_exactly(value: Any) -> bool:
-    """Whether llguidance would write each number within a JSON value as the same number."""
+    """Whether every number in a JSON value comes through llguidance's parser and printer unchanged."""
     if isinstance(value, dict | list):
         return all(map(is_read_exactly, value.values() if isinstance(value, dict) else value))
     if not is_number(value) or (abs(value) <= 2**53 and value % 1 == 0):
@@ -28,7 +28,7 @@ def is_read_exactly(value: Any) -> bool:
 
 
 def is_exact_divisor(value: float) -> bool:
-    """llguidance scales it to an integer in doubles, and then keeps ten times a remainder in 32 bits."""
+    """llguidance scales a `multipleOf` to an integer in doubles, and keeps ten times a remainder in 32 bits."""
     scaled, scale = value, 1
     while scaled % 1:
         scaled, scale = scaled * 10, scale * 10
@@ -54,7 +54,7 @@ def tighten_bounds(node: dict[str, Any]) -> None:
         else:
             inner = _UP.next_plus(_UP.plus(_decimal(max(bound, -_INT64_MAX))))
         ranges: list[dict[str, Any]] = [{"maximum" if is_upper else "minimum": float(inner)}]
-        if is_upper == (inner > 0) and (shorter := _truncations(inner)):  # llguidance's range up to 0.99 lacks 0.9.
+        if is_upper == (inner > 0) and (shorter := _truncations(inner)):  # llguidance's range up to 0.99 omits 0.9.
             ranges.append({"enum": shorter})
         node.setdefault("allOf", []).append({"anyOf": ranges})
 

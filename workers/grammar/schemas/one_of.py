@@ -1,7 +1,8 @@
-"""Turns each `oneOf` into an `anyOf` of branches that exclude each other, since llguidance can only do the latter.
+"""llguidance has `anyOf` but no `oneOf`, so this turns each `oneOf` into an `anyOf` of mutually exclusive branches.
 
-Two branches may exclude each other as they are. If not, and they are objects, a branch can be made to write the tag
-that tells them apart, or to leave out a property that the other requires. Any other overlap is refused.
+Branches that already exclude each other stay as they are. Two object branches that overlap are separated by requiring
+the tag property that tells them apart, or by forbidding in one a property that the other requires. Any other overlap is
+refused.
 """
 
 from collections.abc import Callable
@@ -34,7 +35,7 @@ def replace_one_of(document: Document) -> None:
 
 
 def _separate(branch: "_Branch", branches: list["_Branch"], document: Document) -> Node:
-    """What a value that matches the branch must also match, so that it matches no other."""
+    """Returns the constraints to add to `branch`, so that a value that matches it matches no other branch."""
     addition: Node = {}
     for other in branches:
         if other is branch or branch.facts.differs(other.facts, None):
@@ -56,7 +57,7 @@ def _separate(branch: "_Branch", branches: list["_Branch"], document: Document) 
             )
             return {}
         if not (branch.is_object or other.is_object or _is_empty(_NOT_OBJECT, branch.outline, other.outline)):
-            addition["type"] = "object"  # Properties tell no other values apart.
+            addition["type"] = "object"  # Constraints on properties separate only objects.
     return addition
 
 
@@ -75,7 +76,7 @@ def _is_empty(*outlines: Node) -> bool:
 
 
 class _Outlines:
-    """A schema's outline has no references, and allows every value that the schema does, and perhaps more."""
+    """Builds outlines. An outline is a schema without references that allows all that the original does, or more."""
 
     def __init__(self, document: Document) -> None:
         self._document = document
@@ -103,16 +104,16 @@ class _Outlines:
 
     def _of_target(self, node: Node, depth: int) -> Node | bool:
         if (key := (node["$ref"], depth)) not in self._targets:
-            self._targets[key] = True  # This ends a cycle.
+            self._targets[key] = True  # A recursive reference finds this, and stops.
             self._targets[key] = self.of(self._document.target(node), depth)
         return self._targets[key]
 
 
 @dataclass(frozen=True)
 class _Facts:
-    """What can be read off an outline. It spares a large union a proof for each pair of its branches."""
+    """Simple facts about an outline. Comparing them spares a large union one llguidance call per pair of branches."""
 
-    values: dict[str | None, set[Any]] = field(default_factory=dict)  # that a property, or None for the whole, may have
+    values: dict[str | None, set[Any]] = field(default_factory=dict)  # allowed, by property; None is the value itself
     required: frozenset[str] = frozenset()
     declared: frozenset[str] = frozenset()
 

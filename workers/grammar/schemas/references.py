@@ -3,7 +3,7 @@
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
-_DATA = {"const", "default", "enum", "examples"}  # keywords whose values are instances, in which `$id` means nothing
+_DATA = {"const", "default", "enum", "examples"}  # keywords that hold data, in which `$id` means nothing
 _BY_NAME = {"$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties"}
 
 

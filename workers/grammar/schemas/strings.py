@@ -1,4 +1,4 @@
-"""Strings: formats that llguidance lacks or holds loosely, patterns, names of properties, and escapes."""
+"""A schema's strings: formats that llguidance lacks or enforces loosely, patterns, property names and escapes."""
 
 import re
 from collections.abc import Callable
@@ -13,7 +13,7 @@ _DATE = (
     f"|([0-9]{{2}}{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
 )
 _HOUR_MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_HOUR_MINUTE}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_HOUR_MINUTE})"  # Few instants have a leap second.
+_TIME = rf"{_HOUR_MINUTE}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_HOUR_MINUTE})"  # Leap seconds are left out, as few are valid.
 # Hyphens as a label's third and fourth characters announce Punycode, which a pattern cannot check.
 _LABEL = "({0}{{1,2}}|{0}{1}{0}|{0}{1}({0}{1}|-{0}){1}{{0,58}}{0}|{0}{1}{1}{0})".format("[a-zA-Z0-9]", "[a-zA-Z0-9-]")
 _ATOM = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
@@ -33,7 +33,7 @@ _EMAIL = _matching(rf"{_ATOM}(\.{_ATOM})*@{_LABEL}(\.{_LABEL})+", allOf=[_matchi
 _RELATIVE_URI = rf"({_SEGMENT}+(/{_REST})?|/({_SEGMENT}{_REST})?)?(\?{_REST})?(#{_REST})?"
 _URI_REFERENCE = {"anyOf": [{"format": "uri"}, _matching(_RELATIVE_URI)]}
 
-# What stands in for each format of the specification, but for `regex`. Any other format is an annotation.
+# The schema that replaces each standard format. `regex` is refused, and an unknown format is only an annotation.
 _FORMATS: dict[str, dict[str, Any]] = {
     **{name: {"format": name} for name in ("duration", "ipv4", "ipv6", "uri")},
     "uuid": _matching("-".join(f"[0-9a-fA-F]{{{length}}}" for length in (8, 4, 4, 4, 12))),
@@ -61,7 +61,7 @@ _CONTROL_IN_PATTERN = re.compile(rf"\[?({_CONTROL}|\\[av]|\\(x|u00)(0[0-7bef]|1.
 
 
 def ends_in_backslash(pattern: str) -> bool:
-    """llguidance would drop it in silence."""
+    """llguidance would silently drop a trailing backslash, so callers refuse it."""
     return (len(pattern) - len(pattern.rstrip("\\"))) % 2 == 1
 
 
@@ -73,7 +73,7 @@ def pattern_error(pattern: str) -> str:
 
 
 def respell_classes(pattern: str) -> str:
-    """In ECMAScript `[^]` is any character, and `[` in a class is itself. Rust's `[[:alpha:]]` and `&&[` are kept."""
+    """Rewrites ECMAScript's `[^]`, and a literal `[` in a class, for Rust's regex. `[[:alpha:]]` and `&&[` are kept."""
 
     def respell(part: re.Match[str]) -> str:
         if part["any"]:
@@ -86,7 +86,7 @@ def respell_classes(pattern: str) -> str:
 
 
 def names_as_properties(names: dict[str, Any]) -> dict[str, Any] | None:
-    """A closed object that has only the names that a string's schema allows, if one list or one pattern gives them."""
+    """Turns a `propertyNames` schema into a closed object, or returns None unless it is one list or one pattern."""
     if names.get("type", "string") != "string":
         return None
     limits = {keyword: value for keyword, value in names.items() if keyword != "type"}
@@ -114,23 +114,23 @@ def tighten_strings(node: dict[str, Any]) -> None:
     if "pattern" in node:
         node["pattern"] = _tighten_dots(node["pattern"])
     by_pattern = {_tighten_dots(pattern): value for pattern, value in node.get("patternProperties", {}).items()}
-    if by_pattern and len(by_pattern) == len(node["patternProperties"]):  # Otherwise they overlap, which is refused.
+    if by_pattern and len(by_pattern) == len(node["patternProperties"]):  # If not, llguidance refuses the overlap.
         node["patternProperties"] = by_pattern
     if stand_in := _FORMATS.get(node.pop("format", "")):
         node.setdefault("allOf", []).append(stand_in)
 
 
 def _tighten_dots(pattern: str) -> str:
-    """Rust's dot matches every line ending but a newline, and ECMAScript's matches none."""
+    """Makes `.` match no line ending, as in ECMAScript. Rust's dot excludes only a newline."""
     if "(?s" in pattern:
         return pattern
     return re.sub(rf"{_ESCAPE_OR_CLASS}|\.", lambda part: _DOT if part[0] == "." else part[0], pattern)
 
 
 def escape_options(nodes: list[dict[str, Any]], refuse: Callable[[str], None]) -> dict[str, str]:
-    r"""Forbids \u if an object is open, where llguidance takes "\u0061" for a property other than the declared "a".
+    r"""Forbids \u if an object allows extra properties: llguidance would take "\u0061" for an extra one, not for "a".
 
-    Without \u it cannot write a control character, and would leave one out of a constant.
+    Without \u, llguidance would drop a control character from a constant, so a schema that needs both is refused.
     """
     if not any(map(_is_open, nodes)):
         return {}

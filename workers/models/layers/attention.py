@@ -1,4 +1,4 @@
-"""Attention over the paged cache, split by head: grouped-query, and latent (MLA)."""
+"""Attention layers over the paged KV cache, sharded by head: GQA and MLA."""
 
 import torch
 from torch import Tensor
@@ -7,11 +7,11 @@ from spillover.kernels.reference import AttentionSpec, Linear
 from spillover.workers.distributed.parallel import split_heads
 from spillover.workers.models.layers.basic import RMSNorm, Shard, StepInput
 
-_LATENT_NORM_EPS = 1e-6  # whatever the config's
+_LATENT_NORM_EPS = 1e-6  # fixed in DeepSeek's model, whatever `rms_norm_eps` says
 
 
 class _PagedAttention:
-    """The part that touches the cache: RoPE, the write and the attention itself."""
+    """What GQA and MLA share: RoPE, the KV write and the attention kernel."""
 
     def __init__(self, shard: Shard, layer: int) -> None:
         architecture = shard.architecture
@@ -25,7 +25,7 @@ class _PagedAttention:
         )
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor | None, cos_sin: Tensor, step: StepInput) -> Tensor:
-        if step.gate is not None:  # Before the write too: the load may fill the page that these tokens continue.
+        if step.gate is not None:  # Wait before writing: the load may be filling the page that these tokens extend.
             step.gate.wait(self._layer)
         kv = step.kv[self._layer]
         self._kernels.rope_and_write_kv(q, k, v, step.positions, cos_sin, kv, step.batch.slots)
@@ -56,10 +56,10 @@ class Attention:
 
 
 class MLAAttention:
-    """The cache holds one latent a token, from which each head's key and value are linear maps.
+    """Multi-head latent attention, in the absorbed form. The cache holds one latent for each token.
 
-    They are never expanded. The key's map is absorbed into the query, and the value's is applied after attention, so
-    every head attends to the latent itself. All ranks compute the same latent, and split the query heads.
+    Each head's key and value are linear maps of the latent, and are never computed. The key's map is absorbed into the
+    query, and the value's is applied after attention. All ranks compute the same latent, and split the query heads.
     """
 
     def __init__(self, shard: Shard, layer: int) -> None:
@@ -79,7 +79,7 @@ class MLAAttention:
             return kernels.linear(weight[rows], bias)
 
         def with_rope_after(size: int) -> list[int]:
-            """Row order that pairs RoPE's halves, as the kernels do."""
+            """Row indexes: `size` plain rows, then the RoPE rows, de-interleaved because the kernels rotate halves."""
             rope = list(range(size, size + mla.rope_dim))
             return [*range(size), *(rope[::2] + rope[1::2] if mla.is_interleaved else rope)]
 
@@ -112,5 +112,5 @@ class MLAAttention:
 
 
 def _per_head(x: Tensor, maps: Tensor) -> Tensor:
-    """[tokens, heads, in] by [heads, in, out]"""
+    """[tokens, heads, in] @ [heads, in, out] -> [tokens, heads, out]"""
     return torch.bmm(x.transpose(0, 1), maps).transpose(0, 1)

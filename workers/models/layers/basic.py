@@ -1,8 +1,8 @@
-"""The layers that model families share, each holding one rank's shard.
+"""The embedding, MLP and norm, and the tensor-parallel linear layers from which all layers are built.
 
-Tensor parallelism is two ways to split a linear layer. Split by output, a rank computes some of the features. Split
-by input, it computes a partial sum of all of them, which the ranks then add up. A block does the first, then the
-second, and so needs one collective.
+A linear layer is split by output (column parallel), so that a rank computes some of the features, or by input (row
+parallel), so that it computes a partial sum of all of them. Attention and the MLP each do the first and then the
+second, and so need one all-reduce.
 """
 
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class StepInput:
 
 @dataclass(frozen=True)
 class Shard:
-    """What a layer is built from."""
+    """All that a layer needs to build one rank's part of itself."""
 
     architecture: Architecture
     weights: Weights
@@ -39,18 +39,18 @@ class Shard:
     compiler: TorchCompiler = field(default_factory=TorchCompiler)
 
     def float32(self, name: str, *shape: int) -> Tensor:
-        """A small tensor that every rank holds whole."""
+        """Reads a small tensor that every rank holds whole, in float32."""
         return self.weights.read(name, shape).to(self.kernels.device, torch.float32)
 
     def split_by_output(self, layers: Sequence[tuple[str, int, slice]], has_bias: bool) -> Linear:
-        """Fuses layers that read the hidden state, each given as its name, its width and this rank's part."""
+        """Merges projections of the hidden state into one. Each is given as (name, full width, this rank's slice)."""
         hidden_size = self.architecture.hidden_size
         weight = [self.weights.read(f"{name}.weight", (width, hidden_size), part) for name, width, part in layers]
         bias = [self.weights.read(f"{name}.bias", (width,), part) for name, width, part in layers if has_bias]
         return self.kernels.linear(torch.cat(weight), torch.cat(bias) if bias else None)
 
     def split_by_input(self, name: str, width: int, part: slice, has_bias: bool) -> Linear:
-        """A layer that writes the hidden state. Rank 0 alone adds the bias."""
+        """A projection back to the hidden state. Only rank 0 adds the bias, since the ranks' outputs are summed."""
         hidden_size = self.architecture.hidden_size
         weight = self.weights.read(f"{name}.weight", (hidden_size, width), part, dim=1)
         bias = self.weights.read(f"{name}.bias", (hidden_size,)) if has_bias and self.group.rank == 0 else None
@@ -58,7 +58,7 @@ class Shard:
 
 
 class Embedding:
-    """The vocabulary at both ends of the model, split by token."""
+    """The input embedding and the LM head, both sharded over the vocabulary."""
 
     def __init__(self, shard: Shard, input_name: str, output_name: str) -> None:
         architecture, kernels = shard.architecture, shard.kernels
@@ -69,7 +69,7 @@ class Embedding:
         self._soft_cap = architecture.logit_soft_cap
         self._part = shard.group.part(architecture.vocab_size)
         shape = (architecture.vocab_size, architecture.hidden_size)
-        # As transformers reads a tied pair: either stands for both, and if both are stored, each is itself.
+        # Follow transformers on tied embeddings: if one is stored it serves as both, and if both are, both are used.
         tied, has_head = architecture.tied_embeddings, shard.weights.has(output_name)
         if tied and has_head and not shard.weights.has(input_name):
             input_name, has_head = output_name, False
@@ -77,7 +77,7 @@ class Embedding:
         head = shard.weights.read(output_name, shape, self._part) if has_head or not tied else table
         is_shared = head is table or (tied and torch.equal(head, table))
         table = table.to(kernels.device)
-        # A narrower table stays as it is: only the rows that are looked up need widening.
+        # A table in a narrower dtype is kept that way to save memory. Only the rows that are looked up are widened.
         self._table = table if table.dtype.itemsize < kernels.dtype.itemsize else table.to(kernels.dtype)
         self._head = kernels.linear(self._table if is_shared else head)
 
@@ -94,7 +94,7 @@ class Embedding:
             return self._table.index_select(0, tokens).to(self._dtype)
         rows = tokens - self._part.start
         ours = rows.clamp(0, len(self._table) - 1)
-        # Another rank's token lands on our first or last row, and multiplying by zero would keep a NaN there.
+        # A token in another rank's shard is clamped to an edge row. Mask it, since multiplying by 0 would keep a NaN.
         found = self._table.index_select(0, ours).to(self._dtype)
         return self._group.sum(found.masked_fill((ours != rows).unsqueeze(1), 0))
 

@@ -1,4 +1,4 @@
-"""The frame that all families share: an embedding, a stack of blocks on a residual stream, and a final norm."""
+"""The decoder that all families share: an embedding, a stack of blocks on a residual stream, and a final norm."""
 
 from collections.abc import Callable
 
@@ -8,8 +8,8 @@ from torch import Tensor
 from spillover.workers.models.layers.basic import Embedding, RMSNorm, Shard, StepInput
 from spillover.workers.models.rope import rope_table
 
-# (the last block's output, the residual stream, the RoPE table, the step) -> this block's output. A block begins by
-# adding its input to the stream, so that the addition fuses with its norm.
+# (the previous block's output, the residual stream, the RoPE table, the step) -> this block's output. A block begins by
+# adding its input to the residual stream, so that the addition fuses with its norm.
 Block = Callable[[Tensor, Tensor, Tensor, StepInput], Tensor]
 
 

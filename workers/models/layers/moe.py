@@ -1,4 +1,4 @@
-"""A mixture of experts. Every rank routes alike, and holds its slice of each expert's width."""
+"""The MoE layer. Every rank runs the same router, and holds a slice of each expert's intermediate width."""
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ _Names = tuple[str, str, str]
 
 class MoE:
     def __init__(self, shard: Shard, name: str, matrices: _Names = ("gate_proj", "up_proj", "down_proj")) -> None:
-        """`matrices` is what the checkpoint calls an expert's gate, up and down, if it stores them one by one."""
+        """`matrices` names an expert's gate, up and down projections, for a checkpoint that stores experts apart."""
         moe, hidden_size = shard.architecture.mixture, shard.architecture.hidden_size
         assert moe is not None
         self._experts = shard.kernels.experts(*_read_experts(shard, moe, f"{name}.experts", matrices))
@@ -29,7 +29,7 @@ class MoE:
         return self._group.sum(out if self._shared is None else out + self._shared.partial_sum(x))
 
     def _route(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's experts and their weights, [tokens, chosen]. In float32, as a near-tie changes the expert."""
+        """Returns expert ids and weights, both [tokens, top k]. It uses float32, since rounding can flip a near-tie."""
         moe, logits = self._moe, F.linear(x.float(), self._router)
         scores = logits.softmax(-1) if self._bias is None else logits.sigmoid()
         preference = scores if self._bias is None else scores + self._bias

@@ -1,7 +1,7 @@
-"""torch.compile, for the stretches of a step that are plain torch. Each is compiled once for any number of tokens.
+"""Applies torch.compile to the parts of a step that are plain torch. Each compiles once, for any number of tokens.
 
-Compiling ends with the warm-up. A call that fits none of what was compiled by then runs eagerly, so no request waits
-for a compiler and nothing is compiled without bound.
+`freeze` ends compilation after the warm-up. A later call that matches no compiled graph runs eagerly, so no request
+waits for the compiler and the number of graphs is bounded.
 """
 
 from collections.abc import Callable
@@ -32,12 +32,12 @@ class TorchCompiler:
         compiled: Callable[Arguments, Result] = torch._dynamo.run(function)
 
         def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            if torch.compiler.is_dynamo_compiling():  # One fused function calls another.
+            if torch.compiler.is_dynamo_compiling():  # One compiled function is calling another.
                 return function(*args, **kwargs)
             if self._is_frozen:
                 return compiled(*args, **kwargs)
             try:
-                # Or sizes that happen to be 1, or equal, in the warm-up would be taken to be always so.
+                # Otherwise a size that happens to be 1, or equal to another, in the warm-up would be compiled in.
                 with shapes.patch(backed_size_oblivious=True, use_duck_shape=False):
                     return compiling(*args, **kwargs)
             except torch._dynamo.exc.BackendCompilerFailed as error:
@@ -46,7 +46,7 @@ class TorchCompiler:
         return wrapper
 
     def fuse_kernels(self, kernels: TorchKernels) -> None:
-        """Those that the backend leaves to the reference. Call it before the model is built."""
+        """Compiles the row-wise kernels that the backend leaves to plain torch. Call it before the model is built."""
         for name in _ROW_KERNELS:
             if self._is_enabled and getattr(type(kernels), name) is getattr(TorchKernels, name):
                 setattr(kernels, name, self(getattr(kernels, name)))

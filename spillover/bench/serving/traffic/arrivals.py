@@ -1,4 +1,4 @@
-"""When a run's requests are due, drawn before it starts so that the server's speed has no say."""
+"""Draws when each request is due. That is done before the run, so that a slow server cannot lower the offered load."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from spillover.bench.serving.traffic.workloads import BenchConversation
 
 @dataclass(frozen=True)
 class Pace:
-    request_rate: float | None = None  # None follows a trace's clock, or without one is the same as infinity
+    request_rate: float | None = None  # None follows a trace's clock; with no trace it means infinity
     max_concurrency: int | None = None
     burstiness: float = 1.0
     think_time_s: float = 0.0
@@ -22,7 +22,7 @@ class Schedule(NamedTuple):
     is_timed: bool  # False if everything is due at once, and only the concurrency limit paces it
     starts_s: list[float]  # of each conversation
     pauses_s: list[list[float]]  # before each of its turns
-    priorities: list[list[float]]  # of each turn; in an untimed run, the lowest that is waiting gets a free slot
+    priorities: list[list[float]]  # of each turn; in an untimed run, the lowest one waiting gets a free slot
 
 
 def draw_schedule(conversations: Sequence[BenchConversation], pace: Pace, seed: int) -> Schedule:
@@ -36,7 +36,7 @@ def draw_schedule(conversations: Sequence[BenchConversation], pace: Pace, seed: 
     if pace.request_rate is None or pace.request_rate == math.inf:
         return Schedule(False, [0.0] * number, pauses_s, priorities)
     gaps = np.ones(number - 1) if pace.burstiness == math.inf else rng.gamma(pace.burstiness, size=number - 1)
-    # Scaled to their expected sum, so that a short run too is offered the rate that it is named for.
+    # Scale the gaps to their expected sum, so that even a short run is offered exactly the requested rate.
     gaps = np.maximum(gaps, 1e-12)
     gaps_s = gaps / gaps.sum() * sum(sizes[:-1]) / pace.request_rate
     return Schedule(True, [0.0, *np.cumsum(gaps_s).tolist()], pauses_s, priorities)

@@ -1,4 +1,4 @@
-"""Reads files of conversations, documents and records, as people save them."""
+"""Reads the files that `spillover bench serving` is given: conversations, documents and plain text."""
 
 import json
 import logging
@@ -44,7 +44,7 @@ def read_text(path: str) -> str:
 
 
 def read_conversations(path: str) -> list[list[Exchange]]:
-    """In ShareGPT's, OpenAI's or MT-bench's shape. One in which the user never speaks is passed over."""
+    """Reads ShareGPT's, OpenAI's or MT-bench's format. A conversation with no user message is skipped."""
     conversations = []
     for number, entry in enumerate(_entries(path), 1):
         try:
@@ -61,7 +61,7 @@ def read_conversations(path: str) -> list[list[Exchange]]:
 
 
 def read_documents(path: str) -> Iterator[str]:
-    """A text file, or the text files in and under a folder, in order of name, but for empty and hidden ones."""
+    """Reads a text file, or all the text files under a folder in order of name. Empty and hidden ones are skipped."""
     files = [Path(path)]
     if os.path.isdir(path):
         found = (each for each in Path(path).rglob("*") if each.suffix.lower() in _DOCUMENT_SUFFIXES)
@@ -105,5 +105,5 @@ def _message(message: Any) -> tuple[str, str]:
         text = "\n".join(part["text"] for part in text if isinstance(part.get("text"), str))
     if not isinstance(role, str) or not isinstance(text, str):
         raise ValueError(f"a message has from and value, or role and content: {reprlib.repr(message)}")
-    # JSON can spell half of a surrogate pair, which no tokenizer takes.
+    # JSON can hold half of a surrogate pair, which no tokenizer accepts.
     return role.strip().lower(), text if text.isascii() else text.encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""The model's tokenizer, used to count tokens and to write random text of a given length in them."""
+"""Wraps the model's tokenizer, to count tokens and to make random text of an exact length in tokens."""
 
 import os
 import re
@@ -23,17 +23,17 @@ class BenchTokenizer:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
-        # Random ids would not survive decoding and encoding. Whole words do, since a token does not span a space.
+        # Random ids would change when decoded and encoded again. Whole words do not, as no token spans a space.
         ids = range(min(tokenizer.get_vocab_size(), _MAX_TOKEN_ID))
         texts = (text.strip() for text in tokenizer.decode_batch([[each] for each in ids]))
         words = sorted({f" {text}" for text in texts if re.fullmatch("[a-z]{2,12}", text)})
         first, *lengths = self.count(["a", *(f"a{word}" for word in words)])
         words = [word for word, length in zip(words, lengths, strict=True) if length == first + 1]
-        # A tokenizer that has no words has a token for each letter.
+        # A character-level tokenizer has no words, so use single letters.
         self._words = np.array(words if len(words) >= _MIN_WORDS else list(string.ascii_letters), dtype=object)
 
     def random(self, rng: np.random.Generator, num_tokens: int) -> str:
-        """Such texts can be joined, and their lengths add up."""
+        """Returns random one-token words. When two such texts are joined, their token counts add up."""
         return "".join(self._words[rng.integers(len(self._words), size=num_tokens)].tolist())
 
     def count(self, texts: Sequence[str]) -> list[int]:
@@ -48,7 +48,7 @@ class BenchTokenizer:
 
 
 def load_tokenizer(places: Sequence[str]) -> BenchTokenizer:
-    """From the first of these files, folders and hub names that has a tokenizer. The hub is asked last."""
+    """Loads the first tokenizer.json among these files, folders and hub names. The hub is tried last."""
     for find in _on_disk, _on_hub:
         for path in filter(None, map(find, places)):
             try:

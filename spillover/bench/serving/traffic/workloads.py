@@ -1,4 +1,4 @@
-"""The workloads. Each is a class whose fields are its flags, and which makes the conversations of a run.
+"""The workloads. Each is a class that makes a run's conversations. Its fields are its flags, and are saved in records.
 
 The seed decides the lengths and their order. The text also depends on the workload and the load, so that one run leaves
 nothing in the server's cache for a different one.
@@ -21,7 +21,7 @@ from spillover.errors import ConfigError
 from spillover.plan.trace import Trace, read_trace
 
 MAX_REQUESTS = 1 << 20
-MAX_TOKENS = 1 << 28  # of a run's made-up text
+MAX_TOKENS = 1 << 28  # of a run's random text
 
 _TAG_TOKENS = 4
 _TEMPLATE_TOKENS = 32  # left for what a chat template adds to a turn
@@ -30,7 +30,7 @@ logger = logging.getLogger("spillover")
 
 
 class BenchTurn(NamedTuple):
-    parts: tuple[str, ...]  # of its question, which others may share
+    parts: tuple[str, ...]  # the question's text, in pieces that other turns may share
     input_len: int
     output_len: int
 
@@ -47,12 +47,12 @@ class BenchConversation(NamedTuple):
 
 @dataclass
 class Source:
-    """What a run's workload draws on."""
+    """What a workload needs to make one run: the tokenizer, the seeded generators and the context length."""
 
     tokenizer: BenchTokenizer
     seed: int
     run: int  # its place in the sweep
-    name: str  # of its workload and load; another name gives other text
+    name: str  # describes the workload and load, and seeds the text
     context_length: int | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -64,7 +64,7 @@ class Source:
         return self.tokenizer.random(self._texts, num_tokens)
 
     def tag(self, is_repeat: bool) -> str:
-        """Goes before a file's text that the server may have seen, so that it is not a hit."""
+        """A random prefix for a file's text that the server may have seen, so that the text is not a cache hit."""
         return self.text(_TAG_TOKENS) + "\n" if is_repeat or self.run or self.seed else ""
 
     def fits(self, num_tokens: int) -> bool:
@@ -82,7 +82,7 @@ class Source:
             )
 
     def take(self, candidates: Iterator[BenchConversation], number: int, lap: int) -> list[BenchConversation]:
-        """The first of a file's conversations that fit the context. `candidates` come round again after a `lap`."""
+        """Takes the first `number` candidates that fit the context. `candidates` repeats after `lap` items."""
         taken: list[BenchConversation] = []
         num_long = 0
         while len(taken) < number:
@@ -192,7 +192,7 @@ class MultiTurn:
         return [empty._replace(turns=list(islice(turns, self.num_turns))) for _ in range(self.num_conversations)]
 
     def _from_file(self, source: Source) -> Iterator[list[BenchTurn]]:
-        """A conversation that is too short goes on with the questions of the next."""
+        """Yields conversations of `num_turns` turns. A short one is filled up with the questions of the next."""
         order = enumerate(cycle(source.shapes.permutation(len(self._questions))))
         for number, index in order:
             first, *others = self._questions[index]
