@@ -106,13 +106,15 @@ class Eraser:
         """Returns a note for the user on what remains in the store. It is empty if every page was deleted."""
         if every_model and tenant is not None:
             raise ClearError("a tenant is erased from one model at a time")
+        note = ""
         try:
             if tenant is not None:
                 note = self._delete_tenant(self._keys, tenant)
             elif every_model:
-                note = self._delete_all()
+                self._backend.clear()
             else:
-                note = self._delete_model()
+                for model in {self._keys.model, self._plain.model}:
+                    self._backend.remove_prefix(f"{model}/")
         except Exception as error:  # If the store is down, the marker fails too, and so does the clear.
             cause = str(error).partition("\n")[0][:300]
             note = f"The store could not delete the pages: {cause}."
@@ -121,15 +123,6 @@ class Eraser:
             self._markers.advance(marker if tenant is None else self._keys.tenant_marker(tenant))
             note = f"{note} {_UNREACHABLE}"
         return f"{note} {self._delete_tenant_in_the_clear(tenant)}".strip()
-
-    def _delete_all(self) -> str:
-        self._backend.clear()
-        return ""
-
-    def _delete_model(self) -> str:
-        for model in {self._keys.model, self._plain.model}:
-            self._backend.remove_prefix(f"{model}/")
-        return ""
 
     def _delete_tenant(self, keys: Keys, tenant: str) -> str:
         self._backend.remove_prefix(f"{keys.model}/{keys.tenant(tenant)}/")

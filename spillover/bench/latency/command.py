@@ -30,6 +30,8 @@ from spillover.workers.gpus import has_gpu
 from spillover.workers.setup import Setup
 
 Row = dict[str, Any]
+_RunCase = Callable[[Setup, Driver, BatchCase], Any]
+_Results = list[tuple[Row, BatchCase, Any]]  # the row's first columns, its case, and what running that returned
 
 _OPTIONS = (
     *("revision", "load_format", "random_seed", "context_length", "device", "dtype", "kv_cache_dtype", "tp_size"),
@@ -126,10 +128,8 @@ def _setup(options: dict[str, Any], backend: str, cases: list[BatchCase]) -> Set
     return Setup.resolve(replace(config, max_total_tokens=config.max_total_tokens or pool_tokens), gpu=0)
 
 
-def _sweep(
-    setups: list[Setup], cases: list[BatchCase], run: Callable[[Setup, Driver, BatchCase], Any], notes: list[str] | None
-) -> list[tuple[Row, BatchCase, Any]]:
-    """Runs every case on each backend in turn. Returns (the row's first columns, the case, its result) for each.
+def _sweep(setups: list[Setup], cases: list[BatchCase], run: _RunCase, notes: list[str] | None) -> _Results:
+    """Runs every case on each backend in turn.
 
     If `notes` is a list, a backend after the first that cannot run is noted there. If it is None, that is an error.
     """
@@ -147,9 +147,7 @@ def _sweep(
     return results
 
 
-def _run_backend(
-    setup: Setup, cases: list[BatchCase], run: Callable[[Setup, Driver, BatchCase], Any]
-) -> list[tuple[Row, BatchCase, Any]]:
+def _run_backend(setup: Setup, cases: list[BatchCase], run: _RunCase) -> _Results:
     backend = {"backend": setup.config.attention_backend}
     with drive(setup.config) as driver:
         return [(asdict(case) | backend, case, run(setup, driver, case)) for case in cases]
