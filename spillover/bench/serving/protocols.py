@@ -57,9 +57,7 @@ class ReplyEvent(NamedTuple):
 @dataclass(frozen=True)
 class WireFormat:
     route: str
-    body: Callable[
-        [RequestInput, str, bool, bool], Json
-    ]  # given the model, whether to stream, and whether to ignore EOS
+    body: Callable[[RequestInput, str, bool, bool], Json]  # (prompt, model, stream, ignore_eos) -> the request
     read: Callable[[bytes], ReplyEvent]  # raises msgspec.DecodeError
     is_cumulative: bool = False  # whether each event has the whole text so far
     marks_its_end: bool = True
@@ -133,10 +131,8 @@ def _read_openai(data: bytes) -> ReplyEvent:
     if reply.error or reply.object == "error":
         return ReplyEvent(error=reply.error or reply.message or "error")
     if counts := reply.usage:
-        hits = counts.prompt_tokens_details or ReportedUsage()
-        usage = ReportedUsage(
-            counts.prompt_tokens, counts.completion_tokens, hits.cached_tokens, hits.cached_tokens_details
-        )
+        usage = counts.prompt_tokens_details or ReportedUsage()  # It has the cache hits.
+        usage.prompt_tokens, usage.completion_tokens = counts.prompt_tokens, counts.completion_tokens
     if not reply.choices:
         return ReplyEvent(usage=usage)
     choice = reply.choices[0]

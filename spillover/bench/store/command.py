@@ -110,9 +110,7 @@ def _cases(arguments: argparse.Namespace, options: ServeOptions, store: StoreCon
     )
     if (number := math.prod(map(len, lists))) > _MAX_CASES:
         raise ConfigError(f"the lists make {number:,} cases; the limit is {_MAX_CASES}")
-    return [
-        StoreCase(size, num_heads, batch_size, threads) for size, batch_size, threads in product(*map(sorted, lists))
-    ]
+    return [StoreCase(size, num_heads, batch, threads) for size, batch, threads in product(*map(sorted, lists))]
 
 
 def _warning(store: StoreConfig, max_bytes: int) -> str:
