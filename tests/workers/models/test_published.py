@@ -1,5 +1,6 @@
 """Configs and checkpoints as their publishers wrote them, rather than as today's transformers saves them."""
 
+import hashlib
 import json
 import shutil
 
@@ -8,8 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from spillover.errors import ConfigError
+from spillover.workers.config import ReplicaConfig
 from spillover.workers.loading.checkpoint import locate
 from spillover.workers.models.load import read_spec
+from spillover.workers.setup import Setup
 from tests.engines import ask, prompt, start
 from tests.models import Reference, tiny_model
 
@@ -134,6 +137,25 @@ def test_a_published_config_is_read_as_its_model(tmp_path, name):
     assert sum(map(bool, model.windows)) == num_sliding
     assert 1 / (model.attention_scale or head_dim**-0.5) == pytest.approx(inverse_scale, rel=1e-3)
     assert spec.dtype == getattr(torch, raw["torch_dtype"])
+
+
+# As the first release computes them, for an empty weight file. A change here makes users' stored pages unreachable.
+ROOTS = {
+    "Llama-3.2-1B": "a5fcbb0ff94e318a1fb4483715eceda68c3e04b8de58ff780d9b119bfb82f1fe",
+    "Gemma-2-27B, which is tied without saying so": "e66fc47c4ee3fa673a8f52b6f09111cf4728c6eababc9741763898e8cff65a41",
+    "Mixtral-8x7B": "c8d910c6dafdfdb0492ae0c7eef6391b9d0491c9b6632b950dabfcc01479dec7",
+    "Qwen3-30B-A3B": "4190ee43bc84cb950a1901d65a3e40aff5ad081472a66af397aee0d86e85133f",
+    "DeepSeek-V2-Lite": "880b3f984e9c4d63b913d87efc3a7eae110252095a72447e955afe22f848800c",
+    "DeepSeek-V3 in 16 bits": "4613d47a975ae82a302db4e8a869db825efe044dd6d45ed0dc61bffb2e2fb627",
+}
+
+
+@pytest.mark.parametrize("name", ROOTS)
+def test_the_root_of_page_names_is_the_first_releases(tmp_path, name):
+    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name][0]))
+    (tmp_path / "model.safetensors").touch()
+    setup = Setup.resolve(ReplicaConfig(model=str(tmp_path), device="cpu"), gpu=0)
+    assert setup.root([hashlib.sha256(b"").hexdigest()]).hex() == ROOTS[name]
 
 
 def test_the_architecture_names_the_family_whatever_the_model_type(tmp_path):
