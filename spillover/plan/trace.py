@@ -19,6 +19,7 @@ from spillover.cluster.telemetry.trace import Line
 from spillover.errors import ConfigError
 
 MOONCAKE_BLOCK_SIZE = 512
+BLANK = " \t\r\n\ufeff\x1a"  # Joined files have a byte order mark each, and Windows' `copy` ends them with Ctrl-Z.
 
 _MAX_LINE_CHARACTERS = 1 << 25
 _DECODER = msgspec.json.Decoder(Line, strict=False)  # Some exporters write 512.0, or "512".
@@ -101,7 +102,7 @@ def _lines(path: str, name: str) -> Iterator[tuple[int, Line]]:
                 number += 1
                 if len(text) == _MAX_LINE_CHARACTERS:
                     raise ConfigError(f"{name}, line {number}: it is too long; a trace has one request a line")
-                if not (content := text.strip()):
+                if not (content := text.strip(BLANK)):
                     continue
                 try:
                     yield number, _DECODER.decode(content)

@@ -31,6 +31,7 @@ def read(tmp_path):
 SAVED = {
     "plain": TEXT,
     "bom": "\ufeff" + TEXT,
+    "joined with boms": "".join("\ufeff" + each for each in TEXT.splitlines(keepends=True)) + "\x1a",
     "crlf": TEXT.replace("\n", "\r\n"),
     "cr": TEXT.replace("\n", "\r"),
     "blank lines": "\n" + TEXT.replace("\n", "\n \t\n"),

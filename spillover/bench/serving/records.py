@@ -13,6 +13,7 @@ from msgspec import DecodeError, Meta, Struct, json
 
 from spillover.bench.serving.traffic.datasets import read_text
 from spillover.errors import ConfigError, SpilloverError
+from spillover.plan.trace import BLANK
 
 logger = logging.getLogger("spillover")
 
@@ -116,9 +117,9 @@ def read_records(path: str) -> list[Record]:
     """Skips, with a warning, any line that is not a record, such as one that a full disk cut short."""
     records, problems = [], []
     for number, line in enumerate(read_text(path).split("\n"), 1):
-        if line.strip():
+        if content := line.strip(BLANK):
             try:
-                records.append(json.decode(line, type=Record))
+                records.append(json.decode(content, type=Record))
             except (DecodeError, RecursionError) as error:
                 problems.append(f"line {number}: {error}")
     if not records:

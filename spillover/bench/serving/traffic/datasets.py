@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from spillover.errors import ConfigError
-from spillover.plan.trace import open_text
+from spillover.plan.trace import BLANK, open_text
 
 MAX_FILE_CHARACTERS = 1 << 30
 
-_NOT_SPACE = re.compile(r"\S")
+_NOT_SPACE = re.compile(rf"[^\s{BLANK}]")
 _ASKERS = ("human", "user")
 _ANSWERERS = ("gpt", "chatgpt", "assistant", "bard", "bing", "model")
 _DOCUMENT_SUFFIXES = (".txt", ".md", ".rst")
