@@ -1,15 +1,15 @@
-"""Grammars, in llguidance's Lark, for a turn that must call tools, or must reason before a constrained answer."""
+"""Grammars, in llguidance's Lark, for a turn that must call tools, or must reason before a constrained answer.
+
+llguidance is imported on first use, so that `Engine` runs on a machine that lacks it.
+"""
 
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from llguidance import regex_to_lark
-
 from spillover.cluster.inputs.chat.formats import ID, ID_PATTERN, CallFormat, ReasoningFormat
 from spillover.errors import RequestError
-from spillover.workers.grammar.gbnf import as_lark, is_lark
 from spillover.workers.messages import Constraint
 
 MAX_GBNF_LENGTH = 16384  # characters; converting it takes time that grows with the square of this
@@ -47,6 +47,8 @@ class TurnGrammar:
                 options = schema.get("x-guidance")
                 return self._json(schema, is_strict=not (isinstance(options, dict) and options.get("lenient")))
             case "regex":
+                from llguidance import regex_to_lark
+
                 return self._rule(f"/{regex_to_lark(constraint.text, '')}/")
             case "choice":
                 return self._rule(" | ".join(map(_literal, json.loads(constraint.text))))
@@ -102,6 +104,8 @@ class TurnGrammar:
 
 
 def _as_lark(grammar: str) -> str:
+    from spillover.workers.grammar.gbnf import as_lark, is_lark
+
     if len(grammar) > MAX_GBNF_LENGTH and not is_lark(grammar):
         raise RequestError(f"beside tools or reasoning, the limit for GBNF is {MAX_GBNF_LENGTH} characters; use Lark")
     try:
