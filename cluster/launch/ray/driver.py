@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.fleet.launcher import most_to_stop_s
 from spillover.cluster.launch.ray.calls import START_TIMEOUT_S, Actor, ActorLostError, answer, on_node, start_actor
-from spillover.cluster.launch.ray.fleet import FleetActor, News
+from spillover.cluster.launch.ray.fleet_actor import FleetActor, News
 from spillover.cluster.launch.ray.nodes import live_nodes
 from spillover.cluster.launch.signals import on_signal
 from spillover.cluster.shutdown import Shutdown

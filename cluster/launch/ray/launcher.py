@@ -21,8 +21,8 @@ from spillover.cluster.config import ServerConfig
 from spillover.cluster.launch.machine import Machine, shared_services
 from spillover.cluster.launch.ray.actors import FirstRank, OtherRank
 from spillover.cluster.launch.ray.calls import START_TIMEOUT_S, Actor, ActorLostError, answer, start_actor
-from spillover.cluster.launch.ray.machine import RemoteMachine
 from spillover.cluster.launch.ray.nodes import Node, live_nodes
+from spillover.cluster.launch.ray.remote_machine import RemoteMachine
 from spillover.cluster.transport import wire
 from spillover.errors import ConfigError, ReplicaError
 from spillover.hicache.config import StoreConfig

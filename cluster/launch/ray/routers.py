@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.launch.ray.calls import START_TIMEOUT_S, Actor, answer, on_node, start_actor
 from spillover.cluster.launch.ray.nodes import Node, live_nodes
-from spillover.cluster.launch.ray.router import RouterActor
+from spillover.cluster.launch.ray.router_actor import RouterActor
 from spillover.cluster.tasks import first_of
 from spillover.cluster.transport import wire
 from spillover.cluster.transport.link import State

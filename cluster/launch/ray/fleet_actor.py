@@ -20,7 +20,7 @@ from spillover.cluster.fleet.fleet import Fleet
 from spillover.cluster.fleet.roster import Cleared, Roster
 from spillover.cluster.launch.ray.launcher import RayLauncher
 from spillover.cluster.launch.ray.nodes import cluster_may_grow, live_nodes
-from spillover.cluster.launch.ray.router import POLL_S
+from spillover.cluster.launch.ray.router_actor import POLL_S
 from spillover.cluster.launch.ray.routers import Routers
 from spillover.cluster.shutdown import Shutdown
 from spillover.cluster.tasks import first_of
