@@ -12,6 +12,7 @@ from spillover.cluster.tls import certified_names
 from spillover.cluster.transport.wire import authority
 from spillover.errors import RequestError
 from spillover.hicache.store.attach import store_capacity_bytes
+from spillover.process.logs import escape
 from spillover.units import format_size
 
 _PROTECTIONS = {"none": "not encrypted", "sign": "signed", "encrypt": "encrypted"}
@@ -38,7 +39,7 @@ def banner(service: Service, url: str) -> str:
         *_example(service, address),
         "",
     ]
-    return "\n".join(lines)
+    return "\n".join(map(escape, lines))
 
 
 def exposure(access: AccessConfig, host: str) -> Iterator[str]:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from spillover.cluster.buckets import Buckets
 from spillover.workers.config import ReplicaConfig
 
+LogLevel = Literal["debug", "info", "warning", "error"]
 RouterPolicy = Literal["cache_aware", "least_loaded", "round_robin"]
 
 
@@ -70,4 +71,5 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     trace: TraceConfig | None = None
     buckets: Buckets = Buckets()
     log_requests: bool = True
+    log_level: LogLevel = "info"
     options: dict[str, Any] = {}  # as the user gave them, without secrets; shown by /server_info

@@ -5,6 +5,7 @@ HTTP and gRPC answer from the start, as unavailable until the tokenizer and ever
 
 import asyncio
 import gc
+import logging
 import os
 import socket
 import sys
@@ -21,19 +22,18 @@ from spillover.cluster.router.router import Router
 from spillover.cluster.shutdown import Shutdown
 from spillover.cluster.tasks import first_of
 from spillover.cluster.tls import tls_context
-from spillover.process import heap
+from spillover.process import heap, logs
 
 # The event loop lets go of the GIL at every read and write, and a busy thread then keeps it for this long.
 _SWITCH_INTERVAL_S = 0.001
 
-Say = Callable[[str], None]
+logger = logging.getLogger("spillover")
 
 
 async def run_frontend(
     config: ServerConfig,
     control: Control,
     listener: socket.socket,
-    say: Say,
     shutdown: Shutdown,
     *,
     on_ready: Callable[[Service, str], None] | None = None,
@@ -41,7 +41,7 @@ async def run_frontend(
 ) -> None:
     """Returns after a shutdown, once its requests have ended. Raises if the model's files cannot be read.
 
-    `on_ready` gets the banner in place of `say`. While `before_exit` runs, HTTP goes on answering with 503.
+    `on_ready` gets the banner, which otherwise goes to stderr. While `before_exit` runs, HTTP answers with 503.
     """
     heap.collect_only_on_growth()
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
@@ -49,6 +49,7 @@ async def run_frontend(
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     num_connections = claim_connections()
     num_for_grpc = 0 if config.grpc_port is None else num_connections // 4
+    logger.debug("the router takes up to %d connections, %d of them for gRPC", num_connections, num_for_grpc)
     router = Router(config, control)
     service = Service(config, router, control)
     app = guarded_application(service, listener)
@@ -65,7 +66,7 @@ async def run_frontend(
         if on_ready:
             on_ready(service, text)
         else:
-            say(text)
+            logs.write_line(text)
         await asyncio.Future()
 
     try:
@@ -74,7 +75,7 @@ async def run_frontend(
 
             host = listener.getsockname()[0]
             address = await grpc.enter_async_context(serving_grpc(service, host, config.grpc_port, num_for_grpc))
-            say(f"gRPC listens at {address}")
+            control.say(f"gRPC listens at {address}")
         await first_of(answer(), serve(), shutdown.asked.wait())
         await first_of(router.drain(), asyncio.sleep(config.timeouts.drain_s), shutdown.hurried.wait())
         if before_exit:

@@ -4,10 +4,9 @@ The heavy imports come after the port is bound and the replicas are started, so 
 """
 
 import asyncio
+import logging
 import signal
 import socket
-import time
-from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from importlib import import_module
@@ -22,9 +21,11 @@ from spillover.cluster.launch.signals import STOP_SIGNALS, interrupt_on_signal, 
 from spillover.cluster.listener import listen
 from spillover.cluster.shutdown import Shutdown
 from spillover.cluster.tasks import first_of
-from spillover.cluster.telemetry.stderr import Stderr
 from spillover.errors import ConfigError
+from spillover.process import logs
 from spillover.process.children import IGNORED_SIGNALS
+
+logger = logging.getLogger("spillover")
 
 
 def serve(config: ServerConfig) -> None:
@@ -32,34 +33,29 @@ def serve(config: ServerConfig) -> None:
 
     A detached deployment is the exception: this returns once it serves.
     """
-    began, stderr = time.monotonic(), Stderr()
-
-    def say(text: str) -> None:
-        stamp = "" if "\n" in text else f"[{time.monotonic() - began:5.1f} s] "
-        stderr.write(stamp + text)
-
+    logs.configure(config.log_level)
+    logger.debug("options: %s", config.options)
     handlers = {number: signal.getsignal(number) for number in (*STOP_SIGNALS, *IGNORED_SIGNALS)}
     try:
         interrupt_on_signal()
-        report_ignored_signals(say)
+        report_ignored_signals()
         if config.ray_address is None:
             with listen(config.host, config.port) as listener:
-                say(f"loading {config.replica.model}")
-                _serve_as_processes(config, listener, say)
-        elif _serve_on_ray(config, config.ray_address, say):
-            say(f"it keeps running until `spillover stop --ray-address {config.ray_address}`")
+                logger.info("loading %s", config.replica.model)
+                _serve_as_processes(config, listener)
+        elif _serve_on_ray(config, config.ray_address):
+            logger.info("it keeps running until `spillover stop --ray-address %s`", config.ray_address)
             return
     except KeyboardInterrupt:
         pass
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-        stderr.flush()
-    say("stopped")
-    stderr.flush()
+        logs.flush()  # The command prints an error itself, and that should be the last line.
+    logger.info("stopped")
 
 
-def _serve_as_processes(config: ServerConfig, listener: socket.socket, say: Callable[[str], None]) -> None:
+def _serve_as_processes(config: ServerConfig, listener: socket.socket) -> None:
     async def route(fleet: Fleet, shutdown: Shutdown) -> None:
         frontend = await asyncio.to_thread(import_module, "spillover.cluster.frontend")
 
@@ -67,11 +63,11 @@ def _serve_as_processes(config: ServerConfig, listener: socket.socket, say: Call
             await fleet.close(shutdown.hurried)
             await asyncio.to_thread(launcher.close)
 
-        await frontend.run_frontend(config, fleet, listener, say, shutdown, before_exit=stop_the_rest)
+        await frontend.run_frontend(config, fleet, listener, shutdown, before_exit=stop_the_rest)
 
     async def run() -> None:
         loop, shutdown = asyncio.get_running_loop(), Shutdown()
-        fleet = Fleet(config, launcher, say, shutdown.gently)
+        fleet = Fleet(config, launcher, shutdown.gently)
         with on_signal(*(partial(loop.call_soon_threadsafe, stop) for stop in (shutdown.gently, shutdown.now))):
             try:
                 await first_of(fleet.run(), route(fleet, shutdown))
@@ -82,7 +78,7 @@ def _serve_as_processes(config: ServerConfig, listener: socket.socket, say: Call
         uvloop.run(run())
 
 
-def _serve_on_ray(config: ServerConfig, address: str, say: Callable[[str], None]) -> bool:
+def _serve_on_ray(config: ServerConfig, address: str) -> bool:
     """Says whether the deployment was left running."""
     if config.port and config.grpc_port and abs(config.port - config.grpc_port) < config.num_routers:
         raise ConfigError(
@@ -93,10 +89,10 @@ def _serve_on_ray(config: ServerConfig, address: str, say: Callable[[str], None]
         raise ConfigError(f"{config.num_routers} routers need consecutive ports, and there are too few from {highest}")
     if address == "local":
         listen(config.host, config.port).close()  # The router would find it taken only after Ray's long start.
-    say("starting Ray" if address == "local" else f"joining Ray at {address}")
+    logger.info("starting Ray" if address == "local" else f"joining Ray at {address}")
     most_replicas = config.autoscaling.max_replicas if config.autoscaling else config.dp_size
     with ray_session(address, num_ranks=most_replicas * config.replica.tp_size):
         from spillover.cluster.launch.ray.driver import deploy
 
-        say(f"loading {config.replica.model}")
-        return asyncio.run(deploy(config, say))
+        logger.info("loading %s", config.replica.model)
+        return asyncio.run(deploy(config))

@@ -56,7 +56,8 @@ class HttpServer(uvicorn.Server):
                 app,
                 lifespan="off",
                 ws="none",
-                log_level="error",
+                log_config=None,  # Its records go to our handler.
+                log_level="error",  # Any client can provoke its warnings.
                 access_log=False,
                 proxy_headers=False,
                 timeout_keep_alive=idle_s,

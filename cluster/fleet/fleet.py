@@ -5,8 +5,8 @@ one task, which runs one life of the replica after another for as long as the id
 """
 
 import asyncio
+import logging
 import time
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,6 +30,8 @@ _MAX_RETRY_S = 60.0
 _DRAIN_GRACE_S = 1.0
 _HURRIED_DRAIN_S = 5.0
 _RETIRED = Stopped("it was drained", is_drained=True)
+
+logger = logging.getLogger("spillover")
 
 
 @dataclass
@@ -62,12 +64,9 @@ class _Slot:
 
 
 class Fleet:
-    def __init__(
-        self, config: ServerConfig, launcher: Launcher, say: Callable[[str], None], shut_down: Callable[[], None]
-    ) -> None:
+    def __init__(self, config: ServerConfig, launcher: Launcher, shut_down: Callable[[], None]) -> None:
         self._config = config
         self._launcher = launcher
-        self._say = say
         self._shut_down = shut_down
         self._store = StoreSwitch(launcher, config.replica.cache.store)
         self._slots: dict[int, _Slot] = {}
@@ -121,7 +120,7 @@ class Fleet:
         if self._is_closed:
             raise ReplicaError("the server is shutting down")
         if count != self._count:
-            self._say(f"going from {self._count} to {count} replicas")
+            logger.info("going from %d to %d replicas", self._count, count)
             self._resize(count)
 
     async def drain(self, replica_id: int) -> None:
@@ -143,7 +142,7 @@ class Fleet:
         self._shut_down()
 
     def say(self, text: str) -> None:
-        self._say(text)
+        logger.info(text)
 
     def _resize(self, count: int) -> None:
         self._count = count
@@ -181,7 +180,7 @@ class Fleet:
             if self._info is None:
                 raise (ConfigError if stopped.is_config_error else ReplicaError)(stopped.reason)
             when = f" in {slot.retry_s:g} s" if slot.retry_s else ""
-            self._say(f"warning: replica {replica_id} stopped: {stopped.reason}; replacing it{when}")
+            logger.error("replica %d stopped: %s; replacing it%s", replica_id, stopped.reason, when)
             await first_of(asyncio.sleep(slot.retry_s), slot.retire.wait())
             slot.retry_s = min(_MAX_RETRY_S, max(1.0, 2 * slot.retry_s))
         del self._slots[replica_id]
@@ -197,7 +196,7 @@ class Fleet:
         except SpilloverError as error:
             stopped = Stopped(str(error), isinstance(error, ConfigError))
         except Exception as error:  # Such as a lack of descriptors or processes, which the other replicas may outlast.
-            self._say(traceback.format_exc())
+            logger.exception("replica %d could not be run", slot.member.id)
             stopped = Stopped(f"it could not be run: {type(error).__name__}: {error}")
         finally:
             if link := slot.link:
@@ -216,6 +215,7 @@ class Fleet:
     async def _serve(self, slot: _Slot, placed: list[Placement]) -> None:
         """Returns once the replica is dead."""
         placed.append(placement := await self._launcher.place(slot.member.id, self._count))
+        logger.debug("replica %d is placed on %s", slot.member.id, placement.address.node)
         self._update(slot, address=placement.address)
         store, reachable = await self._store.open_on(placement)
         config = self._config.replica
@@ -256,30 +256,32 @@ class Fleet:
         infos = [each.link.info for each in self._slots.values() if each.link and each.link.info]
         self._update(slot, state="ready")
         if self._info is not None:
-            self._say(f"replica {slot.member.id} is ready")
+            logger.info("replica %d is ready", slot.member.id)
         elif all(each.member.state == "ready" for each in self._slots.values()):
             self._info = min(infos, key=lambda info: info.context_length)
 
     def _hear(self, link: Link, message: wire.Up) -> None:
         if isinstance(message, wire.Progress):
-            self._say(f"replica {link.id}: {message.text}")
+            logger.info("replica %d: %s", link.id, message.text)
         elif isinstance(message, wire.Draining):
             self._update(self._slots[link.id], state="draining")
             if not self._is_closed:
-                self._say(f"replica {link.id} is draining")
+                logger.info("replica %d is draining", link.id)
         elif isinstance(message, Reply):
             self._report_faults(self._slots[link.id], message.status)
 
     def _report_faults(self, slot: _Slot, status: ReplicaStatus) -> None:
         before, slot.reported = slot.reported, status
-        opening = f"warning: replica {slot.member.id} computed NaN or infinity for"
+        opening = f"replica {slot.member.id} computed NaN or infinity for"
         if num_healed := status.num_healed - (before.num_healed if before else 0):
-            self._say(f"{opening} {num_healed} request(s) that had hit, and tried them again without the cache")
+            logger.warning("%s %d request(s) that had hit, and tried them again without the cache", opening, num_healed)
         if num_failed := status.num_non_finite - (before.num_non_finite if before else 0):
-            self._say(f"{opening} {num_failed} request(s), which failed")
+            logger.error("%s %d request(s), which failed", opening, num_failed)
 
     def _update(self, slot: _Slot, **changes: Any) -> None:
-        slot.member = replace(slot.member, **changes)
+        before, slot.member = slot.member, replace(slot.member, **changes)
+        if slot.member.state != before.state:
+            logger.debug("replica %d went from %s to %s", before.id, before.state, slot.member.state)
         self._publish()
 
     def _publish(self) -> None:
@@ -298,11 +300,14 @@ class Fleet:
             links = [slot.link for slot in self._slots.values() if slot.link and slot.is_staying]
             ready = {link.id: link.status for link in links if link.status}
             count = autoscaler.wanted(time.monotonic(), self._count, ready)
+            if count != self._count:
+                queue_ages_s = {replica_id: round(status.queue_age_s, 2) for replica_id, status in ready.items()}
+                logger.debug("the autoscaler wants %d replicas; seconds queued at each: %s", count, queue_ages_s)
             try:
                 await self.scale(count)
             except SpilloverError as error:
                 if str(error) != refused:
-                    self._say(f"warning: cannot go to {count} replicas: {error}")
+                    logger.warning("cannot go to %d replicas: %s", count, error)
                 refused = str(error)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 import secrets
 import signal
@@ -18,12 +19,14 @@ from spillover.cluster.launch.signals import on_sigterm
 from spillover.cluster.transport import wire
 from spillover.cluster.transport.replica_server import ReplicaServer, ReplicaSpec
 from spillover.hicache.config import StoreConfig
-from spillover.process import children, heap
+from spillover.process import children, heap, logs
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.distributed.rendezvous import spawn_rank
 from spillover.workers.sizing import check_memory, memory_limit_bytes
 
 _POLL_S = 0.1
+
+logger = logging.getLogger("spillover")
 
 
 class ProcessLauncher:
@@ -67,6 +70,7 @@ class _Processes:
             self._ranks.append(children.spawn_module(__name__, *map(str, fds), pass_fds=fds))
         for rank in range(1, config.tp_size):
             self._ranks.append(spawn_rank(config, rank, spec.rendezvous, spec.gpu + rank))
+        logger.debug("replica %d runs as processes %s", self._id, [child.pid for child in self._ranks])
 
     async def exited(self) -> tuple[int, str]:
         while True:
@@ -106,4 +110,5 @@ def _run_rank_0(listener_fd: int, orders_fd: int) -> None:
 
 
 if __name__ == "__main__":
+    logs.configure_child()
     _run_rank_0(*map(int, sys.argv[1:]))

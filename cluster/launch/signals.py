@@ -3,6 +3,7 @@
 Those that a closed terminal or a log rotator sends stop nothing.
 """
 
+import logging
 import os
 import signal
 import threading
@@ -12,6 +13,8 @@ from contextlib import contextmanager
 from spillover.process.children import IGNORED_SIGNALS
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+logger = logging.getLogger("spillover")
 
 
 def interrupt_on_signal() -> None:
@@ -39,9 +42,9 @@ def on_signal(gently: Callable[[], object], now: Callable[[], object]) -> Iterat
         ignore_signals()
 
 
-def report_ignored_signals(say: Callable[[str], None]) -> None:
+def report_ignored_signals() -> None:
     def report(number: int, _: object) -> None:
-        say(f"{signal.Signals(number).name} is ignored; SIGTERM or `spillover stop` stops the server")
+        logger.warning("%s is ignored; SIGTERM or `spillover stop` stops the server", signal.Signals(number).name)
 
     for number in IGNORED_SIGNALS:
         signal.signal(number, report)

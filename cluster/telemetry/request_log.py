@@ -4,24 +4,28 @@ A line has no prompt, output, key or error message, which might quote any of the
 """
 
 import json
+import logging
 import time
 from datetime import UTC, datetime
 
 from msgspec.structs import asdict
 
 from spillover.cluster.router.stream import Stream
-from spillover.cluster.telemetry.stderr import Stderr
 from spillover.errors import RequestError, SpilloverError
+from spillover.process import logs
 
 _MAX_TENANT_CHARACTERS = 64
+
+logger = logging.getLogger("spillover")
 
 
 class RequestLog:
     def __init__(self) -> None:
-        self._stderr = Stderr()
         self._num_dropped = 0  # since the last line that was not
 
     def write(self, stream: Stream, replica_id: int | None, error: SpilloverError | None) -> None:
+        if not logger.isEnabledFor(logging.INFO):
+            return
         generation = stream.generation
         fields = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
@@ -39,10 +43,10 @@ class RequestLog:
             fields["lines_dropped"] = self._num_dropped
         # As one word: Ray folds lines from different routers whose words differ only where they have digits.
         line = json.dumps(fields, separators=(",", ":")).replace(" ", "\\u0020")
-        self._num_dropped = 0 if self._stderr.write(line) else self._num_dropped + 1
+        self._num_dropped = 0 if logs.write_line(line) else self._num_dropped + 1
 
     def flush(self) -> None:
-        self._stderr.flush()
+        logs.flush()
 
 
 def _outcome(stream: Stream, error: SpilloverError | None) -> str | None:

@@ -31,7 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str]) -> int:
     """Imports as it goes, so that Ctrl-C is quiet from the start and a mistake in the options is reported at once."""
     from spillover.options.flags import benchmark_name, serve_options
+    from spillover.process import logs
 
+    logs.configure_command()
     if argv and argv[0] == "bench":
         return import_module(f"spillover.bench.{benchmark_name(argv)}.command").main(argv[2:]) or 0
     if argv and argv[0] in ("status", "stop"):

@@ -4,10 +4,8 @@ import argparse
 import asyncio
 import http.client
 import json
-import sys
 import time
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 from spillover.client import DEFAULT_URL, KEY_VARIABLE, Client, Json, json_object, printable
 from spillover.cluster.config import Timeouts
@@ -50,7 +48,7 @@ def stop(argv: Sequence[str]) -> int:
         with ray_session(arguments.ray_address, show_logs=False):
             from spillover.cluster.launch.ray import driver as ray_driver
 
-            was_running = asyncio.run(ray_driver.stop(partial(print, file=sys.stderr)))
+            was_running = asyncio.run(ray_driver.stop())
     print("stopped" if was_running else "this Ray cluster runs no deployment")
     return 0
 

@@ -51,7 +51,7 @@ _OTHER_VALUES = {
     ("hicache_mem_layout", "layer_first"): "page_first",
     ("kv_cache_dtype", "fp8"): "fp8_e4m3",
     ("kv_cache_dtype", "fp8_e5m2"): "fp8_e4m3",
-    **{("log_level", level): "info, the only level" for level in ("debug", "warn", "warning", "error")},
+    ("log_level", "warn"): "warning",
     ("page_size", "1"): "64; within a replica, reuse is still exact to the token",
 }
 

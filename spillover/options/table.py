@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from spillover.cluster.buckets import Buckets
-from spillover.cluster.config import Autoscaling, RouterPolicy, ServerConfig, Timeouts, TraceConfig
+from spillover.cluster.config import Autoscaling, LogLevel, RouterPolicy, ServerConfig, Timeouts, TraceConfig
 from spillover.errors import ConfigError
 from spillover.hicache.config import CacheConfig, EvictionPolicy, PrefetchPolicy, StoreConfig, WritePolicy
 from spillover.hicache.store.attach import public_settings, store_config
@@ -256,7 +256,7 @@ class ServeOptions(AccessOptions, ReplicaOptions):
     bucket_inter_token_latency: BucketRule = _option(None, "the histogram's upper bounds, in seconds")
     bucket_e2e_request_latency: BucketRule = _option(None, "the histogram's upper bounds, in seconds")
     disable_log_requests: bool = _option(False, "do not write a line to stderr for each request")
-    log_level: Literal["info"] = _option("info", "the only level; accepted for SGLang's launch lines")
+    log_level: LogLevel = _option(_SERVER.log_level, "the lowest level that is logged")
     enable_metrics: AlwaysOn = _option(True, "always on; accepted for SGLang's launch lines")
 
     def server_config(self) -> ServerConfig:
@@ -299,6 +299,7 @@ class ServeOptions(AccessOptions, ReplicaOptions):
                 e2e_request_latency_s=self.bucket_e2e_request_latency,
             ),
             log_requests=not self.disable_log_requests,
+            log_level=self.log_level,
             options=self.model_dump() | {_EXTRA_CONFIG: public_settings(store) if store else {}},
         )
 

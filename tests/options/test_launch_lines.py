@@ -69,7 +69,7 @@ LINES = {
     "NIXL": (
         f"{HICACHE} --skip-tokenizer-init",
         ("--hicache-storage-backend nixl", "nixl: change it to s3, or to file", ""),
-        ("--log-level debug", "log-level debug: change it to info", "--log-level info"),
+        ("--log-level warn", "log-level warn: change it to warning", "--log-level warning"),
     ),
     "mixed TP sizes": (HICACHE, (f"{EXTRA} '{{\"tp_lcm_size\": 8}}'", "leave tp_lcm_size out", "")),
     "LMCache": ("m", ("--enable-lmcache", "--hicache-storage-backend chooses the store", "")),

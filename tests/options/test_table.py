@@ -87,6 +87,7 @@ EFFECTS = [
     ("bucket_inter_token_latency", "0.1", "buckets.inter_token_latency_s", (0.1,)),
     ("bucket_e2e_request_latency", [1, 60], "buckets.e2e_request_latency_s", (1, 60)),
     ("disable_log_requests", "true", "log_requests", False),
+    ("log_level", "warning", "log_level", "warning"),
     ("api_key", {"k": "team"}, "access.tenants", {"k": "team"}),
     ("record_trace", "/traces/today.jsonl", "trace.path", "/traces/today.jsonl"),
     ("admin_api_key", "k", "access.admin_key", "k"),
@@ -104,7 +105,6 @@ ONE_VALUE_ONLY = {
     "enable_metrics": True,
     "hicache_io_backend": "kernel",
     "hicache_mem_layout": "page_first",
-    "log_level": "info",
 }
 
 
@@ -164,6 +164,7 @@ def test_the_defaults_are_the_configurations_own_with_the_file_store():
         ("tool_call_parser", "morse"),
         ("reasoning_parser", "morse"),
         ("enable_metrics", False),
+        ("log_level", "loud"),
         ("disable_radix_cache", "maybe"),
     ],
 )

@@ -15,12 +15,16 @@ from spillover.cluster.launch.processes import serve_rank_0
 from spillover.cluster.launch.signals import on_sigterm
 from spillover.cluster.transport import wire
 from spillover.cluster.transport.replica_server import ReplicaServer, ReplicaSpec
+from spillover.process import logs
 from spillover.workers.config import ReplicaConfig
 
 _RAY_KILLS_WITHIN_S = 1.0
 
 
 class _Rank:
+    def __init__(self) -> None:
+        logs.configure_child()
+
     def pid(self) -> int:
         return os.getpid()
 
@@ -49,6 +53,7 @@ class MachineActor(Machine):
 
     def __init__(self) -> None:
         super().__init__()
+        logs.configure_child()
         self._ranks: dict[str, list[psutil.Process]] = {}
 
     def ping(self) -> None:

@@ -5,6 +5,7 @@ it owns it, so Ray ends it however the command ends.
 """
 
 import asyncio
+import logging
 import os
 import time
 from collections.abc import Callable
@@ -24,17 +25,18 @@ from spillover.cluster.launch.signals import on_signal
 from spillover.cluster.shutdown import Shutdown
 from spillover.cluster.tasks import first_of
 from spillover.errors import ConfigError, ReplicaError, SpilloverError
+from spillover.process import logs
 
 _NAME = "spillover-fleet"
 _FLEET = "the fleet's actor"
 _ANSWER_TIMEOUT_S = 60.0
 _RELEASE_TIMEOUT_S = 10.0
-_OVERSTAYED = "warning: the deployment did not stop in time, so it is killed"
+_OVERSTAYED = "the deployment did not stop in time, so it is killed"
 
-Say = Callable[[str], None]
+logger = logging.getLogger("spillover")
 
 
-async def deploy(config: ServerConfig, say: Say) -> bool:
+async def deploy(config: ServerConfig) -> bool:
     """Returns once the deployment has stopped or, if it is detached, serves. Says whether it is still running."""
     if await _running():
         raise _already_deployed(config)
@@ -46,11 +48,11 @@ async def deploy(config: ServerConfig, say: Say) -> bool:
 
         async def follow() -> None:
             nonlocal is_left_running
-            news = await _follow(fleet, say, lambda: config.detach and not shutdown.asked.is_set())
+            news = await _follow(fleet, logs.write_line, lambda: config.detach and not shutdown.asked.is_set())
             is_left_running = not news.has_ended
 
         try:
-            await first_of(follow(), _pass_on(shutdown, fleet, config.timeouts.drain_s, say))
+            await first_of(follow(), _pass_on(shutdown, fleet, config.timeouts.drain_s))
         finally:
             if not is_left_running:
                 await _remove(fleet)
@@ -63,7 +65,7 @@ async def status() -> dict[str, Any]:
     return dict(await answer(fleet.status.remote(), _FLEET, _ANSWER_TIMEOUT_S))
 
 
-async def stop(say: Say) -> bool:
+async def stop() -> bool:
     """Drains the deployment, and returns once it has ended. False if there was none."""
     if not (fleet := _named()):
         return False
@@ -73,7 +75,7 @@ async def stop(say: Say) -> bool:
         if not is_detached:  # The command that owns it has yet to hear of the end.
             return True
     except (SpilloverError, TimeoutError) as error:
-        say(f"warning: the deployment did not stop cleanly, so it is killed: {error}" if str(error) else _OVERSTAYED)
+        logger.warning(f"the deployment did not stop cleanly, so it is killed: {error}" if str(error) else _OVERSTAYED)
     await _remove(fleet)
     return True
 
@@ -89,20 +91,22 @@ def _start(config: ServerConfig) -> Actor:
         raise _already_deployed(config) from None
 
 
-async def _follow(fleet: Actor, say: Say, leaves_once_serving: Callable[[], bool]) -> News:
-    num_said = 0
+async def _follow(fleet: Actor, show: Callable[[str], object], leaves_once_serving: Callable[[], bool]) -> News:
+    last_seen = 0
     while True:
-        news: News = await answer(fleet.news.remote(num_said), _FLEET, START_TIMEOUT_S)
-        num_said = news.num_said
-        for line in news.lines:
-            say(line)
+        news: News = await answer(fleet.news.remote(last_seen), _FLEET, START_TIMEOUT_S)
+        for number, line in news.lines:
+            if last_seen and number > last_seen + 1:
+                logger.warning("%d lines of the deployment's log were lost", number - last_seen - 1)
+            last_seen = number
+            show(line)
         if news.error:
             raise news.error
         if news.has_ended or (news.is_serving and leaves_once_serving()):
             return news
 
 
-async def _pass_on(shutdown: Shutdown, fleet: Actor, drain_s: float, say: Say) -> None:
+async def _pass_on(shutdown: Shutdown, fleet: Actor, drain_s: float) -> None:
     """Returns if the deployment overstays the time that it has to stop."""
 
     async def ask(asked: asyncio.Event, hurried: bool) -> None:
@@ -111,7 +115,7 @@ async def _pass_on(shutdown: Shutdown, fleet: Actor, drain_s: float, say: Say) -
         await asyncio.sleep(most_to_stop_s(0 if hurried else drain_s))
 
     await first_of(ask(shutdown.asked, False), ask(shutdown.hurried, True))
-    say(_OVERSTAYED)
+    logger.warning(_OVERSTAYED)
 
 
 def _named() -> Actor | None:

@@ -5,9 +5,8 @@ Ray, and begins the deployment anew from its configuration.
 """
 
 import asyncio
-import traceback
+import logging
 import warnings
-from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +18,7 @@ from spillover.cluster.config import ServerConfig
 from spillover.cluster.fleet.fleet import Fleet
 from spillover.cluster.fleet.roster import Cleared, Roster
 from spillover.cluster.launch.ray.launcher import RayLauncher
+from spillover.cluster.launch.ray.log_feed import LogFeed
 from spillover.cluster.launch.ray.nodes import cluster_may_grow, live_nodes
 from spillover.cluster.launch.ray.router_actor import POLL_S
 from spillover.cluster.launch.ray.routers import Routers
@@ -26,17 +26,18 @@ from spillover.cluster.shutdown import Shutdown
 from spillover.cluster.tasks import first_of
 from spillover.errors import ReplicaError, SpilloverError
 from spillover.hicache.config import StoreConfig
+from spillover.process import logs
 
 _WATCH_EVERY_S = 1.0
 _LINGER_S = 30.0  # after the end, for a command to learn how it went
-_MAX_LINES = 1000
 _RECENT_LINES = 5
+
+logger = logging.getLogger("spillover")
 
 
 @dataclass(frozen=True)
 class News:
-    lines: list[str]
-    num_said: int  # since the start
+    lines: list[tuple[int, str]]  # of the log, each with its number
     is_serving: bool
     has_ended: bool
     error: SpilloverError | None
@@ -51,20 +52,19 @@ class FleetActor:
         with warnings.catch_warnings(action="ignore"):  # Ray warns of a deprecated call that it makes itself.
             self._is_restart = ray.get_runtime_context().was_current_actor_reconstructed
         self._shutdown = Shutdown()
-        self._lines: deque[str] = deque(maxlen=_MAX_LINES)
-        self._num_said = 0
-        self._changed = asyncio.Event()
+        self._log = LogFeed()
+        self._log.is_followed = not self._is_restart
+        logs.configure(config.log_level, self._log)
         self._has_ended = False
         self._error: SpilloverError | None = None
-        self._routers = Routers(config, home_id, self._itself, self._say)
+        self._routers = Routers(config, home_id, self._itself, self._announce)
         self._life = asyncio.create_task(self._live())
 
     async def news(self, after: int, *, wait: bool = True) -> News:
         """What was said after the first `after` lines. If nothing, it may wait a while for more, or for the end."""
-        if wait and after == self._num_said and not self._has_ended:
-            await first_of(self._changed.wait(), asyncio.sleep(POLL_S))
-        lines = list(self._lines)[max(0, after - self._num_said + len(self._lines)) :]
-        return News(lines, self._num_said, self._routers.serving.is_set(), self._has_ended, self._error)
+        if wait and not self._log.after(after) and not self._has_ended:
+            await first_of(self._log.changed.wait(), asyncio.sleep(POLL_S))
+        return News(self._log.after(after), self._routers.serving.is_set(), self._has_ended, self._error)
 
     async def status(self) -> dict[str, Any]:
         """`/server_info` and more. With no router to ask, the replicas are listed as the fleet knows them."""
@@ -77,7 +77,7 @@ class FleetActor:
             "served_model_name": self._config.served_model_name,
             **(await self._routers.server_info() or {"replicas": replicas}),
             "routers": self._routers.describe(),
-            "events": [line for line in self._lines if "\n" not in line][-_RECENT_LINES:],
+            "events": [line for _, line in self._log.after(0) if "\n" not in line][-_RECENT_LINES:],
         }
 
     async def stop(self, *, hurried: bool) -> tuple[float, bool]:
@@ -86,7 +86,7 @@ class FleetActor:
         return self._config.timeouts.drain_s, self._config.detach
 
     async def say(self, text: str) -> None:
-        self._say(text)
+        logger.info(text)
 
     async def roster(self, after: int) -> Roster | None:
         with suppress(TimeoutError):
@@ -105,13 +105,9 @@ class FleetActor:
     async def clear_store(self, tenant: str | None, every_model: bool) -> Cleared:
         return await self._fleet.clear_store(tenant, every_model)
 
-    def _say(self, text: str) -> None:
-        if self._config.detach and (self._is_restart or self._routers.serving.is_set()):
-            print(text, flush=True)  # Nobody follows the news any more, so it goes to Ray's log of this actor.
-        self._lines.append(text)
-        self._num_said += 1
-        self._changed.set()
-        self._changed = asyncio.Event()
+    def _announce(self, banner: str) -> None:
+        self._log.append(banner)
+        self._log.is_followed = not self._config.detach
 
     async def _live(self) -> None:
         try:
@@ -119,26 +115,26 @@ class FleetActor:
         except SpilloverError as error:
             self._error = error
         except Exception as error:
-            traceback.print_exc()
+            logger.exception("the fleet failed")
             self._error = ReplicaError(f"the fleet failed: {type(error).__name__}: {error}")
         if self._error and self._is_restart:
-            self._say(f"the deployment has ended: {self._error}")
+            logger.error("the deployment has ended: %s", self._error)
         self._has_ended = True
-        self._changed.set()
+        self._log.wake()
         await asyncio.sleep(_LINGER_S)
         ray.kill(self._itself)
 
     async def _deploy(self) -> None:
         if self._is_restart:
-            self._say("warning: the fleet's actor died, so the deployment starts anew, as it was first configured")
+            logger.warning("the fleet's actor died, so the deployment starts anew, as it was first configured")
         nodes, may_grow, config = live_nodes(), cluster_may_grow(), self._config
         if config.replica.device == "auto":  # Actors may use only the GPUs that Ray knows of.
             has_gpu = any(node.resources.get("GPU") for node in nodes.values())
             config = replace(config, replica=replace(config.replica, device="cuda" if has_gpu else "cpu"))
             if may_grow and not has_gpu:
-                self._say("note: the Ray cluster has no GPU yet, so this runs on CPUs; --device cuda would ask for one")
-        launcher = RayLauncher(config, nodes, may_grow, self._say)
-        fleet = self._fleet = Fleet(config, launcher, self._say, self._shutdown.gently)
+                logger.warning("the Ray cluster has no GPU yet, so this runs on CPUs; --device cuda would ask for one")
+        launcher = RayLauncher(config, nodes, may_grow)
+        fleet = self._fleet = Fleet(config, launcher, self._shutdown.gently)
 
         async def route() -> None:
             await first_of(self._routers.run(insist=self._is_restart), self._shutdown.asked.wait())

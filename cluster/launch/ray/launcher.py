@@ -5,10 +5,10 @@ actor on the head, and so does the part of a store that all machines share.
 """
 
 import asyncio
+import logging
 import math
 import secrets
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -33,16 +33,17 @@ _GROUP_PREFIX = "spillover-replica-"
 _QUIET_WAIT_S = 3.0  # The room of a replica that has just ended comes back in less.
 _IDLE_MACHINE_S = 120.0  # longer than a failing replica's back-off, so that its machine's pages outlive it
 
+logger = logging.getLogger("spillover")
+
 
 class RayLauncher:
-    def __init__(self, config: ServerConfig, nodes: dict[str, Node], may_grow: bool, say: Callable[[str], None]):
+    def __init__(self, config: ServerConfig, nodes: dict[str, Node], may_grow: bool) -> None:
         self.config = config
         self.key = wire.Key.generate()
         self.bundle = {"CPU": 1, "GPU": 1} if config.replica.device == "cuda" else {"CPU": 1}
         self.placements: set[_Group] = set()
         self._nodes = nodes
         self._may_grow = may_grow
-        self._say = say
         self._needs = dict.fromkeys(self.bundle, config.replica.tp_size)
         self._machines: dict[str, RemoteMachine] = {}
         self._head = next(node for node in nodes.values() if node.is_head)
@@ -126,7 +127,7 @@ class RayLauncher:
                         return group
                     if time.monotonic() > speak_at:
                         speak_at = math.inf
-                        self._say(f"replica {replica_id} waits for {self._describe_needs()}; {self._describe_wait()}")
+                        logger.warning("replica %d waits for %s", replica_id, self._describe_wait())
             finally:
                 if not is_reserved:
                     ready.cancel()
@@ -150,9 +151,10 @@ class RayLauncher:
         if node.id not in self._machines:
             self._machines[node.id] = RemoteMachine(node, self.config.timeouts.replica_s / 2)
             if self._is_one_machine and not node.is_head:
-                self._say(
-                    f"warning: {node.ip} joined a deployment that began on one machine, "
-                    "so it cannot reach a Mooncake master or other store on the head's loopback"
+                logger.warning(
+                    "%s joined a deployment that began on one machine, "
+                    "so it cannot reach a Mooncake master or other store on the head's loopback",
+                    node.ip,
                 )
         return self._machines[node.id]
 
@@ -167,7 +169,7 @@ class RayLauncher:
 
     def _describe_wait(self) -> str:
         remedy = "Ray's autoscaler has been asked for it" if self._may_grow else "the Ray cluster has none free"
-        return f"{remedy} (see `ray status`)"
+        return f"{self._describe_needs()}; {remedy} (see `ray status`)"
 
 
 class _Group:

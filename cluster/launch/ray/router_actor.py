@@ -14,6 +14,7 @@ from spillover.cluster.launch.ray.calls import Actor, answer
 from spillover.cluster.listener import listen
 from spillover.cluster.shutdown import Shutdown
 from spillover.hicache.config import StoreConfig
+from spillover.process import logs
 
 if TYPE_CHECKING:
     from spillover.cluster.api.service import Service
@@ -80,12 +81,12 @@ class RouterActor:
             self._drained.set()
             await asyncio.Future()
 
+        logs.configure(config.log_level)
         frontend = await asyncio.to_thread(import_module, "spillover.cluster.frontend")
         await frontend.run_frontend(
             config,
             RemoteFleet(self._fleet),
             self._listener,
-            self._fleet.say.remote,
             self._shutdown,
             on_ready=on_ready,
             before_exit=before_exit,

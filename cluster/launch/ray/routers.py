@@ -7,6 +7,7 @@ its second the port after, and so on. A replacement keeps the machine and the po
 
 import asyncio
 import itertools
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -31,6 +32,8 @@ _MAX_RETRY_S = 30.0
 _DRAIN_GRACE_S = 2.0
 _INFO_TIMEOUT_S = 10.0
 
+logger = logging.getLogger("spillover")
+
 
 @dataclass
 class _Post:
@@ -46,12 +49,13 @@ class _Post:
 
 
 class Routers:
-    def __init__(self, config: ServerConfig, home_id: str, fleet: Actor, say: Callable[[str], None]) -> None:
+    def __init__(self, config: ServerConfig, home_id: str, fleet: Actor, on_serving: Callable[[str], None]) -> None:
+        """`on_serving` gets the banner, once every router is ready for the first time."""
         self.serving = asyncio.Event()  # all have been ready
         self._config = config
         self._home_id = home_id
         self._fleet = fleet
-        self._say = say
+        self._on_serving = on_serving
         self._posts = [_Post(router_id) for router_id in range(config.num_routers)]
         self._banner = ""
         self._text_digest = ""  # of the first router to load
@@ -103,7 +107,7 @@ class Routers:
             except SpilloverError as error:
                 if not (insist or self.serving.is_set()):
                     raise
-                self._say(f"warning: router {post.id} stopped: {error}; replacing it")
+                logger.error("router %d stopped: %s; replacing it", post.id, error)
             self._kill(post)
             await asyncio.sleep(post.retry_s)
             post.retry_s = min(_MAX_RETRY_S, max(1.0, 2 * post.retry_s))
@@ -148,16 +152,16 @@ class Routers:
             )
         post.state, post.retry_s = "ready", 0.0
         if self.serving.is_set() or len(self._posts) > 1:
-            self._say(f"router {post.id} is ready at {self._url(post)}")
+            logger.info("router %d is ready at %s", post.id, self._url(post))
         if post.id == 0:
             self._banner = banner
         if not self.serving.is_set() and all(each.state == "ready" for each in self._posts):
-            self._say(self._banner)
+            self._on_serving(self._banner)
             self.serving.set()
 
     async def _leave(self, post: _Post) -> None:
         await post.leave.wait()
-        self._say(f"router {post.id} is draining, as its machine is")
+        logger.info("router %d is draining, as its machine is", post.id)
         await self._drain(post)
 
     async def _drain(self, post: _Post) -> None:

@@ -17,6 +17,7 @@ from typing import Any
 from spillover.cluster.launch.ray.sweeper import sweeping
 from spillover.cluster.launch.signals import ignore_signals, interrupt_on_signal, shielding_children
 from spillover.errors import ConfigError
+from spillover.process import logs
 
 _ACTOR_ENVIRONMENT = {
     # Ray would show each rank only its own GPU, and NCCL needs to see a rank's peers.
@@ -38,10 +39,11 @@ _OBJECT_STORE_BYTES = 80 * 1024**2  # about the least that Ray accepts; nothing 
 @contextmanager
 def ray_session(address: str, *, num_ranks: int = 0, show_logs: bool = True) -> Iterator[None]:
     with ExitStack() as stack:
-        options: dict[str, Any] = {"runtime_env": {"env_vars": dict(_ACTOR_ENVIRONMENT)}, "log_to_driver": show_logs}
+        variables = _ACTOR_ENVIRONMENT | {logs.LEVEL_VARIABLE: os.getenv(logs.LEVEL_VARIABLE, "warning")}
+        options: dict[str, Any] = {"runtime_env": {"env_vars": variables}, "log_to_driver": show_logs}
         if address == "local":
             # Actors need the user's own home, for the models and caches in it.
-            options["runtime_env"]["env_vars"]["HOME"] = str(Path.home())
+            variables["HOME"] = str(Path.home())
             options |= {
                 "include_dashboard": False,
                 "object_store_memory": _OBJECT_STORE_BYTES,

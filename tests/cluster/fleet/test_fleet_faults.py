@@ -91,7 +91,7 @@ async def running(place, store=None, **settings):
     """Yields a fleet, which raises into the block if it fails."""
     replica = ReplicaConfig(model="", cache=CacheConfig(store=store))
     config = ServerConfig(replica=replica, served_model_name="", **settings)
-    fleet = Fleet(config, Launcher(place), print, print)
+    fleet = Fleet(config, Launcher(place), print)
     try:
         async with asyncio.timeout(DEADLINE_S), asyncio.TaskGroup() as tasks:
             life = tasks.create_task(fleet.run())
@@ -194,7 +194,7 @@ def test_the_only_ready_replica_stays_when_the_count_falls(idle, by_hand):
     asyncio.run(check())
 
 
-def test_values_that_are_not_finite_are_logged_once(idle, capsys):
+def test_values_that_are_not_finite_are_logged_once(idle, caplog):
     async def place(replica_id, count):
         return Stub(idle[0], replace(idle[1], num_non_finite=2, num_healed=1))
 
@@ -205,10 +205,10 @@ def test_values_that_are_not_finite_are_logged_once(idle, capsys):
                 await fleet._slots[0].link.refresh(DEADLINE_S)
 
     asyncio.run(check())
-    assert re.findall(r"NaN or infinity for (\d)", capsys.readouterr().out) == ["1", "2"]
+    assert re.findall(r"NaN or infinity for (\d)", caplog.text) == ["1", "2"]
 
 
-def test_a_value_that_is_not_finite_is_logged_without_waiting_for_a_beat(idle, capsys):
+def test_a_value_that_is_not_finite_is_logged_without_waiting_for_a_beat(idle, caplog):
     stub, replica = Stub(*idle), SimulatedReplica()
     replica.machine.faults.non_finite = 1.0
     replica.emit = stub.server.tell
@@ -221,7 +221,7 @@ def test_a_value_that_is_not_finite_is_logged_without_waiting_for_a_beat(idle, c
             await roster_where(fleet, lambda roster: roster.info)
             stub.send = lambda command: None  # No beat is answered from here on.
             assert replica.generate([1, 2]).is_non_finite
-            await until(lambda: "NaN or infinity for 1 request(s), which failed" in capsys.readouterr().out)
+            await until(lambda: "NaN or infinity for 1 request(s), which failed" in caplog.text)
             del stub.send
 
     asyncio.run(check())

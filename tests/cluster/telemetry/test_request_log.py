@@ -95,3 +95,17 @@ def test_requests_go_on_while_nobody_reads_stderr_and_the_gap_is_counted(tiny, t
             line_of(server, last["id"])
             lines = [json.loads(line) for line in server.log.splitlines() if line.startswith("{")]
             assert sum(1 + line.get("lines_dropped", 0) for line in lines) == server.metric("num_requests_total")
+
+
+def test_above_info_a_server_writes_only_its_banner(tiny, tmp_path):
+    with HollowServer(tiny, tmp_path, "--log-level", "warning") as server:
+        server.ready().complete([1], 1)
+        assert server.stop() == 0
+    assert not re.search(r"(?m)^\{| (INFO|DEBUG) ", server.log)
+
+
+def test_at_debug_a_server_says_more_and_still_shows_no_key(tiny, tmp_path):
+    with HollowServer(tiny, tmp_path, "--log-level", "debug", "--admin-api-key", "swordfish") as server:
+        line_of(server, server.ready().complete([1], 1)["id"])
+    assert re.search(r"(?m)^\S+ DEBUG spillover\[\d+\]: replica 0 went from starting to ready$", server.log)
+    assert "swordfish" not in server.log

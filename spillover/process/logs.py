@@ -1,0 +1,175 @@
+"""Sets up `logging` for a process of the server. `Engine` is a library, and leaves that to its caller.
+
+- Every record has one format: `TIME LEVEL LOGGER[PID]: TEXT`. Further lines of a record start with `  | `, and control
+  characters are escaped, so text from a client can neither forge a line nor steer a terminal.
+- A thread writes to stderr, so a reader that stalls or leaves blocks nobody. The queue is bounded, and lines that
+  are lost are counted in a warning.
+"""
+
+import fcntl
+import logging
+import os
+import select
+import sys
+import termios
+import threading
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from logging.handlers import QueueHandler, QueueListener
+from queue import SimpleQueue
+from typing import Any
+
+LEVEL_VARIABLE = "_SPILLOVER_LOG_LEVEL"  # passes --log-level on to child processes and Ray actors
+MAX_WAITING_LINES = 4096
+
+_FLUSH_TIMEOUT_S = 0.5
+_FULL_PIPE_WAIT_S = 0.02
+
+
+def configure(level: str, handler: logging.Handler | None = None) -> None:
+    """Logs to stderr, or to `handler`. Other libraries are heard only from `warning` up, whatever the level."""
+    os.environ[LEVEL_VARIABLE] = level
+    handler = handler or StderrHandler()
+    handler.setFormatter(Formatter())
+    logging.getLogger("spillover").setLevel(level.upper())
+    logging.basicConfig(level="ERROR" if level == "error" else "WARNING", handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    logging.getLogger("huggingface_hub").propagate = False  # It has its own handler, and would be heard twice.
+
+
+def configure_child() -> None:
+    """Logs as the process that started this one does. Under `Engine` it does nothing."""
+    if level := os.getenv(LEVEL_VARIABLE):
+        configure(level, StderrHandler(flush_errors=True))
+
+
+def configure_command() -> None:
+    """For a short command such as `bench`: warnings get the common format, and stay in order with its output."""
+    if logging.lastResort:
+        logging.lastResort.setFormatter(Formatter())
+
+
+def write_line(text: str) -> bool:
+    """Writes text that has its own format, such as the banner, at any level. Returns False if it was dropped."""
+    return any(each.offer(text) for each in logging.getLogger().handlers if isinstance(each, StderrHandler))
+
+
+def flush() -> None:
+    for handler in logging.getLogger().handlers:
+        handler.flush()
+
+
+def escape(text: str) -> str:
+    """Spells out newlines and other control characters, as Python's literals do."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+class Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        at = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        text = "\n  | ".join(map(escape, super().format(record).rstrip("\n").split("\n")))
+        return f"{at} {record.levelname} {record.name}[{record.process}]: {text}"
+
+
+class StderrHandler(QueueHandler):
+    """With `flush_errors`, an error waits briefly to be written: a rank is killed as soon as it reports one."""
+
+    def __init__(self, *, flush_errors: bool = False) -> None:
+        # A signal handler may log, and only a SimpleQueue can be entered again by the thread that it interrupts.
+        self._waiting: SimpleQueue[Any] = SimpleQueue()
+        super().__init__(self._waiting)
+        self._flush_errors = flush_errors
+        self._writer: _Writer | None = None
+        with suppress(AttributeError, OSError, ValueError):  # If stderr was closed, descriptor 2 may be any socket.
+            self._writer = _Writer(self._waiting, sys.stderr.fileno())
+            self._writer.start()
+
+    def prepare(self, record: logging.LogRecord) -> str:
+        return self.format(record)
+
+    def enqueue(self, record: Any) -> None:
+        self.offer(record)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        super().emit(record)
+        if self._flush_errors and record.levelno >= logging.ERROR:
+            self.flush()
+
+    def offer(self, text: str) -> bool:
+        if self._writer is None:
+            return False
+        if has_room := self._waiting.qsize() < MAX_WAITING_LINES:
+            self._waiting.put(text)
+        else:
+            self._writer.num_lost += 1
+        return has_room
+
+    def flush(self) -> None:
+        """Waits for the queued lines to be written, for half a second at most."""
+        if self._writer and self._waiting.qsize() <= MAX_WAITING_LINES:
+            self._waiting.put(written := threading.Event())
+            written.wait(_FLUSH_TIMEOUT_S)
+
+
+class _Writer(QueueListener):
+    """Writes to the descriptor itself. Blocked inside `sys.stderr` or a Handler, it would hold a lock that others need.
+
+    Lines go in batches of up to PIPE_BUF bytes. A pipe takes those whole, so other processes cannot split a line.
+    """
+
+    def __init__(self, waiting: SimpleQueue[Any], descriptor: int) -> None:
+        super().__init__(waiting)
+        self.num_lost = 0
+        self._num_reported = 0
+        self._waiting = waiting
+        self._descriptor = descriptor
+        self._batch = b""
+
+    def handle(self, record: Any) -> None:
+        """Takes a line, or the Event of a flush."""
+        is_flush = isinstance(record, threading.Event)
+        line = b"" if is_flush else f"{record}\n".encode(errors="backslashreplace")
+        if len(self._batch) + len(line) > select.PIPE_BUF:
+            self._write_batch()
+        self._batch += line
+        if is_flush or self._waiting.empty():
+            self._write_batch()
+            self._report_lost()
+        if is_flush:
+            record.set()
+
+    def _write_batch(self) -> None:
+        num_lost = 0 if self._write(self._batch) else self._batch.count(b"\n")
+        self.num_lost += num_lost
+        self._batch = b""
+
+    def _report_lost(self) -> None:
+        if count := self.num_lost - self._num_reported:
+            text = f"{count} log lines were lost, because stderr was not being read or could not be written"
+            record = logging.LogRecord("spillover", logging.WARNING, "", 0, text, None, None)
+            if self._write(f"{Formatter().format(record)}\n".encode()):
+                self._num_reported += count
+
+    def _write(self, data: bytes) -> bool:
+        while data:
+            try:
+                if _is_filling_up(self._descriptor):
+                    time.sleep(_FULL_PIPE_WAIT_S)
+                else:
+                    data = data[os.write(self._descriptor, data) :]
+            except BlockingIOError:
+                select.select([], [self._descriptor], [])
+            except OSError:  # The reader has left, or the disk is full.
+                return False
+        return True
+
+
+def _is_filling_up(descriptor: int) -> bool:
+    """Native code such as NCCL writes to the same pipe, and would block a rank if we filled it."""
+    try:
+        size_bytes = fcntl.fcntl(descriptor, fcntl.F_GETPIPE_SZ)
+    except OSError:  # It is not a pipe.
+        return False
+    unread_bytes = int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
+    return unread_bytes > size_bytes // 4  # The pipe's pages may be only half used, so this can be half of it.
