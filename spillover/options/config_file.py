@@ -1,13 +1,14 @@
-"""Reads settings written in YAML or JSON, however an editor saved them.
+"""Reads a config file, or the store's extra config, as docs/options.md describes.
 
-YAML's own typing misreads what people write (`0123456` is octal, `no` is false, `1.10` is 1.1), so it is not used. A
-top-level value stays text, and means what it would as a flag. Further in, only JSON's literals have a type.
-Messages give a line and never quote it, since it may hold a secret.
+PyYAML parses the text, and JSON is a subset of it. YAML's own typing is not used, because it misreads what people
+write: `0123456` is octal, `no` is false and `1.10` is 1.1. A top-level value stays text, and means what it would as a
+flag. In nested values, only JSON's literals have a type. Errors never quote a value, since it may be a secret.
 """
 
 import json
 import re
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,128 +18,104 @@ from spillover.errors import ConfigError
 
 _MAX_FILE_BYTES = 1 << 20
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
-_NULLS = ("", "~", "null")
 _BOOLEANS = {"true": True, "false": False}
-_KEY_SECTIONS = ("api_key", "api_keys")
-# Dropped for lack of a value, as other keys are, one of these would leave the server or its store open.
-_GUARDS = (*_KEY_SECTIONS, "admin_api_key", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "store_secret")
-_CURLY_QUOTES = tuple("\u2018\u2019\u201c\u201d\u201e")
+_API_KEYS = ("api_key", "api_keys")
+# Other options with no value are unset. Unsetting one of these would leave the server or its store open.
+_NEED_A_VALUE = (*_API_KEYS, "admin_api_key", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "store_secret")
+# Causes of a syntax error that are hard to see in an editor. They only add to the message.
+_HINTS = {
+    r"\xa0": "the text has no-break spaces; retype them as plain spaces",
+    r"^\s*//": "a comment starts with #, not //",
+    r"(?s)\A(?=.*^\t)(?=.*^ )": "some lines are indented with tabs and some with spaces",
+}
 
 
 def read_file(path: str, *, typed: bool = False) -> dict[str, Any]:
-    """The mapping in a file. See `parse`."""
+    """Like `parse`, for a file. The store's extra config, which is `typed`, may also be a `.toml` file."""
     try:
         with Path(path).expanduser().open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
+        if len(data) > _MAX_FILE_BYTES:
+            raise ConfigError(f"{path} is over 1 MiB, too large to be a config file")
+        text = data.decode(json.detect_encoding(data))  # UTF-8 or UTF-16, with or without a byte-order mark
+        return tomllib.loads(text) if typed and path.lower().endswith(".toml") else parse(text, path, typed=typed)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > _MAX_FILE_BYTES:
-        raise ConfigError(f"{path} is over 1 MiB, too large to be a config file")
-    # Bytes in a legacy encoding do no harm in a comment; a value that has them is refused later.
-    text = data.decode(json.detect_encoding(data), errors="replace")
-    return _parse_toml(text, path) if typed and path.lower().endswith(".toml") else parse(text, path, typed=typed)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path}: {error}") from None
 
 
 def parse(text: str, source: str, *, typed: bool = False) -> dict[str, Any]:
-    """The mapping in `text`, with underscores for the dashes in its own keys, and without keys that have no value.
+    """Returns the settings that have a value, with underscores in their names. `source` names the text in errors.
 
-    `source` names the text in messages. With `typed`, the top level is read like the levels further in.
+    With `typed`, top-level values are typed like nested ones.
     """
-    mixed_indents = re.search(r"^\t", text, re.MULTILINE) and re.search(r"^ ", text, re.MULTILINE)
-    # YAML indents with plain spaces only, and does not know the comments that editors allow in JSON.
-    text = re.sub(r"^ *//", "#", text.replace("\xa0", " ").expandtabs(), flags=re.MULTILINE)
     try:
-        documents = [node for node in yaml.compose_all(text, yaml.BaseLoader) if not _is_null(node)]
-        if not documents:
-            return {}
-        if len(documents) > 1:
-            raise _refusal(documents[1], "a second document starts here; keep one")
-        if not isinstance(documents[0], yaml.MappingNode):
-            raise _refusal(documents[0], 'expected settings, like `name: value` or {"name": "value"}')
-        return _mapping(documents[0], typed, outermost=True)
+        return _settings(yaml.compose(text.expandtabs(), yaml.BaseLoader), typed)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " (some lines are indented with tabs and some with spaces)" if mixed_indents else ""
         problem = re.sub(r"^(found undefined \w+).*", r"\1; put the value in quotes", error.problem or "")
-        raise ConfigError(f"{source}{line}: {problem}{hint}") from None
+        hints = "".join(f" ({hint})" for pattern, hint in _HINTS.items() if re.search(pattern, text, re.MULTILINE))
+        raise ConfigError(f"{source}{line}: {problem.removeprefix('but ')}{hints}") from None
     except (yaml.YAMLError, UnicodeError):
         raise ConfigError(f"{source} is not YAML or JSON text") from None
     except RecursionError:
         raise ConfigError(f"{source} is nested too deeply") from None
 
 
-def _parse_toml(text: str, source: str) -> dict[str, Any]:
-    """SGLang also reads a store's settings from TOML."""
-    try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{source}: {error}") from None
+def _settings(root: yaml.Node | None, typed: bool) -> dict[str, Any]:
+    if root is None or root.value == "":
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise _error(root, 'expected settings, like `name: value` or {"name": "value"}')
+    settings = {}
+    for name, node in _entries(root, lambda key: key.replace("-", "_")).items():
+        if name in _API_KEYS and isinstance(node, yaml.MappingNode):  # A key with no tenant is still a key.
+            settings[name] = {key: _value(tenant, False) for key, tenant in _entries(node, are_secret=True).items()}
+        elif (value := _value(node, typed)) is not None:
+            settings[name] = value
+        elif name in _NEED_A_VALUE:
+            option = name.replace("_", "-")
+            remedy = f"indent keys under {option}" if name in _API_KEYS else "give it one"
+            raise _error(node, f"{option} has no value; {remedy}, or remove the line to go without")
+    return settings
 
 
-def _mapping(node: yaml.MappingNode, typed: bool, outermost: bool = False) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for key_node, value_node in node.value:
-        if not isinstance(key_node, yaml.ScalarNode):
-            raise _refusal(key_node, "a key must be a name")
-        key = _text(key_node).strip()
-        if outermost:  # Further in, a key may be a plug-in's data, such as an HTTP header.
-            key = key.removeprefix("--").replace("-", "_")
-        if key in values:
-            raise _refusal(key_node, f"{key_node.value} is given twice")
-        is_keys = outermost and key in _KEY_SECTIONS and isinstance(value_node, yaml.MappingNode)
-        values[key] = _tenants(value_node) if is_keys else _value(value_node, typed)
-        if outermost and key in _GUARDS and values[key] is None:
-            remedy = f"indent keys under {key_node.value}" if key in _KEY_SECTIONS else "give it one"
-            raise _refusal(key_node, f"{key_node.value} has no value; {remedy}, or remove the line to go without")
-    return {key: value for key, value in values.items() if value is not None}
-
-
-def _tenants(node: yaml.MappingNode) -> dict[str, Any]:
-    """Here the keys are secrets, and one with no value is still a key."""
-    tenants: dict[str, Any] = {}
-    for key_node, value_node in node.value:
-        if not isinstance(key := _value(key_node, typed=False), str):
-            raise _refusal(key_node, "expected `KEY: TENANT`")
-        if key in tenants:
-            raise _refusal(key_node, "this API key is given twice")
-        tenants[key] = _value(value_node, typed=False)
-    return tenants
+def _entries(
+    node: yaml.MappingNode, rename: Callable[[str], str] = str, *, are_secret: bool = False
+) -> dict[str, yaml.Node]:
+    entries = {}
+    for key, value in node.value:
+        if not isinstance(name := _value(key, False), str):
+            raise _error(key, "a key must be a name")
+        if rename(name) in entries:
+            raise _error(key, f"{'this API key' if are_secret else name} is given twice")
+        entries[rename(name)] = value
+    return entries
 
 
 def _value(node: yaml.Node, typed: bool) -> Any:
-    # `key: !abc` and `key: &abc` would read as no value at all.
-    if node.tag.startswith("!") or (
-        _is_unquoted(node) and not node.value and node.end_mark.index > node.start_mark.index
-    ):
-        raise _refusal(node, "a value that starts with ! or & must be in quotes")
+    is_plain = isinstance(node, yaml.ScalarNode) and node.style is None
+    # YAML reads `key: !abc` and `key: &abc` as a tag or an anchor on no value at all.
+    if node.tag.startswith("!") or (is_plain and not node.value and node.end_mark.index > node.start_mark.index):
+        raise _error(node, "a value that starts with ! or & must be in quotes")
     if isinstance(node, yaml.MappingNode):
-        return _mapping(node, typed=True)
+        return {key: value for key, each in _entries(node).items() if (value := _value(each, True)) is not None}
     if isinstance(node, yaml.SequenceNode):
         return [_value(item, typed) for item in node.value]
-    if _is_null(node):
+    if not is_plain:  # JSON escapes a character past U+FFFF as two surrogates, which PyYAML leaves apart.
+        return node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+    if re.search(r"^[\u2018-\u201e]|\xa0", node.value):  # They would become part of a path or a secret.
+        raise _error(node, "curly quotes and no-break spaces are not YAML's quotes and spaces")
+    if node.value.lower() in ("", "~", "null"):
         return None
-    text = _text(node)
-    if typed and _is_unquoted(node):
-        return json.loads(text) if _NUMBER.fullmatch(text) else _BOOLEANS.get(text.lower(), text)
-    return text
+    if typed and _NUMBER.fullmatch(node.value):
+        return json.loads(node.value)
+    return _BOOLEANS.get(node.value.lower(), node.value) if typed else node.value
 
 
-def _text(node: yaml.Node) -> str:
-    if "\ufffd" in node.value:
-        raise _refusal(node, "this is not UTF-8; save the file as UTF-8")
-    if _is_unquoted(node) and node.value.startswith(_CURLY_QUOTES):
-        raise _refusal(node, 'curly quotes are not quotes here; use "')
-    # JSON escapes a character past U+FFFF as two surrogates, which YAML leaves apart.
-    return str(node.value.encode("utf-16", "surrogatepass").decode("utf-16"))
-
-
-def _is_unquoted(node: yaml.Node) -> bool:
-    return isinstance(node, yaml.ScalarNode) and node.style is None
-
-
-def _is_null(node: yaml.Node) -> bool:
-    return _is_unquoted(node) and node.value.lower() in _NULLS
-
-
-def _refusal(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
+def _error(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)

@@ -23,7 +23,7 @@ def read(tmp_path, data):
 @pytest.mark.parametrize(
     "data",
     [
-        *(YAML.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252")),
+        *(YAML.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be")),
         *(JSON.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16")),
         *(
             YAML.replace(*change).encode()
@@ -32,14 +32,12 @@ def read(tmp_path, data):
                 ("\n", "\r"),
                 ("\n", " \t\n\n"),
                 ("  ", "\t"),
-                (" ", "\xa0"),
                 (": 2", ":\t'2'"),
-                ("tp-size", "--tp-size"),
                 ("tp-size", "empty:\ntp-size"),
             ]
         ),
-        f"---\n{YAML}---\n".encode(),
-        f"// exported\n{JSON}".encode(),
+        f"---\n{YAML}".encode(),
+        f"# \u201ca\xa0comment\u201d\n{YAML}".encode(),
         JSON.replace("4\n", "4,\n").encode(),
     ],
 )
@@ -74,12 +72,17 @@ def test_only_json_literals_are_typed_further_in():
         (b'{"x": {"path": 1,\n"path": 2}}', "line 2: path is given twice"),
         (b"port = 1", "line 1: expected settings"),
         (b"- port", "line 1: expected settings"),
-        (b"port: 1\n---\nport: 2", "line 3: a second document"),
+        (b"port: 1\n---\nport: 2", "line 2: found another document"),
         (b"[a]: 1", "line 1: a key must be a name"),
         (b"a: 1\n  b: 2", "line 2"),
         (b"x:\n\ta: 1\n  b: 2", "line 3: .*tabs"),
         ("\nname: café".encode("cp1252"), "line 2: this is not UTF-8"),
         ("name: \u201cx\u201d".encode(), "line 1: curly quotes"),
+        (YAML.encode("cp1252"), "line 1: this is not UTF-8"),
+        (YAML.replace(" ", "\xa0").encode(), "no-break spaces"),
+        (YAML.replace("  ", "\xa0\xa0").encode(), "line 4: .*no-break spaces"),
+        ("port: 1\xa0".encode(), "line 1: .*no-break spaces"),
+        (f"// exported\n{JSON}".encode(), "a comment starts with #"),
         (b"PK\x03\x04", "not YAML or JSON"),
         (b"a: &a [*a]", "nested too deeply"),
         pytest.param(b"#" * 2**21, "too large", id="huge"),
