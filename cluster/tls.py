@@ -1,15 +1,11 @@
 """The server's certificate and key: loading them, and saying which file is at fault when that fails."""
 
-import re
 import ssl
-from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from spillover.cluster.config import AccessConfig
 from spillover.errors import ConfigError
-
-_EXPIRED = 10  # OpenSSL's X509_V_ERR_CERT_HAS_EXPIRED
 
 
 def tls_context(config: AccessConfig) -> ssl.SSLContext | None:
@@ -42,32 +38,22 @@ def tls_context(config: AccessConfig) -> ssl.SSLContext | None:
 
 
 def certified_names(config: AccessConfig) -> list[str]:
-    """The hosts that the certificate is for, if a client would accept it. Raises ConfigError if it has expired.
+    """Checks the files, and returns the hosts that the certificate is for. Raises ConfigError if it has expired."""
+    if config.certfile is None:
+        return []
+    from cryptography import x509  # It is slow to import, and every command imports this module.
 
-    Only a handshake makes Python's `ssl` tell this, so one is run in memory.
-    """
-    context = tls_context(config)
-    if context is None or config.certfile is None:
-        return []
-    context.verify_mode = ssl.CERT_NONE
-    trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    trusting.check_hostname = False
-    trusting.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    pem = Path(config.certfile).read_text("ascii", errors="ignore")
-    up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
+    tls_context(config)
     try:
-        for leaf in re.findall(r"-+BEGIN CERTIFICATE-+[^-]*-+END CERTIFICATE-+", pem)[:1]:
-            trusting.load_verify_locations(cadata=leaf)
-        client, server = trusting.wrap_bio(down, up), context.wrap_bio(up, down, server_side=True)
-        for side in client, server, client, server, client:
-            with suppress(ssl.SSLWantReadError):
-                side.do_handshake()
-    except ssl.SSLError as error:
-        if getattr(error, "verify_code", None) == _EXPIRED:
-            raise ConfigError(f"ssl-certfile: the certificate in {config.certfile} has expired") from None
-        return []
-    certificate: dict[str, Any] = client.getpeercert() or {}
-    return [name for kind, name in certificate.get("subjectAltName", ()) if kind in ("DNS", "IP Address")]
+        certificate = x509.load_pem_x509_certificate(Path(config.certfile).read_bytes())
+        is_expired = certificate.not_valid_after_utc < datetime.now(UTC)
+        extensions = [each.value for each in certificate.extensions]
+    except (ValueError, x509.InvalidVersion, x509.DuplicateExtension, x509.UnsupportedGeneralNameType):
+        return []  # OpenSSL is more lenient, and will serve it. The banner's example then skips verification.
+    if is_expired:
+        raise ConfigError(f"ssl-certfile: the certificate in {config.certfile} has expired")
+    names = next((each for each in extensions if isinstance(each, x509.SubjectAlternativeName)), ())
+    return [str(name.value) for name in names if isinstance(name, x509.DNSName | x509.IPAddress)]
 
 
 def _check_readable(option: str, path: str) -> None:
