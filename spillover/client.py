@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -94,3 +95,12 @@ def json_object(content: bytes) -> Json | None:
 def printable(value: object) -> str:
     """What a server sends must not steer the terminal."""
     return "".join(character if character.isprintable() else " " for character in str(value))
+
+
+def table(headings: str, rows: list[list[object]]) -> Iterator[str]:
+    """Yields a blank line and aligned columns, or nothing if there are no rows. `|` separates the headings."""
+    if rows:
+        lines = [headings.split("|"), *(["-" if cell is None else printable(cell) for cell in row] for row in rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        yield ""
+        yield from ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -7,7 +7,7 @@ import json
 import time
 from collections.abc import Iterator, Sequence
 
-from spillover.client import DEFAULT_URL, KEY_VARIABLE, Client, Json, json_object, printable
+from spillover.client import DEFAULT_URL, KEY_VARIABLE, Client, Json, json_object, printable, table
 from spillover.cluster.config import Timeouts
 from spillover.cluster.fleet.launcher import most_to_stop_s
 from spillover.cluster.launch.ray.session import ray_session
@@ -119,11 +119,3 @@ def _replica_row(replica: Json) -> list[object]:
     fills = [f"{1 - pool['free'] / pool['total']:.0%} full" if pool and pool["total"] else None for pool in pools]
     counts = [replica.get(name) for name in ("running", "waiting")]
     return [replica["id"], replica["state"], replica["node"], *counts, *fills, replica.get("failures")]
-
-
-def table(headings: str, rows: list[list[object]]) -> Iterator[str]:
-    if rows:
-        lines = [headings.split("|"), *(["-" if cell is None else printable(cell) for cell in row] for row in rows)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        yield ""
-        yield from ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -4,8 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from spillover.cli.operate import table
-from spillover.client import DEFAULT_URL, KEY_VARIABLE, Client, printable
+from spillover.client import DEFAULT_URL, KEY_VARIABLE, Client, printable, table
 from spillover.options.flags import Parser
 from spillover.verify.checks import Check, Report, Verifier
 
