@@ -1,1 +1,1 @@
-"""Every option, and how flags, config files and keywords give it."""
+"""The options, and how they are read from flags, config files and `Engine`'s keywords."""

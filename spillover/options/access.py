@@ -1,4 +1,4 @@
-"""The options for keys, TLS and web pages, and the access settings that they compose. No message repeats a key."""
+"""The options for API keys, TLS and allowed origins. No error message quotes a key."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _JSON_LIST = re.compile(r"^\s*\[(.*)\]\s*$")
 
 
 def take_keys_from_environment() -> dict[str, object]:
-    """Removes them, so that no child process inherits them. White space separates several API keys."""
+    """Removes the keys from the environment, so that no child inherits them. White space separates API keys."""
     for variable in os.environ.keys() - KEY_VARIABLES.values():
         if near := re.fullmatch(r"SPILLOVER_?(ADMIN_?(API_?)?|API_?)KEYS?(_FILE)?", variable, re.IGNORECASE):
             meant = KEY_VARIABLES["admin_api_key" if "ADMIN" in near[1].upper() else "api_key"]
@@ -27,7 +27,7 @@ def take_keys_from_environment() -> dict[str, object]:
     found: dict[str, object] = {}
     for name, variable in KEY_VARIABLES.items():
         if (value := os.environ.pop(variable, None)) is not None:
-            if not value.strip():  # More likely a secret that failed to arrive than a wish for an open server.
+            if not value.strip():  # The secret probably failed to arrive, and the server must not start open.
                 raise ConfigError(f"{variable} is set but empty; give it a key, or unset it")
             found[name] = value.split() if name == "api_key" else value
     return found
@@ -36,13 +36,13 @@ def take_keys_from_environment() -> dict[str, object]:
 def _key(value: object, option: str) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"[!-~]{1,1024}", value.strip()):
         raise ConfigError(f"{option}: a key is 1 to 1024 ASCII letters, digits and signs, with no space")
-    if re.fullmatch(r"\$\{.*\}|\$[A-Z_]+", value.strip()):  # Taken as it stands, it would be easy to guess.
+    if re.fullmatch(r"\$\{.*\}|\$[A-Z_]+", value.strip()):  # The literal text would be an easy key to guess.
         raise ConfigError(f"{option}: variables are not expanded; set SPILLOVER_{option.upper().replace('-', '_')}")
     return value.strip()
 
 
 def _tenants_by_key(value: object) -> dict[str, str]:
-    """From one key, a list of keys, or a mapping from keys to tenants. A key with no tenant is its own."""
+    """Takes one key, a list of keys, or a mapping from keys to tenants. A key with no tenant is its own tenant."""
     if isinstance(value, Mapping):
         pairs = list(value.items())
     else:
@@ -51,7 +51,7 @@ def _tenants_by_key(value: object) -> dict[str, str]:
         raise ConfigError("api-key has no entries; give it a key, or remove it to serve without one")
     tenants = {}
     for given, tenant in pairs:
-        # Written the wrong way round, the tenants' names would become the keys.
+        # With `TENANT: KEY`, the tenants' names would become the keys.
         is_reversed = str(tenant).startswith("sk-") and not str(given).startswith("sk-")
         if is_reversed or isinstance(given, Mapping) or not isinstance(tenant, str | None):
             raise ConfigError("api-key maps each key to its tenant's name; write its entries as `KEY: TENANT`")
@@ -65,13 +65,13 @@ def _tenants_by_key(value: object) -> dict[str, str]:
 
 
 def _listed(value: object) -> list[str]:
-    """From a list, from text with commas or spaces, or from a list in JSON as vLLM takes it."""
+    """Takes a list, text with commas or spaces, or a JSON list as vLLM does."""
     items = value if isinstance(value, list | tuple) else [value]
     return [word.lower() for item in items for word in re.findall(r"""[^\s,"']+""", _JSON_LIST.sub(r"\1", str(item)))]
 
 
 def _origins(value: object) -> tuple[str, ...]:
-    """As a browser writes them: with no path, and without the scheme's own port."""
+    """Normalizes origins to the form that browsers send: no path, and no default port."""
     origins = [origin.removesuffix("/") for origin in _listed(value)]
     for origin in origins:
         if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:]+\])(:\d+)?", origin, re.ASCII):
@@ -92,23 +92,21 @@ class AccessOptions(BaseModel):
         {},
         exclude=True,
         repr=False,
-        description="keys that requests must show, each with a cache of its own; also SPILLOVER_API_KEY",
+        description="keys for clients, each with its own cache; also SPILLOVER_API_KEY",
     )
     admin_api_key: Annotated[str | None, BeforeValidator(lambda value: _key(value, "admin-api-key"))] = Field(
-        None, exclude=True, repr=False, description="the key of the admin routes; also SPILLOVER_ADMIN_API_KEY"
+        None, exclude=True, repr=False, description="key for the admin routes; also SPILLOVER_ADMIN_API_KEY"
     )
     allowed_origins: Annotated[tuple[str, ...], BeforeValidator(_origins)] = Field(
-        (), description="origins of the web pages that may call the server, like https://app.example.com, or *"
+        (), description="web origins that may call the server, or *"
     )
     allowed_hosts: Annotated[tuple[str, ...], BeforeValidator(_hosts)] = Field(
-        (), description="more names that a server without API keys answers to, like llm.example.com, or *"
+        (), description="more Host names for a server without API keys, or *"
     )
-    ssl_certfile: File | None = Field(None, description="serve TLS with this certificate chain, in PEM form")
-    ssl_keyfile: File | None = Field(None, description="its private key (default: in the certificate's file)")
-    ssl_ca_certs: File | None = Field(None, description="clients must show a certificate that one of these signed")
-    ssl_cert_reqs: int | None = Field(
-        None, description="vLLM's: 2 with ssl-ca-certs and 0 without, which is also the default"
-    )
+    ssl_certfile: File | None = Field(None, description="TLS certificate chain, in PEM")
+    ssl_keyfile: File | None = Field(None, description="TLS private key (default: in ssl-certfile)")
+    ssl_ca_certs: File | None = Field(None, description="require client certificates signed by these CAs")
+    ssl_cert_reqs: int | None = Field(None, description="optional, for vLLM: 2 with ssl-ca-certs, else 0")
 
     def access_config(self) -> AccessConfig:
         if self.admin_api_key in self.api_key:
@@ -126,5 +124,5 @@ class AccessOptions(BaseModel):
             allowed_origins=self.allowed_origins,
             allowed_hosts=self.allowed_hosts,
         )
-        certified_names(config)  # A bad file is reported before anything loads.
+        certified_names(config)  # This reports a bad file before the model loads.
         return config

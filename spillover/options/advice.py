@@ -1,4 +1,4 @@
-"""What to tell someone whose options this server does not take: a typing mistake, or SGLang's or vLLM's launch line."""
+"""Error messages for options that this server does not take: typos, and options of SGLang or vLLM."""
 
 import difflib
 import re
@@ -19,7 +19,7 @@ _RENAMED = {
     "max-prefill-tokens": "chunked-prefill-size",
     "no-enable-prefix-caching": "disable-radix-cache",
 }
-# Each pattern of names, and why those options have no place here.
+# A pattern of option names, and the reason to leave those options out.
 _LEFT_OUT = {
     r"disaggregation-.*": "every replica both prefills and decodes, and --dp-size replicas share the store",
     r"nnodes|node-rank|dist-init-addr|nccl-init-addr": "--ray-address spreads replicas over machines",
@@ -33,24 +33,20 @@ _LEFT_OUT = {
     r"quantization|(enable-)?lora(-.*)?|speculative-.*|(pp|ep)(-size)?|(pipeline|expert)-parallel-size|"
     r"enable-dp-attention|chat-template|tokenizer-path": "it is not supported by this server",
 }
+# SGLang's stores that have an equivalent here. Any other name gets the list of valid ones.
 _MOUNTED = 'file, with {"path": FOLDER} on the mounted file system as its extra config'
 _OTHER_STORES = {
     "hf3fs": _MOUNTED,
     "nixl": f"s3, or to {_MOUNTED}",
-    "aibrix": "mooncake or valkey",
-    "eic": "mooncake or valkey",
-    "lmcache": "file, mooncake, valkey or s3",
     "dynamic": f"the name of a plug-in in the entry point group {ENTRY_POINT_GROUP}",
 }
 _OTHER_VALUES = {
     ("attention_backend", "fa3"): "auto",
     ("chunked_prefill_size", "-1"): "the context length, or leave it out",
-    ("dtype", "float"): "float32",
     ("dtype", "half"): "float16",
     ("hicache_io_backend", "direct"): "kernel",
     ("hicache_mem_layout", "layer_first"): "page_first",
     ("kv_cache_dtype", "fp8"): "fp8_e4m3",
-    ("kv_cache_dtype", "fp8_e5m2"): "fp8_e4m3",
     ("log_level", "warn"): "warning",
     ("page_size", "1"): "64; within a replica, reuse is still exact to the token",
 }
@@ -61,14 +57,14 @@ def dashed(name: str) -> str:
 
 
 def for_unknown(typed: str, valid: Iterable[str]) -> str:
-    """For a flag or key not in `valid`. The nearest is one that it is the start of, or else the most alike."""
+    """Explains a flag or key that is not in `valid`. An option that starts with what was typed is suggested first."""
     name, dashes = dashed(typed.lstrip("-")), "--" if typed.startswith("-") else ""
     if name in _RENAMED:
         return f"change {typed} to {dashes}{_RENAMED[name]}"
     for pattern, reason in _LEFT_OUT.items():
         if re.fullmatch(pattern, name):
             return f"leave out {typed}: {reason}"
-    if re.match(r"sk-|(?=.*\d).{16}", name):  # such as an entry of api-keys that has lost its indent
+    if re.match(r"sk-|(?=.*\d).{16}", name):  # It may be an entry of api-keys that lost its indent.
         return "unknown option, not shown since it looks like a key; in a file, indent keys under api-keys"
     valid = list(valid)
     candidates = [option for option in valid if option.startswith(typed.lower())] or valid
@@ -77,7 +73,7 @@ def for_unknown(typed: str, valid: Iterable[str]) -> str:
 
 
 def for_values(options: Mapping[str, object]) -> list[str]:
-    """For each value that only another server takes."""
+    """Explains each value that only another server takes."""
     advice = [
         f"{dashed(name)} {value}: change it to {_OTHER_VALUES[name, str(value)]}"
         for name, value in options.items()
@@ -93,5 +89,5 @@ def for_values(options: Mapping[str, object]) -> list[str]:
 
 
 def joined(advice: Iterable[str]) -> str:
-    """One line, so that a launch line can be mended in one go."""
+    """Puts all the advice on one line, so that a launch line can be fixed in one go."""
     return " | ".join(dict.fromkeys(advice))

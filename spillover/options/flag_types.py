@@ -1,4 +1,4 @@
-"""Reads the values of flags that several commands take, for argparse's `type`."""
+"""Functions for argparse's `type`, shared by `bench` and `plan`."""
 
 import argparse
 import os
@@ -31,7 +31,7 @@ def positive_number(text: str) -> float:
 
 
 def chart_path(text: str) -> Path:
-    """Checked before the sweep, which may take minutes."""
+    """Checks the path now, rather than after a sweep that may take minutes."""
     path = Path(os.path.expanduser(text))
     if path.suffix.lower() not in _CHART_SUFFIXES:
         raise argparse.ArgumentTypeError(f"{text!r} should end in one of {', '.join(_CHART_SUFFIXES)}")

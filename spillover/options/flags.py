@@ -1,4 +1,4 @@
-"""The command line's grammar, derived from the table of options."""
+"""The command-line parser. The flags of `serve` are generated from `ServeOptions`."""
 
 import argparse
 import re
@@ -11,7 +11,7 @@ from spillover.options import advice, config_file
 from spillover.options.access import KEY_VARIABLES, take_keys_from_environment
 from spillover.options.table import ALIASES, ServeOptions, dashed
 
-# Each is a module of `spillover.bench` whose `main` reads the rest of the command line.
+# Each is a folder of `spillover.bench`, whose `command.main` reads the rest of the command line.
 BENCHMARKS = {
     "kernels": "each kernel beside the device's measured limits",
     "latency": "prefill and decode of one batch, with no server",
@@ -24,17 +24,17 @@ _REPEATED = {"api_key": "KEY", "allowed_origins": "ORIGIN", "allowed_hosts": "HO
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """In place of a screenful of usage."""
+        """Raises a one-line error, where argparse would print the whole usage."""
         raise ConfigError(f"{message}; see {self.prog} --help")
 
 
 def benchmark_name(argv: Sequence[str]) -> str:
-    """Which benchmark `spillover bench ...` asks for. The arguments after its name are its own."""
+    """Returns the benchmark that `spillover bench ...` names. That benchmark parses the arguments after its name."""
     return str(_parser().parse_args(argv[:2]).benchmark)
 
 
 def serve_options(argv: Sequence[str]) -> ServeOptions:
-    """The options that `spillover serve ...` asks for, in its config file and its flags."""
+    """Parses `spillover serve ...`. Flags win over the environment, which wins over the config file."""
     arguments, unknown = _parser().parse_known_args(argv)
     flags = {name: value for name, value in vars(arguments).items() if name in ServeOptions.model_fields}
     valid = [as_flag(name) for name in [*ServeOptions.names(), "config", "help"] if name != _NO_FLAG]
@@ -92,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def add_flag(parser: argparse.ArgumentParser, name: str) -> None:
-    """A flag only collects text. The table checks it, as it does a config file's."""
+    """The flag only collects text. `ServeOptions` checks it, exactly as it checks a config file's value."""
     field = ServeOptions.model_fields[name]
     flags = [as_flag(name), *(as_flag(alias) for alias, target in ALIASES.items() if target == name)]
     text = field.description or ""

@@ -1,6 +1,6 @@
-"""Every option, once: its name, type, default and help, and the configuration that the options compose.
+"""Declares every option once, with its type, default and help, and turns the options into a configuration.
 
-The flags, the keys of a config file and the keywords of `Engine` are all derived from these tables.
+The flags, the keys of a config file, the keywords of `Engine` and the manual's tables all come from these classes.
 """
 
 import re
@@ -64,78 +64,73 @@ _AUTOSCALING = Autoscaling(min_replicas=1, max_replicas=1)
 
 
 class ReplicaOptions(BaseModel):
-    """What a server and an `Engine` share."""
+    """The options that a server and an `Engine` share."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, str_strip_whitespace=True)
 
-    model: Name = Field(description="a name on the Hugging Face hub, or a folder")
-    revision: Name = _option(_DEFAULT.revision, "the hub's branch, tag or commit")
-    load_format: Literal["auto", "dummy"] = _option("auto", "dummy makes random weights from the config alone")
-    random_seed: Integer = _option(_DEFAULT.random_seed, "the seed of dummy weights")
-    context_length: Count | None = _option(None, "most tokens in a prompt and its output (default: the model's)")
+    model: Name = Field(description="a Hugging Face model name, or a folder")
+    revision: Name = _option(_DEFAULT.revision, "branch, tag or commit on the hub")
+    load_format: Literal["auto", "dummy"] = _option("auto", "dummy uses random weights")
+    random_seed: Integer = _option(_DEFAULT.random_seed, "seed of dummy weights")
+    context_length: Count | None = _option(None, "most tokens in prompt plus output (default: the model's)")
 
     device: Literal["auto", "cpu", "cuda"] = _option("auto", "auto is cuda if there is a GPU")
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = _option(
-        "auto", "auto is float32 on a CPU and the checkpoint's on a GPU"
+        "auto", "auto is float32 on a CPU, the checkpoint's on a GPU"
     )
     kv_cache_dtype: Literal["auto", "fp8_e4m3"] = _option(
-        "auto", "auto is the model's dtype; fp8_e4m3 takes a byte a value, and loses some accuracy"
+        "auto", "auto is the model's dtype; fp8_e4m3 loses some accuracy"
     )
     attention_backend: Literal["auto", "triton", "flashinfer", "cpu", "torch"] = _option(
-        "auto",
-        "auto picks triton on a GPU; on a CPU it picks cpu for float32, and otherwise torch, the plain reference",
+        "auto", "auto is triton on a GPU, else cpu for float32, else torch"
     )
-    tp_size: Count = _option(_DEFAULT.tp_size, "ranks that a replica's model is split over")
+    tp_size: Count = _option(_DEFAULT.tp_size, "tensor-parallel ranks per replica")
 
-    max_total_tokens: Count | None = _option(None, "tokens in a replica's device pool (default: fitted to memory)")
+    max_total_tokens: Count | None = _option(None, "device pool size in tokens (default: fitted)")
     mem_fraction_static: Fraction = _option(
-        _DEFAULT.mem_fraction_static, "share of a GPU's memory for the weights, a step's peak and the device pool"
+        _DEFAULT.mem_fraction_static, "share of GPU memory for weights, activations and device pool"
     )
-    page_size: PageSize = _option(_DEFAULT.cache.page_size, "tokens in a page: a power of two from 4 to 1024")
+    page_size: PageSize = _option(_DEFAULT.cache.page_size, "tokens per page: a power of two, 4 to 1024")
     chunked_prefill_size: Annotated[Count, Field(le=2**20)] | None = _option(
-        None, "most tokens computed in one step (default: fitted)"
+        None, "most tokens per step (default: fitted)"
     )
     max_running_requests: Annotated[Count, Field(le=2**14)] | None = _option(
-        None, "most requests that a replica runs at once (default: fitted)"
+        None, "most running requests per replica (default: fitted)"
     )
-    disable_cuda_graph: bool = _option(False, "launch decode steps kernel by kernel, not as graphs")
-    enable_torch_compile: bool = _option(False, "compile the plain torch parts of a step with torch.compile")
-    disable_overlap_schedule: bool = _option(False, "plan each step only after the one before has finished")
+    disable_cuda_graph: bool = _option(False, "decode without CUDA graphs")
+    enable_torch_compile: bool = _option(False, "use torch.compile")
+    disable_overlap_schedule: bool = _option(False, "do not schedule a step while another runs")
 
-    disable_radix_cache: bool = _option(False, "turn every tier of the cache off")
-    radix_eviction_policy: EvictionPolicy = _option(
-        _DEFAULT.cache.eviction_policy, "which pages leave a full pool first"
-    )
+    disable_radix_cache: bool = _option(False, "turn off every cache tier")
+    radix_eviction_policy: EvictionPolicy = _option(_DEFAULT.cache.eviction_policy, "which pages are evicted first")
     hicache_ratio: Ratio = _option(
-        _DEFAULT.cache.host_ratio, "host pool over device pool; 0 keeps only a staging area for the store"
+        _DEFAULT.cache.host_ratio, "host pool size over device pool size; 0 only stages the store"
     )
     hicache_size: HostSize = _option(
-        None, "a replica's host pool, like 512MiB or 40GB, in place of the ratio; a bare number is GB"
+        None, "host pool per replica, like 40GiB; a bare number is GB; overrides the ratio"
     )
-    hicache_write_policy: WritePolicy = _option(_DEFAULT.cache.write_policy, "when a page is copied to lower tiers")
-    hicache_storage_backend: Name = _option("file", "the store: file, mooncake, valkey, s3, a plug-in's name, or none")
-    hicache_storage_backend_extra_config: ExtraConfig = _option({}, "the store's settings, as JSON or as @FILE")
+    hicache_write_policy: WritePolicy = _option(_DEFAULT.cache.write_policy, "when pages are copied to lower tiers")
+    hicache_storage_backend: Name = _option("file", "file, mooncake, valkey, s3, a plug-in, or none")
+    hicache_storage_backend_extra_config: ExtraConfig = _option({}, "the store's settings: JSON or @FILE")
     store_secret: StoreSecret = Field(
         default_factory=secret_from_environment,
         exclude=True,
-        description="encrypts the store's pages and hides their names (default: SPILLOVER_STORE_SECRET)",
+        description="encrypts stored pages and hides their names (default: SPILLOVER_STORE_SECRET)",
     )
     hicache_storage_prefetch_policy: PrefetchPolicy = _option(
-        _DEFAULT.cache.prefetch_policy, "how long a request waits for the store; auto goes by measured cost"
+        _DEFAULT.cache.prefetch_policy, "how long a request waits for the store"
     )
 
-    hicache_io_backend: Literal["kernel"] = _option(
-        "kernel", "pages move by a kernel; accepted for SGLang's launch lines"
-    )
+    hicache_io_backend: Literal["kernel"] = _option("kernel", "no effect; for SGLang")
     hicache_mem_layout: Literal["page_first", "page_first_direct", "page_head"] = _option(
-        "page_first", "a host page is always contiguous; accepted for SGLang's launch lines"
+        "page_first", "no effect; for SGLang"
     )
-    enable_hierarchical_cache: AlwaysOn = _option(True, "always on; accepted for SGLang's launch lines")
-    enable_cache_report: AlwaysOn = _option(True, "always on; accepted for SGLang's launch lines")
+    enable_hierarchical_cache: AlwaysOn = _option(True, "always on; for SGLang")
+    enable_cache_report: AlwaysOn = _option(True, "always on; for SGLang")
 
     @classmethod
     def compose(cls, *sources: Mapping[str, Any]) -> Self:
-        """Checks options from several sources, of which the later win. None leaves an option unset."""
+        """Merges and checks several sources of options. A later source wins, and None leaves an option unset."""
         values: dict[str, Any] = {}
         for source in sources:
             values |= cls._by_name(source)
@@ -203,61 +198,50 @@ class ReplicaOptions(BaseModel):
 
 
 class EngineOptions(ReplicaOptions):
-    skip_tokenizer_init: bool = _option(False, "token ids in and out")
+    skip_tokenizer_init: bool = _option(False, "take and return only token ids")
 
 
 class ServeOptions(AccessOptions, ReplicaOptions):
-    host: Name = _option(_SERVER.host, "the address to listen on")
-    port: Port = _option(_SERVER.port, "the port to listen on; 0 takes any free one")
-    served_model_name: Name | None = _option(None, "the model's name in the API (default: MODEL as typed)")
-    is_embedding: bool = _option(False, "serve only embeddings: the generation routes answer 400")
+    host: Name = _option(_SERVER.host, "address to listen on")
+    port: Port = _option(_SERVER.port, "HTTP port; 0 picks a free one")
+    served_model_name: Name | None = _option(None, "model name in the API (default: MODEL)")
+    is_embedding: bool = _option(False, "serve only embeddings")
 
-    skip_tokenizer_init: bool = _option(False, "token ids in and out")
-    tool_call_parser: ToolCallParser = _option(_SERVER.tool_call_parser, "the format of the model's tool calls")
-    reasoning_parser: ReasoningParser = _option(_SERVER.reasoning_parser, "how the model marks its reasoning")
+    skip_tokenizer_init: bool = _option(False, "take and return only token ids")
+    tool_call_parser: ToolCallParser = _option(_SERVER.tool_call_parser, "format of the model's tool calls")
+    reasoning_parser: ReasoningParser = _option(_SERVER.reasoning_parser, "format of the model's reasoning")
     grpc_port: Port | None = _option(None, "also serve gRPC on this port")
 
-    dp_size: Count = _option(_SERVER.dp_size, "replicas to start with")
-    min_replicas: Count | None = _option(None, "the fewest replicas that autoscaling keeps (default: dp-size)")
-    max_replicas: Count | None = _option(None, "turns autoscaling on, up to this many replicas")
-    autoscale_queue_time: Seconds = _option(
-        _AUTOSCALING.queue_time_s, "replicas are added while requests wait longer than this many seconds"
-    )
-    autoscale_down_delay: Seconds = _option(
-        _AUTOSCALING.down_delay_s, "a replica is removed once it has been spare for this many seconds"
-    )
-    replica_timeout: Seconds = _option(_SERVER.timeouts.replica_s, "seconds of silence after which a rank is replaced")
-    watchdog_timeout: Seconds = _option(300.0, "seconds that one step may take before its replica is replaced")
-    failover_timeout: Seconds = _option(_SERVER.timeouts.failover_s, "seconds that a request waits for a replica")
-    drain_timeout: Seconds = _option(
-        _SERVER.timeouts.drain_s,
-        "seconds for requests to finish after SIGTERM, and for a replica to write its pages out",
-    )
-    ray_address: Name | None = _option(
-        None, "run on Ray: auto, an address, or local to start Ray here (default: child processes)"
-    )
-    num_routers: Count = _option(_SERVER.num_routers, "on Ray: routers that serve the same replicas")
-    detach: bool = _option(False, "on Ray: return once it serves, and leave it running until `spillover stop`")
-    router_policy: RouterPolicy = _option(_SERVER.router_policy, "how a request's replica is picked")
-    max_queued_requests: Count = _option(
-        _SERVER.max_queued_requests, "requests that may wait at a replica before more get a 429"
-    )
-    max_queued_tokens: Count = _option(
-        _SERVER.max_queued_tokens, "prompt tokens that may wait at a replica before more get a 429"
-    )
+    dp_size: Count = _option(_SERVER.dp_size, "replicas at the start")
+    min_replicas: Count | None = _option(None, "fewest replicas when autoscaling (default: dp-size)")
+    max_replicas: Count | None = _option(None, "most replicas; turns on autoscaling")
+    autoscale_queue_time: Seconds = _option(_AUTOSCALING.queue_time_s, "seconds of queueing before scaling up")
+    autoscale_down_delay: Seconds = _option(_AUTOSCALING.down_delay_s, "seconds of spare capacity before scaling down")
+    replica_timeout: Seconds = _option(_SERVER.timeouts.replica_s, "seconds of silence before a replica is replaced")
+    watchdog_timeout: Seconds = _option(300.0, "seconds in one step before a replica is replaced")
+    failover_timeout: Seconds = _option(_SERVER.timeouts.failover_s, "seconds a request waits for a replica")
+    drain_timeout: Seconds = _option(_SERVER.timeouts.drain_s, "seconds to finish requests, then again to store pages")
+    ray_address: Name | None = _option(None, "run on Ray: auto, HOST:PORT, or local to start it (default: no Ray)")
+    num_routers: Count = _option(_SERVER.num_routers, "number of routers, on Ray")
+    detach: bool = _option(False, "on Ray, return once ready and keep serving")
+    router_policy: RouterPolicy = _option(_SERVER.router_policy, "how a replica is picked")
+    max_queued_requests: Count = _option(_SERVER.max_queued_requests, "queued requests per replica before a 429")
+    max_queued_tokens: Count = _option(_SERVER.max_queued_tokens, "queued prompt tokens per replica before a 429")
 
     metrics_prefix: MetricName = _option(
-        _SERVER.metrics_prefix, "of the metrics' names; sglang keeps existing dashboards"
+        _SERVER.metrics_prefix, "prefix of metric names; sglang suits SGLang's dashboards"
     )
-    record_trace: File | None = _option(None, "a file to append requests to, as hashes, for `spillover plan`")
-    prompt_tokens_buckets: BucketRule = _option(None, "of prompt lengths: default, tse MIDDLE BASE COUNT, custom V...")
-    generation_tokens_buckets: BucketRule = _option(None, "of output lengths, by the same rules")
-    bucket_time_to_first_token: BucketRule = _option(None, "the histogram's upper bounds, in seconds")
-    bucket_inter_token_latency: BucketRule = _option(None, "the histogram's upper bounds, in seconds")
-    bucket_e2e_request_latency: BucketRule = _option(None, "the histogram's upper bounds, in seconds")
-    disable_log_requests: bool = _option(False, "do not write a line to stderr for each request")
-    log_level: LogLevel = _option(_SERVER.log_level, "the lowest level that is logged")
-    enable_metrics: AlwaysOn = _option(True, "always on; accepted for SGLang's launch lines")
+    record_trace: File | None = _option(None, "append hashed requests to this file, for `spillover plan`")
+    prompt_tokens_buckets: BucketRule = _option(
+        None, "histogram buckets: default, tse MIDDLE BASE COUNT, or custom V..."
+    )
+    generation_tokens_buckets: BucketRule = _option(None, "histogram buckets, in tokens")
+    bucket_time_to_first_token: BucketRule = _option(None, "histogram buckets, in seconds")
+    bucket_inter_token_latency: BucketRule = _option(None, "histogram buckets, in seconds")
+    bucket_e2e_request_latency: BucketRule = _option(None, "histogram buckets, in seconds")
+    disable_log_requests: bool = _option(False, "turn off the request log")
+    log_level: LogLevel = _option(_SERVER.log_level, "lowest level logged")
+    enable_metrics: AlwaysOn = _option(True, "always on; for SGLang")
 
     def server_config(self) -> ServerConfig:
         replica = self.replica_config(replicas_on_machine=self.dp_size)
@@ -320,6 +304,7 @@ class ServeOptions(AccessOptions, ReplicaOptions):
 
 
 def _explain(error: Mapping[str, Any]) -> str:
+    """Rewords one of pydantic's errors as a line that names the option."""
     name = error["loc"][0]
     cause = error.get("ctx", {}).get("error")
     if isinstance(cause, ConfigError):

@@ -1,4 +1,4 @@
-"""The kinds of value that options take, read alike from a flag's text, a config file and a Python keyword."""
+"""The pydantic types of the options. Each accepts a flag's text, a config file's value or a Python object."""
 
 import os
 import re
@@ -22,7 +22,7 @@ def _not_boolean(value: object) -> object:
 
 
 def _no_separators(value: object) -> object:
-    """Left alone, pydantic reads a European's 8.000 as 8."""
+    """pydantic would read 8.000, which is eight thousand in much of Europe, as 8."""
     if isinstance(value, str) and re.search(r"[.,]\d{3}", value):
         raise ValueError("should be a whole number, in digits alone")
     return value
