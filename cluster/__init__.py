@@ -1,1 +1,1 @@
-"""The router: HTTP in, text in and out, routing, launchers and metrics."""
+"""The server around the replicas: APIs, preprocessing, routing, the fleet, launchers and telemetry."""

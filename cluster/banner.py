@@ -1,4 +1,7 @@
-"""What the server says once it is ready: the size of each tier, and a request to paste."""
+"""The banner that the server prints once it is ready: each tier's size, warnings, and a request to paste.
+
+Programs wait for its `Ready at URL` line, so it is printed as plain text at every log level.
+"""
 
 import json
 import shlex
@@ -43,7 +46,7 @@ def banner(service: Service, url: str) -> str:
 
 
 def exposure(access: AccessConfig, host: str) -> Iterator[str]:
-    """What to know about a listener beyond loopback."""
+    """Yields the warnings for a server that listens beyond loopback."""
     if not access.tenants and not access.client_ca_file:
         yield f"warning: anyone who can reach {host} can use this server and its cache; --api-key closes it"
     if (access.tenants or access.admin_key) and not access.certfile:
@@ -104,7 +107,7 @@ def _warnings(service: Service) -> Iterator[str]:
 
 
 def _example(service: Service, address: str) -> Iterator[str]:
-    """A command to paste. It names variables for what is secret."""
+    """Yields a curl command. Keys appear in it as shell variables."""
     access = service.config.access
     route, body = _example_request(service)
     target, *lines = _tls_arguments(access, address) if access.certfile else [address]
@@ -116,7 +119,7 @@ def _example(service: Service, address: str) -> Iterator[str]:
 
 
 def _tls_arguments(access: AccessConfig, address: str) -> Iterator[str]:
-    """The URL under a name that the certificate has, then what curl needs to trust it and to be trusted."""
+    """Yields a URL whose host the certificate covers, then curl's TLS arguments."""
     parts, names = urlsplit(address), certified_names(access)
     trust = f"--cacert {shlex.quote(access.certfile or '')}"
     if not names:

@@ -1,17 +1,17 @@
-"""The upper bounds of the histograms' buckets, and the rules by which an option names others.
+"""The default buckets of the histograms, and SGLang's rules for giving other buckets in an option.
 
-default                  the histogram's own
-tse MIDDLE BASE COUNT    MIDDLE, and COUNT more at BASE, BASE squared and so on to either side of it
-custom V...              these; SGLang once spelt it `customer`, and the word may be left out
+default                  the histogram's default buckets
+tse MIDDLE BASE COUNT    MIDDLE, and COUNT more bounds at MIDDLE ± BASE, MIDDLE ± BASE², and so on
+custom V...              these bounds; the word may be left out, or spelt `customer` as in older SGLang
 """
 
 import math
 
 from msgspec import Struct
 
-Bounds = tuple[float, ...]  # rising
+Bounds = tuple[float, ...]  # in ascending order
 
-MAX_BUCKETS = 256  # each is a series for every replica
+MAX_BUCKETS = 256  # Each bucket adds a series for every replica.
 WAIT_BOUNDS_S: Bounds = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
 TOKEN_GAP_BOUNDS_S: Bounds = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10)
 LENGTH_BOUNDS: Bounds = tuple(2**power for power in range(4, 21))
@@ -20,7 +20,7 @@ _RULES = "should be `default`, `tse MIDDLE BASE COUNT` or `custom` and numbers, 
 
 
 class Buckets(Struct, frozen=True, kw_only=True):
-    """None is the default."""
+    """None keeps a histogram's default buckets."""
 
     prompt_tokens: Bounds | None = None
     generation_tokens: Bounds | None = None
@@ -53,7 +53,7 @@ def _number(word: str) -> float:
         raise ValueError(_RULES) from None
     if not 0 <= value < math.inf:
         raise ValueError("should have only finite numbers from 0 up (the bucket +Inf is always there)")
-    return abs(value)  # -0 would be a label of its own
+    return abs(value)  # -0 would get a different label from 0.
 
 
 def _two_sided(middle: float, base: float, count: float) -> set[float]:

@@ -1,4 +1,4 @@
-"""A server's settings, as checked values that can cross a process boundary."""
+"""A server's validated settings, as immutable structs that can be sent to other processes."""
 
 from typing import Any, Literal
 
@@ -25,12 +25,12 @@ class Timeouts(Struct, frozen=True, kw_only=True):
 
 
 class AccessConfig(Struct, frozen=True, kw_only=True):
-    tenants: dict[str, str] = {}  # by API key
+    tenants: dict[str, str] = {}  # from API key to tenant
     admin_key: str | None = None
     certfile: str | None = None  # TLS, for HTTP and gRPC alike
     keyfile: str | None = None
-    client_ca_file: str | None = None  # clients must then show a certificate that it signed
-    allowed_origins: tuple[str, ...] = ()  # of web pages, as browsers write them, or `*`
+    client_ca_file: str | None = None  # if set, clients must present a certificate that this CA signed
+    allowed_origins: tuple[str, ...] = ()  # in the form that browsers send, or `*`
     allowed_hosts: tuple[str, ...] = ()  # in lower case; one may begin with `*`
 
     def __repr__(self) -> str:
@@ -39,14 +39,14 @@ class AccessConfig(Struct, frozen=True, kw_only=True):
 
 class TraceConfig(Struct, frozen=True, kw_only=True):
     path: str  # absolute, on each router's machine
-    key: bytes  # of its hashes: drawn for each server, shared by its routers, and never written
+    key: bytes  # keys the trace's hashes; random for each server, shared by its routers, and never stored
 
     def __repr__(self) -> str:
         return f"TraceConfig({self.path!r})"
 
 
 class ServerConfig(Struct, frozen=True, kw_only=True):
-    replica: ReplicaConfig  # of every replica; the launcher fills in `replicas_on_machine`
+    replica: ReplicaConfig  # the same for every replica; the launcher fills in `replicas_on_machine`
     served_model_name: str
     is_embedding: bool = False  # refuse to generate
     skip_tokenizer_init: bool = False  # token ids in and out
@@ -64,7 +64,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     num_routers: int = 1  # on Ray
     detach: bool = False  # on Ray: the command returns once the deployment serves
     router_policy: RouterPolicy = "cache_aware"
-    max_queued_requests: int = 1024  # that a router has at one replica, not yet at their first token
+    max_queued_requests: int = 1024  # per router and replica, counting requests with no token yet
     max_queued_tokens: int = 2**22  # in those requests' prompts
 
     metrics_prefix: str = "spillover"

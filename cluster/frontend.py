@@ -1,6 +1,6 @@
-"""A router's life, the same in the launching process as in a Ray actor: load, announce, serve, drain, stop.
+"""Runs one router with its APIs, in the `serve` process or in a Ray actor: load, print the banner, serve, drain.
 
-HTTP and gRPC answer from the start, as unavailable until the tokenizer and every replica have loaded.
+HTTP and gRPC listen from the start, and report unavailable until the tokenizer and every replica have loaded.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ from spillover.cluster.tasks import first_of
 from spillover.cluster.tls import tls_context
 from spillover.process import heap, logs
 
-# The event loop lets go of the GIL at every read and write, and a busy thread then keeps it for this long.
+# The event loop releases the GIL at every read and write, and a busy thread can then hold it for this long.
 _SWITCH_INTERVAL_S = 0.001
 
 logger = logging.getLogger("spillover")
@@ -54,13 +54,13 @@ async def run_frontend(
     service = Service(config, router, control)
     app = guarded_application(service, listener)
     http = HttpServer(app, listener, tls_context(config.access), num_connections - num_for_grpc)
-    answering = asyncio.create_task(http.serve())
+    http_task = asyncio.create_task(http.serve())
     grpc = AsyncExitStack()
 
-    async def answer() -> None:
-        await asyncio.shield(answering)
+    async def serve_http() -> None:
+        await asyncio.shield(http_task)
 
-    async def serve() -> None:
+    async def load_and_announce() -> None:
         await _load(service)
         text = banner(service, url(listener))
         if on_ready:
@@ -71,20 +71,20 @@ async def run_frontend(
 
     try:
         if config.grpc_port is not None:
-            from spillover.cluster.api.grpc.server import serving_grpc  # Others are spared its threads.
+            from spillover.cluster.api.grpc.server import serving_grpc  # Importing gRPC starts threads.
 
             host = listener.getsockname()[0]
             address = await grpc.enter_async_context(serving_grpc(service, host, config.grpc_port, num_for_grpc))
             control.say(f"gRPC listens at {address}")
-        await first_of(answer(), serve(), shutdown.asked.wait())
-        await first_of(router.drain(), asyncio.sleep(config.timeouts.drain_s), shutdown.hurried.wait())
+        await first_of(serve_http(), load_and_announce(), shutdown.requested.wait())
+        await first_of(router.drain(), asyncio.sleep(config.timeouts.drain_s), shutdown.forced.wait())
         if before_exit:
             router.close()
             await before_exit()
     finally:
         router.close()
         http.should_exit = True
-        await asyncio.gather(answering, grpc.aclose())
+        await asyncio.gather(http_task, grpc.aclose())
         service.close()
 
 
@@ -93,6 +93,6 @@ async def _load(service: Service) -> None:
     await service.read_model()
     info = await replicas.started()
     await replicas.refresh(timeout_s=5)
-    # What the imports left never dies, and each full collection over them would pause every stream.
+    # Objects made by imports are never freed, and scanning them in each full collection would pause every stream.
     gc.freeze()
     service.start(info)

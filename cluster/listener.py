@@ -1,4 +1,4 @@
-"""The server's own port."""
+"""The server's listening socket, and how many connections it may accept."""
 
 import errno
 import ipaddress
@@ -9,7 +9,7 @@ from spillover.cluster.transport.wire import authority
 from spillover.errors import ConfigError
 
 MAX_CONNECTIONS = 16384
-_SPARE_FILES = 256  # for replicas, their replacements and the model's files
+_SPARE_FILES = 256  # descriptors kept back for replicas' sockets and the model's files
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -23,7 +23,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def claim_connections() -> int:
-    """Raises the limit on open files as far as is useful and allowed, and says how many connections that admits."""
+    """Raises the limit on open files as far as is needed and allowed, and returns the connections it permits."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     limit = max(soft, min(hard, MAX_CONNECTIONS + _SPARE_FILES))
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
@@ -40,7 +40,7 @@ def is_loopback_host(host: str) -> bool:
 
 
 def url(listener: socket.socket, *, tls: bool = False) -> str:
-    """One that works from this machine."""
+    """A URL at which this machine can reach the listener."""
     host, port, *_ = listener.getsockname()
     scheme = "https" if tls else "http"
     return f"{scheme}://" + authority({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)

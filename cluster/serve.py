@@ -1,6 +1,6 @@
-"""`spillover serve`: takes the port, launches the replicas and the router, and stops them on a signal.
+"""`spillover serve`: binds the port, launches the replicas and the router, and stops them on a signal.
 
-The heavy imports come after the port is bound and the replicas are started, so that they overlap with loading.
+The router's slow imports happen after the replicas are started, so that they overlap with loading the model.
 """
 
 import asyncio
@@ -8,7 +8,6 @@ import logging
 import signal
 import socket
 from contextlib import closing
-from functools import partial
 from importlib import import_module
 
 import uvloop
@@ -17,7 +16,12 @@ from spillover.cluster.config import ServerConfig
 from spillover.cluster.fleet.fleet import Fleet
 from spillover.cluster.launch.processes import ProcessLauncher
 from spillover.cluster.launch.ray.session import ray_session
-from spillover.cluster.launch.signals import STOP_SIGNALS, interrupt_on_signal, on_signal, report_ignored_signals
+from spillover.cluster.launch.signals import (
+    STOP_SIGNALS,
+    interrupt_on_signal,
+    report_ignored_signals,
+    shutdown_on_signal,
+)
 from spillover.cluster.listener import listen
 from spillover.cluster.shutdown import Shutdown
 from spillover.cluster.tasks import first_of
@@ -29,9 +33,9 @@ logger = logging.getLogger("spillover")
 
 
 def serve(config: ServerConfig) -> None:
-    """Blocks until SIGINT or SIGTERM, so it needs the main thread. Whatever it started has ended when it returns.
+    """Serves until SIGINT or SIGTERM, so it needs the main thread. Everything it started has ended when it returns.
 
-    A detached deployment is the exception: this returns once it serves.
+    With `--detach`, it returns as soon as the deployment is ready, and leaves it running.
     """
     logs.configure(config.log_level)
     logger.debug("options: %s", config.options)
@@ -56,30 +60,29 @@ def serve(config: ServerConfig) -> None:
 
 
 def _serve_as_processes(config: ServerConfig, listener: socket.socket) -> None:
-    async def route(fleet: Fleet, shutdown: Shutdown) -> None:
+    async def run_router(fleet: Fleet, shutdown: Shutdown) -> None:
         frontend = await asyncio.to_thread(import_module, "spillover.cluster.frontend")
 
-        async def stop_the_rest() -> None:
-            await fleet.close(shutdown.hurried)
+        async def stop_replicas() -> None:
+            await fleet.close(shutdown.forced)
             await asyncio.to_thread(launcher.close)
 
-        await frontend.run_frontend(config, fleet, listener, shutdown, before_exit=stop_the_rest)
+        await frontend.run_frontend(config, fleet, listener, shutdown, before_exit=stop_replicas)
 
     async def run() -> None:
-        loop, shutdown = asyncio.get_running_loop(), Shutdown()
-        fleet = Fleet(config, launcher, shutdown.gently)
-        with on_signal(*(partial(loop.call_soon_threadsafe, stop) for stop in (shutdown.gently, shutdown.now))):
+        with shutdown_on_signal() as shutdown:
+            fleet = Fleet(config, launcher, shutdown.request)
             try:
-                await first_of(fleet.run(), route(fleet, shutdown))
+                await first_of(fleet.run(), run_router(fleet, shutdown))
             finally:
-                await fleet.close(shutdown.hurried)
+                await fleet.close(shutdown.forced)
 
     with closing(ProcessLauncher(config)) as launcher:
         uvloop.run(run())
 
 
 def _serve_on_ray(config: ServerConfig, address: str) -> bool:
-    """Says whether the deployment was left running."""
+    """Returns whether the deployment was left running."""
     if config.port and config.grpc_port and abs(config.port - config.grpc_port) < config.num_routers:
         raise ConfigError(
             f"--port and --grpc-port must be at least {config.num_routers} apart, "

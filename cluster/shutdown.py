@@ -1,18 +1,18 @@
-"""Asking a server to stop: gently, as SIGTERM does, or at once, as Ctrl-C does."""
+"""A request to stop the server: graceful, as on SIGTERM, or forced, as on Ctrl-C."""
 
 import asyncio
 
 
 class Shutdown:
-    """For use on its event loop."""
+    """Not thread-safe: use it only on its event loop."""
 
     def __init__(self) -> None:
-        self.asked = asyncio.Event()
-        self.hurried = asyncio.Event()
+        self.requested = asyncio.Event()
+        self.forced = asyncio.Event()
 
-    def gently(self) -> None:
-        self.asked.set()
+    def request(self) -> None:
+        self.requested.set()
 
-    def now(self) -> None:
-        self.asked.set()
-        self.hurried.set()
+    def force(self) -> None:
+        self.requested.set()
+        self.forced.set()

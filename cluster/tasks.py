@@ -1,4 +1,4 @@
-"""Waiting for whichever of several things happens first."""
+"""Races coroutines against each other."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -6,7 +6,7 @@ from typing import Any
 
 
 async def first_of(*waits: Coroutine[Any, Any, object]) -> None:
-    """Cancels the others, and waits until they have unwound. Raises what the first to end raised."""
+    """Waits for one coroutine to end, then cancels the others and waits for them. Raises what that one raised."""
     tasks = list(map(asyncio.create_task, waits))
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""The server's certificate and key: loading them, and saying which file is at fault when that fails."""
+"""Loads the server's certificate and key. An error names the option and the file that is at fault."""
 
 import ssl
 from datetime import UTC, datetime
@@ -9,19 +9,20 @@ from spillover.errors import ConfigError
 
 
 def tls_context(config: AccessConfig) -> ssl.SSLContext | None:
-    """None without TLS. Raises ConfigError, which names the option, if a file cannot be used."""
+    """Returns None if TLS is off. Raises ConfigError if a file cannot be used."""
     if config.certfile is None:
         return None
     keyfile = config.keyfile or config.certfile
     for option, path in ("ssl-certfile", config.certfile), ("ssl-keyfile", keyfile):
         _check_readable(option, path)
 
-    def refuse_password() -> str:  # Left alone, OpenSSL would wait for one at the terminal.
+    def refuse_password() -> str:  # Otherwise OpenSSL prompts for one at the terminal.
         raise ConfigError(f"ssl-keyfile: {keyfile} is encrypted; write it in the clear with `openssl pkey`")
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
-    _trust(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "ssl-certfile", config.certfile)  # to tell which file is bad
+    # `load_cert_chain` does not say which of its two files is bad, so the certificate is first loaded alone.
+    _trust(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "ssl-certfile", config.certfile)
     try:
         context.load_cert_chain(config.certfile, keyfile, refuse_password)
     except ssl.SSLError as error:

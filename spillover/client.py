@@ -1,4 +1,7 @@
-"""How a command reaches a running server. It follows no redirect and uses no proxy, so a key goes nowhere else."""
+"""The commands' HTTP client for a running server, and helpers to print what the server sends.
+
+The client follows no redirect and uses no proxy, so the admin key goes only to the URL that the user gave.
+"""
 
 import http.client
 import json
@@ -42,7 +45,7 @@ class Client:
 
     @classmethod
     def anonymous(cls, given_url: str, timeout_s: float = 30.0) -> "Client":
-        """For a server that may be anyone's: it is not sent the environment's admin key."""
+        """Makes a client that never sends the environment's admin key, for a server that may be someone else's."""
         client = cls(given_url, "unused", timeout_s)
         client._headers = {}
         return client
@@ -54,7 +57,7 @@ class Client:
         return info
 
     def ask(self, method: str, route: str, body: Json | None = None) -> Json:
-        """For a route that answers with a JSON object."""
+        """Calls a route that answers with a JSON object."""
         if (answer := json_object(self.read(method, route, body))) is None:
             raise SpilloverError(f"{self.url} is not a Spillover server: {route} answers 200")
         return answer
@@ -73,7 +76,7 @@ class Client:
         raise SpilloverError(f"{self.url} is not a Spillover server: {route} answers {code}")
 
     def request(self, method: str, route: str, body: Json | None = None) -> tuple[int, bytes]:
-        """Raises what `http.client` does."""
+        """Returns the status and the body. Errors from `http.client` are not wrapped."""
         headers = self._headers | ({} if body is None else {"Content-Type": "application/json"})
         connection = self._connect(self._host, self._port, timeout=self._timeout_s)
         try:
@@ -93,7 +96,7 @@ def json_object(content: bytes) -> Json | None:
 
 
 def printable(value: object) -> str:
-    """What a server sends must not steer the terminal."""
+    """Blanks out control characters, so that text from a server cannot steer the terminal."""
     return "".join(character if character.isprintable() else " " for character in str(value))
 
 

@@ -5,6 +5,6 @@ from pathlib import Path
 
 
 def cache_folder() -> Path:
-    """XDG's rule is to ignore a relative path."""
+    """A relative XDG_CACHE_HOME is ignored, as the XDG specification requires."""
     cache_home = os.environ.get("XDG_CACHE_HOME", "")
     return Path(cache_home if os.path.isabs(cache_home) else Path.home() / ".cache", "spillover")

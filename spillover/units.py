@@ -1,4 +1,4 @@
-"""Byte sizes as people write and read them."""
+"""Parses and formats sizes in bytes."""
 
 import math
 import re
@@ -10,7 +10,7 @@ _PREFIXES = "kmgt"
 
 
 def parse_size(value: object, key: str, *, bare_unit_bytes: int = 1) -> int:
-    """Bytes in `512MiB`, `40 GB` or `4g`. A bare number counts `bare_unit_bytes`. `key` names the setting."""
+    """Parses `512MiB`, `40 GB` or `4g`. A bare number is in `bare_unit_bytes`. `key` names the setting in errors."""
     if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf:
         return int(value * bare_unit_bytes)
     match = _SIZE.fullmatch(value.strip()) if isinstance(value, str) and len(value) < 64 else None

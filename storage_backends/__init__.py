@@ -1,1 +1,1 @@
-"""Stores of bytes by key, which read into and write from memory that the caller owns."""
+"""Storage backends: key-value stores that read into, and write from, memory that the caller owns."""

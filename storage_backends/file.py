@@ -1,8 +1,8 @@
-"""A folder of files, one per object, that several processes share under one cap.
+"""The `file` store: a folder with one file per object, which several processes share under one size limit.
 
 Readers take no lock. A writer takes the store's lock twice, briefly: to evict and claim room, and to publish what it
 has written in between. A claim is a file in `incoming/` that names its size and stays locked while its writer lives,
-so unfinished writes count against the cap, and the next writer sweeps up after a dead one.
+so unfinished writes count against the cap, and the next writer removes what a dead one left.
 
 Nothing is kept open between calls, so the folder may vanish at any time.
 """
@@ -40,7 +40,7 @@ class _Write(NamedTuple):
     key: str
     buffer: memoryview
     used_ns: int
-    needs_bytes: int  # of this object and all before it in the call, without which it is useless
+    needs_bytes: int  # this object plus all before it in the call, since it is useless without them
 
 
 class FileBackend(StorageBackend):
@@ -80,7 +80,7 @@ class FileBackend(StorageBackend):
         return self.exists(keys)
 
     def clear(self) -> None:
-        """Deletes without the lock, which would hold writers up past their deadline. What they add meanwhile stays."""
+        """Deletes without the lock, or writers would miss their deadline. Objects that they add meanwhile stay."""
         for shard in range(NUM_SHARDS):
             _remove_all(entry.path for _, entry in shard_objects(self._folder, shard))
         with self._lock():
@@ -93,7 +93,7 @@ class FileBackend(StorageBackend):
             self._update_index(lambda index: index.forget(keys))
 
     def list_keys(self, prefix: str) -> Iterator[str]:
-        """From the files, since the index may have missed the last writes before a power cut."""
+        """Lists the files, since the index may have missed the last writes before a power cut."""
         for shard in range(NUM_SHARDS):
             yield from [key for key, _ in shard_objects(self._folder, shard) if key.startswith(prefix)]
 
@@ -126,20 +126,20 @@ class FileBackend(StorageBackend):
         with self._lock():
             rows = [(write.key, len(write.buffer), write.used_ns) for write in written.values()]
             if short_bytes := claimed_bytes - sum(size_bytes for _, size_bytes, _ in rows):
-                # The disk filled before the cap did. Old objects still give way, or the store would never change again.
+                # The disk filled before the cap did. Evict anyway, or the store would never take a new object.
                 self._update_index(lambda index: index.evict_to(index.size_bytes - short_bytes, spared_pages))
             parents = [(key, parent) for key, _, _ in rows if (parent := self._order.parent(key))]
             self._update_index(lambda index: index.add(rows, parents))
             for part, write in written.items():
                 _publish(part, self.path_of(write.key))
                 del parts[part]
-            cleanup.close()  # Under the lock, or the next writer would count these bytes twice.
+            cleanup.close()  # Drop the claim under the lock, or the next writer would count these bytes twice.
 
     def _make_room(
         self, writes: list[_Write], room_bytes: int, spared_pages: Container[str], replace: bool, index: Index
     ) -> list[_Write]:
         """Returns the leading writes that fit without evicting a page that they need."""
-        # Their pages are spared, so the room of a damaged or deleted object has to be taken back here.
+        # Eviction spares these writes' pages, so the space of their damaged or deleted objects is freed here.
         if replace:
             _remove_all(self.path_of(write.key) for write in writes if not write.key.startswith(PINNED_PREFIX))
         index.forget(write.key for write in writes if not os.path.exists(self.path_of(write.key)))
@@ -163,7 +163,7 @@ class FileBackend(StorageBackend):
         except sqlite3.DatabaseError as error:
             code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
             if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN):
-                raise OSError(errno.ENOSPC, str(error)) from error  # A spent quota or no inodes give the last two.
+                raise OSError(errno.ENOSPC, str(error)) from error  # The last two mean no quota or inodes left.
             if not may_rebuild:
                 raise
             Index.discard(self._folder)

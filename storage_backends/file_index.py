@@ -1,13 +1,13 @@
-"""Where the file store's objects lie, and the SQLite index that finds the least recently used of them.
+"""The paths of the file store's objects, and the SQLite index that finds the least recently used of them.
 
-An object's modification time is its last use, so readers need no index. A row holds that time as last seen, which
-is never too late: eviction takes the oldest row, and sends it to its true place if the file has been used since.
+An object's modification time is its last use, so readers need no index. A row caches that time, and may be
+behind it. Eviction takes the oldest row, and updates the row instead of evicting if the file has been used since.
 
-A page outlasts the pages that follow it. Eviction parks its rows out of the way, and a trigger brings them back to the
-front when the last of those pages goes.
+A page is evicted only after its children. Eviction parks a parent by giving its rows the latest possible time, and a
+trigger makes them the oldest again when the last child goes.
 
 Every object has a row: a row is committed before its file appears, and deleted after the file is gone. A kill can
-therefore only leave rows without files, which age out like any other. Only the holder of the store's lock opens this.
+therefore only leave rows without files, which age out like any other. Only the holder of the store's lock may open it.
 """
 
 import os
@@ -138,7 +138,7 @@ class Index:
         return not steps_left
 
     def _oldest_page(self) -> list[Row]:
-        """The oldest row, then the others of its page, which are useless without it. Empty if all are parked."""
+        """Returns the oldest row and the other rows of its page, which go together. Empty if all rows are parked."""
         oldest = self._db.execute("SELECT key, size, used FROM objects ORDER BY used LIMIT 1").fetchone()
         if oldest is None:
             raise sqlite3.DatabaseError("the total counts objects that have no row")

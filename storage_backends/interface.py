@@ -1,8 +1,8 @@
-"""What a storage backend is. A backend knows keys and bytes, never models or tokens.
+"""The interface of a storage backend. A backend knows keys and bytes, never models or tokens.
 
 Keys are `/`-separated runs of lower-case letters and digits. Every buffer is a slice of the memory that the backend
 was opened with, so a backend can move bytes with no copy of its own. Calls come from several threads at once, in a
-process that is killed if one overstays its deadline: a backend needs no timeouts or retries, and raises when the
+process that is killed if one misses its deadline. So a backend needs no timeouts or retries, and raises when the
 store cannot be reached. It need not detect damage either, since the caller verifies all that it reads.
 
 Only the abstract methods are required. An optional one that a store cannot offer raises `NotImplementedError`.
@@ -25,15 +25,15 @@ _REMOVALS_PER_CALL = 1000
 class StorageBackend(ABC):
     @classmethod
     def check(cls, settings: Settings) -> Settings:
-        """Returns the user's settings complete, as JSON values, or raises `ConfigError`. Contacts no store.
+        """Returns the settings with defaults filled in, as JSON values, or raises `ConfigError`. Contacts no store.
 
-        Checking what it returned changes nothing.
+        It must be idempotent, since its result is checked again in other processes.
         """
         return settings
 
     @classmethod
     def services(cls, settings: Settings) -> AbstractContextManager[Settings]:
-        """Runs whatever this machine must run for the store, and gives the settings with which ranks reach it."""
+        """Runs any programs that the store needs on this machine, and yields the settings for ranks to use."""
         return nullcontext(settings)
 
     @classmethod

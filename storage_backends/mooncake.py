@@ -1,7 +1,7 @@
-"""Mooncake Store, through its own client, which moves bytes straight between the caller's memory and an owner's.
+"""Mooncake Store, through its own client, which copies directly between our memory and a segment's owner.
 
-This client gives the store no memory: see `mooncake_services`. All ranks of a machine prefer the same owner, which
-keeps a page's heads together, and the heads form one group, which the master evicts as a whole.
+This client contributes no segment: `mooncake_services` runs the owners. All ranks of a machine prefer the same owner,
+which keeps a page's KV heads together. The heads form one group, which the master evicts as a whole.
 """
 
 import ctypes
@@ -41,10 +41,10 @@ _MAX_CALLS = 8
 _MAX_KEYS_PER_CALL = 128
 
 _EVICTION_WAIT_S = 0.02
-_MAX_FRUITLESS_PUTS = 3
+_MAX_STALLED_PUTS = 3
 
 _FULL, _BAD_SIZE, _TRANSFER_FAILED = -200, -600, -800
-_OBJECT_STATES = range(-799, -699)  # missing, still being written, lease over...: about one key, not the store
+_OBJECT_STATES = range(-799, -699)  # errors about one key, not the store: missing, being written, lease expired
 _CAUSES = {
     _BAD_SIZE: "it refused a size or a setting",
     _TRANSFER_FAILED: "an owner cannot be reached",
@@ -108,7 +108,7 @@ class MooncakeBackend(StorageBackend):
         self._slots = threading.Semaphore(_MAX_CALLS)
         self._closed = False
         self._client = _import_client()
-        with _quietly(self._client) as log:
+        with _captured_log(self._client) as log:
             self._store = self._client.MooncakeDistributedStore()
             code = self._store.setup(
                 services.local_hostname(settings),
@@ -125,7 +125,7 @@ class MooncakeBackend(StorageBackend):
             if code:
                 log.seek(0)
                 hint = " (RDMA needs a working card, and no memlock limit)" if settings["protocol"] == "rdma" else ""
-                raise ConnectionError(f"{_failure(code)}{hint}: {services.last_complaints(log.read())}")
+                raise ConnectionError(f"{_failure(code)}{hint}: {services.last_errors(log.read())}")
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
         codes = self._in_batches(self._store.batch_is_exist, keys)
@@ -152,11 +152,11 @@ class MooncakeBackend(StorageBackend):
 
         sources = dict(zip(keys, buffers, strict=True))
         codes = self._transfer(put, sources)
-        num_fruitless = 0
-        while _FULL in codes.values() and num_fruitless < _MAX_FRUITLESS_PUTS:
+        num_stalled = 0
+        while _FULL in codes.values() and num_stalled < _MAX_STALLED_PUTS:
             time.sleep(_EVICTION_WAIT_S)  # A refused put starts an eviction, but does not wait for it.
             retried = self._transfer(put, {key: sources[key] for key, code in codes.items() if code == _FULL})
-            num_fruitless = 0 if 0 in retried.values() else num_fruitless + 1
+            num_stalled = 0 if 0 in retried.values() else num_stalled + 1
             codes |= retried
         if failed := [code for code in codes.values() if code not in (0, _FULL) and code not in _OBJECT_STATES]:
             raise _failure(failed[0])
@@ -166,9 +166,9 @@ class MooncakeBackend(StorageBackend):
         self.remove_prefix("")
 
     def remove_prefix(self, prefix: str) -> None:
-        """The master matches the keys itself. It has no call that lists them."""
+        """Removes by pattern, since the master has no call that lists keys."""
         with self._slot():
-            if (code := self._store.remove_by_regex(f"^{_PREFIX}{prefix}.*", force=True)) < 0:  # Leased keys too.
+            if (code := self._store.remove_by_regex(f"^{_PREFIX}{prefix}.*", force=True)) < 0:  # even leased keys
                 raise _failure(code)
 
     def remove(self, keys: Sequence[str]) -> None:
@@ -250,10 +250,10 @@ def _import_client() -> Any:
 
 
 @contextmanager
-def _quietly(client: Any) -> Iterator[IO[bytes]]:
-    """Gives a file that takes the client's start-up log, and mutes it afterwards, unless `MC_LOG_LEVEL` asks for it.
+def _captured_log(client: Any) -> Iterator[IO[bytes]]:
+    """Captures the client's start-up log in a file, and mutes the client afterwards, unless `MC_LOG_LEVEL` is set.
 
-    The quietest level that the variable knows still prints a line for every key that fails, so glog's flag is set.
+    That variable's quietest level still prints a line for every failed key, so this sets glog's own flag.
     """
     with TemporaryFile(buffering=0) as log:
         if "MC_LOG_LEVEL" in os.environ:

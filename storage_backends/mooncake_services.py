@@ -1,6 +1,6 @@
-"""Mooncake's own programs: the master, which knows where objects are, and the owner, whose memory holds them.
+"""Runs Mooncake's programs: the master, which tracks objects, and the segment owner, whose memory holds them.
 
-The owner stands apart from the ranks so that pages outlive them. A program that dies is started again on its ports.
+The owner is a separate process, so that pages outlive the ranks. A program that dies is restarted on the same ports.
 """
 
 import os
@@ -58,11 +58,11 @@ class Daemon:
         while not is_listening(self.address):
             if self.child.poll() is not None or time.monotonic() > deadline:
                 self._log.seek(0)
-                cause = last_complaints(self._log.read()) or f"exit status {self.child.returncode}"
+                cause = last_errors(self._log.read()) or f"exit status {self.child.returncode}"
                 raise ConfigError(f"{os.path.basename(self._argv[0])} did not start: {cause}")
             time.sleep(0.02)
 
-    def tend(self) -> None:
+    def supervise(self) -> None:
         if self.child.poll() is not None:
             self.start()
         elif os.fstat(self._log.fileno()).st_size > _MAX_LOG_BYTES:
@@ -71,7 +71,7 @@ class Daemon:
 
 @contextmanager
 def run_services(settings: Settings) -> Iterator[Settings]:
-    """Runs what checked `settings` ask of this machine, and gives them back with the addresses filled in."""
+    """Runs the master and the owner as checked `settings` ask. Yields the settings with their addresses filled in."""
     settings = dict(settings)
     if settings["protocol"] in _RDMA_PROTOCOLS:
         _check_rdma(settings)
@@ -85,16 +85,16 @@ def run_services(settings: Settings) -> Iterator[Settings]:
             settings["preferred_segment"] = settings["preferred_segment"] or segment
             if master_may_answer(settings):  # Otherwise we serve without the store, and the owner joins it later.
                 owner.wait_until_ready()
-            stack.enter_context(_tended(owner))
+            stack.enter_context(_supervised(owner))
         yield settings
 
 
 @contextmanager
 def run_master(host: str, metrics_port: int = 0) -> Iterator[str]:
-    """Gives its address. Whoever can reach `host` can use it."""
+    """Yields the master's address. It has no authentication, so whoever can reach `host` can use it."""
     with master_daemon(host=host, metrics_port=metrics_port) as master:
         master.wait_until_ready()
-        with _tended(master):
+        with _supervised(master):
             yield f"[{host}]:{master.address[1]}" if ":" in host else f"{host}:{master.address[1]}"
 
 
@@ -112,7 +112,7 @@ def master_daemon(*flags: str, host: str = LOOPBACK, metrics_port: int = 0) -> D
 
 
 def owner_daemon(settings: Settings) -> tuple[Daemon, str]:
-    """An owner, and the name of its segment."""
+    """Returns an owner that has not been started, and the name of its segment."""
     size_bytes = settings["global_segment_size"]
     if size_bytes > (machine_bytes := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise ConfigError(
@@ -137,12 +137,12 @@ def owner_daemon(settings: Settings) -> tuple[Daemon, str]:
 
 
 def transport_variables(settings: Settings) -> dict[str, str]:
-    """Left to itself, Mooncake falls back to TCP when it finds no card that it can use."""
+    """Stops Mooncake from silently falling back to TCP when it finds no usable RDMA card."""
     return {"MC_FORCE_HCA": "1"} if settings["protocol"] in _RDMA_PROTOCOLS else {}
 
 
 def allocated_bytes(settings: Settings) -> int | None:
-    """What all owners hold, from the master's metrics, if they can be reached."""
+    """The bytes in all segments, from the master's metrics. None if the metrics cannot be reached."""
     if not (settings["master_metrics_port"] and (master := split_address(settings["master_server_address"]))):
         return None
     connection = HTTPConnection(master[0], settings["master_metrics_port"], timeout=1)
@@ -154,7 +154,7 @@ def allocated_bytes(settings: Settings) -> int | None:
 
 
 def local_hostname(settings: Settings) -> str:
-    """The variables come first, as in SGLang: machines share their settings, and each has its own name."""
+    """Environment variables win, as in SGLang, since machines share their settings but each has its own name."""
     if name := os.getenv("MOONCAKE_LOCAL_HOSTNAME") or os.getenv("LOCAL_HOSTNAME") or settings["local_hostname"]:
         return str(name)
     if master := split_address(settings["master_server_address"]):
@@ -165,7 +165,7 @@ def local_hostname(settings: Settings) -> str:
 
 
 def split_address(address: str) -> Address | None:
-    """None for all but `host:port`, such as the `etcd://` address of a replicated master."""
+    """Splits `host:port`. Returns None for anything else, such as the `etcd://` address of a replicated master."""
     match = re.fullmatch(r"(?:([\w.-]+)|\[([\w:.%]+)\]):(\d{1,5})", address, re.ASCII)
     return (match[1] or match[2], int(match[3])) if match and 0 < int(match[3]) < 65536 else None
 
@@ -187,8 +187,8 @@ def free_ports(count: int) -> list[int]:
         return [listener.getsockname()[1] for listener in listeners]
 
 
-def last_complaints(log: bytes) -> str:
-    """The end of a Mooncake log, without what a healthy start prints too, and without passwords."""
+def last_errors(log: bytes) -> str:
+    """Returns the last lines of a Mooncake log, without routine lines or passwords."""
     routine = re.compile(r"^I\d{4} |^\s*[@*]|InitGoogleLogging|Local segment descriptor not found|^\s*$")
     lines = [line for line in log.decode(errors="replace").splitlines() if not routine.search(line)]
     text = "; ".join(re.sub(r"^[WEF]\d{4} .*?\] ", "", line) for line in lines[-6:])
@@ -210,7 +210,7 @@ def _check_rdma(settings: Settings) -> None:
 
 
 def _program(name: str) -> str:
-    """Found without importing the package, which would start a Go runtime and its signal handlers in this process."""
+    """Finds a binary without importing the package, which would start a Go runtime and its signal handlers here."""
     package = find_spec("mooncake")
     assert package is not None
     assert package.origin is not None
@@ -218,12 +218,12 @@ def _program(name: str) -> str:
 
 
 @contextmanager
-def _tended(daemon: Daemon) -> Iterator[None]:
+def _supervised(daemon: Daemon) -> Iterator[None]:
     done = threading.Event()
 
     def watch() -> None:
         while not done.wait(_WATCH_INTERVAL_S):
-            daemon.tend()
+            daemon.supervise()
 
     watcher = threading.Thread(target=watch, name="mooncake-services", daemon=True)
     watcher.start()

@@ -1,5 +1,4 @@
-"""Which page follows which, as far as a backend has been told. It lets a store keep the head of a prompt, without
-which the rest can never hit.
+"""Remembers each page's parent, so that a store can evict a prompt from its tail. Without its head, no page can hit.
 
 It is only a hint: a page that was never noted, or has been forgotten, counts as the first of its prompt.
 """
@@ -34,7 +33,7 @@ class PageOrder:
         return self._parents.get(page_of(key))
 
     def depths(self, keys: Sequence[str]) -> dict[str, int]:
-        """The keys' pages and all the pages before them, each with its place in its prompt, from 1. Parents lead."""
+        """Maps the keys' pages and their ancestors to their depth in the prompt, from 1. Parents come first."""
         depths: dict[str, int] = {}
         for key in keys:
             unplaced = []
@@ -52,7 +51,7 @@ class PageOrder:
         return [depths[page_of(key)] * self.page_bytes <= capacity_bytes for key in keys]
 
     def keys_to_renew(self, keys: Sequence[str]) -> list[str]:
-        """Earlier pages' keys, last to first. A store that evicts by age should be told of a use of them before a put.
+        """The keys of the pages' ancestors, deepest first. Touching them before a put keeps LRU from evicting them.
 
         Renewing them at every put would be quadratic, so it is done at depths 1 to 16, then at every 2nd up to 32, at
         every 4th up to 64, and so on. At most an eighth of a prompt is then newer than its head.

@@ -1,4 +1,4 @@
-"""S3 and stores that speak its protocol, through obstore. An object is a request, so a batch runs on many threads."""
+"""S3 and stores that speak its protocol, through obstore. Each object takes one request, so a batch runs on threads."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -50,11 +50,11 @@ class S3Backend(StorageBackend):
         self._store = S3Store(
             bucket,
             prefix=f"{prefix.rstrip('/')}/spillover-v1".lstrip("/"),  # The prefix may hold other people's objects.
-            client_options={"allow_http": True},  # An endpoint may come from a variable; https is used unless it says.
+            client_options={"allow_http": True},  # It is used only if the endpoint starts with http://.
             retry_config=_RETRIES,
             **{key: settings[key] for key in ("endpoint", "region") if settings[key]},
         )
-        # Apart, so that a read never queues behind writes.
+        # Separate pools, so that a read never queues behind writes.
         self._readers = ThreadPoolExecutor(_NUM_THREADS, "s3-read")
         self._writers = ThreadPoolExecutor(_NUM_THREADS, "s3-write")
 

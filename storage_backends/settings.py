@@ -1,4 +1,4 @@
-"""What the backends' `check` methods share. Messages never quote text, which may hold a password."""
+"""Parses a backend's settings, for its `check` method. Errors never quote a string, which may hold a password."""
 
 import difflib
 import re
@@ -13,7 +13,7 @@ Parser = Callable[[object, str], Any]  # takes a value and the name to call it b
 
 
 def read_settings(backend: str, settings: Settings, **fields: tuple[Parser, object]) -> dict[str, Any]:
-    """Gives every field its parsed value. A field is `(parser, default)`; a null stands for the default."""
+    """Parses every field, each declared as `(parser, default)`. A missing or null setting takes the default."""
     for key in settings:
         if key not in fields:
             raise ConfigError(f"the {backend} store has no setting {key!r}; {suggest(str(key), fields)}")

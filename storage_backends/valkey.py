@@ -30,12 +30,15 @@ class ValkeyBackend(StorageBackend):
         self._client.ping()
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
-        """The server has no pins. TOUCH counts as a use, so a key that every lookup asks for is the last to go."""
+        """Valkey cannot pin a key. So each lookup TOUCHes the pinned keys, which makes them the last to be evicted."""
         commands = [("TOUCH" if key.startswith(PINNED_PREFIX) else "EXISTS", _PREFIX + key) for key in keys]
         return [bool(reply) for reply in self._run(commands)]
 
     def batch_get(self, keys: Sequence[str], buffers: Sequence[memoryview]) -> list[int | None]:
-        """Reads the replies itself, since the client's parser would copy each value several times."""
+        """Reads the replies from the socket, since the client's parser would copy each value several times.
+
+        The client has no public name for its socket, so pyproject.toml bounds the client's version.
+        """
         commands = [("GETEX" if self._ttl_s else "GET", _PREFIX + key, *self._expiry(key)) for key in keys]
         step = _WINDOW_BYTES // max([1, *map(len, buffers)]) + 1
         sizes: list[int | None] = []
@@ -49,7 +52,7 @@ class ValkeyBackend(StorageBackend):
                     connection.send_packed_command(connection.pack_commands(ahead), check_health=False)
                     sizes += [_read_value(replies, buffer) for buffer in buffers[start : start + step]]
         except BaseException:
-            connection.disconnect()  # Or the next call would read the rest of these replies.
+            connection.disconnect()  # Otherwise the next call would read the rest of these replies.
             raise
         finally:
             pool.release(connection)
@@ -93,7 +96,7 @@ class ValkeyBackend(StorageBackend):
         return ("EX", self._ttl_s) if self._ttl_s and not key.startswith(PINNED_PREFIX) else ()
 
     def _fit(self, keys: Sequence[str]) -> list[bool]:
-        """The server ages keys by the second, so a prompt that overflows it would lose pages from anywhere."""
+        """Says which keys fit. Valkey's LRU clock counts seconds, so a prompt that overflows it loses random pages."""
         if self._order.page_bytes and (max_bytes := self._memory_info().get("maxmemory")):
             return self._order.fit(keys, int(max_bytes * _USABLE_SHARE))
         return [True] * len(keys)
@@ -107,7 +110,7 @@ class ValkeyBackend(StorageBackend):
             return {}
 
     def _refresh(self, keys: Sequence[str]) -> list[bool]:
-        """Counts as a use of each key, and says which exist."""
+        """Marks each key as used, and returns which exist."""
         commands = [
             ("EXPIRE", _PREFIX + key, self._ttl_s) if self._expiry(key) else ("TOUCH", _PREFIX + key) for key in keys
         ]

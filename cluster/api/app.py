@@ -1,4 +1,4 @@
-"""The HTTP server: the routes put together, on uvicorn."""
+"""Assembles the routes into one FastAPI application, and runs it on uvicorn."""
 
 import socket
 import ssl
@@ -77,5 +77,5 @@ class HttpServer(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals belong to the caller, which has replicas to stop as well."""
+        """Leaves signals to the caller, which must also stop the replicas."""
         yield

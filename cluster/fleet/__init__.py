@@ -1,1 +1,1 @@
-"""The replicas that should be running: their number, their replacement and their store."""
+"""Keeps the wanted replicas running: scaling, replacing the failed ones, and changing their store."""

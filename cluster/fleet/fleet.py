@@ -1,7 +1,7 @@
-"""Keeps the wanted number of replicas running: starts, replaces and drains them, and tells routers who they are.
+"""Keeps the wanted number of replicas running: starts, replaces and drains them, and publishes the roster.
 
-No request passes through here, so routers go on serving without it. A new replica takes the lowest free id. Each id has
-one task, which runs one life of the replica after another for as long as the id is wanted.
+No request passes through the fleet, so routers keep serving without it. A new replica takes the lowest free id. Each id
+has a slot and one task, which starts a replica again and again for as long as the id is wanted.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ from spillover.workers.messages import Drain, ReplicaInfo, ReplicaStatus, Reply,
 MAX_REPLICAS = 4096
 _MAX_RETRY_S = 60.0
 _DRAIN_GRACE_S = 1.0
-_HURRIED_DRAIN_S = 5.0
+_FORCED_DRAIN_S = 5.0
 _RETIRED = Stopped("it was drained", is_drained=True)
 
 logger = logging.getLogger("spillover")
@@ -39,9 +39,9 @@ class _Slot:
     member: Member
     is_wanted: bool = True
     link: Link | None = None
-    reported: ReplicaStatus | None = None  # the last of this life that was checked for faults
-    retire: asyncio.Event = field(default_factory=asyncio.Event)  # ends the present life
-    retry_s: float = 0.0  # grows while lives end before they serve
+    reported: ReplicaStatus | None = None  # the last status that was checked for NaN counts
+    retire: asyncio.Event = field(default_factory=asyncio.Event)  # stops the slot's present replica
+    retry_s: float = 0.0  # a back-off, which grows while replicas fail before they are ready
 
     @property
     def is_staying(self) -> bool:
@@ -49,9 +49,9 @@ class _Slot:
         return self.member.state == "ready" and not self.retire.is_set()
 
     def usefulness(self) -> tuple[int, ...]:
-        """Orders replicas by what would be lost with each. Of equals, the highest id is the least useful.
+        """A sort key for scaling down, which removes the replicas with the lowest keys.
 
-        One that serves gives (1, its store works, requests, cached pages, -id), and any other (0, it may yet, -id).
+        A serving replica has (1, store is up, requests, cached pages, -id). Any other has (0, may yet serve, -id).
         """
         link, status = self.link, self.link.status if self.link else None
         if not (self.is_staying and link and link.takes_requests):
@@ -73,33 +73,33 @@ class Fleet:
         self._tasks: set[asyncio.Task[None]] = set()
         self._count = 0
         self._info: ReplicaInfo | None = None
-        self._first: ReplicaInfo | None = None  # of the first replica to load
+        self._first: ReplicaInfo | None = None  # of the first replica to load; the others must match it
         self._is_closed = False
         self._failure = asyncio.Future[BaseException]()
         self._version = 0
         self._changed = asyncio.Event()
 
     async def run(self) -> None:
-        """Until cancelled. Raises if a replica fails before all have started once; after that it is replaced."""
+        """Runs until cancelled. Raises if a replica fails during start-up; one that fails later is replaced."""
         await self._launcher.check(self._config.dp_size)
         self._resize(self._config.dp_size)
-        await first_of(self._autoscale(), self._fail())
+        await first_of(self._autoscale(), self._raise_failure())
 
-    async def close(self, hurried: asyncio.Event) -> None:
-        """Drains every replica, more briefly once `hurried` is set. The stores' services are the launcher's to stop."""
+    async def close(self, forced: asyncio.Event) -> None:
+        """Drains every replica, for less time once `forced` is set. The launcher stops the stores' services."""
 
-        async def hurry() -> None:
-            await hurried.wait()
-            await asyncio.sleep(_HURRIED_DRAIN_S)
+        async def force() -> None:
+            await forced.wait()
+            await asyncio.sleep(_FORCED_DRAIN_S)
             for slot in self._slots.values():
                 if slot.link:
                     slot.link.close(_RETIRED)
 
         self._is_closed = True
         self._resize(0)
-        hurrying = asyncio.create_task(hurry())
+        forcing = asyncio.create_task(force())
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        hurrying.cancel()
+        forcing.cancel()
 
     async def roster(self, after: int) -> Roster:
         while self._version == after:
@@ -135,8 +135,8 @@ class Fleet:
         self._publish()
 
     async def clear_store(self, tenant: str | None, every_model: bool) -> Cleared:
-        homes = {slot.member.address.node for slot in self._slots.values() if slot.member.address}
-        return await self._store.clear(tenant, every_model, homes)
+        nodes = {slot.member.address.node for slot in self._slots.values() if slot.member.address}
+        return await self._store.clear(tenant, every_model, nodes)
 
     async def shut_down(self) -> None:
         self._shut_down()
@@ -150,31 +150,31 @@ class Fleet:
         for slot in sorted(wanted, key=_Slot.usefulness, reverse=True)[count:]:
             slot.is_wanted = False
             slot.retire.set()
-        # An id also picks a replica's GPUs, so one that is still draining is taken again before a higher one.
+        # The id also picks a replica's GPUs, so an id that is still draining is reused before a higher one.
         free_ids = sorted(set(range(count)) - {slot.member.id for slot in wanted})
         for replica_id in free_ids[: max(0, count - len(wanted))]:
             if replica_id in self._slots:
                 self._slots[replica_id].is_wanted = True
             else:
                 slot = self._slots[replica_id] = _Slot(Member(id=replica_id))
-                self._tasks.add(task := asyncio.create_task(self._keep(slot)))
-                task.add_done_callback(self._reap)
+                self._tasks.add(task := asyncio.create_task(self._supervise(slot)))
+                task.add_done_callback(self._on_task_done)
         self._publish()
 
-    def _reap(self, task: asyncio.Task[None]) -> None:
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()) and not self._failure.done():
             self._failure.set_result(error)
 
-    async def _fail(self) -> None:
+    async def _raise_failure(self) -> None:
         raise await asyncio.shield(self._failure)
 
-    async def _keep(self, slot: _Slot) -> None:
+    async def _supervise(self, slot: _Slot) -> None:
         replica_id = slot.member.id
         while slot.is_wanted:
             slot.retire.clear()
             self._update(slot, state="starting", address=None)
-            stopped = await self._live(slot)
+            stopped = await self._run_replica(slot)
             if stopped.is_drained:
                 continue
             if self._info is None:
@@ -186,8 +186,8 @@ class Fleet:
         del self._slots[replica_id]
         self._publish()
 
-    async def _live(self, slot: _Slot) -> Stopped:
-        """One life of a replica. Nothing of it is left on return."""
+    async def _run_replica(self, slot: _Slot) -> Stopped:
+        """Runs one replica from placement to exit. Its processes have ended when this returns."""
         placed: list[Placement] = []
         stopped = _RETIRED
         try:
@@ -195,7 +195,7 @@ class Fleet:
             stopped = (slot.link and slot.link.stopped) or stopped
         except SpilloverError as error:
             stopped = Stopped(str(error), isinstance(error, ConfigError))
-        except Exception as error:  # Such as a lack of descriptors or processes, which the other replicas may outlast.
+        except Exception as error:  # A shortage of descriptors or processes must not stop the other replicas.
             logger.exception("replica %d could not be run", slot.member.id)
             stopped = Stopped(f"it could not be run: {type(error).__name__}: {error}")
         finally:
@@ -209,7 +209,7 @@ class Fleet:
             for placement in placed:
                 await placement.stop()
             if link:
-                self._store.dismiss(link)
+                self._store.unregister(link)
         return stopped
 
     async def _serve(self, slot: _Slot, placed: list[Placement]) -> None:
@@ -221,23 +221,23 @@ class Fleet:
         config = self._config.replica
         await placement.start(replace(config, cache=replace(config.cache, store=reachable)))
         silence_s = self._config.timeouts.replica_s
-        link = slot.link = Link(slot.member.id, placement.address, silence_s, self._hear, rejoins=True)
+        link = slot.link = Link(slot.member.id, placement.address, silence_s, self._on_message, rejoins=True)
 
-        async def enlist() -> None:
+        async def register() -> None:
             await link.settled.wait()
             if link.info is not None:
                 self._check_model(link.info)
-                await self._store.enlist(link, placement, store)
-                self._welcome(slot)
+                await self._store.register(link, placement, store)
+                self._mark_ready(slot)
             await link.dead.wait()
 
-        await first_of(enlist(), _notice_exit(link, placement))
+        await first_of(register(), _watch_exit(link, placement))
 
     async def _retire(self, slot: _Slot) -> None:
         await slot.retire.wait()
         if slot.link and slot.link.is_serving:
             slot.link.send(Drain(timeout_s := self._config.timeouts.drain_s))
-            await asyncio.sleep(timeout_s + _DRAIN_GRACE_S)  # Cut short when the replica stops.
+            await asyncio.sleep(timeout_s + _DRAIN_GRACE_S)  # This is cancelled when the replica stops.
 
     def _check_model(self, info: ReplicaInfo) -> None:
         first = self._first = self._first or info
@@ -249,7 +249,7 @@ class Fleet:
                 "give every machine the same files, or pin them with --revision"
             )
 
-    def _welcome(self, slot: _Slot) -> None:
+    def _mark_ready(self, slot: _Slot) -> None:
         if slot.link is None or slot.link.state != "ready":
             return
         slot.retry_s = 0.0
@@ -260,7 +260,7 @@ class Fleet:
         elif all(each.member.state == "ready" for each in self._slots.values()):
             self._info = min(infos, key=lambda info: info.context_length)
 
-    def _hear(self, link: Link, message: wire.Up) -> None:
+    def _on_message(self, link: Link, message: wire.Up) -> None:
         if isinstance(message, wire.Progress):
             logger.info("replica %d: %s", link.id, message.text)
         elif isinstance(message, wire.Draining):
@@ -268,9 +268,9 @@ class Fleet:
             if not self._is_closed:
                 logger.info("replica %d is draining", link.id)
         elif isinstance(message, Reply):
-            self._report_faults(self._slots[link.id], message.status)
+            self._log_non_finite(self._slots[link.id], message.status)
 
-    def _report_faults(self, slot: _Slot, status: ReplicaStatus) -> None:
+    def _log_non_finite(self, slot: _Slot, status: ReplicaStatus) -> None:
         before, slot.reported = slot.reported, status
         opening = f"replica {slot.member.id} computed NaN or infinity for"
         if num_healed := status.num_healed - (before.num_healed if before else 0):
@@ -311,8 +311,8 @@ class Fleet:
                 refused = str(error)
 
 
-async def _notice_exit(link: Link, placement: Placement) -> None:
-    """For a rank that dies without a word. When another rank exits, rank 0 usually knows why, given time."""
+async def _watch_exit(link: Link, placement: Placement) -> None:
+    """Closes the link when a rank's process exits. It waits first, since rank 0 can usually report a better reason."""
     rank, how = await placement.exited()
     await asyncio.sleep(0.05 if rank == 0 else 1.0 if link.is_serving else 8.0)
     link.close(Stopped(f"rank {rank} {how}"))

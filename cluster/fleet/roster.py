@@ -1,4 +1,4 @@
-"""What a router knows of the fleet, and may ask of it. On Ray the fleet is another actor."""
+"""A router's view of the fleet: the roster of replicas, and the calls it can make. On Ray those calls are remote."""
 
 from typing import Protocol
 
@@ -11,32 +11,32 @@ from spillover.workers.messages import ReplicaInfo
 
 
 class Member(Struct, frozen=True, kw_only=True):
-    id: int  # a replacement keeps it
+    id: int  # A replacement keeps the id.
     state: State = "starting"
     address: Address | None = None  # once it has a machine
     num_failures: int = 0
-    error: str | None = None  # why the last one with this id failed
+    error: str | None = None  # why the last replica with this id failed
     failed_at: float | None = None  # and when, in Unix time
 
 
 class Roster(Struct, frozen=True, kw_only=True):
     version: int
-    count: int  # of replicas wanted; more are listed while some drain
+    count: int  # replicas wanted; `members` has more while some drain
     members: list[Member]
-    info: ReplicaInfo | None  # the limits that any replica can meet; None until all have first started
+    info: ReplicaInfo | None  # limits that every replica meets; None until start-up is complete
     store: StoreConfig | None
 
 
 class Cleared(Struct, frozen=True):
-    erased_pages: int  # a tenant's, from the pools of all replicas
-    notes: list[str]  # what fell short of a deletion, or looks like a mistake
+    erased_pages: int  # the tenant's pages that were removed from all replicas' pools
+    notes: list[str]  # for the admin: what could not be deleted, or looks like a mistake
 
 
 class Control(Protocol):
     """Each call raises SpilloverError if it is refused, or if the fleet cannot be reached."""
 
     async def roster(self, after: int) -> Roster:
-        """Waits for a version other than this one."""
+        """Waits until the roster's version differs from `after`."""
 
     async def scale(self, count: int) -> None: ...
 
@@ -47,10 +47,10 @@ class Control(Protocol):
         """Attaches a store in place of the present one, or detaches with None."""
 
     async def clear_store(self, tenant: str | None, every_model: bool) -> Cleared:
-        """As `ClearStore`, on every replica."""
+        """Sends `ClearStore` to every replica."""
 
     async def shut_down(self) -> None:
-        """Begins what SIGTERM would."""
+        """Starts a graceful shutdown, as SIGTERM does."""
 
     def say(self, text: str) -> None:
-        """Adds a line to the deployment's log. It neither waits nor raises."""
+        """Logs at level `info` in the fleet's process, where all routers' lines meet. Never blocks or raises."""

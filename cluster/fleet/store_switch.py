@@ -1,9 +1,10 @@
-"""Which store the replicas use, and changing or clearing it under traffic.
+"""Owns which store the replicas use, and changes or clears it while they serve.
 
-In a change, all replicas change or none does. A clear succeeds only if no replica is left that could undo it.
+Either all replicas change store or none does. A clear succeeds only when no replica could still put an old page back.
 """
 
 import asyncio
+import logging
 import secrets
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -20,27 +21,29 @@ _SET_TIMEOUT_S = 120.0
 _CLEAR_TIMEOUT_S = 600.0
 _RECONNECT_TIMEOUT_S = 10.0
 
+logger = logging.getLogger("spillover")
+
 
 @dataclass(frozen=True)
 class Store:
     config: StoreConfig | None  # as the user gave it
-    handle: str = field(default_factory=lambda: secrets.token_hex(8))  # of its services on each machine
+    handle: str = field(default_factory=lambda: secrets.token_hex(8))  # names its services on each machine
 
     async def open_on(self, placement: Placement) -> StoreConfig | None:
         return await placement.open_store(self.handle, self.config) if self.config else None
 
 
 @dataclass(frozen=True)
-class _User:
+class _Replica:
     placement: Placement
-    gone: asyncio.Event = field(default_factory=asyncio.Event)  # its processes have ended, so it puts no more
+    gone: asyncio.Event = field(default_factory=asyncio.Event)  # set once its processes can put no more
 
 
 class StoreSwitch:
     def __init__(self, launcher: Launcher, config: StoreConfig | None) -> None:
         self._launcher = launcher
         self._store = Store(config)
-        self._users: dict[Link, _User] = {}
+        self._replicas: dict[Link, _Replica] = {}
         self._nodes = set[str]()  # the machines whose replicas have used this store
         self._lock = asyncio.Lock()
 
@@ -49,81 +52,82 @@ class StoreSwitch:
         return self._store.config
 
     async def open_on(self, placement: Placement) -> tuple[Store, StoreConfig | None]:
-        """The store that a new replica starts with, and how it reaches it."""
+        """Returns the present store, and the config with which a new replica on `placement` reaches it."""
         store = self._store
         return store, await store.open_on(placement)
 
-    async def enlist(self, link: Link, placement: Placement, started_with: Store) -> None:
-        """A replica has loaded. If the store has changed meanwhile, it follows."""
+    async def register(self, link: Link, placement: Placement, started_with: Store) -> None:
+        """Adds a replica that has loaded, and switches it if the store changed while it was loading."""
         async with self._lock:
-            self._users[link] = _User(placement)
+            self._replicas[link] = _Replica(placement)
             self._nodes.add(link.address.node)
             if started_with is not self._store:
                 if error := await self._switch(link, self._store):
                     raise error
-                await self._launcher.close_store(started_with.handle)  # Its start may have opened it again.
+                await self._launcher.close_store(started_with.handle)  # The replica may have reopened the old one.
 
-    def dismiss(self, link: Link) -> None:
-        """The replica's processes have ended."""
-        if user := self._users.pop(link, None):
-            user.gone.set()
+    def unregister(self, link: Link) -> None:
+        """Removes a replica whose processes have ended."""
+        if replica := self._replicas.pop(link, None):
+            replica.gone.set()
 
     async def set(self, config: StoreConfig | None) -> None:
         async with self._lock:
             # A replica that is draining cannot change, and is still putting its pages in the old store.
-            await asyncio.gather(*(user.gone.wait() for link, user in self._users.items() if link.state != "ready"))
+            await asyncio.gather(*(each.gone.wait() for link, each in self._replicas.items() if link.state != "ready"))
             unused = new = Store(config)
             try:
                 await self._switch_all(new)
                 self._store, unused = new, self._store
-                self._nodes = {link.address.node for link in self._users}
+                logger.debug("%d replicas use the store %s", len(self._replicas), config.backend if config else "none")
+                self._nodes = {link.address.node for link in self._replicas}
             finally:
                 await self._launcher.close_store(unused.handle)
 
-    async def clear(self, tenant: str | None, every_model: bool, homes: Collection[str]) -> Cleared:
-        """`homes` are the machines that have a replica, in any state.
+    async def clear(self, tenant: str | None, every_model: bool, live_nodes: Collection[str]) -> Cleared:
+        """`live_nodes` are the machines that have a replica, in any state.
 
-        Every replica is asked: each must forget what it had put, and a `file` store may be its machine's own.
+        Every replica clears: each must forget what it has put, and a `file` store may be local to its machine.
         """
         async with self._lock:
             if self.config is None and tenant is None:
                 raise RequestError("no store is attached")
             # One replica may still put or fetch a page after another has cleared. Once all have answered, none holds
             # an old page that it could put, so a second round leaves none anywhere.
-            rounds = [await self._clear_all(tenant, every_model) for _ in range(2 if len(self._users) > 1 else 1)]
+            rounds = [await self._clear_all(tenant, every_model) for _ in range(2 if len(self._replicas) > 1 else 1)]
             replies = [reply for each in rounds for reply in each.values()]
-            notes = [*sorted({reply.note for reply in replies} - {""}), *self._missed(rounds[-1], homes)]
+            notes = [*sorted({reply.note for reply in replies} - {""}), *self._missed(rounds[-1], live_nodes)]
             num_erased = sum(reply.num_erased for reply in replies)
             if tenant is not None and not num_erased:
                 notes.append("no page of this tenant was in any pool; if you expected some, check its spelling")
             return Cleared(num_erased, notes)
 
-    def _missed(self, answered: Iterable[Link], homes: Collection[str]) -> Iterator[str]:
-        """Notes on the stores that a clear did not reach. Raises for one that another try could."""
+    def _missed(self, answered: Iterable[Link], live_nodes: Collection[str]) -> Iterator[str]:
+        """Yields a note for each store that the clear did not reach. Raises if a retry could reach it."""
         if self.config is None:
             yield "no store is attached, so only the pools were erased"
         elif self.config.is_local:
             for node in sorted(self._nodes - {link.address.node for link in answered}):
                 missed = f"the {self.config.backend} store on {node} was not cleared"
-                if node in homes:
+                if node in live_nodes:
                     raise ReplicaError(f"{missed}, since no replica there is ready; try again")
                 yield f"{missed}, since that machine no longer runs a replica"
 
     async def _clear_all(self, tenant: str | None, every_model: bool) -> dict[Link, Reply]:
         """Raises only once every replica has done what it can."""
 
-        async def clear(link: Link, user: _User) -> Reply | None:
+        async def clear(link: Link, replica: _Replica) -> Reply | None:
             try:
                 return await link.ask(lambda call_id: ClearStore(call_id, tenant, every_model), _CLEAR_TIMEOUT_S)
             except ReplicaError:
                 if not (link.stopped and link.stopped.is_drained):
                     raise
-            await user.gone.wait()  # It finished its drain first, and its pools end with it.
+            await replica.gone.wait()  # It finished its drain first, and its pools end with it.
             return None
 
-        users, replies = dict(self._users), {}
-        answers = await asyncio.gather(*map(clear, users, users.values()), return_exceptions=True)
-        for link, answer in zip(users, answers, strict=True):
+        replicas, replies = dict(self._replicas), {}
+        answers = await asyncio.gather(*map(clear, replicas, replicas.values()), return_exceptions=True)
+        for link, answer in zip(replicas, answers, strict=True):
             if isinstance(answer, BaseException):
                 raise ReplicaError(f"the clear is incomplete, so try again: {answer}") from answer
             if answer is not None:
@@ -133,7 +137,7 @@ class StoreSwitch:
         return replies
 
     def _ready_links(self) -> list[Link]:
-        if not (links := [link for link in self._users if link.state == "ready"]):
+        if not (links := [link for link in self._replicas if link.state == "ready"]):
             raise ReplicaError("no replica is ready")
         return links
 
@@ -152,7 +156,7 @@ class StoreSwitch:
 
     async def _switch(self, link: Link, store: Store) -> SpilloverError | None:
         try:
-            config = await store.open_on(self._users[link].placement)
+            config = await store.open_on(self._replicas[link].placement)
             await link.call(lambda call_id: SetStore(call_id, config), _SET_TIMEOUT_S)
         except SpilloverError as error:
             return error
@@ -160,7 +164,7 @@ class StoreSwitch:
 
 
 async def _reconnected(link: Link) -> None:
-    """A replica that tried another store connects to its old one anew. Whoever is told of that should find it up."""
+    """After a failed change, waits for the replica to reconnect to the old store, so that the caller finds it up."""
     with suppress(TimeoutError):
         async with asyncio.timeout(_RECONNECT_TIMEOUT_S):
             while await link.refresh(_RECONNECT_TIMEOUT_S) and link.status:

@@ -1,4 +1,4 @@
-"""What runs once on a machine, however many replicas it has: the services of its stores."""
+"""Runs a store's services, such as Mooncake's, once per machine however many replicas the machine has."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ class Machine:
         self._lock = threading.Lock()
 
     def open_store(self, handle: str, config: StoreConfig) -> StoreConfig:
-        """Unless it is open. Returns the settings with which this machine's replicas reach the store."""
+        """Starts the store's services if needed. Returns the config with which this machine's replicas reach it."""
         with self._lock:
             if handle not in self._stores:
                 services = ExitStack()
@@ -41,7 +41,7 @@ class Machine:
 
 @contextmanager
 def shared_services(config: StoreConfig, host: str) -> Iterator[StoreConfig]:
-    """What one machine runs at `host` for a whole cluster: Mooncake's master, unless the user has one."""
+    """Runs the one service that a whole cluster shares, at `host`: Mooncake's master, unless the user has one."""
     if config.backend != "mooncake" or config.settings["master_server_address"]:
         yield config
         return

@@ -1,4 +1,4 @@
-"""Replicas as child processes of the router. Run as a module, this file is a replica's rank 0."""
+"""Launches replicas as child processes of the router. When run as a module, this file is a replica's rank 0."""
 
 import asyncio
 import gc
@@ -38,8 +38,8 @@ class ProcessLauncher:
     async def check(self, count: int) -> None:
         check_memory(replace(self.config.replica, replicas_on_machine=count), {}, memory_limit_bytes())
 
-    async def place(self, replica_id: int, count: int) -> "_Processes":
-        return _Processes(self, replica_id, count)
+    async def place(self, replica_id: int, count: int) -> "_ProcessPlacement":
+        return _ProcessPlacement(self, replica_id, count)
 
     async def close_store(self, handle: str) -> None:
         await asyncio.to_thread(self.machine.close_store, handle)
@@ -48,7 +48,7 @@ class ProcessLauncher:
         self.machine.close()
 
 
-class _Processes:
+class _ProcessPlacement:
     def __init__(self, launcher: ProcessLauncher, replica_id: int, count: int) -> None:
         self._listener, self.address = wire.reserve("127.0.0.1", launcher.key)
         self._launcher = launcher
@@ -62,11 +62,11 @@ class _Processes:
     async def start(self, config: ReplicaConfig) -> None:
         config = replace(config, replicas_on_machine=self._count)
         spec = ReplicaSpec(config=config, rendezvous=secrets.token_hex(16), gpu=self._id * config.tp_size)
-        # Keys and store passwords must not show in a process listing, so they travel in a file without a name.
-        with self._listener, open(os.memfd_create("replica"), "wb", buffering=0) as orders:
-            orders.write(msgpack.encode((spec, self.address, self._launcher.config.timeouts.drain_s)))
-            orders.seek(0)
-            fds = [self._listener.fileno(), orders.fileno()]
+        # Keys and store passwords must not show in a process listing, so they are passed in a memfd.
+        with self._listener, open(os.memfd_create("replica"), "wb", buffering=0) as spec_file:
+            spec_file.write(msgpack.encode((spec, self.address, self._launcher.config.timeouts.drain_s)))
+            spec_file.seek(0)
+            fds = [self._listener.fileno(), spec_file.fileno()]
             self._ranks.append(children.spawn_module(__name__, *map(str, fds), pass_fds=fds))
         for rank in range(1, config.tp_size):
             self._ranks.append(spawn_rank(config, rank, spec.rendezvous, spec.gpu + rank))
@@ -95,17 +95,17 @@ def _describe_exit(status: int) -> str:
 
 
 def serve_rank_0(server: ReplicaServer, spec: ReplicaSpec, drain_s: float) -> None:
-    """Keeps the main thread until the fleet ends the process, which it does once the replica has stopped."""
+    """Loads the replica, then blocks the main thread until the fleet kills the process."""
     heap.collect_only_on_growth()
     server.load(spec)
-    gc.freeze()  # What the imports left never dies.
-    on_sigterm(lambda: server.drain(drain_s))  # Until here it ends the process: there were no pages to save.
+    gc.freeze()  # Objects made by imports are never freed, so collections can skip them.
+    on_sigterm(lambda: server.drain(drain_s))  # Before this, SIGTERM kills the rank, which has no pages to save.
     threading.Event().wait()
 
 
-def _run_rank_0(listener_fd: int, orders_fd: int) -> None:
-    with open(orders_fd, "rb") as orders:
-        spec, address, drain_s = msgpack.decode(orders.read(), type=tuple[ReplicaSpec, wire.Address, float])
+def _run_rank_0(listener_fd: int, spec_fd: int) -> None:
+    with open(spec_fd, "rb") as spec_file:
+        spec, address, drain_s = msgpack.decode(spec_file.read(), type=tuple[ReplicaSpec, wire.Address, float])
     serve_rank_0(ReplicaServer(socket.socket(fileno=listener_fd), address), spec, drain_s)
 
 

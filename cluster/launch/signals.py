@@ -1,8 +1,9 @@
-"""Signals. A first SIGTERM lets requests finish; SIGINT, or a second of either, stops the server at once.
+"""Signal handling. A first SIGTERM lets requests finish. SIGINT, or a second SIGTERM, stops the server at once.
 
-Those that a closed terminal or a log rotator sends stop nothing.
+SIGHUP, SIGUSR1 and SIGUSR2, which a closed terminal or a log rotator sends, are ignored.
 """
 
+import asyncio
 import logging
 import os
 import signal
@@ -10,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from spillover.cluster.shutdown import Shutdown
 from spillover.process.children import IGNORED_SIGNALS
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -18,7 +20,7 @@ logger = logging.getLogger("spillover")
 
 
 def interrupt_on_signal() -> None:
-    """Has the next signal raise KeyboardInterrupt in the main thread."""
+    """Makes the next SIGINT or SIGTERM raise KeyboardInterrupt in the main thread."""
 
     def interrupt(_: int) -> None:
         ignore_signals()
@@ -28,16 +30,17 @@ def interrupt_on_signal() -> None:
 
 
 @contextmanager
-def on_signal(gently: Callable[[], object], now: Callable[[], object]) -> Iterator[None]:
-    """For code that an exception must not cut short. Signals are ignored afterwards, since only stopping remains."""
+def shutdown_on_signal() -> Iterator[Shutdown]:
+    """Turns signals into a Shutdown on the running loop. They are ignored afterwards, while the caller cleans up."""
+    loop, shutdown = asyncio.get_running_loop(), Shutdown()
 
     def first(number: int) -> None:
-        _handle(lambda _: now())
-        (gently if number == signal.SIGTERM else now)()
+        _handle(lambda _: loop.call_soon_threadsafe(shutdown.force))
+        loop.call_soon_threadsafe(shutdown.request if number == signal.SIGTERM else shutdown.force)
 
     _handle(first)
     try:
-        yield
+        yield shutdown
     finally:
         ignore_signals()
 
@@ -52,7 +55,7 @@ def report_ignored_signals() -> None:
 
 @contextmanager
 def shielding_children() -> Iterator[None]:
-    """Children started in this block ignore those signals too. Ray's need it, as they stay in our process group."""
+    """Children started in this block inherit the ignoring. Ray's children need it: they stay in our process group."""
     handlers = {number: signal.signal(number, signal.SIG_IGN) for number in IGNORED_SIGNALS}
     try:
         yield
@@ -62,7 +65,7 @@ def shielding_children() -> Iterator[None]:
 
 
 def on_sigterm(action: Callable[[], object]) -> None:
-    """Acts on a thread of its own: a handler would wait for the main thread, which a signal need not wake."""
+    """Runs `action` on its own thread. A Python handler needs the main thread, which may be blocked in native code."""
     signalled, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup)
@@ -77,7 +80,7 @@ def on_sigterm(action: Callable[[], object]) -> None:
 
 
 def ignore_signals() -> None:
-    _handle(lambda _: None)  # Not SIG_IGN, which children would inherit.
+    _handle(lambda _: None)  # Children would inherit SIG_IGN.
 
 
 def _handle(action: Callable[[int], object]) -> None:

@@ -1,29 +1,43 @@
-"""One line of JSON for each request that ends: where its time went, and which tiers supplied its prompt.
+"""Logs each request that ends, at level `info`: where its time went, and which tiers supplied its prompt.
 
-A line has no prompt, output, key or error message, which might quote any of them. The tenant is its only free text.
+A line is bare JSON, for jq or a collector. The tenant is its only free text: it has no prompt, output or key, and no
+error message, which might quote one of them.
 """
 
 import json
 import logging
 import time
 from datetime import UTC, datetime
+from typing import Protocol
 
 from msgspec.structs import asdict
 
-from spillover.cluster.router.stream import Stream
+from spillover.cluster.inputs.generation import Generation
 from spillover.errors import RequestError, SpilloverError
 from spillover.process import logs
+from spillover.workers.phases import Phases
 
 _MAX_TENANT_CHARACTERS = 64
 
 logger = logging.getLogger("spillover")
 
 
+class EndedStream(Protocol):
+    """The part of the router's `Stream` that is logged."""
+
+    generation: Generation
+    is_cut_short: bool
+    admitted_at: float
+    first_token_at: float | None
+    phases: Phases | None
+    num_migrations: int
+
+
 class RequestLog:
     def __init__(self) -> None:
-        self._num_dropped = 0  # since the last line that was not
+        self._num_dropped = 0  # since the last line that was written
 
-    def write(self, stream: Stream, replica_id: int | None, error: SpilloverError | None) -> None:
+    def write(self, stream: EndedStream, replica_id: int | None, error: SpilloverError | None) -> None:
         if not logger.isEnabledFor(logging.INFO):
             return
         generation = stream.generation
@@ -41,7 +55,7 @@ class RequestLog:
         }
         if self._num_dropped:
             fields["lines_dropped"] = self._num_dropped
-        # As one word: Ray folds lines from different routers whose words differ only where they have digits.
+        # Ray merges different routers' lines if only their words with digits differ, so the line has no spaces.
         line = json.dumps(fields, separators=(",", ":")).replace(" ", "\\u0020")
         self._num_dropped = 0 if logs.write_line(line) else self._num_dropped + 1
 
@@ -49,7 +63,7 @@ class RequestLog:
         logs.flush()
 
 
-def _outcome(stream: Stream, error: SpilloverError | None) -> str | None:
+def _outcome(stream: EndedStream, error: SpilloverError | None) -> str | None:
     if error is None or stream.is_cut_short:
         return stream.generation.finish_reason
     if isinstance(error, RequestError):
@@ -57,8 +71,8 @@ def _outcome(stream: Stream, error: SpilloverError | None) -> str | None:
     return "failed"
 
 
-def _times(stream: Stream, now: float) -> dict[str, float]:
-    """The phases add up to the total. A replica reports its own with the first token, so without one there are none."""
+def _times(stream: EndedStream, now: float) -> dict[str, float]:
+    """The phases add up to the total. A replica reports them with the first token, so before that there are none."""
     total = {"total_s": now - stream.admitted_at}
     if stream.first_token_at is None or stream.phases is None:
         return total

@@ -1,4 +1,4 @@
-"""The `spillover` command: runs what the flags ask for, and ends with one line and no traceback if it cannot."""
+"""The `spillover` command: dispatches to a subcommand, and reports a SpilloverError as one line with no traceback."""
 
 import errno
 import os
@@ -22,14 +22,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         if error.errno not in (errno.EPIPE, errno.ENOSPC):
             raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # What is still buffered would fail again at exit.
-        if error.errno == errno.EPIPE:  # The reader has had enough, as `head` does.
+        if error.errno == errno.EPIPE:  # The reader closed the pipe, as `head` does.
             return 128 + signal.SIGPIPE
         print(f"spillover: {error}", file=sys.stderr)
         return 1
 
 
 def _run(argv: Sequence[str]) -> int:
-    """Imports as it goes, so that Ctrl-C is quiet from the start and a mistake in the options is reported at once."""
+    """Imports late, so that an early Ctrl-C prints no traceback and a mistake in the options is reported at once."""
     from spillover.options.flags import benchmark_name, serve_options
     from spillover.process import logs
 

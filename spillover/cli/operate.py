@@ -1,4 +1,4 @@
-"""`spillover status` and `spillover stop`: reaching a running server, by its admin routes or through Ray."""
+"""`spillover status` and `spillover stop`, which reach a server by its admin routes or through Ray."""
 
 import argparse
 import asyncio
@@ -24,7 +24,7 @@ def status(argv: Sequence[str]) -> int:
         "Shows a running server's replicas and store. "
         f"Exits with 1 if no replica is ready, and with {_STORE_FAILS} if the store is down or degraded for any.",
     )
-    parser.add_argument("--json", action="store_true", help="print all that the server tells, as one JSON object")
+    parser.add_argument("--json", action="store_true", help="print the server's full status as one JSON object")
     arguments = _parse(parser, argv)
     if arguments.ray_address is None:
         info = Client(arguments.url, arguments.admin_api_key).server_info()
@@ -71,7 +71,7 @@ def _parse(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _stop(client: Client) -> None:
-    """A server answers, if only with 503, until its replicas and its store's services have ended."""
+    """Waits until the port closes. A server keeps answering 503 until its replicas and store services have ended."""
     timeout_s = most_to_stop_s(client.server_info().get("drain_timeout", Timeouts().drain_s))
     deadline = time.monotonic() + timeout_s
     client.ask("POST", "/shutdown")

@@ -1,1 +1,1 @@
-"""What each of our processes needs: children that end with it, a channel to them, and garbage collection."""
+"""Process plumbing: child processes, channels between processes, logging and garbage collection."""

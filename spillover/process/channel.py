@@ -12,7 +12,7 @@ Incoming = TypeVar("Incoming")
 
 
 class Channel(Generic[Incoming]):
-    """Any thread may send; one reads. A peer that has gone shows only to the reader, as the end of its messages."""
+    """Any thread may send, and one thread reads. If the peer is gone, sends are dropped and iteration ends."""
 
     def __init__(self, connection: socket.socket, incoming: Any) -> None:
         self._connection = connection
@@ -29,7 +29,7 @@ class Channel(Generic[Incoming]):
             yield self._decoder.decode(body)
 
     def hang_up(self) -> None:
-        """Ends the messages at both ends, and any send that is blocked."""
+        """Ends iteration at both ends, and unblocks any send."""
         with contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
 

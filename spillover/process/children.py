@@ -19,7 +19,7 @@ from typing import IO
 
 Child = subprocess.Popen[bytes]
 
-# A closed terminal, a service manager or a log rotator may send these to every process, and means none to end.
+# A closed terminal, a service manager or a log rotator may send these to any process, without meaning to end it.
 IGNORED_SIGNALS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 _PR_SET_PDEATHSIG = 1
@@ -74,11 +74,11 @@ def stop(children: Sequence[Child], grace_s: float = 3.0) -> None:
         except subprocess.TimeoutExpired:
             child.kill()
             child.wait()
-            grace_s = 0  # The others have had their time too.
+            grace_s = 0  # The grace period is over for the other children too.
 
 
 def end_with_parent(parent_pid: int) -> None:
-    """For a new child to call. Unlike a closed socket, the kernel's signal also ends one that is stopped."""
+    """Called by a new child. The kernel's SIGKILL ends even a stopped process, which would miss a closed socket."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent_pid:  # The parent died before we asked.
         os._exit(0)

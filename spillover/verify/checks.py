@@ -1,8 +1,8 @@
-"""Which round trips a server should be able to make, and the verdict on each.
+"""Plans the round trips through the cache that a server should manage, runs them, and judges each one.
 
-An attempt is two probes under a new salt and a new prompt. The cold one computes the pages and leaves them in a tier;
-the warm one should find them there, and leaves nothing. Other traffic may take the pages in between, so a miss is
-tried again, with a shorter prompt. A mismatch never is: it may be a race.
+An attempt is two probes with a new salt and a new prompt. The cold probe computes the pages and leaves them in a tier.
+The warm probe should find them there, and leaves nothing. Other traffic may evict the pages in between, so a miss is
+retried with a shorter prompt. A mismatch is never retried, because a retry could hide a race.
 """
 
 import secrets
@@ -18,15 +18,15 @@ Verdict = Literal["ok", "mismatch", "no_hit", "not_shared"]
 
 TIERS = ("device", "host", "storage")
 
-# A full pool evicts a probe's pages at once, as often as not. An attempt on a broken store is slow.
+# A full pool often evicts a probe's pages at once, so pools get many attempts. An attempt on a broken store is slow.
 _ATTEMPTS = {"device": 20, "host": 20, "storage": 5}
 _SCORED_TOKENS = 32
-_LEAST_PAGES = 2  # One page could come back to the place that it left, which would hide a copy that does nothing.
+_MIN_PAGES = 2  # A single page could be loaded into the slot it left, hiding a copy that does nothing.
 _NOISE_SAMPLES = 2  # on each replica
 _NOISE_MARGIN = 4
-# In nats. Cold runs may happen to round alike, so a tolerance is at least about eight roundings of the dtype.
-_LEAST_TOLERANCE = {"float32": 0.001, "float16": 0.008, "bfloat16": 0.06}
-_MOST_TOLERANCE = 0.5  # Cold runs that disagree wildly must not excuse everything.
+# In nats. The measured noise can be zero by luck, so the tolerance is at least about eight rounding errors.
+_MIN_TOLERANCE = {"float32": 0.001, "float16": 0.008, "bfloat16": 0.06}
+_MAX_TOLERANCE = 0.5  # Cold runs that disagree wildly must not excuse everything.
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Check:
 
     @property
     def has_lost_pages(self) -> bool:
-        """On the attempt that is shown, or an earlier one."""
+        """Whether this attempt, or an earlier one, missed any page."""
         return self.verdict != "not_shared" and (self.hit_tokens < self.prefix_tokens or self.attempts > 1)
 
 
@@ -83,26 +83,26 @@ class Verifier:
             raise SpilloverError(f"{client.url} has no replica that is ready")
         self._tiers = configured_tiers(self._info)
         self._page_size = self._replicas[0]["page_size"]
-        most = min(map(self._most_pages, self._replicas))
-        self._num_pages = max(_LEAST_PAGES, min(prefix_tokens // self._page_size, most))
+        most = min(map(self._max_pages, self._replicas))
+        self._num_pages = max(_MIN_PAGES, min(prefix_tokens // self._page_size, most))
         room = min(each["context_length"] for each in self._replicas) - self._num_pages * self._page_size - 1
         self._num_scored = max(1, min(_SCORED_TOKENS, room))
 
     def run(self) -> Report:
         dtype = self._replicas[0]["dtype"]
         noise = max(self._noise(each["id"]) for each in self._replicas for _ in range(_NOISE_SAMPLES))
-        tolerance = min(max(_NOISE_MARGIN * noise, _LEAST_TOLERANCE[dtype]), _MOST_TOLERANCE)
+        tolerance = min(max(_NOISE_MARGIN * noise, _MIN_TOLERANCE[dtype]), _MAX_TOLERANCE)
         checks = [self._check(trip, tolerance) for trip in trips(self._info, self._replicas)]
         ok = not any(check.has_failed for check in checks)
         return Report(ok, self._info["served_model_name"], dtype, noise, tolerance, checks, list(self._notes(checks)))
 
-    def _most_pages(self, replica: Json) -> int:
+    def _max_pages(self, replica: Json) -> int:
         """A probe takes at most a quarter of a pool, so that it fits beside other traffic."""
         pools = [pool["total"] // 4 for tier, pool in (replica["pages"] or {}).items() if tier in self._tiers]
         return int(min([(replica["context_length"] - _SCORED_TOKENS - 1) // self._page_size, *pools]))
 
     def _noise(self, replica_id: int) -> float:
-        """A warm run computes its tokens in a short step, and a cold one in a long step. This does both, uncached."""
+        """Measures rounding noise with no cache: scores the same tokens in a short step and in a long one."""
         seed, extra = secrets.randbits(63), self._num_pages * self._page_size
         short, long = (
             self._probe(replica_id, secrets.token_hex(16), seed, 0, num_scored)["logprobs"]
@@ -112,7 +112,7 @@ class Verifier:
 
     def _check(self, trip: Trip, tolerance: float) -> Check:
         for attempt in range(_ATTEMPTS[trip.tier]):
-            check = self._attempt(trip, max(_LEAST_PAGES, self._num_pages >> attempt), tolerance)
+            check = self._attempt(trip, max(_MIN_PAGES, self._num_pages >> attempt), tolerance)
             if check.verdict != "no_hit":
                 break
         return replace(check, attempts=attempt + 1)
@@ -155,7 +155,7 @@ def configured_tiers(info: Json) -> list[str]:
 
 
 def trips(info: Json, replicas: list[Json]) -> list[Trip]:
-    """Each tier of each replica, and then a ring through the store, in which those of one machine are neighbours."""
+    """One trip for each tier of each replica, then one through the store from each replica to the next, by machine."""
     tiers = configured_tiers(info)
     found = [Trip(tier, each["id"], each["id"]) for each in replicas for tier in tiers]
     if "storage" in tiers and len(replicas) > 1:
@@ -170,7 +170,7 @@ def judge(trip: Trip, cold: Json, warm: Json, num_pages: int, page_size: int, to
     # A page that was computed again need not have the same bits.
     was_preempted = cold["preempted"] or warm["preempted"]
     num_compared = 0 if was_preempted else sum(warm["cached"].values()) // page_size
-    # Ranks that hold the same head may round it differently, and all then load the copy of one of them.
+    # Ranks that hold the same head may round it differently, and after a hit they all have one rank's copy.
     pairs = zip(cold["digests"][:num_compared], warm["digests"], strict=False)
     num_equal = sum(set(after) <= set(before) for before, after in pairs)
     difference, hit = _difference(cold["logprobs"], warm["logprobs"]), warm["cached"][trip.tier]
@@ -200,5 +200,5 @@ def judge(trip: Trip, cold: Json, warm: Json, num_pages: int, page_size: int, to
 
 
 def _difference(a: list[float], b: list[float]) -> float:
-    """The mean, since in a mixture of experts one rounding can move a single token far."""
+    """Takes the mean, since in an MoE model one rounding error can change a single token's value a lot."""
     return fmean(abs(x - y) for x, y in zip(a, b, strict=True))

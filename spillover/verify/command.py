@@ -26,7 +26,7 @@ def main(argv: Sequence[str]) -> int:
         type=int,
         default=1024,
         metavar="TOKENS",
-        help="that a probe caches: at least two pages, and at most a quarter of a pool (default: %(default)s)",
+        help="tokens that a probe caches: at least two pages, and at most a quarter of a pool (default: %(default)s)",
     )
     parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
     arguments = parser.parse_args(argv)

@@ -1,1 +1,1 @@
-"""A deployment as Ray actors. Ray places and watches processes; no token passes through it."""
+"""Runs a deployment as Ray actors. Ray places and watches processes; no token passes through it."""

@@ -1,6 +1,6 @@
-"""The Ray actors on a replica's machine: its ranks, and one for the machine itself. No token passes through them.
+"""The Ray actors on a replica's machine: one for each rank, and one for the machine itself.
 
-A rank's `run` has the main thread for as long as the actor lives, and so can take SIGTERM over from Ray.
+A rank's `run` holds the main thread for as long as the actor lives, which lets it replace Ray's SIGTERM handler.
 """
 
 import os
@@ -41,10 +41,10 @@ class FirstRank(_Rank):
 
 class OtherRank(_Rank):
     def run(self, config: ReplicaConfig, rank: int, rendezvous: str, first_pid: int) -> None:
-        from spillover.workers.rank.rank import run_rank  # Imports torch, which the other actors must be spared.
+        from spillover.workers.rank.rank import run_rank  # Only ranks should import torch.
 
         first = psutil.Process(first_pid)
-        on_sigterm(first.terminate)  # A replica drains as a whole.
+        on_sigterm(first.terminate)  # Rank 0 drains the whole replica.
         run_rank(config, rank, rendezvous, _own_gpu())
 
 
@@ -64,12 +64,12 @@ class MachineActor(Machine):
             self._ranks[replica] = list(map(psutil.Process, pids))
 
     def reap(self, replica: str) -> None:
-        """Returns once a killed replica's processes are gone. Ray waits for none, and is slow to end a frozen one."""
-        patient_until = time.monotonic() + _RAY_KILLS_WITHIN_S
+        """Waits until a killed replica's processes are gone. `ray.kill` does not wait, and is slow on a frozen one."""
+        kill_at = time.monotonic() + _RAY_KILLS_WITHIN_S
         for process in self._ranks.pop(replica, []):
             with suppress(psutil.NoSuchProcess):
                 while process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1):
-                    if time.monotonic() > patient_until:
+                    if time.monotonic() > kill_at:
                         process.kill()
                     time.sleep(0.02)
 

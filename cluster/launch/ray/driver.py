@@ -1,7 +1,7 @@
-"""A command's side of a deployment on Ray: starting it, asking how it is, and stopping it.
+"""The Ray driver behind `spillover serve`, `status` and `stop`.
 
-A Ray cluster has one deployment at most, found by its actor's name. Unless that is detached, the command that starts
-it owns it, so Ray ends it however the command ends.
+A Ray cluster has at most one deployment, found by the name of its FleetActor. Unless that actor is detached, the
+command that started it owns it, so Ray ends the deployment however the command ends.
 """
 
 import asyncio
@@ -10,7 +10,6 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import ray
@@ -18,10 +17,10 @@ from msgspec.structs import replace
 
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.fleet.launcher import most_to_stop_s
-from spillover.cluster.launch.ray.calls import START_TIMEOUT_S, Actor, ActorLostError, answer, on_node, start_actor
-from spillover.cluster.launch.ray.fleet_actor import FleetActor, News
+from spillover.cluster.launch.ray.calls import START_TIMEOUT_S, Actor, ActorLostError, on_node, result_of, start_actor
+from spillover.cluster.launch.ray.fleet_actor import FleetActor, Update
 from spillover.cluster.launch.ray.nodes import live_nodes
-from spillover.cluster.launch.signals import on_signal
+from spillover.cluster.launch.signals import shutdown_on_signal
 from spillover.cluster.shutdown import Shutdown
 from spillover.cluster.tasks import first_of
 from spillover.errors import ConfigError, ReplicaError, SpilloverError
@@ -31,28 +30,27 @@ _NAME = "spillover-fleet"
 _FLEET = "the fleet's actor"
 _ANSWER_TIMEOUT_S = 60.0
 _RELEASE_TIMEOUT_S = 10.0
-_OVERSTAYED = "the deployment did not stop in time, so it is killed"
+_STOP_TIMED_OUT = "the deployment did not stop in time, so it is killed"
 
 logger = logging.getLogger("spillover")
 
 
 async def deploy(config: ServerConfig) -> bool:
-    """Returns once the deployment has stopped or, if it is detached, serves. Says whether it is still running."""
-    if await _running():
+    """Runs a deployment until it stops or, if detached, until it is ready. Returns whether it is still running."""
+    if await _find_running():
         raise _already_deployed(config)
-    if ended := _named():
+    if ended := _find_actor():
         await _remove(ended)
-    loop, shutdown = asyncio.get_running_loop(), Shutdown()
-    with on_signal(*(partial(loop.call_soon_threadsafe, stop) for stop in (shutdown.gently, shutdown.now))):
+    with shutdown_on_signal() as shutdown:
         fleet, is_left_running = _start(config), False
 
         async def follow() -> None:
             nonlocal is_left_running
-            news = await _follow(fleet, logs.write_line, lambda: config.detach and not shutdown.asked.is_set())
-            is_left_running = not news.has_ended
+            update = await _follow(fleet, logs.write_line, lambda: config.detach and not shutdown.requested.is_set())
+            is_left_running = not update.has_ended
 
         try:
-            await first_of(follow(), _pass_on(shutdown, fleet, config.timeouts.drain_s))
+            await first_of(follow(), _forward_shutdown(shutdown, fleet, config.timeouts.drain_s))
         finally:
             if not is_left_running:
                 await _remove(fleet)
@@ -60,22 +58,24 @@ async def deploy(config: ServerConfig) -> bool:
 
 
 async def status() -> dict[str, Any]:
-    if not (fleet := await _running()):
+    if not (fleet := await _find_running()):
         raise ReplicaError("this Ray cluster runs no deployment")
-    return dict(await answer(fleet.status.remote(), _FLEET, _ANSWER_TIMEOUT_S))
+    return dict(await result_of(fleet.status.remote(), _FLEET, _ANSWER_TIMEOUT_S))
 
 
 async def stop() -> bool:
-    """Drains the deployment, and returns once it has ended. False if there was none."""
-    if not (fleet := _named()):
+    """Drains the deployment, and waits until it has ended. Returns False if there was none."""
+    if not (fleet := _find_actor()):
         return False
     try:
-        drain_s, is_detached = await answer(fleet.stop.remote(hurried=False), _FLEET, _ANSWER_TIMEOUT_S)
+        drain_s, is_detached = await result_of(fleet.stop.remote(forced=False), _FLEET, _ANSWER_TIMEOUT_S)
         await asyncio.wait_for(_follow(fleet, lambda _: None, lambda: False), most_to_stop_s(drain_s))
-        if not is_detached:  # The command that owns it has yet to hear of the end.
+        if not is_detached:  # The command that owns the actor removes it, once it has seen the end.
             return True
-    except (SpilloverError, TimeoutError) as error:
-        logger.warning(f"the deployment did not stop cleanly, so it is killed: {error}" if str(error) else _OVERSTAYED)
+    except SpilloverError as error:
+        logger.warning("the deployment did not stop cleanly, so it is killed: %s", error)
+    except TimeoutError:
+        logger.warning(_STOP_TIMED_OUT)
     await _remove(fleet)
     return True
 
@@ -91,60 +91,60 @@ def _start(config: ServerConfig) -> Actor:
         raise _already_deployed(config) from None
 
 
-async def _follow(fleet: Actor, show: Callable[[str], object], leaves_once_serving: Callable[[], bool]) -> News:
+async def _follow(fleet: Actor, show: Callable[[str], object], leaves_once_serving: Callable[[], bool]) -> Update:
     last_seen = 0
     while True:
-        news: News = await answer(fleet.news.remote(last_seen), _FLEET, START_TIMEOUT_S)
-        for number, line in news.lines:
+        update: Update = await result_of(fleet.poll.remote(last_seen), _FLEET, START_TIMEOUT_S)
+        for number, line in update.lines:
             if last_seen and number > last_seen + 1:
                 logger.warning("%d lines of the deployment's log were lost", number - last_seen - 1)
             last_seen = number
             show(line)
-        if news.error:
-            raise news.error
-        if news.has_ended or (news.is_serving and leaves_once_serving()):
-            return news
+        if update.error:
+            raise update.error
+        if update.has_ended or (update.is_serving and leaves_once_serving()):
+            return update
 
 
-async def _pass_on(shutdown: Shutdown, fleet: Actor, drain_s: float) -> None:
-    """Returns if the deployment overstays the time that it has to stop."""
+async def _forward_shutdown(shutdown: Shutdown, fleet: Actor, drain_s: float) -> None:
+    """Passes a shutdown on to the fleet's actor. Returns only if the deployment then fails to stop in time."""
 
-    async def ask(asked: asyncio.Event, hurried: bool) -> None:
-        await asked.wait()
-        fleet.stop.remote(hurried=hurried)
-        await asyncio.sleep(most_to_stop_s(0 if hurried else drain_s))
+    async def ask(event: asyncio.Event, forced: bool) -> None:
+        await event.wait()
+        fleet.stop.remote(forced=forced)
+        await asyncio.sleep(most_to_stop_s(0 if forced else drain_s))
 
-    await first_of(ask(shutdown.asked, False), ask(shutdown.hurried, True))
-    logger.warning(_OVERSTAYED)
+    await first_of(ask(shutdown.requested, False), ask(shutdown.forced, True))
+    logger.warning(_STOP_TIMED_OUT)
 
 
-def _named() -> Actor | None:
+def _find_actor() -> Actor | None:
     with suppress(ValueError):
         return ray.get_actor(_NAME)
     return None
 
 
-async def _running() -> Actor | None:
-    """The deployment, unless it has ended. The name outlasts it for a while."""
-    if fleet := _named():
+async def _find_running() -> Actor | None:
+    """Returns the fleet's actor, unless its deployment has ended. The actor keeps its name for a while after that."""
+    if fleet := _find_actor():
         try:
-            news: News = await answer(fleet.news.remote(0, wait=False), _FLEET, _ANSWER_TIMEOUT_S)
+            update: Update = await result_of(fleet.poll.remote(0, wait=False), _FLEET, _ANSWER_TIMEOUT_S)
         except ActorLostError:
-            return await _released()  # Or it is being restarted.
-        if news.has_ended:
+            return await _wait_for_name()  # If the name stays taken, Ray is restarting the actor.
+        if update.has_ended:
             return None
     return fleet
 
 
 async def _remove(fleet: Actor) -> None:
     ray.kill(fleet)
-    await _released()
+    await _wait_for_name()
 
 
-async def _released() -> Actor | None:
-    """Waits for the name to be free. Returns whatever still has it."""
+async def _wait_for_name() -> Actor | None:
+    """Waits for the actor's name to be free. On a timeout, returns the actor that still has it."""
     deadline = time.monotonic() + _RELEASE_TIMEOUT_S
-    while (fleet := _named()) and time.monotonic() < deadline:
+    while (fleet := _find_actor()) and time.monotonic() < deadline:
         await asyncio.sleep(0.1)
     return fleet
 

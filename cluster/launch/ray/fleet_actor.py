@@ -1,7 +1,7 @@
-"""The named actor on Ray's head that is a deployment: it runs the fleet, and keeps the routers.
+"""The root actor of a deployment, on Ray's head node. It runs the fleet and supervises the routers.
 
-It owns every other actor and placement group, so Ray ends them all if it dies. A detached one is then restarted by
-Ray, and begins the deployment anew from its configuration.
+It owns every other actor and placement group, so Ray ends them all if it dies. If it is detached, Ray then restarts it,
+and it starts the deployment again from the original configuration.
 """
 
 import asyncio
@@ -29,14 +29,14 @@ from spillover.hicache.config import StoreConfig
 from spillover.process import logs
 
 _WATCH_EVERY_S = 1.0
-_LINGER_S = 30.0  # after the end, for a command to learn how it went
+_LINGER_S = 30.0  # The actor outlives the deployment by this long, so that a command can learn how it ended.
 _RECENT_LINES = 5
 
 logger = logging.getLogger("spillover")
 
 
 @dataclass(frozen=True)
-class News:
+class Update:
     lines: list[tuple[int, str]]  # of the log, each with its number
     is_serving: bool
     has_ended: bool
@@ -46,9 +46,9 @@ class News:
 class FleetActor:
     _fleet: Fleet
 
-    def __init__(self, config: ServerConfig, home_id: str) -> None:
+    def __init__(self, config: ServerConfig, driver_node_id: str) -> None:
         self._config = config
-        self._itself = ray.get_runtime_context().current_actor
+        self._handle = ray.get_runtime_context().current_actor
         with warnings.catch_warnings(action="ignore"):  # Ray warns of a deprecated call that it makes itself.
             self._is_restart = ray.get_runtime_context().was_current_actor_reconstructed
         self._shutdown = Shutdown()
@@ -57,17 +57,17 @@ class FleetActor:
         logs.configure(config.log_level, self._log)
         self._has_ended = False
         self._error: SpilloverError | None = None
-        self._routers = Routers(config, home_id, self._itself, self._announce)
-        self._life = asyncio.create_task(self._live())
+        self._routers = Routers(config, driver_node_id, self._handle, self._announce)
+        self._task = asyncio.create_task(self._run())
 
-    async def news(self, after: int, *, wait: bool = True) -> News:
-        """What was said after the first `after` lines. If nothing, it may wait a while for more, or for the end."""
+    async def poll(self, after: int, *, wait: bool = True) -> Update:
+        """Returns the state, and the log after line number `after`. With `wait`, it long-polls for a change."""
         if wait and not self._log.after(after) and not self._has_ended:
             await first_of(self._log.changed.wait(), asyncio.sleep(POLL_S))
-        return News(self._log.after(after), self._routers.serving.is_set(), self._has_ended, self._error)
+        return Update(self._log.after(after), self._routers.serving.is_set(), self._has_ended, self._error)
 
     async def status(self) -> dict[str, Any]:
-        """`/server_info` and more. With no router to ask, the replicas are listed as the fleet knows them."""
+        """Returns `/server_info`, the routers and recent log lines. If no router answers, the roster stands in."""
         members = (await self._fleet.roster(-1)).members
         replicas = [
             {"id": each.id, "state": each.state, "node": each.address and each.address.node} for each in members
@@ -80,9 +80,9 @@ class FleetActor:
             "events": [line for _, line in self._log.after(0) if "\n" not in line][-_RECENT_LINES:],
         }
 
-    async def stop(self, *, hurried: bool) -> tuple[float, bool]:
-        """Begins to. Returns the drain timeout, and whether the deployment is detached."""
-        (self._shutdown.now if hurried else self._shutdown.gently)()
+    async def stop(self, *, forced: bool) -> tuple[float, bool]:
+        """Starts the shutdown. Returns the drain timeout, and whether the deployment is detached."""
+        (self._shutdown.force if forced else self._shutdown.request)()
         return self._config.timeouts.drain_s, self._config.detach
 
     async def say(self, text: str) -> None:
@@ -109,7 +109,7 @@ class FleetActor:
         self._log.append(banner)
         self._log.is_followed = not self._config.detach
 
-    async def _live(self) -> None:
+    async def _run(self) -> None:
         try:
             await self._deploy()
         except SpilloverError as error:
@@ -122,7 +122,7 @@ class FleetActor:
         self._has_ended = True
         self._log.wake()
         await asyncio.sleep(_LINGER_S)
-        ray.kill(self._itself)
+        ray.kill(self._handle)
 
     async def _deploy(self) -> None:
         if self._is_restart:
@@ -134,16 +134,16 @@ class FleetActor:
             if may_grow and not has_gpu:
                 logger.warning("the Ray cluster has no GPU yet, so this runs on CPUs; --device cuda would ask for one")
         launcher = RayLauncher(config, nodes, may_grow)
-        fleet = self._fleet = Fleet(config, launcher, self._shutdown.gently)
+        fleet = self._fleet = Fleet(config, launcher, self._shutdown.request)
 
-        async def route() -> None:
-            await first_of(self._routers.run(insist=self._is_restart), self._shutdown.asked.wait())
-            await self._routers.drain(self._shutdown.hurried)
+        async def run_routers() -> None:
+            await first_of(self._routers.run(retry_at_start=self._is_restart), self._shutdown.requested.wait())
+            await self._routers.drain(self._shutdown.forced)
 
         try:
-            await first_of(fleet.run(), route(), self._watch_nodes(launcher))
+            await first_of(fleet.run(), run_routers(), self._watch_nodes(launcher))
         finally:
-            await fleet.close(self._shutdown.hurried)
+            await fleet.close(self._shutdown.forced)
             await launcher.close()
             self._routers.close()
 
@@ -152,8 +152,8 @@ class FleetActor:
             await asyncio.sleep(_WATCH_EVERY_S)
             nodes = await asyncio.to_thread(live_nodes)
             if any(node.is_head and node.is_draining for node in nodes.values()):
-                self._shutdown.gently()  # Nothing outlives the head, and routers drain before their replicas.
+                self._shutdown.request()  # Ray ends with its head, so the whole deployment drains.
             else:
-                self._routers.follow(nodes)
-                for replica_id in launcher.follow(nodes):
+                self._routers.update_nodes(nodes)
+                for replica_id in launcher.update_nodes(nodes):
                     await self._fleet.drain(replica_id)

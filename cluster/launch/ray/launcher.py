@@ -1,7 +1,7 @@
-"""Replicas as Ray actors. Each life of a replica is one placement group on one machine, with a bundle for each rank.
+"""Launches replicas as Ray actors. A replica is one placement group on one machine, with a bundle for each rank.
 
 A group that finds no room stays pending, which is what makes Ray's autoscaler add a machine. This runs in the fleet's
-actor on the head, and so does the part of a store that all machines share.
+actor on the head, and so does Mooncake's master.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.launch.machine import Machine, shared_services
 from spillover.cluster.launch.ray.actors import FirstRank, OtherRank
-from spillover.cluster.launch.ray.calls import START_TIMEOUT_S, Actor, ActorLostError, answer, start_actor
+from spillover.cluster.launch.ray.calls import START_TIMEOUT_S, Actor, ActorLostError, result_of, start_actor
 from spillover.cluster.launch.ray.nodes import Node, live_nodes
 from spillover.cluster.launch.ray.remote_machine import RemoteMachine
 from spillover.cluster.transport import wire
@@ -30,8 +30,8 @@ from spillover.workers.config import ReplicaConfig
 
 _LOOPBACK = "127.0.0.1"
 _GROUP_PREFIX = "spillover-replica-"
-_QUIET_WAIT_S = 3.0  # The room of a replica that has just ended comes back in less.
-_IDLE_MACHINE_S = 120.0  # longer than a failing replica's back-off, so that its machine's pages outlive it
+_QUIET_WAIT_S = 3.0  # A stopped replica's resources come back within this, so a shorter wait is not logged.
+_IDLE_MACHINE_S = 120.0  # longer than a replica's restart back-off, so that its machine's stored pages survive
 
 logger = logging.getLogger("spillover")
 
@@ -41,7 +41,7 @@ class RayLauncher:
         self.config = config
         self.key = wire.Key.generate()
         self.bundle = {"CPU": 1, "GPU": 1} if config.replica.device == "cuda" else {"CPU": 1}
-        self.placements: set[_Group] = set()
+        self.placements: set[_RayPlacement] = set()
         self._nodes = nodes
         self._may_grow = may_grow
         self._needs = dict.fromkeys(self.bundle, config.replica.tp_size)
@@ -62,14 +62,14 @@ class RayLauncher:
                 f"but the Ray cluster's machines have {have}, and it has no autoscaler"
             )
 
-    async def place(self, replica_id: int, count: int) -> "_Group":
+    async def place(self, replica_id: int, count: int) -> "_RayPlacement":
         group = await self._reserve(replica_id)
         try:
             node_id = ray.util.placement_group_table(group)["bundles_to_node_id"].get(0)
             self._nodes = live_nodes()
             if (node := self._nodes.get(node_id)) is None:
                 raise ReplicaError("its machine left the Ray cluster")
-            placement = _Group(self, replica_id, group, self._machine(node), self._share(node, count))
+            placement = _RayPlacement(self, replica_id, group, self._machine(node), self._replicas_on(node, count))
         except BaseException:
             ray.util.remove_placement_group(group)
             raise
@@ -95,11 +95,11 @@ class RayLauncher:
         await asyncio.to_thread(self._shared.close)
 
     def host_of(self, node: Node) -> str:
-        """Where a listener on this machine binds."""
+        """The address to which a listener on `node` binds."""
         return _LOOPBACK if self._is_one_machine and node.is_head else node.ip
 
-    def follow(self, nodes: dict[str, Node]) -> list[int]:
-        """Lets go of the machines that Ray has removed, or would. Returns the replicas on those that are draining."""
+    def update_nodes(self, nodes: dict[str, Node]) -> list[int]:
+        """Releases machines that are gone, draining or long idle. Returns the ids of replicas on draining ones."""
         self._nodes, now = nodes, time.monotonic()
         leaving = {node.id for node in nodes.values() if node.is_draining}
         for placement in self.placements:
@@ -112,12 +112,12 @@ class RayLauncher:
         return [each.replica_id for each in self.placements if each.machine.node.id in leaving]
 
     async def _reserve(self, replica_id: int) -> PlacementGroup:
-        """Ray would place a group on a cut-off machine until it gives that up, so those that are silent are avoided."""
-        speak_at = time.monotonic() + _QUIET_WAIT_S
+        """Avoids machines that miss our pings: Ray keeps placing groups on one until it declares it dead."""
+        log_at = time.monotonic() + _QUIET_WAIT_S
         while True:
             avoided = self._silent_nodes()
             group = self._request(replica_id, avoided)
-            ready = asyncio.create_task(answer(group.ready(), "its placement group", None))
+            ready = asyncio.create_task(result_of(group.ready(), "its placement group", None))
             is_reserved = False
             try:
                 while self._silent_nodes() == avoided:
@@ -125,8 +125,8 @@ class RayLauncher:
                         ready.result()
                         is_reserved = True
                         return group
-                    if time.monotonic() > speak_at:
-                        speak_at = math.inf
+                    if time.monotonic() > log_at:
+                        log_at = math.inf
                         logger.warning("replica %d waits for %s", replica_id, self._describe_wait())
             finally:
                 if not is_reserved:
@@ -158,7 +158,7 @@ class RayLauncher:
                 )
         return self._machines[node.id]
 
-    def _share(self, node: Node, count: int) -> int:
+    def _replicas_on(self, node: Node, count: int) -> int:
         """How many of `count` replicas this machine should expect, for sharing out its memory and cores."""
         room, total = node.room_for(self._needs), sum(each.room_for(self._needs) for each in self._nodes.values())
         present = sum(each.machine.node.id == node.id for each in self.placements)
@@ -172,37 +172,37 @@ class RayLauncher:
         return f"{self._describe_needs()}; {remedy} (see `ray status`)"
 
 
-class _Group:
+class _RayPlacement:
     address: wire.Address
 
     def __init__(
-        self, launcher: RayLauncher, replica_id: int, group: PlacementGroup, machine: RemoteMachine, share: int
+        self, launcher: RayLauncher, replica_id: int, group: PlacementGroup, machine: RemoteMachine, num_local: int
     ) -> None:
         self.replica_id = replica_id
         self.machine = machine
         self._launcher = launcher
         self._group = group
-        self._share = share
+        self._replicas_on_machine = num_local
         self._ranks: list[Actor] = []
         self._pids: list[int] = []
-        self._runs: list[object] = []  # each is answered once its rank has ended
+        self._runs: list[object] = []  # one object ref for each rank, which resolves when the rank ends
 
     async def prepare(self) -> None:
-        launcher, whom = self._launcher, f"a rank on {self.machine.node.ip}"
+        launcher, callee = self._launcher, f"a rank on {self.machine.node.ip}"
         for rank in range(launcher.config.replica.tp_size):
             strategy = PlacementGroupSchedulingStrategy(self._group, placement_group_bundle_index=rank)
             options = {"num_cpus": 1, "num_gpus": launcher.bundle.get("GPU", 0), "scheduling_strategy": strategy}
             self._ranks.append(start_actor(OtherRank if rank else FirstRank, **options))
-        self._pids = [await answer(rank.pid.remote(), whom, START_TIMEOUT_S) for rank in self._ranks]
+        self._pids = [await result_of(rank.pid.remote(), callee, START_TIMEOUT_S) for rank in self._ranks]
         await self.machine.watch(self._group.id.hex(), self._pids)
         bound = self._ranks[0].bind.remote(launcher.host_of(self.machine.node), launcher.key)
-        self.address = await answer(bound, whom, START_TIMEOUT_S)
+        self.address = await result_of(bound, callee, START_TIMEOUT_S)
 
     async def open_store(self, handle: str, config: StoreConfig) -> StoreConfig:
         return await self._launcher.open_store(self.machine, handle, config)
 
     async def start(self, config: ReplicaConfig) -> None:
-        config, rendezvous = replace(config, replicas_on_machine=self._share), secrets.token_hex(16)
+        config, rendezvous = replace(config, replicas_on_machine=self._replicas_on_machine), secrets.token_hex(16)
         first, *others = self._ranks
         self._runs = [first.run.remote(config, rendezvous, self._launcher.config.timeouts.drain_s)]
         self._runs += [each.run.remote(config, rank, rendezvous, self._pids[0]) for rank, each in enumerate(others, 1)]
@@ -210,7 +210,7 @@ class _Group:
     async def exited(self) -> tuple[int, str]:
         async def end_of(rank: int, run: object) -> tuple[int, str]:
             try:
-                await answer(run, "its actor", None)
+                await result_of(run, "its actor", None)
             except ActorLostError:
                 return rank, "lost its Ray actor, whose process or machine has died"
             except Exception as error:
@@ -236,7 +236,7 @@ class _Group:
 
 
 def _remove_stale_groups() -> None:
-    """Those of a fleet's actor that died: Ray keeps them when it restarts the actor."""
+    """Removes the groups of a fleet's actor that died. Ray keeps them when it restarts the actor."""
     for entry in ray.util.placement_group_table().values():
         if entry["name"].startswith(_GROUP_PREFIX) and entry["state"] != "REMOVED":
             with suppress(ValueError):

@@ -1,4 +1,8 @@
-"""The machines of a Ray cluster, as Ray's head knows them. Calls block for as long as the head takes to answer."""
+"""Lists the nodes of a Ray cluster. These calls block until Ray's head answers.
+
+Ray has no public way to tell that a node is draining, or is the head, without its dashboard. So this module uses two of
+its private names, and pyproject.toml bounds Ray's version.
+"""
 
 import os
 from collections.abc import Mapping
@@ -16,7 +20,7 @@ class Node:
     id: str
     ip: str
     resources: Mapping[str, float]
-    is_draining: bool = False  # about to go: preempted, sent SIGTERM, or given to `ray drain-node`
+    is_draining: bool = False  # It is about to leave: preempted, sent SIGTERM, or given to `ray drain-node`
 
     @property
     def is_head(self) -> bool:
@@ -28,7 +32,7 @@ class Node:
 
 
 def live_nodes() -> dict[str, Node]:
-    draining = state.get_draining_nodes()  # Ray has no public call for this.
+    draining = state.get_draining_nodes()
     return {
         node["NodeID"]: Node(node["NodeID"], node["NodeManagerAddress"], node["Resources"], node["NodeID"] in draining)
         for node in ray.nodes()
@@ -37,9 +41,9 @@ def live_nodes() -> dict[str, Node]:
 
 
 def cluster_may_grow() -> bool:
-    """Whether machines may join unasked, by Ray's autoscaler or by KubeRay. Only a process on the head can tell.
+    """Whether machines can be added by Ray's autoscaler or by KubeRay. Only a process on the head can tell.
 
-    Every head runs the autoscaler's program, but it launches nothing unless it was given a cluster file.
+    Every head runs the autoscaler, but it launches nodes only if it was given a cluster file.
     """
     if "KUBERAY_GEN_RAY_START_CMD" in os.environ:
         return True

@@ -1,4 +1,4 @@
-"""A router as a Ray actor, and its way to the fleet's actor. It needs no GPU, and imports no model code."""
+"""A router as a Ray actor, and its client for the fleet's actor. It needs no GPU, and imports no model code."""
 
 import asyncio
 import hashlib
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.fleet.roster import Cleared, Roster
-from spillover.cluster.launch.ray.calls import Actor, answer
+from spillover.cluster.launch.ray.calls import Actor, result_of
 from spillover.cluster.listener import listen
 from spillover.cluster.shutdown import Shutdown
 from spillover.hicache.config import StoreConfig
@@ -19,9 +19,9 @@ from spillover.process import logs
 if TYPE_CHECKING:
     from spillover.cluster.api.service import Service
 
-POLL_S = 20.0  # The fleet's actor holds a question open for this long at most.
+POLL_S = 20.0  # The fleet's actor answers a long poll after this long at most.
 _CALL_TIMEOUT_S = 30.0
-_STORE_TIMEOUT_S = 1800.0  # past the deadlines of all the steps of a change of store
+_STORE_TIMEOUT_S = 1800.0  # longer than the deadlines of all the steps in changing or clearing a store
 
 
 class RemoteFleet:
@@ -31,25 +31,25 @@ class RemoteFleet:
     async def roster(self, after: int) -> Roster:
         roster: Roster | None = None
         while roster is None:
-            roster = await answer(self._actor.roster.remote(after), "the fleet", POLL_S + _CALL_TIMEOUT_S)
+            roster = await result_of(self._actor.roster.remote(after), "the fleet", POLL_S + _CALL_TIMEOUT_S)
         return roster
 
     async def scale(self, count: int) -> None:
-        await answer(self._actor.scale.remote(count), "the fleet", _CALL_TIMEOUT_S)
+        await result_of(self._actor.scale.remote(count), "the fleet", _CALL_TIMEOUT_S)
 
     async def drain(self, replica_id: int) -> None:
-        await answer(self._actor.drain.remote(replica_id), "the fleet", _CALL_TIMEOUT_S)
+        await result_of(self._actor.drain.remote(replica_id), "the fleet", _CALL_TIMEOUT_S)
 
     async def set_store(self, store: StoreConfig | None) -> None:
-        await answer(self._actor.set_store.remote(store), "the fleet", _STORE_TIMEOUT_S)
+        await result_of(self._actor.set_store.remote(store), "the fleet", _STORE_TIMEOUT_S)
 
     async def clear_store(self, tenant: str | None, every_model: bool) -> Cleared:
         call = self._actor.clear_store.remote(tenant, every_model)
-        cleared: Cleared = await answer(call, "the fleet", _STORE_TIMEOUT_S)
+        cleared: Cleared = await result_of(call, "the fleet", _STORE_TIMEOUT_S)
         return cleared
 
     async def shut_down(self) -> None:
-        await answer(self._actor.stop.remote(hurried=False), "the fleet", _CALL_TIMEOUT_S)
+        await result_of(self._actor.stop.remote(forced=False), "the fleet", _CALL_TIMEOUT_S)
 
     def say(self, text: str) -> None:
         self._actor.say.remote(text)
@@ -71,7 +71,7 @@ class RouterActor:
         return self._listener.getsockname()[1], os.getpid()
 
     async def run(self, config: ServerConfig) -> None:
-        """Until the actor is killed: once drained it goes on refusing requests."""
+        """Runs until the actor is killed. After a drain it keeps its port, and refuses requests."""
 
         def on_ready(service: "Service", banner: str) -> None:
             self._service = service
@@ -106,11 +106,11 @@ class RouterActor:
 
     async def drain(self) -> None:
         """Returns once its requests have ended."""
-        self._shutdown.gently()
+        self._shutdown.request()
         await self._drained.wait()
 
-    async def hurry(self) -> None:
-        self._shutdown.now()
+    async def force(self) -> None:
+        self._shutdown.force()
 
 
 def _text_digest(service: "Service") -> str:

@@ -1,6 +1,6 @@
-"""Joining a Ray cluster, or starting one that talks to nothing beyond this machine.
+"""Joins a Ray cluster, or starts a local one that contacts nothing beyond this machine.
 
-Ray reads its switches when it is imported, so nothing may import it before `ray_session` is entered.
+Ray reads its environment variables when it is imported, so nothing may import it before `ray_session` is entered.
 """
 
 import logging
@@ -22,15 +22,15 @@ from spillover.process import logs
 _ACTOR_ENVIRONMENT = {
     # Ray would show each rank only its own GPU, and NCCL needs to see a rank's peers.
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-    "RAY_IGNORE_UNHANDLED_ERRORS": "1",  # Nobody waits for the calls to an actor that has been given up.
+    "RAY_IGNORE_UNHANDLED_ERRORS": "1",  # Pending calls to an actor that we have killed are never awaited.
 }
 _LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:0/",  # Ray reports even that reporting is off
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds loopback, and asks no public resolver for the node's address
     "RAY_AUTH_MODE": "token",
-    "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",  # or SIGTERM during `ray.init` drains an empty node for 30 s
-    "RAY_enable_worker_prestart": "0",  # our actors have an environment of their own, so these would sit idle
+    "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",  # else SIGTERM in `ray.init` drains an empty node for 30 s
+    "RAY_enable_worker_prestart": "0",  # our actors have their own runtime_env, so these workers would sit idle
     "RAY_prestart_worker_first_driver": "0",
 }
 _OBJECT_STORE_BYTES = 80 * 1024**2  # about the least that Ray accepts; nothing of ours goes through it
@@ -47,9 +47,9 @@ def ray_session(address: str, *, num_ranks: int = 0, show_logs: bool = True) -> 
             options |= {
                 "include_dashboard": False,
                 "object_store_memory": _OBJECT_STORE_BYTES,
-                "num_cpus": max(num_ranks, len(os.sched_getaffinity(0))),  # ranks share out the real cores themselves
+                "num_cpus": max(num_ranks, len(os.sched_getaffinity(0))),  # ranks divide up the real cores themselves
             }
-            stack.enter_context(_at_home())
+            stack.enter_context(_isolated_home())
         elif address != "auto":
             _probe(address)
 
@@ -63,7 +63,7 @@ def ray_session(address: str, *, num_ranks: int = 0, show_logs: bool = True) -> 
         except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise ConfigError(f"--ray-address {address}: {cause}") from None
-        except SystemExit:  # `ray.init` takes SIGTERM for itself, and answers it so.
+        except SystemExit:  # `ray.init` installs a SIGTERM handler that raises this.
             raise KeyboardInterrupt from None
         interrupt_on_signal()
         yield
@@ -83,8 +83,8 @@ def _probe(address: str) -> None:
 
 
 @contextmanager
-def _at_home() -> Iterator[None]:
-    """A starting head asks the clouds' metadata addresses where it is, unless its home has a cluster file."""
+def _isolated_home() -> Iterator[None]:
+    """Gives Ray a HOME with a cluster file in it. Without one, a starting head queries cloud metadata addresses."""
     home = tempfile.mkdtemp(prefix="spillover-ray-")
     with sweeping(home):
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")

@@ -1,6 +1,6 @@
-"""A child that outlives us just long enough to end what we started after it, however we end.
+"""A child process that waits for its parent to end, however it ends, and then kills the parent's later descendants.
 
-Ray's two agents need this: when their head is killed, they spend a minute trying to tell it so.
+Ray's two agents need this: when their head is killed, they keep trying to reach it for a minute.
 """
 
 import ctypes
@@ -21,7 +21,7 @@ _LOOK_EVERY_S = 0.5
 
 @contextmanager
 def sweeping(folder: str) -> Iterator[None]:
-    """Afterwards no process that was started inside is left, and neither is `folder`."""
+    """When the block or this process ends, kills every process started in the block, and removes `folder`."""
     watched, held = os.pipe()
     sweeper = children.spawn_module(__name__, str(watched), folder, pass_fds=[watched])
     os.close(watched)
@@ -35,7 +35,7 @@ def sweeping(folder: str) -> Iterator[None]:
 def _sweep(watched: int, folder: str) -> None:
     itself, owner = psutil.Process(), psutil.Process(os.getppid())
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, 0)
-    # Orphans cannot be traced to their owner, so they are noted while it lives.
+    # An orphan cannot be traced to its former parent, so descendants are recorded while the parent lives.
     seen: set[psutil.Process] = set()
     ended = False
     while not ended:
