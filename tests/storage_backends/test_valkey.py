@@ -25,6 +25,15 @@ def test_ttl_counts_from_the_last_use(server, use):
         assert client.ttl("spillover:a/0") > 4000
 
 
+def test_the_clients_private_socket_is_connected_and_has_no_reply_left_unread(server):
+    """`batch_get` reads from it. Run this file before raising the bound on the client's version."""
+    with Store("valkey", server.settings) as store:
+        connection = store.backend._client.connection_pool.get_connection("GET")
+        connection.send_packed_command(connection.pack_commands([("ECHO", "hi")]), check_health=False)
+        with connection._sock.makefile("rb") as replies:
+            assert replies.read(8) == b"$2\r\nhi\r\n"
+
+
 def test_a_full_server_refuses_new_keys_and_still_serves_old_ones():
     with ValkeyServer("--maxmemory", "8mb") as server, Store("valkey", server.settings) as store:
         keys = new_keys(16)

@@ -40,6 +40,10 @@ class RayCluster:
         """As a cloud's notice of preemption would."""
         self._call("drain", node["id"])
 
+    def live_nodes(self):
+        """As the fleet sees them: whether each is the head, and whether it is draining, by id."""
+        return self._call("live_nodes")
+
     def hold_a_cpu(self):
         """As other work would."""
         self._call("hold_a_cpu")
@@ -100,6 +104,11 @@ class _Inside:
         from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
 
         self._cluster.head_node.get_gcs_client().drain_node(node_id, DRAIN_NODE_REASON_PREEMPTION, "a test", 0)
+
+    def live_nodes(self):
+        from spillover.cluster.launch.ray.nodes import live_nodes
+
+        return {node.id: [node.is_head, node.is_draining] for node in live_nodes().values()}
 
     def hold_a_cpu(self):
         self._held = self._ray.util.placement_group([{"CPU": 1}])

@@ -101,7 +101,8 @@ def test_every_tier_at_tp_2_and_a_restart_at_tp_1_give_the_reference_answer(real
         assert text_across(server, 40, hang_up) == text_across(server, 40)
         assert server.replicas()[0]["pids"] == replica["pids"]
         assert server.http.post("/hicache/storage-backend/clear?tenant=nobody").json()["success"]
-        server.wait_for_log('admin: POST /hicache/storage-backend/clear tenant="nobody"')
+        server.wait_for_log(r'INFO spillover\[\d+\]: admin: POST /hicache/storage-backend/clear tenant="nobody"')
+        server.wait_for_log(r'RouterActor.* \{"time":.*"outcome":"length"')
         assert server.stop(signal.SIGTERM) == 0
         server.assert_nothing_left()
         assert "Traceback" not in server.log
@@ -158,6 +159,17 @@ def test_an_address_with_no_ray_is_reported(tiny, tmp_path, env):
 def test_routers_that_would_not_each_get_their_ports_are_refused(tiny, tmp_path, env, ports, message):
     with Server(tiny, tmp_path, "--ray-address", "local", "--num-routers", 2, *ports.split(), env=env) as server:
         assert message in server.failure()
+
+
+@at_home
+def test_rays_private_names_still_tell_the_head_and_a_draining_node(env):
+    """Run this before raising the bound on Ray's version."""
+    with RayCluster(env, head_cpus=0) as cluster:
+        head, worker = cluster.head, cluster.add_node(1)
+        cluster.hold_a_cpu()  # Ray ends a draining node as soon as it is idle.
+        assert cluster.live_nodes() == {head["id"]: [True, False], worker["id"]: [False, False]}
+        cluster.drain(worker)
+        eventually(lambda: cluster.live_nodes() == {head["id"]: [True, False], worker["id"]: [False, True]})
 
 
 @at_home
