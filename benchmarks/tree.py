@@ -9,8 +9,8 @@ import random
 import time
 from statistics import median
 
+from spillover.clock import Clock
 from spillover.hicache.cache import Cache
-from spillover.hicache.clock import Clock
 from spillover.hicache.config import CacheConfig
 from spillover.hicache.names import Namespace
 from spillover.hicache.transfers import Ledger

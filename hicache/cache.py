@@ -16,7 +16,7 @@ from enum import Enum, auto
 from functools import partial
 from itertools import takewhile
 
-from spillover.hicache.clock import Clock
+from spillover.clock import Clock
 from spillover.hicache.config import CacheConfig
 from spillover.hicache.journal import Journal, PageEvents, Profile, Speeds, StoreView, Work
 from spillover.hicache.names import TOKEN_BYTES, Namespace, chain_seed, pack_tokens

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
-from spillover.hicache.clock import Clock
+from spillover.clock import Clock
 from spillover.hicache.names import TOKEN_BYTES
 from spillover.hicache.pools.tree import Node, RadixTree
 from spillover.hicache.store.connection import StoreLink

@@ -9,8 +9,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from spillover.clock import Clock
 from spillover.hicache.cache import Lease
-from spillover.hicache.clock import Clock
 
 Phase = Literal["queue", "fetch", "load", "prefill"]
 

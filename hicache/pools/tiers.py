@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from operator import attrgetter
 from typing import Literal
 
-from spillover.hicache.clock import Clock
+from spillover.clock import Clock
 from spillover.hicache.config import CacheConfig
 from spillover.hicache.journal import Journal
 from spillover.hicache.names import TOKEN_BYTES

@@ -7,7 +7,7 @@ dropped, and counted.
 from collections import OrderedDict
 from itertools import islice
 
-from spillover.hicache.clock import Clock
+from spillover.clock import Clock
 from spillover.hicache.pools.tree import Node
 from spillover.hicache.status import Counters
 from spillover.hicache.store.connection import StoreLink

@@ -8,7 +8,7 @@ A replica may go long without a fetch or a put, so after an error in either, a s
 import math
 from collections.abc import Callable
 
-from spillover.hicache.clock import Clock
+from spillover.clock import Clock
 from spillover.hicache.config import StoreConfig, StoreTuning
 from spillover.hicache.status import StoreStatus
 from spillover.hicache.transfers import Clear, Connect, Done, Fetch, Ledger, Lookup, Put, tally

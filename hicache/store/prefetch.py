@@ -8,7 +8,7 @@ auto           fetches only what is quicker to fetch than to compute, by speeds 
 
 import math
 
-from spillover.hicache.clock import Clock
+from spillover.clock import Clock
 from spillover.hicache.config import CacheConfig
 from spillover.hicache.store.connection import StoreLink
 

@@ -8,7 +8,7 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 
-from spillover.hicache.clock import Clock
+from spillover.clock import Clock
 from spillover.hicache.pools.pool import Page
 from spillover.hicache.pools.tiers import Tiers
 from spillover.hicache.pools.tree import Node

@@ -3,7 +3,7 @@
 import math
 from itertools import takewhile
 
-from spillover.hicache.clock import Clock
+from spillover.clock import Clock
 from spillover.hicache.pools.tiers import Tiers
 from spillover.hicache.pools.tree import Node
 from spillover.hicache.store.backlog import Backlog

@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
+from spillover.clock import Clock
 from spillover.hicache.cache import Cache, Match
-from spillover.hicache.clock import Clock
 from spillover.hicache.status import CachedTokens
 from spillover.hicache.transfers import Ledger
 from spillover.plan.miniature import Deployment, Miniature, pick_scale

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+from spillover.clock import Clock
 from spillover.hicache.cache import Cache
-from spillover.hicache.clock import Clock
 from spillover.hicache.config import CacheConfig
 from spillover.hicache.transfers import Clear, Done, Ledger, Transfer
 from spillover.workers.messages import (

@@ -7,8 +7,8 @@ it waits, so other traffic may evict them at any time, and it can never starve t
 from collections.abc import Generator, Iterator
 from itertools import takewhile
 
+from spillover.clock import Clock
 from spillover.hicache.cache import Cache, Lease
-from spillover.hicache.clock import Clock
 from spillover.hicache.pools.tree import Node
 from spillover.workers.logprobs import PackedLogprobs
 from spillover.workers.messages import Output, Probe, Probed, Tier

@@ -24,8 +24,8 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
+from spillover.clock import Clock
 from spillover.hicache.cache import Cache, Match
-from spillover.hicache.clock import Clock
 from spillover.workers.messages import Generate, Output, PoolingMode
 from spillover.workers.phases import Stopwatch, phase_of
 from spillover.workers.plans import LAST_SAMPLED, Chunk, StepDone, StepMasks, StepPlan

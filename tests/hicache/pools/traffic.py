@@ -3,8 +3,8 @@
 import random
 from itertools import count, islice
 
+from spillover.clock import Clock
 from spillover.hicache.cache import Cache, Match
-from spillover.hicache.clock import Clock
 from spillover.hicache.config import CacheConfig
 from spillover.hicache.names import Namespace
 from spillover.hicache.transfers import Done, Ledger

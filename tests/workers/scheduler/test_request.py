@@ -1,6 +1,6 @@
 import pytest
 
-from spillover.hicache.clock import Clock
+from spillover.clock import Clock
 from spillover.workers.messages import Generate, Sampling
 from spillover.workers.phases import Stopwatch
 from spillover.workers.scheduler.request import Request
