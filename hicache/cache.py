@@ -20,11 +20,11 @@ from spillover.clock import Clock
 from spillover.hicache.config import CacheConfig
 from spillover.hicache.journal import Journal, PageEvents, Profile, Speeds, StoreView, Work
 from spillover.hicache.names import TOKEN_BYTES, Namespace, chain_seed, pack_tokens
+from spillover.hicache.pools.backlog import Backlog
 from spillover.hicache.pools.pool import Page
 from spillover.hicache.pools.tiers import Tiers
 from spillover.hicache.pools.tree import Node
 from spillover.hicache.status import CachedTokens, CacheStatus
-from spillover.hicache.store.backlog import Backlog
 from spillover.hicache.store.connection import StoreLink
 from spillover.hicache.store.prefetch import PrefetchPolicy
 from spillover.hicache.store.reader import Reader, Search

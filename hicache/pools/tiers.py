@@ -16,11 +16,11 @@ from spillover.clock import Clock
 from spillover.hicache.config import CacheConfig
 from spillover.hicache.journal import Journal
 from spillover.hicache.names import TOKEN_BYTES
+from spillover.hicache.pools.backlog import Backlog
 from spillover.hicache.pools.eviction import eviction_order
 from spillover.hicache.pools.pool import Page, Pool
 from spillover.hicache.pools.reuse import Reuse
 from spillover.hicache.pools.tree import Node, RadixTree
-from spillover.hicache.store.backlog import Backlog
 from spillover.hicache.transfers import Copy, Digest, Done, Ledger, tally
 
 

@@ -4,9 +4,9 @@ import math
 from itertools import takewhile
 
 from spillover.clock import Clock
+from spillover.hicache.pools.backlog import Backlog
 from spillover.hicache.pools.tiers import Tiers
 from spillover.hicache.pools.tree import Node
-from spillover.hicache.store.backlog import Backlog
 from spillover.hicache.store.connection import StoreLink
 from spillover.hicache.transfers import Done, Ledger, Put, tally
 
