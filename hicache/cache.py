@@ -20,13 +20,11 @@ from spillover.clock import Clock
 from spillover.hicache.config import CacheConfig
 from spillover.hicache.journal import Journal, PageEvents, Profile, Speeds, StoreView, Work
 from spillover.hicache.names import TOKEN_BYTES, Namespace, chain_seed, pack_tokens
-from spillover.hicache.pools.backlog import Backlog
-from spillover.hicache.pools.pool import Page
 from spillover.hicache.pools.tiers import Tiers
-from spillover.hicache.pools.tree import Node
+from spillover.hicache.pools.tree import Node, Page
 from spillover.hicache.status import CachedTokens, CacheStatus
-from spillover.hicache.store.connection import StoreLink
-from spillover.hicache.store.prefetch import PrefetchPolicy
+from spillover.hicache.store.connection import StoreConnection
+from spillover.hicache.store.prefetch import PrefetchAdvisor
 from spillover.hicache.store.reader import Reader, Search
 from spillover.hicache.store.writer import Writer
 from spillover.hicache.transfers import Ledger, Transfer
@@ -63,17 +61,16 @@ class Cache:
         self, config: CacheConfig, root: bytes, device_pages: int, host_pages: int, ledger: Ledger, clock: Clock
     ) -> None:
         self.page_size = config.page_size
-        self.link = StoreLink(config.store, ledger, clock)
-        backlog = Backlog(self.link, ledger.counters, clock)
+        self.link = StoreConnection(config.store, ledger, clock)
         self._journal = Journal(config.page_size, self.link, clock)
-        self.tiers = Tiers(config, device_pages, host_pages, backlog, self._journal, ledger, clock)
-        self.policy = PrefetchPolicy(config, self.link, clock)
+        self.tiers = Tiers(config, device_pages, host_pages, self.link, self._journal.note_moved, ledger, clock)
+        self.policy = PrefetchAdvisor(config, self.link, clock)
         self.enabled = config.enabled
         self._root = root
         self._ledger = ledger
         self._tree = self.tiers.tree
-        self._reader = Reader(config.page_size, self.tiers, self.policy, self.link, ledger, clock)
-        self._writer = Writer(self.tiers, backlog, self.link, ledger, clock)
+        self._reader = Reader(config.page_size, self.tiers, self.policy, self.link, self._journal, ledger, clock)
+        self._writer = Writer(self.tiers, self.link, self._journal, ledger, clock)
         self._num_leases = 0
         self._num_to_prefill = 0  # tokens, over all leases
 
@@ -217,7 +214,7 @@ class Cache:
         load_s = self._ledger.seconds_per_page("load")
         prefill_s = self.policy.prefill_s_per_token.value(0.0) or None
         speeds = Speeds(prefill_s, load_s and load_s / self.page_size, self.policy.fetch_s_per_token)
-        if (store := self.link.store) is None:
+        if (store := self.link.config) is None:
             return Profile(self.enabled, speeds)
         num_pages = store.capacity_bytes and store.capacity_bytes // self._ledger.page_bytes
         view = StoreView(self.link.generation, store.is_local, num_pages, self.policy.reads_store)
@@ -269,7 +266,7 @@ class Cache:
             node.host.is_fetched = False
         else:
             lease.cached.host += num_tokens
-        self._reader.let_go(lease.search, node)
+        self._reader.release(lease.search, node)
 
     def _should_wait(self, lease: Lease) -> bool:
         index = len(lease.pages)
@@ -277,7 +274,7 @@ class Cache:
             return False
         if node.computed_by is not None or (node.host is not None and node.host.arriving == "offload"):
             return True
-        return self._reader.pursue(lease.search, index)
+        return self._reader.should_wait(lease.search, index)
 
     def _finish_matching(self, lease: Lease) -> bool:
         """Starts the first private page as a copy of the closest cached one, and claims the pages left to compute."""

@@ -14,7 +14,7 @@ from msgspec import Struct
 from spillover.clock import Clock
 from spillover.hicache.names import TOKEN_BYTES
 from spillover.hicache.pools.tree import Node, RadixTree
-from spillover.hicache.store.connection import StoreLink
+from spillover.hicache.store_state import StoreState
 
 # A page's key is the start of its name. Keys only steer requests, so two that collide cost time, never an answer.
 _KEY_BYTES = 8
@@ -74,10 +74,10 @@ def unpack_keys(packed: bytes) -> tuple[int, ...]:
 
 
 class Journal:
-    def __init__(self, page_size: int, link: StoreLink, clock: Clock) -> None:
+    def __init__(self, page_size: int, store: StoreState, clock: Clock) -> None:
         self.is_watched = False
         self._whole_page_bytes = page_size * TOKEN_BYTES
-        self._link = link
+        self._store = store
         self._clock = clock
         self._sequence = 0
         self._owes_snapshot = False
@@ -101,7 +101,7 @@ class Journal:
 
     def take(self, tree: RadixTree, work: Work, profile: Callable[[], Profile]) -> list[PageEvents]:
         events = []
-        store = self._link.up, self._link.generation
+        store = self._store.up, self._store.generation
         # No alarm is set for the heartbeat: whoever watches also asks for the status, which makes a turn.
         owes_profile = store != self._told_store or self._clock.now >= self._profiled_at + _HEARTBEAT_S
         # A decode changes the available tokens alone, and they can wait for the page that it fills.
@@ -115,7 +115,7 @@ class Journal:
         if self._owes_snapshot:
             self._owes_snapshot = False
             nodes = tree.nodes()
-            stored = [node for node in nodes if node.stored_at >= self._link.trusted_since > -math.inf]
+            stored = [node for node in nodes if node.stored_at >= self._store.trusted_since > -math.inf]
             held = [node for node in nodes if not node.is_hole]
             events.append(self._event(held, stored, work, profile(), is_snapshot=True))
         return events

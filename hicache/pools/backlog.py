@@ -10,7 +10,7 @@ from itertools import islice
 from spillover.clock import Clock
 from spillover.hicache.pools.tree import Node
 from spillover.hicache.status import Counters
-from spillover.hicache.store.connection import StoreLink
+from spillover.hicache.store_state import StoreState
 from spillover.hicache.transfers import tally
 
 # A prefix that always hits locally is never read from the store, which would evict it and strand all that follows.
@@ -19,8 +19,8 @@ _REFRESH_S = 60.0
 
 
 class Backlog:
-    def __init__(self, link: StoreLink, counters: Counters, clock: Clock) -> None:
-        self._link = link
+    def __init__(self, store: StoreState, counters: Counters, clock: Clock) -> None:
+        self._store = store
         self._counters = counters
         self._clock = clock
         self._nodes: OrderedDict[Node, None] = OrderedDict()
@@ -33,9 +33,9 @@ class Backlog:
 
     def add(self, node: Node) -> None:
         """Queues a whole page behind the pages before it, without which it could never be fetched."""
-        if self._link.store is None:
+        if self._store.config is None:
             return
-        limit = self._link.tuning.max_queued_writes
+        limit = self._store.tuning.max_queued_writes
         if len(self._nodes) >= limit:
             if self._is_wanted(node):
                 tally(self._counters.dropped_writes, "queue_full")
@@ -51,7 +51,7 @@ class Backlog:
 
     def add_first(self, nodes: list[Node]) -> None:
         """Queues whole pages ahead of all others, in this order, even past the limit."""
-        for node in reversed(nodes) if self._link.store is not None else ():
+        for node in reversed(nodes) if self._store.config is not None else ():
             if node in self._nodes or self._is_wanted(node):
                 self._nodes[node] = None
                 self._nodes.move_to_end(node, last=False)
@@ -68,5 +68,5 @@ class Backlog:
             tally(self._counters.dropped_writes, reason)
 
     def _is_wanted(self, node: Node) -> bool:
-        is_stored = node.stored_at >= max(self._link.trusted_since, self._clock.now - _REFRESH_S)
+        is_stored = node.stored_at >= max(self._store.trusted_since, self._clock.now - _REFRESH_S)
         return not is_stored and not node.is_hole and node not in self._nodes

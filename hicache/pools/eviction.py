@@ -1,18 +1,13 @@
 """The order in which a pool gives up its idle pages. Requests release their pages tail first, so a tail goes first."""
 
-from __future__ import annotations
-
 from bisect import insort
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from spillover.hicache.pools.reuse import Cohort, Reuse
-from spillover.hicache.pools.tree import Node
-
-if TYPE_CHECKING:
-    from spillover.hicache.pools.pool import Page
+from spillover.hicache.pools.tree import Node, Page
 
 
 class Order(Protocol):
@@ -31,7 +26,7 @@ class Order(Protocol):
     def remove(self, page: Page) -> None: ...
 
 
-class LeastRecentlyUsed(OrderedDict["Page", None]):
+class LeastRecentlyUsed(OrderedDict[Page, None]):
     def add(self, page: Page) -> None:
         self[page] = None
 

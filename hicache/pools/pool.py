@@ -5,23 +5,10 @@ node owns are idle, and wait in eviction order.
 """
 
 from collections.abc import Iterator
-from typing import Literal
 
 from spillover.hicache.pools.eviction import Order
-from spillover.hicache.pools.tree import Node
+from spillover.hicache.pools.tree import Page
 from spillover.hicache.status import PoolStatus
-
-
-class Page:
-    __slots__ = ("arriving", "holds", "id", "is_fetched", "node", "transfers")
-
-    def __init__(self, page_id: int) -> None:
-        self.id = page_id
-        self.node: Node | None = None  # None while it is private to a request, and once it is evicted
-        self.holds = 1
-        self.transfers = 0  # unlike a hold, a transfer leaves the page's place in the eviction order alone
-        self.arriving: Literal["offload", "load", "fetch"] | None = None
-        self.is_fetched = False  # and not yet loaded: the first request to load it has a hit in the store
 
 
 class Pool:

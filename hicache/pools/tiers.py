@@ -14,13 +14,13 @@ from typing import Literal
 
 from spillover.clock import Clock
 from spillover.hicache.config import CacheConfig
-from spillover.hicache.journal import Journal
 from spillover.hicache.names import TOKEN_BYTES
 from spillover.hicache.pools.backlog import Backlog
 from spillover.hicache.pools.eviction import eviction_order
-from spillover.hicache.pools.pool import Page, Pool
+from spillover.hicache.pools.pool import Pool
 from spillover.hicache.pools.reuse import Reuse
-from spillover.hicache.pools.tree import Node, RadixTree
+from spillover.hicache.pools.tree import Node, Page, RadixTree
+from spillover.hicache.store_state import StoreState
 from spillover.hicache.transfers import Copy, Digest, Done, Ledger, tally
 
 
@@ -30,13 +30,14 @@ class Tiers:
         config: CacheConfig,
         device_pages: int,
         host_pages: int,
-        backlog: Backlog,
-        journal: Journal,
+        store: StoreState,
+        on_moved: Callable[[Node], None],
         ledger: Ledger,
         clock: Clock,
     ) -> None:
+        """`on_moved` is called with each node that enters or leaves a pool."""
         self.tree = RadixTree()
-        self.journal = journal
+        self.backlog = Backlog(store, ledger.counters, clock)
         self._writes_back = config.write_policy == "write_back"
         capacity = device_pages + host_pages if self._writes_back else max(device_pages, host_pages)
         self.reuse = Reuse(capacity) if config.eviction_policy == "learned" else None
@@ -46,7 +47,7 @@ class Tiers:
         self._num_offloading = 0  # pages
         self._num_decoding = 0
         self._eviction_waits = False
-        self._backlog = backlog
+        self._on_moved = on_moved
         self._ledger = ledger
         self._clock = clock
         self._whole_page_bytes = config.page_size * TOKEN_BYTES
@@ -109,10 +110,7 @@ class Tiers:
 
     def put_next(self, nodes: Sequence[Node]) -> None:
         """Whatever the policy, and ahead of the backlog."""
-        self._backlog.add_first([node for node in nodes if len(node.tokens) == self._whole_page_bytes])
-
-    def is_queued(self, node: Node) -> bool:
-        return node in self._backlog
+        self.backlog.add_first([node for node in nodes if len(node.tokens) == self._whole_page_bytes])
 
     def empty_device(self) -> bool:
         """False if some pages must wait for the offloads that it has started."""
@@ -127,8 +125,8 @@ class Tiers:
         """Takes the node out of the pools, unless a request is using it. This is no eviction, and writes nothing."""
         if any(page is not None and page.holds for page in (node.device, node.host)):
             return
-        if node in self._backlog and not keeps_host:
-            self._backlog.remove(node)
+        if node in self.backlog and not keeps_host:
+            self.backlog.remove(node)
         if node.device is not None:
             self._discard_device(node, node.device)
         if node.host is not None and keeps_host:
@@ -138,8 +136,8 @@ class Tiers:
 
     def forget(self, node: Node) -> None:
         """Takes the node out of the pools at once. A request or a transfer that is using a page keeps it privately."""
-        if node in self._backlog:
-            self._backlog.remove(node)
+        if node in self.backlog:
+            self.backlog.remove(node)
         if node.device is not None:
             self._discard_device(node, node.device)
         if node.host is not None:
@@ -159,7 +157,7 @@ class Tiers:
 
     def place_on_device(self, node: Node, page: Page) -> None:
         node.device, page.node = page, node
-        self.journal.note_moved(node)
+        self._on_moved(node)
 
     def use(self, node: Node) -> None:
         """A request has computed or hit this node, which is on the device."""
@@ -208,7 +206,7 @@ class Tiers:
     def settle(self, page: Page) -> None:
         """A host page has served a load or a put. Where the policy does not want it kept, it goes first."""
         node = page.node
-        if node is None or node in self._backlog:
+        if node is None or node in self.backlog:
             return
         if self._host_is_staging and not page.holds and not page.transfers:
             self.discard_host(page)
@@ -221,7 +219,7 @@ class Tiers:
         node.host = None
         self.host.disown(page)
         if node.device is None:
-            self.journal.note_moved(node)
+            self._on_moved(node)
         self._forget_if_gone(node)
 
     def _evict_from_host(self, page: Page) -> None:
@@ -251,7 +249,7 @@ class Tiers:
             self._queue_put(node)
             if node.host is not None:
                 self.host.touch(node.host)
-        if self._host_is_staging and node not in self._backlog:
+        if self._host_is_staging and node not in self.backlog:
             return True
         self.offload(node)
         return node.host is not None
@@ -263,16 +261,16 @@ class Tiers:
     def _discard_device(self, node: Node, page: Page) -> None:
         node.device = None
         self.device.disown(page)
-        self.journal.note_moved(node)
+        self._on_moved(node)
         self._forget_if_gone(node)
 
     def _queue_put(self, node: Node) -> None:
         if len(node.tokens) == self._whole_page_bytes:
-            self._backlog.add(node)
+            self.backlog.add(node)
 
     def _forget_if_gone(self, node: Node) -> None:
         if node.is_hole:
-            self._backlog.drop(node, "evicted")
+            self.backlog.drop(node, "evicted")
             self.tree.prune(node)
 
     def _count_eviction(self, tier: str, page: Page) -> None:

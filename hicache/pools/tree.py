@@ -11,15 +11,24 @@ import math
 from bisect import bisect_left
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import Literal
 
 from spillover.hicache.names import TOKEN_BYTES, page_name
 
-if TYPE_CHECKING:
-    from spillover.hicache.pools.pool import Page
-
 _MAX_HOLES_SKIPPED = 64
 _by_tokens = attrgetter("tokens")
+
+
+class Page:
+    __slots__ = ("arriving", "holds", "id", "is_fetched", "node", "transfers")
+
+    def __init__(self, page_id: int) -> None:
+        self.id = page_id
+        self.node: Node | None = None  # None while it is private to a request, and once it is evicted
+        self.holds = 1
+        self.transfers = 0  # unlike a hold, a transfer leaves the page's place in the eviction order alone
+        self.arriving: Literal["offload", "load", "fetch"] | None = None
+        self.is_fetched = False  # and not yet loaded: the first request to load it has a hit in the store
 
 
 @dataclass(eq=False, repr=False, slots=True)

@@ -9,8 +9,9 @@ import math
 from collections.abc import Callable
 
 from spillover.clock import Clock
-from spillover.hicache.config import StoreConfig, StoreTuning
+from spillover.hicache.config import StoreConfig
 from spillover.hicache.status import StoreStatus
+from spillover.hicache.store_state import StoreState
 from spillover.hicache.transfers import Clear, Connect, Done, Fetch, Ledger, Lookup, Put, tally
 
 _ERRORS_TO_TRIP = 3
@@ -20,18 +21,15 @@ _CHECK_S = 2.0  # An idle replica asks the store something this often, or it wou
 _FULL_FOR_S = 1.0  # A busy store turns a put away now and then, while it evicts.
 
 
-class StoreLink:
+class StoreConnection(StoreState):
     def __init__(self, store: StoreConfig | None, ledger: Ledger, clock: Clock) -> None:
-        self.store = store
-        self.up = False
+        super().__init__(store)
         self.last_error: str | None = None
-        self.trusted_since = -math.inf  # what the store held before this moment may be gone
-        self.generation = 0  # counts the times that it was surely gone: cleared, or swapped for another
         self.puts: set[int] = set()  # the ids of those under way
         self._size_bytes: int | None = None
         self._ledger = ledger
         self._clock = clock
-        self._connection = 0  # counts attempts, so that a late failure is not blamed on a newer one
+        self._attempt = 0  # counts attempts, so that a late failure is not blamed on a newer one
         self._errors_in_a_row = 0
         self._failing: set[type] = set()  # the kinds of call whose latest ended in an error
         self._is_full = False  # of pages; the self-test's small object may still fit
@@ -40,16 +38,12 @@ class StoreLink:
         self._retry_s = _FIRST_RETRY_S
 
     @property
-    def tuning(self) -> StoreTuning:
-        return self.store.tuning if self.store else StoreTuning()
-
-    @property
     def is_connecting(self) -> bool:
         return not self.up and self._retry_at == math.inf
 
     def tick(self) -> None:
-        if self.store is not None and not self.up and self._clock.reached(self._retry_at):
-            self._connect(self.store, self._reconnected)
+        if self.config is not None and not self.up and self._clock.reached(self._retry_at):
+            self._connect(self.config, self._reconnected)
 
     def check(self) -> None:
         if self.up and self._clock.now >= self._called_at + _CHECK_S:
@@ -59,12 +53,12 @@ class StoreLink:
             self._ledger.start(Lookup([], runs_self_test=True), self._tested)
 
     def call(self, call: Lookup | Fetch | Put | Clear, on_done: Callable[[Done], None]) -> None:
-        connection = self._connection
+        attempt = self._attempt
 
         def finish(done: Done) -> None:
             self.puts.discard(done.id)
-            if connection == self._connection:
-                self._judge(call, done)
+            if attempt == self._attempt:
+                self._update_health(call, done)
             on_done(done)
 
         self._called_at = self._clock.now
@@ -77,12 +71,12 @@ class StoreLink:
 
         def finish(done: Done) -> None:
             if done.failure:
-                if self.store is None:
+                if self.config is None:
                     self._connect(None, lambda _: None)  # Some rank's new sidecar may have passed.
                 self._retry_at = -math.inf
                 on_done(f"the store failed its self-test: {done.detail}")
             else:
-                self.store, self.last_error, self._size_bytes = store, None, done.used_bytes
+                self.config, self.last_error, self._size_bytes = store, None, done.used_bytes
                 self.generation += 1
                 self._come_up()
                 on_done(None)
@@ -98,25 +92,25 @@ class StoreLink:
         if self.up:
             self.call(call, finish)
         else:
-            reason = "no store is attached" if self.store is None else f"the store is down: {self.last_error}"
+            reason = "no store is attached" if self.config is None else f"the store is down: {self.last_error}"
             on_done(Done(0, 0, "error", reason))
 
     def status(self) -> StoreStatus | None:
-        if self.store is None:
+        if self.config is None:
             return None
         num_errors = sum(self._ledger.counters.storage_errors.values())
         degraded = self.up and bool(self._failing or self._is_full)
-        return StoreStatus(self.store.backend, self.up, self.last_error, degraded, num_errors, self._size_bytes)
+        return StoreStatus(self.config.backend, self.up, self.last_error, degraded, num_errors, self._size_bytes)
 
     def _connect(self, store: StoreConfig | None, on_done: Callable[[Done], None]) -> None:
         self.up = False
         self._retry_at = math.inf
-        self._connection += 1
-        connection = self._connection
-        self._ledger.start(Connect(store), lambda done: on_done(done) if connection == self._connection else None)
+        self._attempt += 1
+        attempt = self._attempt
+        self._ledger.start(Connect(store), lambda done: on_done(done) if attempt == self._attempt else None)
 
     def _reconnected(self, done: Done) -> None:
-        self._note(done)
+        self._record_answer(done)
         if done.failure in (None, "full"):  # A full store can still be read.
             self._come_up()
             self._failing = {Put} if done.failure else set()
@@ -130,8 +124,8 @@ class StoreLink:
             self._failing -= {Fetch, Put}
             self._is_full = False
 
-    def _judge(self, call: Lookup | Fetch | Put | Clear, done: Done) -> None:
-        self._note(done)
+    def _update_health(self, call: Lookup | Fetch | Put | Clear, done: Done) -> None:
+        self._record_answer(done)
         if isinstance(call, Put) and not self._is_tail_turned_away(call, done):
             self._stored_at = self._clock.now if done.num_pages else self._stored_at
             self._is_full = self._clock.now >= self._stored_at + _FULL_FOR_S
@@ -149,9 +143,9 @@ class StoreLink:
     def _is_tail_turned_away(self, put: Put, done: Done) -> bool:
         """A store of known size refuses the end of a prompt that would push out its own beginning. That is no fault."""
         is_refused = done.failure == "full" and not done.num_pages
-        return is_refused and bool(self.store and self.store.capacity_bytes) and any(put.parents[:1])
+        return is_refused and bool(self.config and self.config.capacity_bytes) and any(put.parents[:1])
 
-    def _note(self, done: Done) -> None:
+    def _record_answer(self, done: Done) -> None:
         if done.used_bytes is not None:
             self._size_bytes = done.used_bytes
         if done.failure:
@@ -159,7 +153,7 @@ class StoreLink:
             tally(self._ledger.counters.storage_errors, done.failure)
 
     def _come_up(self) -> None:
-        self.up = self.store is not None
+        self.up = self.config is not None
         self.trusted_since = self._clock.now
         self._errors_in_a_row = 0
         self._failing, self._is_full = set(), False

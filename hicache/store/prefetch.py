@@ -10,15 +10,15 @@ import math
 
 from spillover.clock import Clock
 from spillover.hicache.config import CacheConfig
-from spillover.hicache.store.connection import StoreLink
+from spillover.hicache.store_state import StoreState
 
 _HALF_LIFE_S = 2.0
 _SAMPLE_DECAY = 0.9
 _NEGLIGIBLE_S = 0.02  # a cost this small is paid without comparing, since measurements this small are mostly noise
 _LOOKUP_SHARE = 0.05  # of its prefill time, that a request spends on a lookup even if lookups rarely hit
 _GRACE_S = 0.25
-_PROBE_INTERVAL_S = 10.0
-_PROBE_S = 0.25
+_TRIAL_INTERVAL_S = 10.0
+_TRIAL_S = 0.25
 
 
 class Average:
@@ -39,12 +39,12 @@ class Average:
         return self._total / self._weight if self._weight else default
 
 
-class PrefetchPolicy:
-    def __init__(self, config: CacheConfig, link: StoreLink, clock: Clock) -> None:
+class PrefetchAdvisor:
+    def __init__(self, config: CacheConfig, store: StoreState, clock: Clock) -> None:
         self.prefill_s_per_token = Average(clock)
-        self._name = config.prefetch_policy
+        self._policy = config.prefetch_policy
         self._page_size = config.page_size
-        self._link = link
+        self._store = store
         self._clock = clock
         self.forget_store()
 
@@ -55,20 +55,20 @@ class PrefetchPolicy:
 
     def time_fetch(self, seconds: float, num_pages: int) -> None:
         """A short fetch is mostly latency, which is charged as if a full batch had shared it."""
-        unshared_s = self.lookup_s.value(0.0) * max(0.0, 1 - num_pages / self._link.tuning.batch_size)
-        self._fetch_s_per_page.add(max(seconds - unshared_s, seconds / self._link.tuning.batch_size), num_pages)
+        unshared_s = self.lookup_s.value(0.0) * max(0.0, 1 - num_pages / self._store.tuning.batch_size)
+        self._fetch_s_per_page.add(max(seconds - unshared_s, seconds / self._store.tuning.batch_size), num_pages)
 
     def awaits_lookup(self, num_pages: int) -> bool:
         compute_s = self._compute_s(num_pages)
-        if self._name != "auto" or compute_s == math.inf:
+        if self._policy != "auto" or compute_s == math.inf:
             return True
-        fetch_s = 0.0 if self.num_probe_pages else self._fetch_s(num_pages)  # A probe needs a lookup's answer.
+        fetch_s = 0.0 if self.num_trial_pages else self._fetch_s(num_pages)  # A probe needs a lookup's answer.
         saving_s = self.lookup_hit_share.value(1.0) * max(0.0, compute_s - fetch_s)
         return self.lookup_s.value(0.0) <= _NEGLIGIBLE_S + _LOOKUP_SHARE * compute_s + saving_s
 
     def awaits_fetch(self, num_pages: int, num_pages_ahead: int) -> bool:
         fetch_s = self._fetch_s(num_pages + num_pages_ahead)
-        return self._name != "auto" or fetch_s <= max(_NEGLIGIBLE_S, self._compute_s(num_pages))
+        return self._policy != "auto" or fetch_s <= max(_NEGLIGIBLE_S, self._compute_s(num_pages))
 
     @property
     def fetch_s_per_token(self) -> float | None:
@@ -77,23 +77,23 @@ class PrefetchPolicy:
     @property
     def reads_store(self) -> bool:
         """Whether a request with a batch of pages in the store would wait for them."""
-        return self._link.up and self._name != "best_effort" and self.awaits_fetch(self._link.tuning.batch_size, 0)
+        return self._store.up and self._policy != "best_effort" and self.awaits_fetch(self._store.tuning.batch_size, 0)
 
     @property
-    def num_probe_pages(self) -> int:
+    def num_trial_pages(self) -> int:
         """A store that was found slow is timed again now and then, on a short fetch that nothing waits for."""
-        if self._clock.now - self._fetch_s_per_page.updated_at < _PROBE_INTERVAL_S:
+        if self._clock.now - self._fetch_s_per_page.updated_at < _TRIAL_INTERVAL_S:
             return 0
-        return max(1, min(self._link.tuning.batch_size, int(_PROBE_S / max(self._fetch_s(1), 1e-9))))
+        return max(1, min(self._store.tuning.batch_size, int(_TRIAL_S / max(self._fetch_s(1), 1e-9))))
 
     def patience_s(self, num_pages: int) -> float:
-        if self._name == "best_effort":
+        if self._policy == "best_effort":
             return 0.0
-        if self._name == "wait_complete":
+        if self._policy == "wait_complete":
             return math.inf
-        if self._name == "auto" and (compute_s := self._compute_s(num_pages)) < math.inf:
+        if self._policy == "auto" and (compute_s := self._compute_s(num_pages)) < math.inf:
             return compute_s + _GRACE_S
-        tuning = self._link.tuning
+        tuning = self._store.tuning
         return tuning.prefetch_timeout_base + tuning.prefetch_timeout_per_ki_token * num_pages * self._page_size / 1024
 
     def _compute_s(self, num_pages: int) -> float:

@@ -9,11 +9,11 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from spillover.clock import Clock
-from spillover.hicache.pools.pool import Page
+from spillover.hicache.journal import Journal
 from spillover.hicache.pools.tiers import Tiers
-from spillover.hicache.pools.tree import Node
-from spillover.hicache.store.connection import StoreLink
-from spillover.hicache.store.prefetch import PrefetchPolicy
+from spillover.hicache.pools.tree import Node, Page
+from spillover.hicache.store.connection import StoreConnection
+from spillover.hicache.store.prefetch import PrefetchAdvisor
 from spillover.hicache.transfers import Done, Fetch, Ledger, Lookup, tally
 
 BATCHES_PER_LOOKUP = 8
@@ -46,12 +46,20 @@ class _Batch:
 
 class Reader:
     def __init__(
-        self, page_size: int, tiers: Tiers, policy: PrefetchPolicy, link: StoreLink, ledger: Ledger, clock: Clock
+        self,
+        page_size: int,
+        tiers: Tiers,
+        advisor: PrefetchAdvisor,
+        store: StoreConnection,
+        journal: Journal,
+        ledger: Ledger,
+        clock: Clock,
     ) -> None:
         self._page_size = page_size
         self._tiers = tiers
-        self._policy = policy
-        self._link = link
+        self._advisor = advisor
+        self._store = store
+        self._journal = journal
         self._ledger = ledger
         self._clock = clock
         self._lookups: deque[Search] = deque()
@@ -71,15 +79,15 @@ class Reader:
     def begin(self, nodes: list[Node]) -> Search:
         search = Search(nodes)
         first_hole = next((index for index, node in enumerate(nodes) if node.is_hole), None)
-        if first_hole is not None and self._link.up:
+        if first_hole is not None and self._store.up:
             self._ask(search, first_hole)
         return search
 
-    def pursue(self, search: Search, index: int) -> bool:
+    def should_wait(self, search: Search, index: int) -> bool:
         """An admitted request needs page `index` next, and no pool has it. Returns whether it should wait."""
-        if search.over or self._link.store is None:
+        if search.over or self._store.config is None:
             return False
-        if not self._link.up:
+        if not self._store.up:
             self._give_up(search, "store_down")
         elif search.nodes[index].is_hole and not search.asking:
             if index < search.start:
@@ -94,15 +102,15 @@ class Reader:
             search.waiting_since = self._clock.now
         end = len(search.nodes) if search.asking or search.end <= index else search.end
         num_pages = end - int(min(index, search.start))
-        if search.asking and not self._policy.awaits_lookup(num_pages):
+        if search.asking and not self._advisor.awaits_lookup(num_pages):
             self._give_up(search, "slower")
-        elif self._clock.reached(search.waiting_since + self._policy.patience_s(num_pages)):
+        elif self._clock.reached(search.waiting_since + self._advisor.patience_s(num_pages)):
             if search.fetched:  # The next request should not have to wait for this fetch to learn that it is slow.
-                self._policy.time_fetch(self._clock.now - search.waiting_since, num_pages)
+                self._advisor.time_fetch(self._clock.now - search.waiting_since, num_pages)
             self._give_up(search, "deadline")
         return not search.over
 
-    def let_go(self, search: Search, node: Node) -> None:
+    def release(self, search: Search, node: Node) -> None:
         """The request no longer needs the node's host page, if it holds one."""
         if (page := search.fetched.pop(node, None)) is not None:
             self._tiers.host.release(page)
@@ -118,16 +126,16 @@ class Reader:
             self._land(batch, Done(0))
 
     def tick(self) -> None:
-        threads = self._link.tuning.threads
-        while self._lookups and (self._num_lookups < threads or not self._link.up):
+        threads = self._store.tuning.threads
+        while self._lookups and (self._num_lookups < threads or not self._store.up):
             search = self._lookups.popleft()
-            if self._link.up:
+            if self._store.up:
                 self._start_lookup(search)
             else:
                 search.asking = False
-        while self._batches and (self._num_fetches < threads or not self._link.up):
+        while self._batches and (self._num_fetches < threads or not self._store.up):
             batch = self._batches.popleft()
-            if self._link.up:
+            if self._store.up:
                 self._start_fetch(batch)
             else:
                 self._land(batch, Done(0))
@@ -135,19 +143,19 @@ class Reader:
     def _ask(self, search: Search, index: int) -> None:
         if self._is_below_threshold(search, len(search.nodes) - index):
             self._give_up(search, "below_threshold")
-        elif len(self._lookups) + len(self._batches) >= self._link.tuning.max_queued_reads:
+        elif len(self._lookups) + len(self._batches) >= self._store.tuning.max_queued_reads:
             self._give_up(search, "queue_full")
         else:
             search.start, search.end, search.asking = index, index, True
             self._lookups.append(search)
 
     def _is_below_threshold(self, search: Search, num_pages: int) -> bool:
-        return num_pages * self._page_size < self._link.tuning.prefetch_threshold and not search.insists
+        return num_pages * self._page_size < self._store.tuning.prefetch_threshold and not search.insists
 
     def _start_lookup(self, search: Search) -> None:
         """A long prompt takes several, so that each can meet the deadline of one call."""
         first, started_at = search.end, self._clock.now
-        names = [node.name for node in search.nodes[first : first + BATCHES_PER_LOOKUP * self._link.tuning.batch_size]]
+        names = [node.name for node in search.nodes[first : first + BATCHES_PER_LOOKUP * self._store.tuning.batch_size]]
 
         def finish(done: Done) -> None:
             self._num_lookups -= 1
@@ -156,8 +164,8 @@ class Reader:
             if done.failure:
                 self._give_up(search, done.failure)
             else:
-                self._policy.lookup_s.add(self._clock.now - started_at)
-                self._policy.lookup_hit_share.add(done.num_pages, len(names))
+                self._advisor.lookup_s.add(self._clock.now - started_at)
+                self._advisor.lookup_hit_share.add(done.num_pages, len(names))
             if search.asking:
                 self._lookups.appendleft(search)
             elif search.end > search.start and not search.over:
@@ -165,7 +173,7 @@ class Reader:
 
         self._num_lookups += 1
         parent = search.nodes[first - 1].name if first else b""
-        self._link.call(Lookup(names, search.nodes[0].tenant, parent, self._ledger.page_bytes), finish)
+        self._store.call(Lookup(names, search.nodes[0].tenant, parent, self._ledger.page_bytes), finish)
 
     def _decide(self, search: Search, start: int) -> None:
         num_pages = search.end - start
@@ -174,15 +182,15 @@ class Reader:
             self._give_up(search, "below_threshold")
         elif not missing:
             return
-        elif search.insists or self._policy.awaits_fetch(len(missing), self._num_pages_coming):
+        elif search.insists or self._advisor.awaits_fetch(len(missing), self._num_pages_coming):
             # The request may be far back in the queue, so it leaves half of the pool to those that are running.
             host = self._tiers.host
             self._reserve(search, missing[0], host.num_available - (host.num_pages + 1) // 2)
         else:
             self._give_up(search, "slower")
             if not self._num_pages_coming:
-                probe = Search(search.nodes, end=search.end, over=True)
-                self._reserve(probe, missing[0], self._policy.num_probe_pages)
+                trial = Search(search.nodes, end=search.end, over=True)
+                self._reserve(trial, missing[0], self._advisor.num_trial_pages)
 
     def _reserve(self, search: Search, start: int, max_pages: int) -> bool:
         """Finds host pages for the run of holes at `start` and queues their fetches. Returns whether it found any."""
@@ -196,9 +204,9 @@ class Reader:
             if search.over:
                 self._tiers.host.release(page)
             else:
-                self.let_go(search, page.node)  # It may still hold a page that an erasure took from the node.
+                self.release(search, page.node)  # It may still hold a page that an erasure took from the node.
                 search.fetched[page.node] = page
-        tuning = self._link.tuning
+        tuning = self._store.tuning
         size = max(1, min(tuning.batch_size, math.ceil(len(pages) / tuning.threads)))
         self._batches.extend(_Batch(search, start + i, pages[i : i + size]) for i in range(0, len(pages), size))
         self._num_pages_coming += len(pages)
@@ -214,13 +222,13 @@ class Reader:
             self._ledger.record("fetch", done.num_pages, self._clock.now - started_at)
             # Fetches overlap, so each is charged only the time since the last one ended.
             if num_pages := done.num_pages or int(done.failure == "timeout"):
-                self._policy.time_fetch(self._clock.now - self._timed_until, num_pages)
+                self._advisor.time_fetch(self._clock.now - self._timed_until, num_pages)
             self._timed_until = self._clock.now
             self._land(batch, done)
 
         nodes = batch.search.nodes[batch.start : batch.start + len(batch.pages)]
         self._num_fetches += 1
-        self._link.call(
+        self._store.call(
             Fetch([node.name for node in nodes], [page.id for page in batch.pages], nodes[0].tenant), finish
         )
 
@@ -233,7 +241,7 @@ class Reader:
         if done.failure == "damaged":  # Damage rarely stops at one page, and the later ones went unchecked.
             for node in search.nodes[gap:]:
                 node.overwrite, node.stored_at = True, -math.inf
-        self._tiers.journal.note_stored(search.nodes[batch.start : gap])
+        self._journal.note_stored(search.nodes[batch.start : gap])
         for index, page in enumerate(batch.pages, batch.start):
             node = search.nodes[index]
             self._tiers.host.end_transfer(page)
@@ -241,11 +249,11 @@ class Reader:
                 page.arriving = None
                 if not node.overwrite:
                     node.stored_at = self._clock.now
-                self._tiers.journal.note_moved(node)
+                self._journal.note_moved(node)
                 if search.over:
                     self._tiers.settle(page)
             else:
-                self.let_go(search, node)
+                self.release(search, node)
                 self._tiers.discard_host(page)
 
     def _give_up(self, search: Search, reason: str) -> None:

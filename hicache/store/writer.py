@@ -4,18 +4,19 @@ import math
 from itertools import takewhile
 
 from spillover.clock import Clock
-from spillover.hicache.pools.backlog import Backlog
+from spillover.hicache.journal import Journal
 from spillover.hicache.pools.tiers import Tiers
 from spillover.hicache.pools.tree import Node
-from spillover.hicache.store.connection import StoreLink
+from spillover.hicache.store.connection import StoreConnection
 from spillover.hicache.transfers import Done, Ledger, Put, tally
 
 
 class Writer:
-    def __init__(self, tiers: Tiers, backlog: Backlog, link: StoreLink, ledger: Ledger, clock: Clock) -> None:
+    def __init__(self, tiers: Tiers, store: StoreConnection, journal: Journal, ledger: Ledger, clock: Clock) -> None:
         self._tiers = tiers
-        self._backlog = backlog
-        self._link = link
+        self._backlog = tiers.backlog
+        self._store = store
+        self._journal = journal
         self._ledger = ledger
         self._clock = clock
         self._num_puts = 0
@@ -23,16 +24,16 @@ class Writer:
 
     @property
     def num_pending(self) -> int:
-        return self._num_puts + (math.ceil(len(self._backlog) / self._link.tuning.batch_size) if self._link.up else 0)
+        return self._num_puts + (math.ceil(len(self._backlog) / self._store.tuning.batch_size) if self._store.up else 0)
 
     def tick(self) -> None:
-        if self._link.store is None:
+        if self._store.config is None:
             for node in self._backlog.first(len(self._backlog)):
                 self._backlog.drop(node, "detached")
-        tuning = self._link.tuning
+        tuning = self._store.tuning
         # Puts leave at least half of the host pool to fetches and offloads, however slow the store is.
         batch_size = max(1, min(tuning.batch_size, self._tiers.host.num_pages // (2 * tuning.threads)))
-        while self._link.up and self._backlog and self._num_puts < tuning.threads:
+        while self._store.up and self._backlog and self._num_puts < tuning.threads:
             if not self._clock.reached(self._next_put_at) or not self._start_batch(self._backlog.first(batch_size)):
                 return
 
@@ -67,7 +68,7 @@ class Writer:
         def finish(done: Done) -> None:
             self._num_puts -= 1
             self._ledger.record("put", done.num_pages, self._clock.now - started_at)
-            self._tiers.journal.note_stored(nodes[: done.num_pages])
+            self._journal.note_stored(nodes[: done.num_pages])
             for node in nodes[done.num_pages :]:  # The next request to use one offers it again.
                 node.stored_at = -math.inf
                 node.overwrite |= put.overwrite
@@ -76,7 +77,7 @@ class Writer:
                 self._tiers.host.end_transfer(page)
                 self._tiers.settle(page)
 
-        if rate := self._link.tuning.max_write_rate:
+        if rate := self._store.tuning.max_write_rate:
             self._next_put_at = started_at + len(nodes) * self._ledger.page_bytes / rate
         self._num_puts += 1
-        self._link.call(put, finish)
+        self._store.call(put, finish)

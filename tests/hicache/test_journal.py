@@ -35,7 +35,7 @@ def test_nothing_is_recorded_or_sent_until_someone_watches():
     replica, events = listened_to()
     replica.generate(DOCUMENT)
     replica.flush()
-    journal = replica.core.cache.tiers.journal
+    journal = replica.core.cache._journal
     assert (events, journal._moved, journal._stored) == ([], {}, [])
 
 

@@ -222,7 +222,7 @@ class Core:
         earlier_puts = set(link.puts)
         while earlier_puts & link.puts:  # One of them could land after the clear.
             yield
-        if call.tenant is None or link.store is not None:
+        if call.tenant is None or link.config is not None:
             done = yield from _answer_of(partial(link.clear, Clear(call.tenant, call.every_model)))
         if call.tenant is not None:  # A request may have fetched old pages while the store was deleting them.
             num_erased += self.scheduler.erase(call.tenant)

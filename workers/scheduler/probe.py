@@ -75,7 +75,7 @@ class ProbeRun:
         def is_moving(node: Node) -> bool:
             if node.host is not None and (node.host.arriving if tier == "host" else node.host.transfers):
                 return True
-            return tier == "storage" and self._cache.link.up and tiers.is_queued(node)
+            return tier == "storage" and self._cache.link.up and node in tiers.backlog
 
         while any(map(is_moving, nodes)) and not self._clock.reached(deadline):
             yield

@@ -2,8 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spillover.hicache.names import pack_tokens
-from spillover.hicache.pools.pool import Page
-from spillover.hicache.pools.tree import RadixTree
+from spillover.hicache.pools.tree import Page, RadixTree
 
 pages = st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=1, max_size=4).map(tuple)
 
