@@ -73,7 +73,7 @@ def measure(context: int, idle_pages: int) -> str:
     device_pages = NUM_RUNNING * ((context + 2 * NUM_STEPS) // PAGE + 2)
     replica = Replica(device_pages, device_pages + idle_pages)
     scheduler = replica.core.scheduler
-    while replica.core.cache.tiers.host.num_free:
+    while replica.core.cache.status().host.free:
         for _ in range(32):
             replica.submit(2048, max_tokens=1)
         replica.step()
@@ -88,7 +88,7 @@ def measure(context: int, idle_pages: int) -> str:
     assert len(scheduler.running) == NUM_RUNNING
     cuts = quantiles(times_ms, n=100)
     return (
-        f"context {context:>6,}, {len(replica.core.cache.tiers.tree.nodes()):>9,} pages in the tree: "
+        f"context {context:>6,}, {len(replica.core.cache._tree.nodes()):>9,} pages in the tree: "
         f"median {cuts[49]:.2f} ms, mean {fmean(times_ms):.2f}, p99 {cuts[98]:.2f}, worst {max(times_ms):.1f}"
     )
 

@@ -13,7 +13,6 @@ from spillover.clock import Clock
 from spillover.hicache.cache import Cache
 from spillover.hicache.config import CacheConfig
 from spillover.hicache.names import Namespace
-from spillover.hicache.transfers import Ledger
 
 PAGES_PER_REQUEST = 32
 NUM_SAMPLES = 2000
@@ -34,7 +33,7 @@ def serve(cache: Cache, document: int, is_hit: bool) -> float:
 
 
 def measure(num_pages: int) -> None:
-    cache = Cache(CacheConfig(), bytes(32), num_pages, 0, Ledger(num_ranks=1, page_bytes=1), Clock())
+    cache = Cache(CacheConfig(), bytes(32), Clock(), device_pages=num_pages, host_pages=0, page_bytes=1)
     num_documents = (num_pages - 1) // PAGES_PER_REQUEST
     for document in range(num_documents):
         serve(cache, document, is_hit=False)

@@ -4,13 +4,11 @@ At any moment it is in one phase. A load that overlaps the first step counts as 
 in none of the three phases is queueing.
 """
 
-from collections.abc import Container
 from typing import Literal
 
 from msgspec import Struct
 
 from spillover.clock import Clock
-from spillover.hicache.cache import Lease
 
 Phase = Literal["queue", "fetch", "load", "prefill"]
 
@@ -35,12 +33,3 @@ class Stopwatch:
     def read(self) -> Phases:
         self.enter(self._phase)
         return Phases(self._seconds["fetch"], self._seconds["load"], self._seconds["prefill"])
-
-
-def phase_of(lease: Lease, loads: Container[int], is_scheduled: bool) -> Phase:
-    """Of a request that has been admitted, given the ids of the loads under way."""
-    if not lease.is_matched:
-        return "queue" if lease.search.waiting_since is None or lease.search.over else "fetch"
-    if lease.load_id in loads and lease.cached.total > lease.cached.device:
-        return "load"
-    return "prefill" if is_scheduled else "queue"

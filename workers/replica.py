@@ -227,10 +227,7 @@ class Replica:
         return [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]
 
     def _watch_store(self) -> None:
-        link = self._core.cache.link
-        if link.is_connecting or (store := link.status()) is None:
-            return
-        if (health := store.health) == self._store_health:
+        if (store := self._core.cache.store_status()) is None or (health := store.health) == self._store_health:
             return
         if health != "up":
             message = "the %s store is %s, so prefixes may be recomputed: %s"

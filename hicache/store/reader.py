@@ -32,10 +32,6 @@ class Search:
     fetched: dict[Node, Page] = field(default_factory=dict)  # held until they are loaded
     insists: bool = False
 
-    def insist(self) -> None:
-        """For a search that has just begun: it will wait for all that the store has, whatever the policy."""
-        self.insists, self.over = True, False
-
 
 @dataclass(slots=True)
 class _Batch:

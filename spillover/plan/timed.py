@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from spillover.cluster.router.routing import Booking
 from spillover.hicache.journal import PageEvents
-from spillover.hicache.transfers import Copy, Done, Fetch, Put, Transfer
+from spillover.hicache.transfers import Connect, Copy, Done, Fetch, Put, Transfer
 from spillover.plan.costs import Costs
 from spillover.plan.miniature import Deployment, Miniature, pick_scale
 from spillover.plan.outcome import Outcome
@@ -161,7 +161,7 @@ class _Replica:
         elif isinstance(transfer, Fetch | Put):
             ends_at = self._occupy(type(transfer).__name__, len(transfer.names), costs.store_bytes_per_s)
             ends_at += costs.store_call_s
-        elif self._core.cache.link.up:  # A server has connected to its store before it takes requests.
+        elif not isinstance(transfer, Connect):  # A server has connected to its store before it takes requests.
             ends_at += costs.store_call_s
         self._cluster.at(ends_at, partial(self._end_transfer, transfer))
 

@@ -3,9 +3,8 @@
 from msgspec.structs import replace
 
 from spillover.clock import Clock
-from spillover.hicache.cache import Cache, Match
+from spillover.hicache.cache import Cache, MatchStatus
 from spillover.hicache.status import CachedTokens
-from spillover.hicache.transfers import Ledger
 from spillover.plan.miniature import Deployment, Miniature, pick_scale
 from spillover.plan.outcome import Outcome
 from spillover.plan.trace import Trace
@@ -18,22 +17,26 @@ class _Replica:
         config = replace(miniature.cache, prefetch_policy="wait_complete")
         self._id = replica_id
         self._miniature = miniature
-        self._ledger = Ledger(1, info.bytes_per_token * size)
         self._cache = Cache(
-            config, info.root, info.device_tokens // size, info.host_tokens // size, self._ledger, clock
+            config,
+            info.root,
+            clock,
+            device_pages=info.device_tokens // size,
+            host_pages=info.host_tokens // size,
+            page_bytes=info.bytes_per_token * size,
         )
         if miniature.routing.wants_pages:
             self._cache.watch_pages()
         self.settle()
 
     def serve(self, index: int, command: Generate) -> CachedTokens:
-        cache = self._cache
-        lease = cache.open(command.prompt, command.namespace, command.no_store)
-        while cache.match(lease) is not Match.DONE:
+        cache, tokens = self._cache, list(command.prompt)
+        lease = cache.open(tokens, command.namespace, command.no_store)
+        while cache.match(lease) is not MatchStatus.DONE:
             self._await_transfers()
         self._transfer()
         num_computed = len(command.prompt) + max(0, command.sampling.max_tokens - 1)  # The last token never is.
-        lease.tokens = self._miniature.tokens(index, num_computed)
+        tokens[:] = self._miniature.tokens(index, num_computed)
         while not cache.grow(lease, num_computed):
             self._await_transfers()
         cache.confirm(lease, num_computed)
@@ -55,7 +58,7 @@ class _Replica:
         while transfers := self._cache.take_transfers():
             has_moved = True
             for transfer in transfers:
-                self._ledger.report(self._miniature.store.answer(transfer))
+                self._cache.report(self._miniature.store.answer(transfer))
         return has_moved
 
 

@@ -159,7 +159,7 @@ class SimulatedReplica:
     def held_keys(self):
         """The keys of the whole pages on the device, and of those in either pool."""
         size = self.info.page_size * TOKEN_BYTES
-        whole = [node for node in self.core.cache.tiers.tree.nodes() if len(node.tokens) == size]
+        whole = [node for node in self.core.cache._tree.nodes() if len(node.tokens) == size]
         device = [node.name for node in whole if node.device]
         host = [node.name for node in whole if node.host and node.host.arriving != "fetch"]
         return set(unpack_keys(pack_keys(device))), set(unpack_keys(pack_keys(device + host)))
@@ -172,7 +172,7 @@ class SimulatedReplica:
         status = self.core.status()
         assert (status.running, status.waiting) == (0, 0)
         assert status.cache.device.in_use == status.cache.host.in_use == 0
-        nodes = cache.tiers.tree.nodes()
+        nodes = cache._tree.nodes()
         for node in nodes:
             assert not node.pins
             assert node.computed_by is None

@@ -79,7 +79,7 @@ def test_without_the_fence_on_steps_a_step_reads_wrong_kv(monkeypatch):
     stop = Scheduler._stop
 
     def free_its_last_page_at_once(scheduler, request):
-        pages, pool = request.lease.pages, scheduler._cache.tiers.device
+        pages, pool = request.lease.pages, scheduler._cache._tiers.device
         if request.num_steps and pages[-1].node is None:
             pool.release(pages.pop())
             request.lease.publishes = False

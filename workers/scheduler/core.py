@@ -4,15 +4,13 @@ Pure, with time as an argument, so the real replica and the simulator drive the 
 """
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import TypeVar
 
 from spillover.clock import Clock
 from spillover.hicache.cache import Cache
 from spillover.hicache.config import CacheConfig
-from spillover.hicache.transfers import Clear, Done, Ledger, Transfer
+from spillover.hicache.transfers import Done, Transfer
 from spillover.workers.messages import (
     UNASKED,
     Abort,
@@ -40,10 +38,6 @@ from spillover.workers.scheduler.probe import ProbeRun
 from spillover.workers.scheduler.refusal import refusal
 from spillover.workers.scheduler.scheduler import Limits, Scheduler
 
-T = TypeVar("T")
-
-_FLUSH_WAIT_S = 30.0  # Under steady traffic some write is always pending.
-
 
 @dataclass
 class Turn:
@@ -58,9 +52,15 @@ class Core:
     def __init__(self, config: CacheConfig, info: ReplicaInfo, limits: Limits, eos_token_ids: frozenset[int]) -> None:
         self._info = info
         self._clock = Clock()
-        self._ledger = Ledger(len(info.pids), info.bytes_per_token * info.page_size)
-        device_pages, host_pages = info.device_tokens // info.page_size, info.host_tokens // info.page_size
-        self.cache = Cache(config, info.root, device_pages, host_pages, self._ledger, self._clock)
+        self.cache = Cache(
+            config,
+            info.root,
+            self._clock,
+            device_pages=info.device_tokens // info.page_size,
+            host_pages=info.host_tokens // info.page_size,
+            page_bytes=info.bytes_per_token * info.page_size,
+            num_ranks=len(info.pids),
+        )
         self.scheduler = Scheduler(self.cache, limits, eos_token_ids, info.pooling.mode, self._clock)
         self._intake = Intake(limits.intake_tokens)
         self._step_answers: dict[int, list[StepDone]] = {}
@@ -122,7 +122,7 @@ class Core:
             case StepDone():
                 self._take_step_answer(message)
             case Done():
-                self._ledger.report(message)
+                self.cache.report(message)
             case Mask():
                 self._outputs += self.scheduler.take_mask(message)
             case _:
@@ -138,7 +138,7 @@ class Core:
             case Abort():
                 self._outputs += self.scheduler.abort(message.request_id)
             case Inspect():
-                self.cache.link.check()
+                self.cache.admin.check_store()
                 self._reply(message.call_id)
             case Flush():
                 self._admin.append(self._flush(message))
@@ -187,58 +187,31 @@ class Core:
                 self._replies.append(Reply(probe.call_id, self.status(), error, end.value))
 
     def _flush(self, call: Flush) -> Iterator[None]:
-        deadline = self._clock.now + _FLUSH_WAIT_S
-        yield from self._writes_landing(deadline)
-        self.cache.tiers.queue_write_backs()
-        yield from self._writes_landing(deadline)
-        while not self.cache.tiers.empty_device():
-            yield
-        yield from self._writes_landing(deadline)
-        if not call.device_only:
-            self.cache.tiers.empty_host()
+        yield from self.cache.admin.flush(call.device_only, lambda: bool(self.scheduler.leaving))
         self._reply(call.call_id)
 
     def _drain(self, deadline: float) -> Iterator[None]:
-        for _ in range(2):  # The second round takes what running requests have added during the first.
-            self.cache.tiers.queue_all()
-            yield from self._writes_landing(deadline)
+        yield from self.cache.admin.drain(deadline, lambda: bool(self.scheduler.leaving))
         self._replies.append(Stopped("it was drained", is_drained=True))
 
-    def _writes_landing(self, deadline: float) -> Iterator[None]:
-        while (self.cache.num_pending_writes or self.scheduler.leaving) and not self._clock.reached(deadline):
-            yield
-
     def _set_store(self, call: SetStore) -> Iterator[None]:
-        if not self.cache.enabled:
-            self._reply(call.call_id, "the cache is disabled (--disable-radix-cache), so it can have no store")
-            return
-        error = yield from _answer_of(partial(self.cache.link.attach, call.store))
+        error = yield from self.cache.admin.attach(call.store)
         self._reply(call.call_id, error)
-        self.cache.policy.forget_store()
 
     def _clear(self, call: ClearStore) -> Iterator[None]:
-        link, done = self.cache.link, Done(0)
-        num_erased = 0 if call.tenant is None else self.scheduler.erase(call.tenant)
-        earlier_puts = set(link.puts)
-        while earlier_puts & link.puts:  # One of them could land after the clear.
-            yield
-        if call.tenant is None or link.config is not None:
-            done = yield from _answer_of(partial(link.clear, Clear(call.tenant, call.every_model)))
-        if call.tenant is not None:  # A request may have fetched old pages while the store was deleting them.
-            num_erased += self.scheduler.erase(call.tenant)
+        num_erased = self._erase(call.tenant)
+        done = yield from self.cache.admin.clear_store(call.tenant, call.every_model)
+        num_erased += self._erase(call.tenant)  # A request may have fetched pages while the store was deleting them.
         if done.failure:
             self._reply(call.call_id, f"the store could not be cleared: {done.detail}")
         else:
             self._replies.append(Reply(call.call_id, self.status(), note=done.detail, num_erased=num_erased))
 
+    def _erase(self, tenant: str | None) -> int:
+        if tenant is None:
+            return 0
+        self.scheduler.make_private(tenant)
+        return self.cache.admin.erase(tenant)
+
     def _reply(self, call_id: str, error: str | None = None) -> None:
         self._replies.append(Reply(call_id, self.status(), error))
-
-
-def _answer_of(start: Callable[[Callable[[T], None]], None]) -> Generator[None, None, T]:
-    """Starts something that answers through a callback, and yields until it has."""
-    answers: list[T] = []
-    start(answers.append)
-    while not answers:
-        yield
-    return answers[0]

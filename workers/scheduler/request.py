@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from spillover.hicache.cache import Lease
-from spillover.hicache.status import CachedTokens
+from spillover.hicache.cache import CachedTokens, Lease
 from spillover.workers.messages import FinishReason, Generate, Output, PoolingMode
 from spillover.workers.phases import Stopwatch
 from spillover.workers.plans import RowSetup, Scoring, Steering
@@ -57,12 +56,14 @@ class Request:
         is_new = self.queue_time_s is None and not self.command.output
         return is_new, self.arrived_at - self.command.priority * SECONDS_PER_PRIORITY
 
-    def tokens_to_match(self) -> list[int]:
-        """The cache may supply all of these but the last. A token is scored by computing the one before it."""
+    @property
+    def max_cached(self) -> int | None:
+        """The most tokens that the cache may supply, if the request must compute more than its last."""
         # Any other pooling needs every token's hidden state, which no tier has.
         if self.is_healing or self.pooling not in (None, "lasttoken"):
-            return self.tokens[:1]
-        return self.tokens if self.prompt_logprobs is None else self.tokens[: self._first_unscored]
+            return 0
+        # A token's log-probability comes from computing the token before it.
+        return None if self.prompt_logprobs is None else self._first_unscored - 1
 
     def reset_row(self) -> None:
         """It has given up its row and its pages, and will start again from its tokens."""

@@ -25,9 +25,9 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from spillover.clock import Clock
-from spillover.hicache.cache import Cache, Match
+from spillover.hicache.cache import Cache, MatchStatus
 from spillover.workers.messages import Generate, Output, PoolingMode
-from spillover.workers.phases import Stopwatch, phase_of
+from spillover.workers.phases import Stopwatch
 from spillover.workers.plans import LAST_SAMPLED, Chunk, StepDone, StepMasks, StepPlan
 from spillover.workers.scheduler.masks import Mask, Masks, MatcherWork
 from spillover.workers.scheduler.request import Request
@@ -114,13 +114,12 @@ class Scheduler:
         self._finish(self.requests[request_id])
         return [Output(request_id, None, finish_reason="abort", error=error, is_fault=is_fault)]
 
-    def erase(self, tenant: str) -> int:
-        """Takes the tenant's pages out of the pools, and counts them. Its requests go on, and leave nothing behind."""
+    def make_private(self, tenant: str) -> None:
+        """Lets the tenant's requests go on, but leave nothing in the cache."""
         for request in (*self.waiting, *self.running, *self.leaving):
             if request.command.namespace.tenant == tenant:
                 request.command = replace(request.command, no_store=True)
                 self._cache.make_private(request.lease)
-        return self._cache.erase(tenant)
 
     def take_matcher_work(self) -> list[MatcherWork]:
         if self._queue_has_changed:
@@ -165,7 +164,7 @@ class Scheduler:
             if request in self.running:  # An earlier one may have preempted it.
                 self._schedule(request, step)
         self._admit(step)
-        self._cache.tiers.keep_headroom(len(self.running))
+        self._cache.keep_headroom(len(self.running))
         if not step.requests:  # A preemption may have freed what an earlier request was waiting for.
             return self.plan() if self.num_preemptions > num_preemptions else None
         step.plan.id = next(self._step_ids)
@@ -176,15 +175,15 @@ class Scheduler:
         """Notes what each running request is waiting for, until its first token."""
         for request in self.running:
             if not request.has_begun:
-                is_scheduled = request.num_scheduled is not None
-                request.stopwatch.enter(phase_of(request.lease, self._cache.tiers.loads, is_scheduled))
+                transfer = self._cache.awaited_transfer(request.lease)
+                request.stopwatch.enter(transfer or ("queue" if request.num_scheduled is None else "prefill"))
 
     def finish_step(self, done: StepDone) -> list[Output]:
         """Takes the result of the oldest step, once every rank has finished it."""
         step = self._steps[0]
         # A smaller step measures its overhead, and one that gave up on a mask its wait.
         if step.num_tokens - len(step.requests) >= self._cache.page_size and not step.dropped:
-            self._cache.policy.prefill_s_per_token.add(self.step_age_s, step.num_tokens)
+            self._cache.record_prefill(self.step_age_s, step.num_tokens)
         self._step_times_s.append(self.step_age_s)
         self._steps.popleft()
         self._last_step_done_at = self._clock.now
@@ -265,7 +264,7 @@ class Scheduler:
             return
         promised = sum(map(self._num_pages_lacking, self.running))
         while self._free_rows and step.num_tokens < self._limits.step_tokens and (request := self._next_in_line()):
-            if self._num_pages_to_admit(request) > self._cache.tiers.device.num_available - promised:
+            if self._cache.num_pages_to_admit(request.lease) > self._cache.num_available_pages - promised:
                 return
             self._dequeue(request)
             self.running[request] = None
@@ -282,29 +281,21 @@ class Scheduler:
         window = [request for request in ready if request.command.priority >= ready[0].command.priority]
         return max(window, key=lambda request: self._cache.num_pages_readable(request.lease))
 
-    def _num_pages_to_admit(self, request: Request) -> int:
-        unmatched = self._num_pages(len(request.tokens)) - self._num_pages(len(request.lease.tokens))
-        return self._cache.num_pages_to_admit(request.lease) + unmatched
-
     def _num_pages_lacking(self, request: Request) -> int:
-        return max(0, self._num_pages(request.num_known) - len(request.lease.pages))
-
-    def _num_pages(self, num_tokens: int) -> int:
-        return -(-num_tokens // self._cache.page_size)
+        return max(0, -(-request.num_known // self._cache.page_size) - request.lease.num_pages)
 
     def _schedule(self, request: Request, step: _Step) -> None:
         """Adds as much of the request's gap to the step as the budget and the pool allow."""
         lease, start = request.lease, request.num_scheduled
         if start is None:
-            while (match := self._cache.match(lease)) is Match.NO_ROOM:
+            while (match := self._cache.match(lease)) is MatchStatus.NO_ROOM:
                 if not self._preempt_for(request, step):
                     return
             if request.cached is None and lease.is_matched:
                 request.cached = lease.cached.after(request.matched_earlier)
-            if match is Match.WAITING:
+            if match is MatchStatus.WAITING:
                 return
             start = lease.cached.total
-            lease.tokens = request.tokens  # It was opened on those that it may match, and publishes them all.
         end = min(request.num_known - self.masks.is_late(request), start + self._limits.step_tokens - step.num_tokens)
         if end == start or request.num_known == request.max_known:
             return
@@ -318,7 +309,7 @@ class Scheduler:
         if request.queue_time_s is None:
             request.queue_time_s = self._clock.now - request.arrived_at
         tokens = request.tokens[start:end] or [LAST_SAMPLED]
-        new_pages = [page.id for page in lease.pages[request.num_pages_sent :]]
+        new_pages = lease.page_ids(request.num_pages_sent)
         chunk = Chunk(request.row, start, tokens, request.num_pages_sent, new_pages, None, pooling=request.pooling)
         if request.prompt_logprobs is not None:
             chunk.scoring = request.scoring(start, end)
@@ -328,18 +319,17 @@ class Scheduler:
             if request.command.constraint is not None:
                 step.unmasked.append(request)
         step.plan.chunks.append(chunk)
-        if lease.load_id in self._cache.tiers.loads:
-            step.plan.load_id = max(step.plan.load_id, lease.load_id)
+        step.plan.load_id = max(step.plan.load_id, self._cache.pending_load_id(lease))
         step.requests.append(request)
         step.num_tokens += len(tokens)
         request.num_scheduled = end
-        request.num_pages_sent = len(lease.pages)
+        request.num_pages_sent = lease.num_pages
         request.num_steps += 1
 
     def _preempt_for(self, request: Request, step: _Step) -> bool:
         """Stops the youngest request, unless pages are already coming back. Returns whether to try again now."""
         step.is_short_of_pages = True
-        if self.leaving or self._cache.tiers.is_making_room:
+        if self.leaving or self._cache.is_making_room:
             return False
         victim = next(reversed(self.running))
         self.num_preemptions += 1
@@ -372,8 +362,13 @@ class Scheduler:
 
     def _enqueue(self, request: Request) -> None:
         command = request.command
-        request.lease = self._cache.open(request.tokens_to_match(), command.namespace, command.no_store)
-        request.lease.replaces = request.is_healing
+        request.lease = self._cache.open(
+            request.tokens,
+            command.namespace,
+            command.no_store,
+            max_cached=request.max_cached,
+            replaces=request.is_healing,
+        )
         request.stopwatch.enter("queue")
         insort(self.waiting, request, key=attrgetter("place"))
         self._queue_has_changed = True

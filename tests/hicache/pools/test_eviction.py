@@ -37,7 +37,7 @@ def test_no_page_is_kept_without_the_page_before_it():
     for prompt in WORKLOADS["agents"](1500):
         if len(prompt) < 300:
             replay.serve(prompt)
-    assert not any(node.is_hole for node in replay.cache.tiers.tree.nodes() if node.parent)
+    assert not any(node.is_hole for node in replay.cache._tree.nodes() if node.parent)
 
 
 def test_a_preempted_request_is_kept_although_its_kind_is_not():
@@ -59,6 +59,6 @@ def test_what_it_remembers_is_bounded_by_age_and_by_number(monkeypatch, ample_na
     replay, draw = Replay(128), Draw()
     for _ in range(700):
         replay.serve(draw.pages(10))
-    learned = replay.cache.tiers.reuse
+    learned = replay.cache._tiers.reuse
     assert 0.9 * most_names < len(learned._pages) <= most_names
     assert sum(sum(each.waiting) for each in learned._evidence.values()) == pytest.approx(len(learned._pages), abs=20)

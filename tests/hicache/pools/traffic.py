@@ -4,10 +4,10 @@ import random
 from itertools import count, islice
 
 from spillover.clock import Clock
-from spillover.hicache.cache import Cache, Match
+from spillover.hicache.cache import Cache, MatchStatus
 from spillover.hicache.config import CacheConfig
 from spillover.hicache.names import Namespace
-from spillover.hicache.transfers import Done, Ledger
+from spillover.hicache.transfers import Done
 
 
 class Draw(random.Random):
@@ -75,14 +75,13 @@ WORKLOADS = {workload.__name__: workload for workload in (chat, agents, document
 
 class Replay:
     def __init__(self, device_pages, host_pages=0, **config):
-        self._ledger = Ledger(1, 1)
         config = CacheConfig(page_size=1, host_ratio=host_pages / device_pages, **config)
-        self.cache = Cache(config, bytes(32), device_pages, host_pages, self._ledger, Clock())
+        self.cache = Cache(config, bytes(32), Clock(), device_pages=device_pages, host_pages=host_pages, page_bytes=1)
 
     def serve(self, prompt, **closing):
         """Returns how many of its pages were cached."""
         lease = self.cache.open([*prompt, 0], Namespace(), no_store=False)
-        while self.cache.match(lease) is not Match.DONE or not self.cache.grow(lease, len(prompt)):
+        while self.cache.match(lease) is not MatchStatus.DONE or not self.cache.grow(lease, len(prompt)):
             self._copy()
         self.cache.confirm(lease, len(prompt))
         self._copy()
@@ -91,7 +90,7 @@ class Replay:
 
     def _copy(self):
         for transfer in self.cache.take_transfers():
-            self._ledger.report(Done(transfer.id))
+            self.cache.report(Done(transfer.id))
 
 
 def hit_rate(prompts, device_pages, eviction_policy, host_pages=0, after=(), **config):

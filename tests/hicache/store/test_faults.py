@@ -8,7 +8,7 @@ import pytest
 
 from spillover import ReplicaError
 from spillover.hicache.memory.layout import seal
-from spillover.hicache.names import Namespace, chain_seed, object_key, pack_tokens, page_name
+from spillover.hicache.names import Namespace, chain_seed, pack_tokens, page_key, page_name
 from spillover.workers.messages import Abort, Generate, Sampling
 from tests.engines import PAGE, ask, assert_clean, greedy, prompt, start, wait_for
 from tests.faulty_store import FaultyStore
@@ -50,7 +50,7 @@ def key(engine, tokens, page, head):
     name = chain_seed(engine.info.root, Namespace())
     for index in range(page + 1):
         name = page_name(name, pack_tokens(tokens[index * PAGE : (index + 1) * PAGE]))
-    return object_key(engine.info.root, name, head)
+    return f"{page_key(engine.info.root, name)}/{head}"
 
 
 def errors(engine, reason):

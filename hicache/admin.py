@@ -1,0 +1,144 @@
+"""The operations that an operator asks for: flush, drain, attach, clear, erase, and the probe of `spillover verify`.
+
+Most of them wait for transfers, so they are generators. The caller resumes one on each turn, until it returns.
+"""
+
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from itertools import takewhile
+from typing import Literal, TypeVar
+
+from spillover.clock import Clock
+from spillover.hicache.config import StoreConfig
+from spillover.hicache.lease import Lease
+from spillover.hicache.pools.tiers import Tiers
+from spillover.hicache.pools.tree import Node
+from spillover.hicache.store.connection import StoreConnection
+from spillover.hicache.store.prefetch import PrefetchAdvisor
+from spillover.hicache.store.writer import Writer
+from spillover.hicache.transfers import Clear, Done
+
+T = TypeVar("T")
+
+_WRITE_WAIT_S = 30.0  # The wait needs a bound, because some write is always pending under steady traffic.
+
+
+class Admin:
+    def __init__(
+        self,
+        enabled: bool,
+        tiers: Tiers,
+        store: StoreConnection,
+        writer: Writer,
+        advisor: PrefetchAdvisor,
+        clock: Clock,
+    ) -> None:
+        self._enabled = enabled
+        self._tiers = tiers
+        self._store = store
+        self._writer = writer
+        self._advisor = advisor
+        self._clock = clock
+
+    def flush(self, device_only: bool, has_closing_leases: Callable[[], bool]) -> Iterator[None]:
+        """Lets pending writes finish, and evicts every page that no request is using.
+
+        `has_closing_leases` tells whether a stopped request has yet to close its lease, which may add writes.
+        """
+        wait = partial(self._wait_for_writes, self._clock.now + _WRITE_WAIT_S, has_closing_leases)
+        yield from wait()
+        self._tiers.queue_write_backs()
+        yield from wait()
+        while not self._tiers.empty_device():
+            yield
+        yield from wait()
+        if not device_only:
+            self._tiers.empty_host()
+
+    def drain(self, deadline: float, has_closing_leases: Callable[[], bool]) -> Iterator[None]:
+        """Puts every page in the store, or as many as it can by the deadline."""
+        for _ in range(2):  # The second round puts the pages that running requests added during the first.
+            self._tiers.queue_all()
+            yield from self._wait_for_writes(deadline, has_closing_leases)
+
+    def check_store(self) -> None:
+        self._store.check()
+
+    def attach(self, store: StoreConfig | None) -> Generator[None, None, str | None]:
+        """Switches to the store, or detaches with None. If that fails, it keeps the old store and returns why."""
+        if not self._enabled:
+            return "the cache is disabled (--disable-radix-cache), so it can have no store"
+        error: str | None = yield from _answer_of(partial(self._store.attach, store))
+        self._advisor.forget_store()
+        return error
+
+    def clear_store(self, tenant: str | None, every_model: bool) -> Generator[None, None, Done]:
+        earlier_puts = set(self._store.puts)
+        while earlier_puts & self._store.puts:  # One of them could otherwise land after the clear.
+            yield
+        if tenant is not None and self._store.config is None:  # Erasing a tenant from the pools needs no store.
+            return Done(0)
+        done: Done = yield from _answer_of(partial(self._store.clear, Clear(tenant, every_model)))
+        return done
+
+    def erase(self, tenant: str) -> int:
+        """Takes the tenant's pages out of the pools, and returns their number."""
+        nodes = [node for node in self._tiers.tree.nodes() if node.tenant == tenant and not node.is_hole]
+        for node in nodes:
+            self._tiers.forget(node)
+        return len(nodes)
+
+    def insist_on_store(self, lease: Lease) -> None:
+        """Makes a lease that was just opened wait for all that the store has, whatever the prefetch policy says."""
+        lease.search.insists, lease.search.over = True, False
+
+    def probe(
+        self, lease: Lease, num_pages: int, leave_in: Literal["device", "host", "storage"] | None
+    ) -> Generator[None, None, list[list[int]]]:
+        """Returns the ranks' digests of a closed lease's first pages, as far as the device still has them.
+
+        It also leaves all the pages of the lease's namespace in one tier, or in none.
+        """
+        pages = [node.device for node in takewhile(lambda node: node.device, lease.path[1 : num_pages + 1])]
+        nodes = lease.path[:1]
+        for node in nodes:
+            nodes += node.children
+        digests: list[list[int]] = yield from _answer_of(partial(self._tiers.digest, list(filter(None, pages))))
+        if leave_in != "device":
+            yield from self._move(nodes, leave_in)
+        return digests
+
+    def _move(self, nodes: list[Node], tier: Literal["host", "storage"] | None) -> Iterator[None]:
+        tiers, deadline = self._tiers, self._clock.now + _WRITE_WAIT_S
+        if tier == "host":
+            for node in nodes:
+                tiers.offload(node)
+        elif tier == "storage":
+            tiers.put_next(nodes)
+
+        def is_moving(node: Node) -> bool:
+            if node.host is not None and (node.host.arriving if tier == "host" else node.host.transfers):
+                return True
+            return tier == "storage" and self._store.up and node in tiers.backlog
+
+        while any(map(is_moving, nodes)) and not self._clock.reached(deadline):
+            yield
+        # Page ids are reused last in, first out. Dropping the pages in this order gives each one another's id at the
+        # next load, so a load that copies nothing cannot find the right KV still in place.
+        for node in nodes:
+            tiers.drop(node, keeps_host=tier == "host")
+
+    def _wait_for_writes(self, deadline: float, has_closing_leases: Callable[[], bool]) -> Iterator[None]:
+        while self._tiers.num_pending or self._writer.num_pending or has_closing_leases():
+            if self._clock.reached(deadline):
+                return
+            yield
+
+
+def _answer_of(start: Callable[[Callable[[T], None]], None]) -> Generator[None, None, T]:
+    """Starts an operation that answers through a callback, and yields until it has answered."""
+    answers: list[T] = []
+    start(answers.append)
+    while not answers:
+        yield
+    return answers[0]
