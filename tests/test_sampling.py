@@ -26,7 +26,7 @@ PERSON = {
     "required": ["name", "age", "tags"],
     "additionalProperties": False,
 }
-STEERINGS = [
+PROCESSINGS = [
     {"presence_penalty": 2},
     {"frequency_penalty": -1.5},
     {"repetition_penalty": 1.8},
@@ -51,7 +51,7 @@ def reference_logits(reference, tokens):
     return reference.model(torch.tensor([tokens])).logits[0]
 
 
-def assert_steered(reference, tokens, params, completion):
+def assert_processed(reference, tokens, params, completion):
     """Each token is the best by transformers' processors and OpenAI's formula, and its logprob is the model's own."""
     output = completion.token_ids
     for index, logits in enumerate(reference_logits(reference, tokens + output)[len(tokens) - 1 : -1]):
@@ -89,14 +89,14 @@ def resume(engine, tokens, params, output):
     return engine._complete([generation])[0]
 
 
-def test_steered_requests_match_the_reference_in_one_batch_under_preemption(engine, tiny_reference):
-    params = [SamplingParams(max_tokens=60, temperature=0, logprobs=0, **fields) for fields in [*STEERINGS, {}]]
+def test_penalties_and_biases_match_the_reference_in_one_batch_under_preemption(engine, tiny_reference):
+    params = [SamplingParams(max_tokens=60, temperature=0, logprobs=0, **fields) for fields in [*PROCESSINGS, {}]]
     prompts = [prompt(("steered", index), 30) for index in range(len(params))]
     before = engine.status().num_preemptions
     completions = engine.generate_batch(prompts, params)
     assert assert_clean(engine).num_preemptions > before
     for tokens, each, completion in zip(prompts, params, completions, strict=True):
-        assert_steered(tiny_reference, tokens, each, completion)
+        assert_processed(tiny_reference, tokens, each, completion)
         plain = tiny_reference.greedy(tokens, len(completion.token_ids))[0]
         assert (completion.token_ids == plain) == (each is params[-1])
     ask(engine, tiny_reference, prompt("in a row that was steered", 20))
@@ -105,7 +105,7 @@ def test_steered_requests_match_the_reference_in_one_batch_under_preemption(engi
 @pytest.mark.parametrize(
     "fields",
     [
-        STEERINGS[-1] | {"min_p": 0.1},
+        PROCESSINGS[-1] | {"min_p": 0.1},
         {"logit_bias": {END: 100}, "min_tokens": 12},
         {"json_schema": PERSON, "frequency_penalty": 1},
     ],

@@ -18,7 +18,7 @@ class RowSetup(Struct, array_like=True):
     logit_bias: dict[int, float]
 
 
-class Steering(Struct, array_like=True):
+class LogitsProcessing(Struct, array_like=True):
     """For a token that is not drawn from the model's own logits."""
 
     setup: RowSetup | None = None
@@ -44,13 +44,13 @@ class Chunk(Struct, array_like=True):
     first_new_page: int
     new_pages: list[int]  # written into the row from `first_new_page` on
     sampling: Sampling | None  # None if the chunk ends before the request's last token
-    steering: Steering | None = None
+    processing: LogitsProcessing | None = None
     scoring: Scoring | None = None
     pooling: PoolingMode | None = None  # with every chunk of a prompt that is being embedded
 
     @property
     def is_masked(self) -> bool:
-        return self.steering is not None and self.steering.is_masked
+        return self.processing is not None and self.processing.is_masked
 
 
 class StepPlan(Struct, tag=True):
@@ -99,7 +99,7 @@ class Allocate(Struct, tag=True):
     shared_pools: dict[int, str]  # for each KV head that several ranks hold, the path of its one host pool
 
 
-class Ready(Struct, tag=True):
+class Allocated(Struct, tag=True):
     pass
 
 
@@ -115,4 +115,4 @@ class Failed(Struct, tag=True):
 
 
 ToRank = StepPlan | Copy | Digest | Connect | Lookup | Fetch | Put | Clear | Join | Allocate
-FromRank = StepDone | Done | Hello | Loaded | Ready | Beat | Failed
+FromRank = StepDone | Done | Hello | Loaded | Allocated | Beat | Failed

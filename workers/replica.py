@@ -23,13 +23,13 @@ from spillover.workers.messages import Abort, Command, Event, Flush, ReplicaInfo
 from spillover.workers.plans import (
     BEAT_S,
     Allocate,
+    Allocated,
     Beat,
     Failed,
     FromRank,
     Hello,
     Join,
     Loaded,
-    Ready,
     StepDone,
     ToRank,
 )
@@ -46,7 +46,7 @@ _BLAME_WAIT_S = 0.25  # A rank's death also makes the others raise, and that is 
 _LOST_RANK_WAIT_S = 3.0  # A collective may break off before the link to the dead rank does.
 _CLOSING = Flush("closing", device_only=True)
 
-Answer = TypeVar("Answer", Loaded, Ready)
+Answer = TypeVar("Answer", Loaded, Allocated)
 
 logger = logging.getLogger("spillover")
 
@@ -131,7 +131,7 @@ class Replica:
         progress("allocating pools and warming up")
         with _shared_pools(setup) as shared_pools:
             self._send_to_ranks(Allocate(root, sizes.device_pages, sizes.host_pages, shared_pools))
-            self._gather(Ready)
+            self._gather(Allocated)
         return _describe(setup, sizes, root, pids)
 
     def _gather(self, kind: type[Answer]) -> list[Answer]:
@@ -196,7 +196,7 @@ class Replica:
             for message in self._receive(alarm):
                 if isinstance(message, Failed):
                     return self._stopped_by(message)
-                assert not isinstance(message, Hello | Loaded | Ready | Beat)
+                assert not isinstance(message, Hello | Loaded | Allocated | Beat)
                 if message is _CLOSING:
                     inbox += map(Abort, self._core.request_ids())
                 inbox += message if isinstance(message, list) else [message]

@@ -59,13 +59,13 @@ def test_without_the_finite_check_a_request_gets_a_wrong_token():
 
 
 def test_if_a_chunk_that_is_not_finite_is_published_a_step_reads_wrong_kv(monkeypatch):
-    spoil = Scheduler._spoil
+    spoil = Scheduler._handle_non_finite
 
     def publish_first(scheduler, request):
-        scheduler._cache.confirm(request.lease, min(request.num_scheduled, len(request.tokens)))
+        scheduler._cache.confirm(request.lease, min(request.num_computed_tokens, len(request.tokens)))
         return spoil(scheduler, request)
 
-    monkeypatch.setattr(Scheduler, "_spoil", publish_first)
+    monkeypatch.setattr(Scheduler, "_handle_non_finite", publish_first)
     assert_wrong_kv_is_noticed()
 
 

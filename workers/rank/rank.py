@@ -35,12 +35,12 @@ from spillover.workers.models.load import build_model
 from spillover.workers.plans import (
     BEAT_S,
     Allocate,
+    Allocated,
     Beat,
     Failed,
     FromRank,
     Join,
     Loaded,
-    Ready,
     StepDone,
     StepMasks,
     StepPlan,
@@ -114,17 +114,17 @@ class Rank:
         work = iter(self._work.get, None)
         if not isinstance(join := next(work, None), Join):
             return
-        kernels, fuse = self._join(join)
-        model = self._load(kernels, fuse)
+        kernels, compiler = self._join(join)
+        model = self._load(kernels, compiler)
         is_cuda = self._setup.device.type == "cuda"
-        max_device_pages = measure_room(self._setup, model, self._group, fuse) if is_cuda else None
+        max_device_pages = measure_room(self._setup, model, self._group, compiler) if is_cuda else None
         self._report(Loaded(max_device_pages, self._setup.description, self.weight_files.blocks()))
 
         if not isinstance(allocate := next(work, None), Allocate):
             return
         self.weight_files.close()
-        runner, copier = self._allocate(allocate, model, kernels, fuse)
-        self._report(Ready())
+        runner, copier = self._allocate(allocate, model, kernels, compiler)
+        self._report(Allocated())
 
         for plan in work:
             if self._is_closed:
@@ -146,31 +146,31 @@ class Rank:
         kernels = select_kernels(config.attention_backend, setup.device, setup.dtype, setup.kv_shape.dtype)
         self._group = Group.join(join.meeting_point, self._rank, config.tp_size, setup.uses_nccl)
         check_collectives(self._group, setup.device, setup.dtype)
-        fuse = TorchCompiler(config.torch_compile)
-        fuse.fuse_kernels(kernels)
-        return kernels, fuse
+        compiler = TorchCompiler(config.torch_compile)
+        compiler.fuse_kernels(kernels)
+        return kernels, compiler
 
-    def _load(self, kernels: TorchKernels, fuse: TorchCompiler) -> Decoder:
+    def _load(self, kernels: TorchKernels, compiler: TorchCompiler) -> Decoder:
         setup, architecture = self._setup, self._setup.spec.architecture
         stored, is_dummy = CheckpointWeights(self.weight_files), setup.config.load_format == "dummy"
         weights = RandomWeights(setup.config.random_seed, setup.device) if is_dummy else stored
         checked = CheckedKernels(kernels, setup)
-        model = build_model(Shard(architecture, weights, checked, self._group, fuse), setup.context_length)
+        model = build_model(Shard(architecture, weights, checked, self._group, compiler), setup.context_length)
         if self._rank == 0:
             stored.refuse_unread(architecture.num_layers)
         check_kernels(setup, model, checked, self._rank)
         return model
 
     def _allocate(
-        self, allocate: Allocate, model: Decoder, kernels: TorchKernels, fuse: TorchCompiler
+        self, allocate: Allocate, model: Decoder, kernels: TorchKernels, compiler: TorchCompiler
     ) -> tuple[Runner, Copier]:
         setup, heads = self._setup, self._setup.kv_heads(self._rank)
         sizes = (allocate.device_pages + 1, allocate.host_pages)  # The last device page is a graph's scratch.
         shared_pool = allocate.shared_pools.get(heads[0].head)
         memory = KVMemory(setup.kv_shape, heads, allocate.root, setup.device, *sizes, shared_pool)
         self._memory = memory
-        runner = self._runner = start_runner(setup, model, memory.device_kv, self._group, fuse)
-        fuse.freeze()
+        runner = self._runner = start_runner(setup, model, memory.device_kv, self._group, compiler)
+        compiler.freeze()
         if runner.graphs is not None:
             check_replays(setup, model, runner.graphs, memory.device_kv)
         check_copies(memory, kernels)

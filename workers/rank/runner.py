@@ -24,8 +24,8 @@ from spillover.workers.plans import Chunk, StepDone, StepMasks, StepPlan
 from spillover.workers.rank.graphs import DecodeGraphs
 from spillover.workers.rank.metadata import StepMetadata, StepTensors
 from spillover.workers.rank.pooling import Pooler
-from spillover.workers.sampling.logits import Steerer, apply_masks
-from spillover.workers.sampling.sampler import Samples, Scores, gumbel_noise, sample, score, upload
+from spillover.workers.sampling.logits import LogitsProcessor, apply_masks
+from spillover.workers.sampling.sampler import SamplerOutput, Scores, gumbel_noise, sample, score, upload
 
 _SCORED_AT_ONCE = 128  # prompt tokens; the logits of a whole step would take gigabytes
 
@@ -37,13 +37,13 @@ class Runner:
         metadata: StepMetadata,
         device_kv: torch.Tensor,
         group: Group,
-        fuse: TorchCompiler | None = None,
+        compiler: TorchCompiler | None = None,
     ) -> None:
         self.graphs: DecodeGraphs | None = None
         self.masks: queue.SimpleQueue[StepMasks] = queue.SimpleQueue()  # for rank 0, from any thread
-        self._steerer = Steerer(metadata.limits.running_requests)
+        self._processor = LogitsProcessor(metadata.limits.running_requests)
         self._pooler = Pooler()
-        self._noise = gumbel_noise if fuse is None else fuse(gumbel_noise)
+        self._noise = gumbel_noise if compiler is None else compiler(gumbel_noise)
         self._model = model
         self._metadata = metadata
         self._kv = device_kv.unbind()
@@ -59,13 +59,13 @@ class Runner:
         embeddings = self._pooler.pool(plan.chunks, hidden) if is_first_rank else {}
         chunks = [chunk for chunk in plan.chunks if chunk.sampling is not None]
         params = [chunk.sampling for chunk in chunks if chunk.sampling is not None]
-        samples: Samples | None = None
+        sampled: SamplerOutput | None = None
         if params:
             logits = self._logits(hidden, step.sampled_tokens, checks)
             if is_first_rank:
-                samples = self._sample(logits, chunks, params)
-                tokens = samples.tokens.int()
-                samples = samples.start_copy_to_host()
+                sampled = self._sample(logits, chunks, params)
+                tokens = sampled.tokens.int()
+                sampled = sampled.start_copy_to_host()
             else:
                 tokens = torch.empty_like(step.sampled_rows)
             self._metadata.last_sampled[step.sampled_rows] = self._group.broadcast(tokens)
@@ -78,8 +78,8 @@ class Runner:
             done = StepDone(plan.id, prompt_logprobs=_read_scores(plan, scores))
             if is_first_rank:
                 done.non_finite_rows = _non_finite_rows(plan, checks)
-            if samples is not None:
-                done.tokens, done.logprobs = samples.tokens.tolist(), samples.read_logprobs(params)
+            if sampled is not None:
+                done.tokens, done.logprobs = sampled.tokens.tolist(), sampled.read_logprobs(params)
             done.embeddings = {row: vector.numpy().tobytes() for row, vector in embeddings.items()}
             return done
 
@@ -91,16 +91,16 @@ class Runner:
         checks.index_add_(0, indexes, logits.amax(-1).float())
         return logits
 
-    def _sample(self, logits: torch.Tensor, chunks: list[Chunk], params: list[Sampling]) -> Samples:
+    def _sample(self, logits: torch.Tensor, chunks: list[Chunk], params: list[Sampling]) -> SamplerOutput:
         positions = [chunk.start + len(chunk.tokens) for chunk in chunks]
-        if all(chunk.steering is None for chunk in chunks):
+        if all(chunk.processing is None for chunk in chunks):
             return sample(logits, params, positions, self._noise)
-        steered = self._steerer.steer(logits, chunks)
+        processed = self._processor.apply(logits, chunks)
         masks = self.masks.get().bits if any(chunk.is_masked for chunk in chunks) else {}
-        apply_masks(steered, chunks, masks)
-        samples = sample(logits, params, positions, self._noise, steered)
-        self._steerer.count(samples.tokens, chunks, masks)
-        return samples
+        apply_masks(processed, chunks, masks)
+        sampled = sample(logits, params, positions, self._noise, processed)
+        self._processor.count(sampled.tokens, chunks, masks)
+        return sampled
 
     def _score_prompts(self, plan: StepPlan, hidden: torch.Tensor, checks: torch.Tensor) -> list[Scores]:
         """For all the step's targets in turn. Every rank has a part in the logits, and rank 0 keeps the result."""

@@ -18,7 +18,7 @@ from spillover.workers.distributed.parallel import Group
 from spillover.workers.messages import Sampling
 from spillover.workers.models.layers.decoder import Decoder
 from spillover.workers.models.layers.torch_compile import TorchCompiler
-from spillover.workers.plans import Chunk, RowSetup, Scoring, Steering, StepPlan
+from spillover.workers.plans import Chunk, LogitsProcessing, RowSetup, Scoring, StepPlan
 from spillover.workers.rank import graphs
 from spillover.workers.rank.metadata import StepMetadata
 from spillover.workers.rank.runner import Runner
@@ -32,11 +32,11 @@ _SAMPLINGS = (_PLAIN, replace(_PLAIN, temperature=0), replace(_PLAIN, top_k=5), 
 
 
 def start_runner(
-    setup: Setup, model: Decoder, device_kv: Tensor, group: Group, fuse: TorchCompiler | None = None
+    setup: Setup, model: Decoder, device_kv: Tensor, group: Group, compiler: TorchCompiler | None = None
 ) -> Runner:
     """A warm runner, with graphs if they are wanted and possible. `device_kv` ends with a page that no plan names."""
     metadata = StepMetadata(setup.limits, setup.context_length, setup.kv_shape.page_size, setup.device)
-    runner = Runner(model, metadata, device_kv, group, fuse)
+    runner = Runner(model, metadata, device_kv, group, compiler)
     for num_tokens in (3, 1):
         runner.start(_plan(setup, 1, num_tokens, _COSTLIEST), None)()
     if setup.config.cuda_graphs and group.can_be_graphed:
@@ -49,13 +49,13 @@ def start_runner(
     return runner
 
 
-def measure_room(setup: Setup, model: Decoder, group: Group, fuse: TorchCompiler) -> int:
+def measure_room(setup: Setup, model: Decoder, group: Group, compiler: TorchCompiler) -> int:
     """How many pages fit this rank's GPU beside all else that serving needs, found by serving from a pool of two."""
     layers, planes, tokens, dim = setup.kv_shape.dims
     shape = (layers, 2, planes, len(setup.kv_heads(group.rank)), tokens, dim)
     _release_memory()
     pool = torch.zeros(shape, dtype=setup.kv_shape.dtype, device=setup.device)
-    runner = start_runner(setup, model, pool, group, fuse)
+    runner = start_runner(setup, model, pool, group, compiler)
     for plan in rehearsal(setup):
         runner.start(plan, None)()
     # torch's allocator keeps what it took, so this is the peak, with graphs, NCCL and fragmentation counted.
@@ -70,7 +70,7 @@ def rehearsal(setup: Setup) -> Iterator[StepPlan]:
     limits = setup.limits
     largest = _plan(setup, limits.running_requests, limits.step_tokens, _COSTLIEST)
     for chunk in largest.chunks:
-        chunk.steering = Steering(RowSetup([0], [0], {0: 1.0}), is_biased=True, avoided=[0])
+        chunk.processing = LogitsProcessing(RowSetup([0], [0], {0: 1.0}), is_biased=True, avoided=[0])
         chunk.scoring = Scoring(0, chunk.tokens, _NUM_TOP)
     yield largest
     samplings = cycle(_SAMPLINGS)

@@ -17,26 +17,26 @@ from spillover.workers.sampling.sampler import upload
 _AVOIDED = -1e30  # finite, so that such a token still wins where a mask leaves no other
 
 
-class Steerer:
+class LogitsProcessor:
     def __init__(self, num_rows: int) -> None:
         self._num_rows = num_rows
         # [rows, vocabulary]: twice a token's count in the output, plus 1 if it is in the prompt. Made on first use.
         self._seen: Tensor | None = None
         self._biases: dict[int, tuple[Tensor, Tensor]] = {}  # by row: tokens and amounts
 
-    def steer(self, logits: Tensor, chunks: Sequence[Chunk]) -> Tensor:
+    def apply(self, logits: Tensor, chunks: Sequence[Chunk]) -> Tensor:
         """A changed copy of `logits`, which is [chunks, vocabulary]. All the chunks sample."""
         logits = logits.to(torch.float32, copy=True)
         biased: list[int] = []
         avoided: list[int] = []  # indexes into the flattened logits
         for index, chunk in enumerate(chunks):
-            if (steering := chunk.steering) is None:
+            if (processing := chunk.processing) is None:
                 continue
-            if steering.setup is not None:
-                self._set_up(chunk, steering.setup, logits)
-            if steering.is_biased:
+            if processing.setup is not None:
+                self._set_up(chunk, processing.setup, logits)
+            if processing.is_biased:
                 biased.append(index)
-            avoided += (index * logits.shape[1] + token for token in steering.avoided if token < logits.shape[1])
+            avoided += (index * logits.shape[1] + token for token in processing.avoided if token < logits.shape[1])
         if biased:
             self._bias(logits, biased, [chunks[index].row for index in biased])
         if penalised := _penalised(chunks):
@@ -99,5 +99,5 @@ def _penalised(chunks: Sequence[Chunk]) -> dict[int, Sampling]:
     return {
         index: chunk.sampling
         for index, chunk in enumerate(chunks)
-        if chunk.steering is not None and chunk.sampling is not None and chunk.sampling.is_penalised
+        if chunk.processing is not None and chunk.sampling is not None and chunk.sampling.is_penalised
     }

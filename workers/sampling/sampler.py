@@ -35,12 +35,12 @@ class Scores:
 
 
 @dataclass(frozen=True)
-class Samples:
+class SamplerOutput:
     tokens: Tensor  # [rows]
     scores: Scores | None
 
-    def start_copy_to_host(self) -> "Samples":
-        return Samples(self.tokens.to("cpu", non_blocking=True), self.scores and self.scores.start_copy_to_host())
+    def start_copy_to_host(self) -> "SamplerOutput":
+        return SamplerOutput(self.tokens.to("cpu", non_blocking=True), self.scores and self.scores.start_copy_to_host())
 
     def read_logprobs(self, params: Sequence[Sampling]) -> list[bytes | None]:
         if self.scores is None:
@@ -62,19 +62,19 @@ def sample(
     params: Sequence[Sampling],
     positions: Sequence[int],
     noise: Noise = gumbel_noise,
-    steered: Tensor | None = None,
-) -> Samples:
+    processed: Tensor | None = None,
+) -> SamplerOutput:
     """`logits` is [rows, vocabulary]. `positions` are those of the tokens to be drawn.
 
-    They are drawn from `steered`, if it is given. Log-probabilities are always those of `logits`.
+    They are drawn from `processed`, if it is given. Log-probabilities are always those of `logits`.
     """
-    source = logits.float() if steered is None else steered
+    source = logits.float() if processed is None else processed
     tokens = source.argmax(-1)
     if rows := [row for row, p in enumerate(params) if p.temperature > 0]:
         index = upload(rows, torch.int64, logits)
         tokens[index] = _draw(source[index], [params[row] for row in rows], [positions[row] for row in rows], noise)
     asked = [p.logprobs for p in params if p.logprobs is not None]
-    return Samples(tokens, score(logits, tokens, max(asked)) if asked else None)
+    return SamplerOutput(tokens, score(logits, tokens, max(asked)) if asked else None)
 
 
 def score(logits: Tensor, tokens: Tensor, num_top: int) -> Scores:

@@ -74,9 +74,9 @@ class Core:
     def turn(self, now: float, inbox: list[Command | StepDone | Done | Mask]) -> Turn:
         self._clock.set(now)
         for message in inbox:
-            self._take(message)
+            self._receive(message)
         for command in self._intake.take():
-            self._obey(command)
+            self._handle_command(command)
         self._run_probes()
         self._run_admin()
         plans, masks = [], []
@@ -117,7 +117,7 @@ class Core:
             cache=cache,
         )
 
-    def _take(self, message: Command | StepDone | Done | Mask) -> None:
+    def _receive(self, message: Command | StepDone | Done | Mask) -> None:
         match message:
             case StepDone():
                 self._take_step_answer(message)
@@ -128,7 +128,7 @@ class Core:
             case _:
                 self._intake.add(message)
 
-    def _obey(self, message: Command) -> None:
+    def _handle_command(self, message: Command) -> None:
         match message:
             case Generate():
                 if error := refusal(message, self._info, self.scheduler.requests):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from spillover.hicache.cache import CachedTokens, Lease
 from spillover.workers.messages import FinishReason, Generate, Output, PoolingMode
 from spillover.workers.phases import Stopwatch
-from spillover.workers.plans import RowSetup, Scoring, Steering
+from spillover.workers.plans import LogitsProcessing, RowSetup, Scoring
 
 # Each level of priority counts as having waited this long already, so a request of any priority ages to the front.
 SECONDS_PER_PRIORITY = 10.0
@@ -25,16 +25,16 @@ class Request:
     queue_time_s: float | None = None
     prompt_logprobs: list[bytes] | None = None  # so far, packed; None if they are not wanted, or have been sent
     stop_token_ids: frozenset[int] = field(init=False)
-    is_steered: bool = field(init=False)
+    needs_processing: bool = field(init=False)
     has_begun: bool = False  # this replica has given it a token
     is_finished: bool = False
-    is_healing: bool = False  # it suspects the cached pages, so it computes its own, which replace them
-    num_known: int = field(init=False)  # its tokens, and those that steps in flight will sample
-    max_known: int = field(init=False)
+    bypasses_cache: bool = False  # it suspects the cached pages, so it computes its own, which replace them
+    num_expected_tokens: int = field(init=False)  # its tokens, and those that steps in flight will sample
+    max_num_tokens: int = field(init=False)
     num_steps: int = 0  # in flight
     # While it is running:
     row: int = -1
-    num_scheduled: int | None = None  # tokens whose KV is computed or in flight; None until its first chunk
+    num_computed_tokens: int | None = None  # tokens whose KV is computed or in flight; None until its first chunk
     num_pages_sent: int = 0
     is_row_set_up: bool = False
     is_spoilt: bool = False  # a step gave it NaN or infinity, so the results of its steps in flight are junk too
@@ -42,11 +42,15 @@ class Request:
     def __post_init__(self) -> None:
         command, sampling = self.command, self.command.sampling
         self.tokens = command.prompt + command.output
-        self.num_known = len(self.tokens)
-        self.max_known = len(command.prompt) + max(1, sampling.max_tokens)  # 0 samples once too, and drops the token.
+        self.num_expected_tokens = len(self.tokens)
+        self.max_num_tokens = len(command.prompt) + max(
+            1, sampling.max_tokens
+        )  # 0 samples once too, and drops the token.
         heeds_eos = not sampling.ignore_eos or command.constraint is not None  # Nothing can follow a grammar's end.
         self.stop_token_ids = frozenset(sampling.stop_token_ids).union(self.eos_token_ids if heeds_eos else ())
-        self.is_steered = bool(sampling.is_penalised or sampling.min_tokens or command.logit_bias or command.constraint)
+        self.needs_processing = bool(
+            sampling.is_penalised or sampling.min_tokens or command.logit_bias or command.constraint
+        )
         if sampling.prompt_logprobs is not None and not command.output:
             self.prompt_logprobs = []
 
@@ -60,7 +64,7 @@ class Request:
     def max_cached(self) -> int | None:
         """The most tokens that the cache may supply, if the request must compute more than its last."""
         # Any other pooling needs every token's hidden state, which no tier has.
-        if self.is_healing or self.pooling not in (None, "lasttoken"):
+        if self.bypasses_cache or self.pooling not in (None, "lasttoken"):
             return 0
         # A token's log-probability comes from computing the token before it.
         return None if self.prompt_logprobs is None else self._first_unscored - 1
@@ -68,12 +72,12 @@ class Request:
     def reset_row(self) -> None:
         """It has given up its row and its pages, and will start again from its tokens."""
         self.matched_earlier = self.lease.cached.after(self.matched_earlier)
-        self.num_known, self.num_scheduled, self.num_pages_sent = len(self.tokens), None, 0
+        self.num_expected_tokens, self.num_computed_tokens, self.num_pages_sent = len(self.tokens), None, 0
         self.is_row_set_up = self.is_spoilt = False
 
     def heal(self) -> None:
         """Marks it to be recomputed without the cache, and to report no cached tokens."""
-        self.is_healing, self.cached = True, CachedTokens()
+        self.bypasses_cache, self.cached = True, CachedTokens()
 
     def scoring(self, start: int, end: int) -> Scoring | None:
         num_top = self.command.sampling.prompt_logprobs
@@ -83,9 +87,9 @@ class Request:
         targets = self.command.prompt[first : end + 1]
         return Scoring(first - 1 - start, targets, num_top) if targets else None
 
-    def steering(self) -> Steering | None:
+    def processing(self) -> LogitsProcessing | None:
         """For the chunk that samples the next token. Only the first in a row carries what grows with the request."""
-        if not self.is_steered:
+        if not self.needs_processing:
             return None
         command, sampling = self.command, self.command.sampling
         setup = None
@@ -94,12 +98,15 @@ class Request:
             prompt = command.prompt if sampling.repetition_penalty != 1 else []
             output = self.tokens[len(command.prompt) :] if sampling.is_penalised else []
             setup = RowSetup(prompt, output, command.logit_bias)
-        is_early, is_masked = self.num_known - len(command.prompt) < sampling.min_tokens, command.constraint is not None
+        is_early, is_masked = (
+            self.num_expected_tokens - len(command.prompt) < sampling.min_tokens,
+            command.constraint is not None,
+        )
         avoided = list(sampling.stop_token_ids) if is_early else []
         if is_masked if sampling.ignore_eos else is_early:
             avoided += self.eos_token_ids
         if self.is_row_set_up or avoided or is_masked:
-            return Steering(setup, bool(command.logit_bias), avoided, is_masked)
+            return LogitsProcessing(setup, bool(command.logit_bias), avoided, is_masked)
         return None
 
     def accept(self, token: int, logprobs: bytes | None, embedding: bytes | None) -> Output:
@@ -114,7 +121,7 @@ class Request:
         reason: FinishReason | None = None
         if token in self.stop_token_ids:
             reason = "stop"
-        elif len(self.tokens) == self.max_known:
+        elif len(self.tokens) == self.max_num_tokens:
             reason = "length"
         return Output(
             command.request_id, token, logprobs, reason, cached, queue_time_s, None, embedding, scores, phases

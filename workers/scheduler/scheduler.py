@@ -148,9 +148,9 @@ class Scheduler:
             if (bits := self.masks.use(request)) is not None:
                 masks.bits[request.row] = bits
             else:
-                assert request.num_scheduled is not None
-                request.num_scheduled -= 1
-                request.num_known -= 1
+                assert request.num_computed_tokens is not None
+                request.num_computed_tokens -= 1
+                request.num_expected_tokens -= 1
                 step.dropped.add(request)
         step.unmasked.clear()
         return masks
@@ -176,7 +176,7 @@ class Scheduler:
         for request in self.running:
             if not request.has_begun:
                 transfer = self._cache.awaited_transfer(request.lease)
-                request.stopwatch.enter(transfer or ("queue" if request.num_scheduled is None else "prefill"))
+                request.stopwatch.enter(transfer or ("queue" if request.num_computed_tokens is None else "prefill"))
 
     def finish_step(self, done: StepDone) -> list[Output]:
         """Takes the result of the oldest step, once every rank has finished it."""
@@ -192,7 +192,7 @@ class Scheduler:
         for request, chunk in zip(step.requests, step.plan.chunks, strict=True):
             sample = next(samples) if chunk.sampling is not None else None
             if chunk.row in done.non_finite_rows:
-                outputs += self._spoil(request)
+                outputs += self._handle_non_finite(request)
             elif not request.is_spoilt:
                 outputs += self._commit(request, chunk, sample, done, is_dropped=request in step.dropped)
             request.num_steps -= 1
@@ -217,11 +217,11 @@ class Scheduler:
         output = request.accept(*sample, done.embeddings.get(chunk.row))
         if output.finish_reason:
             self._finish(request)
-        elif request.is_steered:
+        elif request.needs_processing:
             self.masks.advance(request, sample[0])
         return [output]
 
-    def _spoil(self, request: Request) -> list[Output]:
+    def _handle_non_finite(self, request: Request) -> list[Output]:
         """One of its chunks has computed NaN or infinity."""
         was_spoilt, request.is_spoilt = request.is_spoilt, True
         if was_spoilt or request.is_finished:
@@ -240,22 +240,22 @@ class Scheduler:
         return []
 
     def _schedule_decodes(self, step: _Step) -> list[Request]:
-        """Returns the other running requests. Most decodes need no page and no steering, and take a short way."""
+        """Returns the other running requests. Most decodes need no page and no processing, and take a short way."""
         others, page_size, step_tokens = [], self._cache.page_size, self._limits.step_tokens
         for request in list(self.running):
-            start, end = request.num_known - 1, request.num_known
-            if request.num_scheduled != start:
+            start, end = request.num_expected_tokens - 1, request.num_expected_tokens
+            if request.num_computed_tokens != start:
                 others.append(request)
-            elif request not in self.running or end == request.max_known or step.num_tokens == step_tokens:
+            elif request not in self.running or end == request.max_num_tokens or step.num_tokens == step_tokens:
                 continue
-            elif request.is_steered or not request.has_begun or end > request.num_pages_sent * page_size:
+            elif request.needs_processing or not request.has_begun or end > request.num_pages_sent * page_size:
                 self._schedule(request, step)
             else:
                 tokens, sampling = request.tokens[start:] or [LAST_SAMPLED], request.command.sampling
                 step.plan.chunks.append(Chunk(request.row, start, tokens, request.num_pages_sent, [], sampling))
                 step.requests.append(request)
                 step.num_tokens += 1
-                request.num_scheduled, request.num_known = end, end + 1
+                request.num_computed_tokens, request.num_expected_tokens = end, end + 1
                 request.num_steps += 1
         return others
 
@@ -282,11 +282,11 @@ class Scheduler:
         return max(window, key=lambda request: self._cache.num_pages_readable(request.lease))
 
     def _num_pages_lacking(self, request: Request) -> int:
-        return max(0, -(-request.num_known // self._cache.page_size) - request.lease.num_pages)
+        return max(0, -(-request.num_expected_tokens // self._cache.page_size) - request.lease.num_pages)
 
     def _schedule(self, request: Request, step: _Step) -> None:
         """Adds as much of the request's gap to the step as the budget and the pool allow."""
-        lease, start = request.lease, request.num_scheduled
+        lease, start = request.lease, request.num_computed_tokens
         if start is None:
             while (match := self._cache.match(lease)) is MatchStatus.NO_ROOM:
                 if not self._preempt_for(request, step):
@@ -296,8 +296,11 @@ class Scheduler:
             if match is MatchStatus.WAITING:
                 return
             start = lease.cached.total
-        end = min(request.num_known - self.masks.is_late(request), start + self._limits.step_tokens - step.num_tokens)
-        if end == start or request.num_known == request.max_known:
+        end = min(
+            request.num_expected_tokens - self.masks.is_late(request),
+            start + self._limits.step_tokens - step.num_tokens,
+        )
+        if end == start or request.num_expected_tokens == request.max_num_tokens:
             return
         while not self._cache.grow(lease, end):
             if not self._preempt_for(request, step):
@@ -313,16 +316,16 @@ class Scheduler:
         chunk = Chunk(request.row, start, tokens, request.num_pages_sent, new_pages, None, pooling=request.pooling)
         if request.prompt_logprobs is not None:
             chunk.scoring = request.scoring(start, end)
-        if end == request.num_known:
-            chunk.sampling, chunk.steering = request.command.sampling, request.steering()
-            request.num_known += 1
+        if end == request.num_expected_tokens:
+            chunk.sampling, chunk.processing = request.command.sampling, request.processing()
+            request.num_expected_tokens += 1
             if request.command.constraint is not None:
                 step.unmasked.append(request)
         step.plan.chunks.append(chunk)
         step.plan.load_id = max(step.plan.load_id, self._cache.pending_load_id(lease))
         step.requests.append(request)
         step.num_tokens += len(tokens)
-        request.num_scheduled = end
+        request.num_computed_tokens = end
         request.num_pages_sent = lease.num_pages
         request.num_steps += 1
 
@@ -367,7 +370,7 @@ class Scheduler:
             command.namespace,
             command.no_store,
             max_cached=request.max_cached,
-            replaces=request.is_healing,
+            replaces=request.bypasses_cache,
         )
         request.stopwatch.enter("queue")
         insort(self.waiting, request, key=attrgetter("place"))

@@ -12,7 +12,7 @@ from spillover.workers.messages import Sampling
 from spillover.workers.models.layers.basic import Shard
 from spillover.workers.models.layers.torch_compile import TorchCompiler
 from spillover.workers.models.load import build_model
-from spillover.workers.plans import LAST_SAMPLED, Chunk, Steering, StepMasks, StepPlan
+from spillover.workers.plans import LAST_SAMPLED, Chunk, LogitsProcessing, StepMasks, StepPlan
 from spillover.workers.rank import warmup
 from spillover.workers.rank.metadata import StepMetadata
 from spillover.workers.rank.runner import Runner
@@ -38,7 +38,7 @@ def test_the_rehearsal_opens_with_the_largest_step_and_keeps_to_the_limits(tiny,
     largest, *others = warmup.rehearsal(setup)
     assert [len(chunk.tokens) for chunk in largest.chunks] == lengths
     assert all(chunk.sampling.top_p < 1 and chunk.sampling.logprobs for chunk in largest.chunks)
-    assert all(chunk.steering.is_biased and chunk.sampling.is_penalised for chunk in largest.chunks)
+    assert all(chunk.processing.is_biased and chunk.sampling.is_penalised for chunk in largest.chunks)
     assert [len(chunk.scoring.targets) for chunk in largest.chunks] == lengths
     for plan in others:
         assert len(plan.chunks) <= rows
@@ -90,7 +90,7 @@ def test_issuing_a_step_reads_no_value_from_the_device(tmp_path, monkeypatch, fa
     runner = Runner(model_of(setup, ShapesOnly(meta, setup.dtype)), metadata, pool, Group())
     monkeypatch.setattr(torch.Tensor, "to", to_without_waiting)
     plans = [*warmup.rehearsal(setup), StepPlan(0, [Chunk(0, 1, [LAST_SAMPLED], 0, [], None)])]
-    masked = Chunk(0, 2, [0], 0, [], Sampling(max_tokens=1, seed=0), Steering(is_masked=True))
+    masked = Chunk(0, 2, [0], 0, [], Sampling(max_tokens=1, seed=0), LogitsProcessing(is_masked=True))
     runner.masks.put(StepMasks(0, {0: bytes(64)}))
     for plan in [*plans, StepPlan(0, [masked])]:
         runner.start(plan, None)

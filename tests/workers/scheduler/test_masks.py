@@ -187,8 +187,8 @@ def test_only_a_rows_first_step_carries_the_requests_tokens():
     rig.submit([2] * 9, 9, ignore_eos=True)
     rig.sim.settle()
     penalised, plain = zip(*(plan.chunks for plan in rig.sim.plans), strict=True)
-    assert [chunk.steering.setup is not None for chunk in penalised] == [True] + [False] * 8
-    assert not any(chunk.steering or chunk.scoring for chunk in plain)
+    assert [chunk.processing.setup is not None for chunk in penalised] == [True] + [False] * 8
+    assert not any(chunk.processing or chunk.scoring for chunk in plain)
 
 
 def random_run(seed):

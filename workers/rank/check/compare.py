@@ -10,7 +10,7 @@ TOLERANCES = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2, to
 OTHER_BACKEND = "choose another --attention-backend (torch is the reference)"
 
 
-def refusal(finding: str, remedy: str) -> ConfigError:
+def check_failed(finding: str, remedy: str) -> ConfigError:
     return ConfigError(f"the start-up check failed: {finding}. Its KV would be wrong; {remedy}, and report this")
 
 
@@ -21,7 +21,7 @@ def compare(what: str, actual: Tensor, expected: Tensor, remedy: str = OTHER_BAC
     requests that use them.
     """
     if actual.shape != expected.shape:
-        raise refusal(f"{what} has the shape {list(actual.shape)}, not {list(expected.shape)}", remedy)
+        raise check_failed(f"{what} has the shape {list(actual.shape)}, not {list(expected.shape)}", remedy)
     if not actual.numel():
         return
     tolerance, smallest = slack * TOLERANCES[actual.dtype], torch.finfo(actual.dtype).tiny
@@ -32,7 +32,7 @@ def compare(what: str, actual: Tensor, expected: Tensor, remedy: str = OTHER_BAC
     floor = sizes.median() / 10 + smallest * actual.shape[-1] ** 0.5  # A vector may be small by cancellation.
     if not (error := (errors / (sizes + floor)).max().item()) <= tolerance:
         finding = f"{what} is off by {error:.2%}, where {tolerance:.2%} is allowed"
-        raise refusal(finding if error < torch.inf else f"{what} is not finite", remedy)
+        raise check_failed(finding if error < torch.inf else f"{what} is not finite", remedy)
 
 
 def fill_with_noise(tensor: Tensor, generator: torch.Generator, scale: float | Tensor = 1) -> Tensor:

@@ -41,7 +41,7 @@ class CheckedKernels(TorchKernels):
         self._backend = backend
         self._reference = TorchKernels(backend.device, torch.float32)
         self._noise = torch.Generator(backend.device).manual_seed(0)
-        self._mixture = setup.spec.architecture.mixture
+        self._moe = setup.spec.architecture.mixture
         self._remedy = "leave out --enable-torch-compile or " * setup.config.torch_compile + OTHER_BACKEND
         self._prepared: set[object] = set()
 
@@ -61,8 +61,8 @@ class CheckedKernels(TorchKernels):
 
     def experts(self, gate_up: Tensor, down: Tensor) -> Experts:
         layer = self._backend.experts(gate_up, down)
-        if self._mixture and self._is_new(down.shape, down.dtype):
-            num_experts, k = len(down), self._mixture.num_chosen
+        if self._moe and self._is_new(down.shape, down.dtype):
+            num_experts, k = len(down), self._moe.num_chosen
             some = torch.linspace(0, num_experts - 1, min(num_experts, k + 1)).round().long()
             plain = self._reference.experts(self._round(gate_up[some]), self._round(down[some]))
             loads = [40, 80] if self.device.type == "cuda" else []  # Tokens an expert, by which a GPU picks its tiles.

@@ -6,7 +6,7 @@ from torch import Tensor
 from spillover.hicache.memory.kv_memory import KVMemory
 from spillover.kernels.reference import TorchKernels
 from spillover.workers.distributed.parallel import Group
-from spillover.workers.rank.check.compare import OTHER_BACKEND, refusal
+from spillover.workers.rank.check.compare import OTHER_BACKEND, check_failed
 
 _VALUES = 1 << 16
 
@@ -34,7 +34,7 @@ def check_copies(memory: KVMemory, kernels: TorchKernels) -> None:
 
     def expect(copy: str, actual: Tensor, expected: Tensor) -> None:
         if not torch.equal(actual, expected):
-            raise refusal(f"a page's bytes changed in {copy}", OTHER_BACKEND)
+            raise check_failed(f"a page's bytes changed in {copy}", OTHER_BACKEND)
 
     content = fill(ours)
     kernels.clone_pages(device_kv, ids(ours[:1]), ids(ours[1:]))
@@ -64,4 +64,4 @@ def check_collectives(group: Group, device: torch.device, dtype: torch.dtype) ->
     }
     for name, (actual, expected) in results.items():
         if not torch.equal(actual, expected):
-            raise refusal(f"the {name} between ranks gave wrong values", "try NCCL_P2P_DISABLE=1 or --tp-size 1")
+            raise check_failed(f"the {name} between ranks gave wrong values", "try NCCL_P2P_DISABLE=1 or --tp-size 1")
