@@ -58,8 +58,7 @@ class Replica:
         """Returns the milliseconds that the core took."""
         if self._plans:
             plan = self._plans.popleft()
-            tokens = [plan.id for chunk in plan.chunks if chunk.sampling]
-            self._inbox.append(StepDone(plan.id, tokens, [None] * len(tokens)))
+            self._inbox.append(StepDone(plan.id, [[plan.id] for chunk in plan.chunks if chunk.sampling]))
         inbox, self._inbox = self._inbox, []
         started_at = time.thread_time()
         turn = self.core.turn(time.monotonic(), inbox)

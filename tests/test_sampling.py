@@ -13,6 +13,7 @@ from transformers import MinNewTokensLengthLogitsProcessor, RepetitionPenaltyLog
 
 from spillover import RequestError, SamplingParams
 from spillover.cluster.inputs.preprocessor import Preprocessor, RequestInput
+from spillover.workers.scheduler.masks import Mask
 from tests.engines import PAGE, ask, assert_clean, greedy, prompt, start, tiers
 
 START, END = 256, 257
@@ -212,19 +213,23 @@ def test_a_token_that_is_redone_for_a_late_mask_changes_nothing(engine, tiny_ref
     tokens = prompt("late", 2 * PAGE)
     params = SamplingParams(max_tokens=40, seed=1, regex="[a-h]{20}", frequency_penalty=2, prompt_logprobs=0)
     expected = engine.generate(tokens, params, no_store=True)
-    scheduler, held, drops = engine._replica._core.scheduler, [], []
-    take_mask, release_masks = scheduler.take_mask, scheduler.release_masks
+    core, held, drops = engine._replica._core, [], []
+    turn = core.turn
 
-    def release_then_deliver():
-        masks = release_masks()
-        drops.append(masks is not None and not masks.bits)
-        if held and (any(map(scheduler.masks.is_late, scheduler.running)) or len(scheduler.requests) == 1):
-            take_mask(held.pop())
-            return masks or release_masks()
-        return masks
+    def holding_masks(now, inbox):
+        """A mask is delivered only once a step has gone on without it, or when its request is alone."""
+        held.extend(message for message in inbox if isinstance(message, Mask))
+        result = turn(now, [message for message in inbox if not isinstance(message, Mask)])
+        drops.extend(not masks.bits for masks in result.masks)
+        requests = core.scheduler.requests.values()
+        if held and (any(request.is_blocked for request in requests) or len(requests) == 1):
+            second = turn(now, [held.pop()])
+            for name in ("to_ranks", "events", "masks", "to_matchers"):
+                getattr(result, name).extend(getattr(second, name))
+            result.alarm = second.alarm
+        return result
 
-    monkeypatch.setattr(scheduler, "take_mask", lambda mask: held.append(mask) or [])
-    monkeypatch.setattr(scheduler, "release_masks", release_then_deliver)
+    monkeypatch.setattr(core, "turn", holding_masks)
     late, _ = engine.generate_batch([tokens, [1]], [params, greedy(100)])
     assert any(drops)
     assert late.token_ids == expected.token_ids

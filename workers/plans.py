@@ -60,21 +60,25 @@ class StepPlan(Struct, tag=True):
 
 
 class StepMasks(Struct):
-    """Follows a plan that has masked chunks, to rank 0 alone. The token of a chunk that gets no mask is dropped."""
+    """Sent to rank 0 after each plan that has masked chunks. A masked chunk that gets no mask commits no token."""
 
     id: int
     bits: dict[int, bytes]  # by row
 
 
 class StepDone(Struct, tag=True):
-    """Every rank sends one. Rank 0's has an entry for each chunk that samples."""
+    """Every rank sends one for each plan, and only rank 0's has more than the id.
+
+    A chunk that samples may commit any number of tokens, which follow the request's committed tokens. If the chunk
+    itself proposed tokens beyond those, every token that it commits but the last must equal the one proposed there.
+    """
 
     id: int
-    tokens: list[int] = []
-    logprobs: list[bytes | None] = []  # packed
+    committed: list[list[int]] = []  # for each chunk that samples, in order
+    packed_logprobs: dict[int, list[bytes]] = {}  # by row, for the chunks that ask: one for each committed token
     embeddings: dict[int, bytes] = {}  # by row, for the chunks that ask
-    prompt_logprobs: dict[int, list[bytes]] = {}  # likewise
-    non_finite_rows: list[int] = []  # of the chunks that computed NaN or infinity; all else about them is junk
+    prompt_logprobs: dict[int, list[bytes]] = {}  # by row, for the chunks that ask; packed
+    non_finite_rows: list[int] = []  # of the chunks that computed NaN or infinity, whose other results are meaningless
 
 
 class Hello(Struct, tag=True):

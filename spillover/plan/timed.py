@@ -210,16 +210,14 @@ class _Replica:
     def _end_step(self, step: _Step) -> None:
         if step is not self._step:  # It was cut short.
             return
-        self._step, tokens = None, []
+        self._step, committed = None, []
         for chunk in step.plan.chunks:
             if chunk.sampling is not None:
                 run = self._cluster.runs[index := chunk.sampling.seed]
                 run.num_sampled += step.num_repeats
-                has_ended = run.num_sampled >= run.request.output_length
-                tokens.append(
-                    _END_TOKEN if has_ended else self._miniature.token(index, chunk.start + len(chunk.tokens))
-                )
-        self._turn([StepDone(step.plan.id, tokens, [None] * len(tokens))])
+                token = self._miniature.token(index, chunk.start + len(chunk.tokens))
+                committed.append([_END_TOKEN if run.num_sampled >= run.request.output_length else token])
+        self._turn([StepDone(step.plan.id, committed)])
 
 
 def replay(trace: Trace, deployment: Deployment, costs: Costs, scale: int | None = None) -> Outcome:

@@ -47,19 +47,15 @@ def text_after(prompt, seed, num_tokens):
 
 
 def _logprobs(num_top):
-    return (
-        None
-        if num_top is None
-        else packed(-1 / 3, [(_NUM_SAMPLED - rank, -rank / 7) for rank in range(1, num_top + 1)])
-    )
+    return packed(-1 / 3, [(_NUM_SAMPLED - rank, -rank / 7) for rank in range(1, num_top + 1)])
 
 
 def _done(plan):
     sampling = [chunk for chunk in plan.chunks if chunk.sampling]
     return StepDone(
         plan.id,
-        [token_at(chunk.sampling.seed, chunk.start + len(chunk.tokens)) for chunk in sampling],
-        [_logprobs(chunk.sampling.logprobs) for chunk in sampling],
+        [[token_at(chunk.sampling.seed, chunk.start + len(chunk.tokens))] for chunk in sampling],
+        {c.row: [_logprobs(c.sampling.logprobs)] for c in sampling if c.sampling.logprobs is not None},
         {chunk.row: _EMBEDDING for chunk in sampling if chunk.sampling.embed},
         {c.row: [_logprobs(c.scoring.num_top)] * len(c.scoring.targets) for c in plan.chunks if c.scoring},
         non_finite_rows=[chunk.row for chunk in sampling if chunk.sampling.seed == NAN_SEED],

@@ -7,16 +7,19 @@ Everything takes a random time, and touches memory at the worst moment that its 
 A chunk that is not finite writes junk over all of its slots and draws a junk token, and so do its row's later chunks.
 Reading that junk fails the run. A store may also hold spoilt pages, which pass its checks and make their readers not
 finite.
+
+A chunk whose mask did not come commits no token, and any other may commit several. The chunks planned behind it then
+draw junk, until the scheduler goes back to the committed tokens.
 """
 
 import heapq
 import random
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import count
+from itertools import accumulate, count
 
 from spillover.hicache.transfers import Clear, Connect, Copy, Digest, Done, Fetch, Lookup, Put
-from spillover.workers.plans import LAST_SAMPLED, StepDone, StepPlan
+from spillover.workers.plans import LAST_SAMPLED, StepDone, StepMasks, StepPlan
 from tests.logprobs import packed
 
 NUM_LAYERS = 2
@@ -83,6 +86,7 @@ class Speeds:
     store_call: float = 0.002
     store_page: float = 0.0002
     lookup_page: float = 0.0
+    mask: float = 0.001
     jitter: bool = True
 
 
@@ -97,6 +101,7 @@ class Faults:
     partial_put: float = 0.0
     spoilt: float = 0.0
     non_finite: float = 0.0
+    several_tokens: float = 0.0
     down: bool = False
 
 
@@ -121,7 +126,9 @@ class Machine:
         self.objects = {} if objects is None else objects  # the store: (tenant, name, head) -> (layers, is_intact)
         self.first_chunks = {}  # (step, row) -> the tenant's seed, then the fingerprints of the tokens that were cached
         self.non_finite_rows = defaultdict(list)  # by step; one list for all ranks, as their hidden states are summed
-        self.num_tokens_computed = 0
+        self.masks = {}  # by step, once they have been sent
+        self.num_to_commit = {}  # (step, row) -> tokens, where that is more than one
+        self.num_tokens_computed = self.num_late_masks = self.num_stale_chunks = 0
 
     def takes(self, seconds):
         return seconds * self.rng.lognormvariate(0, 1.2) if self.speeds.jitter else seconds
@@ -142,7 +149,11 @@ class FakeRank:
         self.device = [{} for _ in range(NUM_LAYERS)]  # page -> slots
         self.host = host  # page -> layers; one for all the holders of a head
         self.rows = {}  # row -> (pages, the fingerprint that each position should have)
+        self.roots = {}  # row -> the fingerprint before its first token
         self.last_sampled = {}
+        self.resume_at = {}  # row -> the start of its next good chunk, while its chunks are stale
+        self.counted = {}  # row -> the tokens that its penalties count
+        self.awaiting_masks = None  # a plan
         self.junk_rows = set()
         self.busy_until = {"step": 0.0, "load": 0.0, "offload": 0.0}
         self.layers_loaded_at = {}
@@ -152,6 +163,9 @@ class FakeRank:
     def send(self, message):
         if isinstance(message, StepPlan):
             self._step(message)
+        elif isinstance(message, StepMasks):
+            if (plan := self.awaiting_masks) is not None:
+                self._finish(plan)
         elif isinstance(message, Copy):
             self._copy(message)
         elif isinstance(message, Digest):
@@ -198,30 +212,61 @@ class FakeRank:
             elif [slot - self.head for slot in found] != expected:
                 raise WrongKVError(f"step {plan.id} read wrong KV for row {chunk.row} in layer {layer}")
         if layer == NUM_LAYERS - 1:
-            self._finish(plan, non_finite_rows)
+            self._finish(plan)
 
-    def _finish(self, plan, non_finite_rows):
-        rows = [chunk.row for chunk in plan.chunks if chunk.sampling]
-        sampled = {row: EOS if row in non_finite_rows else next_token(self.rows[row][1][-1]) for row in rows}
-        self.last_sampled |= sampled
+    def _finish(self, plan):
+        machine = self.machine
+        if any(chunk.is_masked for chunk in plan.chunks) and plan.id not in machine.masks:
+            self.awaiting_masks = plan
+            return
+        self.awaiting_masks = None
         done = StepDone(plan.id)
+        committed = [self._sample(plan, chunk) for chunk in plan.chunks if chunk.sampling]
         if self.rank == 0:
-            done.tokens, done.logprobs = list(sampled.values()), [None] * len(sampled)
-            scored = [chunk for chunk in plan.chunks if chunk.scoring]
-            done.prompt_logprobs = {chunk.row: [packed(0.0)] * len(chunk.scoring.targets) for chunk in scored}
-            done.non_finite_rows = [] if self.machine.sabotage.finite_check else non_finite_rows
+            done.committed = committed
+            for chunk in plan.chunks:
+                if chunk.scoring:  # A score spells its position and its token.
+                    targets = enumerate(chunk.scoring.targets, chunk.start + chunk.scoring.offset + 1)
+                    done.prompt_logprobs[chunk.row] = [packed(position, [(token, 0)]) for position, token in targets]
+            done.non_finite_rows = [] if machine.sabotage.finite_check else machine.non_finite_rows[plan.id]
         self.deliver(done)
 
+    def _sample(self, plan, chunk):
+        """The tokens that the chunk commits."""
+        machine, row, expected = self.machine, chunk.row, self.rows[chunk.row][1]
+        is_stale, is_junk = row in self.resume_at, row in machine.non_finite_rows[plan.id]
+        machine.num_stale_chunks += is_stale and self.rank == 0
+        tokens, fingerprint = [], expected[-1]
+        if not chunk.is_masked or row in machine.masks[plan.id]:
+            for _ in range(machine.num_to_commit.get((plan.id, row), 1)):
+                tokens.append(EOS if is_junk or is_stale else next_token(fingerprint))
+                fingerprint = extend(fingerprint, tokens[-1])
+        if chunk.sampling.is_penalised:
+            if setup := chunk.processing.setup:
+                self.counted[row] = setup.prompt + setup.output
+            is_right = list(accumulate(self.counted[row], extend, initial=self.roots[row]))[1:] == expected
+            assert is_right or is_stale or is_junk, "penalties count the wrong tokens"
+            self.counted[row] += tokens
+        self.last_sampled[row] = tokens[0] if len(tokens) == 1 else JUNK
+        if len(tokens) != 1 and not is_stale:
+            self.resume_at[row] = len(expected) - (not tokens)
+        return tokens
+
     def _follow(self, plan, chunk):
-        pages, expected = self.rows.setdefault(chunk.row, ([], []))
+        row = chunk.row
+        pages, expected = self.rows.setdefault(row, ([], []))
         pages[chunk.first_new_page :] = chunk.new_pages
         if chunk.first_new_page == 0:
-            fingerprint, *expected[:] = self.machine.first_chunks[plan.id, chunk.row]
-            self.junk_rows.discard(chunk.row)
+            self.roots[row], *expected[:] = self.machine.first_chunks[plan.id, row]
+            self.junk_rows.discard(row)
+            self.resume_at.pop(row, None)
+        elif row in self.resume_at and chunk.tokens != [LAST_SAMPLED]:
+            del expected[self.resume_at.pop(row) :]
+            self.junk_rows.discard(row)
         assert len(expected) == chunk.start, "a chunk skips or repeats tokens"
-        fingerprint = expected[-1] if expected else fingerprint
+        fingerprint = expected[-1] if expected else self.roots[row]
         for token in chunk.tokens:
-            fingerprint = extend(fingerprint, self.last_sampled[chunk.row] if token == LAST_SAMPLED else token)
+            fingerprint = extend(fingerprint, self.last_sampled[row] if token == LAST_SAMPLED else token)
             expected.append(fingerprint)
 
     def _slots(self, layer, page):

@@ -9,9 +9,10 @@ from spillover.hicache.config import CacheConfig, StoreConfig
 from spillover.hicache.journal import PageEvents, pack_keys, unpack_keys
 from spillover.hicache.memory.layout import HeadShare
 from spillover.hicache.names import TOKEN_BYTES
-from spillover.workers.messages import Flush, Generate, Outputs, Probe, ReplicaInfo, Sampling, Stopped
+from spillover.workers.messages import Constraint, Flush, Generate, Outputs, Probe, ReplicaInfo, Sampling, Stopped
 from spillover.workers.plans import StepPlan
 from spillover.workers.scheduler.core import Core
+from spillover.workers.scheduler.masks import Close, Mask, Open
 from spillover.workers.scheduler.scheduler import Limits
 from tests import commands
 from tests.simulation.machine import (
@@ -29,6 +30,7 @@ from tests.simulation.machine import (
 )
 
 STORE = StoreConfig(backend="simulated")
+REGEX = Constraint("regex", ".*")
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Reply:
     fingerprint: int
     tokens: list = field(default_factory=list)
     token_times: list = field(default_factory=list)
+    outputs: list = field(default_factory=list)
     cached: object = None
     finish_reason: str | None = None
     is_non_finite: bool = False
@@ -51,6 +54,11 @@ def fingerprints(command, tokens):
     return list(
         accumulate(tokens, extend, initial=zlib.crc32(f"{command.namespace.tenant}/{command.namespace.salt}".encode()))
     )
+
+
+def mask_after(output):
+    """A fake mask spells the output that it follows."""
+    return bytes([0, *output])
 
 
 class SimulatedReplica:
@@ -100,9 +108,12 @@ class SimulatedReplica:
         self.probes = {}
         self.plans = []
         self.made_non_finite = set()  # request ids
+        self.matchers = {}  # by id: the output that each has heard
+        self.grammar_error = None
         self.is_dead = False
         self.emit = lambda event: None  # hears every event, once it has been checked
         self._ids = count()
+        self._masked = {}  # step -> row -> the request, and the position that it samples
         self._inbox = []
         self._alarm = math.inf
         self._turn()
@@ -112,8 +123,8 @@ class SimulatedReplica:
             self.timeline.at(self.timeline.now + self.machine.takes(1e-4), self._turn)
         self._inbox.append(message)
 
-    def submit(self, prompt, max_tokens=1, ignore_eos=True, **fields):
-        sampling = Sampling(max_tokens=max_tokens, seed=0, ignore_eos=ignore_eos)
+    def submit(self, prompt, max_tokens=1, ignore_eos=True, sampling=None, **fields):
+        sampling = Sampling(max_tokens=max_tokens, seed=0, ignore_eos=ignore_eos, **sampling or {})
         command = commands.generate(request_id=str(next(self._ids)), prompt=prompt, sampling=sampling, **fields)
         return self.accept(command)
 
@@ -171,6 +182,7 @@ class SimulatedReplica:
         self.run_until(lambda: not scheduler.leaving and not self._inbox and not cache.status().pending_transfers)
         status = self.core.status()
         assert (status.running, status.waiting) == (0, 0)
+        assert not self.matchers
         assert status.cache.device.in_use == status.cache.host.in_use == 0
         nodes = cache._tree.nodes()
         for node in nodes:
@@ -200,11 +212,34 @@ class SimulatedReplica:
                 if event.probed:
                     self._check_probed(self.probes[event.call_id], event.probed)
             self.emit(event)
+        for work in turn.to_matchers:
+            self._match(work)
         for work in turn.to_ranks:
             if isinstance(work, StepPlan):
                 self._note_plan(work)
             for rank in self.ranks:
                 rank.send(work)
+        for masks in turn.masks:
+            self._note_masks(masks)
+            for rank in self.ranks:  # Every rank waits for the masks, as a real one waits for rank 0's tokens.
+                rank.send(masks)
+
+    def _match(self, work):
+        if isinstance(work, Close):
+            del self.matchers[work.matcher_id]
+            return
+        output = work.output if isinstance(work, Open) else self.matchers[work.matcher_id] + work.tokens
+        self.matchers[work.matcher_id] = output
+        mask = Mask(work.matcher_id, mask_after(output), self.grammar_error)
+        self.timeline.at(self.timeline.now + self.machine.takes(self.machine.speeds.mask), lambda: self.send(mask))
+
+    def _note_masks(self, masks):
+        self.machine.masks[masks.id] = masks.bits
+        for row, (request, position) in self._masked.pop(masks.id).items():
+            if row in masks.bits:
+                output = request.tokens[len(request.command.prompt) :]
+                assert (masks.bits[row], position) == (mask_after(output), len(request.tokens)), "a wrong mask"
+            self.machine.num_late_masks += row not in masks.bits and not request.is_finished
 
     def _note_plan(self, plan):
         self.plans.append(plan)
@@ -212,6 +247,11 @@ class SimulatedReplica:
         requests = {request.row: request for request in (*scheduler.running, *scheduler.leaving)}
         for chunk in plan.chunks:
             request = requests[chunk.row]
+            assert request.lease.pages[chunk.start // self.info.page_size].node is None, "writes a published page"
+            if chunk.is_masked:
+                self._masked.setdefault(plan.id, {})[chunk.row] = request, chunk.start + len(chunk.tokens)
+            if machine.faults.several_tokens and machine.happens(machine.faults.several_tokens):
+                machine.num_to_commit[plan.id, chunk.row] = machine.rng.randint(2, 6)
             if chunk.first_new_page == 0:
                 machine.first_chunks[plan.id, chunk.row] = fingerprints(request.command, request.tokens[: chunk.start])
             if machine.faults.non_finite and machine.happens(machine.faults.non_finite):
@@ -232,6 +272,7 @@ class SimulatedReplica:
         reply = self.replies[output.request_id]
         sampling = reply.command.sampling
         assert reply.finish_reason is None, "an output after the last"
+        reply.outputs.append(output)
         reply.finish_reason = output.finish_reason
         if output.token is None:
             assert output.finish_reason == "abort"
@@ -245,5 +286,5 @@ class SimulatedReplica:
         reply.cached = reply.cached or output.cached
         assert reply.cached.total < len(reply.command.prompt) + len(reply.command.output)
         num_generated = len(reply.command.output) + len(reply.tokens)
-        stops = output.token == EOS and not sampling.ignore_eos
+        stops = output.token == EOS and (not sampling.ignore_eos or reply.command.constraint)
         assert output.finish_reason == ("stop" if stops else "length" if num_generated == sampling.max_tokens else None)

@@ -12,7 +12,7 @@ from tests.simulation.draws import (
     submit_random,
 )
 from tests.simulation.machine import Faults, Machine, Sabotage
-from tests.simulation.replica import SimulatedReplica
+from tests.simulation.replica import REGEX, SimulatedReplica
 
 NUM_ACTIONS = 80
 
@@ -20,6 +20,7 @@ NUM_ACTIONS = 80
 def simulate(seed, sabotage=None):
     rng = random.Random(seed)
     machine = Machine(seed, random_speeds(rng), sabotage or Sabotage())
+    machine.speeds.mask = rng.choice([0.001, 0.01, 0.1])
     store = random_store(rng)
     replica = SimulatedReplica(machine=machine, **random_options(rng, store))
     history = [([], "")]
@@ -37,11 +38,13 @@ def simulate(seed, sabotage=None):
 def act(rng, replica, store, history):
     kind = rng.choices(["request", "abort", "faults", "flush", "store", "probe"], [70, 14, 6, 7, 3, 6])[0]
     if kind == "request":
-        submit_random(rng, replica, history)
+        sampling = rng.choice([{}, {}, {"repetition_penalty": 2}])
+        submit_random(rng, replica, history, constraint=rng.choice([None, None, REGEX]), sampling=sampling)
     elif kind == "abort" and replica.replies:
         replica.send(Abort(rng.choice(list(replica.replies)[-5:] + list(replica.probes)[-1:])))
     elif kind == "faults":
         replica.machine.faults = random_faults(rng)
+        replica.machine.faults.several_tokens = rng.choice([0, 0, 0.2])
         if rng.random() < 0.1:
             replica.machine.objects.clear()
     elif kind == "flush":

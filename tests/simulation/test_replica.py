@@ -1,12 +1,12 @@
 import pytest
 
 from spillover.hicache.pools.pool import Pool
+from spillover.workers.scheduler.request import Request
 from spillover.workers.scheduler.scheduler import Scheduler
 from tests.simulation.machine import Sabotage, WrongKVError
 from tests.simulation.replica_seeds import simulate
 
 SEEDS = range(150)
-CLUSTER_SEEDS = range(80)
 
 
 def test_a_quick_set_of_seeds_passes_and_reaches_every_path():
@@ -19,6 +19,8 @@ def test_a_quick_set_of_seeds_passes_and_reaches_every_path():
     assert {reason for each in counters for reason in each.dropped_writes} >= {"evicted", "queue_full", "detached"}
     assert {reply.finish_reason for reply in replies} == {"stop", "length", "abort"}
     assert any(status.num_preemptions for _, status in results)
+    assert any(replica.machine.num_late_masks for replica, _ in results)
+    assert any(replica.machine.num_stale_chunks for replica, _ in results)
     assert any(reply.is_non_finite for reply in replies)
     assert any(status.num_healed > status.num_non_finite for _, status in results)
     assert any(answer.num_erased for replica, _ in results for answer in replica.answers.values())
@@ -59,11 +61,11 @@ def test_without_the_finite_check_a_request_gets_a_wrong_token():
 
 
 def test_if_a_chunk_that_is_not_finite_is_published_a_step_reads_wrong_kv(monkeypatch):
-    spoil = Scheduler._handle_non_finite
+    handle = Scheduler._handle_non_finite
 
     def publish_first(scheduler, request):
         scheduler._cache.confirm(request.lease, min(request.num_computed_tokens, len(request.tokens)))
-        return spoil(scheduler, request)
+        return handle(scheduler, request)
 
     monkeypatch.setattr(Scheduler, "_handle_non_finite", publish_first)
     assert_wrong_kv_is_noticed()
@@ -87,3 +89,23 @@ def test_without_the_fence_on_steps_a_step_reads_wrong_kv(monkeypatch):
 
     monkeypatch.setattr(Scheduler, "_stop", free_its_last_page_at_once)
     assert_wrong_kv_is_noticed()
+
+
+@pytest.mark.parametrize(
+    ("field", "message"),
+    [
+        ("num_stale_steps", "a wrong token|skips or repeats tokens"),
+        ("is_row_set_up", "penalties count the wrong tokens"),
+    ],
+)
+def test_a_rollback_that_overlooks_the_steps_behind_it_is_noticed(monkeypatch, field, message):
+    roll_back = Request.roll_back
+
+    def all_but_one_field(request, *counts):
+        before = getattr(request, field)
+        roll_back(request, *counts)
+        setattr(request, field, before)
+
+    monkeypatch.setattr(Request, "roll_back", all_but_one_field)
+    with pytest.raises(AssertionError, match=message):
+        list(map(simulate, SEEDS))

@@ -60,10 +60,11 @@ class Runner:
         chunks = [chunk for chunk in plan.chunks if chunk.sampling is not None]
         params = [chunk.sampling for chunk in chunks if chunk.sampling is not None]
         sampled: SamplerOutput | None = None
+        uncommitted: set[int] = set()
         if params:
             logits = self._logits(hidden, step.sampled_tokens, checks)
             if is_first_rank:
-                sampled = self._sample(logits, chunks, params)
+                sampled, uncommitted = self._sample(logits, chunks, params)
                 tokens = sampled.tokens.int()
                 sampled = sampled.start_copy_to_host()
             else:
@@ -79,7 +80,11 @@ class Runner:
             if is_first_rank:
                 done.non_finite_rows = _non_finite_rows(plan, checks)
             if sampled is not None:
-                done.tokens, done.logprobs = sampled.tokens.tolist(), sampled.read_logprobs(params)
+                logprobs = sampled.read_logprobs(params)
+                for chunk, token, entry in zip(chunks, sampled.tokens.tolist(), logprobs, strict=True):
+                    done.committed.append([] if chunk.row in uncommitted else [token])
+                    if entry is not None and chunk.row not in uncommitted:
+                        done.packed_logprobs[chunk.row] = [entry]
             done.embeddings = {row: vector.numpy().tobytes() for row, vector in embeddings.items()}
             return done
 
@@ -91,16 +96,20 @@ class Runner:
         checks.index_add_(0, indexes, logits.amax(-1).float())
         return logits
 
-    def _sample(self, logits: torch.Tensor, chunks: list[Chunk], params: list[Sampling]) -> SamplerOutput:
+    def _sample(
+        self, logits: torch.Tensor, chunks: list[Chunk], params: list[Sampling]
+    ) -> tuple[SamplerOutput, set[int]]:
+        """Also returns the rows whose masks did not come. Their tokens must not be committed."""
         positions = [chunk.start + len(chunk.tokens) for chunk in chunks]
         if all(chunk.processing is None for chunk in chunks):
-            return sample(logits, params, positions, self._noise)
+            return sample(logits, params, positions, self._noise), set()
         processed = self._processor.apply(logits, chunks)
         masks = self.masks.get().bits if any(chunk.is_masked for chunk in chunks) else {}
         apply_masks(processed, chunks, masks)
         sampled = sample(logits, params, positions, self._noise, processed)
-        self._processor.count(sampled.tokens, chunks, masks)
-        return sampled
+        uncommitted = {chunk.row for chunk in chunks if chunk.is_masked and chunk.row not in masks}
+        self._processor.count(sampled.tokens, chunks, uncommitted)
+        return sampled, uncommitted
 
     def _score_prompts(self, plan: StepPlan, hidden: torch.Tensor, checks: torch.Tensor) -> list[Scores]:
         """For all the step's targets in turn. Every rank has a part in the logits, and rank 0 keeps the result."""

@@ -4,7 +4,7 @@ What a row has seen is counted on the device, as each token is drawn, so the nex
 knows that token. A row's state is rebuilt from the request's tokens whenever a request takes the row.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -45,9 +45,9 @@ class LogitsProcessor:
             logits.view(-1).index_fill_(0, upload(avoided, torch.int64, logits), _AVOIDED)
         return logits
 
-    def count(self, tokens: Tensor, chunks: Sequence[Chunk], masks: Mapping[int, bytes]) -> None:
-        """Notes the drawn `tokens`, one for each chunk, except those drawn without the mask that they needed."""
-        kept = [index for index in _penalised(chunks) if not chunks[index].is_masked or chunks[index].row in masks]
+    def count(self, tokens: Tensor, chunks: Sequence[Chunk], uncommitted_rows: Container[int]) -> None:
+        """Adds the committed tokens to their rows' penalty counts. `tokens` is [chunks]."""
+        kept = [index for index in _penalised(chunks) if chunks[index].row not in uncommitted_rows]
         if kept:
             assert self._seen is not None
             rows = upload([chunks[index].row for index in kept], torch.int64, tokens)

@@ -1,6 +1,6 @@
-"""A replica's whole mind as one state machine: commands and ranks' answers in, events and ranks' work out.
+"""A replica's logic as one state machine: commands and the ranks' answers go in, events and the ranks' work come out.
 
-Pure, with time as an argument, so the real replica and the simulator drive the very same code.
+It is pure, and takes the time as an argument, so the real replica, the simulator and the planner drive the same code.
 """
 
 from collections import deque
@@ -33,7 +33,7 @@ from spillover.workers.messages import (
 )
 from spillover.workers.plans import StepDone, StepMasks, StepPlan
 from spillover.workers.scheduler.intake import Intake
-from spillover.workers.scheduler.masks import Mask, MatcherWork
+from spillover.workers.scheduler.masks import Mask, Masks, MatcherWork
 from spillover.workers.scheduler.probe import ProbeRun
 from spillover.workers.scheduler.refusal import refusal
 from spillover.workers.scheduler.scheduler import Limits, Scheduler
@@ -43,7 +43,7 @@ from spillover.workers.scheduler.scheduler import Limits, Scheduler
 class Turn:
     to_ranks: list[Transfer | StepPlan]  # in order, to every rank
     events: list[Event]
-    alarm: float  # take another turn by then, even if nothing has arrived
+    alarm: float  # The driver takes another turn by this time, even if nothing has arrived.
     masks: list[StepMasks]  # to rank 0
     to_matchers: list[MatcherWork]
 
@@ -62,9 +62,10 @@ class Core:
             num_ranks=len(info.pids),
         )
         self.scheduler = Scheduler(self.cache, limits, eos_token_ids, info.pooling.mode, self._clock)
+        self._masks = Masks(self.scheduler, limits.running_requests, self._clock)
         self._intake = Intake(limits.intake_tokens)
         self._step_answers: dict[int, list[StepDone]] = {}
-        self._admin: deque[Iterator[None]] = deque()  # run one at a time; each yields while it waits
+        self._admin: deque[Iterator[None]] = deque()  # These run one at a time, and each yields while it waits.
         self._probes: list[ProbeRun] = []
         self._outputs: list[Output] = []
         self._replies: list[Reply | Stopped] = []
@@ -79,28 +80,18 @@ class Core:
             self._handle_command(command)
         self._run_probes()
         self._run_admin()
-        plans, masks = [], []
-        while work := self.scheduler.release_masks() or self.scheduler.plan():
-            if isinstance(work, StepPlan):
-                plans.append(work)
-            else:
-                masks.append(work)
+        plans = []
+        while self._masks.release() and (step := self.scheduler.plan()):
+            self._masks.expect(step)
+            plans.append(step.plan)
         self.scheduler.time_phases()
-        # Transfers go first: a step may wait for a load.
-        to_ranks = [*self.cache.take_transfers(), *plans]
-        events: list[Event] = [
-            *self.cache.take_page_events()
-        ]  # First, so that a router knows the pages of a finished request.
-        if (num_faults := self.scheduler.num_non_finite + self.scheduler.num_healed) > self._num_faults_told:
-            self._num_faults_told = num_faults
-            events.append(Reply(UNASKED, self.status()))  # A server that stopped before its next beat would not log it.
-        events += [Outputs(self._outputs), *self._replies] if self._outputs else self._replies
-        self._outputs, self._replies = [], []
+        to_ranks = [*self.cache.take_transfers(), *plans]  # Transfers go first, since a step may wait for a load.
+        events = self._take_events()
         alarm = now if self._intake.is_behind else self._clock.alarm
-        return Turn(to_ranks, events, alarm, masks, self.scheduler.take_matcher_work())
+        return Turn(to_ranks, events, alarm, *self._masks.take_outbox())
 
     def request_ids(self) -> list[str]:
-        """Of the unfinished requests, including those that the scheduler has yet to see."""
+        """The ids of the unfinished requests, including those that the scheduler has yet to see."""
         return [*self.scheduler.requests, *self._intake.request_ids()]
 
     def status(self) -> ReplicaStatus:
@@ -117,6 +108,17 @@ class Core:
             cache=cache,
         )
 
+    def _take_events(self) -> list[Event]:
+        # Page events go first, so that a router knows a request's pages by the time that the request finishes.
+        events: list[Event] = [*self.cache.take_page_events()]
+        if (num_faults := self.scheduler.num_non_finite + self.scheduler.num_healed) > self._num_faults_told:
+            # A new fault is reported at once, or a server that stops before its next heartbeat would never log it.
+            self._num_faults_told = num_faults
+            events.append(Reply(UNASKED, self.status()))
+        events += [Outputs(self._outputs), *self._replies] if self._outputs else self._replies
+        self._outputs, self._replies = [], []
+        return events
+
     def _receive(self, message: Command | StepDone | Done | Mask) -> None:
         match message:
             case StepDone():
@@ -124,7 +126,7 @@ class Core:
             case Done():
                 self.cache.report(message)
             case Mask():
-                self._outputs += self.scheduler.take_mask(message)
+                self._emit(self._masks.receive(message))
             case _:
                 self._intake.add(message)
 
@@ -136,7 +138,7 @@ class Core:
                 else:
                     self.scheduler.add(message)
             case Abort():
-                self._outputs += self.scheduler.abort(message.request_id)
+                self._emit(self.scheduler.abort(message.request_id))
             case Inspect():
                 self.cache.admin.check_store()
                 self._reply(message.call_id)
@@ -158,8 +160,14 @@ class Core:
         answers.append(done)
         if len(answers) == len(self._info.pids):
             del self._step_answers[done.id]
-            first_rank = max(answers, key=lambda answer: answer != StepDone(done.id))  # The others' are empty.
-            self._outputs += self.scheduler.finish_step(first_rank)
+            first_rank = max(answers, key=lambda answer: answer != StepDone(done.id))  # Only rank 0's has content.
+            self._masks.time_step()
+            self._emit(self.scheduler.finish_step(first_rank))
+
+    def _emit(self, outputs: list[Output]) -> None:
+        """Every output of the scheduler passes through here, so that the matchers hear of each token and each end."""
+        self._masks.follow(outputs)
+        self._outputs += outputs
 
     def _run_admin(self) -> None:
         while self._admin:

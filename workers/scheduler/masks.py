@@ -1,18 +1,32 @@
-"""The scheduler's side of structured output: it tells each request's matcher the tokens, and collects its masks. Pure.
+"""Structured output inside the core: tells each grammar's matcher the tokens, and passes its masks to rank 0. Pure.
 
-`Open` and each `Advance` are answered by one `Mask`, for the token that comes next. A matcher knows only the output,
-so preemption does not touch it, and another replica can rebuild it.
+A matcher answers `Open` and each `Advance` with one `Mask`, for the next token. It hears only committed tokens, so
+preemption and rollback do not affect it, and another replica can rebuild it.
+
+A mask depends on the token before it, so it is sent after its step's plan, and is computed while the model runs. If it
+would hold up other requests, the step goes on without it, and commits no token for that request.
+
+The scheduler knows none of this. It only skips a request while `Request.is_blocked` is set, which is until the grammar
+has been compiled, and from when a step goes on without a mask until that mask arrives.
 """
 
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, deque
 from dataclasses import dataclass
 from itertools import count
 
 from msgspec import Struct
 
-from spillover.workers.messages import Constraint
+from spillover.clock import Clock
+from spillover.workers.messages import Constraint, Output
+from spillover.workers.plans import StepMasks
 from spillover.workers.scheduler.request import Request
+from spillover.workers.scheduler.scheduler import Scheduler, Step
+
+# A step waits for its masks for as long as the quickest of this many recent steps took. Its forward pass hides that.
+_STEPS_TIMED = 16
+_LEAST_WAIT_S = 0.001
+# A step that holds up no other request waits this long. Without a bound, a slow grammar would look like a stuck step.
+_IDLE_WAIT_S = 0.1
 
 
 class Open(Struct, frozen=True):
@@ -33,9 +47,9 @@ class Close(Struct, frozen=True, tag=True):
 
 class Mask(Struct, frozen=True):
     matcher_id: int
-    bits: bytes = b""  # one for each token of the vocabulary, lowest first; set if it is allowed
+    bits: bytes = b""  # one bit for each token of the vocabulary, lowest first; set if the token is allowed
     error: str | None = None
-    is_fault: bool = False  # the error is the replica's, and not the constraint's
+    is_fault: bool = False  # The replica caused the error, and not the constraint.
 
 
 MatcherWork = Open | Advance | Close
@@ -44,75 +58,119 @@ MatcherWork = Open | Advance | Close
 @dataclass(slots=True)
 class _Matcher:
     id: int
-    bits: bytes | None = None
-    is_compiled: bool = False
-    is_late: bool = False  # a step has gone on without the mask that is being computed
+    request: Request
+    position: int  # of the token that its latest mask is for
+    bits: bytes | None = None  # None while that mask is being computed
 
 
 class Masks:
-    def __init__(self) -> None:
-        self._matchers: dict[Request, _Matcher] = {}
-        self._requests: dict[int, Request] = {}
+    def __init__(self, scheduler: Scheduler, max_ahead: int, clock: Clock) -> None:
+        """Up to `max_ahead` waiting requests of each tenant have their grammars compiled."""
+        self._scheduler = scheduler
+        self._max_ahead = max_ahead
+        self._clock = clock
+        self._by_id: dict[int, _Matcher] = {}
+        self._by_request_id: dict[str, _Matcher] = {}
         self._ids = count(1)
-        self._outbox: list[MatcherWork] = []
+        self._num_queue_changes = 0  # that `_open_ahead` has seen
+        self._step_times_s: deque[float] = deque(maxlen=_STEPS_TIMED)
+        self._owed: list[tuple[_Matcher, int]] = []  # each with the position that the newest step samples for it
+        self._to_rank: list[StepMasks] = []
+        self._to_matchers: list[MatcherWork] = []
 
-    def open_ahead(self, queue: Iterable[Request], per_tenant: int) -> None:
-        """Compiles the grammars of each tenant's first requests, so that no tenant's wait behind another's."""
+    def expect(self, step: Step) -> None:
+        """Notes the masks that a newly planned step needs."""
+        if self._by_id:
+            self._owed = [
+                (self._by_request_id[request.command.request_id], chunk.start + len(chunk.tokens))
+                for request, chunk in zip(step.requests, step.plan.chunks, strict=True)
+                if chunk.is_masked
+            ]
+
+    def release(self) -> bool:
+        """Sends the newest step's masks, once all have arrived or the step can wait no longer.
+
+        Returns whether another step may be planned. That waits for these masks, so that it can leave out a request
+        whose mask is late.
+        """
+        if not self._owed:
+            return True
+        step, is_oldest = self._scheduler.steps[-1], len(self._scheduler.steps) == 1
+        live = [(matcher, position) for matcher, position in self._owed if not matcher.request.is_finished]
+        current = [matcher for matcher, position in live if matcher.position == position]
+        late = [matcher for matcher in current if matcher.bits is None]
+        # A matcher at another position has yet to hear an earlier step's token. If no step is earlier, the matcher's
+        # chunk is stale, and gets no mask.
+        if not is_oldest and (late or len(current) < len(live)):
+            return False
+        if late and not self._has_waited_enough(len(late)):
+            return False
+        for matcher in late:
+            matcher.request.is_blocked = True
+        bits = {matcher.request.row: matcher.bits for matcher in current if matcher.bits is not None}
+        self._to_rank.append(StepMasks(step.plan.id, bits))
+        self._owed = []
+        return True
+
+    def receive(self, mask: Mask) -> list[Output]:
+        """Takes a matcher's answer. If that is an error, it aborts the request and returns the request's output."""
+        if (matcher := self._by_id.get(mask.matcher_id)) is None:
+            return []
+        if mask.error is not None:
+            return self._scheduler.abort(matcher.request.command.request_id, mask.error, mask.is_fault)
+        matcher.bits, matcher.request.is_blocked = _allow_stop_tokens(mask.bits, matcher.request), False
+        return []
+
+    def follow(self, outputs: list[Output]) -> None:
+        """Advances the matchers of the requests that got tokens, and closes those of the requests that finished."""
+        for output in outputs if self._by_id else ():
+            if (matcher := self._by_request_id.get(output.request_id)) is None:
+                continue
+            if matcher.request.is_finished:
+                del self._by_id[matcher.id], self._by_request_id[output.request_id]
+                self._to_matchers.append(Close(matcher.id))
+            elif tokens := matcher.request.tokens[matcher.position :]:
+                matcher.position, matcher.bits = matcher.position + len(tokens), None
+                self._to_matchers.append(Advance(matcher.id, tokens))
+
+    def time_step(self) -> None:
+        """Called when the oldest step has finished, before the scheduler takes its result."""
+        self._step_times_s.append(self._scheduler.step_age_s)
+
+    def take_outbox(self) -> tuple[list[StepMasks], list[MatcherWork]]:
+        """The messages for rank 0, and those for the matchers."""
+        if self._num_queue_changes != self._scheduler.num_queue_changes:
+            self._num_queue_changes = self._scheduler.num_queue_changes
+            self._open_ahead()
+        outbox, self._to_rank, self._to_matchers = (self._to_rank, self._to_matchers), [], []
+        return outbox
+
+    def _has_waited_enough(self, num_late: int) -> bool:
+        wait_s = max(_LEAST_WAIT_S, min(self._step_times_s, default=0))
+        if num_late == len(self._scheduler.requests):
+            wait_s = max(wait_s, _IDLE_WAIT_S)
+        return self._clock.reached(self._scheduler.step_begun_at + wait_s)
+
+    def _open_ahead(self) -> None:
+        """Compiles the grammars of each tenant's first waiting requests, so that no tenant waits behind another."""
         num_ahead: Counter[str] = Counter()
-        for request in queue:
+        for request in self._scheduler.waiting:
             command = request.command
             if command.constraint is None:
                 continue
-            num_ahead[command.namespace.tenant] += 1
-            if num_ahead[command.namespace.tenant] <= per_tenant and request not in self._matchers:
-                matcher = self._matchers[request] = _Matcher(next(self._ids))
-                self._requests[matcher.id] = request
+            num_ahead[tenant := command.namespace.tenant] += 1
+            if num_ahead[tenant] <= self._max_ahead and command.request_id not in self._by_request_id:
+                matcher = _Matcher(next(self._ids), request, len(request.tokens))
+                self._by_id[matcher.id] = self._by_request_id[command.request_id] = matcher
                 output = request.tokens[len(command.prompt) :]
-                self._outbox.append(Open(matcher.id, command.namespace.tenant, command.constraint, output))
-
-    def is_ready(self, request: Request) -> bool:
-        """Whether its grammar has been compiled, if it has one."""
-        return request.command.constraint is None or (request in self._matchers and self._matchers[request].is_compiled)
-
-    def advance(self, request: Request, token: int) -> None:
-        if matcher := self._matchers.get(request):
-            self._outbox.append(Advance(matcher.id, [token]))
-
-    def close(self, request: Request) -> None:
-        if matcher := self._matchers.pop(request, None):
-            del self._requests[matcher.id]
-            self._outbox.append(Close(matcher.id))
-
-    def take_work(self) -> list[MatcherWork]:
-        work, self._outbox = self._outbox, []
-        return work
-
-    def receive(self, mask: Mask) -> Request | None:
-        """Whose it is, unless that request has finished."""
-        if request := self._requests.get(mask.matcher_id):
-            matcher = self._matchers[request]
-            matcher.bits, matcher.is_compiled, matcher.is_late = _with_stop_tokens(mask.bits, request), True, False
-        return request
-
-    def is_computing(self, request: Request) -> bool:
-        return (matcher := self._matchers.get(request)) is not None and matcher.bits is None
-
-    def is_late(self, request: Request) -> bool:
-        return (matcher := self._matchers.get(request)) is not None and matcher.is_late
-
-    def use(self, request: Request) -> bytes | None:
-        """Hands over the request's mask. If it has not come, it is late from now on."""
-        if (matcher := self._matchers.get(request)) is None:
-            return None
-        bits, matcher.bits = matcher.bits, None
-        matcher.is_late = bits is None
-        return bits
+                self._to_matchers.append(Open(matcher.id, tenant, command.constraint, output))
 
 
-def _with_stop_tokens(bits: bytes, request: Request) -> bytes:
-    """Allows the stop tokens wherever the grammar may end. A matcher knows only the end tokens of the model's configs.
+def _allow_stop_tokens(bits: bytes, request: Request) -> bytes:
+    """Allows the request's stop tokens wherever the grammar may end.
 
-    The token with which a model ends its turn may be named by its tokenizer alone, and then it is a stop token.
+    A matcher knows only the end tokens in the model's configs. The token that ends a model's turn may be named by its
+    tokenizer alone, and then it arrives as a stop token.
     """
     others = request.stop_token_ids - request.eos_token_ids
     if not (bits and others and any(bits[token // 8] >> token % 8 & 1 for token in request.eos_token_ids)):

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from spillover.hicache.cache import CachedTokens, Lease
 from spillover.workers.messages import FinishReason, Generate, Output, PoolingMode
 from spillover.workers.phases import Stopwatch
-from spillover.workers.plans import LogitsProcessing, RowSetup, Scoring
+from spillover.workers.plans import LogitsProcessing, RowSetup, Scoring, StepDone
 
-# Each level of priority counts as having waited this long already, so a request of any priority ages to the front.
+# A level of priority counts as this much time already waited, so a request of any priority reaches the front in time.
 SECONDS_PER_PRIORITY = 10.0
 
 
@@ -17,46 +19,44 @@ class Request:
     eos_token_ids: frozenset[int]
     arrived_at: float
     stopwatch: Stopwatch
-    pooling: PoolingMode | None = None  # if it asks for an embedding
-    tokens: list[int] = field(init=False)  # the prompt, then the output
+    pooling: PoolingMode | None = None  # set if the request asks for an embedding
+    tokens: list[int] = field(init=False)  # the prompt, then the committed output
     lease: Lease = field(init=False)
-    cached: CachedTokens | None = None  # of its first run: a resumed request hits its own pages, which saves nothing
-    matched_earlier: CachedTokens = field(default_factory=CachedTokens)  # before it was preempted in mid-match
+    cached: CachedTokens | None = None  # Only the first hit counts, since a preempted request hits its own pages.
+    matched_earlier: CachedTokens = field(default_factory=CachedTokens)  # by matches that a preemption cut short
     queue_time_s: float | None = None
     prompt_logprobs: list[bytes] | None = None  # so far, packed; None if they are not wanted, or have been sent
     stop_token_ids: frozenset[int] = field(init=False)
-    needs_processing: bool = field(init=False)
-    has_begun: bool = False  # this replica has given it a token
+    needs_processing: bool = field(init=False)  # It has penalties, a bias, `min_tokens` or a grammar.
+    is_blocked: bool = field(init=False)  # It is neither admitted nor scheduled. `Masks` sets and clears this.
+    has_begun: bool = False  # This replica has given it a token.
     is_finished: bool = False
-    bypasses_cache: bool = False  # it suspects the cached pages, so it computes its own, which replace them
-    num_expected_tokens: int = field(init=False)  # its tokens, and those that steps in flight will sample
+    bypasses_cache: bool = False  # It got NaN after a hit, so it computes its own pages, which replace the cached ones.
+    num_expected_tokens: int = field(init=False)  # its tokens, and those that the steps in flight should commit
     max_num_tokens: int = field(init=False)
     num_steps: int = 0  # in flight
-    # While it is running:
+    num_stale_steps: int = 0  # The results of this many of its next steps are ignored.
+    # These describe its row, while it is running:
     row: int = -1
-    num_computed_tokens: int | None = None  # tokens whose KV is computed or in flight; None until its first chunk
-    num_pages_sent: int = 0
-    is_row_set_up: bool = False
-    is_spoilt: bool = False  # a step gave it NaN or infinity, so the results of its steps in flight are junk too
+    num_computed_tokens: int | None = None  # counting the steps in flight; None until its first chunk
+    num_pages_sent: int = 0  # to the ranks' page tables
+    is_row_set_up: bool = False  # Rank 0 has its bias and its penalty counts.
 
     def __post_init__(self) -> None:
         command, sampling = self.command, self.command.sampling
         self.tokens = command.prompt + command.output
         self.num_expected_tokens = len(self.tokens)
-        self.max_num_tokens = len(command.prompt) + max(
-            1, sampling.max_tokens
-        )  # 0 samples once too, and drops the token.
-        heeds_eos = not sampling.ignore_eos or command.constraint is not None  # Nothing can follow a grammar's end.
+        self.max_num_tokens = len(command.prompt) + max(1, sampling.max_tokens)  # With 0, it samples once too.
+        self.is_blocked = has_grammar = command.constraint is not None
+        heeds_eos = not sampling.ignore_eos or has_grammar  # No token can follow the end of a grammar.
         self.stop_token_ids = frozenset(sampling.stop_token_ids).union(self.eos_token_ids if heeds_eos else ())
-        self.needs_processing = bool(
-            sampling.is_penalised or sampling.min_tokens or command.logit_bias or command.constraint
-        )
+        self.needs_processing = bool(sampling.is_penalised or sampling.min_tokens or command.logit_bias or has_grammar)
         if sampling.prompt_logprobs is not None and not command.output:
             self.prompt_logprobs = []
 
     @property
     def place(self) -> tuple[bool, float]:
-        """In the queue. A preempted request has a client watching it stall, and so has one from another replica."""
+        """Sorts the queue. A request that was preempted or comes from another replica has stalled, so it goes first."""
         is_new = self.queue_time_s is None and not self.command.output
         return is_new, self.arrived_at - self.command.priority * SECONDS_PER_PRIORITY
 
@@ -69,17 +69,21 @@ class Request:
         # A token's log-probability comes from computing the token before it.
         return None if self.prompt_logprobs is None else self._first_unscored - 1
 
+    def roll_back(self, num_computed_tokens: int, num_tokens: int) -> None:
+        """The step that is finishing leaves the request with `num_tokens`, which its later steps did not assume."""
+        self.num_computed_tokens, self.num_expected_tokens = num_computed_tokens, num_tokens
+        self.num_stale_steps = self.num_steps - 1
+        if self.num_stale_steps:  # Rank 0 may count their tokens for penalties, so it must be sent the counts again.
+            self.is_row_set_up = False
+
     def reset_row(self) -> None:
-        """It has given up its row and its pages, and will start again from its tokens."""
+        """The request has given up its row and its pages, and will start again from its tokens."""
         self.matched_earlier = self.lease.cached.after(self.matched_earlier)
         self.num_expected_tokens, self.num_computed_tokens, self.num_pages_sent = len(self.tokens), None, 0
-        self.is_row_set_up = self.is_spoilt = False
-
-    def heal(self) -> None:
-        """Marks it to be recomputed without the cache, and to report no cached tokens."""
-        self.bypasses_cache, self.cached = True, CachedTokens()
+        self.is_row_set_up = False
 
     def scoring(self, start: int, end: int) -> Scoring | None:
+        """The prompt log-probabilities that the chunk from `start` to `end` must compute."""
         num_top = self.command.sampling.prompt_logprobs
         if num_top is None or self.prompt_logprobs is None:
             return None
@@ -88,7 +92,7 @@ class Request:
         return Scoring(first - 1 - start, targets, num_top) if targets else None
 
     def processing(self) -> LogitsProcessing | None:
-        """For the chunk that samples the next token. Only the first in a row carries what grows with the request."""
+        """For the chunk that samples the next token. Only a row's first such chunk carries the request's tokens."""
         if not self.needs_processing:
             return None
         command, sampling = self.command, self.command.sampling
@@ -98,33 +102,41 @@ class Request:
             prompt = command.prompt if sampling.repetition_penalty != 1 else []
             output = self.tokens[len(command.prompt) :] if sampling.is_penalised else []
             setup = RowSetup(prompt, output, command.logit_bias)
-        is_early, is_masked = (
-            self.num_expected_tokens - len(command.prompt) < sampling.min_tokens,
-            command.constraint is not None,
-        )
+        is_early = self.num_expected_tokens - len(command.prompt) < sampling.min_tokens
+        is_masked = command.constraint is not None
         avoided = list(sampling.stop_token_ids) if is_early else []
+        # Without a grammar, `ignore_eos` lets an end token through as any other. With one, that token would end it.
         if is_masked if sampling.ignore_eos else is_early:
             avoided += self.eos_token_ids
         if self.is_row_set_up or avoided or is_masked:
             return LogitsProcessing(setup, bool(command.logit_bias), avoided, is_masked)
         return None
 
-    def accept(self, token: int, logprobs: bytes | None, embedding: bytes | None) -> Output:
-        command, sampling = self.command, self.command.sampling
-        cached = queue_time_s = scores = phases = None
-        if not self.has_begun:
-            cached, queue_time_s, phases = self.cached, self.queue_time_s, self.stopwatch.read()
-            scores, self.prompt_logprobs, self.has_begun = self.prompt_logprobs, None, True
-        if not sampling.max_tokens:
-            return Output(command.request_id, None, None, "length", cached, queue_time_s, None, None, scores, phases)
+    def append(self, token: int, index: int, done: StepDone) -> Output:
+        """`index` is the token's place among those that the step committed for this request."""
+        command = self.command
+        if not command.sampling.max_tokens:
+            return self._first_output(Output(command.request_id, None, None, "length"))
         self.tokens.append(token)
+        logprobs = None if command.sampling.logprobs is None else done.packed_logprobs[self.row][index]
         reason: FinishReason | None = None
         if token in self.stop_token_ids:
             reason = "stop"
         elif len(self.tokens) == self.max_num_tokens:
             reason = "length"
-        return Output(
-            command.request_id, token, logprobs, reason, cached, queue_time_s, None, embedding, scores, phases
+        output = Output(command.request_id, token, logprobs, reason)
+        return output if self.has_begun else self._first_output(output, done.embeddings.get(self.row))
+
+    def _first_output(self, output: Output, embedding: bytes | None = None) -> Output:
+        """Adds what a replica reports only once for a request."""
+        prompt_logprobs, self.prompt_logprobs, self.has_begun = self.prompt_logprobs, None, True
+        return replace(
+            output,
+            cached=self.cached,
+            queue_time_s=self.queue_time_s,
+            embedding=embedding,
+            prompt_logprobs=prompt_logprobs,
+            phases=self.stopwatch.read(),
         )
 
     @property

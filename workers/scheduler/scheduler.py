@@ -1,19 +1,19 @@
 """Decides each step of a replica. Pure: it handles integers, and imports no torch, threads or clock.
 
-There are no phases. A request has tokens whose KV is known and tokens whose KV is not, and a step spends one token
-budget on closing those gaps: decodes first, then unfinished prefills, then new requests. A cache hit only makes the
-gap smaller; preemption gives the pages to the cache and reopens it.
+Prefill and decode are one case. A step spends one token budget on the tokens whose KV has yet to be computed: decodes
+first, then unfinished prefills, then new requests. A cache hit leaves fewer such tokens. Preemption gives a request's
+pages to the cache, and the request starts again from whatever it then hits.
 
-A step is planned before the previous one has finished, so a request may be in a step after it has stopped. It is
-then *leaving*, and keeps its row and pages until its last step is done.
+A step is planned before the previous one has finished, on the assumption that each chunk that samples commits the one
+token after its end. The step's result says which tokens were really committed: none, one or several. If the
+assumption was wrong, the request is rolled back to its committed tokens, and its chunks in later steps are stale.
 
-A grammar's mask depends on the token before it, so it follows its plan, and is computed while the model runs. If it
-would hold up other requests, the step goes on without it: that token is dropped, and redone once the mask has come.
-A request is admitted only once its grammar is compiled, so slow grammars hold no rows.
+A request may also be in a step after it has stopped. It is then *leaving*, and keeps its row and pages until its last
+step is done.
 
-Attention spreads NaN over a whole chunk, to earlier tokens too, so a chunk that computes NaN or infinity publishes
-nothing, and its request fails. If the request had hit, the cached pages may be the cause: it is first run again
-without them, and its pages replace them.
+Attention spreads NaN over a whole chunk, earlier tokens included, so a chunk that computes NaN or infinity publishes
+nothing and its request fails. If the request had a cache hit, the cached pages may be the cause. It is then first
+computed again without them, and its own pages replace them.
 """
 
 from bisect import insort
@@ -25,20 +25,15 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from spillover.clock import Clock
-from spillover.hicache.cache import Cache, MatchStatus
+from spillover.hicache.cache import Cache, CachedTokens, MatchStatus
 from spillover.workers.messages import Generate, Output, PoolingMode
 from spillover.workers.phases import Stopwatch
-from spillover.workers.plans import LAST_SAMPLED, Chunk, StepDone, StepMasks, StepPlan
-from spillover.workers.scheduler.masks import Mask, Masks, MatcherWork
+from spillover.workers.plans import LAST_SAMPLED, Chunk, StepDone, StepPlan
 from spillover.workers.scheduler.request import Request
 
-# A request with more of its prompt cached may pass the others near the head of the queue, until the head is this old.
+# Among this many requests at the head of the queue, the one with the longest cache hit goes first.
 _QUEUE_WINDOW = 8
-_MAX_PASSED_OVER_S = 1.0
-# A step waits for masks as long as the quickest of this many took, which its own forward pass hides.
-_STEPS_TIMED = 16
-_LEAST_MASK_WAIT_S = 0.001
-_IDLE_MASK_WAIT_S = 0.1  # if it holds up no other request; bounded, or a slow grammar would look like a stuck step
+_MAX_PASSED_OVER_S = 1.0  # Once the head of the queue has waited this long, no request passes it.
 _NOT_FINITE = "the model computed a value that is not finite: its weights are damaged, or overflow their dtype"
 
 
@@ -47,17 +42,15 @@ class Limits:
     step_tokens: int
     running_requests: int
     plans_in_flight: int
-    intake_tokens: int = 1 << 16  # of new requests in one turn, which then takes about 15 ms
+    intake_tokens: int = 1 << 16  # of new requests that one turn takes in; this many cost about 15 ms
 
 
 @dataclass(slots=True)
-class _Step:
+class Step:
     plan: StepPlan
     planned_at: float
     num_tokens: int = 0
     requests: list[Request] = field(default_factory=list)  # one for each chunk
-    unmasked: list[Request] = field(default_factory=list)  # whose masks rank 0 waits for
-    dropped: set[Request] = field(default_factory=set)  # whose masks it never got
     is_short_of_pages: bool = False
 
 
@@ -65,40 +58,39 @@ class Scheduler:
     def __init__(
         self, cache: Cache, limits: Limits, eos_token_ids: frozenset[int], pooling: PoolingMode, clock: Clock
     ) -> None:
-        self.requests: dict[str, Request] = {}  # unfinished
-        self.waiting: list[Request] = []  # by place
+        self.requests: dict[str, Request] = {}  # the unfinished ones, by id
+        self.waiting: list[Request] = []  # sorted by `Request.place`
         self.running: dict[Request, None] = {}  # in order of admission
         self.leaving: set[Request] = set()
-        self.masks = Masks()
+        self.steps: deque[Step] = deque()  # in flight, oldest first
+        self.num_queue_changes = 0
         self.num_preemptions = self.num_non_finite = self.num_healed = 0
         self._cache = cache
         self._limits = limits
         self._eos_token_ids = eos_token_ids
         self._pooling = pooling
         self._clock = clock
-        self._queue_has_changed = False
         self._free_rows = list(reversed(range(limits.running_requests)))
-        self._steps: deque[_Step] = deque()
         self._step_ids = count(1)
         self._last_step_done_at = 0.0
-        self._step_times_s: deque[float] = deque(maxlen=_STEPS_TIMED)
+
+    @property
+    def step_begun_at(self) -> float:
+        """When the ranks could begin the oldest step in flight."""
+        return max(self.steps[0].planned_at, self._last_step_done_at)
 
     @property
     def step_age_s(self) -> float:
-        return self._clock.now - self._step_begun_at if self._steps else 0.0
-
-    @property
-    def _step_begun_at(self) -> float:
-        return max(self._steps[0].planned_at, self._last_step_done_at)
+        return self._clock.now - self.step_begun_at if self.steps else 0.0
 
     @property
     def queue_age_s(self) -> float:
-        unbegun = (request.arrived_at for request in self.requests.values() if request.queue_time_s is None)
-        return self._clock.now - next(unbegun, self._clock.now)
+        arrivals = (request.arrived_at for request in self.requests.values() if request.queue_time_s is None)
+        return self._clock.now - next(arrivals, self._clock.now)
 
     def suspects(self) -> list[str]:
-        """The requests of the steps in flight. Decodes have been through other steps, so prefills are blamed first."""
-        requests = dict.fromkeys(request for step in self._steps for request in step.requests)
+        """The requests that may have made a step in flight fail: those with no token yet, or else all of them."""
+        requests = dict.fromkeys(request for step in self.steps for request in step.requests)
         untried = [request for request in requests if not request.has_begun]
         return [request.command.request_id for request in untried or requests]
 
@@ -121,58 +113,25 @@ class Scheduler:
                 request.command = replace(request.command, no_store=True)
                 self._cache.make_private(request.lease)
 
-    def take_matcher_work(self) -> list[MatcherWork]:
-        if self._queue_has_changed:
-            self._queue_has_changed = False
-            self.masks.open_ahead(self.waiting, self._limits.running_requests)
-        return self.masks.take_work()
-
-    def take_mask(self, mask: Mask) -> list[Output]:
-        request = self.masks.receive(mask)
-        if request is None or mask.error is None:
-            return []
-        return self.abort(request.command.request_id, mask.error, mask.is_fault)
-
-    def release_masks(self) -> StepMasks | None:
-        """The masks of the newest step, once all have come or it can wait no longer. No plan follows it till then."""
-        if not self._steps or not (step := self._steps[-1]).unmasked:
+    def plan(self) -> Step | None:
+        """The next step, or None if nothing can run or enough steps are in flight."""
+        if len(self.steps) >= self._limits.plans_in_flight:
             return None
-        if num_missing := sum(map(self.masks.is_computing, step.unmasked)):
-            wait_s = max(_LEAST_MASK_WAIT_S, min(self._step_times_s, default=0))
-            if num_missing == len(self.requests):
-                wait_s = max(wait_s, _IDLE_MASK_WAIT_S)
-            if step is not self._steps[0] or not self._clock.reached(self._step_begun_at + wait_s):
-                return None
-        masks = StepMasks(step.plan.id, {})
-        for request in step.unmasked:
-            if (bits := self.masks.use(request)) is not None:
-                masks.bits[request.row] = bits
-            else:
-                assert request.num_computed_tokens is not None
-                request.num_computed_tokens -= 1
-                request.num_expected_tokens -= 1
-                step.dropped.add(request)
-        step.unmasked.clear()
-        return masks
-
-    def plan(self) -> StepPlan | None:
-        if len(self._steps) >= self._limits.plans_in_flight or (self._steps and self._steps[-1].unmasked):
-            return None
-        step, num_preemptions = _Step(StepPlan(0, []), self._clock.now), self.num_preemptions
+        step, num_preemptions = Step(StepPlan(0, []), self._clock.now), self.num_preemptions
         prefills = self._schedule_decodes(step)
         for request in prefills:
-            if request in self.running:  # An earlier one may have preempted it.
+            if request in self.running:  # An earlier request may have preempted this one.
                 self._schedule(request, step)
         self._admit(step)
         self._cache.keep_headroom(len(self.running))
         if not step.requests:  # A preemption may have freed what an earlier request was waiting for.
             return self.plan() if self.num_preemptions > num_preemptions else None
         step.plan.id = next(self._step_ids)
-        self._steps.append(step)
-        return step.plan
+        self.steps.append(step)
+        return step
 
     def time_phases(self) -> None:
-        """Notes what each running request is waiting for, until its first token."""
+        """Records what each running request that has no token yet is waiting for."""
         for request in self.running:
             if not request.has_begun:
                 transfer = self._cache.awaited_transfer(request.lease)
@@ -180,51 +139,52 @@ class Scheduler:
 
     def finish_step(self, done: StepDone) -> list[Output]:
         """Takes the result of the oldest step, once every rank has finished it."""
-        step = self._steps[0]
-        # A smaller step measures its overhead, and one that gave up on a mask its wait.
-        if step.num_tokens - len(step.requests) >= self._cache.page_size and not step.dropped:
+        step = self.steps[0]
+        # Only large steps are timed, since a small one is mostly overhead. A chunk that committed nothing may have
+        # kept its step waiting, so that step is not timed either.
+        if step.num_tokens - len(step.requests) >= self._cache.page_size and all(done.committed):
             self._cache.record_prefill(self.step_age_s, step.num_tokens)
-        self._step_times_s.append(self.step_age_s)
-        self._steps.popleft()
+        self.steps.popleft()
         self._last_step_done_at = self._clock.now
-        outputs = []
-        samples = zip(done.tokens, done.logprobs, strict=True)
+        outputs: list[Output] = []
+        committed = iter(done.committed)
         for request, chunk in zip(step.requests, step.plan.chunks, strict=True):
-            sample = next(samples) if chunk.sampling is not None else None
-            if chunk.row in done.non_finite_rows:
+            tokens = None if chunk.sampling is None else next(committed)
+            if request.num_stale_steps:
+                request.num_stale_steps -= 1
+            elif chunk.row in done.non_finite_rows:
                 outputs += self._handle_non_finite(request)
-            elif not request.is_spoilt:
-                outputs += self._commit(request, chunk, sample, done, is_dropped=request in step.dropped)
+            else:
+                self._commit(request, chunk, tokens, done, outputs)
             request.num_steps -= 1
             if not request.num_steps and request in self.leaving:
                 self._release(request)
         return outputs
 
     def _commit(
-        self,
-        request: Request,
-        chunk: Chunk,
-        sample: tuple[int, bytes | None] | None,
-        done: StepDone,
-        is_dropped: bool,
-    ) -> list[Output]:
-        end = chunk.start + len(chunk.tokens) - is_dropped  # A dropped chunk's last token will be written again.
-        self._cache.confirm(request.lease, min(end, len(request.tokens)) if request.is_finished else end)
+        self, request: Request, chunk: Chunk, tokens: list[int] | None, done: StepDone, outputs: list[Output]
+    ) -> None:
+        """Appends the tokens that the chunk committed, and confirms the KV that is right for the request's tokens."""
+        num_valid = chunk.start + len(chunk.tokens)
         if chunk.scoring is not None and request.prompt_logprobs is not None:
             request.prompt_logprobs += done.prompt_logprobs[chunk.row]
-        if sample is None or is_dropped or request.is_finished:
-            return []
-        output = request.accept(*sample, done.embeddings.get(chunk.row))
-        if output.finish_reason:
-            self._finish(request)
-        elif request.needs_processing:
-            self.masks.advance(request, sample[0])
-        return [output]
+        if tokens is not None and not request.is_finished:
+            num_tokens = len(request.tokens) + len(tokens)
+            if num_tokens != num_valid + 1:
+                # The request's last token must be computed by a later chunk, which samples from its logits.
+                num_valid = min(num_valid, num_tokens - 1)
+                request.roll_back(num_valid, num_tokens)
+            for index, token in enumerate(tokens):
+                outputs.append(output := request.append(token, index, done))
+                if output.finish_reason:
+                    self._finish(request)
+                    break
+        self._cache.confirm(request.lease, min(num_valid, len(request.tokens)) if request.is_finished else num_valid)
 
     def _handle_non_finite(self, request: Request) -> list[Output]:
-        """One of its chunks has computed NaN or infinity."""
-        was_spoilt, request.is_spoilt = request.is_spoilt, True
-        if was_spoilt or request.is_finished:
+        """For a request whose chunk computed NaN or infinity. Its later chunks read that KV, so they are stale."""
+        request.num_stale_steps = request.num_steps - 1
+        if request.is_finished:
             return []
         if not request.lease.cached.total:
             self.num_non_finite += 1
@@ -232,15 +192,14 @@ class Scheduler:
             failure = Output(request.command.request_id, None, finish_reason="abort", error=_NOT_FINITE)
             return [replace(failure, is_fault=True, is_non_finite=True)]
         self.num_healed += 1
-        request.heal()
+        request.bypasses_cache, request.cached = True, CachedTokens()
         self._cache.distrust(request.lease)
-        self.masks.close(request)  # Its mask went to a token that is now void, so its matcher is built again.
         if request in self.running:
             self._stop(request)
         return []
 
-    def _schedule_decodes(self, step: _Step) -> list[Request]:
-        """Returns the other running requests. Most decodes need no page and no processing, and take a short way."""
+    def _schedule_decodes(self, step: Step) -> list[Request]:
+        """Adds the requests that have one token left to compute, and returns the other running requests."""
         others, page_size, step_tokens = [], self._cache.page_size, self._limits.step_tokens
         for request in list(self.running):
             start, end = request.num_expected_tokens - 1, request.num_expected_tokens
@@ -250,7 +209,7 @@ class Scheduler:
                 continue
             elif request.needs_processing or not request.has_begun or end > request.num_pages_sent * page_size:
                 self._schedule(request, step)
-            else:
+            else:  # The fast path: what `_schedule` does for a decode that needs no new page and no logits processing.
                 tokens, sampling = request.tokens[start:] or [LAST_SAMPLED], request.command.sampling
                 step.plan.chunks.append(Chunk(request.row, start, tokens, request.num_pages_sent, [], sampling))
                 step.requests.append(request)
@@ -259,10 +218,10 @@ class Scheduler:
                 request.num_steps += 1
         return others
 
-    def _admit(self, step: _Step) -> None:
+    def _admit(self, step: Step) -> None:
         if not self.waiting or not self._free_rows or step.is_short_of_pages:
             return
-        promised = sum(map(self._num_pages_lacking, self.running))
+        promised = sum(map(self._num_pages_lacking, self.running))  # the pages that running requests have yet to take
         while self._free_rows and step.num_tokens < self._limits.step_tokens and (request := self._next_in_line()):
             if self._cache.num_pages_to_admit(request.lease) > self._cache.num_available_pages - promised:
                 return
@@ -275,7 +234,7 @@ class Scheduler:
             promised += self._num_pages_lacking(request)
 
     def _next_in_line(self) -> Request | None:
-        ready = list(islice(filter(self.masks.is_ready, self.waiting), _QUEUE_WINDOW))
+        ready = list(islice((request for request in self.waiting if not request.is_blocked), _QUEUE_WINDOW))
         if len(ready) < 2 or self._clock.now - ready[0].arrived_at > _MAX_PASSED_OVER_S:
             return next(iter(ready), None)
         window = [request for request in ready if request.command.priority >= ready[0].command.priority]
@@ -284,8 +243,8 @@ class Scheduler:
     def _num_pages_lacking(self, request: Request) -> int:
         return max(0, -(-request.num_expected_tokens // self._cache.page_size) - request.lease.num_pages)
 
-    def _schedule(self, request: Request, step: _Step) -> None:
-        """Adds as much of the request's gap to the step as the budget and the pool allow."""
+    def _schedule(self, request: Request, step: Step) -> None:
+        """Adds as many of the request's uncomputed tokens to the step as the budget and the pool allow."""
         lease, start = request.lease, request.num_computed_tokens
         if start is None:
             while (match := self._cache.match(lease)) is MatchStatus.NO_ROOM:
@@ -296,18 +255,15 @@ class Scheduler:
             if match is MatchStatus.WAITING:
                 return
             start = lease.cached.total
-        end = min(
-            request.num_expected_tokens - self.masks.is_late(request),
-            start + self._limits.step_tokens - step.num_tokens,
-        )
-        if end == start or request.num_expected_tokens == request.max_num_tokens:
+        end = min(request.num_expected_tokens, start + self._limits.step_tokens - step.num_tokens)
+        if end == start or request.is_blocked or request.num_expected_tokens == request.max_num_tokens:
             return
         while not self._cache.grow(lease, end):
             if not self._preempt_for(request, step):
                 return
         self._add_chunk(request, step, start, end)
 
-    def _add_chunk(self, request: Request, step: _Step, start: int, end: int) -> None:
+    def _add_chunk(self, request: Request, step: Step, start: int, end: int) -> None:
         lease = request.lease
         if request.queue_time_s is None:
             request.queue_time_s = self._clock.now - request.arrived_at
@@ -319,8 +275,6 @@ class Scheduler:
         if end == request.num_expected_tokens:
             chunk.sampling, chunk.processing = request.command.sampling, request.processing()
             request.num_expected_tokens += 1
-            if request.command.constraint is not None:
-                step.unmasked.append(request)
         step.plan.chunks.append(chunk)
         step.plan.load_id = max(step.plan.load_id, self._cache.pending_load_id(lease))
         step.requests.append(request)
@@ -329,8 +283,8 @@ class Scheduler:
         request.num_pages_sent = lease.num_pages
         request.num_steps += 1
 
-    def _preempt_for(self, request: Request, step: _Step) -> bool:
-        """Stops the youngest request, unless pages are already coming back. Returns whether to try again now."""
+    def _preempt_for(self, request: Request, step: Step) -> bool:
+        """Preempts the youngest request, unless pages are about to be freed. Returns whether to try again at once."""
         step.is_short_of_pages = True
         if self.leaving or self._cache.is_making_room:
             return False
@@ -342,7 +296,6 @@ class Scheduler:
     def _finish(self, request: Request) -> None:
         request.is_finished = True
         del self.requests[request.command.request_id]
-        self.masks.close(request)
         if request in self.running:
             self._stop(request)
         elif request not in self.leaving:
@@ -374,8 +327,8 @@ class Scheduler:
         )
         request.stopwatch.enter("queue")
         insort(self.waiting, request, key=attrgetter("place"))
-        self._queue_has_changed = True
+        self.num_queue_changes += 1
 
     def _dequeue(self, request: Request) -> None:
         self.waiting.remove(request)
-        self._queue_has_changed = True
+        self.num_queue_changes += 1
