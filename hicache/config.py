@@ -28,7 +28,7 @@ class StoreTuning(Struct, frozen=True, kw_only=True):
     max_queued_reads: int = 1024  # lookups and fetches waiting for a thread; further requests skip the store
     max_queued_writes: int = 65536  # pages waiting to be put; further ones are dropped
     max_write_rate: int = 0  # bytes a second that a replica puts; 0 is no cap
-    prefetch_threshold: int = 0  # tokens; a shorter run is recomputed
+    prefetch_threshold: int = 0  # tokens; a shorter prefix in the store is computed, not fetched
     prefetch_timeout_base: float = 1.0  # the `timeout` policy waits this many seconds...
     prefetch_timeout_per_ki_token: float = 0.25  # ...and this many more for each 1,024 tokens
 
@@ -37,26 +37,26 @@ class StoreConfig(Struct, frozen=True, kw_only=True):
     backend: str
     settings: dict[str, Any] = {}  # the backend's own; may hold secrets
     tuning: StoreTuning = StoreTuning()
-    capacity_bytes: int | None = None  # if the settings say
+    capacity_bytes: int | None = None  # if the backend's settings give it
     protection: ProtectionKind = "none"
     secret: Secret | None = None  # set unless `protection` is "none"
 
     @property
     def is_local(self) -> bool:
-        """Whether each machine may have a store of its own. A folder may be a network mount, but nothing says so."""
+        """Whether other machines may be unable to see this store. A folder counts as local even on a network mount."""
         return self.backend == "file"
 
 
 class CacheConfig(Struct, frozen=True, kw_only=True):
     enabled: bool = True  # False turns every tier off
     page_size: int = 64
-    host_ratio: float = 2.0  # host pool over device pool; 0 keeps only a staging area for the store
-    host_size_bytes: int | None = None  # of a replica; overrides the ratio
+    host_ratio: float = 2.0  # the host pool's size over the device pool's; 0 keeps only a staging area for the store
+    host_size_bytes: int | None = None  # for the whole replica; overrides the ratio
     eviction_policy: EvictionPolicy = "learned"
     write_policy: WritePolicy = "write_through"
     prefetch_policy: PrefetchPolicy = "auto"
     store: StoreConfig | None = None
-    store_secret: Secret | None = None  # the user's, for a store that is attached later
+    store_secret: Secret | None = None  # the user's secret, kept for a store that is attached later
 
     @property
     def host_is_staging(self) -> bool:

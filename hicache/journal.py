@@ -1,8 +1,8 @@
 """What a replica tells routers: the whole pages that it holds, the work that it has, and how fast it is.
 
-The journal records nothing until it is watched. From then on a turn that changes anything ends in one numbered
-`PageEvents`, which gives each changed page's state at the end of the turn. A snapshot repeats the latest number, so
-routers that are up to date can skip the one that another has asked for.
+The journal records nothing until a router watches it. From then on, each turn that changes anything ends in one
+numbered `PageEvents`, which gives the final state of each page that moved. A snapshot repeats the latest number, so a
+router that is up to date can skip a snapshot that another router asked for.
 """
 
 import math
@@ -16,18 +16,18 @@ from spillover.hicache.names import TOKEN_BYTES
 from spillover.hicache.pools.tree import Node, RadixTree
 from spillover.hicache.store_state import StoreState
 
-# A page's key is the start of its name. Keys only steer requests, so two that collide cost time, never an answer.
+# A page's key is the start of its name. Keys are only used for routing, so a collision costs time, never an answer.
 _KEY_BYTES = 8
-# An event goes out this often even if nothing has changed, so that the loss of the one before is noticed.
+# An event is sent this often even if nothing has changed, so that a router notices when it has lost one.
 _HEARTBEAT_S = 1.0
 
 
 class Work(Struct, frozen=True, array_like=True):
-    """What a replica has to do, for all routers together."""
+    """A replica's load, counting the requests of all routers."""
 
     requests: int = 0
-    prefill_tokens: int = 0  # that they have yet to compute
-    available_tokens: int = 0  # of the device pool, which no request holds
+    prefill_tokens: int = 0  # tokens that its requests have yet to prefill
+    available_tokens: int = 0  # room in the device pool that no request holds
 
 
 class Speeds(Struct, frozen=True, array_like=True):
@@ -40,13 +40,13 @@ class Speeds(Struct, frozen=True, array_like=True):
 
 class StoreView(Struct, frozen=True, array_like=True):
     generation: int  # changes when the store is cleared or swapped
-    is_local: bool  # other machines may not see what this one puts
+    is_local: bool  # Other machines may not see the pages that this one puts.
     capacity_pages: int | None
-    is_read: bool  # it is up, and a request would wait for its pages
+    is_read: bool  # The store is up, and a request would wait for its pages.
 
 
 class Profile(Struct, frozen=True, array_like=True):
-    """What changes slowly."""
+    """The facts about a replica that change slowly."""
 
     keeps_pages: bool = True
     speeds: Speeds = Speeds()
@@ -58,11 +58,11 @@ class PageEvents(Struct, frozen=True, tag=True, omit_defaults=True):
     sent_at: float  # by the replica's clock
     work: Work
     is_snapshot: bool = False
-    device: bytes = b""  # packed keys, like the next three
-    host: bytes = b""  # and not on the device
-    gone: bytes = b""  # from both pools
-    stored: bytes = b""  # were put or fetched; a store evicts without telling anyone
-    profile: Profile | None = None  # with a snapshot, a heartbeat or a change of store
+    device: bytes = b""  # packed keys of the pages on the device
+    host: bytes = b""  # of those that are only in the host pool
+    gone: bytes = b""  # of those that have left both pools
+    stored: bytes = b""  # of those that were put or fetched; the store may have evicted them since
+    profile: Profile | None = None  # sent with a snapshot, a heartbeat or a change of store
 
 
 def pack_keys(names: Iterable[bytes]) -> bytes:
@@ -81,7 +81,7 @@ class Journal:
         self._clock = clock
         self._sequence = 0
         self._owes_snapshot = False
-        self._moved: dict[bytes, Node] = {}  # by name: a page that is pruned may come back as another node
+        self._moved: dict[bytes, Node] = {}  # by name, since a pruned page may come back as another node
         self._stored: list[Node] = []
         self._told_work = Work()
         self._told_store: tuple[bool, int] | None = None
@@ -102,9 +102,9 @@ class Journal:
     def take(self, tree: RadixTree, work: Work, profile: Callable[[], Profile]) -> list[PageEvents]:
         events = []
         store = self._store.up, self._store.generation
-        # No alarm is set for the heartbeat: whoever watches also asks for the status, which makes a turn.
+        # The heartbeat needs no alarm, because a router that watches also polls the status, which causes a turn.
         owes_profile = store != self._told_store or self._clock.now >= self._profiled_at + _HEARTBEAT_S
-        # A decode changes the available tokens alone, and they can wait for the page that it fills.
+        # A change in the available tokens alone is not worth an event. It goes out with the next page that fills.
         has_news = (work.requests, work.prefill_tokens) != (self._told_work.requests, self._told_work.prefill_tokens)
         if self._moved or self._stored or has_news or owes_profile:
             self._sequence += 1
@@ -129,7 +129,7 @@ class Journal:
                 continue
             if node.device is not None:
                 device.append(node.name)
-            elif node.host is not None and node.host.arriving != "fetch":  # An offload cannot fail, as a fetch can.
+            elif node.host is not None and node.host.arriving != "fetch":  # A fetch may still fail; an offload cannot.
                 host.append(node.name)
             else:
                 gone.append(node.name)

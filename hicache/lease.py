@@ -86,7 +86,7 @@ class PrefixMatcher:
 
     def _load(self, lease: Lease, nodes: list[Node]) -> bool:
         sources = [node.host for node in nodes if node.host is not None]
-        for page in sources:  # Making room on the device may write back, which evicts from the host pool.
+        for page in sources:  # These are held because making room on the device may evict from the host pool.
             self._tiers.host.hold(page)
         targets = self._tiers.allocate(len(nodes))
         if targets is not None:

@@ -15,7 +15,7 @@ from blake3 import blake3
 from msgspec import Struct
 
 FORMAT_VERSION = 1
-NUMERICS_EPOCH = 1  # Raise it with the fix of a bug that made KV wrong, so that the wrong pages are never read.
+NUMERICS_EPOCH = 1  # Raise this when fixing a bug that made KV wrong, so that the wrong pages are never read.
 TOKEN_BYTES = 4
 
 
@@ -33,7 +33,7 @@ def chain_root(model: Mapping[str, object], page_size: int) -> bytes:
 
 
 def chain_seed(root: bytes, namespace: Namespace) -> bytes:
-    # Keyed, so that no choice of salt makes a seed equal to some page's name.
+    # The hash is keyed, so that no choice of salt makes a seed equal to a page's name.
     return blake3(json.dumps([namespace.tenant, namespace.salt], separators=(",", ":")).encode(), key=root).digest()
 
 
@@ -46,7 +46,7 @@ def page_name(previous: bytes, packed_tokens: bytes) -> bytes:
 
 
 def page_names(seed: bytes, tokens: Sequence[int], page_size: int) -> list[bytes]:
-    """Of each whole page."""
+    """The name of each whole page."""
     packed, size = pack_tokens(tokens), page_size * TOKEN_BYTES
     names, name = [], seed
     for end in range(size, len(packed) + 1, size):

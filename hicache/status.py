@@ -20,7 +20,7 @@ class CachedTokens(Struct):
         return self.device + self.host + self.storage
 
     def after(self, earlier: "CachedTokens") -> "CachedTokens":
-        """The same hits, given that an earlier try had already brought some of them up from a slower tier."""
+        """Credits these hits to the slower tiers from which an earlier match had already brought them."""
         storage = min(self.total, self.storage + earlier.storage)
         host = min(self.total - storage, self.host + earlier.host)
         return CachedTokens(self.total - storage - host, host, storage)
@@ -39,8 +39,8 @@ class StoreStatus(Struct, frozen=True):
     backend: str
     up: bool
     last_error: str | None
-    degraded: bool = False  # it is up, and its puts or its fetches fail
-    num_errors: int = 0  # since the replica started; a rise tells that `last_error` is new
+    degraded: bool = False  # It is up, but its puts or its fetches fail.
+    num_errors: int = 0  # since the replica started; when this rises, `last_error` is new
     size_bytes: int | None = None  # what the store holds, if it can tell
 
     @property

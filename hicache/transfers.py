@@ -15,12 +15,12 @@ from msgspec import Struct
 from spillover.hicache.config import StoreConfig
 from spillover.hicache.status import TRANSFER_BUCKETS_S, Counters, TransferTotals
 
-# Not all of these are the store's fault: `superseded` calls were cut short by a new `Connect`.
+# `superseded` is not the store's fault: it marks a call that a new `Connect` cut short.
 Failure = Literal["damaged", "full", "error", "timeout", "crashed", "superseded"]
 
 
 class Operation(Struct, tag=True, kw_only=True):
-    id: int = 0  # set by the ledger; rises
+    id: int = 0  # The ledger assigns these in rising order.
 
 
 class Copy(Operation):
@@ -44,13 +44,13 @@ class Connect(Operation):
 
 
 class Lookup(Operation):
-    """Of consecutive pages. With none, it only shows whether the store answers."""
+    """Asks how many of these consecutive pages the store has. With no names, it shows whether the store answers."""
 
     names: list[bytes]
     tenant: str = ""
     parent: bytes = b""  # the name of the page before the first, if there is one
     page_bytes: int = 0  # over all ranks
-    runs_self_test: bool = False  # with no names: shows whether puts and fetches work too
+    runs_self_test: bool = False  # With no names, it also shows whether puts and fetches work.
 
 
 class Fetch(Operation):
@@ -69,14 +69,14 @@ class Put(Operation):
 
 
 class Clear(Operation):
-    """Removes this model's objects, or one tenant's. What it could only make unreachable is told in `Done.detail`."""
+    """Removes this model's objects, or one tenant's. `Done.detail` says if some could only be made unreachable."""
 
     tenant: str | None = None
     every_model: bool = False
 
 
 class Remove(Operation):
-    """Sent only by benchmarks, for the pages that they put."""
+    """Removes pages by name. Only benchmarks send it, to clean up after themselves."""
 
     names: list[bytes]
 
@@ -87,10 +87,10 @@ Transfer = Copy | Digest | StoreCall
 
 class Done(Struct, tag=True):
     id: int
-    num_pages: int = 0  # the leading run that was found, verified or stored
+    num_pages: int = 0  # how many leading pages were found, verified or stored
     failure: Failure | None = None
     detail: str = ""
-    digests: list[list[int]] = []  # for a `Digest`: of each page, one from each rank that this answer stands for
+    digests: list[list[int]] = []  # for a `Digest`: by page, one digest for each rank that has answered
     used_bytes: int | None = None  # how full the store is, if this call measured it
 
 
@@ -120,7 +120,7 @@ class Ledger:
         return outbox
 
     def report(self, done: Done) -> None:
-        """Takes one rank's answer. The outcome is that of the rank that fared worst."""
+        """Takes one rank's answer. Once all have answered, the transfer ends with the worst of their outcomes."""
         pending = self._pending[done.id]
         pending.answers.append(done)
         if len(pending.answers) == self._num_ranks:

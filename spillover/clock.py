@@ -4,7 +4,7 @@ import math
 
 
 class Clock:
-    """The driver sets the time, runs the core, and runs it again no later than `alarm`."""
+    """The driver sets the time and runs the pure code. It must run that code again no later than `alarm`."""
 
     def __init__(self) -> None:
         self.now = 0.0

@@ -1,7 +1,7 @@
 """Log-probabilities, which stay packed from the rank that computes them until a reply needs them.
 
-One call can have a million, and making or freeing that many objects would stall every stream. A position is packed as
-the chosen token's float32, then an int32 id and a float32 for each of the likeliest tokens, all little-endian.
+One call can ask for a million, and making or freeing that many objects would stall every stream. A position is packed
+as the chosen token's float32, then an int32 id and a float32 for each of the likeliest tokens, all little-endian.
 """
 
 import struct
@@ -14,7 +14,7 @@ _CHOSEN, _CANDIDATE = struct.Struct("<f"), struct.Struct("<if")
 
 
 class Logprobs(Struct, frozen=True):
-    """The model's own, before temperature and truncation. Always finite."""
+    """One position's log-probabilities under the model, before temperature and truncation. Always finite."""
 
     chosen: float
     top: list[tuple[int, float]]

@@ -1,4 +1,4 @@
-"""All that a replica is told (commands) and all that it says (events). Token ids only: text is the caller's job."""
+"""The commands that a replica takes and the events that it sends. They hold token ids: text is the caller's job."""
 
 from typing import Literal
 
@@ -17,7 +17,7 @@ PoolingMode = Literal["lasttoken", "mean", "mean_sqrt_len_tokens", "weightedmean
 
 class Sampling(Struct, frozen=True, kw_only=True):
     max_tokens: int  # 0 only computes the prompt
-    seed: int  # 0 <= seed < 2**64; the noise at a position is a function of the two
+    seed: int  # 0 <= seed < 2**64; the sampling noise is a function of the seed and the position
     temperature: float = 1.0
     top_k: int = 0  # 0 is no limit
     top_p: float = 1.0
@@ -28,8 +28,8 @@ class Sampling(Struct, frozen=True, kw_only=True):
     min_tokens: int = 0
     ignore_eos: bool = False
     stop_token_ids: tuple[int, ...] = ()
-    logprobs: int | None = None  # report the chosen token's, and this many of the likeliest
-    prompt_logprobs: int | None = None  # likewise for the prompt's tokens
+    logprobs: int | None = None  # Report the log-probabilities of the chosen token and of this many top tokens.
+    prompt_logprobs: int | None = None  # the same, for the prompt's tokens
     prompt_logprobs_from: int = 0  # the first position to report
     embed: bool = False  # report the prompt's hidden states, pooled and normalised
 
@@ -50,13 +50,13 @@ class Generate(Struct, frozen=True, kw_only=True, tag=True):
 
     request_id: str  # unique among unfinished requests
     prompt: list[int]
-    sampling: Sampling  # travels with every step, so what may be large is kept beside it
+    sampling: Sampling  # This is sent with every step, so the fields that may be large are kept outside it.
     logit_bias: dict[int, float] = {}
     constraint: Constraint | None = None
     namespace: Namespace = Namespace()
-    no_store: bool = False  # may read the cache, but leaves nothing in any tier
+    no_store: bool = False  # The request may read the cache, but leaves nothing in any tier.
     priority: int = 0  # higher goes first
-    output: list[int] = []  # what another replica has generated; this one goes on from there
+    output: list[int] = []  # what another replica has already generated; this one continues from there
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -82,7 +82,7 @@ class Flush(Call, frozen=True):
 
 
 class SetStore(Call, frozen=True):
-    """Attaches a store, in place of any other, or detaches with None. One that fails its self-test is not attached."""
+    """Replaces the attached store, or detaches it with None. A store that fails its self-test is not attached."""
 
     store: StoreConfig | None
 
@@ -95,7 +95,9 @@ class ClearStore(Call, frozen=True):
 
 
 class Probe(Call, frozen=True):
-    """Scores a prompt, waiting for the store whatever the policy. Then leaves its salt's pages in one tier, or none."""
+    """Scores a prompt, waiting for the store whatever the policy. Then leaves the pages under its salt in one tier, or
+    in none.
+    """
 
     command: Generate  # with the call's id, `max_tokens=0` and `prompt_logprobs`
     leave_in: Tier | None
@@ -120,13 +122,13 @@ class Output(Struct, frozen=True, array_like=True):
     logprobs: bytes | None = None  # packed
     finish_reason: FinishReason | None = None
     cached: CachedTokens | None = None  # with the first token that this replica gives
-    queue_time_s: float | None = None  # likewise
+    queue_time_s: float | None = None  # with the first token that this replica gives
     error: str | None = None  # with `abort`, if the replica refused the request
     embedding: bytes | None = None  # little-endian float32
     prompt_logprobs: list[bytes] | None = None  # packed, with the first token of all; position 0 has none
     phases: Phases | None = None  # with the first token that this replica gives
-    is_fault: bool = False  # `error` is the replica's doing, and not the request's
-    is_non_finite: bool = False  # the fault is the model's own on these tokens, so any replica would repeat it
+    is_fault: bool = False  # The replica caused `error`, and not the request.
+    is_non_finite: bool = False  # The model computed NaN or infinity on these tokens, so any replica would.
 
 
 class Outputs(Struct, frozen=True, tag=True):
@@ -141,19 +143,19 @@ class ReplicaStatus(Struct, frozen=True, kw_only=True):
     num_healed: int = 0  # requests that met such a value after a hit, and were recomputed without the cache
     step_age_s: float  # how long the ranks have been at the current step; 0 when idle
     queue_age_s: float  # how long the oldest request that has not begun has waited
-    utilization: float  # the share in use of its rows or of its device pool, whichever is greater
+    utilization: float  # the share of its rows or of its device pool that is in use, whichever is greater
     cache: CacheStatus
 
 
 class Probed(Struct, frozen=True):
     cached: CachedTokens
     logprobs: list[float]
-    digests: list[list[int]]  # of each device page that the cache could have supplied: one from each rank, in any order
+    digests: list[list[int]]  # for each page that the cache could have supplied, one from each rank, in any order
     seconds: float
-    was_preempted: bool  # so pages that it found may have been computed again
+    was_preempted: bool  # If so, the pages that it hit may have been computed again.
 
 
-UNASKED = ""  # the call id of a `Reply` that is for everyone: its status counts a new fault
+UNASKED = ""  # the call id of a `Reply` that nobody asked for, which is sent when the status counts a new fault
 
 
 class Reply(Struct, frozen=True, tag=True):
@@ -178,16 +180,16 @@ Event = Outputs | Reply | PageEvents | Stopped
 
 
 class PoolingConfig(Struct, frozen=True):
-    """How the model's folder says that hidden states become an embedding."""
+    """How hidden states become an embedding, according to the model's folder."""
 
     mode: PoolingMode = "lasttoken"
-    refusal: str | None = None  # why it gives no embeddings
+    refusal: str | None = None  # why the model gives no embeddings, if it gives none
 
 
 class ReplicaInfo(Struct, frozen=True, kw_only=True):
-    """What a replica turned out to be, once loaded."""
+    """The facts about a replica that are known only once it has loaded."""
 
-    root: bytes  # of its page names
+    root: bytes  # the root of its page names
     pids: list[int]  # one per rank
     device: str
     dtype: str
@@ -199,5 +201,5 @@ class ReplicaInfo(Struct, frozen=True, kw_only=True):
     device_bytes: int
     host_tokens: int
     host_bytes: int
-    host_is_staging: bool  # the host pool only serves transfers to and from the store
+    host_is_staging: bool  # The host pool is used only for transfers to and from the store.
     pooling: PoolingConfig = PoolingConfig()

@@ -1,7 +1,7 @@
 """Where a request's time goes in a replica, up to its first token. Pure.
 
-At any moment it is in one phase. A load that overlaps the first step counts as a load until it has landed, and what is
-in none of the three phases is queueing.
+A request is in one phase at a time. While a load overlaps its first step, the time counts as load. Any time that is not
+fetch, load or prefill is queueing.
 """
 
 from typing import Literal

@@ -1,4 +1,4 @@
-"""What the scheduler and its ranks say to each other: first the start-up handshake, then steps and transfers."""
+"""The messages between the scheduler and its ranks: step plans with their results, and the start-up handshake."""
 
 from msgspec import Struct
 
@@ -11,7 +11,7 @@ BEAT_S = 0.5
 
 
 class RowSetup(Struct, array_like=True):
-    """What rank 0 keeps for as long as the request has its row. A list is empty if no penalty reads it."""
+    """The state that rank 0 keeps while the request has its row. A list is empty if no penalty reads it."""
 
     prompt: list[int]
     output: list[int]
@@ -19,7 +19,7 @@ class RowSetup(Struct, array_like=True):
 
 
 class LogitsProcessing(Struct, array_like=True):
-    """For a token that is not drawn from the model's own logits."""
+    """How a chunk's logits are changed before its token is drawn."""
 
     setup: RowSetup | None = None
     is_biased: bool = False
@@ -30,7 +30,7 @@ class LogitsProcessing(Struct, array_like=True):
 class Scoring(Struct, array_like=True):
     """Asks for the log-probabilities of prompt tokens."""
 
-    offset: int  # in the chunk, of the token that the first target follows
+    offset: int  # the index in the chunk of the token before the first target
     targets: list[int]
     num_top: int
 
@@ -46,7 +46,7 @@ class Chunk(Struct, array_like=True):
     sampling: Sampling | None  # None if the chunk ends before the request's last token
     processing: LogitsProcessing | None = None
     scoring: Scoring | None = None
-    pooling: PoolingMode | None = None  # with every chunk of a prompt that is being embedded
+    pooling: PoolingMode | None = None  # set on every chunk of a prompt that is being embedded
 
     @property
     def is_masked(self) -> bool:
@@ -56,7 +56,7 @@ class Chunk(Struct, array_like=True):
 class StepPlan(Struct, tag=True):
     id: int
     chunks: list[Chunk]
-    load_id: int = 0  # each layer waits for this load
+    load_id: int = 0  # Each layer waits for its part of this load; 0 is none.
 
 
 class StepMasks(Struct):
@@ -91,7 +91,7 @@ class Join(Struct, tag=True):
 
 
 class Loaded(Struct, tag=True):
-    max_device_pages: int | None  # that fit its GPU; None on a CPU
+    max_device_pages: int | None  # the most that fit the rank's GPU; None on a CPU
     model: str  # `Setup.description`, which must be equal on all ranks
     blocks: list[dict[int, bytes]]  # for each weight file, by offset, the digest of each block that it read
 
@@ -108,14 +108,14 @@ class Allocated(Struct, tag=True):
 
 
 class Beat(Struct, tag=True):
-    """Tells a frozen rank from a busy one."""
+    """A heartbeat, by which the scheduler tells a busy rank from a frozen one."""
 
 
 class Failed(Struct, tag=True):
     reason: str
     is_config_error: bool = False
-    is_raised: bool = False  # by the rank's own code, so perhaps because of a request
-    is_lost_rank: bool = False  # a collective broke off, so the cause lies with another rank
+    is_raised: bool = False  # The rank's own code raised, so a request may be the cause.
+    is_lost_rank: bool = False  # A collective broke off, so another rank is the cause.
 
 
 ToRank = StepPlan | Copy | Digest | Connect | Lookup | Fetch | Put | Clear | Join | Allocate

@@ -1,4 +1,4 @@
-"""A running replica: rank 0, the links to the other ranks, and the thread that gives the pure core its turns."""
+"""A running replica: rank 0, the channels to the other ranks, and the thread that gives the pure core its turns."""
 
 import logging
 import math
@@ -40,10 +40,10 @@ from spillover.workers.scheduler.masks import Mask
 from spillover.workers.setup import Setup
 from spillover.workers.sizing import PoolSizes
 
-_STORE_WAIT_S = 10.0  # A store that has not answered by then is connected to in the background.
+_STORE_WAIT_S = 10.0  # If the store has not answered by then, the replica starts and keeps trying to connect.
 _CLOSE_WAIT_S = 5.0
-_BLAME_WAIT_S = 0.25  # A rank's death also makes the others raise, and that is no request's fault.
-_LOST_RANK_WAIT_S = 3.0  # A collective may break off before the link to the dead rank does.
+_BLAME_WAIT_S = 0.25  # A rank's death also makes the others raise, so wait this long before blaming a request.
+_LOST_RANK_WAIT_S = 3.0  # A collective may break off before the channel to the dead rank closes.
 _CLOSING = Flush("closing", device_only=True)
 
 Answer = TypeVar("Answer", Loaded, Allocated)
@@ -103,7 +103,9 @@ class Replica:
 
     def _start_ranks(self, setup: Setup, rendezvous: str, progress: Callable[[str], None]) -> ReplicaInfo:
         config = setup.config
-        if setup.device.type == "cpu":  # Refuse before loading anything. On a GPU only part of the sum is known yet.
+        # Refuse pools that do not fit before loading any weights. On a GPU, only sizes that the user gave are known
+        # yet.
+        if setup.device.type == "cpu":
             setup.pool_sizes(None)
         elif config.max_total_tokens or config.cache.host_size_bytes:
             setup.pool_sizes(max(1, (config.max_total_tokens or 0) // config.cache.page_size))
@@ -154,14 +156,14 @@ class Replica:
         self._inbox.put(Failed(death))
 
     def _wait_for_death(self, timeout_s: float) -> str | None:
-        """The news of the first rank to die, if one has died or does so in time."""
+        """Says which rank died first, if one has died or dies within the timeout."""
         try:
             return self._deaths.get(timeout=timeout_s if self._silent_s else 0)
         except queue.Empty:
             return None
 
     def _watch_ranks(self, limit_s: float) -> None:
-        """Counts beats rather than time, so that a stall of this process is not blamed on another."""
+        """Counts its own sleeps rather than time, so that a stall of this process is not blamed on a rank."""
         while self._thread.is_alive():
             time.sleep(BEAT_S)
             for rank in self._silent_s:
@@ -213,7 +215,7 @@ class Replica:
                 if isinstance(event, Stopped):
                     return event
                 self._emit(event)
-            if self._core.scheduler.step_age_s > watchdog_s:  # The fleet's beats make sure of regular turns.
+            if self._core.scheduler.step_age_s > watchdog_s:  # The fleet's heartbeats cause regular turns.
                 reason = f"a step has taken over {watchdog_s:g} s (--watchdog-timeout)"
                 return Stopped(reason, suspects=self._core.scheduler.suspects())
             self._watch_store()
@@ -238,7 +240,7 @@ class Replica:
         self._store_is_settled.set()
 
     def _send_to_ranks(self, message: ToRank) -> None:
-        for rank in reversed(self._ranks):  # Rank 0 last: once it runs, it competes for this process.
+        for rank in reversed(self._ranks):  # Rank 0 is last, because its step competes with this thread for the GIL.
             rank.send(message)
 
     def _close_ranks(self) -> None:
@@ -248,7 +250,7 @@ class Replica:
 
 @contextmanager
 def _shared_pools(setup: Setup) -> Iterator[dict[int, str]]:
-    """A host pool for each KV head that several ranks hold, and the path at which they can open it meanwhile."""
+    """Makes a host pool for each KV head that several ranks hold. They can open its path while the block lasts."""
     shares = [share for rank in range(setup.config.tp_size) for share in setup.kv_heads(rank)]
     fds = {share.head: new_host_pool() for share in shares if share.holder == 1}
     try:

@@ -1,7 +1,7 @@
-"""The pages that should go to the store and have not yet, oldest first.
+"""The queue of pages that are waiting to be put in the store, oldest first.
 
-An entry pins nothing, so a slow store never costs the pools a page: a page that leaves both pools before its turn is
-dropped, and counted.
+An entry pins nothing, so a slow store never costs the pools a page. A page that leaves both pools before its turn is
+dropped from the queue, and counted.
 """
 
 from collections import OrderedDict
@@ -13,8 +13,8 @@ from spillover.hicache.status import Counters
 from spillover.hicache.store_state import StoreState
 from spillover.hicache.transfers import tally
 
-# A prefix that always hits locally is never read from the store, which would evict it and strand all that follows.
-# So a page in use is offered again now and then; the store skips it if it still has it.
+# A prefix that always hits in the pools is never read from the store, so the store would evict it, and the pages after
+# it could not be fetched. A page in use is therefore put again this often. The store skips it if it has it.
 _REFRESH_S = 60.0
 
 
@@ -32,7 +32,7 @@ class Backlog:
         return node in self._nodes
 
     def add(self, node: Node) -> None:
-        """Queues a whole page behind the pages before it, without which it could never be fetched."""
+        """Queues a whole page, after any of its ancestors that the store lacks. It cannot be fetched without them."""
         if self._store.config is None:
             return
         limit = self._store.tuning.max_queued_writes

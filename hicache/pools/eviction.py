@@ -1,4 +1,4 @@
-"""The order in which a pool gives up its idle pages. Requests release their pages tail first, so a tail goes first."""
+"""The order in which a pool evicts its idle pages. A request releases its last page first, so that page goes first."""
 
 from bisect import insort
 from collections import OrderedDict
@@ -16,10 +16,10 @@ class Order(Protocol):
     def __contains__(self, page: Page, /) -> bool: ...
 
     def __iter__(self) -> Iterator[Page]:
-        """Coldest first. The pool must not change meanwhile."""
+        """In eviction order. The pool must not change during the iteration."""
 
     def add(self, page: Page) -> None:
-        """As just used."""
+        """Adds the page as one that was just used."""
 
     def add_first(self, page: Page) -> None: ...
 
@@ -39,14 +39,17 @@ class LeastRecentlyUsed(OrderedDict[Page, None]):
 
 
 class LeastWorth:
-    """By the worth that `Reuse` gives each cohort. A page with a child in a better cohort follows that child."""
+    """Evicts first from the cohort that `Reuse` ranks lowest.
+
+    A page is useless without its parent, so a page whose child is in a better cohort moves to the child's cohort.
+    """
 
     def __init__(self, reuse: Reuse, page_of: Callable[[Node], Page | None]) -> None:
         self._reuse = reuse
         self._page_of = page_of
         self._first = LeastRecentlyUsed()
         self._queues: dict[Cohort, LeastRecentlyUsed] = {}  # none is empty
-        self._ranked: list[Cohort] = []  # those of the queues, as ranked at `_ranked_at`
+        self._ranked: list[Cohort] = []  # the keys of `_queues`, in their order at the epoch `_ranked_at`
         self._ranked_at = reuse.epoch
         self._cohorts: dict[Page, Cohort] = {}
 
@@ -102,5 +105,5 @@ class LeastWorth:
 
 
 def eviction_order(reuse: Reuse | None, page_of: Callable[[Node], Page | None]) -> Order:
-    """For the pool in which `page_of` finds a node's page."""
+    """`page_of` gives a node's page in the pool that this order is for."""
     return LeastWorth(reuse, page_of) if reuse else LeastRecentlyUsed()

@@ -1,7 +1,7 @@
 """The page ids of one tier, and the fence on their reuse.
 
-An id is free only when no request holds the page, no node owns it and no transfer can touch it. Pages that only a
-node owns are idle, and wait in eviction order.
+An id is free only when no request holds the page, no node owns it and no transfer can touch it. A page that a node owns
+and no request holds is *idle*. Idle pages are kept in eviction order.
 """
 
 from collections.abc import Iterator
@@ -24,11 +24,11 @@ class Pool:
 
     @property
     def num_available(self) -> int:
-        """Pages that can be had without taking any from a request."""
+        """The pages that can be allocated without taking any from a request."""
         return len(self._free) + self.num_draining + len(self._idle)
 
     def take(self) -> Page:
-        """A free page, held once."""
+        """Allocates a free page, which the caller then holds."""
         return Page(self._free.pop())
 
     def hold(self, page: Page) -> None:

@@ -1,11 +1,11 @@
-"""Learns from the traffic how soon pages are wanted again. Pure, with a clock that counts pages entering the cache.
+"""Learns from the traffic how soon pages are used again. Pure: its time, the *epoch*, counts pages entering the cache.
 
-When a request ends, each of its pages gets a *kind*, and joins that kind's *cohort* for the present epoch. Pages are
-remembered by name long after they are evicted, so a return is seen whether or not it hits. Returns over time spent
-waiting give each kind's rate of reuse at each age. A cohort's worth is then the most hits for each epoch of space that
-its pages can earn, if they are kept for the best length of time.
+When a request ends, each of its pages is given a *kind*, and joins the *cohort* of that kind and the present epoch.
+Pages are remembered by name long after they are evicted, so a reuse is seen whether or not it hits. The number of
+reuses over the time spent waiting for them gives each kind's reuse rate at each age. A cohort's *worth* is the most
+hits that its pages can earn for each epoch that they occupy, if they are kept for the best length of time.
 
-Nothing here says which kinds are good, or that young pages are: in a loop the old ones are worth most.
+No kind and no age is favoured in advance. In traffic that loops, for example, the oldest pages are worth most.
 """
 
 import math
@@ -13,17 +13,18 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-_EPOCHS_TO_FILL = 16  # the cache: how finely ages are told apart
+_EPOCHS_TO_FILL = 16  # The cache fills once in this many epochs, which sets how finely ages are told apart.
 _MIN_EPOCH_PAGES = 8
-_MIN_REQUESTS = 64  # Until then the order is by age.
-_HORIZON = 2**9 - 1  # epochs for which a page is remembered. A tight cache fills many times before a user replies.
-# A name takes about 200 bytes. Past both of these bounds the oldest are forgotten early.
+_MIN_REQUESTS = 64  # Until this many requests have ended, pages are evicted by age.
+_HORIZON = 2**9 - 1  # epochs that a page is remembered; a small cache fills many times before a user replies
+# A name takes about 200 bytes. Once the names exceed both of these bounds, the oldest are forgotten early.
 _AMPLE_NAMES = 1 << 19
 _NAMES_PER_PAGE = 8
-_KEEP = 1 - 1 / (2 * _HORIZON)  # of the evidence, each epoch
-_WIDTHS = [2**span for span in range(_HORIZON.bit_length())]  # of the spans of age, in epochs
+_KEEP = 1 - 1 / (2 * _HORIZON)  # the share of the evidence that is kept from one epoch to the next
+_WIDTHS = [2**span for span in range(_HORIZON.bit_length())]  # Ages are grouped in spans of this many epochs.
 
-# Turns before this one and pages that it added; or, for a page that other conversations share, -1 and their number.
+# A kind is the conversation's turn and the number of pages that the turn added, both on a log scale. For a page that
+# other conversations share, it is -1 and the number of those conversations, on a log scale.
 Kind = tuple[int, int]
 
 
@@ -43,7 +44,7 @@ class _Memory:
 
 @dataclass(slots=True)
 class _Evidence:
-    """By span of age."""
+    """One kind's history of reuse. Each list has an entry for each span of age."""
 
     returns: list[float] = field(default_factory=lambda: [0.0] * len(_WIDTHS))
     waits: list[float] = field(default_factory=lambda: [0.0] * len(_WIDTHS))  # pages times epochs
@@ -59,7 +60,8 @@ class Reuse:
         self._pages: OrderedDict[bytes, _Memory] = OrderedDict()  # by name, oldest first
         self._cohorts: dict[tuple[Kind | None, int], Cohort] = {}
         self._evidence: dict[Kind | None, _Evidence] = defaultdict(_Evidence)
-        self._worths: dict[Kind | None, list[float]] = {None: [0.0] * len(_WIDTHS)}  # None pools every kind
+        # The key None is for all kinds together.
+        self._worths: dict[Kind | None, list[float]] = {None: [0.0] * len(_WIDTHS)}
         self._num_requests = self._num_pages = 0
 
     def record(self, names: Sequence[bytes], num_entered: int) -> None:
@@ -84,7 +86,7 @@ class Reuse:
             memory.cohort.num_waiting += 1
             self._evidence[memory.cohort.kind].waiting[0] += 1
             self._pages[name] = memory
-        for _ in range(2 * num_new):  # A few at a time, so that no step pays for a whole epoch.
+        for _ in range(2 * num_new):  # Names are forgotten a few at a time, so that no step pays for a whole epoch.
             oldest = next(iter(self._pages.values())).cohort
             if self.epoch - oldest.epoch < _HORIZON and len(self._pages) <= self._max_names:
                 break
@@ -95,7 +97,7 @@ class Reuse:
         return memory.cohort if (memory := self._pages.get(name)) else self._cohort(None)
 
     def rank(self, cohort: Cohort) -> tuple[float, int]:
-        """The lowest goes first. It changes only with `epoch`. Without evidence, the order is by age."""
+        """The lowest rank is evicted first. Ranks change only with `epoch`, and follow age until there is evidence."""
         age = self.epoch - cohort.epoch
         if age >= _HORIZON:
             return 0.0, cohort.epoch
@@ -109,7 +111,7 @@ class Reuse:
         return cohort
 
     def _stop_waiting(self, cohort: Cohort, has_returned: bool) -> None:
-        """For one of its pages. One that is forgotten says nothing about the ages that it did not reach."""
+        """One of the cohort's pages was reused or forgotten. A forgotten page is no evidence about later ages."""
         cohort.num_waiting -= 1
         if (age := self.epoch - cohort.epoch) < _HORIZON:
             evidence, span = self._evidence[cohort.kind], _span(age)
@@ -138,8 +140,8 @@ class Reuse:
         self._cohorts.pop((kind, self.epoch - _HORIZON), None)
 
     def _fit(self, keep: float) -> None:
-        """Each estimate leans, with the weight of one request, on a broader one: a kind's rate at an age on its rate
-        over all ages, and that on the rate of all kinds.
+        """Recomputes the worths. A kind's rate at one age is smoothed towards its rate over all ages, and that towards
+        the rate of all kinds. Each prior weighs as much as one request.
         """
         kinds = self._evidence.values()
         for evidence in kinds:
@@ -163,12 +165,12 @@ def _span(age: int) -> int:
 
 
 def _share(span: int) -> float:
-    """Of an epoch, that a cohort's pages wait through. They join in the course of their first."""
+    """The share of an epoch that a cohort's pages wait. In their first epoch they arrive halfway, on average."""
     return 1.0 if span else 0.5
 
 
 def _worths(rates: Sequence[float]) -> list[float]:
-    """From the middle of each span of age: the best ratio of hits to time kept, over every age at which to give up."""
+    """For a page in the middle of each span: the best ratio of hits to time kept, over every age to evict it at."""
     worths = []
     for first in range(len(rates)):
         waiting, hits, kept, best = 1.0, 0.0, 0.0, 0.0

@@ -1,10 +1,11 @@
 """The device and host pools under the tree: what is evicted, and when a page is offloaded or loaded.
 
-    write_through            a page is offloaded as soon as it is computed
-    write_through_selective  ...as soon as a second request uses it
-    write_back               ...when the device evicts it; host copies of device pages go first, so capacities add up
+    write_through            offloads a page as soon as it is computed
+    write_through_selective  offloads a page as soon as a second request uses it
+    write_back               offloads a page when the device evicts it. The host pool first evicts its copies of
+                             device pages, so the two capacities add up.
 
-A page that is offloaded also joins the store's backlog. Pages own no memory here, only ids.
+A page that is offloaded also joins the store's backlog. A page here is only an id; the ranks own the memory.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -66,19 +67,19 @@ class Tiers:
             self._copy("offload", sources, targets)
 
     def allocate(self, num_pages: int) -> list[Page] | None:
-        """Private device pages, or None if they are not to be had yet. Then see `is_making_room`."""
+        """Private device pages, or None if there are too few. `is_making_room` then says whether more are coming."""
         self._eviction_waits = False
         if num_pages > self.device.num_available:
             return None
         self._make_room(num_pages)
         if num_pages <= self.device.num_free:
             return [self.device.take() for _ in range(num_pages)]
-        self._make_room(num_pages + self._num_decoding)  # Decodes go first, and would take what drains each time.
+        self._make_room(num_pages + self._num_decoding)  # Decodes allocate first, so they need room as well.
         return None
 
     @contextmanager
     def sparing(self, node: Node | None) -> Iterator[None]:
-        """Keeps the node on the device meanwhile, if there is another page to evict."""
+        """Protects the node's device page from eviction inside the block, if there is another page to evict."""
         page = node.device if node and self.device.num_available > 1 else None
         if page:
             self.device.hold(page)
@@ -92,13 +93,13 @@ class Tiers:
         return self.device.num_draining > 0 or self._eviction_waits
 
     def keep_headroom(self, num_decoding: int) -> None:
-        """An eviction that writes back frees its page only later, so it starts before a decode needs the page."""
+        """With write-back an eviction frees its page only after the offload, so it starts before a decode needs it."""
         self._num_decoding = num_decoding
         if self._writes_back:
             self._make_room(min(num_decoding, self.device.num_pages // 16))
 
     def queue_write_backs(self) -> None:
-        """Queues the puts that emptying the device would, so that they can land before any page is evicted."""
+        """Queues the puts that emptying the device would cause, so that they can finish before any page is evicted."""
         for page in self.device.coldest_first() if self._writes_back else ():
             assert page.node is not None
             self._queue_put(page.node)
@@ -109,11 +110,11 @@ class Tiers:
             self._queue_put(node)
 
     def put_next(self, nodes: Sequence[Node]) -> None:
-        """Whatever the policy, and ahead of the backlog."""
+        """Queues puts of these nodes ahead of the backlog, whatever the policy."""
         self.backlog.add_first([node for node in nodes if len(node.tokens) == self._whole_page_bytes])
 
     def empty_device(self) -> bool:
-        """False if some pages must wait for the offloads that it has started."""
+        """Evicts every idle device page. Returns False if some must first wait for offloads to finish."""
         self._make_room(self.device.num_pages)
         return not self._eviction_waits
 
@@ -122,7 +123,7 @@ class Tiers:
             self._evict_from_host(page)
 
     def drop(self, node: Node, keeps_host: bool) -> None:
-        """Takes the node out of the pools, unless a request is using it. This is no eviction, and writes nothing."""
+        """Takes the node out of the pools, unless a request is using it. Unlike an eviction, this writes nothing."""
         if any(page is not None and page.holds for page in (node.device, node.host)):
             return
         if node in self.backlog and not keeps_host:
@@ -160,10 +161,10 @@ class Tiers:
         self._on_moved(node)
 
     def use(self, node: Node) -> None:
-        """A request has computed or hit this node, which is on the device."""
+        """Records that a request has computed or hit this node, which is on the device."""
         node.uses += 1
         if not self._writes_back and node.uses >= self._uses_to_keep:
-            if not self._host_is_staging:  # A staging area is filled only as the store can take the pages.
+            if not self._host_is_staging:  # A staging area is filled only as fast as the store takes the pages.
                 self.offload(node)
             self._queue_put(node)
 
@@ -174,7 +175,7 @@ class Tiers:
             self.host.touch(node.host)
 
     def reserve_host(self, node: Node, arriving: Literal["offload", "fetch"]) -> Page | None:
-        """Gives the node a host page, held once and waiting for its contents."""
+        """Gives the node an empty host page, which the caller holds. Returns None if no page can be evicted for it."""
         if not self.host.num_free:
             victim = next((page for page in self.host.coldest_first() if not page.transfers), None)
             if victim is None:
@@ -204,7 +205,7 @@ class Tiers:
         return load_id
 
     def settle(self, page: Page) -> None:
-        """A host page has served a load or a put. Where the policy does not want it kept, it goes first."""
+        """Called after a transfer has used a host page. If the policy has no more use for it, it is evicted first."""
         node = page.node
         if node is None or node in self.backlog:
             return
@@ -214,7 +215,7 @@ class Tiers:
             self.host.demote(page)
 
     def discard_host(self, page: Page) -> None:
-        if (node := page.node) is None:  # It was forgotten while a fetch was filling it.
+        if (node := page.node) is None:  # `forget` took the page from its node while a fetch was filling it.
             return
         node.host = None
         self.host.disown(page)
@@ -227,22 +228,23 @@ class Tiers:
         self.discard_host(page)
 
     def _make_room(self, num_pages: int) -> None:
-        """Evicts until this many device pages are free or draining, as far as it can."""
+        """Evicts until this many device pages are free or draining, or until nothing more can be evicted."""
         self._eviction_waits = False
         while self.device.num_free + self.device.num_draining < num_pages:
             page = next(self.device.coldest_first(), None)
             if page is None:
                 return
             assert page.node is not None
-            # Tails go first. Were pages dropped whenever earlier offloads filled the host pool, only tails would be
-            # kept, and they never hit. Offloads end soon, so eviction waits for them; it never waits for the store.
+            # A prompt's last pages are evicted first. If pages were dropped whenever offloads filled the host pool, it
+            # would keep only those last pages, which cannot hit without the ones before them. Offloads end soon, so
+            # eviction waits for them. It never waits for the store.
             if not self._write_out(page.node) and self._num_offloading:
                 self._eviction_waits = True
                 return
             self._evict_from_device(page.node, page)
 
     def _write_out(self, node: Node) -> bool:
-        """Before the device evicts the node. False if it should go to the host pool, and that has no room."""
+        """Starts the writes that must precede the node's eviction. False if the host pool has no room for it."""
         if node.uses < self._uses_to_keep:
             return True
         if self._writes_back:

@@ -1,8 +1,8 @@
-"""The radix tree: one node for each page of tokens, whichever tiers hold its KV.
+"""The radix tree: one node for each page of tokens, and the `Page` that holds the node's KV in each pool.
 
-A node with no KV in either pool is a hole. It stays only while a request's path runs through it or it has
-descendants, and the store or a recompute may fill it. A node with fewer tokens than a page is the tail of a finished
-request: it has no children, and never goes to the store.
+A node with KV in neither pool is a *hole*, which a fetch or a prefill may fill. A hole stays in the tree only while it
+has descendants or a request's path runs through it. A node with less than a page of tokens is the *tail* of a finished
+request. A tail has no children, and never goes to the store.
 """
 
 from __future__ import annotations
@@ -24,11 +24,11 @@ class Page:
 
     def __init__(self, page_id: int) -> None:
         self.id = page_id
-        self.node: Node | None = None  # None while it is private to a request, and once it is evicted
+        self.node: Node | None = None  # None while the page is private to a request, and once it is evicted
         self.holds = 1
-        self.transfers = 0  # unlike a hold, a transfer leaves the page's place in the eviction order alone
+        self.transfers = 0  # Unlike a hold, a transfer does not change the page's place in the eviction order.
         self.arriving: Literal["offload", "load", "fetch"] | None = None
-        self.is_fetched = False  # and not yet loaded: the first request to load it has a hit in the store
+        self.is_fetched = False  # Fetched and not yet loaded, so the first request to load it counts a store hit.
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -42,9 +42,9 @@ class Node:
     uses: int = 0
     device: Page | None = None
     host: Page | None = None
-    computed_by: object = None  # the lease that others should wait for
+    computed_by: object = None  # the lease that is computing this page, which other requests wait for
     stored_at: float = -math.inf  # when the store was last known to have it
-    overwrite: bool = False  # the store's copy may be damaged
+    overwrite: bool = False  # The store's copy may be damaged, so the next put replaces it.
 
     @property
     def is_hole(self) -> bool:
@@ -52,13 +52,13 @@ class Node:
 
     @property
     def is_readable(self) -> bool:
-        """A device page counts even while it loads, since a step can wait for a load."""
+        """A device page is readable even while it loads, since a step can wait for a load."""
         return self.device is not None or (self.host is not None and self.host.arriving is None)
 
 
 class RadixTree:
     def __init__(self) -> None:
-        self.roots: dict[bytes, Node] = {}  # one for each tenant and salt, by seed
+        self.roots: dict[bytes, Node] = {}  # one for each namespace, by seed
 
     def root(self, seed: bytes, tenant: str = "") -> Node:
         if seed not in self.roots:
@@ -85,7 +85,7 @@ class RadixTree:
         return best, best_len
 
     def nodes(self) -> list[Node]:
-        """All of them, each after its parent."""
+        """Every node, each after its parent."""
         nodes = list(self.roots.values())
         for node in nodes:
             nodes += node.children
@@ -100,7 +100,7 @@ class RadixTree:
         self.prune(node)
 
     def prune(self, node: Node) -> None:
-        """Removes the node and its ancestors, as far as nothing needs them."""
+        """Removes the node and then its ancestors, for as long as each is a hole that nothing needs."""
         while node.is_hole and not node.children and not node.pins:
             if node.parent is None:
                 del self.roots[node.name]

@@ -1,4 +1,4 @@
-"""From what a user writes about a store to a checked `StoreConfig`, and what a machine must run for it. No torch."""
+"""Turns a user's store settings into a checked `StoreConfig`, and runs the store's local services. Imports no torch."""
 
 import difflib
 import math
@@ -33,7 +33,7 @@ def store_config(backend: str, extra: Mapping[str, Any], secret: Secret | None =
         raise ConfigError("the store's extra config has a key twice, spelt with dashes and with underscores")
     if backend == "none":
         return None
-    if "store_secret" in settings:  # A plug-in might take it without a word, and store the pages in the clear.
+    if "store_secret" in settings:  # A plug-in might accept the key silently, and the pages would not be encrypted.
         raise ConfigError(
             f"store-secret is an option of its own, not a key of the extra config; or set {SECRET_VARIABLE}"
         )
@@ -46,11 +46,12 @@ def store_config(backend: str, extra: Mapping[str, Any], secret: Secret | None =
     try:
         checked = backend_type.check(settings)
     except ConfigError as error:
-        for key in settings:  # The backend cannot suggest the keys that it never sees.
+        for key in settings:  # The backend never sees the shared keys, so it cannot suggest them.
             if close := difflib.get_close_matches(key, [*StoreTuning.__struct_fields__, "protection"], n=1, cutoff=0.8):
                 raise ConfigError(f"unknown store setting {key!r}; did you mean {close[0]!r}?") from error
         raise
-    # A store that we start is empty. Any other may hold pages, or serve other servers, that a secret would cut off.
+    # A store that we start is empty, so it is encrypted by default. Any other may hold pages, or serve other servers,
+    # that a new secret would make unreadable.
     protection = protection or ("encrypt" if secret or backend_type.starts_store(checked) else "none")
     return StoreConfig(
         backend=backend,

@@ -1,8 +1,9 @@
-"""The scheduler's view of the store: which one is attached, and the circuit breaker that says whether to use it.
+"""Which store is attached, and the circuit breaker that says whether to use it.
 
-A store is down after a timeout, a crash or a run of errors. While it is down nothing is asked of it but a self-test,
-repeated with backoff, so requests lose no time to it. A store that is up is degraded while its reads or its puts fail.
-A replica may go long without a fetch or a put, so after an error in either, a self-test shows when they work again.
+A store is *down* after a timeout, a crash or several errors in a row. While it is down it gets only a self-test,
+repeated with backoff, so requests lose no time to it. A store that is up is *degraded* while its reads or its puts
+fail. A replica may go a long time without a fetch or a put, so after an error in either, a self-test finds out when
+they work again.
 """
 
 import math
@@ -17,22 +18,22 @@ from spillover.hicache.transfers import Clear, Connect, Done, Fetch, Ledger, Loo
 _ERRORS_TO_TRIP = 3
 _FIRST_RETRY_S = 0.25
 _LAST_RETRY_S = 4.0
-_CHECK_S = 2.0  # An idle replica asks the store something this often, or it would never learn that the store is gone.
-_FULL_FOR_S = 1.0  # A busy store turns a put away now and then, while it evicts.
+_CHECK_S = 2.0  # An idle replica calls the store this often, or it would never learn that the store is gone.
+_FULL_FOR_S = 1.0  # A busy store refuses an odd put while it evicts, so it is full only after this long.
 
 
 class StoreConnection(StoreState):
     def __init__(self, store: StoreConfig | None, ledger: Ledger, clock: Clock) -> None:
         super().__init__(store)
         self.last_error: str | None = None
-        self.puts: set[int] = set()  # the ids of those under way
+        self.puts: set[int] = set()  # the ids of the puts under way
         self._size_bytes: int | None = None
         self._ledger = ledger
         self._clock = clock
-        self._attempt = 0  # counts attempts, so that a late failure is not blamed on a newer one
+        self._attempt = 0  # counts connection attempts, so that a late failure is not blamed on a newer one
         self._errors_in_a_row = 0
-        self._failing: set[type] = set()  # the kinds of call whose latest ended in an error
-        self._is_full = False  # of pages; the self-test's small object may still fit
+        self._failing: set[type] = set()  # the kinds of call that ended in an error the last time
+        self._is_full = False  # It refuses pages, although the self-test's small object may still fit.
         self._called_at = self._stored_at = self._tested_at = -math.inf
         self._retry_at = -math.inf
         self._retry_s = _FIRST_RETRY_S
@@ -49,7 +50,7 @@ class StoreConnection(StoreState):
         if self.up and self._clock.now >= self._called_at + _CHECK_S:
             self.call(Lookup([]), lambda _: None)
         if self.up and self._failing & {Fetch, Put} and self._clock.now >= self._tested_at + _CHECK_S:
-            self._tested_at = math.inf  # One at a time.
+            self._tested_at = math.inf  # No other self-test starts until this one has ended.
             self._ledger.start(Lookup([], runs_self_test=True), self._tested)
 
     def call(self, call: Lookup | Fetch | Put | Clear, on_done: Callable[[Done], None]) -> None:
@@ -67,12 +68,12 @@ class StoreConnection(StoreState):
             self.puts.add(call.id)
 
     def attach(self, store: StoreConfig | None, on_done: Callable[[str | None], None]) -> None:
-        """Switches store, or stays with the old one and gives `on_done` the reason."""
+        """Switches to the store. If its self-test fails, keeps the old one and gives `on_done` the reason."""
 
         def finish(done: Done) -> None:
             if done.failure:
                 if self.config is None:
-                    self._connect(None, lambda _: None)  # Some rank's new sidecar may have passed.
+                    self._connect(None, lambda _: None)  # This stops the new sidecar of any rank that passed.
                 self._retry_at = -math.inf
                 on_done(f"the store failed its self-test: {done.detail}")
             else:
@@ -141,7 +142,7 @@ class StoreConnection(StoreState):
             self._retry_s = _FIRST_RETRY_S
 
     def _is_tail_turned_away(self, put: Put, done: Done) -> bool:
-        """A store of known size refuses the end of a prompt that would push out its own beginning. That is no fault."""
+        """A store of known size refuses the end of a prompt that would evict its beginning. That is not a fault."""
         is_refused = done.failure == "full" and not done.num_pages
         return is_refused and bool(self.config and self.config.capacity_bytes) and any(put.parents[:1])
 

@@ -1,4 +1,4 @@
-"""Whether a request should use the store, and how long it may wait for it.
+"""Decides whether a request should use the store, and how long it may wait for it. The prefetch policies are:
 
 best_effort    takes what arrived while the request was queued, and never waits
 wait_complete  waits until the fetch ends or fails
@@ -14,8 +14,8 @@ from spillover.hicache.store_state import StoreState
 
 _HALF_LIFE_S = 2.0
 _SAMPLE_DECAY = 0.9
-_NEGLIGIBLE_S = 0.02  # a cost this small is paid without comparing, since measurements this small are mostly noise
-_LOOKUP_SHARE = 0.05  # of its prefill time, that a request spends on a lookup even if lookups rarely hit
+_NEGLIGIBLE_S = 0.02  # A wait this short is always accepted, since such small measurements are mostly noise.
+_LOOKUP_SHARE = 0.05  # A request may spend this share of its prefill time on a lookup, even if lookups rarely hit.
 _GRACE_S = 0.25
 _TRIAL_INTERVAL_S = 10.0
 _TRIAL_S = 0.25
@@ -54,7 +54,7 @@ class PrefetchAdvisor:
         self.lookup_hit_share = Average(self._clock)
 
     def time_fetch(self, seconds: float, num_pages: int) -> None:
-        """A short fetch is mostly latency, which is charged as if a full batch had shared it."""
+        """Records a fetch's speed. A short fetch is mostly latency, so it counts only its share of a full batch's."""
         unshared_s = self.lookup_s.value(0.0) * max(0.0, 1 - num_pages / self._store.tuning.batch_size)
         self._fetch_s_per_page.add(max(seconds - unshared_s, seconds / self._store.tuning.batch_size), num_pages)
 
@@ -62,7 +62,7 @@ class PrefetchAdvisor:
         compute_s = self._compute_s(num_pages)
         if self._policy != "auto" or compute_s == math.inf:
             return True
-        fetch_s = 0.0 if self.num_trial_pages else self._fetch_s(num_pages)  # A probe needs a lookup's answer.
+        fetch_s = 0.0 if self.num_trial_pages else self._fetch_s(num_pages)  # A trial fetch needs a lookup first.
         saving_s = self.lookup_hit_share.value(1.0) * max(0.0, compute_s - fetch_s)
         return self.lookup_s.value(0.0) <= _NEGLIGIBLE_S + _LOOKUP_SHARE * compute_s + saving_s
 
@@ -81,7 +81,9 @@ class PrefetchAdvisor:
 
     @property
     def num_trial_pages(self) -> int:
-        """A store that was found slow is timed again now and then, on a short fetch that nothing waits for."""
+        """The size of the trial fetch that is due, or 0. A store that was slow is timed again now and then, on a short
+        fetch that no request waits for.
+        """
         if self._clock.now - self._fetch_s_per_page.updated_at < _TRIAL_INTERVAL_S:
             return 0
         return max(1, min(self._store.tuning.batch_size, int(_TRIAL_S / max(self._fetch_s(1), 1e-9))))

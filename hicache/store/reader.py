@@ -1,7 +1,7 @@
 """Brings a request's missing pages from the store into the host pool: a lookup, then fetches.
 
-Both start while the request is still queued. A request that gives up frees only itself: a fetch under way keeps its
-host pages until every rank has answered, and what it brings is cached like any other page.
+Both start while the request is still queued. If the request stops waiting, a fetch under way still keeps its host pages
+until every rank has answered, and the pages that it brings are cached like any others.
 """
 
 import math
@@ -21,16 +21,16 @@ BATCHES_PER_LOOKUP = 8
 
 @dataclass(eq=False, slots=True)
 class Search:
-    """One request's dealings with the store, which is thought to hold `nodes[start:end]`."""
+    """One request's lookups and fetches. The store is thought to hold `nodes[start:end]`."""
 
     nodes: list[Node]
     start: float = math.inf
     end: int = 0
-    asking: bool = False
-    over: bool = False
+    asking: bool = False  # A lookup is queued or under way.
+    over: bool = False  # The request will wait for nothing more from the store.
     waiting_since: float | None = None
-    fetched: dict[Node, Page] = field(default_factory=dict)  # held until they are loaded
-    insists: bool = False
+    fetched: dict[Node, Page] = field(default_factory=dict)  # The search holds these host pages until they are loaded.
+    insists: bool = False  # It waits for all that the store has, whatever the prefetch policy says.
 
 
 @dataclass(slots=True)
@@ -80,7 +80,10 @@ class Reader:
         return search
 
     def should_wait(self, search: Search, index: int) -> bool:
-        """An admitted request needs page `index` next, and no pool has it. Returns whether it should wait."""
+        """Whether an admitted request should wait for the store to supply its page `index`, which no pool has.
+
+        This also starts the lookup or the fetch, if that page has none yet.
+        """
         if search.over or self._store.config is None:
             return False
         if not self._store.up:
@@ -101,13 +104,13 @@ class Reader:
         if search.asking and not self._advisor.awaits_lookup(num_pages):
             self._give_up(search, "slower")
         elif self._clock.reached(search.waiting_since + self._advisor.patience_s(num_pages)):
-            if search.fetched:  # The next request should not have to wait for this fetch to learn that it is slow.
+            if search.fetched:  # Time the fetch so far, so that the next request already knows that it is slow.
                 self._advisor.time_fetch(self._clock.now - search.waiting_since, num_pages)
             self._give_up(search, "deadline")
         return not search.over
 
     def release(self, search: Search, node: Node) -> None:
-        """The request no longer needs the node's host page, if it holds one."""
+        """Releases the search's hold on the node's host page, if it has one."""
         if (page := search.fetched.pop(node, None)) is not None:
             self._tiers.host.release(page)
 
@@ -149,7 +152,7 @@ class Reader:
         return num_pages * self._page_size < self._store.tuning.prefetch_threshold and not search.insists
 
     def _start_lookup(self, search: Search) -> None:
-        """A long prompt takes several, so that each can meet the deadline of one call."""
+        """A long prompt takes several lookups, so that each can meet the deadline of one call."""
         first, started_at = search.end, self._clock.now
         names = [node.name for node in search.nodes[first : first + BATCHES_PER_LOOKUP * self._store.tuning.batch_size]]
 
@@ -229,7 +232,7 @@ class Reader:
         )
 
     def _land(self, batch: _Batch, done: Done) -> None:
-        """Publishes the verified run of a batch, and discards the rest."""
+        """Keeps the batch's leading pages that every rank verified, and discards the rest."""
         search, gap = batch.search, batch.start + done.num_pages
         self._num_pages_coming -= len(batch.pages)
         if done.num_pages < len(batch.pages):

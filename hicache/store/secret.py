@@ -22,17 +22,17 @@ _HOW_TO_MAKE = "`openssl rand -hex 32` makes a good one"
 
 
 def parse_secret(value: object, source: str) -> Secret:
-    """`source` names the value in messages. A byte order mark or a newline that came with it is no part of it."""
+    """`source` names the value in error messages. A byte order mark and surrounding whitespace are stripped."""
     text = value.removeprefix("\ufeff").strip() if isinstance(value, str) else ""
     if len(text) < _MIN_LENGTH:
         raise ConfigError(f"{source} must be text of at least {_MIN_LENGTH} characters; {_HOW_TO_MAKE}")
-    if re.fullmatch(r"\$\{.*\}|\$\(.*\)|\$[A-Z_]+", text):  # Taken as it stands, it would be easy to guess.
+    if re.fullmatch(r"\$\{.*\}|\$\(.*\)|\$[A-Z_]+", text):  # Used literally, such a value would be easy to guess.
         raise ConfigError(f"{source} holds a variable or a command that was not expanded; give the secret itself")
     return Secret(blake3(text.encode(errors="surrogatepass"), derive_key_context="Spillover store secret").digest())
 
 
 def secret_from_environment() -> Secret | None:
-    for variable in os.environ.keys() - {SECRET_VARIABLE}:  # Ignored, it would leave the pages in the clear.
+    for variable in os.environ.keys() - {SECRET_VARIABLE}:  # A misspelt name would leave the pages unencrypted.
         if re.fullmatch(r"SPILLOVER_?(STOR(AG)?E_?)?SECRET(S|_?KEY)?(_FILE)?", variable, re.IGNORECASE):
             raise ConfigError(f"{variable} would set no secret; put the secret in {SECRET_VARIABLE}, and unset this")
     value = os.environ.get(SECRET_VARIABLE)
@@ -46,7 +46,8 @@ def own_secret() -> Secret:
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+", encoding="utf-8") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            if (mode := stat.S_IMODE(os.fstat(file.fileno()).st_mode)) & stat.S_IRWXO:  # as a copy made by hand may be
+            # A copied file may be open to others.
+            if (mode := stat.S_IMODE(os.fstat(file.fileno()).st_mode)) & stat.S_IRWXO:
                 os.fchmod(file.fileno(), mode & ~stat.S_IRWXO)
             if not (text := file.read()):
                 file.write(text := f"{secrets.token_hex(32)}\n")

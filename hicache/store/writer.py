@@ -69,7 +69,7 @@ class Writer:
             self._num_puts -= 1
             self._ledger.record("put", done.num_pages, self._clock.now - started_at)
             self._journal.note_stored(nodes[: done.num_pages])
-            for node in nodes[done.num_pages :]:  # The next request to use one offers it again.
+            for node in nodes[done.num_pages :]:  # The next request that uses such a page queues it again.
                 node.stored_at = -math.inf
                 node.overwrite |= put.overwrite
                 tally(self._ledger.counters.dropped_writes, done.failure or "full")

@@ -1,6 +1,6 @@
-"""A deployment to replay, and its miniature: the same pages, each with fewer tokens.
+"""A deployment to replay, and its *miniature*: the same pages, each with fewer tokens.
 
-The cache moves pages, so it behaves alike at any scale, and a large trace need not be spelt out token by token. One
+The cache deals in pages, so it behaves alike at any scale, and a large trace need not be replayed token by token. One
 token of the miniature stands for `scale` real ones. A small trace has a scale of 1.
 """
 
@@ -32,10 +32,10 @@ _AMPLE_BYTES = 1 << 100
 class Deployment:
     replicas: int = 1
     device_tokens: int  # of each replica
-    host_tokens: int = 0  # likewise
-    store_tokens: int = 0  # which all of them share
+    host_tokens: int = 0  # of each replica
+    store_tokens: int = 0  # shared by all replicas
     router_policy: RouterPolicy = "cache_aware"
-    cache: CacheConfig  # its page size and policies
+    cache: CacheConfig  # gives the page size and the policies
 
     @property
     def capacity_tokens(self) -> int:
@@ -43,14 +43,14 @@ class Deployment:
 
 
 class Store:
-    """Knows which pages a store has. Like the real ones it evicts the least recently used, and a call's last first."""
+    """The names of the pages in a store. Like a real store it evicts by LRU, and the last pages of a call first."""
 
     def __init__(self, num_pages: int) -> None:
         self._num_pages = num_pages
         self._names: OrderedDict[bytes, None] = OrderedDict()
 
     def answer(self, transfer: Transfer) -> Done:
-        """What the ranks say once they have done it."""
+        """Carries out the transfer, and returns the ranks' answer."""
         match transfer:
             case Copy():
                 return Done(transfer.id, len(transfer.sources))
@@ -76,7 +76,7 @@ class Store:
 
 class Miniature:
     def __init__(self, trace: Trace, deployment: Deployment, kv_bytes: int, scale: int) -> None:
-        """`kv_bytes` are those of a real token. `scale` divides the page and the block."""
+        """`kv_bytes` is the KV size of one real token. `scale` must divide the page size and the trace's block size."""
         page_size = deployment.cache.page_size
         self.scale = scale
         self._trace = trace
@@ -105,7 +105,7 @@ class Miniature:
             device="none",
             dtype="none",
             vocab_size=1 << 32,
-            context_length=pools.device_pages * self.cache.page_size + 2,  # `fits` decides, before any rounding
+            context_length=pools.device_pages * self.cache.page_size + 2,  # Roomy, since `fits` applies the real limit.
             page_size=self.cache.page_size,
             bytes_per_token=kv_bytes * self.scale,
             device_tokens=pools.device_pages * self.cache.page_size,
@@ -136,7 +136,7 @@ class Miniature:
         )
 
     def tokens(self, index: int, length: int) -> list[int]:
-        """The start of a request's prompt and output."""
+        """The first `length` tokens of a request's prompt and output."""
         size = self._trace.block_size // self.scale
         tokens: list[int] = []
         for block in self._trace.requests[index].blocks[: -(-length // size)]:
@@ -144,7 +144,7 @@ class Miniature:
         return tokens + [self._trace.num_blocks + index] * (length - len(tokens))
 
     def token(self, index: int, position: int) -> int:
-        """A block's tokens are all its number. Those that the trace does not tell are the request's alone."""
+        """Each token of a block is the block's number. Past the trace's blocks, a request has a token of its own."""
         blocks, block = self._trace.requests[index].blocks, position * self.scale // self._trace.block_size
         return blocks[block] if block < len(blocks) else self._trace.num_blocks + index
 
@@ -161,7 +161,7 @@ def check_size(trace: Trace, deployment: Deployment) -> None:
 
 
 def _ample_tokens(trace: Trace, page_size: int, scale: int) -> int:
-    """A pool lists its pages, so it gets no more than this: twice what the trace could fill."""
+    """The largest pool worth simulating: twice what the trace could fill. Even a free page takes memory."""
     return 2 * (trace.prompt_tokens + trace.output_tokens * scale + len(trace.requests) * page_size)
 
 

@@ -1,8 +1,8 @@
-"""Replays a trace by its own clock through the real routing and each replica's real `Core`. Ranks only take time.
+"""Replays a trace at its own arrival times through the real routing and each replica's real `Core`.
 
-In a miniature, one step of decodes stands for several real ones. It is cut short at the next real step's end when
-anything else could happen, so a new request waits no longer than it really would. A request is ended, with an end
-token, once it has had all its real steps.
+The ranks compute nothing, and only take time. In a miniature, one step of decodes stands for several real steps. When
+anything else could be scheduled, that step is cut short at the end of the next real step, so a new request waits no
+longer than it really would. A request gets an end token once it has had all its real steps.
 """
 
 import math
@@ -48,7 +48,7 @@ class _Step:
 
 
 class _Cluster:
-    """The router, and the clock."""
+    """Plays the router, and keeps the simulated time."""
 
     def __init__(self, trace: Trace, deployment: Deployment, costs: Costs, scale: int) -> None:
         self.miniature = Miniature(trace, deployment, costs.kv_bytes, scale)
@@ -112,15 +112,15 @@ class _Replica:
         self._alarm = math.inf
         self._plans: deque[StepPlan] = deque()
         self._step: _Step | None = None
-        self._lanes: dict[str, float] = {}  # when each kind of transfer will have no more to do
-        self._loads: dict[int, float] = {}  # when each that is under way will end
+        self._lanes: dict[str, float] = {}  # by kind of transfer: when the queued ones will have finished
+        self._loads: dict[int, float] = {}  # by id: when each load under way will end
         self._turn([WatchPages()] if miniature.routing.wants_pages else [])
 
     def tell(self, message: Command | Done | None) -> None:
-        """None is the alarm."""
+        """Gives the core a turn. With None, the turn is for its alarm."""
         self._turn([] if message is None else [message])
         step = self._step
-        # An offload or a put that ends changes the next plan only for a request that is kept waiting.
+        # The message can change the next plan only if some request is not in the running step.
         if step and step.num_repeats > 1 and len(self._core.scheduler.requests) > len(step.plan.chunks):
             num_begun = int((self._cluster.now - step.started_at) / step.duration_s) + 1
             if num_begun < step.num_repeats:
@@ -188,7 +188,7 @@ class _Replica:
         if plan.load_id in self._loads:
             duration_s = max(duration_s, self._loads[plan.load_id] - now)
         elif scale > 1 and len(decodes) == len(plan.chunks) and duration_s and self._is_next_alike(plan):
-            # As many as keep the miniature's outputs, on average, as long as the real ones.
+            # Repeat the step often enough that, on average, each token of the miniature stands for `scale` real ones.
             num_owed = sum(num_decoded * scale - run.num_sampled for run, num_decoded in decodes) // len(decodes)
             num_repeats = max(1, min(num_owed, *(run.request.output_length - run.num_sampled for run, _ in decodes)))
         self._run(_Step(plan, now, duration_s, num_repeats))
@@ -200,7 +200,7 @@ class _Replica:
         return run if chunk.start >= run.num_prompt else None
 
     def _is_next_alike(self, plan: StepPlan) -> bool:
-        """If so, nothing but these decodes is ready to run, and nothing will be until the replica is told more."""
+        """Whether the next plan has only these decodes. If so, nothing else can run until a message arrives."""
         return not self._plans or {chunk.row for chunk in self._plans[0].chunks} <= {chunk.row for chunk in plan.chunks}
 
     def _run(self, step: _Step) -> None:

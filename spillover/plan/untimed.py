@@ -35,7 +35,7 @@ class _Replica:
         while cache.match(lease) is not MatchStatus.DONE:
             self._await_transfers()
         self._transfer()
-        num_computed = len(command.prompt) + max(0, command.sampling.max_tokens - 1)  # The last token never is.
+        num_computed = len(command.prompt) + max(0, command.sampling.max_tokens - 1)  # The last token has no KV.
         tokens[:] = self._miniature.tokens(index, num_computed)
         while not cache.grow(lease, num_computed):
             self._await_transfers()

@@ -1,8 +1,8 @@
-"""Decode steps as CUDA graphs or CPU recordings: one for each bucket of batch sizes, over the eager steps' buffers.
+"""Decode steps as CUDA graphs or CPU recordings: one for each bucket of batch sizes, using the eager steps' buffers.
 
 A batch is padded to its bucket with one-token sequences on a scratch row and a scratch page, neither of which the
-scheduler knows. Whether a step is replayed depends on its plan alone: padding changes the size of every collective,
-so all ranks must decide alike.
+scheduler knows. Padding changes the size of every collective, so all ranks must agree on whether to replay a step. That
+therefore depends on the plan alone.
 """
 
 import gc
@@ -21,7 +21,7 @@ from spillover.workers.rank.metadata import StepMetadata, StepTensors
 from spillover.workers.scheduler.scheduler import Limits
 
 Forward = Callable[[], Tensor]
-Capture = Callable[[Forward], Forward]  # What it returns repeats the kernels, into the same tensor each time.
+Capture = Callable[[Forward], Forward]  # The returned function replays the kernels into the same output tensor.
 
 _BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
 _MAX_CPU_BUCKET = 8
@@ -34,7 +34,7 @@ def buckets(limits: Limits) -> list[int]:
 
 
 def cpu_buckets(limits: Limits) -> list[int]:
-    """Every small size: on a CPU padding costs arithmetic, and in a larger batch Python's share is slight."""
+    """A bucket for every small size. On a CPU padding costs arithmetic, and a large batch gains little from replay."""
     return list(range(1, min(limits.running_requests, limits.step_tokens, _MAX_CPU_BUCKET) + 1))
 
 
@@ -50,11 +50,11 @@ class DecodeGraphs:
         self.sizes = sizes
         self._replays: dict[int, Forward] = {}
         first = Chunk(metadata.scratch_row, 0, [0], 0, [device_kv.shape[1] - 1], None)
-        for size in reversed(sizes):  # The smaller fit in the memory that the largest took.
+        for size in reversed(sizes):  # The smaller graphs reuse the memory that the largest took.
             self._replays[size] = capture(self._forward([first], size))
 
     def covers(self, plan: StepPlan) -> bool:
-        """Not a step that names a load, even one that this rank has finished: a graph cannot wait at a gate."""
+        """A graph cannot wait for a load, so a step that names one is eager, even if this rank has finished it."""
         is_decode = all(len(chunk.tokens) == 1 for chunk in plan.chunks)
         return is_decode and not plan.load_id and len(plan.chunks) <= self.sizes[-1]
 
@@ -82,23 +82,24 @@ class DecodeGraphs:
 
 
 def capturer(device: torch.device) -> Capture | None:
-    """Its graphs share one memory pool. None where there are no graphs."""
+    """A function that captures graphs into one shared memory pool, or None if the device has no graphs."""
     if device.type != "cuda":
         return None
     return partial(_capture, pool=torch.cuda.graph_pool_handle(), stream=torch.cuda.Stream(device))
 
 
 def _capture(forward: Forward, pool: "torch.cuda._POOL_HANDLE", stream: torch.cuda.Stream) -> Forward:
-    """Not `torch.cuda.graph`, which waits for the whole device and empties the allocator's caches for every graph."""
+    """Avoids `torch.cuda.graph`, which waits for the whole device and empties the allocator's cache for each graph."""
     graph = torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with _CAPTURING, torch.cuda.stream(stream):
-        forward()  # What happens once cannot be captured: compiling a kernel, or cuBLAS's workspace for this stream.
+        forward()  # One-time work cannot be captured, such as compiling a kernel or making cuBLAS's workspace.
         stream.synchronize()
         was_collecting = gc.isenabled()
         gc.disable()  # Collecting some other graph on this thread would end the capture.
         try:
-            with torch.inference_mode(False):  # It makes tensors for the generator, which any later capture writes.
+            # `capture_begin` makes tensors for the random generator, which later captures must be able to write.
+            with torch.inference_mode(False):
                 graph.capture_begin(pool, capture_error_mode="thread_local")  # Other threads may go on calling CUDA.
             try:
                 output = forward()

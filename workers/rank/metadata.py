@@ -31,7 +31,7 @@ class StepMetadata:
     def __init__(self, limits: Limits, context_length: int, page_size: int, device: torch.device) -> None:
         num_rows, row_pages = limits.running_requests, -(-context_length // page_size)
         self.limits = limits
-        self.scratch_row = num_rows  # one more than the scheduler has, for a graph's padding
+        self.scratch_row = num_rows  # an extra row, which the scheduler does not know, for a graph's padding
         self._context_length = context_length
         self._page_size = page_size
         self._page_table = torch.zeros(num_rows + 1, row_pages, dtype=torch.int32, device=device)
@@ -75,7 +75,7 @@ class StepMetadata:
             slots=views["slots"],
             num_decodes=len(list(takewhile(lambda chunk: len(chunk.tokens) == 1, plan.chunks))),
             max_query_len=max(len(chunk.tokens) for chunk in plan.chunks),
-            # A graph keeps the integers that it was captured with.
+            # A graph keeps the Python integers that it was captured with, so it needs the largest value.
             max_seq_len=self._context_length if is_graphed else int(values["seq_lens"].max()),
             host=HostBatch(values["query_starts"], values["seq_lens"], values["rows"], self._host_page_table),
             is_graphed=is_graphed,

@@ -66,7 +66,7 @@ def _read(folder: Path, name: str, shape: type[T]) -> T:
 
 
 class Pooler:
-    """Every embedding is normalised, so a sum stands for a mean."""
+    """Pools hidden states chunk by chunk. Every embedding is normalised, so a sum serves for a mean."""
 
     def __init__(self) -> None:
         self._so_far: dict[int, Tensor] = {}  # by row: the pooled states of the prompt's earlier chunks

@@ -60,7 +60,7 @@ logger = logging.getLogger("spillover")
 
 class Rank:
     def __init__(self, setup: Setup, rank: int, report: Callable[[FromRank], None]) -> None:
-        self.weight_files = setup.open_weights()  # They are closed once the weights have been hashed.
+        self.weight_files = setup.open_weights()  # The files are closed once the weights have been hashed.
         self._setup = setup
         self._rank = rank
         self._report = report
@@ -93,7 +93,7 @@ class Rank:
 
     def close(self) -> None:
         self._is_closed = True
-        self.send_masks(StepMasks(0, {}))  # A step may be waiting for some.
+        self.send_masks(StepMasks(0, {}))  # This wakes a step that is waiting for masks.
         self._work.put(None)
         self._results.put(None)
         if self._copier is not None:
@@ -165,7 +165,7 @@ class Rank:
         self, allocate: Allocate, model: Decoder, kernels: TorchKernels, compiler: TorchCompiler
     ) -> tuple[Runner, Copier]:
         setup, heads = self._setup, self._setup.kv_heads(self._rank)
-        sizes = (allocate.device_pages + 1, allocate.host_pages)  # The last device page is a graph's scratch.
+        sizes = (allocate.device_pages + 1, allocate.host_pages)  # The extra page is the graphs' scratch page.
         shared_pool = allocate.shared_pools.get(heads[0].head)
         memory = KVMemory(setup.kv_shape, heads, allocate.root, setup.device, *sizes, shared_pool)
         self._memory = memory

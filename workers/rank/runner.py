@@ -1,9 +1,9 @@
-"""Runs step plans on one rank's model shard. On CUDA a step is only issued here; nothing in it waits for the device.
+"""Runs step plans on one rank's model shard. On CUDA a step is only issued here, and nothing waits for the device.
 
 A step with masked chunks does wait for its masks, once its forward pass has been issued.
 
-Each token's hidden state and largest logit are summed into one number, finite only if they are. Those numbers cross
-to the host with the sampled tokens, so finding NaN adds no wait.
+To find NaN, each token's hidden state and largest logit are summed into one number, which is finite only if they are.
+Those numbers are copied to the host with the sampled tokens, so the check adds no wait.
 """
 
 import queue
@@ -40,7 +40,7 @@ class Runner:
         compiler: TorchCompiler | None = None,
     ) -> None:
         self.graphs: DecodeGraphs | None = None
-        self.masks: queue.SimpleQueue[StepMasks] = queue.SimpleQueue()  # for rank 0, from any thread
+        self.masks: queue.SimpleQueue[StepMasks] = queue.SimpleQueue()  # Any thread may put; only rank 0 reads.
         self._processor = LogitsProcessor(metadata.limits.running_requests)
         self._pooler = Pooler()
         self._noise = gumbel_noise if compiler is None else compiler(gumbel_noise)
@@ -112,7 +112,7 @@ class Runner:
         return sampled, uncommitted
 
     def _score_prompts(self, plan: StepPlan, hidden: torch.Tensor, checks: torch.Tensor) -> list[Scores]:
-        """For all the step's targets in turn. Every rank has a part in the logits, and rank 0 keeps the result."""
+        """Scores the step's prompt tokens, in order. Every rank computes a part of the logits; rank 0 keeps them."""
         sources: list[int] = []
         targets: list[int] = []
         start = num_top = 0

@@ -1,6 +1,6 @@
 """The steps that a rank runs before it serves: to compile kernels, to capture graphs and to measure its peak memory.
 
-They depend on the setup alone, so all ranks run the same ones. Every sequence lies on page 0, which holds nothing yet.
+These steps depend on the setup alone, so all ranks run the same ones. They all write to page 0, which is still unused.
 """
 
 import gc
@@ -50,7 +50,7 @@ def start_runner(
 
 
 def measure_room(setup: Setup, model: Decoder, group: Group, compiler: TorchCompiler) -> int:
-    """How many pages fit this rank's GPU beside all else that serving needs, found by serving from a pool of two."""
+    """How many pages fit this rank's GPU beside all else that serving needs. It rehearses on a pool of two pages."""
     layers, planes, tokens, dim = setup.kv_shape.dims
     shape = (layers, 2, planes, len(setup.kv_heads(group.rank)), tokens, dim)
     _release_memory()
@@ -66,7 +66,7 @@ def measure_room(setup: Setup, model: Decoder, group: Group, compiler: TorchComp
 
 
 def rehearsal(setup: Setup) -> Iterator[StepPlan]:
-    """The largest step, then the sizes that kernels may be specialised for: descending, so that memory is reused."""
+    """The largest step, then each size that kernels may be specialised for. Sizes descend, so that memory is reused."""
     limits = setup.limits
     largest = _plan(setup, limits.running_requests, limits.step_tokens, _COSTLIEST)
     for chunk in largest.chunks:
@@ -82,7 +82,7 @@ def rehearsal(setup: Setup) -> Iterator[StepPlan]:
 
 
 def _plan(setup: Setup, num_rows: int, num_tokens: int, sampling: Sampling) -> StepPlan:
-    """Decodes, then as few prefills as hold the other tokens, as far as the limits allow."""
+    """A plan of decodes, followed by the fewest prefills that hold the remaining tokens, within the limits."""
     num_tokens = min(num_tokens, setup.limits.step_tokens)
     chunks = []
     for row in reversed(range(min(num_rows, num_tokens, setup.limits.running_requests))):

@@ -1,7 +1,7 @@
 """Changes logits before a token is drawn: bias, penalties, tokens to avoid, and a grammar's mask, in that order.
 
-What a row has seen is counted on the device, as each token is drawn, so the next step can be issued before the host
-knows that token. A row's state is rebuilt from the request's tokens whenever a request takes the row.
+The penalty counts live on the device and are updated as each token is drawn, so the next step can be issued before the
+host knows that token. A row's counts are rebuilt from the request's tokens whenever a chunk has a `RowSetup`.
 """
 
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -14,7 +14,7 @@ from spillover.workers.messages import Sampling
 from spillover.workers.plans import Chunk, RowSetup
 from spillover.workers.sampling.sampler import upload
 
-_AVOIDED = -1e30  # finite, so that such a token still wins where a mask leaves no other
+_AVOIDED = -1e30  # This is finite, so that an avoided token still wins where a mask allows no other.
 
 
 class LogitsProcessor:
@@ -25,7 +25,7 @@ class LogitsProcessor:
         self._biases: dict[int, tuple[Tensor, Tensor]] = {}  # by row: tokens and amounts
 
     def apply(self, logits: Tensor, chunks: Sequence[Chunk]) -> Tensor:
-        """A changed copy of `logits`, which is [chunks, vocabulary]. All the chunks sample."""
+        """Returns a changed copy of `logits`, which is [chunks, vocabulary]. Every one of the chunks samples."""
         logits = logits.to(torch.float32, copy=True)
         biased: list[int] = []
         avoided: list[int] = []  # indexes into the flattened logits
@@ -83,7 +83,7 @@ class LogitsProcessor:
 
 
 def apply_masks(logits: Tensor, chunks: Sequence[Chunk], masks: Mapping[int, bytes]) -> None:
-    """In place. `masks` are by row, and cross to the device as bits."""
+    """Masks `logits` in place. `masks` is keyed by row, and is copied to the device as packed bits."""
     if not (indexes := [index for index, chunk in enumerate(chunks) if chunk.row in masks]):
         return
     packed = torch.empty(len(indexes), -(-logits.shape[1] // 8), dtype=torch.uint8, pin_memory=logits.is_cuda)

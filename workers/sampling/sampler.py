@@ -29,7 +29,7 @@ class Scores:
         return Scores(*(x.to("cpu", non_blocking=True) for x in (self.chosen, self.top_values, self.top_tokens)))
 
     def read(self) -> list[bytes]:
-        """Each row, packed as `logprobs.py` says: the bits of a [1 + 2 * most asked] int32 vector."""
+        """Packs each row in the format of `logprobs.py`, by way of an int32 vector of [1 + 2 * most asked]."""
         top = torch.stack([self.top_tokens.int(), self.top_values.view(torch.int32)], dim=2).flatten(1)
         return [row.tobytes() for row in torch.cat([self.chosen.view(torch.int32).unsqueeze(1), top], dim=1).numpy()]
 
@@ -52,7 +52,8 @@ class SamplerOutput:
 def gumbel_noise(keys: Tensor) -> Tensor:
     """A float32 draw for each int64 key."""
     bits = _mix(keys) & (2**52 - 1)
-    # Near 0, where float32 is dense, so the rare large noise that lets an unlikely token win is not rounded away.
+    # Large noise comes from a uniform draw near 0, where float32 is dense. Near 1, rounding would lose the rare large
+    # values that let an unlikely token win.
     uniform = ((bits.float() + 0.5) * 2.0**-52).clamp_(max=1 - 2.0**-24)
     return -(-torch.log1p(-uniform)).log()
 
@@ -64,9 +65,9 @@ def sample(
     noise: Noise = gumbel_noise,
     processed: Tensor | None = None,
 ) -> SamplerOutput:
-    """`logits` is [rows, vocabulary]. `positions` are those of the tokens to be drawn.
+    """`logits` is [rows, vocabulary], and `positions` are those of the tokens to be drawn.
 
-    They are drawn from `processed`, if it is given. Log-probabilities are always those of `logits`.
+    The tokens are drawn from `processed`, if it is given. Log-probabilities are always those of `logits`.
     """
     source = logits.float() if processed is None else processed
     tokens = source.argmax(-1)
@@ -103,7 +104,7 @@ def _draw(logits: Tensor, params: Sequence[Sampling], positions: Sequence[int], 
 
 
 def _truncate(scores: Tensor, top_ks: Sequence[int], top_ps: Sequence[float]) -> Tensor:
-    """Applies top-k, then top-p, to scores in descending order. The first always stays."""
+    """Applies top-k, then top-p, to scores in descending order. The likeliest token is always kept."""
     ranks = torch.arange(scores.shape[1], device=scores.device)
     scores = scores.masked_fill(ranks >= upload(top_ks, torch.int64, scores).unsqueeze(1), -torch.inf)
     probabilities = scores.softmax(-1)
@@ -121,5 +122,5 @@ def _mix(x: Tensor) -> Tensor:
 
 
 def upload(values: Sequence[float], dtype: torch.dtype, beside: Tensor) -> Tensor:
-    """From pinned memory, since a copy from any other would wait for the stream."""
+    """Copies values to the device of `beside`, from pinned memory, since any other copy would wait for the stream."""
     return torch.tensor(values, dtype=dtype, pin_memory=beside.is_cuda).to(beside.device, non_blocking=True)

@@ -26,7 +26,7 @@ class Intake:
         return [command.request_id for command in self._backlog if isinstance(command, Generate)]
 
     def take(self) -> Iterator[Command]:
-        """One turn's share, which has at least one command if any waits."""
+        """The commands for one turn: at least one, if any is waiting."""
         budget = self._tokens_per_turn
         while self._backlog and budget > 0:
             command = self._backlog.popleft()

@@ -1,4 +1,7 @@
-"""Callers check requests, with better messages. This keeps one that slipped through from felling the rest."""
+"""The replica's own check of a request. Callers check first, with better messages.
+
+This one refuses a bad request that slipped through, which could otherwise crash a step and every request in it.
+"""
 
 from collections.abc import Collection, Container
 

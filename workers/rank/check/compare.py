@@ -1,11 +1,12 @@
-"""What counts as the same result, and the refusal when it is not."""
+"""Compares a result with its reference, and words the error when they differ."""
 
 import torch
 from torch import Tensor
 
 from spillover.errors import ConfigError
 
-# Of a vector's size. Each allows several times what rounding does; FP8's allows every value to round the other way.
+# The error allowed, relative to a vector's norm. Each is several times the dtype's rounding error, except that FP8's
+# only allows every value to round the other way.
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2, torch.float8_e4m3fn: 0.15}
 OTHER_BACKEND = "choose another --attention-backend (torch is the reference)"
 
@@ -29,13 +30,13 @@ def compare(what: str, actual: Tensor, expected: Tensor, remedy: str = OTHER_BAC
     is_finite = expected.isfinite()
     errors = (actual.float() - expected).where(is_finite, 0).norm(dim=-1)
     sizes = expected.where(is_finite, 0).norm(dim=-1)
-    floor = sizes.median() / 10 + smallest * actual.shape[-1] ** 0.5  # A vector may be small by cancellation.
+    floor = sizes.median() / 10 + smallest * actual.shape[-1] ** 0.5  # Cancellation can make a norm tiny.
     if not (error := (errors / (sizes + floor)).max().item()) <= tolerance:
         finding = f"{what} is off by {error:.2%}, where {tolerance:.2%} is allowed"
         raise check_failed(finding if error < torch.inf else f"{what} is not finite", remedy)
 
 
 def fill_with_noise(tensor: Tensor, generator: torch.Generator, scale: float | Tensor = 1) -> Tensor:
-    """In place, which keeps its strides. Returns a float32 copy, for the reference."""
+    """Fills the tensor in place, which keeps its strides. Returns a float32 copy for the reference."""
     noise = torch.randn(tensor.shape, generator=generator, device=tensor.device) * scale
     return tensor.copy_(noise).to(torch.float32, copy=True)

@@ -1,7 +1,7 @@
-"""Checks each kernel where the model calls it, so with this model's shapes, strides and weights.
+"""Checks each kernel where the model calls it, and so with this model's shapes, strides and weights.
 
-A call's activations are replaced with noise, and the reference is given the same in float32. No error is therefore
-carried from one kernel to the next, no near-tie between experts matters, and neither does a NaN in the checkpoint.
+Each call's activations are replaced with noise, and the reference gets the same noise in float32. An error therefore
+does not carry from one kernel to the next, and neither a near-tie between experts nor a NaN in the checkpoint matters.
 """
 
 import copy
@@ -32,7 +32,7 @@ _Span = tuple[int, int]  # a sequence's cached tokens and its new ones
 
 
 class CheckedKernels(TorchKernels):
-    """What the model is built on. Outside the check, it only passes each call to the backend."""
+    """The kernels that the model is built with. Outside the check, each call goes straight to the backend."""
 
     def __init__(self, backend: TorchKernels, setup: Setup) -> None:
         super().__init__(backend.device, backend.dtype)
@@ -45,12 +45,12 @@ class CheckedKernels(TorchKernels):
         self._remedy = "leave out --enable-torch-compile or " * setup.config.torch_compile + OTHER_BACKEND
         self._prepared: set[object] = set()
 
-    # A backend may keep weights in a form of its own, so these two are checked as they are prepared, once a shape.
+    # A backend may repack its weights, so `linear` and `experts` are checked as they are built, once for each shape.
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         layer = self._backend.linear(weight, bias)
         if self._is_new(weight.shape, weight.dtype, bias is None):
-            step = len(weight) // _OUTPUTS_COMPARED | 1  # An odd step meets every lane of a vector.
+            step = len(weight) // _OUTPUTS_COMPARED | 1  # An odd stride reaches every SIMD lane.
             some = slice((len(weight) - 1) % step, None, step)
             plain = self._reference.linear(self._round(weight[some]), None if bias is None else self._round(bias[some]))
             for num_tokens in (1, _PREFILL_TOKENS[self.device.type]):
@@ -65,7 +65,8 @@ class CheckedKernels(TorchKernels):
             num_experts, k = len(down), self._moe.num_chosen
             some = torch.linspace(0, num_experts - 1, min(num_experts, k + 1)).round().long()
             plain = self._reference.experts(self._round(gate_up[some]), self._round(down[some]))
-            loads = [40, 80] if self.device.type == "cuda" else []  # Tokens an expert, by which a GPU picks its tiles.
+            # A GPU picks its tiles by the tokens for each expert.
+            loads = [40, 80] if self.device.type == "cuda" else []
             for num_tokens in (1, _PREFILL_TOKENS["cpu"], *(load * num_experts // k for load in loads)):
                 x = torch.empty(num_tokens, down.shape[1], dtype=self.dtype, device=self.device)
                 weights, chosen = torch.rand(num_tokens, len(some), generator=self._noise, device=self.device).topk(k)
@@ -110,14 +111,14 @@ class CheckedKernels(TorchKernels):
         self._reference.rope_and_write_kv(wide_q, wide_k, wide_v, positions, cos_sin, wide_kv, slots)
         self._backend.rope_and_write_kv(q, k, v, positions, cos_sin, kv, slots)
         self._compare("RoPE", q, wide_q)
-        # With zeros for the NaN of unwritten slots, a stray write shows as well.
+        # Unwritten slots hold NaN, which `compare` skips. Turning it into zeros makes a stray write show.
         self._compare("KV write", kv.float().nan_to_num().to(kv.dtype), wide_kv.float().nan_to_num())
         return None
 
     def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec) -> Tensor:
         if self.case is None:
             return self._backend.attention(q, kv, batch, spec)
-        spread = max(3, spec.soft_cap / 8)  # Scores this far apart make single keys count, and a soft cap bite.
+        spread = max(3, spec.soft_cap / 8)  # Scores this far apart let a single key matter, and reach the soft cap.
         wide_q = fill_with_noise(q, self._noise, spread / spec.scale / q.shape[2] ** 0.5)
         expected = self._reference.attention(wide_q, kv, batch, spec)
         return self._compare("attention", self._backend.attention(q, kv, batch, spec), expected)
@@ -137,7 +138,7 @@ class CheckedKernels(TorchKernels):
         return weight.to(self.device, self.dtype)
 
     def _fill_for_norm(self, x: Tensor) -> Tensor:
-        """Tokens range from large to so small that epsilon counts."""
+        """Fills `x` with tokens that range from large to so small that epsilon matters."""
         sizes = torch.logspace(1, -3, len(x), device=self.device)
         return fill_with_noise(x, self._noise, sizes.view(-1, *[1] * (x.ndim - 1)))
 
@@ -175,7 +176,7 @@ def _cases(setup: Setup, window: int) -> Iterator[tuple[str, list[_Span], bool]]
 
 
 def _step(setup: Setup, kernels: TorchKernels, rank: int, spans: list[_Span], is_graphed: bool) -> StepInput:
-    """Pages are in no order. Cached tokens hold noise, and all other slots NaN, as a recycled page may."""
+    """A step on shuffled pages. Cached tokens hold noise, and all other slots hold NaN, as a recycled page may."""
     layers, planes, page_size, dim = setup.kv_shape.dims
     counts = [-(-(cached + new) // page_size) for cached, new in spans]
     free = random.Random(0).sample(range(1, sum(counts) + 1), sum(counts))

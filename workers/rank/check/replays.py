@@ -1,4 +1,4 @@
-"""Checks that a replayed graph or recording repeats the kernels, which are checked by themselves."""
+"""Checks that replaying a graph or a recording gives what running its kernels does. `kernels.py` checks the kernels."""
 
 import random
 
@@ -13,13 +13,16 @@ from spillover.workers.setup import Setup
 
 _NUM_PAGES = 4
 _NUM_TOKENS = 64
-# Both runs are of the same kernels and shapes. But if a library rounds otherwise in a graph, every layer adds to that.
+# Both runs use the same kernels and shapes, but a library may round differently in a graph, and every layer adds to it.
 _SLACK = 5
 _REMEDY = "pass --disable-cuda-graph"
 
 
 def check_replays(setup: Setup, model: Decoder, graphs: DecodeGraphs, device_kv: Tensor) -> None:
-    """Decodes with other tokens, positions and pages than were captured, both ways. Leaves zeros in those pages."""
+    """Runs decodes both replayed and eagerly, on other tokens, positions and pages than were captured.
+
+    It leaves zeros in the pages that it used.
+    """
     scratch_page = device_kv.shape[1] - 1
     pages = range(scratch_page)[-_NUM_PAGES:]
     used = device_kv[:, pages.start : pages.stop]
@@ -43,7 +46,7 @@ def check_replays(setup: Setup, model: Decoder, graphs: DecodeGraphs, device_kv:
 
 
 def _finite_tokens(setup: Setup, model: Decoder, rng: random.Random) -> list[int]:
-    """A token whose embedding is NaN would make both results NaN, and so hide any difference."""
+    """Random tokens with finite embeddings. One with NaN would make both results NaN, and hide any difference."""
     tokens = rng.choices(range(setup.spec.architecture.vocab_size), k=_NUM_TOKENS)
     ids = torch.tensor(tokens, dtype=torch.int32, device=setup.device)
     return ids[model.embedding.embed(ids).isfinite().all(1)].tolist() or tokens

@@ -16,7 +16,7 @@ def check_copies(memory: KVMemory, kernels: TorchKernels) -> None:
     device_kv, host_kv, share = memory.device_kv, memory.host_kv, memory.layout.heads[0]
     device_bytes, host_bytes = device_kv.view(torch.uint8), host_kv.view(torch.uint8)
     ours = [device_kv.shape[1] - 1, device_kv.shape[1] - 2]
-    # Ranks that share a host pool keep to pages of their own, and off page 0, on which each warms up its copies.
+    # Ranks that share a host pool each use pages of their own. They avoid page 0, where each warms up its copies.
     shared = range(share.num_holders > 1, host_kv.shape[1])
     theirs = [*shared[::-1][share.holder :: share.num_holders][:2]]
     noise = torch.Generator(device_kv.device).manual_seed(0)
@@ -25,7 +25,7 @@ def check_copies(memory: KVMemory, kernels: TorchKernels) -> None:
         return torch.tensor(pages, dtype=torch.int32, device=device_kv.device)
 
     def fill(pages: list[int]) -> Tensor:
-        """With random bytes, drawn eight at a time."""
+        """Fills the pages with random bytes, and returns those."""
         shape = device_bytes[:, : len(pages)].shape
         words = torch.empty(shape.numel() // 8 + 1, dtype=torch.int64, device=device_kv.device)
         content = words.random_(-(2**63), None, generator=noise).view(torch.uint8)[: shape.numel()].view(shape)
