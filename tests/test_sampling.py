@@ -123,7 +123,7 @@ def test_a_request_that_is_resumed_goes_on_as_it_would_have(engine, fields):
 
 @one_rank
 def test_nothing_stops_a_request_before_min_tokens(engine):
-    a = engine._tokenizer.encode("a")[0]
+    a = engine.tokenizer.encode("a")[0]
     params = SamplingParams(max_tokens=9, temperature=0, min_tokens=4, logit_bias={a: 100})
     by_string = engine.generate("x", replace(params, stop="a"))
     assert (by_string.text, len(by_string.token_ids), by_string.matched_stop) == ("aaaa", 5, "a")
@@ -261,7 +261,7 @@ def test_a_grammar_can_name_special_tokens(engine):
 
 @one_rank
 def test_json_cannot_be_padded_for_ever(engine):
-    space, brace = engine._tokenizer.encode(" }")
+    space, brace = engine.tokenizer.encode(" }")
     params = SamplingParams(max_tokens=99, json_schema={"type": "object"}, logit_bias={space: 100, brace: 50})
     assert engine.generate("x", params).text == "{" + " " * 32 + "}"
 
@@ -291,5 +291,5 @@ def test_bad_grammars_fail_alone_beside_a_healthy_stream(engine, tiny_reference)
 @one_rank
 def test_an_output_that_breaks_its_grammar_is_not_resumed(engine):
     with pytest.raises(RequestError, match="regex cannot be followed"):
-        resume(engine, [1], SamplingParams(max_tokens=9, regex="a+"), engine._tokenizer.encode("ab"))
+        resume(engine, [1], SamplingParams(max_tokens=9, regex="a+"), engine.tokenizer.encode("ab"))
     assert_clean(engine)
