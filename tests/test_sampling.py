@@ -211,7 +211,11 @@ def test_constrained_and_free_requests_share_steps_under_preemption(engine, tiny
 @one_rank
 def test_a_token_that_is_redone_for_a_late_mask_changes_nothing(engine, tiny_reference, monkeypatch):
     tokens = prompt("late", 2 * PAGE)
-    params = SamplingParams(max_tokens=40, seed=1, regex="[a-h]{20}", frequency_penalty=2, prompt_logprobs=0)
+    # With this bias a token drawn without its mask is a letter too, so counting it for the penalty would show.
+    bias = dict.fromkeys(engine.tokenizer.encode("abcdefgh"), 50)
+    params = SamplingParams(
+        max_tokens=40, seed=1, regex="[a-h]{20}", frequency_penalty=2, logit_bias=bias, prompt_logprobs=0
+    )
     expected = engine.generate(tokens, params, no_store=True)
     core, held, drops = engine._replica._core, [], []
     turn = core.turn
