@@ -5,6 +5,7 @@ alert reads starts at 0, because Prometheus's `increase` misses a series that fi
 """
 
 import time
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
@@ -14,6 +15,7 @@ from msgspec.structs import asdict
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from spillover.cluster.buckets import LENGTH_BOUNDS, TOKEN_GAP_BOUNDS_S, WAIT_BOUNDS_S, Bounds, Buckets
 from spillover.cluster.config import ServerConfig
@@ -118,10 +120,6 @@ def _histograms(buckets: Buckets) -> dict[str, tuple[str, Bounds]]:
             "From admission to the first token.",
             buckets.time_to_first_token_s or WAIT_BOUNDS_S,
         ),
-        "inter_token_latency_seconds": (
-            "From one token of a request to the next.",
-            buckets.inter_token_latency_s or TOKEN_GAP_BOUNDS_S,
-        ),
         "e2e_request_latency_seconds": (
             "From admission to the last token.",
             buckets.e2e_request_latency_s or WAIT_BOUNDS_S,
@@ -144,7 +142,12 @@ class RequestMetrics:
         histograms: dict[str, Histogram],
         cached: dict[str, Counter],
         recent: RecentTraffic,
+        gap_bounds_s: Bounds,
     ) -> None:
+        # Inter-token latency is counted by hand, because `Histogram.observe` takes two locks for every token.
+        self.gap_counts = [0] * (len(gap_bounds_s) + 1)
+        self.gap_sum_s = 0.0
+        self._gap_bounds_s = gap_bounds_s
         self._counters = counters
         self._histograms = histograms
         self._cached = cached
@@ -163,7 +166,8 @@ class RequestMetrics:
         self._recent.first_token(elapsed_s, time.monotonic())
 
     def next_token(self, elapsed_s: float) -> None:
-        self._histograms["inter_token_latency_seconds"].observe(elapsed_s)
+        self.gap_counts[bisect_left(self._gap_bounds_s, elapsed_s)] += 1
+        self.gap_sum_s += elapsed_s
 
     def finished(self, elapsed_s: float) -> None:
         self._counters["num_requests_total"].inc()
@@ -213,6 +217,7 @@ class Metrics(Collector):
         self._model_name = config.served_model_name
         self._members = members
         self._links = links
+        self._gap_bounds_s = config.buckets.inter_token_latency_s or TOKEN_GAP_BOUNDS_S
         self._registry = CollectorRegistry()
         self._registry.register(self)
         self._counters = {
@@ -243,12 +248,13 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        """The series that replicas report. They disappear when a replica stops, and its replacement starts at 0."""
+        """A series that a replica reports disappears when it stops, and its replacement starts at 0."""
         known = [(self._labels(link.id), link.status) for link in self._links.values() if link.status]
         yield from self._collect_members()
         yield from self._collect_gauges()
         yield from self._collect_counters(known)
         yield self._collect_transfer_times(known)
+        yield self._collect_token_gaps()
 
     def _collect_members(self) -> Iterator[Metric]:
         up = GaugeMetricFamily(self._prefix + "replica_up", "1 if this router can send it requests.", labels=_LABELS)
@@ -306,12 +312,23 @@ class Metrics(Collector):
                 histogram.add_metric([*labels, direction], list(zip(bounds, counts, strict=True)), totals.seconds)
         return histogram
 
+    def _collect_token_gaps(self) -> Metric:
+        histogram = HistogramMetricFamily(
+            self._prefix + "inter_token_latency_seconds", "From one token of a request to the next.", labels=_LABELS
+        )
+        bounds = [*map(floatToGoString, self._gap_bounds_s), "+Inf"]
+        for replica_id, series in self._requests.items():
+            buckets = list(zip(bounds, accumulate(series.gap_counts), strict=True))
+            histogram.add_metric(self._labels(replica_id), buckets, series.gap_sum_s)
+        return histogram
+
     def _bind(self, labels: list[str]) -> RequestMetrics:
         return RequestMetrics(
             {name: counter.labels(*labels) for name, counter in self._counters.items()},
             {name: histogram.labels(*labels) for name, histogram in self._histograms.items()},
             {tier: self._cached.labels(*labels, tier) for tier in CachedTokens.__struct_fields__},
             self.recent,
+            self._gap_bounds_s,
         )
 
     def _labels(self, replica_id: int | None) -> list[str]:

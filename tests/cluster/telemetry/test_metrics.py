@@ -1,6 +1,12 @@
 import re
 from functools import partial
 
+from prometheus_client import CollectorRegistry, Histogram, generate_latest
+
+from spillover.cluster.buckets import Buckets
+from spillover.cluster.config import ServerConfig
+from spillover.cluster.telemetry.metrics import Metrics
+from spillover.workers.config import ReplicaConfig
 from tests.cluster.server import MODEL, PAGE
 
 NAMES = """
@@ -46,6 +52,20 @@ def test_token_counters_equal_the_sums_of_usage(server, prompt):
     for direction in "offload", "load", "put", "fetch":
         assert server.metric("transfer_bytes_total", direction=direction) > 0
         assert server.metric("transfer_seconds_count", direction=direction) > 0
+
+
+def test_inter_token_latency_is_exported_as_the_librarys_histogram_would_be():
+    bounds, name, registry = (0.125, 2, 1e7), "spillover:inter_token_latency_seconds", CollectorRegistry()
+    buckets = Buckets(inter_token_latency_s=bounds)
+    metrics = Metrics(ServerConfig(replica=ReplicaConfig(model=""), served_model_name="m", buckets=buckets), list, {})
+    reference = Histogram(name, "", ["model_name", "replica"], registry=registry, buckets=bounds)
+    for replica_id, gap_s in (0, 0.0), (0, 0.125), (0, 0.126), (1, 2.0), (1, 1e8):
+        metrics.of_replica(replica_id).next_token(gap_s)
+        reference.labels("m", replica_id).observe(gap_s)
+    ours, theirs = (
+        re.findall(f"(?m)^{name}.*", text.decode()) for text in (metrics.render(), generate_latest(registry))
+    )
+    assert ours == theirs != []
 
 
 def test_gauges_are_read_at_each_scrape(server, prompt):
