@@ -18,7 +18,7 @@ from pydantic import TypeAdapter
 
 from spillover.cluster.api.access import Access
 from spillover.cluster.api.grpc import translate
-from spillover.cluster.api.grpc.guard import Context, authorization
+from spillover.cluster.api.grpc.auth import Context, authorization
 from spillover.cluster.api.grpc.uploads import Uploads
 from spillover.cluster.api.grpc.wire_size import check_num_fields
 from spillover.cluster.api.http.errors import describe

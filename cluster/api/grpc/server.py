@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha import reflection
 
 from spillover.cluster.api.access import Access
 from spillover.cluster.api.grpc import inference
-from spillover.cluster.api.grpc.guard import Guard
+from spillover.cluster.api.grpc.auth import Guard
 from spillover.cluster.api.grpc.health import Health
 from spillover.cluster.api.http.bodies import MAX_BODY_BYTES
 from spillover.cluster.api.service import Service

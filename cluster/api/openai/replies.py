@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from msgspec import Raw
 
-from spillover.cluster.api.http.events import SlicedJson, encoded
+from spillover.cluster.api.http.responses import SlicedJson, encoded
 from spillover.cluster.api.openai.chat_requests import ChatRequest
 from spillover.cluster.api.openai.requests import CompletionRequest, GenerationRequest
 from spillover.cluster.inputs.chat.turn import ToolCallPart

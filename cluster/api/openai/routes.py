@@ -8,8 +8,8 @@ from fastapi import APIRouter, Request, Response
 
 from spillover.cluster.api.http.bodies import JsonRoute
 from spillover.cluster.api.http.errors import UnknownModelError
-from spillover.cluster.api.http.events import disconnection, event_response, json_response, whole_response
 from spillover.cluster.api.http.gate import tenant_of
+from spillover.cluster.api.http.responses import disconnection, event_response, json_response, whole_response
 from spillover.cluster.api.openai.chat_requests import ChatRequest, TokenizeRequest
 from spillover.cluster.api.openai.replies import (
     ChatChoice,

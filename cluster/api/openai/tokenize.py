@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from spillover.cluster.api.http.events import encoded
+from spillover.cluster.api.http.responses import encoded
 from spillover.cluster.api.openai.chat_requests import TokenizeRequest
 from spillover.cluster.api.openai.requests import DetokenizeRequest
 from spillover.cluster.api.service import Service

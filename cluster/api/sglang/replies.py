@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Raw, to_builtins
 
-from spillover.cluster.api.http.events import encoded
+from spillover.cluster.api.http.responses import encoded
 from spillover.cluster.inputs.generation import Delta, Generation
 from spillover.cluster.inputs.tokenizer import Tokenizer
 from spillover.workers.logprobs import Logprobs

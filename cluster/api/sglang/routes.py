@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from fastapi import APIRouter, Request, Response
 
 from spillover.cluster.api.http.bodies import JsonRoute
-from spillover.cluster.api.http.events import SlicedJson, disconnection, event_response, whole_response
 from spillover.cluster.api.http.gate import tenant_of
+from spillover.cluster.api.http.responses import SlicedJson, disconnection, event_response, whole_response
 from spillover.cluster.api.service import Service, reply_cost
 from spillover.cluster.api.sglang.replies import Json, Reply, embedding_reply
 from spillover.cluster.api.sglang.requests import AbortRequest, EncodeRequest, GenerateRequest, PromptRequest
