@@ -63,6 +63,10 @@ def ids(count: int) -> list[int]:
     return list(islice(cycle(range(300, 999)), count))
 
 
+def names(count: int) -> list[str]:
+    return [f"{each:x}" for each in range(count)]
+
+
 def post(route: str, **fields: object) -> Call:
     body = json.dumps(fields, separators=(",", ":")).encode()
 
@@ -153,19 +157,24 @@ class Kind:
 
 ENTRIES, TEXT_TOKENS = limits.MAX_REPLY_ENTRIES, limits.MAX_TEXT_TOKENS
 PROMPT_BYTES = limits.MAX_TEXT_BYTES // limits.MAX_PROMPTS  # of the largest batch's text, for each of its prompts
-CONTAINERS, STRINGS = json_text.MAX_CONTAINERS - 9, json_text.MAX_STRINGS - 9
+VALUES, STRING, CONTAINER = json_text.MAX_VALUES - 999, json_text.STRING_WEIGHT, json_text.CONTAINER_WEIGHT
 BODY = MAX_BODY_BYTES - 999
 KINDS = [
     # Reading
-    Kind("unknown numbers", lambda size: complete(x=ids(size)), 100, json_text.MAX_VALUES - 999, BODY),
-    Kind("unknown strings", lambda size: complete(x=[f"{each:x}" for each in range(size)]), 100, STRINGS, 2_000_000),
-    Kind("unknown keys", lambda size: complete(x=[{f"{each:x}": 0 for each in range(size)}]), 10, STRINGS, 1_500_000),
-    Kind("unknown objects", lambda size: complete(x=[{"a": 0}] * size), 10, CONTAINERS, 2_000_000),
+    Kind("unknown numbers", lambda size: complete(x=ids(size)), 100, VALUES, BODY),
+    Kind("unknown strings", lambda size: complete(x=names(size)), 100, VALUES // STRING, 2_000_000),
+    Kind(
+        "unknown keys", lambda size: complete(x=[dict.fromkeys(names(size), 0)]), 10, VALUES // (STRING + 1), 1_100_000
+    ),
+    Kind("unknown objects", lambda size: complete(x=[{}] * size), 10, VALUES // (CONTAINER + 1), 2_000_000),
+    # The arrays set off the garbage collector while the parser holds the GIL, and it walks the numbers.
+    Kind("unknown arrays", lambda size: complete(x=[ids(100)] * size), 10, VALUES // (CONTAINER + 100), 40_000),
+    Kind("unknown punctuation", lambda size: complete(x='",[{:\\' * size), 100, BODY // 8, BODY // 4),
     Kind(
         "invalid logit_bias",
         lambda size: complete(logit_bias={f"x{each:x}": "" for each in range(size)}),
         100,
-        STRINGS // 2,
+        VALUES // (2 * STRING),
         1_100_000,
     ),
     Kind("messages", lambda size: chat(messages=[{"role": "user", "content": "a"}] * size), 20, MAX_MESSAGES, 130_000),
@@ -173,14 +182,14 @@ KINDS = [
         "text parts",
         lambda size: chat(messages=[{"role": "user", "content": [{"type": "text", "text": ""}] * size}]),
         10,
-        CONTAINERS - 9,
+        VALUES // (CONTAINER + 4 * STRING),
         600_000,
     ),
     Kind(
         "earlier calls",
         lambda size: chat(messages=[{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * 100}] * size),
         1,
-        CONTAINERS // 202,
+        VALUES // (102 * (2 * CONTAINER + 3 * STRING)),
         5000,
     ),
     Kind("tools", lambda size: chat(tools=tools(size), n=8), 10, MAX_TOOLS, 50_000),
@@ -201,12 +210,12 @@ KINDS = [
     Kind(
         "tokenize signs", lambda size: post("/tokenize", prompt="a1" * (size // 2)), 4000, TEXT_TOKENS, 2 * TEXT_TOKENS
     ),
-    Kind("detokenize", lambda size: post("/detokenize", tokens=ids(size)), 1000, limits.MAX_DECODED_TOKENS, 2_600_000),
+    Kind("detokenize", lambda size: post("/detokenize", tokens=ids(size)), 1000, limits.MAX_DECODED_TOKENS, VALUES),
     Kind("detokenize lines", lambda size: post("/detokenize", tokens=[LONG_TOKEN] * size), 1000, 100_000, 500_000),
     Kind("echo times n", lambda size: complete(prompt=[LONG_TOKEN] * size, n=128, echo=True), 100, 1600, 32768),
     # Samples
-    Kind("batch of ids", lambda size: complete(prompt=[ids(size)] * 2048, return_token_ids=True), 10, 1024, 1250),
-    Kind("batch of ids, last empty", lambda size: complete(prompt=[ids(size)] * 2047 + [[]]), 10, 1024, 1250),
+    Kind("batch of ids", lambda size: complete(prompt=[ids(size)] * 2048, return_token_ids=True), 10, 1024, 1130),
+    Kind("batch of ids, last empty", lambda size: complete(prompt=[ids(size)] * 2047 + [[]]), 10, 1024, 1130),
     Kind("prompt times n", lambda size: complete(prompt=ids(size), n=128), 1000, 16384, CONTEXT - 1),
     Kind(
         "logit_bias times n",
@@ -220,7 +229,7 @@ KINDS = [
         lambda size: complete(prompt=["a", ""], json_schema={"enum": [0] * size}, n=8),
         100,
         500_000,
-        2_600_000,
+        VALUES,
     ),
     Kind(
         "schemas, last empty",
@@ -231,7 +240,7 @@ KINDS = [
         ),
         100,
         130_000,
-        320_000,
+        VALUES // 8,
     ),
     Kind(
         "stop strings",

@@ -6,10 +6,10 @@ An empty entry of a list takes two bytes on the wire and dozens once parsed, and
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError
 
-from spillover.cluster.api.http.json_text import MAX_VALUES
 from spillover.errors import RequestError
 
 MAX_WIRE_FIELDS = 2**17  # Each entry of a list or a map is one. A packed list of numbers is one in all.
+MAX_PACKED_NUMBERS = 5 * 2**19  # a quarter more than the token ids that a call may have
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
@@ -34,8 +34,8 @@ def check_num_fields(data: bytes, descriptor: Descriptor) -> None:
                     unread.append((field.message_type, position, position + length))
                 elif field and field.is_packed:
                     num_packed += _num_varints(memoryview(data)[position : position + length])
-                    if num_packed > MAX_VALUES:
-                        raise RequestError(f"the message has too many numbers; the limit is {MAX_VALUES}")
+                    if num_packed > MAX_PACKED_NUMBERS:
+                        raise RequestError(f"the message has too many numbers; the limit is {MAX_PACKED_NUMBERS}")
                 position += length
             elif wire_type in _FIXED_BYTES:
                 position += _FIXED_BYTES[wire_type]

@@ -7,8 +7,7 @@ import psutil
 import pytest
 from grpc import StatusCode
 
-from spillover.cluster.api.grpc.wire_size import MAX_WIRE_FIELDS
-from spillover.cluster.api.http.json_text import MAX_VALUES
+from spillover.cluster.api.grpc.wire_size import MAX_PACKED_NUMBERS, MAX_WIRE_FIELDS
 from spillover.cluster.grpc.v1 import inference_pb2 as pb
 from tests.cluster.hollow import NAN_SEED
 from tests.cluster.protocols import fails_with, grpc_request, stub_of
@@ -70,7 +69,7 @@ def test_a_prompt_past_the_context_has_openais_code_and_words(server, route, len
         (lambda: pb.GenerateRequest(prompt={"chat": {"messages": [{}] * MAX_WIRE_FIELDS}}), "too many fields"),
         (lambda: grpc_request("a", {"stop_token_ids": [5] * 2000}), "the limit is 1024"),
         (lambda: grpc_request("a", {"logit_bias": dict.fromkeys(range(20_000), 1)}), "the limit is 16384"),
-        (lambda: grpc_request([5] * (MAX_VALUES + 1)), "too many numbers"),
+        (lambda: grpc_request([5] * (MAX_PACKED_NUMBERS + 1)), "too many numbers"),
         (lambda: grpc_request([5] * 5000), "maximum context length"),
         (lambda: grpc_request([5] * 1000, {"prompt_logprobs": 20}, n=128), ENTRIES),
     ],
