@@ -1,42 +1,55 @@
 """The OpenAPI document: FastAPI's account of the requests, with the replies, errors and keys that it cannot see."""
 
+from itertools import chain
 from typing import Any
 
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
-from pydantic import TypeAdapter
+from msgspec.json import schema_components
 
-from spillover.cluster.api import shapes
+from spillover.cluster.api.admin import routes as admin
+from spillover.cluster.api.admin.probes import Healthy
+from spillover.cluster.api.admin.verify import ProbeReply
+from spillover.cluster.api.http.errors import Error
 from spillover.cluster.api.http.gate import OPEN_PATHS
+from spillover.cluster.api.openai.replies import ChatChunk, ChatCompletion, Completion
+from spillover.cluster.api.openai.routes import Embeddings, Model, Models
+from spillover.cluster.api.openai.tokenize import Detokenized, Tokenized, TokenizedBatch
+from spillover.cluster.api.sglang.replies import EncodeReply, GenerateReply
+from spillover.cluster.api.sglang.routes import ModelInfo
 
 Json = dict[str, Any]
 
-_REPLIES: dict[str, Any] = {
-    "post /v1/completions": shapes.Completion,
-    "post /v1/chat/completions": shapes.ChatCompletion,
-    "post /v1/embeddings": shapes.Embeddings,
-    "get /v1/models": shapes.Models,
-    "get /v1/models/{model}": shapes.Model,
-    **dict.fromkeys(["post /v1/tokenize", "post /tokenize"], shapes.Tokenized),
-    **dict.fromkeys(["post /v1/detokenize", "post /detokenize"], shapes.Detokenized),
-    "post /generate": shapes.GenerateReply | list[shapes.GenerateReply],
-    "post /encode": shapes.EncodeReply | list[shapes.EncodeReply],
-    **dict.fromkeys(["get /model_info", "get /get_model_info"], shapes.ModelInfo),
-    **dict.fromkeys(["get /health", "get /ready"], shapes.Healthy),
-    "get /server_info": shapes.ServerInfo,
-    **dict.fromkeys(["post /flush_cache", "post /shutdown"], shapes.Done),
-    "post /hicache/storage-backend/clear": shapes.Cleared,
-    "get /hicache/storage-backend": shapes.Store,
-    **dict.fromkeys(["put /hicache/storage-backend", "delete /hicache/storage-backend"], shapes.StoreChanged),
-    "get /replicas": shapes.Replicas,
-    **dict.fromkeys(["put /replicas", "post /replicas/{replica_id}/drain"], shapes.ReplicasChanged),
-    "post /replicas/{replica_id}/probe": shapes.Probed,
+# The types that each route may reply with.
+_REPLIES: dict[str, list[Any]] = {
+    "post /v1/completions": [Completion],
+    "post /v1/chat/completions": [ChatCompletion],
+    "post /v1/embeddings": [Embeddings],
+    "get /v1/models": [Models],
+    "get /v1/models/{model}": [Model],
+    "post /v1/tokenize": [Tokenized, TokenizedBatch],
+    "post /tokenize": [Tokenized, TokenizedBatch],
+    "post /v1/detokenize": [Detokenized],
+    "post /detokenize": [Detokenized],
+    "post /generate": [GenerateReply, list[GenerateReply]],
+    "post /encode": [EncodeReply, list[EncodeReply]],
+    "get /model_info": [ModelInfo],
+    "get /get_model_info": [ModelInfo],
+    "get /health": [Healthy],
+    "get /ready": [Healthy],
+    "get /server_info": [admin.ServerInfo],
+    "post /flush_cache": [admin.Done],
+    "post /shutdown": [admin.Done],
+    "get /hicache/storage-backend": [admin.Store],
+    "put /hicache/storage-backend": [admin.StoreChanged],
+    "delete /hicache/storage-backend": [admin.StoreChanged],
+    "post /hicache/storage-backend/clear": [admin.StoreCleared],
+    "get /replicas": [admin.Replicas],
+    "put /replicas": [admin.ReplicasChanged],
+    "post /replicas/{replica_id}/drain": [admin.ReplicasChanged],
+    "post /replicas/{replica_id}/probe": [ProbeReply],
 }
-_EVENTS = {
-    "post /v1/completions": shapes.Completion,
-    "post /v1/chat/completions": shapes.ChatChunk,
-    "post /generate": shapes.GenerateReply,
-}
+_EVENTS = {"post /v1/completions": Completion, "post /v1/chat/completions": ChatChunk, "post /generate": GenerateReply}
 _NOT_JSON: dict[str, Json] = {"get /metrics": {"text/plain": {"schema": {"type": "string"}}}, "post /abort_request": {}}
 
 _DESCRIPTION = """\
@@ -55,19 +68,20 @@ _ERRORS = {
 def document(app: FastAPI) -> Json:
     described = get_openapi(title=app.title, version=app.version, description=_DESCRIPTION, routes=app.routes)
     components = described["components"]
-    kinds = {*_REPLIES.values(), *_EVENTS.values(), shapes.Error}
-    found, definitions = TypeAdapter.json_schemas(
-        [(kind, "validation", TypeAdapter(kind)) for kind in kinds], ref_template="#/components/schemas/{model}"
-    )
-    schemas = {kind: schema for (kind, _), schema in found.items()}
-    for shape in definitions["$defs"].values():
-        for field in shape["properties"].values():
-            field.pop("default", None)  # It only marks a field that may be absent.
+    kinds = list(dict.fromkeys(chain(*_REPLIES.values(), _EVENTS.values(), [Error])))
+    found, structs = schema_components(kinds, ref_template="#/components/schemas/{name}")
+    schemas = dict(zip(kinds, found, strict=True))
+    for struct in structs.values():
+        for name, field in struct["properties"].items():
+            if "default" in field:  # The encoder writes defaults too. Only a field that is UNSET is left out.
+                del field["default"]
+                struct["required"].append(name)
+    structs["ServerInfo"]["additionalProperties"] = True
     requests = {name: schema for name, schema in components["schemas"].items() if "ValidationError" not in name}
-    components["schemas"] = dict(**requests, **definitions["$defs"])  # Raises if a name is taken twice.
+    components["schemas"] = dict(**requests, **structs)  # Raises if a name is taken twice.
     components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer", "description": "If any is set."}}
 
-    error = {"application/json": {"schema": schemas[shapes.Error]}}
+    error = {"application/json": {"schema": schemas[Error]}}
     for path, operations in described["paths"].items():
         for method, operation in operations.items():
             content = _content(f"{method} {path}", schemas)
@@ -83,7 +97,8 @@ def _content(route: str, schemas: dict[Any, Json]) -> Json | None:
     """None leaves a route as FastAPI describes it."""
     if route not in _REPLIES:
         return _NOT_JSON.get(route)
-    content: Json = {"application/json": {"schema": schemas[_REPLIES[route]]}}
+    choices = [schemas[kind] for kind in _REPLIES[route]]
+    content: Json = {"application/json": {"schema": {"anyOf": choices} if len(choices) > 1 else choices[0]}}
     if route in _EVENTS:  # An event's data is not always JSON, so its usual shape is only noted.
         event = {"type": "object", "required": ["data"], "properties": {"data": {"type": "string"}}}
         content["text/event-stream"] = {"schema": event, "x-data-schema": schemas[_EVENTS[route]]}

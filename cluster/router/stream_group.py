@@ -6,7 +6,7 @@ Deltas wait here until the call's reader takes them, so this is where a reply's 
 import asyncio
 import time
 from collections import OrderedDict, deque
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
@@ -98,7 +98,8 @@ class StreamGroup:
                 for index, deltas in arrivals:
                     gathered[index] += deltas
         except SpilloverError:
-            for _ in freeing_each(gathered):
+            for deltas in gathered:  # Freeing a million deltas at once would stall the other streams.
+                deltas.clear()
                 await asyncio.sleep(0)
             raise
         return gathered
@@ -176,13 +177,6 @@ class StreamGroup:
     def _discard_unread(self) -> None:
         unread, self._unread = self._unread, OrderedDict()
         _free(unread)
-
-
-def freeing_each(gathered: Iterable[list[Delta]]) -> Iterator[list[Delta]]:
-    """Yields each generation's deltas and then frees them. Freeing a million at once would stall the streams."""
-    for deltas in gathered:
-        yield deltas
-        deltas.clear()
 
 
 def _free(unread: dict[int, deque[Delta]]) -> None:

@@ -10,11 +10,10 @@ from collections.abc import Callable, Collection, Coroutine
 from datetime import UTC, datetime
 from typing import Any
 
-from fastapi import APIRouter, HTTPException, Request, Response
-from starlette.requests import ClientDisconnect
+from fastapi import APIRouter, Request, Response
 from starlette.types import Message
 
-from spillover.cluster.api.http.bodies import JsonRoute
+from spillover.cluster.api.http.bodies import JsonRoute, receive_body
 from spillover.cluster.api.http.errors import describe
 from spillover.errors import RequestError
 
@@ -36,7 +35,7 @@ def admin_routes(say: Callable[[str], None]) -> APIRouter:
                 logged, status = dict(request.path_params), 500
                 try:
                     logged |= _checked_query(self, request)
-                    fields = _checked_body(self, text := await _read(request))
+                    fields = _checked_body(self, text := await receive_body(request, _MAX_BODY_BYTES))
                     response = await handle(_replayed(request, text))
                     # A store's settings may hold secrets, and so may any field of a body that was refused.
                     logged |= {name: value for name, value in fields.items() if "config" not in name}
@@ -100,18 +99,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
         if count > 1:
             raise RequestError(f"{quoted(name)} is given more than once")
     return dict(pairs)
-
-
-async def _read(request: Request) -> bytes:
-    text = bytearray()
-    try:
-        async for chunk in request.stream():
-            text += chunk
-            if len(text) > _MAX_BODY_BYTES:
-                raise HTTPException(413, f"the body is too large; an admin route takes {_MAX_BODY_BYTES >> 20} MiB")
-    except ClientDisconnect:
-        raise HTTPException(400, "the body was cut short") from None
-    return bytes(text)
 
 
 def _replayed(request: Request, text: bytes) -> Request:

@@ -1,10 +1,13 @@
 """The routes that load balancers and Prometheus poll. A frozen replica delays them only up to a deadline."""
 
 import asyncio
+from typing import Literal
 
 from fastapi import APIRouter, Response
+from msgspec import Struct
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from spillover.cluster.api.http.responses import json_response
 from spillover.cluster.api.service import Service
 from spillover.cluster.transport.link import Link
 from spillover.errors import ReplicaError
@@ -12,6 +15,10 @@ from spillover.errors import ReplicaError
 _HEALTH_TIMEOUT_S = 20.0
 _STUCK_STEP_S = 120.0  # A large model's prefill on a CPU is one slow step.
 _SCRAPE_TIMEOUT_S = 2.0
+
+
+class Healthy(Struct):
+    status: Literal["ok"] = "ok"
 
 
 class ProbesApi:
@@ -23,26 +30,26 @@ class ProbesApi:
         self.routes.get("/ready")(self.ready)
         self.routes.get("/metrics")(self.metrics)
 
-    async def health(self) -> dict[str, str]:
+    async def health(self) -> Response:
         """Whether any replica's scheduler answers, and its ranks finish their steps."""
         self._service.check_loaded()
         asked = [asyncio.create_task(_is_stepping(link)) for link in self._service.router.replicas.links.values()]
         try:
             for answered in asyncio.as_completed(asked):
                 if await answered:
-                    return {"status": "ok"}
+                    return json_response(Healthy())
         finally:
             for task in asked:
                 task.cancel()
         raise ReplicaError(f"no replica answers within {_HEALTH_TIMEOUT_S:g} s and steps within {_STUCK_STEP_S:g} s")
 
-    async def ready(self) -> dict[str, str]:
+    async def ready(self) -> Response:
         """Whether a request would be sent to a replica."""
         self._service.check_loaded()
         self._service.router.check_open()
         if not self._service.router.replicas.ready():
             raise ReplicaError("no replica is ready")
-        return {"status": "ok"}
+        return json_response(Healthy())
 
     async def metrics(self) -> Response:
         await self._service.router.replicas.refresh(_SCRAPE_TIMEOUT_S)

@@ -5,17 +5,21 @@ import difflib
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from fastapi import Query
-from msgspec import to_builtins
+from fastapi import Query, Response
+from msgspec import UNSET, Struct, UnsetType, to_builtins
+from msgspec.structs import asdict
 from pydantic import Field
 from pydantic_core import from_json
 
 from spillover.cluster.api.access import own_tenant
 from spillover.cluster.api.admin.guard import admin_routes, quoted
+from spillover.cluster.api.http.responses import json_response
 from spillover.cluster.api.service import Service
-from spillover.cluster.fleet.roster import Member
+from spillover.cluster.fleet.roster import Cleared, Member
 from spillover.cluster.inputs.body import Body
+from spillover.cluster.transport.link import State
 from spillover.errors import RequestError
+from spillover.hicache.status import PoolStatus, StoreStatus
 from spillover.hicache.store.attach import public_settings, store_config
 from spillover.workers.messages import Flush
 
@@ -49,6 +53,78 @@ class ScaleRequest(Body):
     count: int
 
 
+class Done(Struct):
+    success: Literal[True] = True
+
+
+class StoreCleared(Cleared, frozen=True):
+    """`erased_pages` counts a tenant's pages in the pools. `notes` say what could not be deleted."""
+
+    success: Literal[True] = True
+
+
+class Pools(Struct):
+    device: PoolStatus
+    host: PoolStatus
+
+
+class Replica(Struct, kw_only=True):
+    id: int
+    state: State
+    node: str | None
+    pids: list[int] = []
+    responsive: bool
+    device: str | UnsetType = UNSET
+    dtype: str | UnsetType = UNSET
+    page_size: int | UnsetType = UNSET
+    bytes_per_token: int | UnsetType = UNSET
+    context_length: int | UnsetType = UNSET
+    root: str | UnsetType = UNSET
+    requests: int
+    running: int = 0
+    waiting: int = 0
+    pending_transfers: int = 0
+    pages: Pools | None = None
+    store: StoreStatus | None = None
+    failures: int
+    error: str | None
+
+
+class Replicas(Struct):
+    count: int
+    replicas: list[Replica]
+
+
+class ReplicasChanged(Replicas):
+    success: Literal[True] = True
+
+
+class _StoreOptions(Struct):
+    hicache_storage_backend: str | None
+    hicache_storage_backend_extra_config: Json
+    hicache_storage_prefetch_policy: str
+    hicache_write_policy: str
+
+
+class ServerInfo(_StoreOptions):
+    """It also has every option of the server except the keys, spelt with underscores."""
+
+    served_model_name: str
+    replicas: list[Replica]
+
+
+class StoreAtReplica(StoreStatus, frozen=True, kw_only=True):
+    id: int
+
+
+class Store(_StoreOptions):
+    replicas: list[StoreAtReplica]
+
+
+class StoreChanged(Store):
+    success: Literal[True] = True
+
+
 class AdminApi:
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -68,25 +144,21 @@ class AdminApi:
         self.routes.post("/shutdown")(self.shut_down)
 
     async def server_info(self) -> Json:
-        config = self._service.config
-        return {
-            **config.options,
-            "served_model_name": config.served_model_name,
-            **self._store_options(),
-            "replicas": await self._describe_replicas(),
-        }
+        config, replicas = self._service.config, await self._describe_replicas()
+        info = ServerInfo(**self._store_options(), served_model_name=config.served_model_name, replicas=replicas)
+        return {**config.options, **to_builtins(info)}
 
-    async def list_replicas(self) -> Json:
-        return {"count": self._replicas.roster.count, "replicas": await self._describe_replicas()}
+    async def list_replicas(self) -> Response:
+        return await self._replicas_response(Replicas)
 
-    async def scale(self, body: ScaleRequest) -> Json:
+    async def scale(self, body: ScaleRequest) -> Response:
         """Answers at once. New replicas are `starting`, and those that go are `draining`."""
         self._service.check_loaded()
         await self._control.scale(body.count)
         await self._replicas.catch_up()
-        return {"success": True, **await self.list_replicas()}
+        return await self._replicas_response(ReplicasChanged)
 
-    async def drain(self, replica_id: int) -> Json:
+    async def drain(self, replica_id: int) -> Response:
         """Answers once the replica takes no more requests."""
         self._service.check_loaded()
         link = self._replicas.links.get(replica_id)
@@ -95,13 +167,13 @@ class AdminApi:
             async with asyncio.timeout(_INSPECT_TIMEOUT_S):
                 while link and link.state == "ready":
                     await asyncio.sleep(0.01)
-        return {"success": True, **await self.list_replicas()}
+        return await self._replicas_response(ReplicasChanged)
 
-    async def shut_down(self) -> Json:
+    async def shut_down(self) -> Response:
         await self._control.shut_down()
-        return {"success": True}
+        return json_response(Done())
 
-    async def flush_cache(self, tier: Literal["device"] | None = None) -> Json:
+    async def flush_cache(self, tier: Literal["device"] | None = None) -> Response:
         self._service.check_loaded()
         await asyncio.gather(
             *(
@@ -109,18 +181,12 @@ class AdminApi:
                 for link in self._replicas.ready()
             )
         )
-        return {"success": True}
+        return json_response(Done())
 
-    async def inspect_store(self) -> Json:
-        await self._replicas.refresh(_INSPECT_TIMEOUT_S)
-        replicas = [
-            {"id": link.id, **to_builtins(link.status.cache.store)}
-            for link in self._replicas.ready()
-            if link.status and link.status.cache.store
-        ]
-        return {**self._store_options(), "replicas": replicas}
+    async def inspect_store(self) -> Response:
+        return await self._store_response(Store)
 
-    async def attach_store(self, body: AttachRequest) -> Json:
+    async def attach_store(self, body: AttachRequest) -> Response:
         self._service.check_loaded()
         present = self._store_options()
         for policy in "hicache_storage_prefetch_policy", "hicache_write_policy":
@@ -132,20 +198,20 @@ class AdminApi:
             raise RequestError("the backend none takes no settings")
         await self._control.set_store(store)
         await self._replicas.catch_up()
-        return {"success": True, **await self.inspect_store()}
+        return await self._store_response(StoreChanged)
 
-    async def detach_store(self) -> Json:
+    async def detach_store(self) -> Response:
         self._service.check_loaded()
         await self._control.set_store(None)
         await self._replicas.catch_up()
-        return {"success": True, **await self.inspect_store()}
+        return await self._store_response(StoreChanged)
 
     async def clear_store(
         self,
         tenant: Annotated[str | None, Query(description="Erase only this tenant's pages, from every tier.")] = None,
         every_model: Annotated[bool, Query(alias="all", description="Every model's pages, not only ours.")] = False,
         force: Annotated[bool, Query(description="Erase the tenant even if no API key belongs to it.")] = False,
-    ) -> Json:
+    ) -> Response:
         """Removes this model's pages from the store."""
         self._service.check_loaded()
         if tenant is not None and every_model:
@@ -154,7 +220,7 @@ class AdminApi:
             raise RequestError("force goes only with tenant")
         if tenant is not None and not force:
             self._check_tenant(tenant)
-        return {"success": True, **to_builtins(await self._control.clear_store(tenant, every_model))}
+        return json_response(StoreCleared(**asdict(await self._control.clear_store(tenant, every_model))))
 
     def _check_tenant(self, tenant: str) -> None:
         """With no API keys, requests name their own tenants, so any name may be one."""
@@ -169,44 +235,42 @@ class AdminApi:
 
     def _store_options(self) -> Json:
         store, cache = self._replicas.roster.store, self._service.config.replica.cache
-        return {
-            "hicache_storage_backend": store.backend if store else None,
-            "hicache_storage_backend_extra_config": public_settings(store) if store else {},
-            "hicache_storage_prefetch_policy": cache.prefetch_policy,
-            "hicache_write_policy": cache.write_policy,
-        }
+        backend, settings = (store.backend, public_settings(store)) if store else (None, {})
+        return asdict(_StoreOptions(backend, settings, cache.prefetch_policy, cache.write_policy))
 
-    async def _describe_replicas(self) -> list[Json]:
+    async def _store_response(self, kind: type[Store]) -> Response:
+        await self._replicas.refresh(_INSPECT_TIMEOUT_S)
+        replicas = [
+            StoreAtReplica(id=link.id, **asdict(link.status.cache.store))
+            for link in self._replicas.ready()
+            if link.status and link.status.cache.store
+        ]
+        return json_response(kind(**self._store_options(), replicas=replicas))
+
+    async def _replicas_response(self, kind: type[Replicas]) -> Response:
+        return json_response(kind(self._replicas.roster.count, await self._describe_replicas()))
+
+    async def _describe_replicas(self) -> list[Replica]:
         answered = await self._replicas.refresh(_INSPECT_TIMEOUT_S)
         return [self._describe(member, member.id in answered) for member in self._replicas.roster.members]
 
-    def _describe(self, member: Member, answered: bool) -> Json:
+    def _describe(self, member: Member, answered: bool) -> Replica:
         link, load = self._replicas.links.get(member.id), self._service.router.routing.loads.get(member.id)
-        entry: Json = {
-            "id": member.id,
-            "state": self._replicas.state(member),
-            "node": member.address.node if member.address else None,
-            "pids": [],
-            "responsive": answered,
-        }
+        replica = Replica(
+            id=member.id,
+            state=self._replicas.state(member),
+            node=member.address.node if member.address else None,
+            responsive=answered,
+            requests=load.requests if load else 0,
+            failures=member.num_failures,
+            error=member.error,
+        )
         if link and (info := link.info):
-            entry |= {
-                "pids": info.pids,
-                "device": info.device,
-                "dtype": info.dtype,
-                "page_size": info.page_size,
-                "bytes_per_token": info.bytes_per_token,
-                "context_length": info.context_length,
-                "root": info.root.hex(),
-            }
-        status = link.status if link else None
-        return entry | {
-            "requests": load.requests if load else 0,
-            "running": status.running if status else 0,
-            "waiting": status.waiting if status else 0,
-            "pending_transfers": status.cache.pending_transfers if status else 0,
-            "pages": to_builtins({"device": status.cache.device, "host": status.cache.host}) if status else None,
-            "store": to_builtins(status.cache.store) if status else None,
-            "failures": member.num_failures,
-            "error": member.error,
-        }
+            replica.pids, replica.device, replica.dtype = info.pids, info.device, info.dtype
+            replica.page_size, replica.bytes_per_token = info.page_size, info.bytes_per_token
+            replica.context_length, replica.root = info.context_length, info.root.hex()
+        if link and (status := link.status):
+            replica.running, replica.waiting = status.running, status.waiting
+            replica.pending_transfers, replica.store = status.cache.pending_transfers, status.cache.store
+            replica.pages = Pools(status.cache.device, status.cache.host)
+        return replica

@@ -6,19 +6,22 @@ A probe goes past the router, and so is in no request metric or trace.
 
 import random
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
-from msgspec import to_builtins
+from fastapi import Response
+from msgspec import Struct
 from msgspec.structs import replace
 from pydantic import Field
 
 from spillover.cluster.api.admin.guard import admin_routes
+from spillover.cluster.api.http.responses import json_response
 from spillover.cluster.api.service import Service
 from spillover.cluster.inputs.body import Body
 from spillover.cluster.inputs.generation import MAX_PRIORITY
 from spillover.cluster.inputs.params import SamplingParams
 from spillover.cluster.inputs.preprocessor import RequestInput, RequestOptions
 from spillover.errors import RequestError
+from spillover.hicache.status import CachedTokens
 from spillover.workers.messages import Probe
 
 _TENANT = "spillover verify"
@@ -35,13 +38,23 @@ class ProbeRequest(Body):
     )
 
 
+class ProbeReply(Struct):
+    """For each page of the prefix that is on the device, `digests` has one digest from each rank."""
+
+    cached: CachedTokens
+    logprobs: list[float]
+    digests: list[list[str]]
+    seconds: float
+    preempted: bool
+
+
 class VerifyApi:
     def __init__(self, service: Service) -> None:
         self._service = service
         self.routes = admin_routes(service.control.say)
         self.routes.post("/replicas/{replica_id}/probe")(self.probe)
 
-    async def probe(self, replica_id: int, body: ProbeRequest) -> dict[str, Any]:
+    async def probe(self, replica_id: int, body: ProbeRequest) -> Response:
         """Scores a random prompt, waiting for the store whatever the prefetch policy, and then moves its pages."""
         info = self._service.info
         link = self._service.router.replicas.links.get(replica_id)
@@ -61,11 +74,7 @@ class VerifyApi:
         command = (await self._service.run(prepare, num_tokens))[0].command
         tier = None if body.leave_in == "none" else body.leave_in
         reply = await link.ask(lambda call_id: Probe(call_id, replace(command, request_id=call_id), tier), _TIMEOUT_S)
-        assert reply.probed is not None
-        return {
-            "cached": to_builtins(reply.probed.cached),
-            "logprobs": reply.probed.logprobs,
-            "digests": [sorted(f"{digest:016x}" for digest in page) for page in reply.probed.digests],
-            "seconds": reply.probed.seconds,
-            "preempted": reply.probed.was_preempted,
-        }
+        probed = reply.probed
+        assert probed is not None
+        digests = [sorted(f"{digest:016x}" for digest in page) for page in probed.digests]
+        return json_response(ProbeReply(probed.cached, probed.logprobs, digests, probed.seconds, probed.was_preempted))

@@ -37,7 +37,7 @@ class JsonRoute(APIRoute):
             if "no_store" in known_names(kind):
                 with blaming("the URL"):
                     privacy.check_names(request.query_params, place="?")
-            body = await _PARSER.read(await _receive(request), kind)
+            body = await _PARSER.read(await receive_body(request, MAX_BODY_BYTES), kind)
             MutableHeaders(scope=request.scope)["content-type"] = "application/json"
             return await handle(_ParsedRequest(request, body))
 
@@ -72,13 +72,17 @@ class _Parser:
 _PARSER = _Parser()
 
 
-async def _receive(request: Request) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)))
+async def receive_body(request: Request, max_bytes: int) -> bytes:
+    def check_size(size_bytes: int) -> None:
+        if size_bytes > max_bytes:
+            raise HTTPException(413, f"the body is too large; the limit is {max_bytes // 1024**2} MiB")
+
+    check_size(int(request.headers.get("content-length", 0)))
     received = bytearray()
     try:
         async for chunk in request.stream():
             received += chunk
-            _check_size(len(received))
+            check_size(len(received))
     except ClientDisconnect:
         raise HTTPException(400, "the body was cut short") from None
     return bytes(received)
@@ -91,8 +95,3 @@ def _validated(text: bytes, kind: type[Body]) -> Body:
         first = error.errors(include_input=False, include_context=False)[0]
     # Raised out here, it does not keep the whole parsed body alive as its context.
     raise RequestValidationError([{**first, "loc": ("body", *first["loc"])}])
-
-
-def _check_size(size_bytes: int) -> None:
-    if size_bytes > MAX_BODY_BYTES:
-        raise HTTPException(413, f"the body is too large; the limit is {MAX_BODY_BYTES // 1024**2} MiB")

@@ -111,5 +111,5 @@ class Acceptor:
         message = f"all {self._max_connections} connections are busy; try again"
         with client, suppress(OSError):
             if self._tls is None:
-                client.send(Failure(503, message, code="unavailable").last_words(), socket.MSG_DONTWAIT)
+                client.send(Failure(503, message, code="unavailable").raw_response(), socket.MSG_DONTWAIT)
                 client.recv(65536, socket.MSG_DONTWAIT)  # Closing with a request unread would reset the connection.

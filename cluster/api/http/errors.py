@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any
+from typing import Any, Literal
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from msgspec import Struct, json
 from starlette.exceptions import HTTPException
 
 from spillover.cluster.api.access import ForbiddenError, UnauthenticatedError
@@ -18,9 +18,22 @@ from spillover.errors import ContextLengthError, NonFiniteError, ReplicaError, S
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
+_ErrorType = Literal["invalid_request_error", "server_error"]
+
 
 class UnknownModelError(SpilloverError):
     """The request names a model that this server does not have."""
+
+
+class ErrorDetails(Struct):
+    message: str
+    type: _ErrorType
+    param: str | None
+    code: str | None
+
+
+class Error(Struct):
+    error: ErrorDetails
 
 
 @dataclass(frozen=True)
@@ -30,15 +43,15 @@ class Failure:
     param: str | None = None
     code: str | None = None
 
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+    def body(self) -> Error:
+        kind: _ErrorType = "server_error" if self.status >= 500 else "invalid_request_error"
+        return Error(ErrorDetails(self.message, kind, self.param, self.code))
 
-    def response(self, headers: Mapping[str, str] | None = None) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status, headers))
+    def response(self, headers: Mapping[str, str] | None = None) -> Response:
+        return Response(json.encode(self.body()), self.status, _HEADERS.get(self.status, headers), "application/json")
 
-    def last_words(self) -> bytes:
-        """The response as it goes on the wire, for a connection that is about to be closed."""
+    def raw_response(self) -> bytes:
+        """Returns the status line, headers and body, to be written straight to a connection that is being closed."""
         response = self.response()
         status = f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}".encode()
         headers = [b"%b: %b" % header for header in response.raw_headers]
@@ -75,7 +88,7 @@ def describe(error: Exception) -> Failure:
 
 
 def handle_errors(app: FastAPI) -> None:
-    async def respond(request: Request, error: Exception) -> JSONResponse:
+    async def respond(request: Request, error: Exception) -> Response:
         return describe(error).response(getattr(error, "headers", None))
 
     for kind in SpilloverError, RequestValidationError, HTTPException, Exception:

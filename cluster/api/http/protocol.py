@@ -186,6 +186,6 @@ class HttpProtocol(HttpToolsProtocol):
         """Closing alone would wait for a client that does not read."""
         if not self.transport.is_closing():
             if failure and not any(cycle.response_started for cycle in self._unanswered):
-                self.transport.write(failure.last_words())
+                self.transport.write(failure.raw_response())
             self.transport.close()
         self.loop.call_later(_FLUSH_S, self.transport.abort)

@@ -1,13 +1,13 @@
-"""A reply over HTTP, for any dialect: noticing that the client has gone, whole replies, and server-sent events.
+"""Writes the replies of every HTTP API, whole or as server-sent events.
 
-A long reply is written a piece at a time, so that no write stalls other streams and a client that stops reading shows.
+A reply is a msgspec struct, which the OpenAPI document is also derived from. A long one is encoded on a thread and
+written in pieces, so that no write stalls other streams, and the server notices a client that stops reading.
 """
 
 import asyncio
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
@@ -20,139 +20,115 @@ from spillover.cluster.router.stream_group import Disconnection, StreamGroup, nu
 from spillover.errors import SpilloverError
 
 _WRITE_BYTES = 256 * 1024
-_ENTRIES_IN_ONE_PART = 1 << 17  # of an event; encoding and copying these takes tens of milliseconds
+_REPEATS_PER_ENTRY = 64  # Copying this many encoded entries takes about as long as building a new one.
 
-_Part = bytes | Raw | memoryview
+T = TypeVar("T")
 
-
-class SlicedJson(list[bytes]):
-    """`encoded`, for a value that may be too large to copy in one go. Its keys must be strings.
-
-    Only this module can write it, and only within dicts and lists of its like.
-    """
-
-    def __init__(self, value: object) -> None:
-        super().__init__(_rechunked(deque(_parts(value))))
+# A function in a reply is called when the encoder reaches it, and what it returns is encoded and then freed. The hook
+# is Python code, so other threads can take the GIL at each call.
+_ENCODER = json.Encoder(enc_hook=lambda build: build())
 
 
 def disconnection(request: Request) -> Disconnection:
     """ASGI also reports a disconnect once the response is over, so no path can leave a request running."""
 
-    async def left() -> None:
+    async def wait() -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
 
-    return left
+    return wait
 
 
-def encoded(value: object) -> Raw:
-    """A reply's parts are encoded as they are made. One call for all would hold the GIL, and objects take more room."""
-    return Raw(json.encode(value))
+def encoded(value: T) -> T:
+    """Returns the value's JSON, which can take its place in a reply and can be used for nothing else.
+
+    A reply can have a million log-probabilities. As JSON they take less memory, and the encoder only has to copy them.
+    """
+    return cast(T, Raw(json.encode(value)))
 
 
-def whole_response(group: StreamGroup, payload: object) -> Response:
-    return json_response(payload, _headers(group))
+def json_response(reply: object, headers: Mapping[str, str] | None = None) -> Response:
+    """Call it on a thread if the reply may be long."""
+    _ENCODER.encode_into(reply, body := bytearray())
+    if len(body) <= _WRITE_BYTES:
+        return Response(bytes(body), headers=headers, media_type="application/json")
+    headers = {**(headers or {}), "content-length": str(len(body))}
+    return StreamingResponse(_drain(body), headers=headers, media_type="application/json")
 
 
-def json_response(payload: object, headers: Mapping[str, str] | None = None) -> Response:
-    parts = deque(_parts(payload))
-    if (size := sum(map(len, parts))) <= _WRITE_BYTES:
-        return Response(b"".join(parts), headers=headers, media_type="application/json")
-    headers = {**(headers or {}), "content-length": str(size)}
-    return StreamingResponse(_writes(parts), headers=headers, media_type="application/json")
+async def whole_response(
+    service: Service, group: StreamGroup, build: Callable[[int, list[Delta]], T], combine: Callable[[list[T]], object]
+) -> Response:
+    """Waits for every stream to finish, and replies with `combine` of each one's `build(index, deltas)`.
+
+    Each part is built only as it is encoded, so `combine` may place the parts but cannot read them.
+    """
+    deltas = dict(enumerate(await group.whole()))
+    parts: list[Any] = [partial(lambda index: build(index, deltas.pop(index)), index) for index in deltas]
+    cost = reply_cost(stream.generation for stream in group.streams)
+    return await service.run(lambda: json_response(combine(parts), _headers(group)), cost)
 
 
 async def event_response(
     service: Service,
     group: StreamGroup,
-    chunks: Callable[[int, list[Delta]], Iterable[Any]],
-    ending: Callable[[], Iterable[Any]] = tuple,
+    chunks: Callable[[int, list[Delta]], Iterable[object]],
+    final_chunks: Callable[[], Iterable[object]] = tuple,
     *,
     is_cumulative: bool = False,
 ) -> Response:
-    """An event for each of `chunks(index, deltas)`, then for each of `ending()`, then `[DONE]`.
+    """Sends an event for each of `chunks(index, deltas)`, then for each of `final_chunks()`, and then `[DONE]`.
 
-    No header is sent before the first token, so a failure up to then has its proper status. A later one is an event.
-    `is_cumulative` says that each event repeats all of its generation so far.
+    The headers wait for the first token, so a failure before it gets its own HTTP status. A later failure is an event.
+    `is_cumulative` means that each event repeats all of its generation so far.
     """
 
-    def worded(index: int, deltas: list[Delta]) -> bytes:
-        return _events(chunks(index, deltas))
-
-    def in_parts(index: int, deltas: list[Delta]) -> deque[_Part]:
-        return deque(part for chunk in chunks(index, deltas) for part in (b"data: ", *_parts(chunk), b"\n\n"))
+    def add_chunks(buffer: bytearray, index: int, deltas: list[Delta]) -> None:
+        _add_events(buffer, chunks(index, deltas))
 
     async def writes() -> AsyncIterator[bytes]:
+        buffer = bytearray()
         try:
             async for arrivals in group:
-                unsent = b""
                 for index, deltas in arrivals:
-                    num_new = num_entries(deltas)
-                    size = reply_cost([group.streams[index].generation]) if is_cumulative else num_new
-                    if size > _ENTRIES_IN_ONE_PART:
-                        parts = await service.run(partial(in_parts, index, deltas), size)
-                        parts.appendleft(unsent)
-                    else:
-                        unsent += await service.run(partial(worded, index, deltas), num_new)
-                        if len(unsent) <= _WRITE_BYTES:
-                            continue
-                        parts = deque([unsent])
-                    unsent = b""
-                    async for piece in _writes(parts):
-                        yield piece
-                if unsent:
-                    yield unsent
-            last = _events(ending())
+                    cost = num_entries(deltas)
+                    if is_cumulative:
+                        cost += reply_cost([group.streams[index].generation]) // _REPEATS_PER_ENTRY
+                    await service.run(partial(add_chunks, buffer, index, deltas), cost)
+                    if len(buffer) > _WRITE_BYTES:
+                        async for piece in _drain(buffer):
+                            yield piece
+                if buffer:
+                    yield bytes(buffer)
+                    buffer.clear()
+            _add_events(buffer, final_chunks())
         except SpilloverError as error:
-            last = _events([describe(error).body()])
-        yield last + b"data: [DONE]\n\n"
+            _add_events(buffer, [describe(error).body()])
+        yield bytes(buffer) + b"data: [DONE]\n\n"
 
     await group.first_token()
     headers = _headers(group) | {"cache-control": "no-cache"}
     return StreamingResponse(writes(), headers=headers, media_type="text/event-stream")
 
 
-def _parts(value: object) -> Iterator[_Part]:
-    """The value as JSON, without a copy of what is `encoded` already."""
-    if isinstance(value, Raw):
-        yield value
-    elif isinstance(value, SlicedJson):
-        yield from value
-    elif isinstance(value, dict) and value:
-        for index, (key, member) in enumerate(value.items()):
-            yield b"%b%b:" % (b"," if index else b"{", json.encode(key))
-            yield from _parts(member)
-        yield b"}"
-    elif isinstance(value, list) and value and isinstance(value[0], Raw | SlicedJson):
-        for index, item in enumerate(value):
-            yield b"," if index else b"["
-            yield from _parts(item)
-        yield b"]"
-    else:
-        yield json.encode(value)
+def _add_events(buffer: bytearray, chunks: Iterable[object]) -> None:
+    for chunk in chunks:
+        buffer += b"data: "
+        _ENCODER.encode_into(chunk, buffer, -1)
+        buffer += b"\n\n"
 
 
-async def _writes(parts: deque[_Part]) -> AsyncIterator[bytes]:
-    for piece in _rechunked(parts):
-        yield piece
+async def _drain(buffer: bytearray) -> AsyncIterator[bytes]:
+    """Empties the buffer into pieces and yields them in order, so that each is freed once it has been sent."""
+    pieces = []
+    while buffer:  # Shortening a buffer at its start would copy the rest, so the pieces are cut from its end.
+        pieces.append(bytes(buffer[-_WRITE_BYTES:]))
+        del buffer[-_WRITE_BYTES:]
         await asyncio.sleep(0)
-
-
-def _rechunked(parts: deque[_Part]) -> Iterator[bytes]:
-    """Regroups `parts` into pieces of at most `_WRITE_BYTES`. It empties `parts`, so that each is freed once used."""
-    while parts:
-        piece = bytearray()
-        while parts and (room := _WRITE_BYTES - len(piece)):
-            part = memoryview(parts.popleft())
-            piece += part[:room]
-            if len(part) > room:
-                parts.appendleft(part[room:])
-        yield bytes(piece)
+    while pieces:
+        yield pieces.pop()
+        await asyncio.sleep(0)
 
 
 def _headers(group: StreamGroup) -> dict[str, str]:
     return {"x-spillover-replica": group.replicas}
-
-
-def _events(payloads: Iterable[Any]) -> bytes:
-    return b"".join([b"data: %b\n\n" % json.encode(payload) for payload in payloads])

@@ -1,14 +1,16 @@
-"""OpenAI's replies. A whole reply and a chunk are built from deltas by the same code, so they cannot disagree."""
+"""OpenAI's replies to completions and chats. The same code builds a whole reply and a chunk, so they cannot disagree.
 
-import base64
+A field that is `UNSET` is left out of the JSON, and one that is None is sent as null.
+"""
+
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Literal
 
-from msgspec import Raw
+from msgspec import UNSET, Struct, UnsetType
 
-from spillover.cluster.api.http.responses import SlicedJson, encoded
+from spillover.cluster.api.http.responses import encoded
 from spillover.cluster.api.openai.chat_requests import ChatRequest
 from spillover.cluster.api.openai.requests import CompletionRequest, GenerationRequest
 from spillover.cluster.inputs.chat.turn import ToolCallPart
@@ -17,66 +19,169 @@ from spillover.cluster.inputs.tokenizer import Tokenizer
 from spillover.hicache.status import CachedTokens
 from spillover.workers.logprobs import Logprobs
 
-Json = dict[str, Any]
+
+class PromptDetails(Struct):
+    cached_tokens: int
+    cached_tokens_details: CachedTokens
 
 
-class Choice(ABC):
-    """Words one generation. Give it each delta once, in order."""
+class Usage(Struct):
+    prompt_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+    completion_tokens: int | UnsetType = UNSET
 
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
+
+def usage(charged: Sequence[Generation], completion_tokens: int | UnsetType = UNSET) -> Usage:
+    prompt_tokens = sum(each.prompt_tokens for each in charged)
+    by_tier = (sum(getattr(each.cached, tier) for each in charged) for tier in CachedTokens.__struct_fields__)
+    cached, total_tokens = CachedTokens(*by_tier), prompt_tokens + (completion_tokens or 0)
+    return Usage(prompt_tokens, total_tokens, PromptDetails(cached.total, cached), completion_tokens)
+
+
+class RankedToken(Struct):
+    logprob: float
+    rank: int | None  # None for a token that is not among the top ones
+    decoded_token: str
+
+
+class _Choice(Struct, kw_only=True):
+    index: int
+    finish_reason: Literal["stop", "length", "tool_calls", "abort"] | None
+    token_ids: list[int] | UnsetType = UNSET
+    matched_stop: str | int | UnsetType | None = UNSET  # SGLang's
+    stop_reason: str | int | UnsetType | None = UNSET  # vLLM's, which is null for the model's own end tokens
+
+
+class _Reply(Struct, tag_field="object"):
+    id: str
+    created: int
+    model: str
+    choices: Sequence[_Choice]
+    usage: Usage | UnsetType = UNSET
+
+
+class CompletionLogprobs(Struct):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(_Choice):
+    text: str
+    logprobs: CompletionLogprobs | None = None
+    prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: list[dict[int, RankedToken] | None] | UnsetType = UNSET
+
+
+class Completion(_Reply, tag="text_completion"):
+    choices: list[CompletionChoice]
+
+
+class LikelyToken(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ChosenToken(LikelyToken):
+    top_logprobs: list[LikelyToken]
+
+
+class ChatLogprobs(Struct):
+    content: list[ChosenToken]
+
+
+class ReplyFunction(Struct):
+    arguments: str
+    name: str | UnsetType = UNSET
+
+
+class ReplyToolCall(Struct):
+    """In a stream, a call's first part has its id and name, and every part has its index."""
+
+    function: ReplyFunction
+    index: int | UnsetType = UNSET
+    id: str | UnsetType = UNSET
+    type: Literal["function"] | UnsetType = UNSET
+
+
+class ReplyMessage(Struct):
+    content: str | None
+    role: Literal["assistant"] | UnsetType = UNSET
+    reasoning_content: str | UnsetType = UNSET  # SGLang's name
+    reasoning: str | UnsetType = UNSET  # vLLM's name
+    tool_calls: list[ReplyToolCall] | UnsetType = UNSET
+
+
+class ChatChoice(_Choice):
+    message: ReplyMessage
+    logprobs: ChatLogprobs | None
+
+
+class ChatChunkChoice(_Choice):
+    delta: ReplyMessage
+    logprobs: ChatLogprobs | None
+
+
+class _ChatReply(_Reply):
+    prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: list[dict[int, RankedToken] | None] | UnsetType = UNSET
+
+
+class ChatCompletion(_ChatReply, tag="chat.completion"):
+    choices: list[ChatChoice]
+
+
+class ChatChunk(_ChatReply, tag="chat.completion.chunk"):
+    choices: list[ChatChunkChoice]
+
+
+class ChoiceBuilder(ABC):
+    """Turns one generation's deltas into choices. Give it each delta once, in order."""
 
     def __init__(self, body: GenerationRequest, generation: Generation, tokenizer: Tokenizer | None) -> None:
         self.generation = generation
-        self.num_tokens = 0  # worded so far
+        self.num_tokens = 0  # in the choices that it has built
         self._request = body
         self._tokenizer = tokenizer
         self._wants_logprobs = generation.command.sampling.logprobs is not None
-        self._wants_ids = body.return_token_ids or tokenizer is None
         self._is_first = True
 
-    def word(self, index: int, deltas: Sequence[Delta]) -> Json:
-        choice = {"index": index, "logprobs": None, "finish_reason": deltas[-1].finish_reason, **self._content(deltas)}
+    def build(self, index: int, deltas: Sequence[Delta]) -> _Choice:
+        choice = self._new_choice(index, deltas)
         tokens = [delta.token for delta in deltas if delta.token is not None]
-        if self._wants_ids:
-            choice["token_ids"] = tokens
-        if deltas[-1].finish_reason:
-            matched = self.generation.matched_stop
+        if self._request.return_token_ids or self._tokenizer is None:
+            choice.token_ids = tokens
+        if choice.finish_reason:
+            choice.matched_stop = matched = self.generation.matched_stop
             was_asked = isinstance(matched, str) or matched in self._request.stop_token_ids
-            choice |= {"matched_stop": matched, "stop_reason": matched if was_asked else None}  # SGLang's, vLLM's
+            choice.stop_reason = matched if was_asked else None
         self.num_tokens += len(tokens)
         self._is_first = False
         return choice
 
-    def about_reply(self) -> Json:
-        """What goes beside `choices`, in a whole reply or a first chunk."""
-        return {}
+    def add_prompt_fields(self, holder: CompletionChoice | _ChatReply) -> None:
+        """Sets vLLM's fields about the prompt, which a completion has in each choice and a chat has once."""
+        if self._request.return_token_ids:
+            holder.prompt_token_ids = self.generation.command.prompt
+        if self._request.prompt_logprobs is not None:
+            holder.prompt_logprobs = [
+                encoded(self._ranked(token, logprobs)) if logprobs else None
+                for token, logprobs in self._scored_prompt()
+            ]
 
     @abstractmethod
-    def _content(self, deltas: Sequence[Delta]) -> Json: ...
-
-    def _about_prompt(self) -> Json:
-        """In vLLM's shape. A token outside the likeliest has no known rank."""
-        prompt, about = self.generation.command.prompt, dict[str, Any]()
-        if self._request.return_token_ids:
-            about["prompt_token_ids"] = prompt
-        if self._request.prompt_logprobs is not None:
-            about["prompt_logprobs"] = [
-                encoded(logprobs and self._ranked(token, logprobs)) for token, logprobs in self._scored_prompt()
-            ]
-        return about
+    def _new_choice(self, index: int, deltas: Sequence[Delta]) -> _Choice: ...
 
     def _scored_prompt(self) -> Iterable[tuple[int, Logprobs | None]]:
-        """Nothing, for a request that was aborted before its first token."""
+        """The result is empty if the request was aborted before its first token."""
         return zip(self.generation.command.prompt, self.generation.prompt_logprobs, strict=False)
 
-    def _ranked(self, chosen: int, logprobs: Logprobs) -> dict[int, Json]:
+    def _ranked(self, chosen: int, logprobs: Logprobs) -> dict[int, RankedToken]:
         ranked = [(chosen, logprobs.chosen, None), *((*top, rank) for rank, top in enumerate(logprobs.top, 1))]
-        return {
-            token: {"logprob": value, "rank": rank, "decoded_token": self._label(token)}
-            for token, value, rank in ranked
-        }
+        return {token: RankedToken(value, rank, self._label(token)) for token, value, rank in ranked}
 
     def _label(self, token: int) -> str:
         if self._tokenizer is None or self._request.return_tokens_as_token_ids:
@@ -87,10 +192,7 @@ class Choice(ABC):
         return self._tokenizer.token_bytes(token) if self._tokenizer else b""
 
 
-class CompletionChoice(Choice):
-    id_prefix = "cmpl-"
-    whole_object = chunk_object = "text_completion"
-
+class CompletionChoiceBuilder(ChoiceBuilder):
     def __init__(
         self, body: CompletionRequest, generation: Generation, tokenizer: Tokenizer | None, echo: str | None
     ) -> None:
@@ -98,135 +200,109 @@ class CompletionChoice(Choice):
         self._echo = echo
         self._text_offset = 0
 
-    def _content(self, deltas: Sequence[Delta]) -> Json:
+    def _new_choice(self, index: int, deltas: Sequence[Delta]) -> CompletionChoice:
         echo = self._echo if self._is_first else None
-        content: Json = {"text": (echo or "") + "".join([delta.text for delta in deltas])}
+        text = (echo or "") + "".join([delta.text for delta in deltas])
+        choice = CompletionChoice(text, index=index, finish_reason=deltas[-1].finish_reason)
         if self._wants_logprobs:
-            columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+            choice.logprobs = columns = CompletionLogprobs([], [], [], [])
             if echo is not None:
                 self._score_echo(columns, echo)
             for token, logprobs in _scored(deltas):
                 self._score(columns, token, logprobs, is_shown=not self.generation.hides(token))
-            content["logprobs"] = columns
-        return content | self._about_prompt() if self._is_first else content
+        if self._is_first:
+            self.add_prompt_fields(choice)
+        return choice
 
-    def _score_echo(self, columns: Json, echo: str) -> None:
+    def _score_echo(self, columns: CompletionLogprobs, echo: str) -> None:
         for token, logprobs in self._scored_prompt():
             self._score(columns, token, logprobs)
-        # The tokens may begin with what the text lacks: a start token, or a space.
+        # The tokenizer may have put a start token or a space before the prompt. The echo has neither.
         if surplus := self._text_offset - len(echo):
-            columns["text_offset"] = [max(offset - max(surplus, 0), 0) for offset in columns["text_offset"]]
+            columns.text_offset = [max(offset - max(surplus, 0), 0) for offset in columns.text_offset]
             self._text_offset = len(echo)
 
-    def _score(self, columns: Json, token: int, logprobs: Logprobs | None, *, is_shown: bool = True) -> None:
-        columns["tokens"].append(self._label(token))
-        columns["token_logprobs"].append(logprobs and logprobs.chosen)
-        top = logprobs and {self._label(each): value for each, value in [*logprobs.top, (token, logprobs.chosen)]}
-        columns["top_logprobs"].append(encoded(top))
-        columns["text_offset"].append(self._text_offset)
-        if is_shown:  # Counts the characters that begin in this token, which may end in a later one.
+    def _score(
+        self, columns: CompletionLogprobs, token: int, logprobs: Logprobs | None, *, is_shown: bool = True
+    ) -> None:
+        top = (
+            {self._label(id_): value for id_, value in [*logprobs.top, (token, logprobs.chosen)]} if logprobs else None
+        )
+        columns.tokens.append(self._label(token))
+        columns.token_logprobs.append(logprobs.chosen if logprobs else None)
+        columns.top_logprobs.append(encoded(top))
+        columns.text_offset.append(self._text_offset)
+        if is_shown:  # A character may span tokens, and counts in the one that has its first byte.
             self._text_offset += sum(byte & 0xC0 != 0x80 for byte in self._bytes(token))
 
 
-class ChatChoice(Choice):
-    id_prefix = "chatcmpl-"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
+class ChatChoiceBuilder(ChoiceBuilder):
+    _request: ChatRequest
 
-    def __init__(self, body: ChatRequest, generation: Generation, tokenizer: Tokenizer | None) -> None:
-        super().__init__(body, generation, tokenizer)
-        self._chat = body
-
-    def about_reply(self) -> Json:
-        return self._about_prompt()
-
-    def _content(self, deltas: Sequence[Delta]) -> Json:
-        turn, finish_reason = self.generation.turn, deltas[-1].finish_reason
+    def _new_choice(self, index: int, deltas: Sequence[Delta]) -> ChatChoice | ChatChunkChoice:
+        turn, reason = self.generation.turn, deltas[-1].finish_reason
         assert turn is not None
-        part = turn.read([delta.text for delta in deltas], is_last=bool(finish_reason))
-        message: Json = {"role": "assistant"} if self._is_first else {}
-        message["content"] = part.content or (None if part.tool_calls or part.reasoning else "")
-        if part.reasoning and self._chat.include_reasoning:
-            message["reasoning_content"] = message["reasoning"] = part.reasoning  # SGLang's name, vLLM's
+        part = turn.read([delta.text for delta in deltas], is_last=bool(reason))
+        message = ReplyMessage(part.content or (None if part.tool_calls or part.reasoning else ""))
+        if self._is_first:
+            message.role = "assistant"
+        if part.reasoning and self._request.include_reasoning:
+            message.reasoning_content = message.reasoning = part.reasoning
         if part.tool_calls:
-            message["tool_calls"] = list(map(self._tool_call, part.tool_calls))
-        content: Json = {"delta" if self._chat.stream else "message": message}
-        if finish_reason:
-            content["finish_reason"] = turn.finish_reason(finish_reason)
-        if self._wants_logprobs:
-            content["logprobs"] = {"content": [encoded(self._with_top(*each)) for each in _scored(deltas)]}
-        return content
+            message.tool_calls = list(map(self._tool_call, part.tool_calls))
+        logprobs = ChatLogprobs([self._chosen(*each) for each in _scored(deltas)]) if self._wants_logprobs else None
+        kind = ChatChunkChoice if self._request.stream else ChatChoice
+        return kind(message, logprobs, index=index, finish_reason=reason and turn.finish_reason(reason))
 
-    def _tool_call(self, call: ToolCallPart) -> Json:
-        place = {"index": call.index} if self._chat.stream else {}
-        if call.name is None:
-            return {**place, "function": {"arguments": call.arguments}}
-        function = {"name": call.name, "arguments": call.arguments}
-        return {**place, "id": call.id, "type": "function", "function": function}
+    def _tool_call(self, call: ToolCallPart) -> ReplyToolCall:
+        index = call.index if self._request.stream else UNSET
+        if call.id is None or call.name is None:
+            return ReplyToolCall(ReplyFunction(call.arguments), index)
+        return ReplyToolCall(ReplyFunction(call.arguments, call.name), index, call.id, "function")
 
-    def _with_top(self, token: int, logprobs: Logprobs) -> Json:
-        return self._entry(token, logprobs.chosen) | {"top_logprobs": [self._entry(*top) for top in logprobs.top]}
-
-    def _entry(self, token: int, logprob: float) -> Json:
-        return {"token": self._label(token), "logprob": logprob, "bytes": list(self._bytes(token))}
+    def _chosen(self, token: int, logprobs: Logprobs) -> ChosenToken:
+        top = [LikelyToken(self._label(other), value, list(self._bytes(other))) for other, value in logprobs.top]
+        return encoded(ChosenToken(self._label(token), logprobs.chosen, list(self._bytes(token)), top))
 
 
-class Reply:
-    """`choices` has each prompt's `n` samples in turn. A prompt is charged once, as its first sample found it."""
+class OpenAiReplyBuilder:
+    """Builds one call's whole reply, or its chunks. `choices` has each prompt's `n` samples in turn."""
 
-    def __init__(self, body: GenerationRequest, model: str, choices: Sequence[Choice]) -> None:
+    def __init__(self, body: GenerationRequest, model: str, choices: Sequence[ChoiceBuilder]) -> None:
+        is_chat = isinstance(body, ChatRequest)
+        self.id = ("chatcmpl-" if is_chat else "cmpl-") + choices[0].generation.command.request_id
+        self._kind: type[_Reply] = (ChatChunk if body.stream else ChatCompletion) if is_chat else Completion
         self._request = body
+        self._model = model
         self._choices = choices
-        first = choices[0]
-        self.id = first.id_prefix + first.generation.command.request_id
-        self._head = {
-            "id": self.id,
-            "object": first.chunk_object if body.stream else first.whole_object,
-            "created": int(time.time()),
-            "model": model,
-        }
+        self._created = int(time.time())
         self._is_first = True
 
-    def whole(self, deltas: Iterable[Sequence[Delta]]) -> Json:
-        choices = [SlicedJson(self._choices[index].word(index, own)) for index, own in enumerate(deltas)]
-        return {**self._head, "choices": choices, "usage": self._usage(), **self._choices[0].about_reply()}
+    def choice(self, index: int, deltas: Sequence[Delta]) -> _Choice:
+        return self._choices[index].build(index, deltas)
 
-    def chunks(self, index: int, deltas: Sequence[Delta]) -> Iterator[Json]:
-        """One for each token, even if it adds no text, since benchmarks time the chunks."""
-        choice = self._choices[index]
+    def whole(self, choices: Sequence[_Choice]) -> _Reply:
+        """Adds the call's usage. A prompt is charged once, with the cache hits of its first sample."""
+        generations = [each.generation for each in self._choices]
+        completion_tokens = sum(each.completion_tokens for each in generations)
+        return self._reply(choices, usage(generations[:: self._request.n], completion_tokens))
+
+    def chunks(self, index: int, deltas: Sequence[Delta]) -> Iterator[_Reply]:
+        """Yields a chunk for each token, even one that adds no text, because benchmarks time the chunks."""
+        builder, has_usage = self._choices[index], self._request.stream_options.continuous_usage_stats
         for delta in deltas:
-            chunk = {**self._head, "choices": [choice.word(index, [delta])]}
-            if self._is_first:
-                chunk |= choice.about_reply()
-                self._is_first = False
-            if self._request.stream_options.continuous_usage_stats:
-                chunk["usage"] = usage([choice.generation], choice.num_tokens)
-            yield chunk
+            choice = builder.build(index, [delta])
+            yield self._reply([choice], usage([builder.generation], builder.num_tokens) if has_usage else UNSET)
 
-    def ending(self) -> list[Json]:
-        is_wanted = self._request.stream_options.include_usage
-        return [{**self._head, "choices": [], "usage": self._usage()}] if is_wanted else []
+    def final_chunks(self) -> list[_Reply]:
+        return [self.whole([])] if self._request.stream_options.include_usage else []
 
-    def _usage(self) -> Json:
-        charged = [choice.generation for choice in self._choices[:: self._request.n]]
-        return usage(charged, sum(choice.num_tokens for choice in self._choices))
-
-
-def embedding_entry(index: int, generation: Generation, encoding_format: str) -> Raw:
-    vector = generation.embedding
-    value = base64.b64encode(vector).decode() if encoding_format == "base64" else vector.tolist()
-    return encoded({"object": "embedding", "index": index, "embedding": value})
-
-
-def usage(charged: Sequence[Generation], completion_tokens: int | None = None) -> Json:
-    prompt_tokens = sum(each.prompt_tokens for each in charged)
-    cached = {tier: sum(getattr(each.cached, tier) for each in charged) for tier in CachedTokens.__struct_fields__}
-    return {
-        "prompt_tokens": prompt_tokens,
-        **({} if completion_tokens is None else {"completion_tokens": completion_tokens}),
-        "total_tokens": prompt_tokens + (completion_tokens or 0),
-        "prompt_tokens_details": {"cached_tokens": sum(cached.values()), "cached_tokens_details": cached},
-    }
+    def _reply(self, choices: Sequence[_Choice], usage: Usage | UnsetType) -> _Reply:
+        reply = self._kind(self.id, self._created, self._model, choices, usage)
+        if self._is_first and isinstance(reply, _ChatReply):
+            self._choices[0].add_prompt_fields(reply)
+        self._is_first = False
+        return reply
 
 
 def _scored(deltas: Iterable[Delta]) -> Iterator[tuple[int, Logprobs]]:

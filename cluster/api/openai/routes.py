@@ -1,10 +1,12 @@
 """OpenAI's routes. Every generation of a request is checked before any runs."""
 
+import base64
 import reprlib
 from collections.abc import Sequence
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
+from msgspec import Struct
 
 from spillover.cluster.api.http.bodies import JsonRoute
 from spillover.cluster.api.http.errors import UnknownModelError
@@ -12,12 +14,11 @@ from spillover.cluster.api.http.gate import tenant_of
 from spillover.cluster.api.http.responses import disconnection, event_response, json_response, whole_response
 from spillover.cluster.api.openai.chat_requests import ChatRequest, TokenizeRequest
 from spillover.cluster.api.openai.replies import (
-    ChatChoice,
-    Choice,
-    CompletionChoice,
-    Json,
-    Reply,
-    embedding_entry,
+    ChatChoiceBuilder,
+    ChoiceBuilder,
+    CompletionChoiceBuilder,
+    OpenAiReplyBuilder,
+    Usage,
     usage,
 )
 from spillover.cluster.api.openai.requests import (
@@ -27,11 +28,32 @@ from spillover.cluster.api.openai.requests import (
     GenerationRequest,
 )
 from spillover.cluster.api.openai.tokenize import detokenize, tokenize
-from spillover.cluster.api.service import ONLY_EMBEDDINGS, Service, reply_cost
+from spillover.cluster.api.service import ONLY_EMBEDDINGS, Service
 from spillover.cluster.inputs.budget import CallBudget
 from spillover.cluster.inputs.preprocessor import RequestInput, as_batch
-from spillover.cluster.router.stream_group import freeing_each
 from spillover.errors import RequestError
+
+
+class Embedding(Struct, tag_field="object", tag="embedding"):
+    index: int
+    embedding: list[float] | str
+
+
+class Embeddings(Struct, tag_field="object", tag="list"):
+    model: str
+    data: list[Embedding]
+    usage: Usage
+
+
+class Model(Struct, tag_field="object", tag="model"):
+    id: str
+    created: int
+    owned_by: str
+    max_model_len: int
+
+
+class Models(Struct, tag_field="object", tag="list"):
+    data: list[Model]
 
 
 class OpenAiApi:
@@ -61,7 +83,8 @@ class OpenAiApi:
         echoes = await self._echoes(prompts, body.n) if body.echo else [None] * len(prompts)
         tokenizer = service.preprocessor.tokenizer
         choices = [
-            CompletionChoice(body, each, tokenizer, echoes[index // body.n]) for index, each in enumerate(generations)
+            CompletionChoiceBuilder(body, each, tokenizer, echoes[index // body.n])
+            for index, each in enumerate(generations)
         ]
         return await self._respond(request, body, choices)
 
@@ -70,7 +93,7 @@ class OpenAiApi:
         service, options = self._service, body.options(tenant_of(request, body.tenant))
         conversation = await service.run(body.conversation, body.cost())
         generations = await service.prepare([RequestInput(conversation, body.params(), options)])
-        choices = [ChatChoice(body, each, service.preprocessor.tokenizer) for each in generations]
+        choices = [ChatChoiceBuilder(body, each, service.preprocessor.tokenizer) for each in generations]
         return await self._respond(request, body, choices)
 
     async def embed(self, body: EmbeddingRequest, request: Request) -> Response:
@@ -79,36 +102,33 @@ class OpenAiApi:
         service.check_dimensions(body.dimensions)
         inputs = [RequestInput(each, None, options, body.add_special_tokens) for each in as_batch(body.input)]
         generations = await service.prepare(inputs, "input[{}]")
+
+        def embedding(index: int, _: object) -> Embedding:
+            vector, is_base64 = generations[index].embedding, body.encoding_format == "base64"
+            return Embedding(index, base64.b64encode(vector).decode() if is_base64 else vector.tolist())
+
         group = service.submit(generations, disconnection(request))
-        await group.whole()
-        data = await service.run(
-            lambda: [embedding_entry(*each, body.encoding_format) for each in enumerate(generations)],
-            reply_cost(generations),
-        )
-        return whole_response(
-            group, {"object": "list", "model": self._model, "data": data, "usage": usage(generations)}
+        return await whole_response(
+            service, group, embedding, lambda data: Embeddings(self._model, data, usage(generations))
         )
 
     async def tokenize(self, body: TokenizeRequest) -> Response:
         self._check_model(body.model)
-        return json_response(await tokenize(self._service, body))
+        return await tokenize(self._service, body)
 
     async def detokenize(self, body: DetokenizeRequest) -> Response:
         self._check_model(body.model)
-        return json_response(await detokenize(self._service, body))
+        return await detokenize(self._service, body)
 
-    async def list_models(self) -> Json:
-        return {"object": "list", "data": [await self.get_model(self._model)]}
+    async def list_models(self) -> Response:
+        return json_response(Models([self._describe_model()]))
 
-    async def get_model(self, model: str) -> Json:
+    async def get_model(self, model: str) -> Response:
         self._check_model(model)
-        return {
-            "id": self._model,
-            "object": "model",
-            "created": self._service.created,
-            "owned_by": "spillover",
-            "max_model_len": self._service.info.context_length,
-        }
+        return json_response(self._describe_model())
+
+    def _describe_model(self) -> Model:
+        return Model(self._model, self._service.created, "spillover", self._service.info.context_length)
 
     def _check_model(self, model: str | None) -> None:
         if model and model != self._model:
@@ -128,9 +148,9 @@ class OpenAiApi:
         num_ids = sum(len(prompt) for prompt in prompts if not isinstance(prompt, str))
         return await self._service.run(lambda: list(map(echo, prompts)), num_ids)
 
-    async def _respond(self, request: Request, body: GenerationRequest, choices: Sequence[Choice]) -> Response:
+    async def _respond(self, request: Request, body: GenerationRequest, choices: Sequence[ChoiceBuilder]) -> Response:
         service, generations = self._service, [choice.generation for choice in choices]
-        reply = Reply(body, self._model, choices)
+        reply = OpenAiReplyBuilder(body, self._model, choices)
         group = service.submit(
             generations,
             disconnection(request),
@@ -138,11 +158,8 @@ class OpenAiApi:
             is_streamed=body.stream,
         )
         if body.stream:
-            return await event_response(service, group, reply.chunks, reply.ending)
-        deltas = await group.whole()
-        return whole_response(
-            group, await service.run(lambda: reply.whole(freeing_each(deltas)), reply_cost(generations))
-        )
+            return await event_response(service, group, reply.chunks, reply.final_chunks)
+        return await whole_response(service, group, reply.choice, reply.whole)
 
 
 async def _refuse_generation() -> Response:

@@ -1,9 +1,11 @@
-"""The tokenize and detokenize routes, which vLLM and SGLang add to OpenAI's API. They run no request."""
+"""The tokenize and detokenize routes, which vLLM and SGLang add to OpenAI's API. They send nothing to a replica."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from spillover.cluster.api.http.responses import encoded
+from fastapi import Response
+from msgspec import UNSET, Struct, UnsetType
+
+from spillover.cluster.api.http.responses import json_response
 from spillover.cluster.api.openai.chat_requests import TokenizeRequest
 from spillover.cluster.api.openai.requests import DetokenizeRequest
 from spillover.cluster.api.service import Service
@@ -13,43 +15,59 @@ from spillover.cluster.inputs.chat.model import Conversation
 from spillover.cluster.inputs.preprocessor import as_batch
 from spillover.cluster.inputs.validation import check_token_ids
 
-Json = dict[str, Any]
+
+class Tokenized(Struct):
+    tokens: Sequence[int]
+    count: int
+    max_model_len: int
+    token_strs: list[str] | UnsetType = UNSET
 
 
-async def tokenize(service: Service, body: TokenizeRequest) -> Json:
+class TokenizedBatch(Struct):
+    tokens: list[Sequence[int]]
+    count: list[int]
+    max_model_len: int
+    token_strs: list[list[str]] | UnsetType = UNSET
+
+
+class Detokenized(Struct):
+    """`text` is SGLang's field, and by default hides special tokens. `prompt` is vLLM's, and always shows them."""
+
+    text: str | list[str]
+    prompt: str | list[str]
+
+
+async def tokenize(service: Service, body: TokenizeRequest) -> Response:
     preprocessor, context_length = service.preprocessor, service.info.context_length
-    spell = preprocessor.require_tokenizer().backend.id_to_token
+    id_to_token = preprocessor.require_tokenizer().backend.id_to_token
     prompts: Sequence[str | Conversation] = (
         [await service.run(body.conversation, body.cost())] if body.prompt is None else body.prompts()
     )
 
-    def reply() -> Json:
+    def respond() -> Response:
         budget = CallBudget(context_length, must_fit=False)
         budget.charge_texts(prompts)
         batch = [preprocessor.encode(prompt, body.add_special_tokens, budget) for prompt in prompts]
-        columns: Json = {"tokens": list(map(encoded, batch)), "count": list(map(len, batch))}
-        if body.return_token_strs:
-            columns["token_strs"] = [encoded(list(map(spell, tokens))) for tokens in batch]
-        if not isinstance(body.prompt, list):
-            columns = {name: column[0] for name, column in columns.items()}
-        return columns | {"max_model_len": context_length}
+        strs = [[id_to_token(token) or "" for token in tokens] for tokens in batch] if body.return_token_strs else UNSET
+        if isinstance(body.prompt, list):
+            return json_response(TokenizedBatch(batch, list(map(len, batch)), context_length, strs))
+        return json_response(Tokenized(batch[0], len(batch[0]), context_length, strs[0] if strs else UNSET))
 
     sizes = (each.size_bytes if isinstance(each, Conversation) else len(each) for each in prompts)
-    return await service.run(reply, len(prompts) + sum(sizes) // 2)
+    return await service.run(respond, len(prompts) + sum(sizes) // 2)
 
 
-async def detokenize(service: Service, body: DetokenizeRequest) -> Json:
-    """SGLang answers in `text`, by default without special tokens, and vLLM in `prompt`, with them."""
+async def detokenize(service: Service, body: DetokenizeRequest) -> Response:
     tokenizer, info, batch = service.preprocessor.require_tokenizer(), service.info, as_batch(body.tokens)
     if (num_tokens := sum(map(len, batch))) > limits.MAX_DECODED_TOKENS:
         raise limits.too_many("tokens to decode", limits.MAX_DECODED_TOKENS)
 
-    def reply() -> Json:
+    def respond() -> Response:
         budget, texts, prompts = CallBudget(info.context_length), [], []
         for tokens in batch:
             check_token_ids(tokens, "tokens", info.vocab_size)
-            texts.append(encoded(budget.decode(tokenizer, tokens, skip_special_tokens=body.skip_special_tokens)))
-            prompts.append(encoded(budget.decode(tokenizer, tokens, skip_special_tokens=False)))
-        return {"text": texts, "prompt": prompts} if batch is body.tokens else {"text": texts[0], "prompt": prompts[0]}
+            texts.append(budget.decode(tokenizer, tokens, skip_special_tokens=body.skip_special_tokens))
+            prompts.append(budget.decode(tokenizer, tokens, skip_special_tokens=False))
+        return json_response(Detokenized(texts, prompts) if batch is body.tokens else Detokenized(texts[0], prompts[0]))
 
-    return await service.run(reply, 16 * len(batch) + num_tokens)
+    return await service.run(respond, 16 * len(batch) + num_tokens)

@@ -231,12 +231,12 @@ class GenerateRequest(PromptRequest):
         if not has_length and context_length - prompt_tokens > _DEFAULT_NEW_TOKENS:
             params = replace(params, max_tokens=_DEFAULT_NEW_TOKENS)
         # SGLang lists the token at `logprob_start_len`, but scores only those that follow it.
-        first = self.first_listed(index, prompt_tokens) + 1
+        first = self.logprob_start(index, prompt_tokens) + 1
         if first >= prompt_tokens:
             return params
         return replace(params, prompt_logprobs=params.logprobs, prompt_logprobs_from=first)
 
-    def first_listed(self, index: int, prompt_tokens: int) -> int:
+    def logprob_start(self, index: int, prompt_tokens: int) -> int:
         """The position at which a prompt's `input_token_logprobs` begin."""
         if not _pick(self.return_logprob, index):
             return prompt_tokens

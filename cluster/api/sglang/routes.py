@@ -3,18 +3,20 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import itemgetter
 
 from fastapi import APIRouter, Request, Response
+from msgspec import UNSET, Struct
 
 from spillover.cluster.api.http.bodies import JsonRoute
 from spillover.cluster.api.http.gate import tenant_of
-from spillover.cluster.api.http.responses import SlicedJson, disconnection, event_response, whole_response
-from spillover.cluster.api.service import Service, reply_cost
-from spillover.cluster.api.sglang.replies import Json, Reply, embedding_reply
+from spillover.cluster.api.http.responses import disconnection, event_response, json_response, whole_response
+from spillover.cluster.api.service import Service
+from spillover.cluster.api.sglang.replies import GenerateReply, SglangReplyBuilder, encode_reply
 from spillover.cluster.api.sglang.requests import AbortRequest, EncodeRequest, GenerateRequest, PromptRequest
 from spillover.cluster.inputs.generation import Delta, Generation
 from spillover.cluster.router.aborts import ALL_REQUESTS
-from spillover.cluster.router.stream_group import StreamGroup, freeing_each
+from spillover.cluster.router.stream_group import StreamGroup
 from spillover.errors import RequestError
 
 _SGLANG_NAMES = {
@@ -23,6 +25,18 @@ _SGLANG_NAMES = {
     "logprobs": "top_logprobs_num",
     "prompt_logprobs": "top_logprobs_num",
 }
+
+
+class ModelInfo(Struct, kw_only=True):
+    model_path: str
+    tokenizer_path: str
+    served_model_name: str
+    is_generation: bool
+    context_length: int
+    weight_version: str
+    preferred_sampling_params: None = None
+    has_image_understanding: bool = False
+    has_audio_understanding: bool = False
 
 
 class SglangApi:
@@ -42,40 +56,30 @@ class SglangApi:
             inputs = body.inputs(tenant_of(request, body.tenant), service.info.context_length)
             generations = await service.prepare(inputs, "prompt {}")
         tokenizer, rids, is_batch = service.preprocessor.tokenizer, body.rids(n), body.is_batch() or n > 1
-        replies = [
-            Reply(
-                generation,
-                rids[index],
-                has_text=tokenizer is not None,
-                has_prompt_ids=body.return_prompt_token_ids,
-                first_listed=body.first_listed(index // n, generation.prompt_tokens),
-                labels=tokenizer if body.return_text_in_logprobs else None,
-            )
-            for index, generation in enumerate(generations)
+        builders = [
+            SglangReplyBuilder(body, each, tokenizer, rids[index], body.logprob_start(index // n, each.prompt_tokens))
+            for index, each in enumerate(generations)
         ]
 
-        def chunks(index: int, deltas: list[Delta]) -> list[Json]:
-            return [chunk | {"index": index} if is_batch else chunk for chunk in replies[index].chunks(deltas)]
+        def chunks(index: int, deltas: list[Delta]) -> list[GenerateReply]:
+            return builders[index].chunks(deltas, index if is_batch else UNSET)
 
         group = self._submit(body, request, generations, n)
         if body.stream:
             return await event_response(service, group, chunks, is_cumulative=True)
-        deltas = await group.whole()
-        whole = await service.run(
-            lambda: list(map(SlicedJson, map(Reply.grow, replies, freeing_each(deltas)))), reply_cost(generations)
+        return await whole_response(
+            service, group, lambda index, deltas: builders[index].build(deltas), list if is_batch else itemgetter(0)
         )
-        return whole_response(group, whole if is_batch else whole[0])
 
     async def encode(self, body: EncodeRequest, request: Request) -> Response:
         service = self._service
         service.check_dimensions(body.dimensions)
         generations = await service.prepare(body.inputs(tenant_of(request, body.tenant)), "prompt {}")
-        group = self._submit(body, request, generations, 1)
-        await group.whole()
-        whole = await service.run(
-            lambda: list(map(embedding_reply, generations, body.rids(1))), reply_cost(generations)
+        group, rids = self._submit(body, request, generations, 1), body.rids(1)
+        combine = list if body.is_batch() else itemgetter(0)
+        return await whole_response(
+            service, group, lambda index, _: encode_reply(generations[index], rids[index]), combine
         )
-        return whole_response(group, whole if body.is_batch() else whole[0])
 
     async def abort_request(self, body: AbortRequest, request: Request) -> Response:
         """Answers alike whether or not there was such a request."""
@@ -84,19 +88,17 @@ class SglangApi:
         self._service.aborts.abort(tenant_of(request, body.tenant), ALL_REQUESTS if body.abort_all else body.rid)
         return Response()
 
-    async def model_info(self) -> Json:
-        config, info = self._service.config, self._service.info
-        return {
-            "model_path": config.replica.model,
-            "tokenizer_path": config.replica.model,
-            "served_model_name": config.served_model_name,
-            "is_generation": not config.is_embedding,
-            "context_length": info.context_length,
-            "weight_version": config.replica.revision,
-            "preferred_sampling_params": None,
-            "has_image_understanding": False,
-            "has_audio_understanding": False,
-        }
+    async def model_info(self) -> Response:
+        config = self._service.config
+        reply = ModelInfo(
+            model_path=config.replica.model,
+            tokenizer_path=config.replica.model,
+            served_model_name=config.served_model_name,
+            is_generation=not config.is_embedding,
+            context_length=self._service.info.context_length,
+            weight_version=config.replica.revision,
+        )
+        return json_response(reply)
 
     def _submit(self, body: PromptRequest, request: Request, generations: list[Generation], n: int) -> StreamGroup:
         """A sample can be aborted by its own id, or with the other samples of its prompt by that prompt's `rid`.
