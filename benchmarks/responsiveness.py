@@ -1,4 +1,4 @@
-"""What one caller can cost the router and everybody else, against a replica that computes nothing.
+"""Measures what one call can cost the router and other clients, against a replica that computes nothing.
 
     python -m benchmarks.responsiveness [WORD ...]      # only the kinds of call whose names have one of the words
 
@@ -86,7 +86,7 @@ chat = partial(post, "/v1/chat/completions", messages=[{"role": "user", "content
 
 
 def rpc(method: str, request: pb.GenerateRequest | pb.EmbedRequest, times: int = 1) -> Call:
-    """A message that is sent several times over is read as one, with its lists joined."""
+    """Repeats the message's bytes `times` times, which protobuf reads as one message with its lists joined."""
     data = request.SerializeToString() * times
 
     def call(server: HollowServer) -> str:
@@ -128,7 +128,7 @@ def never_read(n: int) -> Call:
 
 
 def scoring(entries: int, top: int, length: int, **fields: object) -> Call:
-    """As many prompts of that length as have about so many entries in their reply."""
+    """Sends enough prompts of this length for the reply to have about `entries` entries."""
     return complete(prompt=[ids(length)] * max(1, entries // ((length + 1) * (2 + top))), **fields)
 
 
@@ -156,7 +156,7 @@ class Kind:
 
 
 ENTRIES, TEXT_TOKENS = limits.MAX_REPLY_ENTRIES, limits.MAX_TEXT_TOKENS
-PROMPT_BYTES = limits.MAX_TEXT_BYTES // limits.MAX_PROMPTS  # of the largest batch's text, for each of its prompts
+PROMPT_BYTES = limits.MAX_TEXT_BYTES // limits.MAX_PROMPTS  # each prompt's share of the text, in the largest batch
 VALUES, STRING, CONTAINER = json_text.MAX_VALUES - 999, json_text.STRING_WEIGHT, json_text.CONTAINER_WEIGHT
 BODY = MAX_BODY_BYTES - 999
 KINDS = [
@@ -341,13 +341,13 @@ def serving() -> Iterator[HollowServer]:
         HollowServer(model, Path(folder), *options, **pace) as server,
     ):
         server.ready()
-        chat()(server)  # What is loaded on first use belongs to the size at rest.
+        chat()(server)  # Whatever is loaded on first use should count in the size at rest.
         yield server
 
 
 @contextmanager
 def bystander(server: HollowServer) -> Iterator[list[float]]:
-    """Gives the list of the times at which its tokens arrive."""
+    """Streams a long completion, and yields the list of the times at which its tokens arrive."""
     times, over = list[float](), threading.Event()
     body = {"prompt": "Hello", "max_tokens": CONTEXT - 9, "ignore_eos": True, "stream": True}
 

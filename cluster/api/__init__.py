@@ -1,1 +1,1 @@
-"""The HTTP routes. Each is a thin translation to the service behind it."""
+"""The HTTP and gRPC APIs. Each translates its requests for the one `Service`, and writes its own replies."""

@@ -1,6 +1,6 @@
-"""Who may ask what: API keys and their tenants, and the admin key. HTTP and gRPC both use it.
+"""Checks API keys and the admin key, and maps a key to its tenant. HTTP and gRPC both use it.
 
-Nothing here puts a key in a message, and a key is compared only as a digest.
+No message ever holds a key, and keys are compared only as digests.
 """
 
 import hashlib
@@ -8,8 +8,6 @@ import hmac
 
 from spillover.cluster.config import AccessConfig
 from spillover.errors import SpilloverError
-
-_HOW = "send it as `Authorization: Bearer KEY`"
 
 
 class UnauthenticatedError(SpilloverError):
@@ -30,28 +28,28 @@ class Access:
             self._tenants[_digest(config.admin_key)] = own_tenant(config.admin_key)
 
     def authenticate(self, authorization: str | None) -> str | None:
-        """The tenant of the request's key. None if the server has no API keys, and so is open to all."""
+        """Returns the tenant of the request's key, or None if the server has no API keys and so is open to all."""
         if not self._tenants:
             return None
-        shown = _shown(authorization, "an API key")
+        presented = _bearer_digest(authorization, "an API key")
         # Every key is compared, so that the time taken does not tell which one matched.
-        matches = [tenant for digest, tenant in self._tenants.items() if hmac.compare_digest(digest, shown)]
+        matches = [tenant for digest, tenant in self._tenants.items() if hmac.compare_digest(digest, presented)]
         if not matches:
             raise UnauthenticatedError("the API key is not valid")
         return matches[0]
 
     def tenant(self, authorization: str | None, asked: str) -> str:
-        """Whose cache a request uses. Its key decides; only on an open server does the request's own word count."""
+        """Returns the tenant of the request's key, or the one that it `asked` for if the server has no API keys."""
         tenant = self.authenticate(authorization)
         return asked if tenant is None else tenant
 
     def authorize_admin(self, authorization: str | None) -> bool:
-        """True for the admin key. False if the server has no key of either kind, so that keys cannot decide."""
+        """Returns True for the admin key, and False if the server has no keys at all. Otherwise it raises."""
         if self._admin is None:
-            if self._tenants:  # A proxy may pass strangers to a loopback listener, so that is not enough here.
+            if self._tenants:  # Even on loopback: a server with API keys may be behind a proxy that lets anyone in.
                 raise ForbiddenError("admin routes are off: this server has API keys, but no --admin-api-key")
             return False
-        if hmac.compare_digest(self._admin, _shown(authorization, "the admin key")):
+        if hmac.compare_digest(self._admin, _bearer_digest(authorization, "the admin key")):
             return True
         if self.authenticate(authorization) is None:
             raise UnauthenticatedError("the admin key is not valid")
@@ -59,14 +57,14 @@ class Access:
 
 
 def own_tenant(key: str) -> str:
-    """The tenant of a key that was given none. It is the same on every server, and the key cannot be read from it."""
+    """Names the tenant of a key that was given none. Every server gives the same name, which hides the key."""
     return "key-" + _digest(f"tenant of {key}").hex()[:32]
 
 
-def _shown(authorization: str | None, wanted: str) -> bytes:
+def _bearer_digest(authorization: str | None, wanted: str) -> bytes:
     scheme, _, key = (authorization or "").strip().partition(" ")
     if scheme.lower() != "bearer" or not key:
-        raise UnauthenticatedError(f"this request needs {wanted}; {_HOW}")
+        raise UnauthenticatedError(f"this request needs {wanted}; send it as `Authorization: Bearer KEY`")
     return _digest(key.strip())
 
 

@@ -10,7 +10,7 @@ _T = TypeVar("_T")
 
 class SizedExecutor:
     def __init__(self, name: str, *, inline: int, small: int) -> None:
-        """A job of up to the size `inline` takes a few milliseconds, and runs on the event loop.
+        """Jobs up to the size `inline` run on the event loop, so they must take only a few milliseconds.
 
         Jobs larger than `small` run one at a time, which bounds both their memory and their share of the GIL.
         """

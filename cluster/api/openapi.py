@@ -1,4 +1,4 @@
-"""The OpenAPI document: FastAPI's account of the requests, with the replies, errors and keys that it cannot see."""
+"""Builds the OpenAPI document. FastAPI describes the requests, and msgspec describes the replies' structs."""
 
 from itertools import chain
 from typing import Any
@@ -94,12 +94,12 @@ def document(app: FastAPI) -> Json:
 
 
 def _content(route: str, schemas: dict[Any, Json]) -> Json | None:
-    """None leaves a route as FastAPI describes it."""
+    """Describes a route's reply, or returns None to keep FastAPI's description."""
     if route not in _REPLIES:
         return _NOT_JSON.get(route)
     choices = [schemas[kind] for kind in _REPLIES[route]]
     content: Json = {"application/json": {"schema": {"anyOf": choices} if len(choices) > 1 else choices[0]}}
-    if route in _EVENTS:  # An event's data is not always JSON, so its usual shape is only noted.
+    if route in _EVENTS:  # `[DONE]` is not JSON, so the schema of the other events goes in an extension field.
         event = {"type": "object", "required": ["data"], "properties": {"data": {"type": "string"}}}
         content["text/event-stream"] = {"schema": event, "x-data-schema": schemas[_EVENTS[route]]}
     return content

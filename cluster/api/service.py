@@ -1,7 +1,7 @@
 """The loaded model as every API sees it. An API calls `prepare`, then `submit`, and reads the streams that it gets.
 
-Nothing here may stall the event loop, which carries every stream's tokens. Work is measured in tokens, as about how
-many would take as long to decode, and `run` moves large work to a thread.
+Nothing here may stall the event loop, which carries every stream's tokens. `run` moves costly work to a thread.
+Its cost is an estimate in tokens: how many could be detokenized in the same time.
 """
 
 import asyncio
@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 
 class Service:
-    """Exists from before the model has loaded. Until then, whatever needs the model raises ReplicaError."""
+    """The service exists before the model has loaded. Until then, whatever needs the model raises ReplicaError."""
 
     def __init__(self, config: ServerConfig, router: Router, control: Control) -> None:
         self.config = config
@@ -44,12 +44,12 @@ class Service:
         self.created = int(time.time())
         self.aborts = AbortRegistry(router)
         self._preprocessor = Preprocessor(None)
-        self._embedding_size = 0  # if the model's config does not state it
+        self._embedding_size = 0  # stays 0 if the model's config has no hidden_size
         self._info: ReplicaInfo | None = None
         self._executor = SizedExecutor("tokens", inline=_INLINE_TOKENS, small=_LARGE_TOKENS)
 
     async def read_model(self) -> None:
-        """Reads on a daemon thread, since an executor's thread would make Ctrl-C wait for a download."""
+        """Loads the tokenizer on a daemon thread, since an executor's thread would make Ctrl-C wait for a download."""
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()
 
@@ -94,7 +94,7 @@ class Service:
         return await self._executor.run(work, num_tokens)
 
     async def prepare(self, requests: Sequence[RequestInput], name: str = "prompts[{}]") -> list[Generation]:
-        """`Preprocessor.prepare`, within the limits on one call."""
+        """Runs `Preprocessor.prepare` under the limits on one call, on a thread if the call is large."""
         info = self.info
         if not requests:
             raise RequestError("the number of prompts must be at least 1")
@@ -111,9 +111,9 @@ class Service:
         *,
         is_streamed: bool = False,
     ) -> StreamGroup:
-        """`disconnection` returns once the client has gone, which cancels the streams. Without it, use `with`.
+        """Sends the generations to the router. They are cancelled when `disconnection` returns, or `with` is left.
 
-        A generation can be aborted by any of `abort_ids(index)`, or together with all of its tenant's.
+        A client can abort a generation by any of `abort_ids(index)`, or together with all of its tenant's.
         """
         if sum(limits.least_entries(each.command, is_streamed) for each in generations) > limits.MAX_REPLY_ENTRIES:
             raise limits.too_many(limits.REPLY_ENTRIES, limits.MAX_REPLY_ENTRIES)
@@ -151,7 +151,7 @@ def _prepare_cost(requests: Iterable[RequestInput]) -> int:
 
 
 def reply_cost(generations: Iterable[Generation]) -> int:
-    """The work, for `Service.run`, of writing their whole reply. An id or a number costs far less than a token."""
+    """Estimates the cost of writing their whole reply, for `Service.run`. Ids and plain numbers are cheap."""
     return sum(
         (each.prompt_tokens + len(each.embedding)) // 16
         + len(each.prompt_logprobs) * limits.entries_per_token(each.command.sampling.prompt_logprobs)

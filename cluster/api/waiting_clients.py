@@ -1,7 +1,7 @@
-"""The clients that the server is waiting for, and the memory that it holds for them meanwhile.
+"""Tracks the clients that the server is waiting for, and the memory that it holds for them.
 
 A client can stop halfway through a request or a reply at no cost to itself. So when memory or connections run short,
-the client that has been silent for longest is dropped.
+the server drops the client that has been silent for longest.
 """
 
 from collections import OrderedDict
@@ -12,7 +12,7 @@ from spillover.errors import SpilloverError
 MAX_HELD_BYTES = 256 * 1024**2
 UPLOAD_TIMEOUT_S = 120.0  # for a whole body, which allows the largest to arrive at about 1 Mbit/s
 
-Drop = Callable[[], object]  # ends one client's wait, and stands for that client
+Drop = Callable[[], object]  # drops one client, and is also that client's key in the tables
 
 
 class SlowUploadError(SpilloverError):
@@ -29,8 +29,8 @@ class WaitingClients:
         self._held: OrderedDict[Drop, int] = OrderedDict()
         self._held_bytes = 0
 
-    def note(self, client: Drop, held_bytes: int = 0) -> None:
-        """The client has just been heard from, and has more to do."""
+    def touch(self, client: Drop, held_bytes: int = 0) -> None:
+        """Records that the client has just made progress, and that the server is still waiting for it."""
         self.forget(client)
         self._waiting[client] = None
         if held_bytes:
@@ -44,7 +44,7 @@ class WaitingClients:
         self._held_bytes -= self._held.pop(client, 0)
 
     def drop_quietest(self) -> bool:
-        """False if the server is waiting for nobody."""
+        """Returns False if the server is not waiting for any client."""
         if not self._waiting:
             return False
         self._drop(next(iter(self._waiting)))

@@ -28,11 +28,11 @@ _ENTRIES_PER_READ = 2048  # which take a few milliseconds to write as JSON
 Arrival = tuple[int, list[Delta]]  # a generation's place in the call, and its new deltas
 Disconnection = Callable[[], Coroutine[Any, Any, object]]  # returns once the client has gone
 
-_watchers: set[asyncio.Task[None]] = set()  # the loop itself holds tasks only weakly
+_watchers: set[asyncio.Task[None]] = set()  # keeps them alive, since the event loop holds tasks only weakly
 
 
 class StreamGroup:
-    """For one reader. When any stream fails, the reader gets its error and the others are cancelled."""
+    """A group has one reader. When any stream fails, the reader gets its error and the others are cancelled."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class StreamGroup:
         *,
         is_streamed: bool = False,
     ) -> None:
-        """`is_streamed` says that the reader sends on what it takes. Otherwise it keeps all, for one whole reply."""
+        """With `is_streamed`, the reader frees deltas as it sends them. Otherwise it holds all for a whole reply."""
         self.streams = router.submit(generations)
         self.on_end = ExitStack()  # closed once the client has gone, or a stream has failed
         self._router = router
@@ -68,7 +68,7 @@ class StreamGroup:
 
     @property
     def replicas(self) -> str:
-        """The ids of the replicas that have given a first token, joined by commas."""
+        """The ids of the replicas that have sent a first token, joined by commas."""
         return ",".join(map(str, sorted({each.replica_id for each in self.streams if each.replica_id is not None})))
 
     async def first_token(self) -> None:
@@ -91,7 +91,7 @@ class StreamGroup:
                 await self._changed.wait()
 
     async def whole(self) -> list[list[Delta]]:
-        """Every delta of each generation."""
+        """Waits until every stream has finished, and returns the deltas of each."""
         gathered: list[list[Delta]] = [[] for _ in self.streams]
         try:
             async for arrivals in self:
@@ -105,7 +105,7 @@ class StreamGroup:
         return gathered
 
     def cancel(self, reason: str) -> None:
-        """A reader that is still waiting gets a RequestError with the reason. Does nothing to what has ended."""
+        """Cancels the unfinished streams. If there are any, the reader gets a RequestError with the reason."""
         self.on_end.close()
         if self._unfinished:
             self._failure = self._failure or RequestError(reason)
@@ -168,7 +168,7 @@ class StreamGroup:
         self._abandon()
 
     def _abandon(self) -> None:
-        """Cancels, and drops what is unread. A reader then gets an error, never a truncated reply."""
+        """Cancels the streams and drops unread deltas. A reader then gets an error, never a truncated reply."""
         self.cancel(_DISCONNECTED)
         if self._unread:
             self._failure = self._failure or RequestError(_DISCONNECTED)
@@ -187,7 +187,7 @@ def _free(unread: dict[int, deque[Delta]]) -> None:
 
 
 def num_entries(deltas: Iterable[Delta]) -> int:
-    """Measures how long the deltas take to write. A prompt's scores all come in one delta, and may take seconds."""
+    """Counts tokens and log-probabilities. A prompt's scores all come in one delta, and may take seconds to write."""
     return sum(_num_output_entries(delta) + _num_prompt_entries(delta) for delta in deltas)
 
 

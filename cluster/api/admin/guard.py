@@ -1,7 +1,7 @@
-"""What every admin route does before and after its own work: admits only the admin, checks arguments, and logs.
+"""What every admin route does before and after its own work: check the caller and the arguments, and log.
 
-Other routes ignore what they do not know, as their clients expect. Here an ignored argument could widen an action from
-one tenant to all, so one that is unknown, repeated or empty is refused.
+Other routes ignore unknown fields, as their clients expect. Here an ignored argument could widen an action from one
+tenant to all of them, so an argument that is unknown, repeated or empty is refused.
 """
 
 import json
@@ -54,7 +54,7 @@ def admin_routes(say: Callable[[str], None]) -> APIRouter:
 
 
 def quoted(value: object) -> str:
-    """A caller's value as short JSON in ASCII, which can neither forge a line of the log nor steer a terminal."""
+    """Returns a caller's value as short ASCII JSON, so that it cannot forge a log line or control a terminal."""
     if isinstance(value, str) and len(value) > _MAX_QUOTED_CHARACTERS:
         value = value[:_MAX_QUOTED_CHARACTERS] + "..."
     return json.dumps(value)
@@ -80,7 +80,7 @@ def _checked_body(route: JsonRoute, text: bytes) -> Json:
 
 
 def _known(route: JsonRoute) -> dict[str, Collection[str]]:
-    """The names that the route takes, by where they go."""
+    """Returns the argument names that the route takes in its query, and in its body."""
     model: Any = route.body_field and route.body_field.field_info.annotation
     return {"query": [each.alias for each in route.dependant.query_params], "body": model.model_fields if model else ()}
 
@@ -90,7 +90,7 @@ def _check(arguments: Json, place: str, known: dict[str, Collection[str]]) -> No
         if name not in known[place]:
             takes = " and ".join(f"{', '.join(names)} in the {where}" for where, names in known.items() if names)
             raise RequestError(f"unknown argument {quoted(name)} in the {place}; this route takes {takes or 'none'}")
-        if value == "":  # More likely a shell variable that was never set than a wish for the default.
+        if value == "":  # This is more likely an unset shell variable than a request for the default.
             raise RequestError(f"{name} is empty; give it a value, or leave it out")
 
 

@@ -13,7 +13,7 @@ from spillover.cluster.transport.link import Link
 from spillover.errors import ReplicaError
 
 _HEALTH_TIMEOUT_S = 20.0
-_STUCK_STEP_S = 120.0  # A large model's prefill on a CPU is one slow step.
+_STUCK_STEP_S = 120.0  # It is long because a large model's prefill on a CPU is one slow step.
 _SCRAPE_TIMEOUT_S = 2.0
 
 
@@ -31,7 +31,7 @@ class ProbesApi:
         self.routes.get("/metrics")(self.metrics)
 
     async def health(self) -> Response:
-        """Whether any replica's scheduler answers, and its ranks finish their steps."""
+        """Succeeds if any replica's scheduler answers and its ranks are finishing their steps."""
         self._service.check_loaded()
         asked = [asyncio.create_task(_is_stepping(link)) for link in self._service.router.replicas.links.values()]
         try:
@@ -44,7 +44,7 @@ class ProbesApi:
         raise ReplicaError(f"no replica answers within {_HEALTH_TIMEOUT_S:g} s and steps within {_STUCK_STEP_S:g} s")
 
     async def ready(self) -> Response:
-        """Whether a request would be sent to a replica."""
+        """Succeeds if a request would be sent to a replica."""
         self._service.check_loaded()
         self._service.router.check_open()
         if not self._service.router.replicas.ready():

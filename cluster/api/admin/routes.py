@@ -152,14 +152,14 @@ class AdminApi:
         return await self._replicas_response(Replicas)
 
     async def scale(self, body: ScaleRequest) -> Response:
-        """Answers at once. New replicas are `starting`, and those that go are `draining`."""
+        """Sets the number of replicas, and answers at once. New ones are `starting`, and surplus ones `draining`."""
         self._service.check_loaded()
         await self._control.scale(body.count)
         await self._replicas.catch_up()
         return await self._replicas_response(ReplicasChanged)
 
     async def drain(self, replica_id: int) -> Response:
-        """Answers once the replica takes no more requests."""
+        """Drains a replica, and answers once it takes no more requests."""
         self._service.check_loaded()
         link = self._replicas.links.get(replica_id)
         await self._control.drain(replica_id)
@@ -223,7 +223,7 @@ class AdminApi:
         return json_response(StoreCleared(**asdict(await self._control.clear_store(tenant, every_model))))
 
     def _check_tenant(self, tenant: str) -> None:
-        """With no API keys, requests name their own tenants, so any name may be one."""
+        """Refuses a tenant that has no API key. On a server without keys, requests may name any tenant."""
         access = self._service.config.access
         known = {*access.tenants.values(), *([own_tenant(access.admin_key)] if access.admin_key else [])}
         if access.tenants and tenant not in known:

@@ -1,7 +1,7 @@
-"""The one route behind `spillover verify`: a probe on a named replica.
+"""The route that `spillover verify` calls, which runs a probe on one replica.
 
-The server makes the prompt, and runs it as a tenant of its own, so the route can neither read nor move anyone's pages.
-A probe goes past the router, and so is in no request metric or trace.
+The server makes up the prompt and runs it under a reserved tenant, so the route cannot read or move a user's pages.
+A probe bypasses the router, so it appears in no request metric or trace.
 """
 
 import random
@@ -30,9 +30,9 @@ _TIMEOUT_S = 300.0
 
 class ProbeRequest(Body):
     salt: str
-    seed: int = Field(description="Of the prompt's random tokens. A longer prompt starts with a shorter one.")
-    prefix_pages: int = Field(ge=0, description="At the start of the prompt. Only these can come from the cache.")
-    scored_tokens: int = Field(ge=1, description="At its end.")
+    seed: int = Field(description="Seeds the prompt's random tokens. A longer prompt starts with a shorter one.")
+    prefix_pages: int = Field(ge=0, description="The prompt's first pages. Only these can come from the cache.")
+    scored_tokens: int = Field(ge=1, description="How many tokens to score, after the prefix.")
     leave_in: Literal["device", "host", "storage", "none"] = Field(
         default="none", description="The fastest tier in which the salt's pages are left."
     )
@@ -55,7 +55,7 @@ class VerifyApi:
         self.routes.post("/replicas/{replica_id}/probe")(self.probe)
 
     async def probe(self, replica_id: int, body: ProbeRequest) -> Response:
-        """Scores a random prompt, waiting for the store whatever the prefetch policy, and then moves its pages."""
+        """Scores a random prompt, and moves its pages to `leave_in`. It waits for the store under any policy."""
         info = self._service.info
         link = self._service.router.replicas.links.get(replica_id)
         if link is None or link.state != "ready":

@@ -1,4 +1,4 @@
-"""The status page as one document, under a policy that admits its own script and style by digest, and nothing else."""
+"""Assembles the status page as one document. Its Content-Security-Policy allows only its own script and style."""
 
 import base64
 import hashlib
@@ -6,7 +6,7 @@ from importlib.resources import files
 
 
 def assemble() -> tuple[str, dict[str, str]]:
-    """The document, and the headers to send with it."""
+    """Returns the document, and the headers to send with it."""
     html, style, draw, main = (
         files(__package__).joinpath(name).read_text(encoding="utf-8")
         for name in ("index.html", "style.css", "draw.js", "main.js")

@@ -1,7 +1,7 @@
 """The status page, and the figures that it polls.
 
-The page holds no data, so it is open. The figures need an API key, and are of the kind that /metrics shows. Only for
-an admin do they add machines' names and errors, which may name paths and addresses.
+The page holds no data, so it needs no key. The figures need an API key, and reveal no more than /metrics does. Only an
+admin also gets machines' names and error messages, which may hold paths and addresses.
 """
 
 import time
@@ -24,7 +24,7 @@ class StatusApi:
         self._service = service
         self._replicas = service.router.replicas
         self._html, self._headers = page.assemble()
-        self.routes = APIRouter(include_in_schema=False)  # The figures are the page's own, and change with it.
+        self.routes = APIRouter(include_in_schema=False)  # The figures are private to the page, and change with it.
         self.routes.get("/")(self.page)
         self.routes.get("/status")(self.figures)
 
@@ -32,13 +32,13 @@ class StatusApi:
         return Response(self._html, media_type="text/html", headers=self._headers)
 
     async def figures(self, request: Request) -> Response:
-        """From each link's last beat, so that any number of open pages costs the replicas nothing."""
+        """Uses each replica's last heartbeat, so that any number of open pages costs the replicas nothing."""
         router, is_admin = self._service.router, _is_admin(request)
         store = self._store(is_admin)
         figures = {
             "model": self._service.config.served_model_name,
             "state": self._state(store),
-            "key": self._judge_key(is_admin),
+            "key": self._key_status(is_admin),
             "prompt_route": self._prompt_route(),
             "context_length": info.context_length if (info := self._replicas.roster.info) else None,
             "replicas": [self._describe(member, is_admin) for member in self._replicas.roster.members],
@@ -59,15 +59,15 @@ class StatusApi:
         lacks_store = store is not None and (store["replicas_down"] or store["replicas_degraded"])
         return "degraded" if lacks_store or num_ready < self._replicas.roster.count else "serving"
 
-    def _judge_key(self, is_admin: bool) -> str:
-        """The gate has refused a wrong key if there are API keys. With only an admin key, it lets anyone in."""
+    def _key_status(self, is_admin: bool) -> str:
+        """With API keys, the gate has already refused a wrong one. With only an admin key, it lets anyone in."""
         access = self._service.config.access
         if not access.tenants and access.admin_key is None:
             return "needless"
         return "known" if access.tenants or is_admin else "unknown"
 
     def _prompt_route(self) -> str | None:
-        """Where the prompt box should send text, if this server can answer it."""
+        """Returns the route for the page's prompt box, or None if this server cannot answer text."""
         try:
             tokenizer = self._service.preprocessor.require_tokenizer()
         except SpilloverError:
@@ -108,7 +108,7 @@ class StatusApi:
 
     def _store(self, is_admin: bool) -> Json | None:
         roster, history = self._replicas.roster, self._replicas.store_history
-        # Until the fleet has been heard from, the store is the one that the server was started with.
+        # Until the first roster arrives, the store is the one that the server was started with.
         if (store := roster.store if roster.version >= 0 else self._service.config.replica.cache.store) is None:
             return None
         views = [

@@ -1,4 +1,4 @@
-"""Access over gRPC. Every call but a health check needs an API key, which is checked before its message is read."""
+"""Authenticates gRPC calls. All but health checks need an API key, which is checked before the message is read."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeAlias
@@ -12,7 +12,7 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 _OPEN_PREFIX = "/grpc.health.v1.Health/"  # for load balancers, which poll with no key
 
 
-class Guard(grpc.aio.ServerInterceptor):
+class AuthInterceptor(grpc.aio.ServerInterceptor):
     def __init__(self, access: Access) -> None:
         self._access = access
 
@@ -32,7 +32,7 @@ def authorization(metadata: Iterable[tuple[str, str | bytes]] | None) -> str | N
 
 
 def _refusal(reason: str) -> object:
-    """A handler that fits a method of any shape."""
+    """Returns a stream-stream handler, which can stand in for a method of any kind."""
 
     async def refuse(requests: object, context: Context) -> None:
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)

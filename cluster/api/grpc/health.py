@@ -1,6 +1,6 @@
-"""The standard health service, which says what `/ready` says.
+"""The standard gRPC health service, which gives the same answer as `/ready`.
 
-The library's own keeps a status that must be pushed to it, under a lock that a slow watcher holds.
+grpc_health's own servicer must be told of every change, and one slow watcher can hold its lock.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from spillover.cluster.api.grpc.auth import Context
 from spillover.cluster.api.service import Service
 from spillover.errors import ReplicaError
 
-_NAMES = ("", inference.NAME)  # the empty one is the whole server
+_NAMES = ("", inference.NAME)  # The empty name means the whole server.
 _WATCH_PERIOD_S = 0.1
 
 

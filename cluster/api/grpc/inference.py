@@ -34,7 +34,7 @@ from spillover.errors import RequestError, SpilloverError
 
 NAME: str = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
-_MAX_DETAILS_BYTES = 2000  # They travel percent-encoded in a trailer, and clients take 8 KiB of those.
+_MAX_DETAILS_BYTES = 2000  # An error's details go percent-encoded in a trailer, and clients accept only 8 KiB.
 _REQUEST_ID: TypeAdapter[str] = TypeAdapter(ShortString)
 _CODES = {  # by HTTP status
     400: StatusCode.INVALID_ARGUMENT,
@@ -50,9 +50,9 @@ M = TypeVar("M", bound=Message)
 
 
 class Inference:
-    """Its methods read their own message, as the first of a stream.
+    """Each method is registered as client-streaming, so that it reads and parses its one message itself.
 
-    gRPC would report one that does not parse as the server's failure, and would give no status to a call without one.
+    gRPC would report a malformed message as a server error, and would give no status to a call without a message.
     """
 
     def __init__(self, service: Service, access: Access) -> None:
@@ -83,7 +83,7 @@ class Inference:
             generations = await self._prepare(request.prompts, None, request.cache, 0, context)
             with self._service.submit(generations) as group:
                 await group.whole()
-            await _name_replicas(group, context)
+            await _send_headers(group, context)
             return await self._service.run(partial(translate.embed_response, generations), reply_cost(generations))
 
     async def _abort(self, _: object, context: Context) -> bytes:
@@ -125,8 +125,8 @@ class Inference:
 
 
 async def _stream(service: Service, group: StreamGroup, context: Context) -> None:
-    await group.first_token()  # Once it has headers a client no longer retries, so they wait for the first token.
-    await _name_replicas(group, context)
+    await group.first_token()  # A client that has the headers will not retry, so they wait for the first token.
+    await _send_headers(group, context)
     begun: set[int] = set()
     async for arrivals in group:
         for index, deltas in arrivals:
@@ -136,7 +136,7 @@ async def _stream(service: Service, group: StreamGroup, context: Context) -> Non
             begun.add(index)
 
 
-async def _name_replicas(group: StreamGroup, context: Context) -> None:
+async def _send_headers(group: StreamGroup, context: Context) -> None:
     await context.send_initial_metadata([("x-spillover-replica", group.replicas)])
 
 

@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha import reflection
 
 from spillover.cluster.api.access import Access
 from spillover.cluster.api.grpc import inference
-from spillover.cluster.api.grpc.auth import Guard
+from spillover.cluster.api.grpc.auth import AuthInterceptor
 from spillover.cluster.api.grpc.health import Health
 from spillover.cluster.api.http.bodies import MAX_BODY_BYTES
 from spillover.cluster.api.service import Service
@@ -20,18 +20,18 @@ from spillover.cluster.tls import tls_context
 from spillover.cluster.transport.wire import authority
 from spillover.errors import ConfigError
 
-_GRACE_S = 1.0  # for calls to send the errors that closing the router has given them
+_GRACE_S = 1.0  # Closing the router fails the open calls, and they need this long to send their errors.
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # Otherwise a second server on the port would quietly take half of the calls.
     ("grpc.max_receive_message_length", MAX_BODY_BYTES),
-    # A request may be queued for minutes, so clients may keep its connection alive, and we notice one that is gone.
+    # A request may be queued for minutes, so accept keepalive pings, and send them to notice a lost client.
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.keepalive_time_ms", 60_000),
-    # gRPC cancels calls at random once 1,000 wait for the event loop. A full queue is the router's to report.
+    # gRPC cancels calls at random once 1,000 wait for the event loop. Only the router should refuse for load.
     ("grpc.server.max_pending_requests", 16_384),
     ("grpc.server.max_pending_requests_hard_limit", 32_768),
-    # A connection without calls is closed in time. Its client opens another when it next needs one.
+    # A connection without calls is closed after a while. Its client opens another when it next needs one.
     ("grpc.server_handshake_timeout_ms", 20_000),
     ("grpc.max_connection_idle_ms", 75_000),
 )
@@ -39,11 +39,11 @@ _OPTIONS = (
 
 @asynccontextmanager
 async def serving_grpc(service: Service, host: str, port: int, max_connections: int) -> AsyncIterator[str]:
-    """Gives the address that it has taken on `host`, an IP address, or raises ConfigError."""
+    """Yields the address that it listens on, or raises ConfigError. `host` must be an IP address."""
     access = Access(service.config.access)
     handlers = [inference.Inference(service, access).handler()]
     options = [*_OPTIONS, ("grpc.max_allowed_incoming_connections", max_connections)]
-    server = grpc.aio.server(handlers=handlers, interceptors=[Guard(access)], options=options)
+    server = grpc.aio.server(handlers=handlers, interceptors=[AuthInterceptor(access)], options=options)
     health_pb2_grpc.add_HealthServicer_to_server(Health(service), server)
     reflection.enable_server_reflection([inference.NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:
@@ -57,7 +57,7 @@ async def serving_grpc(service: Service, host: str, port: int, max_connections: 
 def _bind(server: grpc.aio.Server, host: str, port: int, credentials: grpc.ServerCredentials | None) -> int:
     address = authority(host, port)
     try:
-        listen(host, port).close()  # gRPC does not say why it cannot bind.
+        listen(host, port).close()  # This raises with the reason for a failed bind, which gRPC does not give.
         return server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
     except ConfigError as error:
         raise ConfigError(str(error).replace("--port", "--grpc-port")) from None
@@ -68,7 +68,7 @@ def _bind(server: grpc.aio.Server, host: str, port: int, credentials: grpc.Serve
 def _credentials(config: AccessConfig) -> grpc.ServerCredentials | None:
     if config.certfile is None:
         return None
-    tls_context(config)  # for its account of a file that cannot be used
+    tls_context(config)  # This raises a clear error for a file that cannot be used, which gRPC does not.
     key, chain = (Path(path).read_bytes() for path in (config.keyfile or config.certfile, config.certfile))
     authorities = Path(config.client_ca_file).read_bytes() if config.client_ca_file else None
     return grpc.ssl_server_credentials([(key, chain)], authorities, require_client_auth=authorities is not None)

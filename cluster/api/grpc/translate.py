@@ -1,6 +1,7 @@
 """Translates the protocol's requests to the preprocessor's input, and generations to its responses.
 
-Lists of ids stay packed until the preprocessor has checked their length: as objects, millions would take far more room.
+Lists of ids stay packed until the preprocessor has checked their length, since Python ints take far more memory.
+Concatenated protobuf messages are read as one, so a long response is serialized in parts, which lets other threads run.
 """
 
 from collections.abc import Iterable
@@ -41,7 +42,7 @@ def prompt(message: pb.Prompt) -> Prompt:
 
 
 def generate_response(index: int, generation: Generation, deltas: list[Delta], is_first: bool) -> bytes:
-    """A serialized `GenerateResponse`. Joined messages are read as one, so prompt scores are serialized one by one."""
+    """Returns a serialized `GenerateResponse`."""
     command = generation.command
     scored = [(delta.token, delta.logprobs) for delta in deltas if delta.token is not None]
     response = pb.GenerateResponse(
@@ -60,7 +61,7 @@ def generate_response(index: int, generation: Generation, deltas: list[Delta], i
 
 
 def embed_response(generations: Iterable[Generation]) -> bytes:
-    """Serialized an embedding at a time, which lets other threads run. Messages that are joined are read as one."""
+    """Returns a serialized `EmbedResponse`."""
     embeddings = (pb.Embedding(values=each.embedding, usage=_usage(each)) for each in generations)
     return b"".join(pb.EmbedResponse(embeddings=[each]).SerializeToString() for each in embeddings)
 

@@ -1,7 +1,7 @@
 """Waits for gRPC calls' messages, within a deadline and a budget of memory.
 
-gRPC does not tell how much of a message has come. So once the process has grown by the whole budget while messages were
-awaited, each slow one counts as the largest.
+gRPC does not say how much of a message has arrived. So this watches the size of the process instead. Once that has
+grown by the whole budget while messages were awaited, each slow message is charged as if it had the maximum size.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ class Uploads:
         self._waits = WaitingClients()
         self._process = psutil.Process()
         self._num_awaited = 0
-        self._bytes_before = 0  # the size of the process when no message was last awaited
+        self._bytes_before = 0  # the size of the process at the last moment when no message was awaited
 
     async def receive(self, context: Context) -> object:
         loop = asyncio.get_running_loop()
@@ -33,7 +33,7 @@ class Uploads:
         def check() -> None:
             nonlocal timer
             if self._process.memory_info().rss - self._bytes_before > MAX_HELD_BYTES:
-                self._waits.note(drop, MAX_BODY_BYTES)
+                self._waits.touch(drop, MAX_BODY_BYTES)
             else:
                 timer = loop.call_later(_SLOW_S, check)
 

@@ -8,13 +8,13 @@ from google.protobuf.message import DecodeError
 
 from spillover.errors import RequestError
 
-MAX_WIRE_FIELDS = 2**17  # Each entry of a list or a map is one. A packed list of numbers is one in all.
+MAX_WIRE_FIELDS = 2**17  # Each entry of a list or a map counts, but a packed list of numbers counts once.
 MAX_PACKED_NUMBERS = 5 * 2**19  # a quarter more than the token ids that a call may have
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
 _CONTINUING_BYTES = bytes(range(0x80, 0x100))  # Any other byte ends a varint.
-_SLICE_BYTES = 1 << 18  # Counting holds the GIL.
+_SLICE_BYTES = 1 << 18  # Counting holds the GIL, so it goes a slice at a time.
 
 
 def check_num_fields(data: bytes, descriptor: Descriptor) -> None:
@@ -51,7 +51,7 @@ def _num_varints(packed: memoryview) -> int:
 
 
 def _varint(data: bytes, start: int) -> tuple[int, int]:
-    """Its value, and the position after it."""
+    """Returns the varint's value, and the position after it."""
     value = 0
     for index, byte in enumerate(data[start : start + 10]):
         value |= (byte & 0x7F) << (7 * index)

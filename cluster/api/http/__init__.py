@@ -1,1 +1,1 @@
-"""What every HTTP route shares: connections, the gate, request bodies, errors and server-sent events."""
+"""What every HTTP route shares: connections, the gate, request bodies, responses and errors."""

@@ -18,14 +18,14 @@ from spillover.cluster.inputs.body import Body, known_names
 from spillover.cluster.inputs.validation import blaming
 from spillover.cluster.router.router import OverloadedError
 
-MAX_BODY_BYTES = 16 * 1024**2  # two million token ids
-MAX_UNPARSED_BYTES = 256 * 1024**2  # in bodies that have arrived, and wait for a thread
+MAX_BODY_BYTES = 16 * 1024**2  # enough for two million token ids
+MAX_UNPARSED_BYTES = 256 * 1024**2  # over all bodies that have arrived and are waiting for a thread
 
 _INLINE_BYTES = 16 * 1024
 
 
 class JsonRoute(APIRoute):
-    """Reads a body as JSON within the limits, whatever its content type: `curl -d` calls it a form."""
+    """Reads a body as JSON within the limits, whatever its content type, because `curl -d` labels it a form."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
@@ -93,5 +93,5 @@ def _validated(text: bytes, kind: type[Body]) -> Body:
         return kind.model_validate(json_text.parse(text))
     except ValidationError as error:
         first = error.errors(include_input=False, include_context=False)[0]
-    # Raised out here, it does not keep the whole parsed body alive as its context.
+    # Inside `except`, this error would keep the first one, and so the whole parsed body, alive as its context.
     raise RequestValidationError([{**first, "loc": ("body", *first["loc"])}])

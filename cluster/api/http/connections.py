@@ -1,6 +1,6 @@
 """Accepts HTTP connections, up to a cap that leaves file descriptors for the replicas, and closes ended ones.
 
-An event loop's own server has no cap, and hides a connection until its TLS handshake is over.
+asyncio's own server will not do: it has no cap, and does not show a connection until its TLS handshake is over.
 """
 
 import asyncio
@@ -14,15 +14,16 @@ from functools import partial
 from spillover.cluster.api.http.errors import Failure
 from spillover.cluster.api.waiting_clients import WaitingClients
 
-_ACCEPTS_PER_TURN = 16  # of the event loop, which closes dropped connections between its turns
+_ACCEPTS_PER_TURN = 16  # of the event loop; it frees the sockets of dropped connections only between turns
 _CLOSES_PER_TURN = 256
 _RETRY_S = 0.1
 
 
 class Closer:
-    """Closes connections a few at a time. A client that exits ends thousands at once, which would stall the streams.
+    """Closes connections in batches, one in each turn of the event loop.
 
-    The event loop itself closes those that are reset, and those under TLS.
+    A client that exits may end thousands at once, and closing them together would stall the streams. Connections that
+    are reset or use TLS do not come here, because the event loop closes them itself.
     """
 
     def __init__(self) -> None:
@@ -50,7 +51,7 @@ class Acceptor:
         max_connections: int,
         waits: WaitingClients,
     ) -> None:
-        """Accepts until `close`. A protocol calls what `make_protocol` was given when it joins `connections`."""
+        """Accepts until `close`. `make_protocol` takes a callback, to call once the protocol is in `connections`."""
         self._listener = listener
         self._tls = tls
         self._make_protocol = make_protocol
@@ -96,10 +97,10 @@ class Acceptor:
         task = asyncio.current_task()
         assert task
         if self._tls:
-            self._waits.note(task.cancel)
+            self._waits.touch(task.cancel)
         try:
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            # The task ends some turns of the loop later, and until then the connection would be counted twice.
+            # The protocol removes this task from `_opening` as it joins `connections`, so that it is not counted twice.
             make_protocol = partial(self._make_protocol, partial(self._opening.discard, task))
             await self._loop.connect_accepted_socket(make_protocol, client, ssl=self._tls)
         except OSError:  # The handshake failed or timed out, or the client has gone.

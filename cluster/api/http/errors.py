@@ -1,4 +1,4 @@
-"""Every failure in OpenAI's error shape, with the status that makes a client do the right thing."""
+"""Turns any exception into OpenAI's error reply, with a status that tells the client whether to retry."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

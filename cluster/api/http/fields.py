@@ -16,11 +16,11 @@ from spillover.cluster.inputs.params import MAX_BIASED_TOKENS
 from spillover.cluster.inputs.validation import at_most
 
 _SLICE_LENGTH = 65536
-_FREE_FORM = ("metadata", "chat_template_kwargs")  # where `tenant` may be the client's own word
+_FREE_FORM = ("metadata", "chat_template_kwargs")  # A `tenant` in these may have a meaning of the client's own.
 
 
 def _in_slices(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-    """Validating millions of ids in one native call would hold the GIL, and so every stream."""
+    """Validating millions of ids in one native call would hold the GIL, and so stall every stream."""
     if not isinstance(value, list) or len(value) <= _SLICE_LENGTH:
         return handler(value)
     for start in range(0, len(value), _SLICE_LENGTH):
@@ -42,17 +42,17 @@ Strings = Annotated[list[str], Field(fail_fast=True)]
 
 
 def joined_salt(cache_salt: str, extra_key: str) -> str:
-    """SGLang has two names for a part of the cache, and both count."""
+    """SGLang has two fields that partition the cache. Requests share pages only if both are equal."""
     return f"{cache_salt}\0{extra_key}" if extra_key else cache_salt
 
 
 class CachedRequest(Body):
-    """A whole body whose prompts may enter the cache."""
+    """A top-level body whose prompts may enter the cache."""
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_buried_privacy(cls, fields: Any) -> Any:
-        """In an object that is not read, such as `extra_body`, which only an SDK unwraps."""
+    def _refuse_nested_privacy_fields(cls, fields: Any) -> Any:
+        """Checks the objects that the server ignores. One is `extra_body`, which only an SDK would have unwrapped."""
         for name, value in fields.items() if isinstance(fields, dict) else ():
             if isinstance(value, dict) and (name in _FREE_FORM or name not in known_names(cls)):
                 if len(value) > MAX_FIELDS:

@@ -1,4 +1,4 @@
-"""Access over HTTP. Every request passes the gate before it is routed or its body is read.
+"""Authenticates HTTP requests. Every request passes the gate before it is routed or its body is read.
 
 A route needs an API key unless it is listed here as open, and the admin key if it is among the `admin_routes`.
 """
@@ -12,8 +12,8 @@ from spillover.cluster.api.http.browsers import BrowserPolicy, check_is_local
 from spillover.cluster.api.http.errors import describe
 from spillover.cluster.config import AccessConfig
 
-# Load balancers and Prometheus poll with no key, and a browser opens the status page with none. These tell nothing of
-# any prompt or tenant. A load balancer may also send its probes under any name.
+# Load balancers and Prometheus poll without a key, and a browser opens the status page without one. These paths reveal
+# nothing about any prompt or tenant. The probes also skip the `Host` check, as a load balancer may send any name.
 _PROBES = frozenset({"/health", "/health_generate", "/ready"})
 OPEN_PATHS = _PROBES | {"/", "/metrics"}
 
@@ -47,6 +47,6 @@ class Gate:
 
 
 def tenant_of(request: Request, asked: str) -> str:
-    """Whose cache a request uses: its key's tenant, or on a server with no API keys the one that it asks for."""
+    """Returns the tenant of the request's key, or the one that it `asked` for if the server has no API keys."""
     tenant: str | None = request.scope["spillover.tenant"]
     return asked if tenant is None else tenant

@@ -1,6 +1,6 @@
 """HTTP/1.1 connections: uvicorn's fast protocol, with limits on what a client can make it read, hold and wait for.
 
-These apply before any key is checked, so without them anyone could use up the server's memory, sockets or time.
+The limits apply before any key is checked. Without them, anyone could use up the server's memory, sockets or time.
 """
 
 import asyncio
@@ -19,12 +19,12 @@ MAX_HEADERS = 256
 MAX_CHUNKS = 2**16  # of a body; each costs a call, however small it is
 MAX_PIPELINED = 64  # requests that are sent ahead of the one being answered
 
-# Writing a long reply pauses all the time, even for a quick reader. Only a pause this long counts as leaving it unread.
+# Writing a long reply pauses often, even for a fast reader. It counts as unread only after a pause this long.
 UNREAD_AFTER_S = 3.0
 
 # Most clients read no reply until they have sent their whole body, so a refused body is read and thrown away.
 _MAX_DISCARDED_BYTES = 256 * 1024**2
-_FLUSH_S = 0.01  # for a dropped connection's last words
+_FLUSH_S = 0.01  # how long a dropped connection has to send its error response
 
 _HEAD_TOO_LARGE = f"the request's headers are too large; the limit is {MAX_HEAD_BYTES // 1024} KiB"
 
@@ -41,7 +41,7 @@ class HttpProtocol(HttpToolsProtocol):
         self._deadline: asyncio.TimerHandle | None = None
         self._has_stopped_reading = False
         self._unanswered: list[RequestResponseCycle] = []
-        self._complaint = "this is not an HTTP/1.1 request"
+        self._parse_error = "this is not an HTTP/1.1 request"
         self._head_bytes = 0  # received since the end of a head or a piece of a body
         self._request_bytes = 0  # received since the end of a request
         self._num_chunks = 0
@@ -49,17 +49,17 @@ class HttpProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._on_open()
-        self._watch()
+        self._update_wait()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        for cycle in self._unanswered:  # uvicorn tells only the last of several pipelined requests.
+        for cycle in self._unanswered:  # uvicorn reports the disconnect only to the last pipelined request.
             cycle.disconnected = True
             cycle.message_event.set()
         super().connection_lost(exc)
-        self._await(None)
+        self._wait_for(None)
 
     def eof_received(self) -> bool:  # type: ignore[override]
-        """Returning True leaves the closing to `Closer`. Under TLS the event loop closes the connection regardless."""
+        """Returning True stops the event loop from closing the connection at once. Under TLS it does so anyway."""
         if self.scheme == "http":
             self._closer.close(self.transport)
         return self.scheme == "http"
@@ -74,10 +74,10 @@ class HttpProtocol(HttpToolsProtocol):
             if self._head_bytes > MAX_HEAD_BYTES:
                 self._refuse(_HEAD_TOO_LARGE)
         except HttpParserError:
-            self._close(Failure(400, self._complaint))
+            self._close(Failure(400, self._parse_error))
         if self._request_bytes > _MAX_DISCARDED_BYTES:
             self._close()
-        self._watch()
+        self._update_wait()
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if len(self.headers) == MAX_HEADERS:
@@ -111,21 +111,21 @@ class HttpProtocol(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         del self._unanswered[0]
         super().on_response_complete()
-        self._watch()
+        self._update_wait()
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._watch()
+        self._update_wait()
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._watch()
+        self._update_wait()
 
     def _feed(self, data: bytes) -> bytes:
-        """Returns what must be fed again.
+        """Feeds the parser, and returns any bytes that must be fed again.
 
-        Java's client offers HTTP/2 with each request, and the parser then drops the body. So such a request is read
-        once more, without the offer.
+        Java's client sends `Upgrade: h2c` with each request, and httptools then drops the body. So such a request is
+        parsed again without that header.
         """
         try:
             self.parser.feed_data(data)
@@ -138,28 +138,28 @@ class HttpProtocol(HttpToolsProtocol):
             return b"".join([line, *kept, b"\r\n", data[upgrade.args[0] :]])
         return b""
 
-    def _refuse(self, complaint: str) -> NoReturn:
-        """The parser replaces whatever a callback raises, so the complaint is kept here."""
-        self._complaint = complaint
+    def _refuse(self, message: str) -> NoReturn:
+        """httptools replaces any exception that a callback raises, so the message is kept for `data_received`."""
+        self._parse_error = message
         raise HttpParserError
 
-    def _watch(self) -> None:
-        """Works out what the connection is waiting for its client to do. While it waits for the server, nothing."""
+    def _update_wait(self) -> None:
+        """Works out what the server is waiting for from this client, which is nothing while it computes a reply."""
         cycle = self._unanswered[0] if self._unanswered else None
         if self not in self.connections:
-            self._await(None)
+            self._wait_for(None)
         elif self.flow.write_paused:
             unread = self.transport.get_write_buffer_size() + (cycle.expected_content_length if cycle else 0)
-            self._await("reader", unread if self._has_stopped_reading else 0)
+            self._wait_for("reader", unread if self._has_stopped_reading else 0)
         elif cycle is None:
-            self._await("head", self._head_bytes)
+            self._wait_for("head", self._head_bytes)
         elif cycle.more_body:
-            self._await("body", self._request_bytes)
+            self._wait_for("body", self._request_bytes)
         else:
-            self._await(None)
+            self._wait_for(None)
 
-    def _await(self, awaited: Awaited | None, held_bytes: int = 0) -> None:
-        """A deadline runs from when the wait began. uvicorn's own clock is stopped by any byte."""
+    def _wait_for(self, awaited: Awaited | None, held_bytes: int = 0) -> None:
+        """The deadline runs from the start of the wait. uvicorn's own timeout will not do, as any byte cancels it."""
         if awaited != self._awaited:
             self._awaited, self._has_stopped_reading = awaited, False
             if self._deadline:
@@ -170,20 +170,20 @@ class HttpProtocol(HttpToolsProtocol):
                 timeout_s = UPLOAD_TIMEOUT_S if awaited == "body" else self.timeout_keep_alive
                 self._deadline = self.loop.call_later(timeout_s, self._drop) if awaited else None
         if awaited:
-            self._waits.note(self._drop, held_bytes)
+            self._waits.touch(self._drop, held_bytes)
         else:
             self._waits.forget(self._drop)
 
     def _count_as_unread(self) -> None:
         self._has_stopped_reading = True
         self._deadline = self.loop.call_later(self.timeout_keep_alive - UNREAD_AFTER_S, self._drop)
-        self._watch()
+        self._update_wait()
 
     def _drop(self) -> None:
         self._close(describe(SlowUploadError()) if self._awaited == "body" else None)
 
     def _close(self, failure: Failure | None = None) -> None:
-        """Closing alone would wait for a client that does not read."""
+        """Also aborts the transport soon after, because `close` alone would wait for a client that does not read."""
         if not self.transport.is_closing():
             if failure and not any(cycle.response_started for cycle in self._unanswered):
                 self.transport.write(failure.raw_response())

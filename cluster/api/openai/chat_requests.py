@@ -65,7 +65,7 @@ class ConversationFields(ChatOptions):
         return self.conversation_of([message.for_template() for message in self.messages])
 
     def cost(self) -> int:
-        """The work of `conversation`, for `Service.run`."""
+        """Estimates the cost of `conversation`, for `Service.run`."""
         return 4 * (len(self.tools) + sum(1 + len(message.tool_calls) for message in self.messages))
 
 

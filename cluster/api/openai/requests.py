@@ -147,11 +147,11 @@ class GenerationRequest(ModelRequest):
         return self
 
     def rids(self, index: int) -> list[str]:
-        """The client's name for a prompt, if it gave one."""
+        """Returns the id that the client gave to this prompt, if it gave one."""
         return self.rid[index : index + 1] if isinstance(self.rid, list) else [self.rid]
 
     def _params(self, **fields: Any) -> SamplingParams:
-        """`fields` are those that completions and chat spell differently."""
+        """`fields` are the sampling parameters that completions and chat take in different forms."""
         if self.prompt_logprobs is not None:
             fields["prompt_logprobs"] = self.prompt_logprobs
         return SamplingParams(
@@ -177,7 +177,7 @@ class GenerationRequest(ModelRequest):
         )
 
     def _constraint(self) -> dict[str, Any]:
-        """Libraries send one schema in two spellings, or `json_object` beside the schema that narrows it."""
+        """Merges the fields that can set a constraint. Some clients send a schema twice, or beside `json_object`."""
         spellings: list[tuple[str, object]] = [
             (kind, getattr(holder, kind))
             for holder in (self, self.structured_outputs)

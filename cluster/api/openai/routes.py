@@ -136,7 +136,7 @@ class OpenAiApi:
             raise UnknownModelError(f"the model {asked} is not served here; this server has {self._model!r}")
 
     async def _echoes(self, prompts: Sequence[str | list[int]], n: int) -> list[str]:
-        """The text of each prompt, which the reply will hold `n` times. Without a tokenizer, ids have no text."""
+        """Returns each prompt's text, and charges it `n` times to the reply. Without a tokenizer, ids have no text."""
         tokenizer, budget = self._service.preprocessor.tokenizer, CallBudget(self._service.info.context_length)
 
         def echo(prompt: str | list[int]) -> str:

@@ -69,7 +69,7 @@ class SamplingOptions(Body):
     @model_validator(mode="wrap")
     @classmethod
     def _keep_null_length(cls, fields: Any, validate: Callable[[Any], Self]) -> Self:
-        """Here alone null is not the default: it asks for the rest of the context."""
+        """Marks a null `max_new_tokens` as set. Unlike other nulls, it asks for the rest of the context."""
         options = validate(fields)
         if isinstance(fields, dict) and "max_new_tokens" in fields:
             options.model_fields_set.add("max_new_tokens")
@@ -105,7 +105,7 @@ _SAMPLING_BATCH = TypeAdapter(Batch[SamplingOptions])
 
 
 def _one_or_a_batch(value: Any, _: object) -> Any:
-    """Picks the union's member, so that a complaint names the field that is wrong and nothing else."""
+    """Picks the union's member first, so that an error names only the field that is wrong."""
     return _SAMPLING_BATCH.validate_python(value) if isinstance(value, list) else SamplingOptions.model_validate(value)
 
 
@@ -151,7 +151,7 @@ class PromptRequest(CachedRequest):
         return _pick(self.rid, index)
 
     def rids(self, n: int) -> list[str]:
-        """Each sample's id. Where several share a `rid`, they are numbered."""
+        """Returns each sample's id. Samples that share a `rid` get a number after it."""
         if isinstance(self.rid, list):
             return self.rid if n == 1 else [f"{rid}_{sample}" for rid in self.rid for sample in range(n)]
         if n == 1 and not self.is_batch():
@@ -237,7 +237,7 @@ class GenerateRequest(PromptRequest):
         return replace(params, prompt_logprobs=params.logprobs, prompt_logprobs_from=first)
 
     def logprob_start(self, index: int, prompt_tokens: int) -> int:
-        """The position at which a prompt's `input_token_logprobs` begin."""
+        """Returns the position at which a prompt's `input_token_logprobs` begin."""
         if not _pick(self.return_logprob, index):
             return prompt_tokens
         if not -1 <= (start := _pick(self.logprob_start_len, index)) <= prompt_tokens:

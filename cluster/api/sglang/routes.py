@@ -82,7 +82,7 @@ class SglangApi:
         )
 
     async def abort_request(self, body: AbortRequest, request: Request) -> Response:
-        """Answers alike whether or not there was such a request."""
+        """Aborts a request. The reply is the same whether or not there was such a request."""
         if not body.rid and not body.abort_all:
             raise RequestError("the body needs a rid, or abort_all")
         self._service.aborts.abort(tenant_of(request, body.tenant), ALL_REQUESTS if body.abort_all else body.rid)
@@ -103,7 +103,7 @@ class SglangApi:
     def _submit(self, body: PromptRequest, request: Request, generations: list[Generation], n: int) -> StreamGroup:
         """A sample can be aborted by its own id, or with the other samples of its prompt by that prompt's `rid`.
 
-        Even a stream counts as a whole reply against the limits, since each event repeats all that came before.
+        `is_streamed` stays False even for a stream: each event repeats the reply, so all of it is held to the end.
         """
         rids = body.rids(n)
         return self._service.submit(
