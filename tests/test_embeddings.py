@@ -87,10 +87,16 @@ def test_a_private_request_leaves_nothing_for_others(engine, fields):
     assert engine.embed(tokens)[0].cached.total < PAGE
 
 
-@pytest.mark.parametrize("prompts", [[], "", None, [[1], []], [[1], [10**6]], [1, "a"], ["a", 1]])
-def test_a_bad_prompt_stops_the_whole_batch(engine, monkeypatch, prompts):
+@pytest.mark.parametrize(
+    ("prompts", "start"),
+    [
+        *((alone, "(the )?prompt") for alone in ([], "", None, [1, "a"])),
+        *((batch, r"prompts\[1\]: ") for batch in ([[1], []], [[1], [10**6]], ["a", 1])),
+    ],
+)
+def test_a_bad_prompt_stops_the_whole_batch(engine, monkeypatch, prompts, start):
     monkeypatch.setattr(Replica, "send", lambda *_: pytest.fail("a request was sent"))
-    with pytest.raises(RequestError, match=r"^prompts\[\d\]: "):
+    with pytest.raises(RequestError, match=f"^{start}"):
         engine.embed(prompts)
 
 

@@ -63,22 +63,24 @@ def test_a_flood_of_warm_prompts_is_turned_away_and_does_not_starve_a_cold_one(s
     cold = random.Random(1).choices(range(10, 200), k=10 * PAGE)
     replies = []
 
-    def flood():
+    def keep_asking(tokens):
         with closing(HTTPConnection("127.0.0.1", server.port, timeout=120)) as client:
             while not over.wait(0.005) and len(replies) < 200_000:
-                client.request("POST", "/v1/completions", json.dumps({"prompt": prompt, "max_tokens": 4}))
-                (reply := client.getresponse()).read()
+                client.request("POST", "/v1/completions", json.dumps({"prompt": tokens, "max_tokens": 4}))
+                reply = client.getresponse()
+                body = reply.read()
                 replies.append((reply.status, reply.headers["retry-after"]))
+                if tokens is cold and reply.status != 429:
+                    return json.loads(body)
+        return None
 
-    def served():
-        return reply if (reply := server.post(prompt=cold, max_tokens=4)).status_code != 429 else None
-
-    with ThreadPoolExecutor(5 * (ROWS + QUEUED_REQUESTS)) as clients:
-        floods = [clients.submit(flood) for _ in range(5 * (ROWS + QUEUED_REQUESTS))]
+    with ThreadPoolExecutor(5 * (ROWS + QUEUED_REQUESTS) + 1) as clients:
+        floods = [clients.submit(keep_asking, prompt) for _ in range(5 * (ROWS + QUEUED_REQUESTS))]
         try:
             eventually(lambda: len(replies) > 500)
             resident = router.memory_info().rss
-            assert tiers(eventually(served).json()) == {}
+            # It asks as the others do, so that it has their chance of a free place in the queue.
+            assert tiers(clients.submit(keep_asking, cold).result(timeout=60)) == {}
             assert len(replies) < 200_000
             eventually(lambda: len(replies) > 2500, timeout_s=200)
             assert server.replicas()[0]["waiting"] <= QUEUED_REQUESTS
