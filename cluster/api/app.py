@@ -15,7 +15,7 @@ from spillover.cluster.api.admin.routes import AdminApi
 from spillover.cluster.api.admin.verify import VerifyApi
 from spillover.cluster.api.dashboard.routes import StatusApi
 from spillover.cluster.api.http.browsers import with_cors
-from spillover.cluster.api.http.connections import Acceptor, Closer
+from spillover.cluster.api.http.connections import Acceptor, BatchedCloser
 from spillover.cluster.api.http.errors import handle_errors
 from spillover.cluster.api.http.gate import Gate
 from spillover.cluster.api.http.protocol import HttpProtocol
@@ -65,7 +65,7 @@ class HttpServer(uvicorn.Server):
             )
         )
         waits, state = WaitingClients(), self.server_state
-        protocol = partial(HttpProtocol, waits, Closer(), config=self.config, server_state=state, app_state={})
+        protocol = partial(HttpProtocol, waits, BatchedCloser(), config=self.config, server_state=state, app_state={})
         self._accepting = partial(Acceptor, listener, tls, protocol, state.connections, max_connections, waits)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:

@@ -6,10 +6,11 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pytest
 
 from spillover.cli import main
-from spillover.cluster.api.shapes import Probed
+from spillover.cluster.api.admin.verify import ProbeReply
 from tests.cluster.server import PAGE, Server, tiers
 from tests.faulty_store import FaultyStore
 from tests.models import tiny_model
@@ -172,6 +173,8 @@ def test_mla_on_two_ranks_in_bfloat16_passes_with_only_a_staging_area(tmp_path, 
         assert report["ok"]
         assert with_verdict(report, "ok") == [("device", 0, 0), ("storage", 0, 0)]
         probe = {"salt": "s", "seed": 1, "prefix_pages": 3, "scored_tokens": 1}
-        reply = Probed.model_validate(server.http.post("/replicas/0/probe", json=probe).json(), extra="forbid")
+        fields = server.http.post("/replicas/0/probe", json=probe).json()
+        reply = msgspec.convert(fields, ProbeReply)
+        assert msgspec.to_builtins(reply) == fields
         assert list(map(len, reply.digests)) == [2, 2, 2]
         server.assert_clean()

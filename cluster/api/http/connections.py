@@ -19,7 +19,7 @@ _CLOSES_PER_TURN = 256
 _RETRY_S = 0.1
 
 
-class Closer:
+class BatchedCloser:
     """Closes connections in batches, one in each turn of the event loop.
 
     A client that exits may end thousands at once, and closing them together would stall the streams. Connections that

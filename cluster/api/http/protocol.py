@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from spillover.cluster.api.http.connections import Closer
+from spillover.cluster.api.http.connections import BatchedCloser
 from spillover.cluster.api.http.errors import Failure, describe
 from spillover.cluster.api.waiting_clients import UPLOAD_TIMEOUT_S, SlowUploadError, WaitingClients
 
@@ -32,7 +32,9 @@ Awaited = Literal["head", "body", "reader"]
 
 
 class HttpProtocol(HttpToolsProtocol):
-    def __init__(self, waits: WaitingClients, closer: Closer, on_open: Callable[[], None], **arguments: Any) -> None:
+    def __init__(
+        self, waits: WaitingClients, closer: BatchedCloser, on_open: Callable[[], None], **arguments: Any
+    ) -> None:
         super().__init__(**arguments)
         self._waits = waits
         self._closer = closer
