@@ -21,7 +21,7 @@ from statistics import median
 from types import SimpleNamespace
 from typing import Any
 
-from spillover.bench.store.rank import Rank, random_pool
+from spillover.bench.store.rank import StoreClient, random_pool
 from spillover.hicache.memory.layout import HeadShare, HostLayout
 from spillover.hicache.store.attach import store_config
 from spillover.hicache.store.secret import parse_secret
@@ -109,7 +109,7 @@ def compare(backend: str, pool_fd: int, pool: memoryview) -> None:
 
     start_server, connect_bare = STORES[backend]
     speeds: dict[str, list[list[float]]] = {"put": [], "fetch": []}
-    with start_server() as server, closing(Rank(LAYOUT, pool_fd)) as rank:
+    with start_server() as server, closing(StoreClient(LAYOUT, pool_fd)) as rank:
         rank.run([Connect(store_config(backend, server.settings | {"timeout_s": 60}))])
         bare_put, bare_get = connect_bare(server, pool)
         for round_number in range(NUM_ROUNDS):
@@ -132,7 +132,7 @@ def compare_protections(backend: str, pool_fd: int) -> None:
     secret = parse_secret(os.urandom(32).hex(), "the secret")
     speeds: dict[tuple[str, str], list[float]] = defaultdict(list)
     with STORES[backend][0]() as server, ExitStack() as stack:
-        ranks = {protection: stack.enter_context(closing(Rank(LAYOUT, pool_fd))) for protection in protections}
+        ranks = {protection: stack.enter_context(closing(StoreClient(LAYOUT, pool_fd))) for protection in protections}
         for protection, rank in ranks.items():
             settings = server.settings | {"timeout_s": 60, "protection": protection}
             rank.run([Connect(store_config(backend, settings, secret))])

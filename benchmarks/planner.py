@@ -26,7 +26,7 @@ from typing import Any
 import httpx
 
 from spillover.plan.calibrate import calibrate
-from spillover.plan.trace import Request, Trace, read_trace
+from spillover.plan.trace import Trace, TraceRequest, read_trace
 from tests.cluster.server import PAGE, Server
 from tests.models import tiny_model
 from tests.plan.traces import save
@@ -41,7 +41,7 @@ def scaled_down(trace: Trace, keep: int) -> Trace:
     for each in trace.requests:
         lengths = -(-each.input_length // scale), max(1, each.output_length // scale)
         if random.Random(each.blocks[:2][-1]).randrange(keep) == 0 and sum(lengths) <= DEVICE_TOKENS:
-            requests.append(Request(each.arrival_s, *lengths, each.blocks))
+            requests.append(TraceRequest(each.arrival_s, *lengths, each.blocks))
     return Trace(requests, PAGE, trace.num_blocks)
 
 
@@ -58,7 +58,7 @@ def predict(path: str, server: Server) -> dict[str, Any]:
     return dict(json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout))
 
 
-async def send(client: httpx.AsyncClient, request: Request, began: float) -> tuple[int, float]:
+async def send(client: httpx.AsyncClient, request: TraceRequest, began: float) -> tuple[int, float]:
     """Its cached tokens, and the time to its first."""
     tokens = [token for block in request.blocks for token in random.Random(block).choices(range(256), k=PAGE)]
     sampling = {"max_new_tokens": request.output_length, "temperature": 0, "ignore_eos": True}

@@ -17,7 +17,7 @@ from spillover.process import heap
 from spillover.workers.messages import Command, Generate, ReplicaInfo, Sampling, WatchPages
 from spillover.workers.plans import StepDone, StepPlan
 from spillover.workers.scheduler.core import Core
-from spillover.workers.scheduler.scheduler import Limits
+from spillover.workers.scheduler.scheduler import SchedulerLimits
 
 NUM_RUNNING = 256
 NUM_STEPS = 2000
@@ -42,7 +42,7 @@ class Replica:
             host_bytes=host,
             host_is_staging=False,
         )
-        limits = Limits(2**16, NUM_RUNNING, plans_in_flight=2, intake_tokens=2**30)
+        limits = SchedulerLimits(2**16, NUM_RUNNING, plans_in_flight=2, intake_tokens=2**30)
         self.core = Core(CacheConfig(), info, limits, frozenset())
         self._inbox: list[Command | StepDone | Done] = [WatchPages()]
         self._plans: deque[StepPlan] = deque()

@@ -56,8 +56,3 @@ def page_names(seed: bytes, tokens: Sequence[int], page_size: int) -> list[bytes
 
 def page_key(root: bytes, name: bytes) -> str:
     return f"{root[:16].hex()}/{name.hex()}"
-
-
-def object_key(root: bytes, name: bytes, head: int) -> str:
-    """Where format 1 keeps one KV head of a page. `head` counts across all ranks."""
-    return f"{page_key(root, name)}/{head}"

@@ -143,7 +143,9 @@ class Engine:
         checked = EngineOptions.compose({"model": os.fspath(model)}, options)
         config = checked.replica_config()
         folder = locate(config.model, config.revision, weights=False)
-        self._preprocessor = Preprocessor.load(folder, checked.skip_tokenizer_init, "auto", "auto")
+        self._preprocessor = Preprocessor.load(
+            folder, checked.skip_tokenizer_init, checked.tool_call_parser, checked.reasoning_parser
+        )
         self._store_options = {"model": config.model, "store_secret": checked.store_secret}
         self._mailboxes = _Mailboxes()
         self._store_lock = threading.Lock()

@@ -7,6 +7,7 @@ import threading
 from dataclasses import replace
 
 import jsonschema
+import msgspec
 import pytest
 import torch
 from transformers import MinNewTokensLengthLogitsProcessor, RepetitionPenaltyLogitsProcessor
@@ -86,7 +87,7 @@ def resume(engine, tokens, params, output):
     """The rest of the output, as a replica gives it that is sent a request which another began."""
     (generation,) = Preprocessor(None).prepare([RequestInput(tokens, params)], engine.info)
     generation.output += output
-    generation.command = generation.next_command()
+    generation.command = msgspec.structs.replace(generation.command, output=output)
     return engine._complete([generation])[0]
 
 

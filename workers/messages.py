@@ -10,6 +10,8 @@ from spillover.hicache.names import Namespace
 from spillover.hicache.status import CachedTokens, CacheStatus
 from spillover.workers.phases import Phases
 
+MAX_PRIORITY = 100  # either way
+
 FinishReason = Literal["stop", "length", "abort"]
 Tier = Literal["device", "host", "storage"]
 PoolingMode = Literal["lasttoken", "mean", "mean_sqrt_len_tokens", "weightedmean", "max", "cls"]

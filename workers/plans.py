@@ -7,7 +7,7 @@ from spillover.workers.messages import PoolingMode, Sampling
 
 # Stands for the token that this row's previous step sampled, which may not have reached the scheduler yet.
 LAST_SAMPLED = -1
-BEAT_S = 0.5
+HEARTBEAT_S = 0.5
 
 
 class RowSetup(Struct, array_like=True):

@@ -18,10 +18,10 @@ from spillover.workers.config import ReplicaConfig
 from spillover.workers.distributed.parallel import meeting_point
 from spillover.workers.distributed.rendezvous import accept_ranks
 from spillover.workers.grammar.cache import Grammars
-from spillover.workers.loading.weight_files import changed
+from spillover.workers.loading.weight_files import changed_while_loading
 from spillover.workers.messages import Abort, Command, Event, Flush, ReplicaInfo, Reply, Stopped
 from spillover.workers.plans import (
-    BEAT_S,
+    HEARTBEAT_S,
     Allocate,
     Allocated,
     Beat,
@@ -125,7 +125,7 @@ class Replica:
         files.hash_new_files()
         loaded = self._gather(Loaded)
         if any(each.model != setup.description for each in loaded):
-            raise changed(setup.folder / "config.json")
+            raise changed_while_loading(setup.folder / "config.json")
         root = setup.root(files.digests(each.blocks for each in loaded))
         fits = [each.max_device_pages for each in loaded if each.max_device_pages is not None]
         sizes = setup.pool_sizes(min(fits, default=None))
@@ -165,10 +165,10 @@ class Replica:
     def _watch_ranks(self, limit_s: float) -> None:
         """Counts its own sleeps rather than time, so that a stall of this process is not blamed on a rank."""
         while self._thread.is_alive():
-            time.sleep(BEAT_S)
+            time.sleep(HEARTBEAT_S)
             for rank in self._silent_s:
-                self._silent_s[rank] += BEAT_S
-                if self._silent_s[rank] > limit_s + BEAT_S:
+                self._silent_s[rank] += HEARTBEAT_S
+                if self._silent_s[rank] > limit_s + HEARTBEAT_S:
                     return self._inbox.put(Failed(f"rank {rank} has not answered for {limit_s:g} s"))
         return None
 

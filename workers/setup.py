@@ -18,10 +18,10 @@ from spillover.workers.config import ReplicaConfig
 from spillover.workers.distributed.parallel import split_heads
 from spillover.workers.gpus import has_gpu
 from spillover.workers.loading.checkpoint import locate, weight_files
-from spillover.workers.loading.weight_files import WeightFiles, changed
+from spillover.workers.loading.weight_files import WeightFiles, changed_while_loading
 from spillover.workers.models.load import read_spec
 from spillover.workers.models.spec import ModelSpec
-from spillover.workers.scheduler.scheduler import Limits
+from spillover.workers.scheduler.scheduler import SchedulerLimits
 from spillover.workers.sizing import PoolSizes, memory_limit_bytes, size_pools
 
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
@@ -37,7 +37,7 @@ class Setup:
     device: torch.device
     dtype: torch.dtype
     context_length: int
-    limits: Limits
+    limits: SchedulerLimits
 
     @classmethod
     def resolve(cls, config: ReplicaConfig, gpu: int) -> "Setup":
@@ -57,7 +57,7 @@ class Setup:
             raise ConfigError(f"--context-length {context_length} is more than the model's {spec.context_length}")
         default_dtype = spec.dtype if device.type == "cuda" else torch.float32
         dtype = default_dtype if config.dtype == "auto" else getattr(torch, config.dtype)
-        limits = Limits(
+        limits = SchedulerLimits(
             step_tokens=config.chunked_prefill_size or _STEP_TOKENS[device.type],
             running_requests=config.max_running_requests or _RUNNING_REQUESTS[device.type],
             plans_in_flight=config.plans_in_flight,
@@ -122,7 +122,7 @@ class Setup:
         with ExitStack() as on_error:
             on_error.callback(files.close)
             if read_spec(self.folder) != self.spec:  # The config has changed, so it may not describe these weights.
-                raise changed(self.folder / "config.json")
+                raise changed_while_loading(self.folder / "config.json")
             on_error.pop_all()
         return files
 

@@ -118,8 +118,6 @@ class Service:
         if sum(limits.least_entries(each.command, is_streamed) for each in generations) > limits.MAX_REPLY_ENTRIES:
             raise limits.too_many(limits.REPLY_ENTRIES, limits.MAX_REPLY_ENTRIES)
         group = StreamGroup(self.router, generations, disconnection, is_streamed=is_streamed)
-        for stream in group.streams:
-            stream.is_repeat = stream.generation.sample_index > 0
         if abort_ids is not None:
             named = ((stream, (*abort_ids(index), ALL_REQUESTS)) for index, stream in enumerate(group.streams))
             group.on_end.callback(self.aborts.register(named))

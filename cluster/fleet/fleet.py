@@ -20,7 +20,7 @@ from spillover.cluster.fleet.roster import Cleared, Member, Roster
 from spillover.cluster.fleet.store_switch import StoreSwitch
 from spillover.cluster.tasks import first_of
 from spillover.cluster.transport import wire
-from spillover.cluster.transport.link import BEAT_S, Link
+from spillover.cluster.transport.link import HEARTBEAT_S, Link
 from spillover.errors import ConfigError, ReplicaError, RequestError, SpilloverError
 from spillover.hicache.config import StoreConfig
 from spillover.workers.messages import Drain, ReplicaInfo, ReplicaStatus, Reply, Stopped
@@ -294,7 +294,7 @@ class Fleet:
             return await asyncio.Future()
         autoscaler, refused = Autoscaler(self._config.autoscaling), ""
         while True:
-            await asyncio.sleep(BEAT_S)
+            await asyncio.sleep(HEARTBEAT_S)
             if self._info is None:  # No request is served yet, so every replica would look spare.
                 continue
             links = [slot.link for slot in self._slots.values() if slot.link and slot.is_staying]

@@ -1,11 +1,8 @@
 """One sample of one prompt: the command that a replica runs for it, and the text that its outputs become."""
 
-import secrets
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-
-from msgspec.structs import replace
 
 from spillover.cluster.inputs.chat.turn import TurnReader
 from spillover.cluster.inputs.detokenizer import Detokenizer
@@ -13,8 +10,6 @@ from spillover.errors import NonFiniteError, ReplicaError, RequestError
 from spillover.hicache.status import CachedTokens
 from spillover.workers.logprobs import Logprobs, PackedLogprobs, unpack_logprobs
 from spillover.workers.messages import FinishReason, Generate, Output
-
-MAX_PRIORITY = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,10 +60,6 @@ class Generation:
     def hides(self, token: int) -> bool:
         """Whether this token of the output is left out of its text."""
         return self._detokenizer is None or self._detokenizer.hides(token)
-
-    def next_command(self) -> Generate:
-        """`command` under a new id, going on from the output so far: what a router sends to each replica it tries."""
-        return replace(self.command, request_id=secrets.token_hex(16), output=list(self.output))
 
     def take(self, output: Output) -> Delta:
         """Raises if the replica refused the request, or could not run it. Outputs after the finish add nothing."""

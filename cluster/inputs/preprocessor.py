@@ -18,7 +18,7 @@ from spillover.cluster.inputs.budget import CallBudget
 from spillover.cluster.inputs.chat.model import ChatModel, Conversation
 from spillover.cluster.inputs.constraints import check_constraint
 from spillover.cluster.inputs.detokenizer import Detokenizer
-from spillover.cluster.inputs.generation import MAX_PRIORITY, Generation
+from spillover.cluster.inputs.generation import Generation
 from spillover.cluster.inputs.params import (
     SamplingParams,
     check_params,
@@ -30,7 +30,7 @@ from spillover.cluster.inputs.tokenizer import Tokenizer
 from spillover.cluster.inputs.validation import STRICT, ShortString, as_builtin, blaming, check_token_ids, validate
 from spillover.errors import RequestError
 from spillover.hicache.names import Namespace
-from spillover.workers.messages import Constraint, Generate, ReplicaInfo, Sampling
+from spillover.workers.messages import MAX_PRIORITY, Constraint, Generate, ReplicaInfo, Sampling
 
 Prompt = str | Sequence[int] | Conversation
 

@@ -24,7 +24,7 @@ from spillover.cluster.config import ServerConfig
 from spillover.cluster.router.routing import Booking, Routing
 from spillover.errors import ReplicaError, RequestError, SpilloverError
 from spillover.hicache.journal import PageEvents
-from spillover.workers.messages import Abort, Generate, Output, ReplicaInfo, Stopped, WatchPages
+from spillover.workers.messages import MAX_PRIORITY, Abort, Generate, Output, ReplicaInfo, Stopped, WatchPages
 
 S = TypeVar("S")  # the driver's stream, which the core only hands back
 
@@ -105,7 +105,7 @@ class _Batch(NamedTuple, Generic[S]):
 
 
 class RouterCore(Generic[S]):
-    def __init__(self, config: ServerConfig, name: str, max_priority: int, slice_tokens: int = SLICE_TOKENS) -> None:
+    def __init__(self, config: ServerConfig, name: str, slice_tokens: int = SLICE_TOKENS) -> None:
         """`name` begins every request id, so no two routers that share a replica may have the same one."""
         self.routing = Routing(config.router_policy)
         self.outbox: deque[Send | Migrated[S] | Ended[S]] = deque()
@@ -113,7 +113,6 @@ class RouterCore(Generic[S]):
         self.parked: OrderedDict[AdmittedRequest[S], _Wait] = OrderedDict()  # earliest deadline first
         self._config = config
         self._request_ids = (f"{name}-{number}" for number in count())
-        self._max_priority = max_priority
         self._slice_tokens = slice_tokens
         self._attempts: dict[str, Attempt[S]] = {}  # by request id
         self._batches: deque[tuple[float, _Batch[S]]] = deque()  # each with when it is due, earliest first
@@ -279,7 +278,7 @@ class RouterCore(Generic[S]):
     def _dispatch(self, request: AdmittedRequest[S], now: float) -> Generate:
         command = request.next_command(next(self._request_ids))
         if request.is_suspect:  # It skips the replica's queue, where another request's crash would be a strike for it.
-            self._running_suspect, command = request, replace(command, priority=self._max_priority)
+            self._running_suspect, command = request, replace(command, priority=MAX_PRIORITY)
         # An admitted request is never turned away, so if every queue is full it joins a full one.
         booking = self.routing.book(command, self._ready_with_room() or self._ready, now)
         del self.parked[request]

@@ -13,10 +13,8 @@ from collections.abc import Sequence
 
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.fleet.roster import Control
-from spillover.cluster.inputs.generation import MAX_PRIORITY, Generation
+from spillover.cluster.inputs.generation import Generation
 from spillover.cluster.router.core import Attempt, Ended, Migrated, RouterCore, Send
-from spillover.cluster.router.core import CrashError as CrashError
-from spillover.cluster.router.core import OverloadedError as OverloadedError
 from spillover.cluster.router.replicas import Replicas
 from spillover.cluster.router.stream import Stream
 from spillover.cluster.telemetry.metrics import Metrics, RequestMetrics
@@ -36,7 +34,7 @@ class Router:
         trace, page_size = config.trace, config.replica.cache.page_size
         self._recorder = Recorder(trace.path, trace.key, page_size) if trace else None
         self._log = RequestLog() if config.log_requests else None
-        self._core: RouterCore[Stream] = RouterCore(config, secrets.token_hex(8), MAX_PRIORITY)
+        self._core: RouterCore[Stream] = RouterCore(config, secrets.token_hex(8))
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
         self.is_closing = False
@@ -169,7 +167,7 @@ class Router:
             self._recorder.record(ended.request.command, generation.output, elapsed_s)
         if error is None or stream.is_cut_short:  # The client is told its usage.
             metrics.count_output(len(generation.output))
-            if not stream.is_repeat:
+            if not generation.sample_index:  # A prompt counts once, however many samples it has.
                 metrics.count_prompt(generation.prompt_tokens, generation.cached)
         if error is None and not stream.is_cut_short:
             metrics.finished(elapsed_s)

@@ -12,7 +12,6 @@ class Stream:
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
         self.replica_id: int | None = None  # of the replica that gave the first token
-        self.is_repeat = False  # With n > 1, only a prompt's first sample counts the prompt's tokens.
         self.is_cut_short = False  # It was aborted by its id, so its client still gets a reply, with usage.
         self.admitted_at = time.monotonic()
         self.first_token_at: float | None = None

@@ -30,7 +30,7 @@ State = Literal["starting", "ready", "draining", "dead"]
 MakeCall = Callable[[str], Inspect | Flush | SetStore | ClearStore | Probe]  # takes the call id
 Listener = Callable[["Link", wire.Up], None]  # A listener's last message is always one `Stopped`.
 
-BEAT_S = 0.5
+HEARTBEAT_S = 0.5
 _LOADING_TIMEOUT_FACTOR = 30  # A loading replica may be silent for long, as imports and compilers hold the GIL.
 _MAX_READ_S = 0.005  # After reading for this long, a link lets the event loop serve clients and other links.
 
@@ -143,9 +143,9 @@ class Link:
         if self._silent_s > limit_s:
             self.close(Stopped(f"it has not answered for {limit_s:g} s"))
             return
-        self._silent_s += BEAT_S
+        self._silent_s += HEARTBEAT_S
         self.send(Inspect(secrets.token_hex(8)) if self.is_serving else wire.Subscribe(wire.VERSION))
-        self._loop.call_later(BEAT_S, self._heartbeat)
+        self._loop.call_later(HEARTBEAT_S, self._heartbeat)
 
     def _receive_soon(self) -> None:
         if not self._is_receive_scheduled:

@@ -19,6 +19,7 @@ from contextlib import suppress
 from spillover.hicache.memory.layout import HostLayout
 from spillover.hicache.sidecar.page_store import PageStore, staging_bytes
 from spillover.hicache.transfers import Clear, Connect, Done, Fetch, Lookup, Put, Remove
+from spillover.process import logs
 from spillover.process.channel import Channel
 from spillover.storage_backends.registry import backend_class
 
@@ -142,5 +143,6 @@ def _failed(call_id: int, error: Exception) -> Done:
 
 
 if __name__ == "__main__":
+    logs.configure_child()
     serve(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))
     os._exit(0)  # A client's own threads and destructors must not hold the exit up.

@@ -1,4 +1,4 @@
-"""Reads a config file, or the store's extra config, as docs/options.md describes.
+"""Reads a config file, or the store's extra config, as docs/reference/options.md describes.
 
 PyYAML parses the text, and JSON is a subset of it. YAML's own typing is not used, because it misreads what people
 write: `0123456` is octal, `no` is false and `1.10` is 1.1. A top-level value stays text, and means what it would as a

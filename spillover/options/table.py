@@ -199,17 +199,16 @@ class ReplicaOptions(BaseModel):
 
 class EngineOptions(ReplicaOptions):
     skip_tokenizer_init: bool = _option(False, "take and return only token ids")
+    tool_call_parser: ToolCallParser = _option(_SERVER.tool_call_parser, "format of the model's tool calls")
+    reasoning_parser: ReasoningParser = _option(_SERVER.reasoning_parser, "format of the model's reasoning")
 
 
-class ServeOptions(AccessOptions, ReplicaOptions):
+class ServeOptions(AccessOptions, EngineOptions):
     host: Name = _option(_SERVER.host, "address to listen on")
     port: Port = _option(_SERVER.port, "HTTP port; 0 picks a free one")
     served_model_name: Name | None = _option(None, "model name in the API (default: MODEL)")
     is_embedding: bool = _option(False, "serve only embeddings")
 
-    skip_tokenizer_init: bool = _option(False, "take and return only token ids")
-    tool_call_parser: ToolCallParser = _option(_SERVER.tool_call_parser, "format of the model's tool calls")
-    reasoning_parser: ReasoningParser = _option(_SERVER.reasoning_parser, "format of the model's reasoning")
     grpc_port: Port | None = _option(None, "also serve gRPC on this port")
 
     dp_size: Count = _option(_SERVER.dp_size, "replicas at the start")

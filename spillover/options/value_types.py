@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from spillover.cluster.buckets import Bounds, parse_bounds
-from spillover.cluster.inputs.chat import REASONING_PARSERS, TOOL_CALL_PARSERS
+from spillover.cluster.inputs.chat.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
 from spillover.hicache.config import Secret
 from spillover.hicache.store.secret import parse_secret
 from spillover.options import config_file

@@ -30,7 +30,7 @@ _POOR_FIT = 0.15
 logger = logging.getLogger("spillover")
 
 
-class Probe(NamedTuple):
+class CalibrationBatch(NamedTuple):
     """A batch of equal requests that one replica is timed on."""
 
     num_requests: int
@@ -64,18 +64,18 @@ def calibrate(url: str, key: str | None, typical_length: int) -> Costs:
     if context_length < (least := _BATCH * (_SHORT + _OUTPUT)):
         raise SpilloverError(f"{client.url} has a context of {context_length} tokens; calibrating needs {least}")
 
-    def seconds(probe: Probe) -> float:
+    def seconds(probe: CalibrationBatch) -> float:
         return _time(client, probe, len(replicas))
 
     longest, length = min(context_length - _OUTPUT, max(2 * typical_length, 256)), 64
-    while length < longest and seconds(Probe(1, length, 1)) < _LONG_ENOUGH_S:
+    while length < longest and seconds(CalibrationBatch(1, length, 1)) < _LONG_ENOUGH_S:
         length = min(2 * length, longest)
     if typical_length > _FAR_LONGER * length:
         text = "the longest prompt timed has %d tokens and the trace's have about %d, so its times are a rough guess"
         logger.warning(text, length, typical_length)
-    probes = [Probe(1, each, 1) for each in (_SHORT, length // 8, length // 3, length)]
-    probes += [Probe(1, _SHORT, _OUTPUT), Probe(min(_BATCH, running_requests), _SHORT, _OUTPUT)]
-    probes += [Probe(1, length // 2, 1), Probe(1, length // 2, _OUTPUT)]
+    probes = [CalibrationBatch(1, each, 1) for each in (_SHORT, length // 8, length // 3, length)]
+    probes += [CalibrationBatch(1, _SHORT, _OUTPUT), CalibrationBatch(min(_BATCH, running_requests), _SHORT, _OUTPUT)]
+    probes += [CalibrationBatch(1, length // 2, 1), CalibrationBatch(1, length // 2, _OUTPUT)]
     rounds = [list(map(seconds, probes)) for _ in range(_ROUNDS)]
     terms, error = fit(dict(zip(probes, map(median, zip(*rounds, strict=True)), strict=True)), step_tokens)
     if error > _POOR_FIT:
@@ -92,7 +92,7 @@ def calibrate(url: str, key: str | None, typical_length: int) -> Costs:
     )
 
 
-def fit(seconds: Mapping[Probe, float], step_tokens: int) -> tuple[dict[str, float], float]:
+def fit(seconds: Mapping[CalibrationBatch, float], step_tokens: int) -> tuple[dict[str, float], float]:
     """Fits the terms by non-negative least squares on relative error. Returns them and the worst error left."""
     works = [probe.work(step_tokens) for probe in seconds]
     matrix = np.array([list(work.values()) for work in works]) / np.array(list(seconds.values()))[:, None]
@@ -106,7 +106,7 @@ def fit(seconds: Mapping[Probe, float], step_tokens: int) -> tuple[dict[str, flo
     return dict(zip(works[0], best.tolist(), strict=True)), float(np.abs(matrix @ best - 1).max())
 
 
-def _time(client: Client, probe: Probe, num_replicas: int) -> float:
+def _time(client: Client, probe: CalibrationBatch, num_replicas: int) -> float:
     """Times a probe. A batch is sent once per replica, since every router policy spreads unrelated prompts evenly."""
     num_prompts = probe.num_requests * num_replicas if probe.num_requests > 1 else 1
     body = {

@@ -16,7 +16,7 @@ from spillover.cluster.router.routing import Routing
 from spillover.errors import ConfigError
 from spillover.hicache.config import CacheConfig, StoreConfig
 from spillover.hicache.transfers import Copy, Done, Fetch, Lookup, Put, Transfer
-from spillover.plan.trace import Request, Trace
+from spillover.plan.trace import Trace, TraceRequest
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.messages import Generate, ReplicaInfo, Sampling
 from spillover.workers.sizing import size_pools
@@ -120,7 +120,7 @@ class Miniature:
         for replica_id in self.replica_ids:
             self.routing.join(replica_id, self.info, f"node {replica_id}")
 
-    def fits(self, request: Request) -> bool:
+    def fits(self, request: TraceRequest) -> bool:
         """A server refuses a request that is longer than its device pool."""
         return request.input_length + request.output_length <= self._device_tokens
 

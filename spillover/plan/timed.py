@@ -21,19 +21,19 @@ from spillover.hicache.transfers import Connect, Copy, Done, Fetch, Put, Transfe
 from spillover.plan.costs import Costs
 from spillover.plan.miniature import Deployment, Miniature, pick_scale
 from spillover.plan.outcome import Outcome
-from spillover.plan.trace import Request, Trace
+from spillover.plan.trace import Trace, TraceRequest
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.messages import Command, Output, Outputs, WatchPages
 from spillover.workers.plans import Chunk, StepDone, StepPlan
 from spillover.workers.scheduler.core import Core
-from spillover.workers.scheduler.scheduler import Limits
+from spillover.workers.scheduler.scheduler import SchedulerLimits
 
 _END_TOKEN = (1 << 32) - 1
 
 
 @dataclass(slots=True)
 class _Run:
-    request: Request
+    request: TraceRequest
     booking: Booking
     num_prompt: int  # tokens of the miniature
     num_sampled: int = 0  # real tokens
@@ -91,7 +91,7 @@ class _Cluster:
             self.now, _, action = heappop(self._agenda)
             action()
 
-    def _send(self, index: int, request: Request) -> None:
+    def _send(self, index: int, request: TraceRequest) -> None:
         miniature, command = self.miniature, self.miniature.command(index)
         booking = miniature.routing.book(command, miniature.replica_ids, self.now)
         self.runs[index] = _Run(request, booking, len(command.prompt))
@@ -107,7 +107,7 @@ class _Replica:
         self._miniature = miniature
         self._costs = costs
         step_tokens = costs.step_tokens // miniature.scale
-        limits = Limits(step_tokens, costs.running_requests, ReplicaConfig(model="").plans_in_flight)
+        limits = SchedulerLimits(step_tokens, costs.running_requests, ReplicaConfig(model="").plans_in_flight)
         self._core = Core(miniature.cache, miniature.info, limits, frozenset([_END_TOKEN]))
         self._alarm = math.inf
         self._plans: deque[StepPlan] = deque()

@@ -27,7 +27,7 @@ _DECODER = msgspec.json.Decoder(Line, strict=False)  # Some exporters write 512.
 logger = logging.getLogger("spillover")
 
 
-class Request(NamedTuple):
+class TraceRequest(NamedTuple):
     arrival_s: float  # since the first request
     input_length: int
     output_length: int
@@ -37,7 +37,7 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True)
 class Trace:
-    requests: list[Request]
+    requests: list[TraceRequest]
     block_size: int
     num_blocks: int  # the distinct blocks, which are numbered from 0
 
@@ -73,7 +73,9 @@ def read_trace(path: str, block_size: int | None = None) -> Trace:
         blocks, block = [], -1
         for each in ids or line.hash_ids:
             blocks.append(block := numbers.setdefault((block, each), len(numbers)))
-        requests.append(Request(line.timestamp / 1000, line.input_length, line.output_length, blocks, line.no_store))
+        requests.append(
+            TraceRequest(line.timestamp / 1000, line.input_length, line.output_length, blocks, line.no_store)
+        )
     if first_size is None:
         raise ConfigError(f"{name} has no requests")
     requests.sort(key=lambda request: request.arrival_s)  # A router writes requests in the order they end.

@@ -25,7 +25,7 @@ from spillover.process import children
 from spillover.workers.messages import ReplicaInfo, Stopped
 from spillover.workers.plans import StepDone, StepPlan
 from spillover.workers.scheduler.core import Core
-from spillover.workers.scheduler.scheduler import Limits
+from spillover.workers.scheduler.scheduler import SchedulerLimits
 from tests.logprobs import packed
 
 RAISES = 250  # A step with this token fails, and the replica says so.
@@ -82,7 +82,9 @@ class Replica:
             host_bytes=2 * pool,
             host_is_staging=False,
         )
-        limits = Limits(config.chunked_prefill_size or 2048, config.max_running_requests or 64, plans_in_flight=2)
+        limits = SchedulerLimits(
+            config.chunked_prefill_size or 2048, config.max_running_requests or 64, plans_in_flight=2
+        )
         self._core = Core(config.cache, self.info, limits, frozenset())
         self._inbox, self._steps = queue.SimpleQueue(), queue.SimpleQueue()
         self.send = self._inbox.put

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from spillover.kernels.backends import select_kernels
-from spillover.workers.distributed.parallel import Group, meeting_point
+from spillover.workers.distributed.parallel import TPGroup, meeting_point
 from spillover.workers.loading.weights import RandomWeights
-from spillover.workers.models.layers.basic import Embedding, Shard
+from spillover.workers.models.layers.basic import Shard, VocabEmbedding
 from spillover.workers.models.layers.moe import mlp_of_layer
 from spillover.workers.models.load import read_spec
 from tests.kernels import test_triton_interpreted
@@ -36,7 +36,7 @@ def test_a_token_with_no_finite_scores_is_routed_to_real_experts_and_spoils_no_o
     architecture = read_spec(tiny_model(tmp_path, family)).architecture
     x = torch.randn(6, architecture.hidden_size, generator=torch.Generator().manual_seed(0))
     for backend in ("torch", "cpu"):
-        shard = Shard(architecture, RandomWeights(0, CPU), select_kernels(backend, CPU, torch.float32), Group())
+        shard = Shard(architecture, RandomWeights(0, CPU), select_kernels(backend, CPU, torch.float32), TPGroup())
         mixture, spoilt = mlp_of_layer(shard, 1), x.clone()
         spoilt[::2, 5] = poison
         for chosen in mixture._route(spoilt)[0].tolist():
@@ -54,9 +54,9 @@ def test_a_nan_row_at_the_edge_of_a_ranks_vocabulary_reaches_no_other_token(tiny
             return super().read(*args).index_fill(0, torch.tensor([0, -1]), math.nan)
 
     def embed(rank):
-        group = Group.join(path, rank, 2, uses_nccl=False)
+        group = TPGroup.join(path, rank, 2, uses_nccl=False)
         shard = Shard(architecture, WithNanEdges(0, CPU), select_kernels("torch", CPU, torch.float32), group)
-        rows[rank] = Embedding(shard, "in", "out").embed(torch.tensor([0, 7, 200], dtype=torch.int32))
+        rows[rank] = VocabEmbedding(shard, "in", "out").embed(torch.tensor([0, 7, 200], dtype=torch.int32))
 
     other = threading.Thread(target=embed, args=[1])
     other.start()

@@ -12,7 +12,7 @@ from spillover.plan import timed, untimed
 from spillover.plan.costs import Costs
 from spillover.plan.limits import clairvoyant_hit_rate
 from spillover.plan.miniature import Deployment, pick_scale
-from spillover.plan.trace import Request, Trace
+from spillover.plan.trace import Trace, TraceRequest
 from tests.plan.traces import conversations, trace_of
 
 KV_BYTES = 1000
@@ -82,7 +82,7 @@ def test_replicas_share_only_the_store(replay):
 
 @pytest.mark.parametrize(("page_size", "scale"), [(4, 1), (16, 1), (64, 1), (16, 2)])
 def test_an_output_is_hit_where_the_trace_names_its_blocks(replay, page_size, scale):
-    turns = [Request(0.0, 20, 20, [0, 1]), Request(9.0, 50, 1, [0, 1, 2, 3])]
+    turns = [TraceRequest(0.0, 20, 20, [0, 1]), TraceRequest(9.0, 50, 1, [0, 1, 2, 3])]
     assert replay(Trace(turns, 16, 4), deployment(640, page_size), scale).cached.total == 32
 
 
@@ -95,7 +95,7 @@ def test_a_no_store_request_leaves_nothing(replay):
 
 @pytest.mark.parametrize("scale", [1, 2])
 def test_only_a_request_longer_than_the_device_pool_is_refused(replay, scale):
-    requests = [Request(0.0, *lengths, []) for lengths in [(33, 31), (63, 1), (64, 0), (1, 63), (64, 1), (33, 32)]]
+    requests = [TraceRequest(0.0, *lengths, []) for lengths in [(33, 31), (63, 1), (64, 0), (1, 63), (64, 1), (33, 32)]]
     assert replay(Trace(requests, 16, 0), deployment(64), scale).num_refused == 2
 
 
@@ -117,7 +117,7 @@ def test_the_clairvoyant_keeps_what_is_needed_soonest():
 
 @pytest.mark.parametrize(("length", "num_tokens"), [(8, 48), (64, 160)])
 def test_the_clairvoyant_counts_pages_where_they_are_smaller_than_blocks(length, num_tokens):
-    trace = Trace([Request(float(index), length, 0, [index % 3]) for index in range(300)], 64, 3)
+    trace = Trace([TraceRequest(float(index), length, 0, [index % 3]) for index in range(300)], 64, 3)
     hit = untimed.replay(trace, deployment(num_tokens, 8, "learned"), KV_BYTES).cached.total
     assert 0 < hit / trace.prompt_tokens <= clairvoyant_hit_rate(trace, num_tokens, 8)
     assert clairvoyant_hit_rate(trace, num_tokens, 8) > clairvoyant_hit_rate(trace, num_tokens)
@@ -148,13 +148,13 @@ def test_requests_queue_behind_each_other_unless_there_are_replicas_enough():
 
 @pytest.mark.parametrize("scale", [1, 2])
 def test_a_request_holds_its_row_for_all_its_real_decodes(scale):
-    trace = Trace([Request(0.0, 16, 101, [0]), Request(0.0, 16, 1, [1])], 16, 2)
+    trace = Trace([TraceRequest(0.0, 16, 101, [0]), TraceRequest(0.0, 16, 1, [1])], 16, 2)
     costs = replace(INSTANT, step_s=1.0, running_requests=1)
     assert timed.replay(trace, deployment(320), costs, scale).first_token_s[1] == pytest.approx(102, abs=1)
 
 
 def test_a_miniature_does_not_make_a_request_wait_out_the_decodes_that_a_step_stands_for():
-    trace = Trace([Request(0.0, 64, 500, [0]), Request(20.5, 64, 1, [1])], 64, 2)
+    trace = Trace([TraceRequest(0.0, 64, 500, [0]), TraceRequest(20.5, 64, 1, [1])], 64, 2)
     for scale in 1, 8:
         outcome = timed.replay(trace, deployment(4096, page_size=64), replace(INSTANT, step_s=1.0), scale)
         assert outcome.first_token_s == [1.0, 2.5]
@@ -170,7 +170,7 @@ def test_a_miniature_gives_the_results_of_the_full_size():
 
 def test_only_a_large_trace_is_scaled_and_only_as_far_as_its_pages_divide():
     def scale(num_tokens, block_size, page_size):
-        return pick_scale(Trace([Request(0.0, num_tokens, 0, [])], block_size, 0), deployment(1, page_size))
+        return pick_scale(Trace([TraceRequest(0.0, num_tokens, 0, [])], block_size, 0), deployment(1, page_size))
 
     assert [scale(num_tokens, 512, 512) for num_tokens in (10**6, 150 * 10**6, 10**12)] == [1, 16, 64]
     assert [scale(10**12, *sizes) for sizes in ((512, 16), (100, 512), (512, 4))] == [2, 4, 1]

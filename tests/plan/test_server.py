@@ -6,13 +6,15 @@ import random
 import pytest
 
 from spillover.cli import main
-from spillover.plan.calibrate import Probe, calibrate, fit
+from spillover.plan.calibrate import CalibrationBatch, calibrate, fit
 from tests.cluster.server import PAGE, HollowServer
 from tests.servers import eventually
 
 STEP_S = 0.01
 TERMS = {"request_s": 4e-3, "step_s": 6e-3, "decode_s": 5e-5, "context_s": 5e-8, "prefill_s": 3e-5, "pair_s": 1e-9}
-PROBES = [Probe(1, length, output) for length in (8, 3000, 20000) for output in (1, 33)] + [Probe(8, 8, 33)]
+PROBES = [CalibrationBatch(1, length, output) for length in (8, 3000, 20000) for output in (1, 33)] + [
+    CalibrationBatch(8, 8, 33)
+]
 
 
 def seconds_of(probe, terms):

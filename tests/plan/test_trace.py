@@ -4,11 +4,11 @@ import re
 import pytest
 
 from spillover.errors import ConfigError
-from spillover.plan.trace import Request, read_trace
+from spillover.plan.trace import TraceRequest, read_trace
 from tests.plan.traces import line
 
 TEXT = line(1000, 600, [7, 8], 5) + line(3500, 1024, [7, 9], 0)
-EXPECTED = [Request(0.0, 600, 5, [0, 1]), Request(2.5, 1024, 0, [0, 2])]
+EXPECTED = [TraceRequest(0.0, 600, 5, [0, 1]), TraceRequest(2.5, 1024, 0, [0, 2])]
 
 # As the first release's router wrote them. Every later release must read these very bytes.
 RECORDED = (
@@ -60,7 +60,10 @@ def test_a_trace_reads_the_same_however_it_was_saved(read, form):
 def test_what_the_first_release_recorded_is_read(read):
     trace = read(RECORDED)
     assert trace.block_size == 4
-    assert trace.requests == [Request(0.0, 10, 3, [0, 1, 2]), Request(0.5, 13, 0, [0, 1, 2, 3], no_store=True)]
+    assert trace.requests == [
+        TraceRequest(0.0, 10, 3, [0, 1, 2]),
+        TraceRequest(0.5, 13, 0, [0, 1, 2, 3], no_store=True),
+    ]
 
 
 def test_an_id_after_another_prefix_is_another_block(read):

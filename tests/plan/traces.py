@@ -4,7 +4,7 @@ import json
 import random
 from itertools import count
 
-from spillover.plan.trace import Request, Trace
+from spillover.plan.trace import Trace, TraceRequest
 
 
 def line(timestamp, input_length, hash_ids, output_length=1, **more):
@@ -16,7 +16,7 @@ def trace_of(*prompts, block_size=16, output_length=1, gap_s=10.0):
     """Each prompt is a string with a letter for each whole block, and one more token follows them."""
     numbers = {}
     requests = [
-        Request(
+        TraceRequest(
             index * gap_s,
             len(prompt) * block_size + 1,
             output_length,
@@ -34,7 +34,7 @@ def conversations(num_requests=300, block_size=64, per_s=2.0, seed=0):
         history = rng.choice(requests[-30:]).blocks[:-1] if requests and rng.random() < 0.5 else [0]
         blocks = history + [next(numbers) for _ in range(rng.randint(2, 8))]
         length = len(blocks) * block_size - rng.randrange(1, block_size)
-        requests.append(Request(now, length, rng.randint(1, block_size), blocks))
+        requests.append(TraceRequest(now, length, rng.randint(1, block_size), blocks))
         now += rng.expovariate(per_s)
     return Trace(requests, block_size, next(numbers))
 

@@ -19,6 +19,7 @@ from spillover.errors import NonFiniteError, ReplicaError, RequestError
 from spillover.hicache.journal import PageEvents
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.messages import (
+    MAX_PRIORITY,
     Abort,
     ClearStore,
     Drain,
@@ -36,7 +37,6 @@ from tests.simulation.replica import SimulatedReplica, fingerprints
 HEARTBEAT_S = 0.5
 RESTART_S = 0.3
 CONVERGENCE_S = 5.0  # for a heartbeat to show a gap, and for a snapshot to be asked for twice
-SUSPECT_PRIORITY = 100
 DRAINING = "draining"
 
 
@@ -120,7 +120,7 @@ class SimulatedRouter:
         self.wires = {}
         self.num_gaps = 0
         self._config = config
-        self._new_core = lambda: RouterCore(config, f"router{next(cluster.ids)}", SUSPECT_PRIORITY, slice_tokens)
+        self._new_core = lambda: RouterCore(config, f"router{next(cluster.ids)}", slice_tokens)
         self.core = self._new_core()
         self._alarm = math.inf
 
@@ -253,7 +253,7 @@ class SimulatedRouter:
         assert stream.parked_at is not None, "a request was sent to two replicas at once"
         assert replica_id in self._ready(), "a request was sent to a replica that takes none"
         assert command.no_store or not stream.is_erased, "an erased tenant's request may store pages"
-        if command.priority == SUSPECT_PRIORITY:
+        if command.priority == MAX_PRIORITY:
             assert not any(each.is_on_trial for each in self.unfinished), "two suspects ran at once"
             assert len(self._ready()) >= min(2, len(self.cluster.replicas)), "a suspect ran on the last replica"
             stream.is_on_trial = stream.was_suspect = True

@@ -13,7 +13,7 @@ from spillover.workers.messages import Constraint, Flush, Generate, Outputs, Pro
 from spillover.workers.plans import StepPlan
 from spillover.workers.scheduler.core import Core
 from spillover.workers.scheduler.masks import Close, Mask, Open
-from spillover.workers.scheduler.scheduler import Limits
+from spillover.workers.scheduler.scheduler import SchedulerLimits
 from tests import commands
 from tests.simulation.machine import (
     EOS,
@@ -96,7 +96,7 @@ class SimulatedReplica:
             host_bytes=host_pages * page_bytes,
             host_is_staging=config.host_is_staging,
         )
-        limits = Limits(step_tokens, running_requests, plans_in_flight, intake_tokens)
+        limits = SchedulerLimits(step_tokens, running_requests, plans_in_flight, intake_tokens)
         self.core = Core(config, self.info, limits, frozenset([EOS]))
         shares = [HeadShare(0, rank, tp_size) if one_head else HeadShare(rank) for rank in range(tp_size)]
         hosts = {share.head: {} for share in shares}

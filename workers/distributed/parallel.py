@@ -74,7 +74,7 @@ def meeting_point() -> str:
 
 
 @dataclass(frozen=True)
-class Group:
+class TPGroup:
     """One replica's tensor-parallel group. It is not torch's default group, so a process can hold several."""
 
     rank: int = 0
@@ -83,7 +83,7 @@ class Group:
     can_be_graphed: bool = True  # False for gloo, which runs on the host, outside any CUDA graph
 
     @classmethod
-    def join(cls, path: str, rank: int, size: int, uses_nccl: bool) -> "Group":
+    def join(cls, path: str, rank: int, size: int, uses_nccl: bool) -> "TPGroup":
         """`path` is the replica's `meeting_point`."""
         if size == 1:
             return cls()

@@ -72,12 +72,12 @@ class WeightFile:
         except OSError as error:
             raise ConfigError(f"cannot read {self.path}: {error.strerror}") from None
         if size < len(target):
-            raise changed(self.path)
+            raise changed_while_loading(self.path)
         self.note(start, blake3(target).digest())
 
     def note(self, start: int, digest: bytes) -> None:
         if self.blocks.setdefault(start, digest) != digest:
-            raise changed(self.path)
+            raise changed_while_loading(self.path)
 
     def hash_if_new(self) -> None:
         if not os.path.exists(self._memo):
@@ -93,7 +93,7 @@ class WeightFile:
             raise ValueError("it does not begin with a header")
         self.read_block(0, header := memoryview(bytearray(size)))
         if header[:8] != prefix:
-            raise changed(self.path)
+            raise changed_while_loading(self.path)
         fields = msgspec.json.decode(header[8:], type=dict[str, object])
         fields.pop("__metadata__", None)
         tensors = msgspec.convert(fields, dict[str, Entry])
@@ -161,7 +161,7 @@ class WeightFiles:
         """Returns each file's SHA-256, after checking that all ranks read the same bytes."""
         for blocks in blocks_of_ranks:
             if len(blocks) != len(self.files):
-                raise changed("the list of weight files")
+                raise changed_while_loading("the list of weight files")
             for file, digests in zip(self.files, blocks, strict=True):
                 for start, digest in digests.items():
                     file.note(start, digest)
@@ -169,5 +169,5 @@ class WeightFiles:
             return list(threads.map(WeightFile.sha256, self.files))
 
 
-def changed(what: object) -> ConfigError:
+def changed_while_loading(what: object) -> ConfigError:
     return ConfigError(f"{what} changed while the model was loading; start again once its files have settled")

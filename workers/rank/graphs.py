@@ -18,7 +18,7 @@ from spillover.workers.models.layers.basic import StepInput
 from spillover.workers.models.layers.decoder import Decoder
 from spillover.workers.plans import Chunk, StepPlan
 from spillover.workers.rank.metadata import StepMetadata, StepTensors
-from spillover.workers.scheduler.scheduler import Limits
+from spillover.workers.scheduler.scheduler import SchedulerLimits
 
 Forward = Callable[[], Tensor]
 Capture = Callable[[Forward], Forward]  # The returned function replays the kernels into the same output tensor.
@@ -28,12 +28,12 @@ _MAX_CPU_BUCKET = 8
 _CAPTURING = threading.Lock()  # torch allows one capture in a process, which may hold several replicas.
 
 
-def buckets(limits: Limits) -> list[int]:
+def buckets(limits: SchedulerLimits) -> list[int]:
     largest = min(limits.running_requests, limits.step_tokens, _BUCKETS[-1])
     return [*(size for size in _BUCKETS if size < largest), largest]
 
 
-def cpu_buckets(limits: Limits) -> list[int]:
+def cpu_buckets(limits: SchedulerLimits) -> list[int]:
     """A bucket for every small size. On a CPU padding costs arithmetic, and a large batch gains little from replay."""
     return list(range(1, min(limits.running_requests, limits.step_tokens, _MAX_CPU_BUCKET) + 1))
 

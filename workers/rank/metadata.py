@@ -13,7 +13,7 @@ from torch import Tensor
 
 from spillover.kernels.reference import AttentionBatch, HostBatch
 from spillover.workers.plans import LAST_SAMPLED, StepPlan
-from spillover.workers.scheduler.scheduler import Limits
+from spillover.workers.scheduler.scheduler import SchedulerLimits
 
 _ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
 
@@ -28,7 +28,7 @@ class StepTensors:
 
 
 class StepMetadata:
-    def __init__(self, limits: Limits, context_length: int, page_size: int, device: torch.device) -> None:
+    def __init__(self, limits: SchedulerLimits, context_length: int, page_size: int, device: torch.device) -> None:
         num_rows, row_pages = limits.running_requests, -(-context_length // page_size)
         self.limits = limits
         self.scratch_row = num_rows  # an extra row, which the scheduler does not know, for a graph's padding

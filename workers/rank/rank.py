@@ -24,8 +24,9 @@ from spillover.hicache.sidecar.supervisor import Supervisor
 from spillover.hicache.transfers import Copy, Digest
 from spillover.kernels.backends import select_kernels
 from spillover.kernels.reference import TorchKernels
+from spillover.process import logs
 from spillover.workers.config import ReplicaConfig
-from spillover.workers.distributed.parallel import Group, LostRankError
+from spillover.workers.distributed.parallel import LostRankError, TPGroup
 from spillover.workers.distributed.rendezvous import connect_to_scheduler
 from spillover.workers.loading.weights import CheckpointWeights, RandomWeights
 from spillover.workers.models.layers.basic import Shard
@@ -33,7 +34,7 @@ from spillover.workers.models.layers.decoder import Decoder
 from spillover.workers.models.layers.torch_compile import TorchCompiler
 from spillover.workers.models.load import build_model
 from spillover.workers.plans import (
-    BEAT_S,
+    HEARTBEAT_S,
     Allocate,
     Allocated,
     Beat,
@@ -65,7 +66,7 @@ class Rank:
         self._rank = rank
         self._report = report
         self._is_closed = False
-        self._group = Group()
+        self._group = TPGroup()
         self._memory: KVMemory | None = None
         self._runner: Runner | None = None
         self._copier: Copier | None = None
@@ -144,10 +145,10 @@ class Rank:
         setup, config = self._setup, self._setup.config
         torch.set_num_threads(setup.num_threads)
         kernels = select_kernels(config.attention_backend, setup.device, setup.dtype, setup.kv_shape.dtype)
-        self._group = Group.join(join.meeting_point, self._rank, config.tp_size, setup.uses_nccl)
+        self._group = TPGroup.join(join.meeting_point, self._rank, config.tp_size, setup.uses_nccl)
         check_collectives(self._group, setup.device, setup.dtype)
         compiler = TorchCompiler(config.torch_compile)
-        compiler.fuse_kernels(kernels)
+        compiler.compile_kernels(kernels)
         return kernels, compiler
 
     def _load(self, kernels: TorchKernels, compiler: TorchCompiler) -> Decoder:
@@ -212,7 +213,7 @@ def run_rank(config: ReplicaConfig, rank: int, rendezvous: str, gpu: int) -> Non
     ended = threading.Event()
 
     def beat() -> None:
-        while not ended.wait(BEAT_S):
+        while not ended.wait(HEARTBEAT_S):
             channel.send(Beat())
 
     threading.Thread(target=beat, name="beat", daemon=True).start()
@@ -229,6 +230,7 @@ def run_rank(config: ReplicaConfig, rank: int, rendezvous: str, gpu: int) -> Non
 
 
 if __name__ == "__main__":
+    logs.configure_child()
     with open(int(sys.argv[1]), "rb") as config_file:
         replica_config = msgspec.msgpack.decode(config_file.read(), type=ReplicaConfig)
     run_rank(replica_config, int(sys.argv[2]), sys.argv[3], int(sys.argv[4]))

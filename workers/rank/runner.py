@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from spillover.hicache.memory.copier import LayerGate
-from spillover.workers.distributed.parallel import Group
+from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.logprobs import keep_top
 from spillover.workers.messages import Sampling
 from spillover.workers.models.layers.basic import StepInput
@@ -36,7 +36,7 @@ class Runner:
         model: Decoder,
         metadata: StepMetadata,
         device_kv: torch.Tensor,
-        group: Group,
+        group: TPGroup,
         compiler: TorchCompiler | None = None,
     ) -> None:
         self.graphs: DecodeGraphs | None = None

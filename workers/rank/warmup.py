@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from spillover.kernels.reference import CannotRecordError
-from spillover.workers.distributed.parallel import Group
+from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.messages import Sampling
 from spillover.workers.models.layers.decoder import Decoder
 from spillover.workers.models.layers.torch_compile import TorchCompiler
@@ -32,7 +32,7 @@ _SAMPLINGS = (_PLAIN, replace(_PLAIN, temperature=0), replace(_PLAIN, top_k=5), 
 
 
 def start_runner(
-    setup: Setup, model: Decoder, device_kv: Tensor, group: Group, compiler: TorchCompiler | None = None
+    setup: Setup, model: Decoder, device_kv: Tensor, group: TPGroup, compiler: TorchCompiler | None = None
 ) -> Runner:
     """A warm runner, with graphs if they are wanted and possible. `device_kv` ends with a page that no plan names."""
     metadata = StepMetadata(setup.limits, setup.context_length, setup.kv_shape.page_size, setup.device)
@@ -49,7 +49,7 @@ def start_runner(
     return runner
 
 
-def measure_room(setup: Setup, model: Decoder, group: Group, compiler: TorchCompiler) -> int:
+def measure_room(setup: Setup, model: Decoder, group: TPGroup, compiler: TorchCompiler) -> int:
     """How many pages fit this rank's GPU beside all else that serving needs. It rehearses on a pool of two pages."""
     layers, planes, tokens, dim = setup.kv_shape.dims
     shape = (layers, 2, planes, len(setup.kv_heads(group.rank)), tokens, dim)

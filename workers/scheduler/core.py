@@ -36,7 +36,7 @@ from spillover.workers.scheduler.intake import Intake
 from spillover.workers.scheduler.masks import Mask, Masks, MatcherWork
 from spillover.workers.scheduler.probe import ProbeRun
 from spillover.workers.scheduler.refusal import refusal
-from spillover.workers.scheduler.scheduler import Limits, Scheduler
+from spillover.workers.scheduler.scheduler import Scheduler, SchedulerLimits
 
 
 @dataclass
@@ -49,7 +49,9 @@ class Turn:
 
 
 class Core:
-    def __init__(self, config: CacheConfig, info: ReplicaInfo, limits: Limits, eos_token_ids: frozenset[int]) -> None:
+    def __init__(
+        self, config: CacheConfig, info: ReplicaInfo, limits: SchedulerLimits, eos_token_ids: frozenset[int]
+    ) -> None:
         self._info = info
         self._clock = Clock()
         self.cache = Cache(

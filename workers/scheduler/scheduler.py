@@ -38,7 +38,7 @@ _NOT_FINITE = "the model computed a value that is not finite: its weights are da
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerLimits:
     step_tokens: int
     running_requests: int
     plans_in_flight: int
@@ -56,7 +56,7 @@ class Step:
 
 class Scheduler:
     def __init__(
-        self, cache: Cache, limits: Limits, eos_token_ids: frozenset[int], pooling: PoolingMode, clock: Clock
+        self, cache: Cache, limits: SchedulerLimits, eos_token_ids: frozenset[int], pooling: PoolingMode, clock: Clock
     ) -> None:
         self.requests: dict[str, Request] = {}  # the unfinished ones, by id
         self.waiting: list[Request] = []  # sorted by `Request.place`

@@ -7,7 +7,6 @@ tenant to all of them, so an argument that is unknown, repeated or empty is refu
 import json
 from collections import Counter
 from collections.abc import Callable, Collection, Coroutine
-from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -111,4 +110,4 @@ def _replayed(request: Request, text: bytes) -> Request:
 def _log_line(route: JsonRoute, request: Request, arguments: Json, status: int) -> str:
     action = " ".join([request.method, route.path, *(f"{name}={quoted(value)}" for name, value in arguments.items())])
     caller = request.client.host if request.client else "an unknown address"
-    return f"admin: {action} from {caller} at {datetime.now(UTC).isoformat(timespec='seconds')}: {status}"
+    return f"admin: {action} from {caller}: {status}"

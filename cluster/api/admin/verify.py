@@ -17,12 +17,11 @@ from spillover.cluster.api.admin.guard import admin_routes
 from spillover.cluster.api.http.responses import json_response
 from spillover.cluster.api.service import Service
 from spillover.cluster.inputs.body import Body
-from spillover.cluster.inputs.generation import MAX_PRIORITY
 from spillover.cluster.inputs.params import SamplingParams
 from spillover.cluster.inputs.preprocessor import RequestInput, RequestOptions
 from spillover.errors import RequestError
 from spillover.hicache.status import CachedTokens
-from spillover.workers.messages import Probe
+from spillover.workers.messages import MAX_PRIORITY, Probe
 
 _TENANT = "spillover verify"
 _TIMEOUT_S = 300.0

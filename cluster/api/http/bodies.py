@@ -16,7 +16,7 @@ from spillover.cluster.api.http import json_text
 from spillover.cluster.inputs import privacy
 from spillover.cluster.inputs.body import Body, known_names
 from spillover.cluster.inputs.validation import blaming
-from spillover.cluster.router.router import OverloadedError
+from spillover.cluster.router.core import OverloadedError
 
 MAX_BODY_BYTES = 16 * 1024**2  # enough for two million token ids
 MAX_UNPARSED_BYTES = 256 * 1024**2  # over all bodies that have arrived and are waiting for a thread

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from spillover.cluster.api.access import ForbiddenError, UnauthenticatedError
 from spillover.cluster.api.waiting_clients import SlowUploadError
 from spillover.cluster.inputs.validation import complaint, field_path
-from spillover.cluster.router.router import CrashError, OverloadedError
+from spillover.cluster.router.core import CrashError, OverloadedError
 from spillover.errors import ContextLengthError, NonFiniteError, ReplicaError, SpilloverError
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}

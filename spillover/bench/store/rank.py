@@ -47,7 +47,7 @@ def batches(names: list[bytes], pages: Sequence[int], size: int) -> Iterator[tup
         yield names[start : start + size], list(pages[start : start + size])
 
 
-class Rank:
+class StoreClient:
     def __init__(self, layout: HostLayout, pool_fd: int) -> None:
         self.layout = layout
         self._ids = count(1)

@@ -20,7 +20,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from spillover.bench.store.rank import Rank, StoreFailure, batches, random_pool
+from spillover.bench.store.rank import StoreClient, StoreFailure, batches, random_pool
 from spillover.errors import ConfigError, SpilloverError
 from spillover.hicache.config import StoreConfig
 from spillover.hicache.memory.layout import TRAILER_BYTES, HeadShare, HostLayout
@@ -158,7 +158,7 @@ class StoreSweep:
         with _kept_apart(self._store, self.pool_bytes) as store, random_pool(self.pool_bytes) as (pool_fd, _):
             self._reachable = replace(store, tuning=tuning)
             for cases in self._until_stopped(groups):
-                with closing(Rank(self._layout(cases), pool_fd)) as rank:
+                with closing(StoreClient(self._layout(cases), pool_fd)) as rank:
                     rank.run([Connect(self._reachable)])
                     self._run_rounds(rank, cases, self._duration_s * len(cases) / len(self._cases), show_progress)
 
@@ -174,7 +174,9 @@ class StoreSweep:
             payload_bytes=cases[0].payload_bytes,
         )
 
-    def _run_rounds(self, rank: Rank, cases: list[StoreCase], budget_s: float, show: Callable[[str], None]) -> None:
+    def _run_rounds(
+        self, rank: StoreClient, cases: list[StoreCase], budget_s: float, show: Callable[[str], None]
+    ) -> None:
         """Runs the small cases first. Their speed predicts whether a larger case would end in time."""
         ends_at, deadline_s = time.monotonic() + budget_s, _DEADLINES * self._store.tuning.timeout_s
         for number in range(1, self._num_rounds + 1):
@@ -188,7 +190,7 @@ class StoreSweep:
                 elif not case.speeds:
                     case.skipped = "--duration" if needed_s < deadline_s else "timeout_s"
 
-    def _take_turn(self, rank: Rank, case: StoreCase, turn_s: float) -> None:
+    def _take_turn(self, rank: StoreClient, case: StoreCase, turn_s: float) -> None:
         names: list[bytes] = []
 
         def measure(kind: str, calls: Iterable[Put | Lookup | Fetch]) -> None:
@@ -218,14 +220,14 @@ class StoreSweep:
             raise SpilloverError(f"{case}: {error}{_ADVICE.get(error.failure, '')}") from None
         self._remove(rank, case, names)
 
-    def _clean_up_after(self, error: StoreFailure, rank: Rank, case: StoreCase, names: list[bytes]) -> None:
+    def _clean_up_after(self, error: StoreFailure, rank: StoreClient, case: StoreCase, names: list[bytes]) -> None:
         if error.failure in ("timeout", "crashed"):
             with suppress(StoreFailure):  # A store too full for the self-test can still remove.
                 rank.run([Connect(self._reachable)])
         with suppress(StoreFailure):  # `left_bytes` reports what could not be removed.
             self._remove(rank, case, names)
 
-    def _remove(self, rank: Rank, case: StoreCase, names: list[bytes]) -> None:
+    def _remove(self, rank: StoreClient, case: StoreCase, names: list[bytes]) -> None:
         step = max(1, _OBJECTS_PER_REMOVAL // case.num_heads)
         for start in range(0, len(names) if self._removes else 0, step):
             rank.run([Remove(batch := names[start : start + step])])

@@ -7,18 +7,17 @@ import pytest
 from spillover.cluster.config import ServerConfig, Timeouts
 from spillover.cluster.router.core import SLICE_TOKENS, Ended, OverloadedError, RouterCore, Send
 from spillover.workers.config import ReplicaConfig
-from spillover.workers.messages import Abort, Generate, Output, Sampling, Stopped
+from spillover.workers.messages import MAX_PRIORITY, Abort, Generate, Output, Sampling, Stopped
 from tests.simulation.replica import SimulatedReplica
 
 INFO = SimulatedReplica().info
-SUSPECT_PRIORITY = 100
 
 
 def started(num_replicas, **settings):
     config = ServerConfig(
         replica=ReplicaConfig(model=""), served_model_name="", router_policy="round_robin", **settings
     )
-    core = RouterCore(config, "router", SUSPECT_PRIORITY)
+    core = RouterCore(config, "router")
     for replica_id in range(num_replicas):
         core.join(replica_id, INFO, "node")
     core.set_ready(list(range(num_replicas)), num_replicas)
@@ -106,7 +105,7 @@ def test_a_deadline_counts_from_the_failure_and_the_error_names_it():
     assert str(ended.error).endswith("within 5 s: replica 0 stopped: it crashed")
 
 
-@pytest.mark.parametrize(("num_tokens", "priority"), [(1, SUSPECT_PRIORITY), (2, 0)])
+@pytest.mark.parametrize(("num_tokens", "priority"), [(1, MAX_PRIORITY), (2, 0)])
 def test_two_tokens_from_one_replica_clear_a_requests_strikes(num_tokens, priority):
     core = started(2)
     core.submit(batch("a"), 0.0)

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from spillover.hicache.memory.layout import TRAILER_BYTES, HeadShare, HostLayout
-from spillover.hicache.names import object_key
+from spillover.hicache.names import page_key
 from spillover.hicache.sidecar.page_store import PageStore
 from spillover.storage_backends.file import FileBackend
 from spillover.storage_backends.mooncake import MooncakeBackend
@@ -40,7 +40,7 @@ def test_lookups_and_gets_stop_at_the_first_page_that_lacks_a_head(tmp_path, gap
     rank = Rank(tmp_path, 1)
     rank.store.batch_set(NAMES, PAGES)
     assert rank.store.exists(NAMES) == NUM_PAGES
-    (tmp_path / rank.store.backend.path_of(object_key(bytes(32), NAMES[gap], 1))).unlink()
+    (tmp_path / rank.store.backend.path_of(f"{page_key(bytes(32), NAMES[gap])}/1")).unlink()
     assert rank.store.exists(NAMES) == gap
     assert rank.store.batch_get(NAMES, PAGES) == (gap, False)
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from spillover import ReplicaError
-from spillover.workers.distributed.parallel import Group, LostRankError
+from spillover.workers.distributed.parallel import LostRankError, TPGroup
 from spillover.workers.rank import rank
 from tests.engines import greedy, start
 from tests.workers.rank import test_graphs
@@ -29,9 +29,9 @@ def test_a_dead_rank_is_named_when_its_link_breaks_after_a_collective(tiny, monk
 
     def serve():
         if is_starting:
-            monkeypatch.setattr(Group, "sum", broken)
+            monkeypatch.setattr(TPGroup, "sum", broken)
         with start(tiny, tp_size=2, skip_tokenizer_init=True) as engine:
-            monkeypatch.setattr(Group, "sum", broken)
+            monkeypatch.setattr(TPGroup, "sum", broken)
             engine.generate([1, 2], greedy())
 
     with pytest.raises(ReplicaError, match=r"rank 1 \(process \d+\) has died"):

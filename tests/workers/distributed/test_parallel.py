@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from spillover.workers.distributed import parallel
-from spillover.workers.distributed.parallel import Group, LostRankError, meeting_point, split_heads
+from spillover.workers.distributed.parallel import LostRankError, TPGroup, meeting_point, split_heads
 from spillover.workers.rank.rank import failure
 from tests.cluster.network import at_home
 
@@ -28,7 +28,7 @@ def test_at_any_tp_size_each_query_head_has_one_rank_and_each_stored_object_one_
 def test_closing_goes_on_while_nccl_waits_for_a_graph_to_be_destroyed(monkeypatch):
     monkeypatch.setattr(parallel, "_ABORT_S", 0.01)
     graphs_gone, aborted = threading.Event(), threading.Event()
-    Group(0, 2, SimpleNamespace(abort=lambda: graphs_gone.wait() and aborted.set())).abort()
+    TPGroup(0, 2, SimpleNamespace(abort=lambda: graphs_gone.wait() and aborted.set())).abort()
     graphs_gone.set()
     assert aborted.wait(15)
 
@@ -38,7 +38,7 @@ def test_ranks_meet_without_asking_dns():
     """A query would find no route here, which the kernel counts."""
     path = meeting_point()
     with ThreadPoolExecutor(2) as threads:
-        sums = threads.map(lambda rank: Group.join(path, rank, 2, False).sum(torch.ones(1)).item(), range(2))
+        sums = threads.map(lambda rank: TPGroup.join(path, rank, 2, False).sum(torch.ones(1)).item(), range(2))
         assert list(sums) == [2, 2]
     names, values = (line.split() for line in Path("/proc/thread-self/net/snmp").read_text().splitlines()[:2])
     assert values[names.index("OutNoRoutes")] == "0"
@@ -47,7 +47,7 @@ def test_ranks_meet_without_asking_dns():
 def test_a_rank_that_loses_its_peer_says_so_without_a_traceback_and_blames_no_request(caplog):
     path = meeting_point()
     with ThreadPoolExecutor(2) as threads:
-        groups = list(threads.map(lambda rank: Group.join(path, rank, 2, False), range(2)))
+        groups = list(threads.map(lambda rank: TPGroup.join(path, rank, 2, False), range(2)))
     del groups[0]
     with pytest.raises(LostRankError) as raised:
         groups[0].sum(torch.ones(4))

@@ -9,10 +9,10 @@ import torch
 
 from spillover.hicache.memory.copier import Copier
 from spillover.kernels.reference import TorchKernels
-from spillover.workers.distributed.parallel import Group
+from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.rank import graphs
 from spillover.workers.rank.rank import run_rank
-from spillover.workers.scheduler.scheduler import Limits
+from spillover.workers.scheduler.scheduler import SchedulerLimits
 from tests.engines import PAGE, assert_clean, assert_every_tier_is_same, greedy, prompt, start
 from tests.models import Reference, tiny_model
 
@@ -66,7 +66,7 @@ def ranks_as_threads(monkeypatch):
     ("step_tokens", "rows", "expected"), [(512, 1, [1]), (512, 20, [1, 2, 4, 8, 16, 20]), (3, 64, [1, 2, 3])]
 )
 def test_buckets_end_at_the_largest_decode_step(step_tokens, rows, expected):
-    assert graphs.buckets(Limits(step_tokens, rows, 2)) == expected
+    assert graphs.buckets(SchedulerLimits(step_tokens, rows, 2)) == expected
 
 
 @pytest.mark.parametrize("one_plan", [False, True])
@@ -116,7 +116,7 @@ def test_ranks_agree_to_run_eagerly_while_one_of_them_still_loads(tiny, tiny_ref
     monkeypatch.setattr(Copier, "_load", late_load)
     monkeypatch.setattr(Copier, "gate", late_gate)
     monkeypatch.setattr(graphs.DecodeGraphs, "covers", watched)
-    monkeypatch.setattr(Group, "can_be_graphed", property(lambda self: True, lambda self, value: None))
+    monkeypatch.setattr(TPGroup, "can_be_graphed", property(lambda self: True, lambda self, value: None))
     with start(tiny, tmp_path, tp_size=2, **OPTIONS) as engine:
         assert_every_tier_is_same(engine, tiny_reference, prompt("gate", 2 * PAGE + 1))
     assert replays

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from spillover.errors import ConfigError
 from spillover.hicache.memory.copier import Copier
-from spillover.workers.distributed.parallel import Group
+from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.rank import rank
 from tests.engines import start
 from tests.models import FAMILIES, tiny_model
@@ -69,7 +69,7 @@ def test_a_kernel_that_is_wrong_on_another_rank_alone_is_refused(tiny, monkeypat
 
 @pytest.mark.usefixtures("ranks_as_threads")
 def test_a_wrong_collective_is_refused(tiny, monkeypatch):
-    monkeypatch.setattr(Group, "sum", lambda group, x: x)
+    monkeypatch.setattr(TPGroup, "sum", lambda group, x: x)
     assert_refused(tiny, "all-reduce", tp_size=2)
 
 

@@ -6,7 +6,7 @@ import torch
 from spillover.errors import ConfigError
 from spillover.kernels.reference import TorchKernels
 from spillover.workers.config import ReplicaConfig
-from spillover.workers.distributed.parallel import Group
+from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.loading.weights import RandomWeights
 from spillover.workers.messages import Sampling
 from spillover.workers.models.layers.basic import Shard
@@ -25,7 +25,7 @@ def resolve(folder, gpu=0, **options):
 
 
 def model_of(setup, kernels):
-    shard = Shard(setup.spec.architecture, RandomWeights(0, setup.device), kernels, Group())
+    shard = Shard(setup.spec.architecture, RandomWeights(0, setup.device), kernels, TPGroup())
     return build_model(shard, setup.context_length)
 
 
@@ -58,7 +58,7 @@ def test_the_pool_gets_what_the_peak_leaves_of_the_fraction(tiny, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: ((698 - max(taken)) * page, 1000 * page))
     model = model_of(setup, TorchKernels(setup.device, setup.dtype))
     assert (
-        warmup.measure_room(setup, model, Group(), TorchCompiler()) == 750 - 300 - 40 - 1
+        warmup.measure_room(setup, model, TPGroup(), TorchCompiler()) == 750 - 300 - 40 - 1
     )  # the last is the scratch page
 
 
@@ -87,7 +87,7 @@ def test_issuing_a_step_reads_no_value_from_the_device(tmp_path, monkeypatch, fa
     layers, planes, tokens, dim = setup.kv_shape.dims
     pool = torch.empty(layers, 1, planes, len(setup.kv_heads(0)), tokens, dim, device=meta)
     metadata = StepMetadata(setup.limits, setup.context_length, tokens, meta)
-    runner = Runner(model_of(setup, ShapesOnly(meta, setup.dtype)), metadata, pool, Group())
+    runner = Runner(model_of(setup, ShapesOnly(meta, setup.dtype)), metadata, pool, TPGroup())
     monkeypatch.setattr(torch.Tensor, "to", to_without_waiting)
     plans = [*warmup.rehearsal(setup), StepPlan(0, [Chunk(0, 1, [LAST_SAMPLED], 0, [], None)])]
     masked = Chunk(0, 2, [0], 0, [], Sampling(max_tokens=1, seed=0), LogitsProcessing(is_masked=True))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from spillover.hicache.memory.copier import LayerGate
 from spillover.kernels.reference import AttentionBatch, Linear, TorchKernels
-from spillover.workers.distributed.parallel import Group
+from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.loading.weights import Weights
 from spillover.workers.models.layers.torch_compile import TorchCompiler
 from spillover.workers.models.spec import Architecture
@@ -35,7 +35,7 @@ class Shard:
     architecture: Architecture
     weights: Weights
     kernels: TorchKernels
-    group: Group
+    group: TPGroup
     compiler: TorchCompiler = field(default_factory=TorchCompiler)
 
     def float32(self, name: str, *shape: int) -> Tensor:
@@ -57,7 +57,7 @@ class Shard:
         return self.kernels.linear(weight, bias)
 
 
-class Embedding:
+class VocabEmbedding:
     """The input embedding and the LM head, both sharded over the vocabulary."""
 
     def __init__(self, shard: Shard, input_name: str, output_name: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from spillover.workers.models.layers.basic import Embedding, RMSNorm, Shard, StepInput
+from spillover.workers.models.layers.basic import RMSNorm, Shard, StepInput, VocabEmbedding
 from spillover.workers.models.rope import rope_table
 
 # (the previous block's output, the residual stream, the RoPE table, the step) -> this block's output. A block begins by
@@ -36,7 +36,7 @@ class Decoder:
         architecture = shard.architecture
         rope_dim = architecture.latent.rope_dim if architecture.latent else architecture.head_dim
         self.kernels = shard.kernels
-        self.embedding = Embedding(shard, "model.embed_tokens.weight", "lm_head.weight")
+        self.embedding = VocabEmbedding(shard, "model.embed_tokens.weight", "lm_head.weight")
         self.blocks = [block(shard, layer) for layer in range(architecture.num_layers)]
         self._norm = RMSNorm(shard, "model.norm")
         self._cos_sin = rope_table(architecture.rope, rope_dim, context_length).to(shard.kernels.device)

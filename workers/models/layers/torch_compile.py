@@ -45,7 +45,7 @@ class TorchCompiler:
 
         return wrapper
 
-    def fuse_kernels(self, kernels: TorchKernels) -> None:
+    def compile_kernels(self, kernels: TorchKernels) -> None:
         """Compiles the row-wise kernels that the backend leaves to plain torch. Call it before the model is built."""
         for name in _ROW_KERNELS:
             if self._is_enabled and getattr(type(kernels), name) is getattr(TorchKernels, name):

@@ -18,7 +18,7 @@ from spillover.workers.plans import Chunk, StepPlan
 from spillover.workers.rank import graphs
 from spillover.workers.rank.check.compare import OTHER_BACKEND, compare, fill_with_noise
 from spillover.workers.rank.metadata import StepMetadata
-from spillover.workers.scheduler.scheduler import Limits
+from spillover.workers.scheduler.scheduler import SchedulerLimits
 from spillover.workers.setup import Setup
 
 # A GPU's kernels tile and split by size, so it gets larger steps.
@@ -190,7 +190,7 @@ def _step(setup: Setup, kernels: TorchKernels, rank: int, spans: list[_Span], is
     noise = torch.randn(shape, generator=torch.Generator(setup.device).manual_seed(0), device=setup.device)
     pool = noise.where(is_cached.to(setup.device)[:, None, None, :, None], torch.nan).to(setup.kv_shape.dtype)
 
-    limits = Limits(step_tokens=sum(new for _, new in spans), running_requests=len(spans), plans_in_flight=1)
+    limits = SchedulerLimits(step_tokens=sum(new for _, new in spans), running_requests=len(spans), plans_in_flight=1)
     metadata = StepMetadata(limits, setup.context_length, page_size, setup.device)
     step = metadata.prepare(StepPlan(0, chunks), is_graphed=is_graphed)
     kernels.plan_attention(step.batch)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from spillover.hicache.memory.kv_memory import KVMemory
 from spillover.kernels.reference import TorchKernels
-from spillover.workers.distributed.parallel import Group
+from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.rank.check.compare import OTHER_BACKEND, check_failed
 
 _VALUES = 1 << 16
@@ -52,7 +52,7 @@ def check_copies(memory: KVMemory, kernels: TorchKernels) -> None:
     device_bytes[:, ours] = host_bytes[:, theirs] = 0
 
 
-def check_collectives(group: Group, device: torch.device, dtype: torch.dtype) -> None:
+def check_collectives(group: TPGroup, device: torch.device, dtype: torch.dtype) -> None:
     """Small whole numbers add up exactly in any dtype and order."""
     if group.size == 1:
         return

@@ -144,8 +144,8 @@ def test_an_action_is_one_line_of_the_log_with_no_settings(server):
     attach(server, "/proc/swordfish")
     attach(server, server.store).raise_for_status()
     server.http.put("/replicas", json={"count": 2}).raise_for_status()
-    server.wait_for_log("admin: PUT /replicas count=2 from 127.0.0.1 at 20.*: 200")
-    lines = re.findall(r"admin: (.*) from 127.0.0.1 at \S+ (\d+)", server.log)[-4:-1]
+    server.wait_for_log("admin: PUT /replicas count=2 from 127.0.0.1: 200")
+    lines = re.findall(r"^20\S+ INFO \S+ admin: (.*) from 127.0.0.1: (\d+)", server.log, re.MULTILINE)[-4:-1]
     assert lines == [
         (rf'POST {STORE}/clear tenant="x\nReady at \u001b[2J"', "200"),
         (f"PUT {STORE}", "400"),
