@@ -27,3 +27,12 @@ def tiny_reference(tiny):
     from tests.models import Reference
 
     return Reference(tiny)
+
+
+@pytest.fixture
+def forked_ranks(monkeypatch):
+    """The engines that this test starts get their other ranks in a moment: see tests/forked_ranks.py."""
+    from tests.forked_ranks import ForkedRank, start_fork_server
+
+    start_fork_server()
+    monkeypatch.setattr("spillover.engine.spawn_rank", ForkedRank)

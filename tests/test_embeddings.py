@@ -50,6 +50,7 @@ def test_every_tier_gives_the_same_embedding(engine, model, num_pages):
     assert_every_tier_is_same(engine, model, prompt(num_pages, num_pages * PAGE + 1))
 
 
+@pytest.mark.usefixtures("forked_ranks")
 def test_two_ranks_give_the_same_embedding(model, tmp_path):
     with start(model[0], tmp_path, tp_size=2, chunked_prefill_size=29) as engine:
         assert_every_tier_is_same(engine, model, prompt("ranks", 4 * PAGE + 1))

@@ -15,6 +15,8 @@ from spillover.workers.models.load import read_spec
 from tests.engines import PAGE, ask, assert_clean, assert_every_tier_is_same, greedy, prompt, start
 from tests.models import YARN, Reference, tiny_model
 
+pytestmark = pytest.mark.usefixtures("forked_ranks")
+
 TOKENS = prompt("families", 5 * PAGE + 7)
 BATCH = [prompt(length, length) for length in (1, 19, 70)]
 

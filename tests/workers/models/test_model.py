@@ -43,6 +43,7 @@ def test_variants_match_transformers(tmp_path, variant):
         assert_batch_is_same(engine, Reference(folder))
 
 
+@pytest.mark.usefixtures("forked_ranks")
 def test_biases_are_added_once_across_ranks(tmp_path):
     folder = tiny_model(tmp_path, attention_bias=True, mlp_bias=True)
     with start(folder, tp_size=2) as engine:
@@ -75,6 +76,7 @@ def test_a_seeded_request_draws_the_same_tokens_in_any_batch_and_after_preemptio
     assert len({tuple(tokens) for tokens in alone}) == 4
 
 
+@pytest.mark.usefixtures("forked_ranks")
 def test_dummy_weights_need_only_a_config_and_follow_their_seed(tiny, tmp_path):
     shutil.copy(tiny / "config.json", tmp_path)
     results = []

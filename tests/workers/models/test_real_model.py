@@ -7,6 +7,8 @@ from tests.engines import ask, assert_clean, assert_every_tier_is_same, greedy, 
 from tests.models import Reference, real_model
 from tests.servers import require_module
 
+pytestmark = pytest.mark.usefixtures("forked_ranks")
+
 PAGE = 64
 POOL = {"page_size": PAGE, "max_total_tokens": 6 * PAGE, "hicache_ratio": 4}
 TEXT = (
