@@ -10,24 +10,28 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt --editable
 SERVE_EXTRAS := $(if $(shell command -v nvidia-smi),[cuda])
 GPU_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
-PYTEST := $(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile
-QUICK_TESTS := tests/simulation tests/kernels/test_cpu.py tests/storage_backends/test_file.py \
-	$(patsubst %,tests/test_%.py,cli config_file docs engine options) \
-	$(patsubst %,tests/cluster/test_%.py,calls chat generation parity text tiers) \
-	$(patsubst %,tests/workers/test_%.py,masks model sampler scheduler) \
-	$(patsubst %,tests/hicache/test_%.py,format policies store tree)
+PYTEST := $(BIN)/python -m pytest
+# Each worker takes whole files, since a file's tests share servers, and in the order that tests/conftest.py gives.
+PARALLEL := --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: serve test test-quick lint test-gpu gpu-status simulate proto docs
+.PHONY: serve test test-computing test-waiting test-quick lint test-gpu gpu-status simulate proto docs
 
 serve: .venv/.serve-installed
 	exec $(BIN)/spillover serve "$(MODEL)" $(ARGS)
 
 test: lint
 	scripts/install-servers.sh
-	$(PYTEST)
+	$(MAKE) --no-print-directory --jobs 2 --keep-going test-computing test-waiting
+
+test-computing: .venv/.dev-installed
+	$(PYTEST) $(PARALLEL) -m "not waits"
+
+# These would leave a worker's core idle, so they get a process of their own.
+test-waiting: .venv/.dev-installed
+	$(PYTEST) --quiet -m waits
 
 test-quick: .venv/.dev-installed
-	$(PYTEST) --quiet $(QUICK_TESTS)
+	$(PYTEST) $(PARALLEL) --quiet -m quick
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

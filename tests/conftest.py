@@ -1,8 +1,32 @@
 import os
+from contextlib import suppress
 
 import pytest
 
+from spillover.process import heap
+
 pytest.register_assert_rewrite("tests.engines", "tests.models", "tests.simulation")
+
+
+def pytest_configure(config):
+    heap.collect_only_on_growth()
+    if hasattr(config, "workerinput"):
+        share_the_cores()
+
+
+def share_the_cores():
+    """Keeps an xdist worker, and all that it starts, from spinning on cores that the other workers need."""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # When gloo's I/O thread wakes, it preempts a thread that holds its lock, and then spins on that lock. A batch
+    # thread does not preempt when it wakes, which halves the CPU time of a TP step on a busy machine.
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Slow files go first, so that the workers finish together."""
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
 @pytest.fixture(scope="session", autouse=True)

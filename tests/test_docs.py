@@ -15,6 +15,8 @@ from spillover import cli
 from spillover.options.table import ServeOptions
 from tests.checkout import ROOT
 
+pytestmark = pytest.mark.quick
+
 MANUAL = sorted((ROOT / "docs").rglob("*.md"))
 PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
 

@@ -20,6 +20,8 @@ from spillover.workers.replica import Replica
 from tests.checkout import ROOT
 from tests.models import tiny_model
 
+pytestmark = pytest.mark.quick
+
 CONTEXT = 8192
 OPTIONS = {"device": "cpu", "max_total_tokens": CONTEXT, "page_size": 4, "hicache_storage_backend": "none"}
 SHORT = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True)

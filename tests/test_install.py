@@ -21,6 +21,8 @@ from tests.checkout import ROOT
 from tests.models import tiny_model
 from tests.servers import require
 
+pytestmark = pytest.mark.slow
+
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
 
 

@@ -12,6 +12,8 @@ from spillover.errors import ReplicaError
 from spillover.options.flags import serve_options
 from spillover.options.table import ServeOptions, dashed
 
+pytestmark = pytest.mark.quick
+
 
 def run_python(*args):
     return subprocess.run([sys.executable, *args], capture_output=True, text=True)

@@ -2,13 +2,18 @@
 
 import signal
 
+import pytest
+
 from tests.cluster.server import MODEL, PAGE, Server, assert_answers, assert_every_tier_answers, tiers
 from tests.models import real_model
+
+pytestmark = pytest.mark.quick
 
 SMALL_POOL = ("--max-total-tokens", 512)
 
 
-def test_every_tier_and_a_restart_give_the_reference_answer(real_answer, prompt, tmp_path):
+def test_every_tier_and_a_restart_give_the_reference_answer(real_answer, prompt, tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)  # It uses every core, as a user's server does.
     with Server(real_model(), tmp_path, *SMALL_POOL) as server:
         assert_every_tier_answers(server.ready(), real_answer)
         # Nothing waits for this prompt's pages to land, except the shutdown.

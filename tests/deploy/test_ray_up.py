@@ -14,6 +14,8 @@ from tests.cluster.server import PAGE, events, tiers
 from tests.deploy.hosts import HOME, KEY, USER, hosts
 from tests.servers import eventually, require_module
 
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
+
 CLUSTER_FILE = "deploy/ray/own-machines.yaml"
 PATIENCE_S = 600
 

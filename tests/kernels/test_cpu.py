@@ -13,6 +13,8 @@ from spillover.kernels.cpu import matmul
 from spillover.kernels.cpu.backend import CpuKernels
 from spillover.kernels.reference import AttentionBatch, AttentionSpec, TorchKernels
 
+pytestmark = pytest.mark.quick
+
 reference = TorchKernels(torch.device("cpu"), torch.float32)
 
 

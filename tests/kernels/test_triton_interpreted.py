@@ -9,6 +9,8 @@ import torch
 from spillover.errors import ConfigError
 from tests.kernels import triton_cases as cases
 
+pytestmark = pytest.mark.slow
+
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 HALF_STEPS = [
     *("mixed", "prefills around tile edges", "decodes around split edges", "group of 7", "dim 256", "pages of 4"),

@@ -8,6 +8,8 @@ import pytest
 from spillover.errors import ConfigError
 from spillover.options.flags import serve_options
 
+pytestmark = pytest.mark.quick
+
 KEY = "sk-Hunter2"
 
 

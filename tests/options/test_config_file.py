@@ -5,6 +5,8 @@ import pytest
 from spillover.errors import ConfigError
 from spillover.options.config_file import parse, read_file
 
+pytestmark = pytest.mark.quick
+
 YAML = """\
 # Café
 tp-size: 2

@@ -9,6 +9,8 @@ from spillover.options import advice
 from spillover.options.flags import serve_options
 from spillover.options.table import ServeOptions, dashed
 
+pytestmark = pytest.mark.quick
+
 HICACHE = "--model-path m --tp 8 --page-size 64 --enable-hierarchical-cache --hicache-ratio 2"
 SERVER = "--host 0.0.0.0 --port 10000 --enable-metrics --enable-cache-report --mem-fraction-static 0.85"
 POLICIES = "--hicache-size 0 --hicache-write-policy write_through --hicache-storage-prefetch-policy wait_complete"

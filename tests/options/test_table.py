@@ -16,6 +16,8 @@ from spillover.options.table import EngineOptions, ServeOptions, dashed
 from spillover.workers.config import ReplicaConfig
 from tests.checkout import ROOT
 
+pytestmark = pytest.mark.quick
+
 DOCS = ROOT / "docs" / "reference"
 MANUAL = (DOCS / "options.md").read_text()
 EXTRA = "hicache_storage_backend_extra_config"

@@ -10,6 +10,8 @@ from spillover.plan.calibrate import CalibrationBatch, calibrate, fit
 from tests.cluster.server import PAGE, HollowServer
 from tests.servers import eventually
 
+pytestmark = pytest.mark.waits
+
 STEP_S = 0.01
 TERMS = {"request_s": 4e-3, "step_s": 6e-3, "decode_s": 5e-5, "context_s": 5e-8, "prefill_s": 3e-5, "pair_s": 1e-9}
 PROBES = [CalibrationBatch(1, length, output) for length in (8, 3000, 20000) for output in (1, 33)] + [

@@ -11,6 +11,8 @@ from spillover.storage_backends.registry import backend_class
 from tests.servers import MooncakeServer, S3Server, ValkeyServer, eventually
 from tests.storage_backends.stores import KIB, MIB, Store, install_documented_plug_in, new_keys, random_values
 
+pytestmark = pytest.mark.waits
+
 SERVERS = {"s3": S3Server, "mooncake": MooncakeServer, "valkey": ValkeyServer}
 BACKENDS = [*SERVERS, "file", "sqlite"]
 

@@ -14,6 +14,8 @@ from spillover.storage_backends.mooncake import MooncakeBackend
 from tests.servers import MooncakeServer, eventually, require_module
 from tests.storage_backends.stores import KIB, MIB, Store, new_keys, random_values
 
+pytestmark = pytest.mark.waits
+
 
 @pytest.fixture(autouse=True)
 def _needs_the_client():

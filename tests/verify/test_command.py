@@ -17,6 +17,8 @@ from tests.models import tiny_model
 from tests.servers import eventually
 from tests.test_non_finite import damaged
 
+pytestmark = pytest.mark.slow
+
 KEY = "the-admin-key"
 EVERY_TIER = [(tier, replica, replica) for replica in (0, 1) for tier in ("device", "host", "storage")]
 ACROSS = [("storage", 0, 1), ("storage", 1, 0)]

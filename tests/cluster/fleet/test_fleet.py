@@ -17,6 +17,8 @@ from tests.cluster.crowd import Reader, progress
 from tests.cluster.server import HollowServer
 from tests.servers import eventually
 
+pytestmark = pytest.mark.waits
+
 ROOMY = "--max-total-tokens", 2**18
 
 

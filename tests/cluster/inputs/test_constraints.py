@@ -5,6 +5,8 @@ import pytest
 from spillover.cluster.inputs.constraints import MAX_CONSTRAINT_LENGTH, check_constraint
 from spillover.errors import RequestError
 
+pytestmark = pytest.mark.quick
+
 
 def test_a_schema_is_refused_before_it_is_written_out():
     schema = {}

@@ -5,6 +5,8 @@ import pytest
 from spillover.cluster.inputs.params import read_model_defaults
 from spillover.errors import ConfigError
 
+pytestmark = pytest.mark.quick
+
 
 def read(folder, text):
     (folder / "generation_config.json").write_text(text)

@@ -22,6 +22,8 @@ from spillover.workers.messages import Generate, Output, ReplicaInfo
 from tests.logprobs import packed
 from tests.models import real_model
 
+pytestmark = pytest.mark.quick
+
 INFO = ReplicaInfo(
     root=b"",
     pids=[1],

@@ -20,6 +20,8 @@ from spillover.cluster.inputs.tokenizer import Tokenizer
 from spillover.errors import ConfigError, RequestError
 from tests.models import real_model
 
+pytestmark = pytest.mark.quick
+
 MIXED = "naïve 你好，世界 🎉👩‍👩‍👧 done\n\tสวัสดี ok"  # noqa: RUF001
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": MIXED}]
 quick = settings(max_examples=150, deadline=None, derandomize=True, database=None)

@@ -17,6 +17,8 @@ from tests.cluster.network import at_home
 from tests.cluster.server import PAGE, Server, tiers
 from tests.servers import require
 
+pytestmark = pytest.mark.slow
+
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGKILL
 LONG_STREAM = {"prompt": "Hello", "max_tokens": 4000, "ignore_eos": True, "stream": True}
 

@@ -22,7 +22,7 @@ from tests.cluster.server import PAGE, Server, assert_answers, assert_every_tier
 from tests.models import Reference, real_model
 from tests.servers import eventually, require_module
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = [pytest.mark.timeout(1200), pytest.mark.ray, pytest.mark.slow]
 
 PATIENCE_S = 240
 OURS = "ray::FleetActor", "ray::RouterActor", "ray::MachineActor", "Rank", "spillover.hicache", "/mooncake_"

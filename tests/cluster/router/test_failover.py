@@ -4,9 +4,13 @@ import os
 import random
 import signal
 
+import pytest
+
 from tests.cluster.crowd import Reader, progress
 from tests.cluster.server import PAGE, Server, tiers
 from tests.servers import eventually
+
+pytestmark = pytest.mark.slow
 
 SAMPLINGS = [
     {"temperature": 0},

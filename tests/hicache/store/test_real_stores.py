@@ -14,6 +14,8 @@ import pytest
 from tests.engines import PAGE, ask, assert_clean, assert_every_tier_is_same, greedy, prompt, start, wait_for
 from tests.servers import MooncakeServer, S3Server, ValkeyServer, eventually
 
+pytestmark = pytest.mark.waits
+
 DOCUMENTS = [[index, *prompt(index, 5 * PAGE)] for index in range(12)]  # more than the pools hold
 MAX_ROUNDS = 100_000
 

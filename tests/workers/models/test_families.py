@@ -1,9 +1,8 @@
 """A tiny random model of each family, saved and loaded as a real checkpoint, against transformers in float32."""
 
 import json
-import os
-import subprocess
-import sys
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ from spillover.workers.models.load import read_spec
 from tests.engines import PAGE, ask, assert_clean, assert_every_tier_is_same, greedy, prompt, start
 from tests.models import YARN, Reference, tiny_model
 
-pytestmark = pytest.mark.usefixtures("forked_ranks")
+pytestmark = [pytest.mark.usefixtures("forked_ranks"), pytest.mark.slow]
 
 TOKENS = prompt("families", 5 * PAGE + 7)
 BATCH = [prompt(length, length) for length in (1, 19, 70)]
@@ -118,22 +117,32 @@ def test_an_fp8_cache_is_close_takes_a_quarter_of_the_space_and_has_its_own_name
     assert 0 < abs(host.logprobs[0].chosen - exact.logprobs[0].chosen) < 0.15
 
 
+@pytest.fixture(scope="module")
+def interpreter():
+    """A child process, because TRITON_INTERPRET takes effect, for good, when Triton is imported."""
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as child:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TRITON_INTERPRET", "1")
+            child.submit(int).result()  # the first call starts the process
+        yield child
+
+
+def cold_and_from_the_host(folder, tokens):
+    results = []
+    with start(folder, attention_backend="triton", skip_tokenizer_init=True) as engine:
+        for _ in range(2):
+            reply = engine.generate(tokens, greedy(3))
+            results.append([reply.cached.host, reply.token_ids, [each.chosen for each in reply.logprobs]])
+            engine.flush_cache("device")
+    return results
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v3"])
-def test_the_engine_runs_through_the_triton_kernels_in_the_interpreter(tmp_path, family):
+def test_the_engine_runs_through_the_triton_kernels_in_the_interpreter(interpreter, tmp_path, family):
     folder, tokens = tiny_model(tmp_path, family, num_hidden_layers=2), TOKENS[: PAGE + 9]
-    script = f"""
-from tests.engines import greedy, start
-results = []
-with start({str(folder)!r}, attention_backend="triton", skip_tokenizer_init=True) as engine:
-    for _ in range(2):
-        completion = engine.generate({tokens}, greedy(3))
-        results.append([completion.cached.host, completion.token_ids, [each.chosen for each in completion.logprobs]])
-        engine.flush_cache("device")
-print(results)"""
-    env = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    printed = subprocess.run([sys.executable, "-c", script], env=env, stdout=subprocess.PIPE, check=True).stdout
+    results = interpreter.submit(cold_and_from_the_host, folder, tokens).result()
     expected, logprobs = Reference(folder).greedy(tokens, 3)
-    assert json.loads(printed) == [[hits, expected, pytest.approx(logprobs, abs=1e-3)] for hits in (0, len(tokens) - 1)]
+    assert results == [[hits, expected, pytest.approx(logprobs, abs=1e-3)] for hits in (0, len(tokens) - 1)]
 
 
 def spec_of(folder, **config):

@@ -7,7 +7,7 @@ from tests.engines import ask, assert_clean, assert_every_tier_is_same, greedy, 
 from tests.models import Reference, real_model
 from tests.servers import require_module
 
-pytestmark = pytest.mark.usefixtures("forked_ranks")
+pytestmark = [pytest.mark.usefixtures("forked_ranks"), pytest.mark.slow]
 
 PAGE = 64
 POOL = {"page_size": PAGE, "max_total_tokens": 6 * PAGE, "hicache_ratio": 4}
@@ -31,7 +31,9 @@ def encode():
 
 
 @pytest.mark.parametrize("tp_size", [1, 2])
-def test_every_tier_preemption_and_a_restart(reference, encode, tmp_path, tp_size):
+def test_every_tier_preemption_and_a_restart(reference, encode, tmp_path, monkeypatch, tp_size):
+    if tp_size == 1:  # The kernels then run on every core.
+        monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     tokens = encode("Log", 2 * PAGE + 9)
     with start(real_model(), tmp_path, tp_size=tp_size, **POOL) as engine:
         assert_every_tier_is_same(engine, reference, tokens)

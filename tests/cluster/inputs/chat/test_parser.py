@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from spillover.cluster.inputs.chat.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS, THINK
 from spillover.cluster.inputs.chat.parser import Piece, TurnParser
 
+pytestmark = pytest.mark.quick
+
 FORMATS = {"hermes": HERMES, "llama3": LLAMA3, "mistral": MISTRAL, "mistral_args": MISTRAL_ARGS}
 quick = settings(max_examples=300, deadline=None, derandomize=True, database=None)
 

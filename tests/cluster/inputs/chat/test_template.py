@@ -11,6 +11,8 @@ from spillover.errors import RequestError
 from tests.cluster.inputs.chat import templates
 from tests.models import CHAT_TEMPLATE
 
+pytestmark = pytest.mark.quick
+
 EACH = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 ALTERNATING = """
 {%- for m in messages if m.role != 'tool' and not m.tool_calls %}
