@@ -13,9 +13,9 @@ from spillover.hicache.config import StoreConfig
 from spillover.hicache.lease import Lease
 from spillover.hicache.pools.tiers import Tiers
 from spillover.hicache.pools.tree import Node
-from spillover.hicache.store.connection import StoreConnection
 from spillover.hicache.store.prefetch import PrefetchAdvisor
 from spillover.hicache.store.writer import Writer
+from spillover.hicache.store_connection import StoreConnection
 from spillover.hicache.transfers import Clear, Done
 
 T = TypeVar("T")

@@ -24,10 +24,10 @@ from spillover.hicache.names import TOKEN_BYTES, Namespace, chain_seed, pack_tok
 from spillover.hicache.pools.tiers import Tiers
 from spillover.hicache.pools.tree import Node, Page
 from spillover.hicache.status import CachedTokens, CacheStatus, StoreStatus
-from spillover.hicache.store.connection import StoreConnection
 from spillover.hicache.store.prefetch import PrefetchAdvisor
 from spillover.hicache.store.reader import Reader
 from spillover.hicache.store.writer import Writer
+from spillover.hicache.store_connection import StoreConnection
 from spillover.hicache.transfers import Done, Ledger, Transfer
 
 __all__ = ["Cache", "CachedTokens", "Lease", "MatchStatus"]

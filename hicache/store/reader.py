@@ -12,8 +12,8 @@ from spillover.clock import Clock
 from spillover.hicache.journal import Journal
 from spillover.hicache.pools.tiers import Tiers
 from spillover.hicache.pools.tree import Node, Page
-from spillover.hicache.store.connection import StoreConnection
 from spillover.hicache.store.prefetch import PrefetchAdvisor
+from spillover.hicache.store_connection import StoreConnection
 from spillover.hicache.transfers import Done, Fetch, Ledger, Lookup, tally
 
 BATCHES_PER_LOOKUP = 8

@@ -7,7 +7,7 @@ from spillover.clock import Clock
 from spillover.hicache.journal import Journal
 from spillover.hicache.pools.tiers import Tiers
 from spillover.hicache.pools.tree import Node
-from spillover.hicache.store.connection import StoreConnection
+from spillover.hicache.store_connection import StoreConnection
 from spillover.hicache.transfers import Done, Ledger, Put, tally
 
 
