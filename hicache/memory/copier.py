@@ -51,7 +51,8 @@ class Copier:
         self._gates: dict[int, LayerGate] = {}
         self._loads: queue.SimpleQueue[Copy | Digest | None] = queue.SimpleQueue()
         self._offloads: queue.SimpleQueue[Copy | Digest | None] = queue.SimpleQueue()
-        self._warm_up()
+        if memory.device_kv.is_cuda:  # The start-up check's last writes must land before the copies' streams start.
+            torch.cuda.current_stream().synchronize()
         start_thread("loads", lambda: self._serve(self._loads))
         start_thread("offloads", lambda: self._serve(self._offloads))
 
@@ -69,18 +70,6 @@ class Copier:
     def close(self) -> None:
         self._loads.put(None)
         self._offloads.put(None)
-
-    def _warm_up(self) -> None:
-        """Runs each copy kernel once, to compile it. No page holds KV yet, so any page may be overwritten."""
-        device_kv, host_kv = self._memory.device_kv, self._memory.host_kv
-        first, second = self._page_ids([0]), self._page_ids([1])
-        if host_kv.shape[1]:
-            self._kernels.offload_pages(device_kv, host_kv, first, first)
-            self._kernels.load_pages(device_kv, host_kv, first, first)
-        if device_kv.shape[1] > 1:
-            self._kernels.clone_pages(device_kv, first, second)
-        if device_kv.is_cuda:
-            torch.cuda.current_stream().synchronize()
 
     def _serve(self, copies: queue.SimpleQueue[Copy | Digest | None]) -> None:
         device = self._kernels.device

@@ -12,13 +12,15 @@ _VALUES = 1 << 16
 
 
 def check_copies(memory: KVMemory, kernels: TorchKernels) -> None:
-    """Uses the pools' last pages, where an offset is likeliest to overflow, and leaves zeros in them."""
+    """Runs each copy kernel, which also compiles it before a request needs it.
+
+    It uses the pools' last pages, where an offset is likeliest to overflow, and leaves zeros in them.
+    """
     device_kv, host_kv, share = memory.device_kv, memory.host_kv, memory.layout.heads[0]
     device_bytes, host_bytes = device_kv.view(torch.uint8), host_kv.view(torch.uint8)
     ours = [device_kv.shape[1] - 1, device_kv.shape[1] - 2]
-    # Ranks that share a host pool each use pages of their own. They avoid page 0, where each warms up its copies.
-    shared = range(share.num_holders > 1, host_kv.shape[1])
-    theirs = [*shared[::-1][share.holder :: share.num_holders][:2]]
+    # Ranks that share a host pool each use pages of their own.
+    theirs = [*range(host_kv.shape[1])[::-1][share.holder :: share.num_holders][:2]]
     noise = torch.Generator(device_kv.device).manual_seed(0)
 
     def ids(pages: list[int]) -> Tensor:
