@@ -4,6 +4,7 @@ Most of them wait for transfers, so they are generators. The caller resumes one 
 """
 
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 from typing import Literal, TypeVar
@@ -23,22 +24,14 @@ T = TypeVar("T")
 _WRITE_WAIT_S = 30.0  # The wait needs a bound, because some write is always pending under steady traffic.
 
 
+@dataclass
 class Admin:
-    def __init__(
-        self,
-        enabled: bool,
-        tiers: Tiers,
-        store: StoreConnection,
-        writer: Writer,
-        advisor: PrefetchAdvisor,
-        clock: Clock,
-    ) -> None:
-        self._enabled = enabled
-        self._tiers = tiers
-        self._store = store
-        self._writer = writer
-        self._advisor = advisor
-        self._clock = clock
+    _enabled: bool
+    _tiers: Tiers
+    _store: StoreConnection
+    _writer: Writer
+    _advisor: PrefetchAdvisor
+    _clock: Clock
 
     def flush(self, device_only: bool, has_closing_leases: Callable[[], bool]) -> Iterator[None]:
         """Lets pending writes finish, and evicts every page that no request is using.
@@ -58,7 +51,8 @@ class Admin:
     def drain(self, deadline: float, has_closing_leases: Callable[[], bool]) -> Iterator[None]:
         """Puts every page in the store, or as many as it can by the deadline."""
         for _ in range(2):  # The second round puts the pages that running requests added during the first.
-            self._tiers.queue_all()
+            for node in self._tiers.tree.nodes():  # in use or not, whatever the write policy
+                self._tiers.backlog.add(node)
             yield from self._wait_for_writes(deadline, has_closing_leases)
 
     def check_store(self) -> None:
@@ -114,7 +108,7 @@ class Admin:
             for node in nodes:
                 tiers.offload(node)
         elif tier == "storage":
-            tiers.put_next(nodes)
+            tiers.backlog.add_first(nodes)
 
         def is_moving(node: Node) -> bool:
             if node.host is not None and (node.host.arriving if tier == "host" else node.host.transfers):

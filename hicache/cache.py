@@ -13,6 +13,7 @@ The cache moves no bytes itself. Its driver sends the ranks what `take_transfers
 """
 
 import math
+from copy import deepcopy
 from typing import Literal
 
 from spillover.clock import Clock
@@ -24,7 +25,6 @@ from spillover.hicache.names import TOKEN_BYTES, Namespace, chain_seed, pack_tok
 from spillover.hicache.pools.tiers import Tiers
 from spillover.hicache.pools.tree import Node, Page
 from spillover.hicache.status import CachedTokens, CacheStatus, StoreStatus
-from spillover.hicache.store.prefetch import PrefetchAdvisor
 from spillover.hicache.store.reader import Reader
 from spillover.hicache.store.writer import Writer
 from spillover.hicache.store_connection import StoreConnection
@@ -57,8 +57,8 @@ class Cache:
         self._journal = journal = Journal(config.page_size, store, clock)
         self._tiers = tiers = Tiers(config, device_pages, host_pages, store, journal.note_moved, ledger, clock)
         self._tree = tiers.tree
-        self._advisor = PrefetchAdvisor(config, store, clock)
-        self._reader = Reader(config.page_size, tiers, self._advisor, store, journal, ledger, clock)
+        self._reader = Reader(config, tiers, store, journal, ledger, clock)
+        self._advisor = self._reader.advisor
         self._writer = Writer(tiers, store, journal, ledger, clock)
         self._matcher = PrefixMatcher(config.page_size, tiers, self._reader)
         self.admin = Admin(config.enabled, tiers, store, self._writer, self._advisor, clock)
@@ -236,7 +236,7 @@ class Cache:
             host=self._tiers.host.status(),
             pending_transfers=self._tiers.num_pending + self._writer.num_pending + self._reader.num_pending,
             store=self._store.status(),
-            counters=self._ledger.counters.snapshot(),
+            counters=deepcopy(self._ledger.counters),
         )
 
     def store_status(self) -> StoreStatus | None:

@@ -14,7 +14,7 @@ from msgspec import Struct
 from spillover.clock import Clock
 from spillover.hicache.names import TOKEN_BYTES
 from spillover.hicache.pools.tree import Node, RadixTree
-from spillover.hicache.store_state import StoreState
+from spillover.hicache.store_connection import StoreConnection
 
 # A page's key is the start of its name. Keys are only used for routing, so a collision costs time, never an answer.
 _KEY_BYTES = 8
@@ -74,7 +74,7 @@ def unpack_keys(packed: bytes) -> tuple[int, ...]:
 
 
 class Journal:
-    def __init__(self, page_size: int, store: StoreState, clock: Clock) -> None:
+    def __init__(self, page_size: int, store: StoreConnection, clock: Clock) -> None:
         self.is_watched = False
         self._whole_page_bytes = page_size * TOKEN_BYTES
         self._store = store

@@ -1,7 +1,6 @@
 """What the cache reports about itself."""
 
-from copy import deepcopy
-from typing import Literal, Self
+from typing import Literal
 
 from msgspec import Struct
 
@@ -62,9 +61,6 @@ class Counters(Struct):
     storage_errors: dict[str, int] = {}  # by reason
     dropped_writes: dict[str, int] = {}  # pages, by reason
     skipped_fetches: dict[str, int] = {}  # requests, by reason
-
-    def snapshot(self) -> Self:
-        return deepcopy(self)
 
 
 class CacheStatus(Struct, frozen=True, kw_only=True):

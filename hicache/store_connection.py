@@ -10,9 +10,8 @@ import math
 from collections.abc import Callable
 
 from spillover.clock import Clock
-from spillover.hicache.config import StoreConfig
+from spillover.hicache.config import StoreConfig, StoreTuning
 from spillover.hicache.status import StoreStatus
-from spillover.hicache.store_state import StoreState
 from spillover.hicache.transfers import Clear, Connect, Done, Fetch, Ledger, Lookup, Put, tally
 
 _ERRORS_TO_TRIP = 3
@@ -22,9 +21,12 @@ _CHECK_S = 2.0  # An idle replica calls the store this often, or it would never 
 _FULL_FOR_S = 1.0  # A busy store refuses an odd put while it evicts, so it is full only after this long.
 
 
-class StoreConnection(StoreState):
+class StoreConnection:
     def __init__(self, store: StoreConfig | None, ledger: Ledger, clock: Clock) -> None:
-        super().__init__(store)
+        self.config = store  # None while no store is attached
+        self.up = False
+        self.trusted_since = -math.inf  # The store may have lost the pages that it held before this time.
+        self.generation = 0  # rises each time that the store is cleared or replaced
         self.last_error: str | None = None
         self.puts: set[int] = set()  # the ids of the puts under way
         self._size_bytes: int | None = None
@@ -37,6 +39,10 @@ class StoreConnection(StoreState):
         self._called_at = self._stored_at = self._tested_at = -math.inf
         self._retry_at = -math.inf
         self._retry_s = _FIRST_RETRY_S
+
+    @property
+    def tuning(self) -> StoreTuning:
+        return self.config.tuning if self.config else StoreTuning()
 
     @property
     def is_connecting(self) -> bool:

@@ -6,7 +6,6 @@ longer touches the pages. A transfer is over when all ranks have answered.
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from itertools import chain, count
 from typing import Literal
 
@@ -17,6 +16,7 @@ from spillover.hicache.status import TRANSFER_BUCKETS_S, Counters, TransferTotal
 
 # `superseded` is not the store's fault: it marks a call that a new `Connect` cut short.
 Failure = Literal["damaged", "full", "error", "timeout", "crashed", "superseded"]
+_SEVERITY = (None, "full", "damaged", "superseded", "error", "timeout", "crashed")
 
 
 class Operation(Struct, tag=True, kw_only=True):
@@ -94,24 +94,18 @@ class Done(Struct, tag=True):
     used_bytes: int | None = None  # how full the store is, if this call measured it
 
 
-@dataclass(slots=True)
-class _Pending:
-    on_done: Callable[[Done], None]
-    answers: list[Done] = field(default_factory=list)
-
-
 class Ledger:
     def __init__(self, num_ranks: int, page_bytes: int) -> None:
         self.page_bytes = page_bytes
         self.counters = Counters()
         self._num_ranks = num_ranks
         self._ids = count(1)
-        self._pending: dict[int, _Pending] = {}
+        self._pending: dict[int, tuple[Callable[[Done], None], list[Done]]] = {}  # with the answers so far
         self._outbox: list[Transfer] = []
 
     def start(self, transfer: Transfer, on_done: Callable[[Done], None]) -> int:
         transfer.id = next(self._ids)
-        self._pending[transfer.id] = _Pending(on_done)
+        self._pending[transfer.id] = on_done, []
         self._outbox.append(transfer)
         return transfer.id
 
@@ -121,15 +115,15 @@ class Ledger:
 
     def report(self, done: Done) -> None:
         """Takes one rank's answer. Once all have answered, the transfer ends with the worst of their outcomes."""
-        pending = self._pending[done.id]
-        pending.answers.append(done)
-        if len(pending.answers) == self._num_ranks:
+        on_done, answers = self._pending[done.id]
+        answers.append(done)
+        if len(answers) == self._num_ranks:
             del self._pending[done.id]
-            worst = max(pending.answers, key=lambda answer: (_SEVERITY.index(answer.failure), answer.detail))
-            num_pages = min(answer.num_pages for answer in pending.answers)
-            digests = [list(chain(*page)) for page in zip(*(answer.digests for answer in pending.answers), strict=True)]
-            fills = [answer.used_bytes for answer in pending.answers if answer.used_bytes is not None]
-            pending.on_done(Done(done.id, num_pages, worst.failure, worst.detail, digests, max(fills, default=None)))
+            worst = max(answers, key=lambda answer: (_SEVERITY.index(answer.failure), answer.detail))
+            num_pages = min(answer.num_pages for answer in answers)
+            digests = [list(chain(*page)) for page in zip(*(answer.digests for answer in answers), strict=True)]
+            fills = [answer.used_bytes for answer in answers if answer.used_bytes is not None]
+            on_done(Done(done.id, num_pages, worst.failure, worst.detail, digests, max(fills, default=None)))
 
     def record(self, direction: str, num_pages: int, seconds: float) -> None:
         totals = self.counters.transfers.get(direction)
@@ -142,9 +136,6 @@ class Ledger:
     def seconds_per_page(self, direction: str) -> float | None:
         totals = self.counters.transfers.get(direction)
         return totals.seconds * self.page_bytes / totals.size_bytes if totals and totals.size_bytes else None
-
-
-_SEVERITY = (None, "full", "damaged", "superseded", "error", "timeout", "crashed")
 
 
 def tally(counts: dict[str, int], reason: str, amount: int = 1) -> None:

@@ -8,9 +8,10 @@ from collections import OrderedDict
 from itertools import islice
 
 from spillover.clock import Clock
+from spillover.hicache.names import TOKEN_BYTES
 from spillover.hicache.pools.tree import Node
 from spillover.hicache.status import Counters
-from spillover.hicache.store_state import StoreState
+from spillover.hicache.store_connection import StoreConnection
 from spillover.hicache.transfers import tally
 
 # A prefix that always hits in the pools is never read from the store, so the store would evict it, and the pages after
@@ -18,25 +19,20 @@ from spillover.hicache.transfers import tally
 _REFRESH_S = 60.0
 
 
-class Backlog:
-    def __init__(self, store: StoreState, counters: Counters, clock: Clock) -> None:
+class Backlog(OrderedDict[Node, None]):
+    def __init__(self, page_size: int, store: StoreConnection, counters: Counters, clock: Clock) -> None:
+        super().__init__()
+        self._whole_page_bytes = page_size * TOKEN_BYTES
         self._store = store
         self._counters = counters
         self._clock = clock
-        self._nodes: OrderedDict[Node, None] = OrderedDict()
-
-    def __len__(self) -> int:
-        return len(self._nodes)
-
-    def __contains__(self, node: Node) -> bool:
-        return node in self._nodes
 
     def add(self, node: Node) -> None:
-        """Queues a whole page, after any of its ancestors that the store lacks. It cannot be fetched without them."""
+        """Queues the page, after any of its ancestors that the store lacks. It cannot be fetched without them."""
         if self._store.config is None:
             return
         limit = self._store.tuning.max_queued_writes
-        if len(self._nodes) >= limit:
+        if len(self) >= limit:
             if self._is_wanted(node):
                 tally(self._counters.dropped_writes, "queue_full")
             return
@@ -44,29 +40,28 @@ class Backlog:
         while node.parent is not None and self._is_wanted(node):
             chain.append(node)
             node = node.parent
-        room = limit - len(self._nodes)
-        self._nodes.update(dict.fromkeys(chain[::-1][:room]))
+        room = limit - len(self)
+        self.update(dict.fromkeys(chain[::-1][:room]))
         if len(chain) > room:
             tally(self._counters.dropped_writes, "queue_full", len(chain) - room)
 
     def add_first(self, nodes: list[Node]) -> None:
-        """Queues whole pages ahead of all others, in this order, even past the limit."""
+        """Queues pages ahead of all others, in this order, even past the limit."""
         for node in reversed(nodes) if self._store.config is not None else ():
-            if node in self._nodes or self._is_wanted(node):
-                self._nodes[node] = None
-                self._nodes.move_to_end(node, last=False)
+            if node in self or self._is_wanted(node):
+                self[node] = None
+                self.move_to_end(node, last=False)
 
     def first(self, num_pages: int) -> list[Node]:
-        return list(islice(self._nodes, num_pages))
-
-    def remove(self, node: Node) -> None:
-        del self._nodes[node]
+        return list(islice(self, num_pages))
 
     def drop(self, node: Node, reason: str) -> None:
-        if node in self._nodes:
-            del self._nodes[node]
+        if node in self:
+            del self[node]
             tally(self._counters.dropped_writes, reason)
 
     def _is_wanted(self, node: Node) -> bool:
+        if len(node.tokens) < self._whole_page_bytes:  # A tail never goes to the store.
+            return False
         is_stored = node.stored_at >= max(self._store.trusted_since, self._clock.now - _REFRESH_S)
-        return not is_stored and not node.is_hole and node not in self._nodes
+        return not is_stored and not node.is_hole and node not in self

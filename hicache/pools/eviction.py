@@ -4,26 +4,9 @@ from bisect import insort
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import Protocol
 
 from spillover.hicache.pools.reuse import Cohort, Reuse
 from spillover.hicache.pools.tree import Node, Page
-
-
-class Order(Protocol):
-    def __len__(self) -> int: ...
-
-    def __contains__(self, page: Page, /) -> bool: ...
-
-    def __iter__(self) -> Iterator[Page]:
-        """In eviction order. The pool must not change during the iteration."""
-
-    def add(self, page: Page) -> None:
-        """Adds the page as one that was just used."""
-
-    def add_first(self, page: Page) -> None: ...
-
-    def remove(self, page: Page) -> None: ...
 
 
 class LeastRecentlyUsed(OrderedDict[Page, None]):
@@ -45,6 +28,7 @@ class LeastWorth:
     """
 
     def __init__(self, reuse: Reuse, page_of: Callable[[Node], Page | None]) -> None:
+        """`page_of` gives a node's page in the pool that this order is for."""
         self._reuse = reuse
         self._page_of = page_of
         self._first = LeastRecentlyUsed()
@@ -104,6 +88,5 @@ class LeastWorth:
         return False
 
 
-def eviction_order(reuse: Reuse | None, page_of: Callable[[Node], Page | None]) -> Order:
-    """`page_of` gives a node's page in the pool that this order is for."""
-    return LeastWorth(reuse, page_of) if reuse else LeastRecentlyUsed()
+# Both iterate in eviction order, and `add` takes a page as one that was just used.
+Order = LeastRecentlyUsed | LeastWorth

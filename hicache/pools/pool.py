@@ -71,6 +71,7 @@ class Pool:
             self._idle.add_first(page)
 
     def coldest_first(self) -> Iterator[Page]:
+        """The pool must not change during the iteration."""
         return iter(self._idle)
 
     def status(self) -> PoolStatus:

@@ -17,11 +17,11 @@ from spillover.clock import Clock
 from spillover.hicache.config import CacheConfig
 from spillover.hicache.names import TOKEN_BYTES
 from spillover.hicache.pools.backlog import Backlog
-from spillover.hicache.pools.eviction import eviction_order
+from spillover.hicache.pools.eviction import LeastRecentlyUsed, LeastWorth
 from spillover.hicache.pools.pool import Pool
 from spillover.hicache.pools.reuse import Reuse
 from spillover.hicache.pools.tree import Node, Page, RadixTree
-from spillover.hicache.store_state import StoreState
+from spillover.hicache.store_connection import StoreConnection
 from spillover.hicache.transfers import Copy, Digest, Done, Ledger, tally
 
 
@@ -31,19 +31,19 @@ class Tiers:
         config: CacheConfig,
         device_pages: int,
         host_pages: int,
-        store: StoreState,
+        store: StoreConnection,
         on_moved: Callable[[Node], None],
         ledger: Ledger,
         clock: Clock,
     ) -> None:
         """`on_moved` is called with each node that enters or leaves a pool."""
         self.tree = RadixTree()
-        self.backlog = Backlog(store, ledger.counters, clock)
+        self.backlog = Backlog(config.page_size, store, ledger.counters, clock)
         self._writes_back = config.write_policy == "write_back"
         capacity = device_pages + host_pages if self._writes_back else max(device_pages, host_pages)
-        self.reuse = Reuse(capacity) if config.eviction_policy == "learned" else None
-        self.device = Pool(device_pages, eviction_order(self.reuse, attrgetter("device")))
-        self.host = Pool(host_pages, eviction_order(self.reuse, attrgetter("host")))
+        self.reuse = reuse = Reuse(capacity) if config.eviction_policy == "learned" else None
+        self.device = Pool(device_pages, LeastWorth(reuse, attrgetter("device")) if reuse else LeastRecentlyUsed())
+        self.host = Pool(host_pages, LeastWorth(reuse, attrgetter("host")) if reuse else LeastRecentlyUsed())
         self.loads: dict[int, int] = {}  # pages in each load or clone under way, by id, oldest first
         self._num_offloading = 0  # pages
         self._num_decoding = 0
@@ -51,7 +51,6 @@ class Tiers:
         self._on_moved = on_moved
         self._ledger = ledger
         self._clock = clock
-        self._whole_page_bytes = config.page_size * TOKEN_BYTES
         self._host_is_staging = config.host_is_staging
         self._uses_to_keep = 2 if config.write_policy == "write_through_selective" else 0
         self._offloads: list[tuple[Page, Page]] = []  # gathered into one copy by `tick`
@@ -102,16 +101,7 @@ class Tiers:
         """Queues the puts that emptying the device would cause, so that they can finish before any page is evicted."""
         for page in self.device.coldest_first() if self._writes_back else ():
             assert page.node is not None
-            self._queue_put(page.node)
-
-    def queue_all(self) -> None:
-        """Queues a put of every page, in use or not, whatever the policy."""
-        for node in self.tree.nodes():
-            self._queue_put(node)
-
-    def put_next(self, nodes: Sequence[Node]) -> None:
-        """Queues puts of these nodes ahead of the backlog, whatever the policy."""
-        self.backlog.add_first([node for node in nodes if len(node.tokens) == self._whole_page_bytes])
+            self.backlog.add(page.node)
 
     def empty_device(self) -> bool:
         """Evicts every idle device page. Returns False if some must first wait for offloads to finish."""
@@ -120,14 +110,14 @@ class Tiers:
 
     def empty_host(self) -> None:
         for page in [page for page in self.host.coldest_first() if not page.transfers]:
-            self._evict_from_host(page)
+            self._evict("host", page)
 
     def drop(self, node: Node, keeps_host: bool) -> None:
         """Takes the node out of the pools, unless a request is using it. Unlike an eviction, this writes nothing."""
         if any(page is not None and page.holds for page in (node.device, node.host)):
             return
-        if node in self.backlog and not keeps_host:
-            self.backlog.remove(node)
+        if not keeps_host:
+            self.backlog.pop(node, None)
         if node.device is not None:
             self._discard_device(node, node.device)
         if node.host is not None and keeps_host:
@@ -137,8 +127,7 @@ class Tiers:
 
     def forget(self, node: Node) -> None:
         """Takes the node out of the pools at once. A request or a transfer that is using a page keeps it privately."""
-        if node in self.backlog:
-            self.backlog.remove(node)
+        self.backlog.pop(node, None)
         if node.device is not None:
             self._discard_device(node, node.device)
         if node.host is not None:
@@ -166,7 +155,7 @@ class Tiers:
         if not self._writes_back and node.uses >= self._uses_to_keep:
             if not self._host_is_staging:  # A staging area is filled only as fast as the store takes the pages.
                 self.offload(node)
-            self._queue_put(node)
+            self.backlog.add(node)
 
     def touch(self, node: Node) -> None:
         if node.device is not None:
@@ -180,7 +169,7 @@ class Tiers:
             victim = next((page for page in self.host.coldest_first() if not page.transfers), None)
             if victim is None:
                 return None
-            self._evict_from_host(victim)
+            self._evict("host", victim)
         page = node.host = self.host.take()
         page.node, page.arriving, page.is_fetched = node, arriving, arriving == "fetch"
         self.host.begin_transfer(page)
@@ -223,10 +212,6 @@ class Tiers:
             self._on_moved(node)
         self._forget_if_gone(node)
 
-    def _evict_from_host(self, page: Page) -> None:
-        self._count_eviction("host", page)
-        self.discard_host(page)
-
     def _make_room(self, num_pages: int) -> None:
         """Evicts until this many device pages are free or draining, or until nothing more can be evicted."""
         self._eviction_waits = False
@@ -241,14 +226,14 @@ class Tiers:
             if not self._write_out(page.node) and self._num_offloading:
                 self._eviction_waits = True
                 return
-            self._evict_from_device(page.node, page)
+            self._evict("device", page)
 
     def _write_out(self, node: Node) -> bool:
         """Starts the writes that must precede the node's eviction. False if the host pool has no room for it."""
         if node.uses < self._uses_to_keep:
             return True
         if self._writes_back:
-            self._queue_put(node)
+            self.backlog.add(node)
             if node.host is not None:
                 self.host.touch(node.host)
         if self._host_is_staging and node not in self.backlog:
@@ -256,9 +241,13 @@ class Tiers:
         self.offload(node)
         return node.host is not None
 
-    def _evict_from_device(self, node: Node, page: Page) -> None:
-        self._count_eviction("device", page)
-        self._discard_device(node, page)
+    def _evict(self, tier: Literal["device", "host"], page: Page) -> None:
+        assert page.node is not None
+        tally(self._ledger.counters.evicted_tokens, tier, len(page.node.tokens) // TOKEN_BYTES)
+        if tier == "device":
+            self._discard_device(page.node, page)
+        else:
+            self.discard_host(page)
 
     def _discard_device(self, node: Node, page: Page) -> None:
         node.device = None
@@ -266,18 +255,10 @@ class Tiers:
         self._on_moved(node)
         self._forget_if_gone(node)
 
-    def _queue_put(self, node: Node) -> None:
-        if len(node.tokens) == self._whole_page_bytes:
-            self.backlog.add(node)
-
     def _forget_if_gone(self, node: Node) -> None:
         if node.is_hole:
             self.backlog.drop(node, "evicted")
             self.tree.prune(node)
-
-    def _count_eviction(self, tier: str, page: Page) -> None:
-        assert page.node is not None
-        tally(self._ledger.counters.evicted_tokens, tier, len(page.node.tokens) // TOKEN_BYTES)
 
     def _copy(self, kind: Literal["offload", "load", "clone"], sources: Sequence[Page], targets: Sequence[Page]) -> int:
         source_pool = self.host if kind == "load" else self.device

@@ -16,7 +16,7 @@ from spillover.hicache.config import ProtectionKind, Secret
 from spillover.hicache.memory.layout import TRAILER_BYTES, HostLayout, seal, unseal
 from spillover.hicache.sidecar.erasure import Eraser, Markers, can_list
 from spillover.hicache.sidecar.keys import Keys, is_format_1
-from spillover.hicache.sidecar.protection import protection_for
+from spillover.hicache.sidecar.protection import Encryption, protection_for
 from spillover.storage_backends.interface import StorageBackend
 
 _MAX_STAGING_BYTES = 32 << 20  # for each thread; a larger batch is encrypted and put in parts
@@ -138,7 +138,7 @@ class PageStore:
         def sealed(index: int, staging: memoryview) -> memoryview:
             return self._protection.seal(keys[index], pages[index], staging)
 
-        if self._protection.needs_staging:
+        if isinstance(self._protection, Encryption):
             return self._put_staged(keys, self._layout.object_bytes, sealed, overwrite)
         buffers = [sealed(index, page) for index, page in enumerate(pages)]
         return self.backend.batch_set(keys, buffers, replace=overwrite)

@@ -1,13 +1,15 @@
 """Seals an object for the store and verifies it on return: with a checksum, a signature or encryption.
 
 Every kind binds the object to its key, so a valid object under another key fails. See docs/internals/format.md.
+
+`page` is an object in the host pool: the payload, then room for the trailer. `seal` returns the bytes to put, and never
+writes to the payload, which a load may be reading. If `open` returns True, `page` holds the verified, plain payload.
 """
 
 import hmac
 import os
 import struct
 import threading
-from abc import ABC, abstractmethod
 
 import xxhash
 from blake3 import blake3
@@ -23,28 +25,7 @@ _NONCE_BYTES = 12
 _TAG_BYTES = 16
 
 
-class Protection(ABC):
-    """`page` is an object in the host pool: the payload, then room for the trailer."""
-
-    needs_staging = False
-
-    @abstractmethod
-    def seal(self, key: str, page: memoryview, staging: memoryview) -> memoryview:
-        """Returns the bytes to put. It never writes to the payload, which a load may be reading."""
-
-    @abstractmethod
-    def open(self, key: str, page: memoryview) -> bool:
-        """Verifies a fetched object. If it returns True, `page` holds the plain payload."""
-
-
-def protection_for(kind: ProtectionKind, secret: Secret | None) -> Protection:
-    if kind == "none":
-        return Checksum()
-    assert secret is not None
-    return Encryption(secret) if kind == "encrypt" else Signature(secret)
-
-
-class Checksum(Protection):
+class Checksum:
     def seal(self, key: str, page: memoryview, staging: memoryview) -> memoryview:
         seal(key, page)
         return page
@@ -53,7 +34,7 @@ class Checksum(Protection):
         return is_intact(key, page)
 
 
-class _WithSecret(Protection):
+class _WithSecret:
     kind: bytes
 
     def __init__(self, secret: Secret) -> None:
@@ -88,7 +69,6 @@ class Signature(_WithSecret):
 
 class Encryption(_WithSecret):
     kind = b"encrypt"
-    needs_staging = True
 
     def __init__(self, secret: Secret) -> None:
         super().__init__(secret)
@@ -120,3 +100,10 @@ class Encryption(_WithSecret):
             self._thread.scratch = bytearray(size)
         scratch: bytearray = self._thread.scratch
         return scratch
+
+
+def protection_for(kind: ProtectionKind, secret: Secret | None) -> Checksum | Signature | Encryption:
+    if kind == "none":
+        return Checksum()
+    assert secret is not None
+    return Encryption(secret) if kind == "encrypt" else Signature(secret)

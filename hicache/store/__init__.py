@@ -1,1 +1,1 @@
-"""The scheduler's side of the store: which one is attached, and what to fetch and put."""
+"""The scheduler's side of the store: what to fetch and put."""

@@ -10,7 +10,7 @@ import math
 
 from spillover.clock import Clock
 from spillover.hicache.config import CacheConfig
-from spillover.hicache.store_state import StoreState
+from spillover.hicache.store_connection import StoreConnection
 
 _HALF_LIFE_S = 2.0
 _SAMPLE_DECAY = 0.9
@@ -40,7 +40,7 @@ class Average:
 
 
 class PrefetchAdvisor:
-    def __init__(self, config: CacheConfig, store: StoreState, clock: Clock) -> None:
+    def __init__(self, config: CacheConfig, store: StoreConnection, clock: Clock) -> None:
         self.prefill_s_per_token = Average(clock)
         self._policy = config.prefetch_policy
         self._page_size = config.page_size

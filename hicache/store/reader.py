@@ -9,6 +9,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from spillover.clock import Clock
+from spillover.hicache.config import CacheConfig
 from spillover.hicache.journal import Journal
 from spillover.hicache.pools.tiers import Tiers
 from spillover.hicache.pools.tree import Node, Page
@@ -42,18 +43,11 @@ class _Batch:
 
 class Reader:
     def __init__(
-        self,
-        page_size: int,
-        tiers: Tiers,
-        advisor: PrefetchAdvisor,
-        store: StoreConnection,
-        journal: Journal,
-        ledger: Ledger,
-        clock: Clock,
+        self, config: CacheConfig, tiers: Tiers, store: StoreConnection, journal: Journal, ledger: Ledger, clock: Clock
     ) -> None:
-        self._page_size = page_size
+        self.advisor = PrefetchAdvisor(config, store, clock)
+        self._page_size = config.page_size
         self._tiers = tiers
-        self._advisor = advisor
         self._store = store
         self._journal = journal
         self._ledger = ledger
@@ -101,11 +95,11 @@ class Reader:
             search.waiting_since = self._clock.now
         end = len(search.nodes) if search.asking or search.end <= index else search.end
         num_pages = end - int(min(index, search.start))
-        if search.asking and not self._advisor.awaits_lookup(num_pages):
+        if search.asking and not self.advisor.awaits_lookup(num_pages):
             self._give_up(search, "slower")
-        elif self._clock.reached(search.waiting_since + self._advisor.patience_s(num_pages)):
+        elif self._clock.reached(search.waiting_since + self.advisor.patience_s(num_pages)):
             if search.fetched:  # Time the fetch so far, so that the next request already knows that it is slow.
-                self._advisor.time_fetch(self._clock.now - search.waiting_since, num_pages)
+                self.advisor.time_fetch(self._clock.now - search.waiting_since, num_pages)
             self._give_up(search, "deadline")
         return not search.over
 
@@ -163,8 +157,8 @@ class Reader:
             if done.failure:
                 self._give_up(search, done.failure)
             else:
-                self._advisor.lookup_s.add(self._clock.now - started_at)
-                self._advisor.lookup_hit_share.add(done.num_pages, len(names))
+                self.advisor.lookup_s.add(self._clock.now - started_at)
+                self.advisor.lookup_hit_share.add(done.num_pages, len(names))
             if search.asking:
                 self._lookups.appendleft(search)
             elif search.end > search.start and not search.over:
@@ -181,7 +175,7 @@ class Reader:
             self._give_up(search, "below_threshold")
         elif not missing:
             return
-        elif search.insists or self._advisor.awaits_fetch(len(missing), self._num_pages_coming):
+        elif search.insists or self.advisor.awaits_fetch(len(missing), self._num_pages_coming):
             # The request may be far back in the queue, so it leaves half of the pool to those that are running.
             host = self._tiers.host
             self._reserve(search, missing[0], host.num_available - (host.num_pages + 1) // 2)
@@ -189,7 +183,7 @@ class Reader:
             self._give_up(search, "slower")
             if not self._num_pages_coming:
                 trial = Search(search.nodes, end=search.end, over=True)
-                self._reserve(trial, missing[0], self._advisor.num_trial_pages)
+                self._reserve(trial, missing[0], self.advisor.num_trial_pages)
 
     def _reserve(self, search: Search, start: int, max_pages: int) -> bool:
         """Finds host pages for the run of holes at `start` and queues their fetches. Returns whether it found any."""
@@ -221,7 +215,7 @@ class Reader:
             self._ledger.record("fetch", done.num_pages, self._clock.now - started_at)
             # Fetches overlap, so each is charged only the time since the last one ended.
             if num_pages := done.num_pages or int(done.failure == "timeout"):
-                self._advisor.time_fetch(self._clock.now - self._timed_until, num_pages)
+                self.advisor.time_fetch(self._clock.now - self._timed_until, num_pages)
             self._timed_until = self._clock.now
             self._land(batch, done)
 

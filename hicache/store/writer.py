@@ -28,7 +28,7 @@ class Writer:
 
     def tick(self) -> None:
         if self._store.config is None:
-            for node in self._backlog.first(len(self._backlog)):
+            for node in list(self._backlog):
                 self._backlog.drop(node, "detached")
         tuning = self._store.tuning
         # Puts leave at least half of the host pool to fetches and offloads, however slow the store is.
@@ -61,7 +61,7 @@ class Writer:
         )
         started_at = self._clock.now
         for node, page in zip(nodes, pages, strict=True):
-            self._backlog.remove(node)
+            del self._backlog[node]
             self._tiers.host.begin_transfer(page)
             node.stored_at, node.overwrite = started_at, False
 
