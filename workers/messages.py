@@ -97,8 +97,8 @@ class ClearStore(Call, frozen=True):
 
 
 class Probe(Call, frozen=True):
-    """Scores a prompt, waiting for the store whatever the policy. Then leaves the pages under its salt in one tier, or
-    in none.
+    """The replica's part in `spillover verify`. Scores a prompt, waiting for the store whatever the policy. Then
+    leaves the pages under its salt in one tier, or in none.
     """
 
     command: Generate  # with the call's id, `max_tokens=0` and `prompt_logprobs`

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from spillover.clock import Clock
-from spillover.hicache.cache import Cache
+from spillover.hicache.cache import Cache, Lease
 from spillover.hicache.config import CacheConfig
 from spillover.hicache.transfers import Done, Transfer
+from spillover.workers.logprobs import PackedLogprobs
 from spillover.workers.messages import (
     UNASKED,
     Abort,
@@ -24,6 +25,7 @@ from spillover.workers.messages import (
     Output,
     Outputs,
     Probe,
+    Probed,
     ReplicaInfo,
     ReplicaStatus,
     Reply,
@@ -32,11 +34,12 @@ from spillover.workers.messages import (
     WatchPages,
 )
 from spillover.workers.plans import StepDone, StepMasks, StepPlan
-from spillover.workers.scheduler.intake import Intake
 from spillover.workers.scheduler.masks import Mask, Masks, MatcherWork
-from spillover.workers.scheduler.probe import ProbeRun
 from spillover.workers.scheduler.refusal import refusal
+from spillover.workers.scheduler.request import Request
 from spillover.workers.scheduler.scheduler import Scheduler, SchedulerLimits
+
+_REQUEST_OVERHEAD_TOKENS = 256  # Queueing a request takes about as long as validating and hashing this many tokens.
 
 
 @dataclass
@@ -53,6 +56,7 @@ class Core:
         self, config: CacheConfig, info: ReplicaInfo, limits: SchedulerLimits, eos_token_ids: frozenset[int]
     ) -> None:
         self._info = info
+        self._limits = limits
         self._clock = Clock()
         self.cache = Cache(
             config,
@@ -65,23 +69,22 @@ class Core:
         )
         self.scheduler = Scheduler(self.cache, limits, eos_token_ids, info.pooling.mode, self._clock)
         self._masks = Masks(self.scheduler, limits.running_requests, self._clock)
-        self._intake = Intake(limits.intake_tokens)
+        self._commands: deque[Command] = deque()  # They stay in order, so an `Abort` never overtakes its request.
         self._step_answers: dict[int, list[StepDone]] = {}
         self._admin: deque[Iterator[None]] = deque()  # These run one at a time, and each yields while it waits.
-        self._probes: list[ProbeRun] = []
+        self._probes: list[Iterator[None]] = []  # These all run at once.
         self._outputs: list[Output] = []
         self._replies: list[Reply | Stopped] = []
-        self._max_running = limits.running_requests
         self._num_faults_told = 0
 
     def turn(self, now: float, inbox: list[Command | StepDone | Done | Mask]) -> Turn:
         self._clock.set(now)
         for message in inbox:
             self._receive(message)
-        for command in self._intake.take():
-            self._handle_command(command)
-        self._run_probes()
-        self._run_admin()
+        self._take_commands()
+        self._probes = [probe for probe in self._probes if not _resume(probe)]
+        while self._admin and _resume(self._admin[0]):
+            self._admin.popleft()
         plans = []
         while self._masks.release() and (step := self.scheduler.plan()):
             self._masks.expect(step)
@@ -89,12 +92,13 @@ class Core:
         self.scheduler.time_phases()
         to_ranks = [*self.cache.take_transfers(), *plans]  # Transfers go first, since a step may wait for a load.
         events = self._take_events()
-        alarm = now if self._intake.is_behind else self._clock.alarm
+        alarm = now if self._commands else self._clock.alarm
         return Turn(to_ranks, events, alarm, *self._masks.take_outbox())
 
     def request_ids(self) -> list[str]:
         """The ids of the unfinished requests, including those that the scheduler has yet to see."""
-        return [*self.scheduler.requests, *self._intake.request_ids()]
+        unseen = [command.request_id for command in self._commands if isinstance(command, Generate)]
+        return [*self.scheduler.requests, *unseen]
 
     def status(self) -> ReplicaStatus:
         cache, running = self.cache.status(), len(self.scheduler.running) + len(self.scheduler.leaving)
@@ -106,7 +110,7 @@ class Core:
             num_healed=self.scheduler.num_healed,
             step_age_s=self.scheduler.step_age_s,
             queue_age_s=self.scheduler.queue_age_s,
-            utilization=max(running / self._max_running, cache.device.in_use / cache.device.total),
+            utilization=max(running / self._limits.running_requests, cache.device.in_use / cache.device.total),
             cache=cache,
         )
 
@@ -130,7 +134,16 @@ class Core:
             case Mask():
                 self._emit(self._masks.receive(message))
             case _:
-                self._intake.add(message)
+                self._commands.append(message)
+
+    def _take_commands(self) -> None:
+        """Spreads a large batch over several turns, so that it does not hold up the steps of running requests."""
+        budget = self._limits.intake_tokens
+        while self._commands and budget > 0:
+            command = self._commands.popleft()
+            if isinstance(command, Generate):
+                budget -= _REQUEST_OVERHEAD_TOKENS + len(command.prompt) + len(command.output) + len(command.logit_bias)
+            self._handle_command(command)
 
     def _handle_command(self, message: Command) -> None:
         match message:
@@ -171,30 +184,31 @@ class Core:
         self._masks.follow(outputs)
         self._outputs += outputs
 
-    def _run_admin(self) -> None:
-        while self._admin:
-            try:
-                next(self._admin[0])
-            except StopIteration:
-                self._admin.popleft()
-            else:
-                return
-
     def _start_probe(self, call: Probe) -> None:
+        """The scheduler sees an ordinary request."""
         if error := refusal(call.command, self._info, self.scheduler.requests):
             self._reply(call.call_id, error)
-        else:
-            self._probes.append(ProbeRun(call, self.scheduler, self.cache, self._clock))
+            return
+        self.scheduler.add(call.command)
+        request = self.scheduler.requests[call.call_id]
+        self.cache.admin.insist_on_store(request.lease)
+        self._probes.append(self._probe(call, request, request.lease))
 
-    def _run_probes(self) -> None:
-        for probe in list(self._probes):
-            self._outputs = probe.take_output(self._outputs)
-            try:
-                next(probe.steps)
-            except StopIteration as end:
-                self._probes.remove(probe)
-                error = None if end.value else probe.error
-                self._replies.append(Reply(probe.call_id, self.status(), error, end.value))
+    def _probe(self, call: Probe, request: Request, first_lease: Lease) -> Iterator[None]:
+        """A probe holds no page while it waits, so it cannot starve other requests, and they may evict its pages."""
+        while (output := next((each for each in self._outputs if each.request_id == call.call_id), None)) is None:
+            yield
+        self._outputs.remove(output)
+        if output.cached is None or output.prompt_logprobs is None:
+            self._reply(call.call_id, output.error or "the probe was aborted")
+            return
+        seconds = self._clock.now - request.arrived_at
+        # No step has been planned since the request ended, so the pages that it shared or published are still there.
+        num_pages = max(0, call.command.sampling.prompt_logprobs_from - 1) // self.cache.page_size
+        digests = yield from self.cache.admin.probe(request.lease, num_pages, call.leave_in)
+        logprobs = [entry.chosen for entry in PackedLogprobs(output.prompt_logprobs) if entry]
+        probed = Probed(output.cached, logprobs, digests, seconds, was_preempted=request.lease is not first_lease)
+        self._replies.append(Reply(call.call_id, self.status(), probed=probed))
 
     def _flush(self, call: Flush) -> Iterator[None]:
         yield from self.cache.admin.flush(call.device_only, lambda: bool(self.scheduler.leaving))
@@ -225,3 +239,8 @@ class Core:
 
     def _reply(self, call_id: str, error: str | None = None) -> None:
         self._replies.append(Reply(call_id, self.status(), error))
+
+
+def _resume(operation: Iterator[None]) -> bool:
+    """Runs the operation until it waits or ends. Returns whether it has ended."""
+    return next(operation, "ended") == "ended"
