@@ -79,11 +79,6 @@ def check_memory(config: ReplicaConfig, needs: dict[str, int], memory_bytes: int
         )
 
 
-def pages_that_fit(free_bytes: int, total_bytes: int, fraction: float, page_bytes: int) -> int:
-    """How many pages the scheduler gets, given the bytes left free by the largest step. One is kept for scratch."""
-    return int((free_bytes - (1 - fraction) * total_bytes) // page_bytes) - 1
-
-
 def _host_pages(config: ReplicaConfig, device_pages: int, page_bytes: int) -> int:
     cache = config.cache
     if not cache.enabled:

@@ -17,7 +17,7 @@ from torch import Tensor
 from spillover.workers.models.layers.basic import StepInput
 from spillover.workers.models.layers.decoder import Decoder
 from spillover.workers.plans import Chunk, StepPlan
-from spillover.workers.rank.metadata import StepMetadata, StepTensors
+from spillover.workers.rank.metadata import StepMetadata
 from spillover.workers.scheduler.scheduler import SchedulerLimits
 
 Forward = Callable[[], Tensor]
@@ -39,26 +39,23 @@ def cpu_buckets(limits: SchedulerLimits) -> list[int]:
 
 
 class DecodeGraphs:
-    def __init__(
-        self, model: Decoder, metadata: StepMetadata, device_kv: Tensor, capture: Capture, sizes: list[int]
-    ) -> None:
-        """The last page of `device_kv` becomes the scratch page. The model must have run an eager step."""
+    def __init__(self, model: Decoder, metadata: StepMetadata, capture: Capture, sizes: list[int]) -> None:
+        """The model must have run an eager step."""
         self._metadata = metadata
         self._model = model
-        self._kv = device_kv.unbind()
         self._padding = Chunk(metadata.scratch_row, 0, [0], 0, [], None)
         self.sizes = sizes
         self._replays: dict[int, Forward] = {}
-        first = Chunk(metadata.scratch_row, 0, [0], 0, [device_kv.shape[1] - 1], None)
+        first = Chunk(metadata.scratch_row, 0, [0], 0, [metadata.scratch_page], None)
         for size in reversed(sizes):  # The smaller graphs reuse the memory that the largest took.
-            self._replays[size] = capture(self._forward([first], size))
+            self._replays[size] = capture(partial(model, self._prepare([first], size)))
 
     def covers(self, plan: StepPlan) -> bool:
         """A graph cannot wait for a load, so a step that names one is eager, even if this rank has finished it."""
         is_decode = all(len(chunk.tokens) == 1 for chunk in plan.chunks)
         return is_decode and not plan.load_id and len(plan.chunks) <= self.sizes[-1]
 
-    def run(self, plan: StepPlan) -> tuple[StepTensors, Tensor]:
+    def run(self, plan: StepPlan) -> tuple[StepInput, Tensor]:
         """The padded step and its hidden states, which the next replay of any bucket may overwrite."""
         size = self.sizes[bisect_left(self.sizes, len(plan.chunks))]
         return self._prepare(plan.chunks, size), self._replays[size]()
@@ -69,16 +66,10 @@ class DecodeGraphs:
         return self._replays[size]()
 
     def run_eagerly(self, chunks: list[Chunk], size: int) -> Tensor:
-        return self._forward(chunks, size)()
+        return self._model(self._prepare(chunks, size))
 
-    def _forward(self, chunks: list[Chunk], size: int) -> Forward:
-        step = self._prepare(chunks, size)
-        return partial(self._model, StepInput(step.tokens, step.positions, step.batch, self._kv, None))
-
-    def _prepare(self, chunks: list[Chunk], size: int) -> StepTensors:
-        step = self._metadata.prepare(StepPlan(0, chunks + [self._padding] * (size - len(chunks))), is_graphed=True)
-        self._model.kernels.plan_attention(step.batch)
-        return step
+    def _prepare(self, chunks: list[Chunk], size: int) -> StepInput:
+        return self._metadata.prepare(StepPlan(0, chunks + [self._padding] * (size - len(chunks))), is_graphed=True)
 
 
 def capturer(device: torch.device) -> Capture | None:

@@ -4,34 +4,31 @@ The tensors are views of one fixed device buffer. Each plan in flight stages its
 since the device may not yet have read the previous one's.
 """
 
-from dataclasses import dataclass
 from itertools import accumulate, chain, cycle, takewhile
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from spillover.kernels.reference import AttentionBatch, HostBatch
+from spillover.hicache.memory.copier import LayerGate
+from spillover.kernels.reference import AttentionBatch, HostBatch, TorchKernels
+from spillover.workers.models.layers.basic import StepInput
 from spillover.workers.plans import LAST_SAMPLED, StepPlan
 from spillover.workers.scheduler.scheduler import SchedulerLimits
 
 _ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
 
 
-@dataclass(frozen=True, slots=True)
-class StepTensors:
-    tokens: Tensor
-    positions: Tensor
-    batch: AttentionBatch
-    sampled_tokens: Tensor  # indexes of the tokens whose logits are needed
-    sampled_rows: Tensor
-
-
 class StepMetadata:
-    def __init__(self, limits: SchedulerLimits, context_length: int, page_size: int, device: torch.device) -> None:
+    def __init__(self, limits: SchedulerLimits, context_length: int, kernels: TorchKernels, kv: Tensor) -> None:
+        """`kv` is the device pool."""
+        device, page_size = kernels.device, kv.shape[4]
         num_rows, row_pages = limits.running_requests, -(-context_length // page_size)
         self.limits = limits
         self.scratch_row = num_rows  # an extra row, which the scheduler does not know, for a graph's padding
+        self.scratch_page = kv.shape[1] - 1  # an extra page, likewise
+        self._kv = kv.unbind()
+        self._kernels = kernels
         self._context_length = context_length
         self._page_size = page_size
         self._page_table = torch.zeros(num_rows + 1, row_pages, dtype=torch.int32, device=device)
@@ -51,7 +48,7 @@ class StepMetadata:
         staging = [torch.zeros(starts[-1], dtype=torch.int32, pin_memory=pinned) for _ in range(limits.plans_in_flight)]
         self._staging = cycle(staging)
 
-    def prepare(self, plan: StepPlan, *, is_graphed: bool = False) -> StepTensors:
+    def prepare(self, plan: StepPlan, gate: LayerGate | None = None, *, is_graphed: bool = False) -> StepInput:
         values = self._values(plan)
         staging = next(self._staging)
         staged, views = staging.numpy(), {}
@@ -80,7 +77,9 @@ class StepMetadata:
             host=HostBatch(values["query_starts"], values["seq_lens"], values["rows"], self._host_page_table),
             is_graphed=is_graphed,
         )
-        return StepTensors(views["tokens"], views["positions"], batch, views["sampled_tokens"], views["sampled_rows"])
+        self._kernels.plan_attention(batch)
+        sampled = views["sampled_tokens"], views["sampled_rows"]
+        return StepInput(views["tokens"], views["positions"], batch, self._kv, gate, *sampled)
 
     def _values(self, plan: StepPlan) -> dict[str, np.ndarray]:
         chunks, table = plan.chunks, self._host_page_table

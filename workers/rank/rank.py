@@ -67,6 +67,7 @@ class Rank:
         self._report = report
         self._is_closed = False
         self._group = TPGroup()
+        self._compiler = TorchCompiler(setup.config.torch_compile)
         self._memory: KVMemory | None = None
         self._runner: Runner | None = None
         self._copier: Copier | None = None
@@ -115,16 +116,16 @@ class Rank:
         work = iter(self._work.get, None)
         if not isinstance(join := next(work, None), Join):
             return
-        kernels, compiler = self._join(join)
-        model = self._load(kernels, compiler)
+        kernels = self._join(join)
+        model = self._load(kernels)
         is_cuda = self._setup.device.type == "cuda"
-        max_device_pages = measure_room(self._setup, model, self._group, compiler) if is_cuda else None
+        max_device_pages = measure_room(self._setup, model, self._group, self._compiler) if is_cuda else None
         self._report(Loaded(max_device_pages, self._setup.description, self.weight_files.blocks()))
 
         if not isinstance(allocate := next(work, None), Allocate):
             return
         self.weight_files.close()
-        runner, copier = self._allocate(allocate, model, kernels, compiler)
+        runner, copier = self._allocate(allocate, model, kernels)
         self._report(Allocated())
 
         for plan in work:
@@ -141,37 +142,34 @@ class Rank:
         for result in iter(self._results.get, None):
             self._report(result())
 
-    def _join(self, join: Join) -> tuple[TorchKernels, TorchCompiler]:
+    def _join(self, join: Join) -> TorchKernels:
         setup, config = self._setup, self._setup.config
         torch.set_num_threads(setup.num_threads)
         kernels = select_kernels(config.attention_backend, setup.device, setup.dtype, setup.kv_shape.dtype)
         self._group = TPGroup.join(join.meeting_point, self._rank, config.tp_size, setup.uses_nccl)
         check_collectives(self._group, setup.device, setup.dtype)
-        compiler = TorchCompiler(config.torch_compile)
-        compiler.compile_kernels(kernels)
-        return kernels, compiler
+        self._compiler.compile_kernels(kernels)
+        return kernels
 
-    def _load(self, kernels: TorchKernels, compiler: TorchCompiler) -> Decoder:
+    def _load(self, kernels: TorchKernels) -> Decoder:
         setup, architecture = self._setup, self._setup.spec.architecture
         stored, is_dummy = CheckpointWeights(self.weight_files), setup.config.load_format == "dummy"
         weights = RandomWeights(setup.config.random_seed, setup.device) if is_dummy else stored
         checked = CheckedKernels(kernels, setup)
-        model = build_model(Shard(architecture, weights, checked, self._group, compiler), setup.context_length)
+        model = build_model(Shard(architecture, weights, checked, self._group, self._compiler), setup.context_length)
         if self._rank == 0:
             stored.refuse_unread(architecture.num_layers)
         check_kernels(setup, model, checked, self._rank)
         return model
 
-    def _allocate(
-        self, allocate: Allocate, model: Decoder, kernels: TorchKernels, compiler: TorchCompiler
-    ) -> tuple[Runner, Copier]:
+    def _allocate(self, allocate: Allocate, model: Decoder, kernels: TorchKernels) -> tuple[Runner, Copier]:
         setup, heads = self._setup, self._setup.kv_heads(self._rank)
         sizes = (allocate.device_pages + 1, allocate.host_pages)  # The extra page is the graphs' scratch page.
         shared_pool = allocate.shared_pools.get(heads[0].head)
         memory = KVMemory(setup.kv_shape, heads, allocate.root, setup.device, *sizes, shared_pool)
         self._memory = memory
-        runner = self._runner = start_runner(setup, model, memory.device_kv, self._group, compiler)
-        compiler.freeze()
+        runner = self._runner = start_runner(setup, model, memory.device_kv, self._group, self._compiler)
+        self._compiler.freeze()
         if runner.graphs is not None:
             check_replays(setup, model, runner.graphs, memory.device_kv)
         check_copies(memory, kernels)

@@ -12,6 +12,7 @@ from itertools import chain, islice
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from spillover.hicache.memory.copier import LayerGate
 from spillover.workers.distributed.parallel import TPGroup
@@ -22,32 +23,23 @@ from spillover.workers.models.layers.decoder import Decoder
 from spillover.workers.models.layers.torch_compile import TorchCompiler
 from spillover.workers.plans import Chunk, StepDone, StepMasks, StepPlan
 from spillover.workers.rank.graphs import DecodeGraphs
-from spillover.workers.rank.metadata import StepMetadata, StepTensors
+from spillover.workers.rank.metadata import StepMetadata
 from spillover.workers.rank.pooling import Pooler
 from spillover.workers.sampling.logits import LogitsProcessor, apply_masks
-from spillover.workers.sampling.sampler import SamplerOutput, Scores, gumbel_noise, sample, score, upload
+from spillover.workers.sampling.sampler import gumbel_noise, read_logprobs, sample, score, upload
 
 _SCORED_AT_ONCE = 128  # prompt tokens; the logits of a whole step would take gigabytes
 
 
 class Runner:
-    def __init__(
-        self,
-        model: Decoder,
-        metadata: StepMetadata,
-        device_kv: torch.Tensor,
-        group: TPGroup,
-        compiler: TorchCompiler | None = None,
-    ) -> None:
+    def __init__(self, model: Decoder, metadata: StepMetadata, group: TPGroup, compiler: TorchCompiler) -> None:
         self.graphs: DecodeGraphs | None = None
         self.masks: queue.SimpleQueue[StepMasks] = queue.SimpleQueue()  # Any thread may put; only rank 0 reads.
         self._processor = LogitsProcessor(metadata.limits.running_requests)
         self._pooler = Pooler()
-        self._noise = gumbel_noise if compiler is None else compiler(gumbel_noise)
+        self._noise = compiler(gumbel_noise)
         self._model = model
         self._metadata = metadata
-        self._kv = device_kv.unbind()
-        self._is_cuda = device_kv.is_cuda
         self._group = group
 
     def start(self, plan: StepPlan, gate: LayerGate | None) -> Callable[[], StepDone]:
@@ -55,33 +47,34 @@ class Runner:
         step, hidden = self._forward(plan, gate)
         is_first_rank = self._group.rank == 0
         checks = hidden.sum(-1, dtype=torch.float32)
-        scores = self._score_prompts(plan, hidden, checks)
+        prompt_scores = self._score_prompts(plan, hidden, checks)
         embeddings = self._pooler.pool(plan.chunks, hidden) if is_first_rank else {}
         chunks = [chunk for chunk in plan.chunks if chunk.sampling is not None]
         params = [chunk.sampling for chunk in chunks if chunk.sampling is not None]
-        sampled: SamplerOutput | None = None
+        sampled = scores = None
         uncommitted: set[int] = set()
         if params:
             logits = self._logits(hidden, step.sampled_tokens, checks)
             if is_first_rank:
-                sampled, uncommitted = self._sample(logits, chunks, params)
-                tokens = sampled.tokens.int()
-                sampled = sampled.start_copy_to_host()
+                tokens, uncommitted = self._sample(logits, chunks, params)
+                sampled = tokens.to("cpu", non_blocking=True)
+                if asked := [p.logprobs for p in params if p.logprobs is not None]:
+                    scores = score(logits, tokens, max(asked))  # These are the model's logits, before any processing.
             else:
                 tokens = torch.empty_like(step.sampled_rows)
-            self._metadata.last_sampled[step.sampled_rows] = self._group.broadcast(tokens)
+            self._metadata.last_sampled[step.sampled_rows] = self._group.broadcast(tokens.int())
         checks = checks.to("cpu", non_blocking=True)
-        finished = torch.cuda.current_stream().record_event() if self._is_cuda else None
+        finished = torch.cuda.current_stream().record_event() if hidden.is_cuda else None
 
         def result() -> StepDone:
             if finished is not None:
                 finished.synchronize()
-            done = StepDone(plan.id, prompt_logprobs=_read_scores(plan, scores))
+            done = StepDone(plan.id, prompt_logprobs=_read_scores(plan, prompt_scores))
             if is_first_rank:
                 done.non_finite_rows = _non_finite_rows(plan, checks)
             if sampled is not None:
-                logprobs = sampled.read_logprobs(params)
-                for chunk, token, entry in zip(chunks, sampled.tokens.tolist(), logprobs, strict=True):
+                logprobs = [None] * len(params) if scores is None else read_logprobs(scores, params)
+                for chunk, token, entry in zip(chunks, sampled.tolist(), logprobs, strict=True):
                     done.committed.append([] if chunk.row in uncommitted else [token])
                     if entry is not None and chunk.row not in uncommitted:
                         done.packed_logprobs[chunk.row] = [entry]
@@ -90,28 +83,26 @@ class Runner:
 
         return result
 
-    def _logits(self, hidden: torch.Tensor, indexes: torch.Tensor, checks: torch.Tensor) -> torch.Tensor:
+    def _logits(self, hidden: Tensor, indexes: Tensor, checks: Tensor) -> Tensor:
         """The logits of the tokens at `indexes`. Adds each token's largest to its entry in `checks`."""
         logits = self._model.embedding.logits(hidden.index_select(0, indexes))
         checks.index_add_(0, indexes, logits.amax(-1).float())
         return logits
 
-    def _sample(
-        self, logits: torch.Tensor, chunks: list[Chunk], params: list[Sampling]
-    ) -> tuple[SamplerOutput, set[int]]:
+    def _sample(self, logits: Tensor, chunks: list[Chunk], params: list[Sampling]) -> tuple[Tensor, set[int]]:
         """Also returns the rows whose masks did not come. Their tokens must not be committed."""
         positions = [chunk.start + len(chunk.tokens) for chunk in chunks]
         if all(chunk.processing is None for chunk in chunks):
-            return sample(logits, params, positions, self._noise), set()
+            return sample(logits.float(), params, positions, self._noise), set()
         processed = self._processor.apply(logits, chunks)
         masks = self.masks.get().bits if any(chunk.is_masked for chunk in chunks) else {}
         apply_masks(processed, chunks, masks)
-        sampled = sample(logits, params, positions, self._noise, processed)
+        tokens = sample(processed, params, positions, self._noise)
         uncommitted = {chunk.row for chunk in chunks if chunk.is_masked and chunk.row not in masks}
-        self._processor.count(sampled.tokens, chunks, uncommitted)
-        return sampled, uncommitted
+        self._processor.count(tokens, chunks, uncommitted)
+        return tokens, uncommitted
 
-    def _score_prompts(self, plan: StepPlan, hidden: torch.Tensor, checks: torch.Tensor) -> list[Scores]:
+    def _score_prompts(self, plan: StepPlan, hidden: Tensor, checks: Tensor) -> list[Tensor]:
         """Scores the step's prompt tokens, in order. Every rank computes a part of the logits; rank 0 keeps them."""
         sources: list[int] = []
         targets: list[int] = []
@@ -128,18 +119,17 @@ class Runner:
         for part in upload(sources + targets, torch.int64, hidden).view(2, -1).split(_SCORED_AT_ONCE, dim=1):
             logits = self._logits(hidden, part[0], checks)
             if self._group.rank == 0:
-                scores.append(score(logits, part[1], num_top).start_copy_to_host())
+                scores.append(score(logits, part[1], num_top))
         return scores
 
-    def _forward(self, plan: StepPlan, gate: LayerGate | None) -> tuple[StepTensors, torch.Tensor]:
+    def _forward(self, plan: StepPlan, gate: LayerGate | None) -> tuple[StepInput, Tensor]:
         if self.graphs is not None and self.graphs.covers(plan):
             return self.graphs.run(plan)
-        step = self._metadata.prepare(plan)
-        self._model.kernels.plan_attention(step.batch)
-        return step, self._model(StepInput(step.tokens, step.positions, step.batch, self._kv, gate))
+        step = self._metadata.prepare(plan, gate)
+        return step, self._model(step)
 
 
-def _non_finite_rows(plan: StepPlan, checks: torch.Tensor) -> list[int]:
+def _non_finite_rows(plan: StepPlan, checks: Tensor) -> list[int]:
     """`checks` is [tokens], and may end in a graph's padding."""
     if (is_finite := np.isfinite(checks.numpy())).all():
         return []
@@ -147,12 +137,12 @@ def _non_finite_rows(plan: StepPlan, checks: torch.Tensor) -> list[int]:
     return [chunk.row for chunk, part in zip(plan.chunks, parts, strict=False) if not part.all()]
 
 
-def _read_scores(plan: StepPlan, scores: list[Scores]) -> dict[int, list[bytes]]:
+def _read_scores(plan: StepPlan, scores: list[Tensor]) -> dict[int, list[bytes]]:
     if not scores:
         return {}
-    entries = chain.from_iterable(part.read() for part in scores)
+    entries = chain.from_iterable(part.numpy() for part in scores)
     return {
-        chunk.row: [keep_top(entry, asked.num_top) for entry in islice(entries, len(asked.targets))]
+        chunk.row: [keep_top(entry.tobytes(), asked.num_top) for entry in islice(entries, len(asked.targets))]
         for chunk in plan.chunks
         if (asked := chunk.scoring) is not None
     }

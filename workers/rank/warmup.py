@@ -6,7 +6,6 @@ These steps depend on the setup alone, so all ranks run the same ones. They all 
 import gc
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from itertools import cycle
 
 import torch
@@ -20,10 +19,10 @@ from spillover.workers.models.layers.decoder import Decoder
 from spillover.workers.models.layers.torch_compile import TorchCompiler
 from spillover.workers.plans import Chunk, LogitsProcessing, RowSetup, Scoring, StepPlan
 from spillover.workers.rank import graphs
+from spillover.workers.rank.graphs import DecodeGraphs
 from spillover.workers.rank.metadata import StepMetadata
 from spillover.workers.rank.runner import Runner
 from spillover.workers.setup import Setup
-from spillover.workers.sizing import pages_that_fit
 
 _PLAIN = Sampling(max_tokens=1, seed=0)
 _NUM_TOP = 20
@@ -31,21 +30,18 @@ _COSTLIEST = replace(_PLAIN, top_p=0.5, min_p=0.1, repetition_penalty=2.0, logpr
 _SAMPLINGS = (_PLAIN, replace(_PLAIN, temperature=0), replace(_PLAIN, top_k=5), _COSTLIEST)
 
 
-def start_runner(
-    setup: Setup, model: Decoder, device_kv: Tensor, group: TPGroup, compiler: TorchCompiler | None = None
-) -> Runner:
+def start_runner(setup: Setup, model: Decoder, device_kv: Tensor, group: TPGroup, compiler: TorchCompiler) -> Runner:
     """A warm runner, with graphs if they are wanted and possible. `device_kv` ends with a page that no plan names."""
-    metadata = StepMetadata(setup.limits, setup.context_length, setup.kv_shape.page_size, setup.device)
-    runner = Runner(model, metadata, device_kv, group, compiler)
+    metadata = StepMetadata(setup.limits, setup.context_length, model.kernels, device_kv)
+    runner = Runner(model, metadata, group, compiler)
     for num_tokens in (3, 1):
         runner.start(_plan(setup, 1, num_tokens, _COSTLIEST), None)()
     if setup.config.cuda_graphs and group.can_be_graphed:
-        make_graphs = partial(graphs.DecodeGraphs, model, metadata, device_kv)
         if model.kernels.can_be_graphed and (capture := graphs.capturer(setup.device)):
-            runner.graphs = make_graphs(capture, graphs.buckets(setup.limits))
+            runner.graphs = DecodeGraphs(model, metadata, capture, graphs.buckets(setup.limits))
         elif setup.device.type == "cpu":
             with suppress(CannotRecordError):
-                runner.graphs = make_graphs(model.kernels.record, graphs.cpu_buckets(setup.limits))
+                runner.graphs = DecodeGraphs(model, metadata, model.kernels.record, graphs.cpu_buckets(setup.limits))
     return runner
 
 
@@ -62,7 +58,8 @@ def measure_room(setup: Setup, model: Decoder, group: TPGroup, compiler: TorchCo
     free_bytes, total_bytes = torch.cuda.mem_get_info(setup.device)
     del runner
     _release_memory()
-    return pages_that_fit(free_bytes + pool.nbytes, total_bytes, setup.config.mem_fraction_static, pool[:, 0].nbytes)
+    room_bytes = free_bytes + pool.nbytes - (1 - setup.config.mem_fraction_static) * total_bytes
+    return int(room_bytes // pool[:, 0].nbytes) - 1  # One page is kept for scratch.
 
 
 def rehearsal(setup: Setup) -> Iterator[StepPlan]:

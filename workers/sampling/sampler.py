@@ -5,7 +5,6 @@ tokens in any batch, after preemption and on any replica, and a rounding error c
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -18,37 +17,6 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 Noise = Callable[[Tensor], Tensor]
 
 
-@dataclass(frozen=True)
-class Scores:
-    chosen: Tensor  # [rows]
-    top_values: Tensor  # [rows, most asked]
-    top_tokens: Tensor
-
-    def start_copy_to_host(self) -> "Scores":
-        """On CUDA the result is valid only once the stream has reached this point."""
-        return Scores(*(x.to("cpu", non_blocking=True) for x in (self.chosen, self.top_values, self.top_tokens)))
-
-    def read(self) -> list[bytes]:
-        """Packs each row in the format of `logprobs.py`, by way of an int32 vector of [1 + 2 * most asked]."""
-        top = torch.stack([self.top_tokens.int(), self.top_values.view(torch.int32)], dim=2).flatten(1)
-        return [row.tobytes() for row in torch.cat([self.chosen.view(torch.int32).unsqueeze(1), top], dim=1).numpy()]
-
-
-@dataclass(frozen=True)
-class SamplerOutput:
-    tokens: Tensor  # [rows]
-    scores: Scores | None
-
-    def start_copy_to_host(self) -> "SamplerOutput":
-        return SamplerOutput(self.tokens.to("cpu", non_blocking=True), self.scores and self.scores.start_copy_to_host())
-
-    def read_logprobs(self, params: Sequence[Sampling]) -> list[bytes | None]:
-        if self.scores is None:
-            return [None] * len(params)
-        rows = zip(params, self.scores.read(), strict=True)
-        return [None if p.logprobs is None else keep_top(row, p.logprobs) for p, row in rows]
-
-
 def gumbel_noise(keys: Tensor) -> Tensor:
     """A float32 draw for each int64 key."""
     bits = _mix(keys) & (2**52 - 1)
@@ -58,30 +26,30 @@ def gumbel_noise(keys: Tensor) -> Tensor:
     return -(-torch.log1p(-uniform)).log()
 
 
-def sample(
-    logits: Tensor,
-    params: Sequence[Sampling],
-    positions: Sequence[int],
-    noise: Noise = gumbel_noise,
-    processed: Tensor | None = None,
-) -> SamplerOutput:
-    """`logits` is [rows, vocabulary], and `positions` are those of the tokens to be drawn.
-
-    The tokens are drawn from `processed`, if it is given. Log-probabilities are always those of `logits`.
-    """
-    source = logits.float() if processed is None else processed
-    tokens = source.argmax(-1)
+def sample(logits: Tensor, params: Sequence[Sampling], positions: Sequence[int], noise: Noise = gumbel_noise) -> Tensor:
+    """`logits` is float32 [rows, vocabulary], and `positions` are those of the tokens to be drawn."""
+    tokens = logits.argmax(-1)
     if rows := [row for row, p in enumerate(params) if p.temperature > 0]:
         index = upload(rows, torch.int64, logits)
-        tokens[index] = _draw(source[index], [params[row] for row in rows], [positions[row] for row in rows], noise)
-    asked = [p.logprobs for p in params if p.logprobs is not None]
-    return SamplerOutput(tokens, score(logits, tokens, max(asked)) if asked else None)
+        tokens[index] = _draw(logits[index], [params[row] for row in rows], [positions[row] for row in rows], noise)
+    return tokens
 
 
-def score(logits: Tensor, tokens: Tensor, num_top: int) -> Scores:
-    """`logits` is [rows, vocabulary], and `tokens` [rows]."""
+def score(logits: Tensor, tokens: Tensor, num_top: int) -> Tensor:
+    """The log-probabilities of `tokens` [rows] and of the likeliest tokens, packed as in `logprobs.py`.
+
+    The result is int32 [rows, 1 + 2 * num_top] on the host. On CUDA it is valid only once the stream has got here.
+    """
     logprobs = logits.log_softmax(-1, dtype=torch.float32).clamp_(min=_LOWEST_LOGPROB)
-    return Scores(logprobs.gather(1, tokens.unsqueeze(1)).squeeze(1), *logprobs.topk(min(num_top, logits.shape[1])))
+    chosen, top = logprobs.gather(1, tokens.unsqueeze(1)), logprobs.topk(min(num_top, logits.shape[1]))
+    pairs = torch.stack([top.indices.int(), top.values.view(torch.int32)], dim=2).flatten(1)
+    return torch.cat([chosen.view(torch.int32), pairs], dim=1).to("cpu", non_blocking=True)
+
+
+def read_logprobs(scores: Tensor, params: Sequence[Sampling]) -> list[bytes | None]:
+    """Cuts each row of `score`'s result to what its request asked for."""
+    rows = zip(params, scores.numpy(), strict=True)
+    return [None if p.logprobs is None else keep_top(row.tobytes(), p.logprobs) for p, row in rows]
 
 
 def _draw(logits: Tensor, params: Sequence[Sampling], positions: Sequence[int], noise: Noise) -> Tensor:

@@ -86,8 +86,9 @@ def test_issuing_a_step_reads_no_value_from_the_device(tmp_path, monkeypatch, fa
 
     layers, planes, tokens, dim = setup.kv_shape.dims
     pool = torch.empty(layers, 1, planes, len(setup.kv_heads(0)), tokens, dim, device=meta)
-    metadata = StepMetadata(setup.limits, setup.context_length, tokens, meta)
-    runner = Runner(model_of(setup, ShapesOnly(meta, setup.dtype)), metadata, pool, TPGroup())
+    kernels = ShapesOnly(meta, setup.dtype)
+    metadata = StepMetadata(setup.limits, setup.context_length, kernels, pool)
+    runner = Runner(model_of(setup, kernels), metadata, TPGroup(), TorchCompiler())
     monkeypatch.setattr(torch.Tensor, "to", to_without_waiting)
     plans = [*warmup.rehearsal(setup), StepPlan(0, [Chunk(0, 1, [LAST_SAMPLED], 0, [], None)])]
     masked = Chunk(0, 2, [0], 0, [], Sampling(max_tokens=1, seed=0), LogitsProcessing(is_masked=True))

@@ -3,7 +3,7 @@ import torch
 
 from spillover.workers.logprobs import unpack_logprobs
 from spillover.workers.messages import Sampling
-from spillover.workers.sampling.sampler import sample
+from spillover.workers.sampling.sampler import read_logprobs, sample, score
 
 PROBABILITIES = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
 NUM_DRAWS = 20_000
@@ -12,7 +12,7 @@ NUM_DRAWS = 20_000
 def frequencies(by_seed, **fields):
     params = [Sampling(max_tokens=1, seed=index if by_seed else 2**64 - 1, **fields) for index in range(NUM_DRAWS)]
     positions = [5] * NUM_DRAWS if by_seed else range(NUM_DRAWS)
-    tokens = sample(PROBABILITIES.log().expand(NUM_DRAWS, -1), params, positions).tokens
+    tokens = sample(PROBABILITIES.log().expand(NUM_DRAWS, -1), params, positions)
     return tokens.bincount(minlength=5) / NUM_DRAWS
 
 
@@ -46,14 +46,15 @@ def test_a_draw_does_not_depend_on_the_rest_of_the_batch():
     logits = torch.randn(3, 1000, generator=torch.Generator().manual_seed(0))
     params = [Sampling(max_tokens=1, seed=7, **fields) for fields in ({}, {"top_k": 5}, {"top_p": 0.5})]
     for position in range(20):
-        alone = [sample(logits[i : i + 1], [params[i]], [position]).tokens.item() for i in range(3)]
-        assert sample(logits, params, [position] * 3).tokens.tolist() == alone
+        alone = [sample(logits[i : i + 1], [params[i]], [position]).item() for i in range(3)]
+        assert sample(logits, params, [position] * 3).tolist() == alone
 
 
 def test_logprobs_are_the_models_own_and_finite():
     logits = torch.tensor([[0.0, -torch.inf, 1.0]] * 3)
     params = [Sampling(max_tokens=1, seed=0, temperature=0.1, top_k=1, logprobs=count) for count in (20, 0, None)]
-    everything, chosen_only, nothing = map(unpack_logprobs, sample(logits, params, [0] * 3).read_logprobs(params))
+    scores = score(logits, sample(logits, params, [0] * 3), 20)
+    everything, chosen_only, nothing = map(unpack_logprobs, read_logprobs(scores, params))
     expected = logits[0].log_softmax(-1).tolist()
     assert everything.top == [(2, pytest.approx(expected[2])), (0, pytest.approx(expected[0])), (1, -9999.0)]
     assert (chosen_only.chosen, chosen_only.top) == (pytest.approx(expected[2]), [])

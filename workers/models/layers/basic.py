@@ -14,7 +14,7 @@ from torch import Tensor
 from spillover.hicache.memory.copier import LayerGate
 from spillover.kernels.reference import AttentionBatch, Linear, TorchKernels
 from spillover.workers.distributed.parallel import TPGroup
-from spillover.workers.loading.weights import Weights
+from spillover.workers.loading.weights import CheckpointWeights, RandomWeights
 from spillover.workers.models.layers.torch_compile import TorchCompiler
 from spillover.workers.models.spec import Architecture
 
@@ -26,6 +26,8 @@ class StepInput:
     batch: AttentionBatch
     kv: Sequence[Tensor]  # the device pool, by layer
     gate: LayerGate | None
+    sampled_tokens: Tensor  # indexes of the tokens whose logits are needed
+    sampled_rows: Tensor
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Shard:
     """All that a layer needs to build one rank's part of itself."""
 
     architecture: Architecture
-    weights: Weights
+    weights: CheckpointWeights | RandomWeights
     kernels: TorchKernels
     group: TPGroup
     compiler: TorchCompiler = field(default_factory=TorchCompiler)

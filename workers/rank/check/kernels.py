@@ -191,7 +191,5 @@ def _step(setup: Setup, kernels: TorchKernels, rank: int, spans: list[_Span], is
     pool = noise.where(is_cached.to(setup.device)[:, None, None, :, None], torch.nan).to(setup.kv_shape.dtype)
 
     limits = SchedulerLimits(step_tokens=sum(new for _, new in spans), running_requests=len(spans), plans_in_flight=1)
-    metadata = StepMetadata(limits, setup.context_length, page_size, setup.device)
-    step = metadata.prepare(StepPlan(0, chunks), is_graphed=is_graphed)
-    kernels.plan_attention(step.batch)
-    return StepInput(step.tokens, step.positions, step.batch, [pool] * layers, None)
+    metadata = StepMetadata(limits, setup.context_length, kernels, pool.expand(layers, *shape))
+    return metadata.prepare(StepPlan(0, chunks), is_graphed=is_graphed)
