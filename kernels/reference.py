@@ -13,7 +13,6 @@ page_size + token`. Slots past a sequence's length may hold anything, NaN includ
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -55,17 +54,10 @@ class AttentionBatch:
     is_graphed: bool = False  # the batch is decodes padded to a bucket, for a graph to capture or replay
 
 
-class Linear(Protocol):
-    def __call__(self, x: Tensor, /) -> Tensor:
-        """[tokens, in] -> [tokens, out]"""
-
-
-class Experts(Protocol):
-    def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor, /) -> Tensor:
-        """The weighted sum of each token's experts, [tokens, hidden] like `x`.
-
-        `chosen` is int32 [tokens, k], distinct within a token. `weights` is float32 [tokens, k].
-        """
+Linear = Callable[[Tensor], Tensor]  # [tokens, in] -> [tokens, out]
+# (x, chosen, weights) -> the weighted sum of each token's experts, [tokens, hidden] like `x`. `chosen` is int32
+# [tokens, k], distinct within a token. `weights` is float32 [tokens, k].
+Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class CannotRecordError(Exception):

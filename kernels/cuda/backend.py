@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from spillover.errors import ConfigError
-from spillover.kernels.cuda import page_copy, rowwise
+from spillover.kernels.cuda import rowwise
 from spillover.kernels.cuda.decode import attend_decodes
 from spillover.kernels.cuda.experts import run_experts
 from spillover.kernels.cuda.fp8 import as_bits
 from spillover.kernels.cuda.kv_write import rope_and_write_kv
+from spillover.kernels.cuda.page_copy import CLONE_PROGRAMS_PER_SM, NUM_HOST_PROGRAMS, copy_pages, in_host_order
 from spillover.kernels.cuda.prefill import attend_prefills
 from spillover.kernels.reference import AttentionBatch, AttentionSpec, Experts, TorchKernels
 
@@ -79,16 +80,17 @@ class TritonKernels(TorchKernels):
 
     def offload_pages(self, device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
         with self._launching():
-            page_copy.offload_pages(device_kv, host_kv, device_pages, host_pages)
+            copy_pages(in_host_order(device_kv), host_kv, device_pages, host_pages, NUM_HOST_PROGRAMS)
 
     def load_pages(self, device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
         with self._launching():
-            page_copy.load_pages(device_kv, host_kv, device_pages, host_pages)
+            copy_pages(host_kv, in_host_order(device_kv), host_pages, device_pages, NUM_HOST_PROGRAMS)
 
     def clone_pages(self, device_kv: Tensor, source_pages: Tensor, target_pages: Tensor) -> None:
         """Pages are copied in no order, so none may be both a source and a target."""
+        pool = in_host_order(device_kv)
         with self._launching():
-            page_copy.clone_pages(device_kv, source_pages, target_pages, self.num_sms)
+            copy_pages(pool, pool, source_pages, target_pages, CLONE_PROGRAMS_PER_SM * self.num_sms)
 
     def _launching(self) -> AbstractContextManager[object]:
         # Triton launches on the thread's current device, wherever the tensors lie, and a new thread starts on device 0.

@@ -21,24 +21,11 @@ NUM_HOST_PROGRAMS = 16
 CLONE_PROGRAMS_PER_SM = 4
 
 
-def offload_pages(device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
-    _copy(_in_host_order(device_kv), host_kv, device_pages, host_pages, NUM_HOST_PROGRAMS)
-
-
-def load_pages(device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
-    _copy(host_kv, _in_host_order(device_kv), host_pages, device_pages, NUM_HOST_PROGRAMS)
-
-
-def clone_pages(device_kv: Tensor, source_pages: Tensor, target_pages: Tensor, num_sms: int) -> None:
-    pool = _in_host_order(device_kv)
-    _copy(pool, pool, source_pages, target_pages, CLONE_PROGRAMS_PER_SM * num_sms)
-
-
-def _in_host_order(device_kv: Tensor) -> Tensor:
+def in_host_order(device_kv: Tensor) -> Tensor:
     return device_kv.permute(3, 1, 0, 2, 4, 5)
 
 
-def _copy(source: Tensor, target: Tensor, source_pages: Tensor, target_pages: Tensor, max_programs: int) -> None:
+def copy_pages(source: Tensor, target: Tensor, source_pages: Tensor, target_pages: Tensor, max_programs: int) -> None:
     """Both pools are indexed [head, page, layer, K/V, token, dim]."""
     num_heads, _, num_layers, num_planes, page_size, dim = source.shape
     num_runs = len(source_pages) * num_heads * num_layers * num_planes

@@ -4,7 +4,6 @@ import logging
 import math
 import re
 import zlib
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -20,14 +19,6 @@ _IN_DECODER = re.compile(r"(model\.)?(layers\.(?P<layer>\d+)|embed_\w+|norm)\.|l
 logger = logging.getLogger("spillover")
 
 
-class Weights(Protocol):
-    def has(self, name: str) -> bool:
-        """Whether the checkpoint has this optional tensor."""
-
-    def read(self, name: str, shape: tuple[int, ...], part: slice = _ALL, dim: int = 0) -> Tensor:
-        """Reads slice `part` along `dim` of a tensor whose full shape must be `shape`, in its stored dtype."""
-
-
 class CheckpointWeights:
     def __init__(self, files: WeightFiles) -> None:
         self._files = files
@@ -37,9 +28,11 @@ class CheckpointWeights:
         self._unread = {name for name in self._homes if "rotary_emb." not in name}
 
     def has(self, name: str) -> bool:
+        """Whether the checkpoint has this optional tensor."""
         return self._stored_name(name) in self._homes
 
     def read(self, name: str, shape: tuple[int, ...], part: slice = _ALL, dim: int = 0) -> Tensor:
+        """Reads slice `part` along `dim` of a tensor whose full shape must be `shape`, in its stored dtype."""
         if (file := self._homes.get(name := self._stored_name(name))) is None:
             raise ConfigError(f"the checkpoint has no tensor {name}")
         entry = file.tensors[name]
