@@ -1,7 +1,7 @@
 import re
 from functools import partial
 
-from prometheus_client import CollectorRegistry, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Histogram, disable_created_metrics, generate_latest
 
 from spillover.cluster.buckets import Buckets
 from spillover.cluster.config import ServerConfig
@@ -58,6 +58,7 @@ def test_inter_token_latency_is_exported_as_the_librarys_histogram_would_be():
     bounds, name, registry = (0.125, 2, 1e7), "spillover:inter_token_latency_seconds", CollectorRegistry()
     buckets = Buckets(inter_token_latency_s=bounds)
     metrics = Metrics(ServerConfig(replica=ReplicaConfig(model=""), served_model_name="m", buckets=buckets), list, {})
+    disable_created_metrics()
     reference = Histogram(name, "", ["model_name", "replica"], registry=registry, buckets=bounds)
     for replica_id, gap_s in (0, 0.0), (0, 0.125), (0, 0.126), (1, 2.0), (1, 1e8):
         metrics.of_replica(replica_id).next_token(gap_s)
