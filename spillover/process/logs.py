@@ -16,7 +16,7 @@ import threading
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
-from logging.handlers import QueueHandler, QueueListener
+from logging.handlers import QueueHandler
 from queue import SimpleQueue
 from typing import Any
 
@@ -77,92 +77,74 @@ class StderrHandler(QueueHandler):
 
     def __init__(self, *, flush_errors: bool = False) -> None:
         # A signal handler may log, and only a SimpleQueue can be entered again by the thread that it interrupts.
-        self._waiting: SimpleQueue[Any] = SimpleQueue()
+        self._waiting: SimpleQueue[Any] = SimpleQueue()  # lines, and an Event for each flush
         super().__init__(self._waiting)
         self._flush_errors = flush_errors
-        self._writer: _Writer | None = None
+        self._num_lost = 0
+        self._descriptor: int | None = None
         with suppress(AttributeError, OSError, ValueError):  # If stderr was closed, descriptor 2 may be any socket.
-            self._writer = _Writer(self._waiting, sys.stderr.fileno())
-            self._writer.start()
+            self._descriptor = sys.stderr.fileno()
+            threading.Thread(target=self._write_waiting, args=[self._descriptor], name="stderr", daemon=True).start()
 
-    def prepare(self, record: logging.LogRecord) -> str:
-        return self.format(record)
-
-    def enqueue(self, record: Any) -> None:
-        self.offer(record)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        super().emit(record)
+    def enqueue(self, record: logging.LogRecord) -> None:
+        self.offer(record.msg)
         if self._flush_errors and record.levelno >= logging.ERROR:
             self.flush()
 
     def offer(self, text: str) -> bool:
-        if self._writer is None:
-            return False
-        if has_room := self._waiting.qsize() < MAX_WAITING_LINES:
+        if has_room := self._descriptor is not None and self._waiting.qsize() < MAX_WAITING_LINES:
             self._waiting.put(text)
         else:
-            self._writer.num_lost += 1
+            self._num_lost += 1
         return has_room
 
     def flush(self) -> None:
         """Waits for the queued lines to be written, for half a second at most."""
-        if self._writer and self._waiting.qsize() <= MAX_WAITING_LINES:
+        if self._descriptor is not None and self._waiting.qsize() <= MAX_WAITING_LINES:
             self._waiting.put(written := threading.Event())
             written.wait(_FLUSH_TIMEOUT_S)
 
+    def _write_waiting(self, descriptor: int) -> None:
+        """Writes batches of up to PIPE_BUF bytes. A pipe takes those whole, so other processes cannot split a line."""
+        batch = bytearray()
+        for item in iter(self._waiting.get, None):
+            is_flush = isinstance(item, threading.Event)
+            line = b"" if is_flush else f"{item}\n".encode(errors="backslashreplace")
+            if len(batch) + len(line) > select.PIPE_BUF:
+                self._empty_batch(descriptor, batch)
+            batch += line
+            if is_flush or self._waiting.empty():
+                self._empty_batch(descriptor, batch)
+                self._report_lost(descriptor)
+            if is_flush:
+                item.set()
 
-class _Writer(QueueListener):
-    """Writes to the descriptor itself. Blocked inside `sys.stderr` or a Handler, it would hold a lock that others need.
+    def _empty_batch(self, descriptor: int, batch: bytearray) -> None:
+        num_lost = 0 if _write(descriptor, bytes(batch)) else batch.count(b"\n")
+        self._num_lost += num_lost
+        batch.clear()
 
-    Lines go in batches of up to PIPE_BUF bytes. A pipe takes those whole, so other processes cannot split a line.
-    """
-
-    def __init__(self, waiting: SimpleQueue[Any], descriptor: int) -> None:
-        super().__init__(waiting)
-        self.num_lost = 0
-        self._num_reported = 0
-        self._waiting = waiting
-        self._descriptor = descriptor
-        self._batch = b""
-
-    def handle(self, record: Any) -> None:
-        """Takes a line, or the Event of a flush."""
-        is_flush = isinstance(record, threading.Event)
-        line = b"" if is_flush else f"{record}\n".encode(errors="backslashreplace")
-        if len(self._batch) + len(line) > select.PIPE_BUF:
-            self._write_batch()
-        self._batch += line
-        if is_flush or self._waiting.empty():
-            self._write_batch()
-            self._report_lost()
-        if is_flush:
-            record.set()
-
-    def _write_batch(self) -> None:
-        num_lost = 0 if self._write(self._batch) else self._batch.count(b"\n")
-        self.num_lost += num_lost
-        self._batch = b""
-
-    def _report_lost(self) -> None:
-        if count := self.num_lost - self._num_reported:
+    def _report_lost(self, descriptor: int) -> None:
+        if count := self._num_lost:
             text = f"{count} log lines were lost, because stderr was not being read or could not be written"
             record = logging.LogRecord("spillover", logging.WARNING, "", 0, text, None, None)
-            if self._write(f"{Formatter().format(record)}\n".encode()):
-                self._num_reported += count
+            if _write(descriptor, f"{Formatter().format(record)}\n".encode()):
+                self._num_lost -= count
 
-    def _write(self, data: bytes) -> bool:
-        while data:
-            try:
-                if _is_filling_up(self._descriptor):
-                    time.sleep(_FULL_PIPE_WAIT_S)
-                else:
-                    data = data[os.write(self._descriptor, data) :]
-            except BlockingIOError:
-                select.select([], [self._descriptor], [])
-            except OSError:  # The reader has left, or the disk is full.
-                return False
-        return True
+
+def _write(descriptor: int, data: bytes) -> bool:
+    """Writes to the descriptor itself. Blocked inside `sys.stderr`, the thread would hold a lock that others need."""
+    while data:
+        try:
+            if _is_filling_up(descriptor):
+                time.sleep(_FULL_PIPE_WAIT_S)
+            else:
+                data = data[os.write(descriptor, data) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])
+        except OSError:  # The reader has left, or the disk is full.
+            return False
+    return True
 
 
 def _is_filling_up(descriptor: int) -> bool:
