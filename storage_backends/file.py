@@ -13,17 +13,18 @@ import os
 import re
 import secrets
 import sqlite3
+import stat
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from itertools import accumulate, compress
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from spillover.errors import ConfigError
 from spillover.folders import cache_folder
-from spillover.storage_backends.file_access import make_private
 from spillover.storage_backends.file_index import NUM_SHARDS, Index, object_path, remove, shard_objects
 from spillover.storage_backends.interface import PINNED_PREFIX, Settings, StorageBackend
 from spillover.storage_backends.page_order import PageOrder
@@ -178,8 +179,29 @@ class FileBackend(StorageBackend):
     def _make_folders(self) -> None:
         for folder in (os.path.dirname(self._folder), self._folder):
             os.makedirs(folder, 0o700, exist_ok=True)
-        make_private(self._folder)
+        _make_private(self._folder)
         os.makedirs(self._incoming, 0o700, exist_ok=True)
+
+
+def _make_private(folder: str) -> None:
+    """Closes the folder to other users, or raises if they could have planted it or cannot be shut out.
+
+    A user who can read pages can recover prompts, and one who can write them can change answers. The folder's group is
+    left to its owner, who may mean to share the store.
+    """
+    for path in {Path(folder), Path(folder).resolve()}:
+        for step in (path, *path.parents):
+            if step.parent.stat().st_mode & stat.S_IWOTH and step.lstat().st_uid not in (0, os.geteuid()):
+                raise PermissionError(
+                    f"{step} belongs to another user, and anyone may write to {step.parent}, so its pages cannot be "
+                    "trusted; give the file store another path"
+                )
+    mode = stat.S_IMODE(os.stat(folder).st_mode)
+    if mode & stat.S_IRWXO:
+        try:
+            os.chmod(folder, mode & ~stat.S_IRWXO)
+        except PermissionError:
+            raise PermissionError(f"{folder} is open to every user; have its owner run chmod o= on it") from None
 
 
 def _parse_folder(value: object, name: str) -> str:

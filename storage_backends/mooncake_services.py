@@ -62,11 +62,25 @@ class Daemon:
                 raise ConfigError(f"{os.path.basename(self._argv[0])} did not start: {cause}")
             time.sleep(0.02)
 
-    def supervise(self) -> None:
-        if self.child.poll() is not None:
-            self.start()
-        elif os.fstat(self._log.fileno()).st_size > _MAX_LOG_BYTES:
-            self._log.truncate(0)
+    @contextmanager
+    def supervised(self) -> Iterator[None]:
+        """Restarts the program whenever it dies within the block, and keeps its log short."""
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(_WATCH_INTERVAL_S):
+                if self.child.poll() is not None:
+                    self.start()
+                elif os.fstat(self._log.fileno()).st_size > _MAX_LOG_BYTES:
+                    self._log.truncate(0)
+
+        watcher = threading.Thread(target=watch, name="mooncake-services", daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join()
 
 
 @contextmanager
@@ -85,7 +99,7 @@ def run_services(settings: Settings) -> Iterator[Settings]:
             settings["preferred_segment"] = settings["preferred_segment"] or segment
             if master_may_answer(settings):  # Otherwise we serve without the store, and the owner joins it later.
                 owner.wait_until_ready()
-            stack.enter_context(_supervised(owner))
+            stack.enter_context(owner.supervised())
         yield settings
 
 
@@ -94,7 +108,7 @@ def run_master(host: str, metrics_port: int = 0) -> Iterator[str]:
     """Yields the master's address. It has no authentication, so whoever can reach `host` can use it."""
     with master_daemon(host=host, metrics_port=metrics_port) as master:
         master.wait_until_ready()
-        with _supervised(master):
+        with master.supervised():
             yield f"[{host}]:{master.address[1]}" if ":" in host else f"{host}:{master.address[1]}"
 
 
@@ -215,20 +229,3 @@ def _program(name: str) -> str:
     assert package is not None
     assert package.origin is not None
     return os.path.join(os.path.dirname(package.origin), name)
-
-
-@contextmanager
-def _supervised(daemon: Daemon) -> Iterator[None]:
-    done = threading.Event()
-
-    def watch() -> None:
-        while not done.wait(_WATCH_INTERVAL_S):
-            daemon.supervise()
-
-    watcher = threading.Thread(target=watch, name="mooncake-services", daemon=True)
-    watcher.start()
-    try:
-        yield
-    finally:
-        done.set()
-        watcher.join()
