@@ -5,16 +5,16 @@ Programs wait for its `Ready at URL` line, so it is printed as plain text at eve
 
 import json
 import shlex
+import socket
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from spillover.cluster.api.service import Service
 from spillover.cluster.config import AccessConfig
-from spillover.cluster.listener import is_loopback_host
+from spillover.cluster.listener import is_loopback, url
 from spillover.cluster.tls import certified_names
 from spillover.cluster.transport.wire import authority
 from spillover.errors import RequestError
-from spillover.hicache.store.attach import store_capacity_bytes
 from spillover.process.logs import escape
 from spillover.units import format_size
 
@@ -23,9 +23,9 @@ _QUESTION = "Why is the sky blue?"
 _TOKEN_IDS = [1, 2, 3]
 
 
-def banner(service: Service, url: str) -> str:
+def banner(service: Service, listener: socket.socket) -> str:
     config = service.config
-    address = url.replace("http:", "https:") if config.access.certfile else url
+    address = url(listener, tls=bool(config.access.certfile))
     info = service.info
     count = service.router.replicas.roster.count
     replicas = "1 replica" if count == 1 else f"{count} replicas"
@@ -35,7 +35,7 @@ def banner(service: Service, url: str) -> str:
         f"context length {info.context_length:,}",
         *(f"  {tier:<8}{size}" for tier, size in _tiers(service)),
         *_warnings(service),
-        *(() if is_loopback_host(config.host) else exposure(config.access, config.host)),
+        *(() if is_loopback(listener) else exposure(config.access, config.host)),
         "",
         f"Ready at {address} ({'detached' if config.detach else 'Ctrl-C stops it'}). Try{_needs(config.access)}:",
         "",
@@ -74,13 +74,13 @@ def _tiers(service: Service) -> Iterator[tuple[str, str]]:
     yield "host", _size(info.host_bytes, info.host_tokens) + each + staging if info.host_tokens else "none"
     if (store := service.router.replicas.roster.store) is None:
         yield "store", "none"
-    elif (capacity_bytes := store_capacity_bytes(store)) is None:
+    elif store.capacity_bytes is None:
         yield "store", f"{store.backend}, {_PROTECTIONS[store.protection]}, of a size set by its own servers"
     else:
         place = f" in {path}" if (path := store.settings.get("path")) else ""
         if store.backend == "mooncake" and service.config.ray_address is not None:
             place = " on each machine"
-        size = _size(capacity_bytes, capacity_bytes // info.bytes_per_token)
+        size = _size(store.capacity_bytes, store.capacity_bytes // info.bytes_per_token)
         yield "store", f"{size}, {store.backend}{place}, {_PROTECTIONS[store.protection]}"
 
 

@@ -17,12 +17,11 @@ from spillover.cluster.api.service import Service
 from spillover.cluster.banner import banner
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.fleet.roster import Control
-from spillover.cluster.listener import claim_connections, url
+from spillover.cluster.listener import claim_connections
 from spillover.cluster.router.router import Router
-from spillover.cluster.shutdown import Shutdown
-from spillover.cluster.tasks import first_of
+from spillover.cluster.tasks import Shutdown, first_of
 from spillover.cluster.tls import tls_context
-from spillover.process import heap, logs
+from spillover.process import heap
 
 # The event loop releases the GIL at every read and write, and a busy thread can then hold it for this long.
 _SWITCH_INTERVAL_S = 0.001
@@ -35,13 +34,12 @@ async def run_frontend(
     control: Control,
     listener: socket.socket,
     shutdown: Shutdown,
-    *,
-    on_ready: Callable[[Service, str], None] | None = None,
-    before_exit: Callable[[], Awaitable[object]] | None = None,
+    on_ready: Callable[[Service, str], object],
+    before_exit: Callable[[], Awaitable[object]],
 ) -> None:
     """Returns after a shutdown, once its requests have ended. Raises if the model's files cannot be read.
 
-    `on_ready` gets the banner, which otherwise goes to stderr. While `before_exit` runs, HTTP answers with 503.
+    `on_ready` gets the banner. While `before_exit` runs, HTTP answers with 503.
     """
     heap.collect_only_on_growth()
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
@@ -57,16 +55,9 @@ async def run_frontend(
     http_task = asyncio.create_task(http.serve())
     grpc = AsyncExitStack()
 
-    async def serve_http() -> None:
-        await asyncio.shield(http_task)
-
     async def load_and_announce() -> None:
         await _load(service)
-        text = banner(service, url(listener))
-        if on_ready:
-            on_ready(service, text)
-        else:
-            logs.write_line(text)
+        on_ready(service, banner(service, listener))
         await asyncio.Future()
 
     try:
@@ -76,11 +67,10 @@ async def run_frontend(
             host = listener.getsockname()[0]
             address = await grpc.enter_async_context(serving_grpc(service, host, config.grpc_port, num_for_grpc))
             control.say(f"gRPC listens at {address}")
-        await first_of(serve_http(), load_and_announce(), shutdown.requested.wait())
+        await first_of(asyncio.shield(http_task), load_and_announce(), shutdown.requested.wait())
         await first_of(router.drain(), asyncio.sleep(config.timeouts.drain_s), shutdown.forced.wait())
-        if before_exit:
-            router.close()
-            await before_exit()
+        router.close()
+        await before_exit()
     finally:
         router.close()
         http.should_exit = True

@@ -34,12 +34,7 @@ def is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-def is_loopback_host(host: str) -> bool:
-    """Whether `listen` would give a loopback listener."""
-    return ipaddress.ip_address(socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0][4][0]).is_loopback
-
-
-def url(listener: socket.socket, *, tls: bool = False) -> str:
+def url(listener: socket.socket, *, tls: bool) -> str:
     """A URL at which this machine can reach the listener."""
     host, port, *_ = listener.getsockname()
     scheme = "https" if tls else "http"

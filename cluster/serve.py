@@ -23,8 +23,7 @@ from spillover.cluster.launch.signals import (
     shutdown_on_signal,
 )
 from spillover.cluster.listener import listen
-from spillover.cluster.shutdown import Shutdown
-from spillover.cluster.tasks import first_of
+from spillover.cluster.tasks import Shutdown, first_of
 from spillover.errors import ConfigError
 from spillover.process import logs
 from spillover.process.children import IGNORED_SIGNALS
@@ -63,11 +62,14 @@ def _serve_as_processes(config: ServerConfig, listener: socket.socket) -> None:
     async def run_router(fleet: Fleet, shutdown: Shutdown) -> None:
         frontend = await asyncio.to_thread(import_module, "spillover.cluster.frontend")
 
+        def announce(_: object, banner: str) -> None:
+            logs.write_line(banner)
+
         async def stop_replicas() -> None:
             await fleet.close(shutdown.forced)
-            await asyncio.to_thread(launcher.close)
+            await asyncio.to_thread(launcher.machine.close)
 
-        await frontend.run_frontend(config, fleet, listener, shutdown, before_exit=stop_replicas)
+        await frontend.run_frontend(config, fleet, listener, shutdown, announce, stop_replicas)
 
     async def run() -> None:
         with shutdown_on_signal() as shutdown:
@@ -77,7 +79,8 @@ def _serve_as_processes(config: ServerConfig, listener: socket.socket) -> None:
             finally:
                 await fleet.close(shutdown.forced)
 
-    with closing(ProcessLauncher(config)) as launcher:
+    launcher = ProcessLauncher(config)
+    with closing(launcher.machine):
         uvloop.run(run())
 
 

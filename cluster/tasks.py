@@ -1,18 +1,35 @@
-"""Races coroutines against each other."""
+"""How the server's tasks end: a request to shut down, and a race in which the first task to end stops the others."""
 
 import asyncio
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Awaitable
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
-async def first_of(*waits: Coroutine[Any, Any, object]) -> None:
-    """Waits for one coroutine to end, then cancels the others and waits for them. Raises what that one raised."""
-    tasks = list(map(asyncio.create_task, waits))
+class Shutdown:
+    """Graceful, as on SIGTERM, or forced, as on Ctrl-C. Use it only on its event loop."""
+
+    def __init__(self) -> None:
+        self.requested = asyncio.Event()
+        self.forced = asyncio.Event()
+
+    def request(self) -> None:
+        self.requested.set()
+
+    def force(self) -> None:
+        self.requested.set()
+        self.forced.set()
+
+
+async def first_of(*waits: Awaitable[T]) -> T:
+    """Waits for one to end, then cancels the others and waits for them. Returns or raises what that one did."""
+    tasks = list(map(asyncio.ensure_future, waits))
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    for task in done:
-        task.result()
+    results = [task.result() for task in tasks if task in done]  # If several ended together, an error wins.
+    return results[0]

@@ -75,7 +75,7 @@ class Fleet:
         self._info: ReplicaInfo | None = None
         self._first: ReplicaInfo | None = None  # of the first replica to load; the others must match it
         self._is_closed = False
-        self._failure = asyncio.Future[BaseException]()
+        self._failure = asyncio.Future[None]()
         self._version = 0
         self._changed = asyncio.Event()
 
@@ -83,7 +83,7 @@ class Fleet:
         """Runs until cancelled. Raises if a replica fails during start-up; one that fails later is replaced."""
         await self._launcher.check(self._config.dp_size)
         self._resize(self._config.dp_size)
-        await first_of(self._autoscale(), self._raise_failure())
+        await first_of(self._autoscale(), self._failure)
 
     async def close(self, forced: asyncio.Event) -> None:
         """Drains every replica, for less time once `forced` is set. The launcher stops the stores' services."""
@@ -106,7 +106,7 @@ class Fleet:
             await self._changed.wait()
         members = [self._slots[replica_id].member for replica_id in sorted(self._slots)]
         return Roster(
-            version=self._version, count=self._count, members=members, info=self._info, store=self._store.config
+            version=self._version, count=self._count, members=members, info=self._info, store=self._store.current.config
         )
 
     async def scale(self, count: int) -> None:
@@ -164,10 +164,7 @@ class Fleet:
     def _on_task_done(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()) and not self._failure.done():
-            self._failure.set_result(error)
-
-    async def _raise_failure(self) -> None:
-        raise await asyncio.shield(self._failure)
+            self._failure.set_exception(error)
 
     async def _supervise(self, slot: _Slot) -> None:
         replica_id = slot.member.id
@@ -217,8 +214,8 @@ class Fleet:
         placed.append(placement := await self._launcher.place(slot.member.id, self._count))
         logger.debug("replica %d is placed on %s", slot.member.id, placement.address.node)
         self._update(slot, address=placement.address)
-        store, reachable = await self._store.open_on(placement)
-        config = self._config.replica
+        config, store = self._config.replica, self._store.current
+        reachable = await store.open_on(placement)
         await placement.start(replace(config, cache=replace(config.cache, store=reachable)))
         silence_s = self._config.timeouts.replica_s
         link = slot.link = Link(slot.member.id, placement.address, silence_s, self._on_message, rejoins=True)

@@ -30,6 +30,7 @@ class Store:
     handle: str = field(default_factory=lambda: secrets.token_hex(8))  # names its services on each machine
 
     async def open_on(self, placement: Placement) -> StoreConfig | None:
+        """Returns the config with which a replica on `placement` reaches the store."""
         return await placement.open_store(self.handle, self.config) if self.config else None
 
 
@@ -42,27 +43,18 @@ class _Replica:
 class StoreSwitch:
     def __init__(self, launcher: Launcher, config: StoreConfig | None) -> None:
         self._launcher = launcher
-        self._store = Store(config)
+        self.current = Store(config)
         self._replicas: dict[Link, _Replica] = {}
         self._nodes = set[str]()  # the machines whose replicas have used this store
         self._lock = asyncio.Lock()
-
-    @property
-    def config(self) -> StoreConfig | None:
-        return self._store.config
-
-    async def open_on(self, placement: Placement) -> tuple[Store, StoreConfig | None]:
-        """Returns the present store, and the config with which a new replica on `placement` reaches it."""
-        store = self._store
-        return store, await store.open_on(placement)
 
     async def register(self, link: Link, placement: Placement, started_with: Store) -> None:
         """Adds a replica that has loaded, and switches it if the store changed while it was loading."""
         async with self._lock:
             self._replicas[link] = _Replica(placement)
             self._nodes.add(link.address.node)
-            if started_with is not self._store:
-                if error := await self._switch(link, self._store):
+            if started_with is not self.current:
+                if error := await self._switch(link, self.current):
                     raise error
                 await self._launcher.close_store(started_with.handle)  # The replica may have reopened the old one.
 
@@ -78,7 +70,7 @@ class StoreSwitch:
             unused = new = Store(config)
             try:
                 await self._switch_all(new)
-                self._store, unused = new, self._store
+                self.current, unused = new, self.current
                 logger.debug("%d replicas use the store %s", len(self._replicas), config.backend if config else "none")
                 self._nodes = {link.address.node for link in self._replicas}
             finally:
@@ -90,7 +82,7 @@ class StoreSwitch:
         Every replica clears: each must forget what it has put, and a `file` store may be local to its machine.
         """
         async with self._lock:
-            if self.config is None and tenant is None:
+            if self.current.config is None and tenant is None:
                 raise RequestError("no store is attached")
             # One replica may still put or fetch a page after another has cleared. Once all have answered, none holds
             # an old page that it could put, so a second round leaves none anywhere.
@@ -104,11 +96,11 @@ class StoreSwitch:
 
     def _missed(self, answered: Iterable[Link], live_nodes: Collection[str]) -> Iterator[str]:
         """Yields a note for each store that the clear did not reach. Raises if a retry could reach it."""
-        if self.config is None:
+        if (config := self.current.config) is None:
             yield "no store is attached, so only the pools were erased"
-        elif self.config.is_local:
+        elif config.is_local:
             for node in sorted(self._nodes - {link.address.node for link in answered}):
-                missed = f"the {self.config.backend} store on {node} was not cleared"
+                missed = f"the {config.backend} store on {node} was not cleared"
                 if node in live_nodes:
                     raise ReplicaError(f"{missed}, since no replica there is ready; try again")
                 yield f"{missed}, since that machine no longer runs a replica"
@@ -136,20 +128,16 @@ class StoreSwitch:
             raise ReplicaError("no replica is ready")
         return replies
 
-    def _ready_links(self) -> list[Link]:
+    async def _switch_all(self, new: Store) -> None:
         if not (links := [link for link in self._replicas if link.state == "ready"]):
             raise ReplicaError("no replica is ready")
-        return links
-
-    async def _switch_all(self, new: Store) -> None:
-        links = self._ready_links()
         changed: list[Link] = []
         # One replica goes first, so that a store that does not work is refused without disturbing the others.
         for group in links[:1], links[1:]:
             errors = await asyncio.gather(*(self._switch(link, new) for link in group))
             changed += [link for link, error in zip(group, errors, strict=True) if _may_have_switched(error)]
             if refusal := next(filter(None, errors), None):
-                stuck = filter(None, await asyncio.gather(*(self._switch(link, self._store) for link in changed)))
+                stuck = filter(None, await asyncio.gather(*(self._switch(link, self.current) for link in changed)))
                 await asyncio.gather(*map(_reconnected, links))
                 warnings = "".join(f"; going back failed on {error}" for error in stuck)
                 raise RequestError(f"the store was not changed: {refusal}{warnings}")

@@ -17,7 +17,7 @@ from spillover.cluster.config import ServerConfig
 from spillover.cluster.launch.machine import Machine
 from spillover.cluster.launch.signals import on_sigterm
 from spillover.cluster.transport import wire
-from spillover.cluster.transport.replica_server import ReplicaServer, ReplicaSpec
+from spillover.cluster.transport.replica_server import ReplicaServer
 from spillover.hicache.config import StoreConfig
 from spillover.process import children, heap, logs
 from spillover.workers.config import ReplicaConfig
@@ -25,6 +25,7 @@ from spillover.workers.distributed.rendezvous import spawn_rank
 from spillover.workers.sizing import check_memory, memory_limit_bytes
 
 _POLL_S = 0.1
+_Arguments = tuple[wire.Address, ReplicaConfig, str, int, float]  # from the launcher to rank 0
 
 logger = logging.getLogger("spillover")
 
@@ -44,9 +45,6 @@ class ProcessLauncher:
     async def close_store(self, handle: str) -> None:
         await asyncio.to_thread(self.machine.close_store, handle)
 
-    def close(self) -> None:
-        self.machine.close()
-
 
 class _ProcessPlacement:
     def __init__(self, launcher: ProcessLauncher, replica_id: int, count: int) -> None:
@@ -61,15 +59,16 @@ class _ProcessPlacement:
 
     async def start(self, config: ReplicaConfig) -> None:
         config = replace(config, replicas_on_machine=self._count)
-        spec = ReplicaSpec(config=config, rendezvous=secrets.token_hex(16), gpu=self._id * config.tp_size)
+        rendezvous, gpu = secrets.token_hex(16), self._id * config.tp_size
+        arguments: _Arguments = self.address, config, rendezvous, gpu, self._launcher.config.timeouts.drain_s
         # Keys and store passwords must not show in a process listing, so they are passed in a memfd.
         with self._listener, open(os.memfd_create("replica"), "wb", buffering=0) as spec_file:
-            spec_file.write(msgpack.encode((spec, self.address, self._launcher.config.timeouts.drain_s)))
+            spec_file.write(msgpack.encode(arguments))
             spec_file.seek(0)
             fds = [self._listener.fileno(), spec_file.fileno()]
             self._ranks.append(children.spawn_module(__name__, *map(str, fds), pass_fds=fds))
         for rank in range(1, config.tp_size):
-            self._ranks.append(spawn_rank(config, rank, spec.rendezvous, spec.gpu + rank))
+            self._ranks.append(spawn_rank(config, rank, rendezvous, gpu + rank))
         logger.debug("replica %d runs as processes %s", self._id, [child.pid for child in self._ranks])
 
     async def exited(self) -> tuple[int, str]:
@@ -94,10 +93,10 @@ def _describe_exit(status: int) -> str:
     return f"was killed by {signal.Signals(-status).name}{hint}"
 
 
-def serve_rank_0(server: ReplicaServer, spec: ReplicaSpec, drain_s: float) -> None:
+def serve_rank_0(server: ReplicaServer, config: ReplicaConfig, rendezvous: str, gpu: int, drain_s: float) -> None:
     """Loads the replica, then blocks the main thread until the fleet kills the process."""
     heap.collect_only_on_growth()
-    server.load(spec)
+    server.load(config, rendezvous, gpu)
     gc.freeze()  # Objects made by imports are never freed, so collections can skip them.
     on_sigterm(lambda: server.drain(drain_s))  # Before this, SIGTERM kills the rank, which has no pages to save.
     threading.Event().wait()
@@ -105,8 +104,8 @@ def serve_rank_0(server: ReplicaServer, spec: ReplicaSpec, drain_s: float) -> No
 
 def _run_rank_0(listener_fd: int, spec_fd: int) -> None:
     with open(spec_fd, "rb") as spec_file:
-        spec, address, drain_s = msgpack.decode(spec_file.read(), type=tuple[ReplicaSpec, wire.Address, float])
-    serve_rank_0(ReplicaServer(socket.socket(fileno=listener_fd), address), spec, drain_s)
+        address, config, rendezvous, gpu, drain_s = msgpack.decode(spec_file.read(), type=_Arguments)
+    serve_rank_0(ReplicaServer(socket.socket(fileno=listener_fd), address), config, rendezvous, gpu, drain_s)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from spillover.cluster.shutdown import Shutdown
+from spillover.cluster.tasks import Shutdown
 from spillover.process.children import IGNORED_SIGNALS
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)

@@ -17,7 +17,6 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import zmq
-from msgspec import Struct
 
 from spillover.cluster.transport import wire
 from spillover.errors import ConfigError, SpilloverError
@@ -44,12 +43,6 @@ _MAX_READ_S = 0.002  # The thread stops reading after this long, so that tokens 
 _FORGET_TIMEOUT_FACTOR = 3  # It is above 1 so that the router times out first, and can tell its clients why.
 
 logger = logging.getLogger("spillover")
-
-
-class ReplicaSpec(Struct, frozen=True, kw_only=True):
-    config: ReplicaConfig
-    rendezvous: str
-    gpu: int
 
 
 class ServedReplica(Protocol):
@@ -79,18 +72,14 @@ class ReplicaServer:
         self._socket = wire.bind(context, listener, address)
         threading.Thread(target=self._relay, name="relay", daemon=True).start()
 
-    def load(self, spec: ReplicaSpec) -> None:
+    def load(self, config: ReplicaConfig, rendezvous: str, gpu: int) -> None:
         """Returns once the replica is serving or has failed to start. Subscribers are told which."""
-        self._forget_after_s = _FORGET_TIMEOUT_FACTOR * (spec.config.silence_s or math.inf)
+        self._forget_after_s = _FORGET_TIMEOUT_FACTOR * (config.silence_s or math.inf)
         try:
             from spillover.workers.replica import Replica  # It imports torch, which a router must not.
 
             replica = Replica(
-                spec.config,
-                self.tell,
-                rendezvous=spec.rendezvous,
-                gpu=spec.gpu,
-                progress=lambda text: self.tell(wire.Progress(text)),
+                config, self.tell, rendezvous=rendezvous, gpu=gpu, progress=lambda text: self.tell(wire.Progress(text))
             )
         except SpilloverError as error:
             self.tell(Stopped(str(error), isinstance(error, ConfigError)))

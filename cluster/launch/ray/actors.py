@@ -14,7 +14,7 @@ from spillover.cluster.launch.machine import Machine
 from spillover.cluster.launch.processes import serve_rank_0
 from spillover.cluster.launch.signals import on_sigterm
 from spillover.cluster.transport import wire
-from spillover.cluster.transport.replica_server import ReplicaServer, ReplicaSpec
+from spillover.cluster.transport.replica_server import ReplicaServer
 from spillover.process import logs
 from spillover.workers.config import ReplicaConfig
 
@@ -36,7 +36,7 @@ class FirstRank(_Rank):
         return address
 
     def run(self, config: ReplicaConfig, rendezvous: str, drain_s: float) -> None:
-        serve_rank_0(self._server, ReplicaSpec(config=config, rendezvous=rendezvous, gpu=_own_gpu()), drain_s)
+        serve_rank_0(self._server, config, rendezvous, _own_gpu(), drain_s)
 
 
 class OtherRank(_Rank):

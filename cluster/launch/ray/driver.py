@@ -21,8 +21,7 @@ from spillover.cluster.launch.ray.calls import START_TIMEOUT_S, Actor, ActorLost
 from spillover.cluster.launch.ray.fleet_actor import FleetActor, Update
 from spillover.cluster.launch.ray.nodes import live_nodes
 from spillover.cluster.launch.signals import shutdown_on_signal
-from spillover.cluster.shutdown import Shutdown
-from spillover.cluster.tasks import first_of
+from spillover.cluster.tasks import Shutdown, first_of
 from spillover.errors import ConfigError, ReplicaError, SpilloverError
 from spillover.process import logs
 
@@ -43,14 +42,12 @@ async def deploy(config: ServerConfig) -> bool:
         await _remove(ended)
     with shutdown_on_signal() as shutdown:
         fleet, is_left_running = _start(config), False
-
-        async def follow() -> None:
-            nonlocal is_left_running
-            update = await _follow(fleet, logs.write_line, lambda: config.detach and not shutdown.requested.is_set())
-            is_left_running = not update.has_ended
-
         try:
-            await first_of(follow(), _forward_shutdown(shutdown, fleet, config.timeouts.drain_s))
+            update = await first_of(
+                _follow(fleet, logs.write_line, lambda: config.detach and not shutdown.requested.is_set()),
+                _forward_shutdown(shutdown, fleet, config.timeouts.drain_s),
+            )
+            is_left_running = update is not None and not update.has_ended
         finally:
             if not is_left_running:
                 await _remove(fleet)

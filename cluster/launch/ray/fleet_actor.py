@@ -5,8 +5,10 @@ and it starts the deployment again from the original configuration.
 """
 
 import asyncio
+import itertools
 import logging
 import warnings
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -16,21 +18,19 @@ from msgspec.structs import replace
 
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.fleet.fleet import Fleet
-from spillover.cluster.fleet.roster import Cleared, Roster
+from spillover.cluster.fleet.roster import Roster
 from spillover.cluster.launch.ray.launcher import RayLauncher
-from spillover.cluster.launch.ray.log_feed import LogFeed
 from spillover.cluster.launch.ray.nodes import cluster_may_grow, live_nodes
 from spillover.cluster.launch.ray.router_actor import POLL_S
 from spillover.cluster.launch.ray.routers import Routers
-from spillover.cluster.shutdown import Shutdown
-from spillover.cluster.tasks import first_of
+from spillover.cluster.tasks import Shutdown, first_of
 from spillover.errors import ReplicaError, SpilloverError
-from spillover.hicache.config import StoreConfig
 from spillover.process import logs
 
 _WATCH_EVERY_S = 1.0
 _LINGER_S = 30.0  # The actor outlives the deployment by this long, so that a command can learn how it ended.
 _RECENT_LINES = 5
+_MAX_LINES = 1000
 
 logger = logging.getLogger("spillover")
 
@@ -43,6 +43,39 @@ class Update:
     error: SpilloverError | None
 
 
+class _LogFeed(logging.Handler):
+    """The actor's recent log, which `spillover serve` polls and prints.
+
+    Ray forwards an actor's stderr too, but late, and it folds similar lines together. A command that is about to return
+    would miss the banner.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_followed = True  # When no command follows the feed, lines also go to Ray's log file for this actor.
+        self.changed = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._lines: deque[tuple[int, str]] = deque(maxlen=_MAX_LINES)
+        self._numbers = itertools.count(1)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.append(self.format(record))
+
+    def append(self, text: str) -> None:
+        """May be called from any thread."""
+        if not self.is_followed:
+            print(text, flush=True)
+        self._lines.append((next(self._numbers), text))
+        self._loop.call_soon_threadsafe(self.wake)
+
+    def after(self, number: int) -> list[tuple[int, str]]:
+        return [line for line in self._lines.copy() if line[0] > number]
+
+    def wake(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()
+
+
 class FleetActor:
     _fleet: Fleet
 
@@ -52,7 +85,7 @@ class FleetActor:
         with warnings.catch_warnings(action="ignore"):  # Ray warns of a deprecated call that it makes itself.
             self._is_restart = ray.get_runtime_context().was_current_actor_reconstructed
         self._shutdown = Shutdown()
-        self._log = LogFeed()
+        self._log = _LogFeed()
         self._log.is_followed = not self._is_restart
         logs.configure(config.log_level, self._log)
         self._has_ended = False
@@ -64,7 +97,7 @@ class FleetActor:
         """Returns the state, and the log after line number `after`. With `wait`, it long-polls for a change."""
         if wait and not self._log.after(after) and not self._has_ended:
             await first_of(self._log.changed.wait(), asyncio.sleep(POLL_S))
-        return Update(self._log.after(after), self._routers.serving.is_set(), self._has_ended, self._error)
+        return Update(self._log.after(after), self._routers.is_serving, self._has_ended, self._error)
 
     async def status(self) -> dict[str, Any]:
         """Returns `/server_info`, the routers and recent log lines. If no router answers, the roster stands in."""
@@ -85,25 +118,17 @@ class FleetActor:
         (self._shutdown.force if forced else self._shutdown.request)()
         return self._config.timeouts.drain_s, self._config.detach
 
-    async def say(self, text: str) -> None:
-        logger.info(text)
-
     async def roster(self, after: int) -> Roster | None:
         with suppress(TimeoutError):
             return await asyncio.wait_for(self._fleet.roster(after), POLL_S)
         return None
 
-    async def scale(self, count: int) -> None:
-        await self._fleet.scale(count)
+    async def control(self, method: str, *args: object) -> Any:
+        """Carries out a router's call to one of `Control`'s other coroutines."""
+        return await getattr(self._fleet, method)(*args)
 
-    async def drain(self, replica_id: int) -> None:
-        await self._fleet.drain(replica_id)
-
-    async def set_store(self, store: StoreConfig | None) -> None:
-        await self._fleet.set_store(store)
-
-    async def clear_store(self, tenant: str | None, every_model: bool) -> Cleared:
-        return await self._fleet.clear_store(tenant, every_model)
+    async def say(self, text: str) -> None:
+        logger.info(text)
 
     def _announce(self, banner: str) -> None:
         self._log.append(banner)

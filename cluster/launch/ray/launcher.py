@@ -23,6 +23,7 @@ from spillover.cluster.launch.ray.actors import FirstRank, OtherRank
 from spillover.cluster.launch.ray.calls import START_TIMEOUT_S, Actor, ActorLostError, result_of, start_actor
 from spillover.cluster.launch.ray.nodes import Node, live_nodes
 from spillover.cluster.launch.ray.remote_machine import RemoteMachine
+from spillover.cluster.tasks import first_of
 from spillover.cluster.transport import wire
 from spillover.errors import ConfigError, ReplicaError
 from spillover.hicache.config import StoreConfig
@@ -45,6 +46,7 @@ class RayLauncher:
         self._nodes = nodes
         self._may_grow = may_grow
         self._needs = dict.fromkeys(self.bundle, config.replica.tp_size)
+        self._needs_text = " and ".join(f"{count} {kind}" for kind, count in self._needs.items()) + " on one machine"
         self._machines: dict[str, RemoteMachine] = {}
         self._head = next(node for node in nodes.values() if node.is_head)
         self._is_one_machine = len(nodes) == 1 and not may_grow
@@ -58,7 +60,7 @@ class RayLauncher:
                 " and ".join(f"{node.resources.get(kind, 0):g} {kind}" for kind in self._needs) for node in nodes
             )
             raise ConfigError(
-                f"there is room for {room} of {count} replicas: each needs {self._describe_needs()}, "
+                f"there is room for {room} of {count} replicas: each needs {self._needs_text}, "
                 f"but the Ray cluster's machines have {have}, and it has no autoscaler"
             )
 
@@ -113,6 +115,7 @@ class RayLauncher:
 
     async def _reserve(self, replica_id: int) -> PlacementGroup:
         """Avoids machines that miss our pings: Ray keeps placing groups on one until it declares it dead."""
+        remedy = "Ray's autoscaler has been asked for it" if self._may_grow else "the Ray cluster has none free"
         log_at = time.monotonic() + _QUIET_WAIT_S
         while True:
             avoided = self._silent_nodes()
@@ -127,7 +130,9 @@ class RayLauncher:
                         return group
                     if time.monotonic() > log_at:
                         log_at = math.inf
-                        logger.warning("replica %d waits for %s", replica_id, self._describe_wait())
+                        logger.warning(
+                            "replica %d waits for %s; %s (see `ray status`)", replica_id, self._needs_text, remedy
+                        )
             finally:
                 if not is_reserved:
                     ready.cancel()
@@ -163,13 +168,6 @@ class RayLauncher:
         room, total = node.room_for(self._needs), sum(each.room_for(self._needs) for each in self._nodes.values())
         present = sum(each.machine.node.id == node.id for each in self.placements)
         return max(present + 1, min(room, math.ceil(count * room / max(1, total))))
-
-    def _describe_needs(self) -> str:
-        return " and ".join(f"{count} {kind}" for kind, count in self._needs.items()) + " on one machine"
-
-    def _describe_wait(self) -> str:
-        remedy = "Ray's autoscaler has been asked for it" if self._may_grow else "the Ray cluster has none free"
-        return f"{self._describe_needs()}; {remedy} (see `ray status`)"
 
 
 class _RayPlacement:
@@ -217,12 +215,7 @@ class _RayPlacement:
                 return rank, f"exited: {error}"
             return rank, "exited"
 
-        ends = [asyncio.create_task(end_of(rank, run)) for rank, run in enumerate(self._runs)]
-        try:
-            return await next(asyncio.as_completed(ends))
-        finally:
-            for end in ends:
-                end.cancel()
+        return await first_of(*(end_of(rank, run) for rank, run in enumerate(self._runs)))
 
     async def stop(self) -> None:
         self._launcher.placements.discard(self)

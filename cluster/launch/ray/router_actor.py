@@ -12,7 +12,7 @@ from spillover.cluster.config import ServerConfig
 from spillover.cluster.fleet.roster import Cleared, Roster
 from spillover.cluster.launch.ray.calls import Actor, result_of
 from spillover.cluster.listener import listen
-from spillover.cluster.shutdown import Shutdown
+from spillover.cluster.tasks import Shutdown
 from spillover.hicache.config import StoreConfig
 from spillover.process import logs
 
@@ -35,24 +35,26 @@ class RemoteFleet:
         return roster
 
     async def scale(self, count: int) -> None:
-        await result_of(self._actor.scale.remote(count), "the fleet", _CALL_TIMEOUT_S)
+        await self._call("scale", count)
 
     async def drain(self, replica_id: int) -> None:
-        await result_of(self._actor.drain.remote(replica_id), "the fleet", _CALL_TIMEOUT_S)
+        await self._call("drain", replica_id)
 
     async def set_store(self, store: StoreConfig | None) -> None:
-        await result_of(self._actor.set_store.remote(store), "the fleet", _STORE_TIMEOUT_S)
+        await self._call("set_store", store, timeout_s=_STORE_TIMEOUT_S)
 
     async def clear_store(self, tenant: str | None, every_model: bool) -> Cleared:
-        call = self._actor.clear_store.remote(tenant, every_model)
-        cleared: Cleared = await result_of(call, "the fleet", _STORE_TIMEOUT_S)
+        cleared: Cleared = await self._call("clear_store", tenant, every_model, timeout_s=_STORE_TIMEOUT_S)
         return cleared
 
     async def shut_down(self) -> None:
-        await result_of(self._actor.stop.remote(forced=False), "the fleet", _CALL_TIMEOUT_S)
+        await self._call("shut_down")
 
     def say(self, text: str) -> None:
         self._actor.say.remote(text)
+
+    async def _call(self, method: str, *args: object, timeout_s: float = _CALL_TIMEOUT_S) -> Any:
+        return await result_of(self._actor.control.remote(method, *args), "the fleet", timeout_s)
 
 
 class RouterActor:
@@ -60,7 +62,7 @@ class RouterActor:
     _service: "Service"
 
     def __init__(self, fleet: Actor) -> None:
-        self._fleet = fleet
+        self._fleet = RemoteFleet(fleet)
         self._shutdown = Shutdown()
         self._ready = asyncio.Future[tuple[str, str]]()
         self._drained = asyncio.Event()
@@ -83,14 +85,7 @@ class RouterActor:
 
         logs.configure(config.log_level)
         frontend = await asyncio.to_thread(import_module, "spillover.cluster.frontend")
-        await frontend.run_frontend(
-            config,
-            RemoteFleet(self._fleet),
-            self._listener,
-            self._shutdown,
-            on_ready=on_ready,
-            before_exit=before_exit,
-        )
+        await frontend.run_frontend(config, self._fleet, self._listener, self._shutdown, on_ready, before_exit)
 
     async def ready(self) -> tuple[str, str]:
         """Waits until it serves. Returns its banner, and a digest of what it read from the model's folder."""

@@ -53,7 +53,7 @@ class Routers:
         self, config: ServerConfig, driver_node_id: str, fleet: Actor, on_serving: Callable[[str], None]
     ) -> None:
         """`on_serving` gets the banner, once every router is ready for the first time."""
-        self.serving = asyncio.Event()  # set once all routers have been ready
+        self.is_serving = False
         self._config = config
         self._driver_node_id = driver_node_id
         self._fleet = fleet
@@ -76,10 +76,7 @@ class Routers:
                     slot.actor.force.remote()
             await asyncio.sleep(_DRAIN_GRACE_S)
 
-        async def drain_all() -> None:
-            await asyncio.gather(*map(self._drain, self._slots))
-
-        await first_of(drain_all(), force())
+        await first_of(asyncio.gather(*map(self._drain, self._slots)), force())
 
     def close(self) -> None:
         for slot in self._slots:
@@ -107,7 +104,7 @@ class Routers:
             try:
                 await first_of(self._serve(slot), self._leave(slot))
             except SpilloverError as error:
-                if not (retry_at_start or self.serving.is_set()):
+                if not (retry_at_start or self.is_serving):
                     raise
                 logger.error("router %d stopped: %s; replacing it", slot.id, error)
             self._kill(slot)
@@ -154,13 +151,13 @@ class Routers:
                 "started with; give every machine the same files, or pin them with --revision"
             )
         slot.state, slot.retry_s = "ready", 0.0
-        if self.serving.is_set() or len(self._slots) > 1:
+        if self.is_serving or len(self._slots) > 1:
             logger.info("router %d is ready at %s", slot.id, self._url(slot))
         if slot.id == 0:
             self._banner = banner
-        if not self.serving.is_set() and all(each.state == "ready" for each in self._slots):
+        if not self.is_serving and all(each.state == "ready" for each in self._slots):
             self._on_serving(self._banner)
-            self.serving.set()
+            self.is_serving = True
 
     async def _leave(self, slot: _Slot) -> None:
         await slot.leave.wait()

@@ -9,7 +9,7 @@ import secrets
 import site
 import socket
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -89,16 +89,10 @@ def _isolated_home() -> Iterator[None]:
     with sweeping(home):
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         own = {"HOME": home, "PYTHONUSERBASE": site.getuserbase(), "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        with _environment(_LOCAL_ENVIRONMENT | own):
+        before = dict(os.environ)
+        os.environ.update(_LOCAL_ENVIRONMENT | own)
+        try:
             yield
-
-
-@contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = dict(os.environ)
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
+        finally:
+            os.environ.clear()
+            os.environ.update(before)
