@@ -5,9 +5,10 @@ The flags, the keys of a config file, the keywords of `Engine` and the manual's 
 
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 
+from msgspec import Struct
 from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -158,25 +159,16 @@ class ReplicaOptions(BaseModel):
             name: source[key] for name, key in keys.items() if source[key] is not None or name not in cls.model_fields
         }
 
+    def _namesakes(self, config: type[Struct], *, but: Collection[str] = ()) -> dict[str, Any]:
+        """The options that pass unchanged into the fields of `config` that have their names."""
+        return {name: value for name, value in self if name in config.__struct_fields__ and name not in but}
+
     def replica_config(self, replicas_on_machine: int = 1) -> ReplicaConfig:
         return ReplicaConfig(
-            model=self.model,
-            revision=self.revision,
-            load_format=self.load_format,
-            random_seed=self.random_seed,
-            context_length=self.context_length,
-            device=self.device,
-            dtype=self.dtype,
-            kv_cache_dtype=self.kv_cache_dtype,
-            attention_backend=self.attention_backend,
+            **self._namesakes(ReplicaConfig),
             cuda_graphs=not self.disable_cuda_graph,
             torch_compile=self.enable_torch_compile,
-            tp_size=self.tp_size,
             replicas_on_machine=replicas_on_machine,
-            max_total_tokens=self.max_total_tokens,
-            mem_fraction_static=self.mem_fraction_static,
-            chunked_prefill_size=self.chunked_prefill_size,
-            max_running_requests=self.max_running_requests,
             plans_in_flight=1 if self.disable_overlap_schedule else _DEFAULT.plans_in_flight,
             cache=CacheConfig(
                 enabled=not self.disable_radix_cache,
@@ -251,28 +243,16 @@ class ServeOptions(AccessOptions, EngineOptions):
         if self.detach and ray_address in (None, "local"):
             raise ConfigError("detach needs a Ray cluster that outlives this command; give ray-address auto")
         return ServerConfig(
+            **self._namesakes(ServerConfig, but=("served_model_name", "dp_size", "ray_address")),
             replica=replace(replica, silence_s=self.replica_timeout, watchdog_s=self.watchdog_timeout),
             served_model_name=self.served_model_name or self.model,
-            is_embedding=self.is_embedding,
-            host=self.host,
-            port=self.port,
-            grpc_port=self.grpc_port,
             access=self.access_config(),
-            skip_tokenizer_init=self.skip_tokenizer_init,
-            tool_call_parser=self.tool_call_parser,
-            reasoning_parser=self.reasoning_parser,
             dp_size=max(self.dp_size, self.min_replicas or 1),
             autoscaling=autoscaling,
             timeouts=Timeouts(
                 replica_s=self.replica_timeout, failover_s=self.failover_timeout, drain_s=self.drain_timeout
             ),
             ray_address=ray_address,
-            num_routers=self.num_routers,
-            detach=self.detach,
-            max_queued_tokens=self.max_queued_tokens,
-            router_policy=self.router_policy,
-            max_queued_requests=self.max_queued_requests,
-            metrics_prefix=self.metrics_prefix,
             trace=TraceConfig(path=self.record_trace, key=secrets.token_bytes(32)) if self.record_trace else None,
             buckets=Buckets(
                 prompt_tokens=self.prompt_tokens_buckets,
@@ -282,7 +262,6 @@ class ServeOptions(AccessOptions, EngineOptions):
                 e2e_request_latency_s=self.bucket_e2e_request_latency,
             ),
             log_requests=not self.disable_log_requests,
-            log_level=self.log_level,
             options=self.model_dump() | {_EXTRA_CONFIG: public_settings(store) if store else {}},
         )
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
@@ -15,22 +15,25 @@ from spillover.options import config_file
 from spillover.units import parse_size
 
 
-def _not_boolean(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
+def _should(requirement: str, is_met: Callable[[Any], object]) -> Callable[[object], object]:
+    """Makes a validator that leaves the value as it is."""
+
+    def check(value: object) -> object:
+        if not is_met(value):
+            raise ValueError(f"should {requirement}")
+        return value
+
+    return check
+
+
+def _one_of(names: Sequence[str]) -> AfterValidator:
+    return AfterValidator(_should(f"be one of {', '.join(names)}", lambda name: name in names))
 
 
 def _no_separators(value: object) -> object:
     """pydantic would read 8.000, which is eight thousand in much of Europe, as 8."""
     if isinstance(value, str) and re.search(r"[.,]\d{3}", value):
         raise ValueError("should be a whole number, in digits alone")
-    return value
-
-
-def _page_size(value: int) -> int:
-    if not 4 <= value <= 1024 or value & (value - 1):
-        raise ValueError("should be a power of two from 4 to 1024")
     return value
 
 
@@ -53,39 +56,24 @@ def _store_secret(value: object) -> Secret:
     return value if isinstance(value, Secret) else parse_secret(value, "store-secret")
 
 
-def _always_on(value: bool) -> bool:
-    if not value:
-        raise ValueError("is always on")
-    return value
-
-
-def _one_of(names: Sequence[str]) -> AfterValidator:
-    def check(value: str) -> str:
-        if value not in names:
-            raise ValueError(f"should be one of {', '.join(names)}")
-        return value
-
-    return AfterValidator(check)
-
-
 def _absolute(path: str) -> str:
     """On Ray, the router that opens the file has another working directory."""
     return os.path.abspath(os.path.expanduser(path))
 
 
-def _metric_name(value: str) -> str:
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", value):
-        raise ValueError("should be letters, digits and underscores, and not start with a digit")
-    return value
+_NOT_BOOLEAN = BeforeValidator(_should("be a number", lambda value: not isinstance(value, bool)))
+_page_size = _should("be a power of two from 4 to 1024", lambda size: 4 <= size <= 1024 and size.bit_count() == 1)
+_metric_name = _should(
+    "be letters, digits and underscores, and not start with a digit", re.compile(r"[A-Za-z_][A-Za-z0-9_]*").fullmatch
+)
 
-
-Integer = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_boolean), BeforeValidator(_no_separators)]
+Integer = Annotated[int, Field(ge=0, lt=2**63), _NOT_BOOLEAN, BeforeValidator(_no_separators)]
 Count = Annotated[Integer, Field(ge=1)]
 Name = Annotated[str, Field(min_length=1)]
-Seconds = Annotated[float, Field(gt=0, le=10**6), BeforeValidator(_not_boolean)]
-AlwaysOn = Annotated[bool, AfterValidator(_always_on)]
-Fraction = Annotated[float, Field(gt=0, le=1), BeforeValidator(_not_boolean)]
-Ratio = Annotated[float, Field(ge=0, le=10**6), BeforeValidator(_not_boolean)]
+Seconds = Annotated[float, Field(gt=0, le=10**6), _NOT_BOOLEAN]
+AlwaysOn = Annotated[bool, AfterValidator(_should("be true, since it is always on", bool))]
+Fraction = Annotated[float, Field(gt=0, le=1), _NOT_BOOLEAN]
+Ratio = Annotated[float, Field(ge=0, le=10**6), _NOT_BOOLEAN]
 Port = Annotated[Integer, Field(le=65535)]
 PageSize = Annotated[Integer, AfterValidator(_page_size)]
 HostSize = Annotated[int | None, BeforeValidator(_host_size_bytes)]
