@@ -1,4 +1,4 @@
-"""Parses and formats sizes in bytes."""
+"""Parses sizes in bytes, and formats sizes, token counts and times."""
 
 import math
 import re
@@ -29,3 +29,17 @@ def format_size(size_bytes: float) -> str:
         if size_bytes >= 1024**power:
             return f"{size_bytes / 1024**power:.1f} {unit}"
     return f"{size_bytes:.0f} B"
+
+
+def format_tokens(num_tokens: float) -> str:
+    for suffix, unit in ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3):
+        if num_tokens >= unit:
+            return f"{num_tokens / unit:.4g}{suffix}"
+    return f"{num_tokens:.0f}"
+
+
+def format_seconds(seconds: float) -> str:
+    for name, unit, least in ("h", 3600, 2), ("min", 60, 2), ("s", 1, 0.9995):
+        if seconds >= least * unit:
+            return f"{seconds / unit:,.3g} {name}"
+    return f"{seconds * 1000:.3g} ms"

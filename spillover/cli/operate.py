@@ -2,32 +2,29 @@
 
 import argparse
 import asyncio
-import http.client
 import json
 import time
 from collections.abc import Iterator, Sequence
 
-from spillover.client import DEFAULT_URL, KEY_VARIABLE, Client, Json, json_object, printable, table
+from spillover.client import Client, Json, admin_client, admin_parser, json_object
 from spillover.cluster.config import Timeouts
 from spillover.cluster.fleet.launcher import most_to_stop_s
 from spillover.cluster.launch.ray.session import ray_session
 from spillover.errors import SpilloverError
-from spillover.options.flags import Parser
+from spillover.terminal import printable, table
 
 _POLL_S = 0.2
 _STORE_FAILS = 3  # an exit status; 1 is for no replica, and 2 for a mistake in the command
 
 
 def status(argv: Sequence[str]) -> int:
-    parser = _parser(
-        "status",
+    description = (
         "Shows a running server's replicas and store. "
-        f"Exits with 1 if no replica is ready, and with {_STORE_FAILS} if the store is down or degraded for any.",
+        f"Exits with 1 if no replica is ready, and with {_STORE_FAILS} if the store is down or degraded for any."
     )
-    parser.add_argument("--json", action="store_true", help="print the server's full status as one JSON object")
-    arguments = _parse(parser, argv)
+    arguments = _parse("status", description, argv)
     if arguments.ray_address is None:
-        info = Client(arguments.url, arguments.admin_api_key).server_info()
+        info = admin_client(arguments.url, arguments.admin_api_key).server_info()
     else:
         with ray_session(arguments.ray_address, show_logs=False):
             from spillover.cluster.launch.ray import driver as ray_driver
@@ -40,9 +37,9 @@ def status(argv: Sequence[str]) -> int:
 
 
 def stop(argv: Sequence[str]) -> int:
-    arguments = _parse(_parser("stop", "Drains a running server as SIGTERM would, and waits until it has ended."), argv)
+    arguments = _parse("stop", "Drains a running server as SIGTERM would, and waits until it has ended.", argv)
     if arguments.ray_address is None:
-        _stop(Client(arguments.url, arguments.admin_api_key))
+        _stop(admin_client(arguments.url, arguments.admin_api_key))
         was_running = True
     else:
         with ray_session(arguments.ray_address, show_logs=False):
@@ -53,15 +50,9 @@ def stop(argv: Sequence[str]) -> int:
     return 0
 
 
-def _parser(command: str, description: str) -> Parser:
-    parser = Parser(prog=f"spillover {command}", description=description, allow_abbrev=False)
-    parser.add_argument("url", metavar="URL", nargs="?", help=f"of the server (default: {DEFAULT_URL})")
-    parser.add_argument("--admin-api-key", metavar="KEY", help=f"for a URL; also {KEY_VARIABLE}")
+def _parse(command: str, description: str, argv: Sequence[str]) -> argparse.Namespace:
+    parser = admin_parser(command, description)
     parser.add_argument("--ray-address", metavar="ADDRESS", help="in place of a URL: auto, or the head's HOST:PORT")
-    return parser
-
-
-def _parse(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
     arguments = parser.parse_args(argv)
     if arguments.ray_address is not None and (arguments.url, arguments.admin_api_key) != (None, None):
         parser.error("--ray-address takes no URL and no key, since Ray's own token admits you")
@@ -84,10 +75,8 @@ def _stop(client: Client) -> None:
 def _answers(client: Client) -> bool:
     try:
         _, content = client.request("GET", "/ready")
-    except TimeoutError:
-        return True
-    except (OSError, http.client.HTTPException):
-        return False
+    except SpilloverError as error:
+        return isinstance(error.__cause__, TimeoutError)
     return json_object(content) is not None  # A proxy with nothing behind it sends no JSON.
 
 
@@ -100,8 +89,10 @@ def _describe(info: Json) -> Iterator[str]:
         f"{printable(info['served_model_name'])}: {num_ready} of {len(replicas)} replicas ready, "
         f"store {printable(info.get('hicache_storage_backend') or 'none')}{health}"
     )
-    yield from table("replica|state|node|running|waiting|device|host|failures", list(map(_replica_row, replicas)))
-    yield from table("router|state|url", [[each["id"], each["state"], each["url"]] for each in info.get("routers", [])])
+    yield from ("", *table(list(map(_replica_row, replicas))))
+    if routers := info.get("routers"):
+        yield ""
+        yield from table([{"router": each["id"], "state": each["state"], "url": each["url"]} for each in routers])
     notes = info.get("events") or [f"replica {each['id']}: {each['error']}" for each in replicas if each.get("error")]
     causes = [f"replica {each['id']}: the store is {fault}: {each['store']['last_error']}" for each, fault in faults]
     if notes or causes:
@@ -114,8 +105,9 @@ def _store_fault(replica: Json) -> str | None:
     return "down" if not store["up"] else "degraded" if store["degraded"] else None
 
 
-def _replica_row(replica: Json) -> list[object]:
-    pools = [(replica.get("pages") or {}).get(tier) for tier in ("device", "host")]
-    fills = [f"{1 - pool['free'] / pool['total']:.0%} full" if pool and pool["total"] else None for pool in pools]
-    counts = [replica.get(name) for name in ("running", "waiting")]
-    return [replica["id"], replica["state"], replica["node"], *counts, *fills, replica.get("failures")]
+def _replica_row(replica: Json) -> Json:
+    row = {"replica": replica["id"]} | {name: replica.get(name) for name in ("state", "node", "running", "waiting")}
+    for tier in "device", "host":
+        pool = (replica.get("pages") or {}).get(tier)
+        row[tier] = f"{1 - pool['free'] / pool['total']:.0%} full" if pool and pool["total"] else None
+    return row | {"failures": replica.get("failures")}

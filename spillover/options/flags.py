@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal, NoReturn, get_args, get_origin
 
 from spillover import __version__
@@ -26,6 +27,16 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """Raises a one-line error, where argparse would print the whole usage."""
         raise ConfigError(f"{message}; see {self.prog} --help")
+
+
+def command_parser(name: str, operands: str, description: str, example: str = "") -> Parser:
+    """Makes the parser of a command other than `serve`. All of those but `stop` take `--json`."""
+    prog = f"spillover {name}"
+    usage, epilog = f"{prog} {operands}", example and f"example: {prog} {example}"
+    parser = Parser(prog, usage, description, epilog, allow_abbrev=False)
+    if name != "stop":
+        parser.add_argument("--json", action="store_true", help="print JSON in place of the tables")
+    return parser
 
 
 def benchmark_name(argv: Sequence[str]) -> str:
@@ -95,21 +106,18 @@ def add_flag(parser: argparse.ArgumentParser, name: str) -> None:
     """The flag only collects text. `ServeOptions` checks it, exactly as it checks a config file's value."""
     field = ServeOptions.model_fields[name]
     flags = [as_flag(name), *(as_flag(alias) for alias, target in ALIASES.items() if target == name)]
-    text = field.description or ""
+    add = partial(parser.add_argument, *flags, default=argparse.SUPPRESS, help=field.description)
     if field.annotation is bool:
-        parser.add_argument(*flags, action="store_true", default=argparse.SUPPRESS, help=text)
-        return
-    if each := _REPEATED.get(name):
-        parser.add_argument(*flags, nargs="+", action="extend", default=argparse.SUPPRESS, metavar=each, help=text)
-        return
-    if "bucket" in name:
-        parser.add_argument(*flags, nargs="+", default=argparse.SUPPRESS, metavar="VALUE", help=text)
-        return
-    if isinstance(field.default, str | int | float):
-        text += f" (default: {field.default})"
-    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-    metavar = "|".join(choices) or ("NUMBER" if field.annotation is float else name.rpartition("_")[2].upper())
-    parser.add_argument(*flags, default=argparse.SUPPRESS, metavar=metavar, help=text)
+        add(action="store_true")
+    elif name in _REPEATED:
+        add(nargs="+", action="extend", metavar=_REPEATED[name])
+    elif "bucket" in name:
+        add(nargs="+", metavar="VALUE")
+    else:
+        default = f" (default: {field.default})" if isinstance(field.default, str | int | float) else ""
+        choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+        metavar = "|".join(choices) or ("NUMBER" if field.annotation is float else name.rpartition("_")[2].upper())
+        add(metavar=metavar, help=f"{field.description}{default}")
 
 
 def as_flag(name: str) -> str:

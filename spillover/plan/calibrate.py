@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
-from spillover.client import Client
+from spillover.client import Client, admin_client
 from spillover.errors import SpilloverError
-from spillover.plan.costs import DEFAULT_LIMITS, Costs, Hardware
+from spillover.plan.costs import DEFAULT_LIMITS, Costs
 
 _SHORT = 8  # tokens in a prompt that only starts decodes
 _OUTPUT = 33
@@ -51,7 +51,7 @@ class CalibrationBatch(NamedTuple):
 
 
 def calibrate(url: str, key: str | None, typical_length: int) -> Costs:
-    client = Client(url, key, _TIMEOUT_S)
+    client = admin_client(url, key, _TIMEOUT_S)
     info = client.server_info()
     if not (replicas := [each for each in info["replicas"] if each["state"] == "ready"]):
         raise SpilloverError(f"{client.url} has no replica that is ready")
@@ -81,12 +81,12 @@ def calibrate(url: str, key: str | None, typical_length: int) -> Costs:
     if error > _POOR_FIT:
         logger.warning("the costs fit the server's times only within %.0f%%; is its machine busy?", 100 * error)
 
-    speeds, usual = _transfer_speeds(client), Hardware()
+    speeds = _transfer_speeds(client)
     return Costs(
         **terms,
         kv_bytes=replicas[0]["bytes_per_token"],
-        host_bytes_per_s=speeds.get("load") or speeds.get("offload") or usual.host_bytes_per_s,
-        store_bytes_per_s=speeds.get("fetch") or speeds.get("put") or usual.store_bytes_per_s,
+        host_bytes_per_s=speeds.get("load") or speeds.get("offload") or Costs.host_bytes_per_s,
+        store_bytes_per_s=speeds.get("fetch") or speeds.get("put") or Costs.store_bytes_per_s,
         step_tokens=step_tokens,
         running_requests=running_requests,
     )

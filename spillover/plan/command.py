@@ -4,8 +4,8 @@ import argparse
 import json
 import math
 import re
-import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 from functools import cache, partial
@@ -16,21 +16,29 @@ from spillover.cluster.config import RouterPolicy
 from spillover.errors import ConfigError
 from spillover.hicache.config import CacheConfig, EvictionPolicy, WritePolicy
 from spillover.options.flag_types import chart_path, listed, positive_number, whole_number
-from spillover.options.flags import Parser, as_flag
+from spillover.options.flags import Parser, as_flag, command_parser
 from spillover.plan import timed, untimed
-from spillover.plan.costs import DEFAULT_LIMITS, Costs, Hardware, ModelWork, read_model_work
+from spillover.plan.costs import DEFAULT_MEMORY_BYTES_PER_S, DEFAULT_TFLOPS, Costs, ModelWork, read_model_work
 from spillover.plan.limits import clairvoyant_hit_rate
 from spillover.plan.miniature import Deployment, check_size
-from spillover.plan.report import Result, table
+from spillover.plan.report import Result, describe, summarise
 from spillover.plan.trace import MOONCAKE_BLOCK_SIZE, Trace, read_trace
+from spillover.terminal import show_progress
 from spillover.units import parse_size
 
 MAX_CONFIGURATIONS = 1000
 MAX_REPLICAS = 1024
 
-_SPEEDS = {"tflops": "flops", "memory_speed": "memory_bytes_per_s"}  # each flag's field of `Hardware`
-_TRANSFER_SPEEDS = {"host_speed": "host_bytes_per_s", "store_speed": "store_bytes_per_s"}
-_LIMITS = {"chunked_prefill_size": "step_tokens", "max_running_requests": "running_requests"}  # of `Costs`
+# The flags that take a list, in the order of a sweep's loops from the outside in.
+_POLICIES = ("radix_eviction_policy", "hicache_write_policy", "router_policy")
+_SIZES = ("replicas", "device_tokens", "host_tokens", "store_tokens")
+# The flags that set a field of `Costs`.
+_COSTS = {
+    "host_speed": "host_bytes_per_s",
+    "store_speed": "store_bytes_per_s",
+    "chunked_prefill_size": "step_tokens",
+    "max_running_requests": "running_requests",
+}
 
 
 def main(argv: Sequence[str]) -> int:
@@ -43,50 +51,47 @@ def main(argv: Sequence[str]) -> int:
     for result in _sweep(trace, deployments, arguments):
         results.append(result)
         if arguments.json:
-            print(json.dumps(result.as_json()), flush=True)
+            print(json.dumps(result), flush=True)
     if not arguments.json:
-        print("\n".join(table(results)), flush=True)
+        print("\n".join(describe(trace, results)), flush=True)
     if arguments.chart:
-        from spillover.plan.chart import save_chart
+        from spillover.charts import save_chart
+        from spillover.plan import chart
 
-        save_chart(results, arguments.chart)
+        save_chart(partial(chart.draw, results), arguments.chart)
     return 0
 
 
 def _sweep(trace: Trace, deployments: list[Deployment], arguments: argparse.Namespace) -> Iterator[Result]:
     costs = _costs(trace, arguments)
-    limit = cache(partial(clairvoyant_hit_rate, trace, page_size=deployments[0].cache.page_size))
-    kv_bytes = costs.kv_bytes if arguments.model or arguments.calibrate else None
+    limit = cache(partial(clairvoyant_hit_rate, trace, page_size=deployments[0].page_size))
     for number, deployment in enumerate(deployments, 1):
-        _show_progress(f"replaying configuration {number} of {len(deployments)}")
+        show_progress(f"replaying configuration {number} of {len(deployments)}")
         if arguments.timed:
             outcome = timed.replay(trace, deployment, costs)
         else:
             outcome = untimed.replay(trace, deployment, costs.kv_bytes)
-        limits = limit(deployment.capacity_tokens), limit(math.inf)
-        _show_progress("")
-        yield Result(trace, deployment, outcome, *limits, kv_bytes, costs if arguments.timed else None)
-
-
-def _show_progress(text: str) -> None:
-    if sys.stderr.isatty():
-        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+        result = summarise(trace, deployment, outcome, costs if arguments.timed else None) | {
+            "kv_bytes_per_token": costs.kv_bytes if arguments.model or arguments.calibrate else None,
+            "clairvoyant_hit_rate": limit(deployment.capacity_tokens),
+            "unbounded_hit_rate": limit(math.inf),
+        }
+        show_progress("")
+        yield result
 
 
 def _costs(trace: Trace, arguments: argparse.Namespace) -> Costs:
-    def given(fields: dict[str, str]) -> dict[str, int]:
-        return {field: value for flag, field in fields.items() if (value := getattr(arguments, flag)) is not None}
-
     if arguments.calibrate:
         from spillover.plan.calibrate import calibrate
 
-        _show_progress("timing the server")
+        show_progress("timing the server")
         costs = calibrate(arguments.calibrate, arguments.admin_api_key, trace.typical_length)
     else:
         is_fp8 = arguments.kv_cache_dtype == "fp8_e4m3"
         work = read_model_work(arguments.model, trace.typical_length, is_fp8) if arguments.model else ModelWork()
-        costs = work.costs(Hardware(**given(_SPEEDS)))
-    return replace(costs, **given(_TRANSFER_SPEEDS | _LIMITS))
+        flops = (arguments.tflops or DEFAULT_TFLOPS) * 1e12
+        costs = work.costs(flops, arguments.memory_speed or DEFAULT_MEMORY_BYTES_PER_S)
+    return replace(costs, **{field: value for flag, field in _COSTS.items() if (value := getattr(arguments, flag))})
 
 
 def _deployments(arguments: argparse.Namespace, page_size: int) -> list[Deployment]:
@@ -94,22 +99,10 @@ def _deployments(arguments: argparse.Namespace, page_size: int) -> list[Deployme
         for num_tokens in getattr(arguments, flag):
             if num_tokens < page_size and (num_tokens or flag == "device_tokens"):
                 raise ConfigError(f"{as_flag(flag)} {num_tokens} is less than a page of {page_size} tokens")
-    policies = arguments.radix_eviction_policy, arguments.hicache_write_policy, arguments.router_policy
-    sizes = arguments.replicas, arguments.device_tokens, arguments.host_tokens, arguments.store_tokens
-    if (number := math.prod(map(len, policies + sizes))) > MAX_CONFIGURATIONS:
+    lists = {flag: getattr(arguments, flag) for flag in _POLICIES + _SIZES}
+    if (number := math.prod(map(len, lists.values()))) > MAX_CONFIGURATIONS:
         raise ConfigError(f"the lists make {number:,} configurations; the limit is {MAX_CONFIGURATIONS:,}")
-    return [
-        Deployment(
-            replicas=replicas,
-            device_tokens=device,
-            host_tokens=host,
-            store_tokens=store,
-            router_policy=router,
-            cache=CacheConfig(page_size=page_size, eviction_policy=eviction, write_policy=write),
-        )
-        for eviction, write, router in product(*policies)
-        for replicas, device, host, store in product(*sizes)
-    ]
+    return [Deployment(page_size=page_size, **dict(zip(lists, each, strict=True))) for each in product(*lists.values())]
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -120,36 +113,27 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         if getattr(arguments, flag) == "":
             parser.error(f"{as_flag(flag)} is empty")
     given = [flag for flag, value in vars(arguments).items() if value]
-    needs = dict.fromkeys([*_SPEEDS, *_TRANSFER_SPEEDS, *_LIMITS, "calibrate", "rate"], "timed")
+    needs = dict.fromkeys(["tflops", "memory_speed", *_COSTS, "calibrate", "rate"], "timed")
     for flag, needed in (needs | {"kv_cache_dtype": "model", "admin_api_key": "calibrate"}).items():
         if flag in given and needed not in given:
             parser.error(f"{as_flag(flag)} needs {as_flag(needed)}")
-    for flag in (*_SPEEDS, "model") if arguments.calibrate else ():
+    for flag in ("tflops", "memory_speed", "model") if arguments.calibrate else ():
         if flag in given:
             parser.error(f"--calibrate measures the server, so it takes no {as_flag(flag)}")
     return arguments
 
 
 def _parser() -> Parser:
-    parser = Parser(
-        prog="spillover plan",
-        usage="spillover plan TRACE [options]",
-        description="Replays a trace through the server's own routing and cache, with no GPU.",
-        epilog="example: spillover plan trace.jsonl --replicas 4 --device-tokens 400k --host-tokens 0,1M,3M --timed",
-        allow_abbrev=False,
-    )
+    description = "Replays a trace through the server's own routing and cache, with no GPU."
+    example = "trace.jsonl --replicas 4 --device-tokens 400k --host-tokens 0,1M,3M --timed"
+    parser = command_parser("plan", "TRACE [options]", description, example)
     add = parser.add_argument
     add("trace", metavar="TRACE", help="a Mooncake-format or recorded trace, plain or gzipped; - is standard input")
-    add(
-        "--block-size",
-        type=whole_number,
-        metavar="N",
-        help=f"tokens for each of the trace's hash ids (default: what it says, or {MOONCAKE_BLOCK_SIZE})",
-    )
+    text = f"tokens for each of the trace's hash ids (default: what it says, or {MOONCAKE_BLOCK_SIZE})"
+    add("--block-size", type=whole_number, metavar="N", help=text)
     add("--page-size", type=whole_number, metavar="N", help="tokens in a page (default: the block size)")
     add("--model", help="a hub name or a folder, whose config gives sizes in bytes and the costs of --timed")
     add("--kv-cache-dtype", choices=["auto", "fp8_e4m3"], help="of that model's KV")
-    add("--json", action="store_true", help="print one JSON object for each configuration, a line each")
     add("--chart", type=chart_path, metavar="FILE", help="draw the results in a .png, .svg or .pdf file")
     _add_sweeps(parser)
     _add_timing(parser)
@@ -161,7 +145,7 @@ def _add_sweeps(parser: Parser) -> None:
 
     def add(flag: str, read: Callable[[str], object], default: str, metavar: str, text: str) -> None:
         text += f" (default: {default})"
-        group.add_argument(flag, type=partial(listed, read), default=default, metavar=metavar, help=text)
+        group.add_argument(flag, type=listed(read), default=default, metavar=metavar, help=text)
 
     add("--replicas", partial(whole_number, most=MAX_REPLICAS), "1", "N", "behind one router")
     add("--device-tokens", _tokens, "1M", "N", "in each replica's device pool, like 400k or 1.5M")
@@ -177,25 +161,20 @@ def _add_sweeps(parser: Parser) -> None:
 
 def _add_timing(parser: Parser) -> None:
     about = "Speeds are what one replica achieves. With no --model or --calibrate, the model is Llama 3.1 8B."
-    add, usual = parser.add_argument_group("first-token times", about).add_argument, Hardware()
+    add = parser.add_argument_group("first-token times", about).add_argument
     add("--timed", action="store_true", help="follow the trace's clock, in place of one request at a time")
     add("--rate", type=positive_number, metavar="TIMES", help="run that clock this many times as fast")
     add("--calibrate", metavar="URL", help="measure the costs on this idle server")
     add("--admin-api-key", metavar="KEY", help="of that server; also SPILLOVER_ADMIN_API_KEY")
-    add(
-        "--tflops",
-        type=lambda text: positive_number(text) * 1e12,
-        help=f"of arithmetic (default: {usual.flops / 1e12:g})",
-    )
-    for flag, text in (
-        ("memory_speed", "read from device memory"),
-        ("host_speed", "between host and device"),
-        ("store_speed", "between store and host"),
+    add("--tflops", type=positive_number, help=f"of arithmetic (default: {DEFAULT_TFLOPS})")
+    for flag, text, default in (
+        ("--memory-speed", "read from device memory", DEFAULT_MEMORY_BYTES_PER_S),
+        ("--host-speed", "between host and device", Costs.host_bytes_per_s),
+        ("--store-speed", "between store and host", Costs.store_bytes_per_s),
     ):
-        default = f"{getattr(usual, (_SPEEDS | _TRANSFER_SPEEDS)[flag]) / 1e9:g}GB"
-        add(as_flag(flag), type=partial(_speed, flag), metavar="SIZE", help=f"a second, {text} (default: {default})")
-    for flag, default_limit in zip(_LIMITS, DEFAULT_LIMITS["cuda"], strict=True):
-        add(as_flag(flag), type=whole_number, metavar="N", help=f"as for serve (default: {default_limit})")
+        add(flag, type=_speed, metavar="SIZE", help=f"a second, {text} (default: {default / 1e9:g}GB)")
+    for flag, most in ("--chunked-prefill-size", Costs.step_tokens), ("--max-running-requests", Costs.running_requests):
+        add(flag, type=whole_number, metavar="N", help=f"as for serve (default: {most})")
 
 
 def _choice(names: Sequence[str], text: str) -> str:
@@ -211,14 +190,11 @@ def _tokens(text: str) -> int:
     return int(match[1] or Decimal(match[2]) * 1000 ** ("kmgt".index(match[3]) + 1))
 
 
-def _speed(flag: str, text: str) -> int:
+def _speed(text: str) -> int:
     """Parses a speed into bytes a second. As for --hicache-size, a bare number is GB."""
     if re.search(r"[KMGT]b", text):
         raise argparse.ArgumentTypeError(f"{text!r} looks like bits; give bytes, like 25GB")
-    try:
-        bytes_per_s = parse_size(text.removesuffix("/s"), flag, bare_unit_bytes=10**9)
-    except ConfigError:
-        bytes_per_s = 0
-    if not bytes_per_s:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a speed; write it like 25GB or 800MiB/s")
-    return bytes_per_s
+    with suppress(ConfigError):
+        if bytes_per_s := parse_size(text.removesuffix("/s"), "", bare_unit_bytes=10**9):
+            return bytes_per_s
+    raise argparse.ArgumentTypeError(f"{text!r} is not a speed; write it like 25GB or 800MiB/s")

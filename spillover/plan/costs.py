@@ -5,6 +5,9 @@ from dataclasses import dataclass
 _REQUEST_S = 0.005
 _TYPICAL_BATCH = 32  # A larger batch reads more experts. That growth is taken as linear, fitted at this batch size.
 
+# What a replica achieves over all its GPUs. These and the transfer speeds in `Costs` are round figures for a large GPU.
+DEFAULT_TFLOPS = 400
+DEFAULT_MEMORY_BYTES_PER_S = 2.5e12
 # The server's defaults for --chunked-prefill-size and --max-running-requests, by device.
 DEFAULT_LIMITS = {"cpu": (512, 64), "cuda": (8192, 256)}
 
@@ -20,8 +23,8 @@ class Costs:
     prefill_s: float  # for each prompt token
     pair_s: float  # for each token that a prompt token attends to
     kv_bytes: int  # of a token
-    host_bytes_per_s: float  # of a replica, each way
-    store_bytes_per_s: float  # likewise
+    host_bytes_per_s: float = 25e9  # of a replica, each way
+    store_bytes_per_s: float = 5e9  # likewise
     store_call_s: float = 0.001
     step_tokens: int = DEFAULT_LIMITS["cuda"][0]
     running_requests: int = DEFAULT_LIMITS["cuda"][1]
@@ -29,16 +32,6 @@ class Costs:
     def chunk_s(self, start: float, num_tokens: float) -> float:
         """The time that a prefill chunk adds to a step, if it begins at position `start`."""
         return num_tokens * (self.prefill_s + self.pair_s * (start + num_tokens / 2))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Hardware:
-    """What a replica achieves, over all its GPUs. The defaults are round figures for one large GPU."""
-
-    flops: float = 400e12
-    memory_bytes_per_s: float = 2.5e12
-    host_bytes_per_s: float = 25e9
-    store_bytes_per_s: float = 5e9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,18 +45,16 @@ class ModelWork:
     context_bytes: float = 131_072  # of KV that a decode reads for a token; sliding windows lower it
     kv_bytes: int = 131_072
 
-    def costs(self, hardware: Hardware) -> Costs:
-        token_s = self.token_flops / hardware.flops
+    def costs(self, flops: float, memory_bytes_per_s: float) -> Costs:
+        token_s = self.token_flops / flops
         return Costs(
             request_s=_REQUEST_S,
-            step_s=self.step_bytes / hardware.memory_bytes_per_s,
-            decode_s=token_s + self.decode_bytes / hardware.memory_bytes_per_s,
-            context_s=self.context_bytes / hardware.memory_bytes_per_s,
+            step_s=self.step_bytes / memory_bytes_per_s,
+            decode_s=token_s + self.decode_bytes / memory_bytes_per_s,
+            context_s=self.context_bytes / memory_bytes_per_s,
             prefill_s=token_s,
-            pair_s=self.pair_flops / hardware.flops,
+            pair_s=self.pair_flops / flops,
             kv_bytes=self.kv_bytes,
-            host_bytes_per_s=hardware.host_bytes_per_s,
-            store_bytes_per_s=hardware.store_bytes_per_s,
         )
 
 

@@ -6,7 +6,7 @@ token of the miniature stands for `scale` real ones. A small trace has a scale o
 
 import math
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 
 from msgspec.structs import replace
@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from spillover.cluster.config import RouterPolicy
 from spillover.cluster.router.routing import Routing
 from spillover.errors import ConfigError
-from spillover.hicache.config import CacheConfig, StoreConfig
+from spillover.hicache.config import CacheConfig, EvictionPolicy, StoreConfig, WritePolicy
+from spillover.hicache.status import CachedTokens
 from spillover.hicache.transfers import Copy, Done, Fetch, Lookup, Put, Transfer
 from spillover.plan.trace import Trace, TraceRequest
 from spillover.workers.config import ReplicaConfig
@@ -30,16 +31,34 @@ _AMPLE_BYTES = 1 << 100
 
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
+    """One configuration of a sweep. Each field has the name of its flag, and `--json` prints those names."""
+
     replicas: int = 1
     device_tokens: int  # of each replica
     host_tokens: int = 0  # of each replica
     store_tokens: int = 0  # shared by all replicas
+    page_size: int
+    radix_eviction_policy: EvictionPolicy
+    hicache_write_policy: WritePolicy
     router_policy: RouterPolicy = "cache_aware"
-    cache: CacheConfig  # gives the page size and the policies
 
     @property
     def capacity_tokens(self) -> int:
         return self.replicas * (self.device_tokens + self.host_tokens) + self.store_tokens
+
+
+@dataclass
+class Outcome:
+    """What a replay found, in real tokens and seconds."""
+
+    cached: CachedTokens = field(default_factory=CachedTokens)
+    num_refused: int = 0  # requests longer than the device pool, whose tokens count as missed
+    first_token_s: list[float] = field(default_factory=list)  # if timed
+
+    def count(self, cached: CachedTokens, scale: int) -> None:
+        self.cached.device += cached.device * scale
+        self.cached.host += cached.host * scale
+        self.cached.storage += cached.storage * scale
 
 
 class Store:
@@ -77,14 +96,16 @@ class Store:
 class Miniature:
     def __init__(self, trace: Trace, deployment: Deployment, kv_bytes: int, scale: int) -> None:
         """`kv_bytes` is the KV size of one real token. `scale` must divide the page size and the trace's block size."""
-        page_size = deployment.cache.page_size
+        page_size = deployment.page_size
         self.scale = scale
         self._trace = trace
         self._device_tokens = deployment.device_tokens // page_size * page_size
         ample = _ample_tokens(trace, page_size, scale)
         store = StoreConfig(backend="simulated", capacity_bytes=deployment.store_tokens * kv_bytes)
-        cache = replace(
-            deployment.cache,
+        cache = CacheConfig(
+            page_size=page_size,
+            eviction_policy=deployment.radix_eviction_policy,
+            write_policy=deployment.hicache_write_policy,
             host_size_bytes=min(deployment.host_tokens, ample) * kv_bytes,
             store=store if deployment.store_tokens else None,
         )
@@ -150,7 +171,7 @@ class Miniature:
 
 
 def check_size(trace: Trace, deployment: Deployment) -> None:
-    page_size = deployment.cache.page_size
+    page_size = deployment.page_size
     ample = _ample_tokens(trace, page_size, pick_scale(trace, deployment))
     num_tokens = deployment.replicas * (min(deployment.device_tokens, ample) + min(deployment.host_tokens, ample))
     if num_tokens // page_size > MAX_PAGES:
@@ -166,7 +187,7 @@ def _ample_tokens(trace: Trace, page_size: int, scale: int) -> int:
 
 
 def pick_scale(trace: Trace, deployment: Deployment, most: float = math.inf) -> int:
-    scale, page_size = 1, deployment.cache.page_size
+    scale, page_size = 1, deployment.page_size
     most = min(most, page_size / _LEAST_PAGE_SIZE, 2 * (trace.prompt_tokens + trace.output_tokens) / _TOKENS_TO_SCALE)
     while 2 * scale <= most and trace.block_size % (2 * scale) == 0 and page_size % (2 * scale) == 0:
         scale *= 2

@@ -19,8 +19,7 @@ from spillover.cluster.router.routing import Booking
 from spillover.hicache.journal import PageEvents
 from spillover.hicache.transfers import Connect, Copy, Done, Fetch, Put, Transfer
 from spillover.plan.costs import Costs
-from spillover.plan.miniature import Deployment, Miniature, pick_scale
-from spillover.plan.outcome import Outcome
+from spillover.plan.miniature import Deployment, Miniature, Outcome, pick_scale
 from spillover.plan.trace import Trace, TraceRequest
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.messages import Command, Output, Outputs, WatchPages

@@ -5,8 +5,7 @@ from msgspec.structs import replace
 from spillover.clock import Clock
 from spillover.hicache.cache import Cache, MatchStatus
 from spillover.hicache.status import CachedTokens
-from spillover.plan.miniature import Deployment, Miniature, pick_scale
-from spillover.plan.outcome import Outcome
+from spillover.plan.miniature import Deployment, Miniature, Outcome, pick_scale
 from spillover.plan.trace import Trace
 from spillover.workers.messages import Generate
 

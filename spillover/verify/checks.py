@@ -112,16 +112,14 @@ class Verifier:
 
     def _check(self, trip: Trip, tolerance: float) -> Check:
         for attempt in range(_ATTEMPTS[trip.tier]):
-            check = self._attempt(trip, max(_MIN_PAGES, self._num_pages >> attempt), tolerance)
+            num_pages = max(_MIN_PAGES, self._num_pages >> attempt)
+            prompt = (secrets.token_hex(16), secrets.randbits(63), num_pages, self._num_scored)
+            cold = self._probe(trip.writer, *prompt, leave_in=trip.tier)
+            warm = self._probe(trip.reader, *prompt)
+            check = judge(trip, cold, warm, num_pages, self._page_size, tolerance)
             if check.verdict != "no_hit":
                 break
         return replace(check, attempts=attempt + 1)
-
-    def _attempt(self, trip: Trip, num_pages: int, tolerance: float) -> Check:
-        prompt = (secrets.token_hex(16), secrets.randbits(63), num_pages, self._num_scored)
-        cold = self._probe(trip.writer, *prompt, leave_in=trip.tier)
-        warm = self._probe(trip.reader, *prompt)
-        return judge(trip, cold, warm, num_pages, self._page_size, tolerance)
 
     def _probe(self, replica_id: int, salt: str, seed: int, pages: int, scored: int, leave_in: str = "none") -> Json:
         body = {"salt": salt, "seed": seed, "prefix_pages": pages, "scored_tokens": scored, "leave_in": leave_in}

@@ -7,7 +7,7 @@ from typing import get_args
 import pytest
 from msgspec.structs import asdict
 
-from spillover.hicache.config import CacheConfig, EvictionPolicy, WritePolicy
+from spillover.hicache.config import EvictionPolicy, WritePolicy
 from spillover.plan import timed, untimed
 from spillover.plan.costs import Costs
 from spillover.plan.limits import clairvoyant_hit_rate
@@ -22,8 +22,8 @@ COSTS = replace(INSTANT, step_s=0.01, decode_s=0.001, prefill_s=0.001, host_byte
 
 
 def deployment(device_tokens, page_size=16, eviction_policy="lru", write_policy="write_through", **more):
-    cache = CacheConfig(page_size=page_size, eviction_policy=eviction_policy, write_policy=write_policy)
-    return Deployment(device_tokens=device_tokens, cache=cache, **more)
+    policies = {"radix_eviction_policy": eviction_policy, "hicache_write_policy": write_policy}
+    return Deployment(device_tokens=device_tokens, page_size=page_size, **policies, **more)
 
 
 @pytest.fixture(params=["untimed", "timed"])

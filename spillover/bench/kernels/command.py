@@ -4,78 +4,20 @@ import importlib.util
 import json
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
-from typing import Literal
+from dataclasses import asdict
 
 import torch
-from rich.console import Console
-from rich.table import Column, Table
+from torch import Tensor
 
 from spillover.bench.kernels.cases import KERNELS, SHAPES, AttentionCall, KernelCase, KernelCases
 from spillover.bench.limits import DeviceLimits, device_seconds, measure_limits
+from spillover.client import Json
 from spillover.errors import ConfigError
 from spillover.kernels.backends import select_kernels
 from spillover.kernels.reference import TorchKernels
-from spillover.options.flags import Parser
+from spillover.options.flags import command_parser
+from spillover.terminal import table
 from spillover.workers.gpus import has_gpu
-
-Bound = Literal["memory", "matmul", "host"]
-
-
-@dataclass(frozen=True)
-class KernelTiming:
-    seconds: float
-    rate: float  # FLOP/s where the bound is matmul, and otherwise bytes/s
-    share_of_limit: float
-    max_difference: float | None = None  # of another implementation's result from ours
-
-
-@dataclass(frozen=True)
-class KernelRow:
-    kernel: str
-    size: str
-    bound: Bound  # which of the device's limits is the bottleneck for this case
-    timings: dict[str, KernelTiming]  # "ours", and for attention "flashinfer" and "sdpa"
-
-
-class _Bench:
-    def __init__(self, kernels: TorchKernels) -> None:
-        self._kernels = kernels
-        self.limits = measure_limits(kernels.device, kernels.dtype)
-        self.notes: list[str] = []
-
-    def row(self, kernel: str, case: KernelCase) -> KernelRow:
-        demands: dict[Bound, tuple[int, float]] = {
-            "memory": (case.memory_bytes, self.limits.memory_bytes_per_s),
-            "matmul": (case.flops, self.limits.matmul_flops),
-            "host": (case.host_bytes, self.limits.host_to_device_bytes_per_s),
-        }
-        bound = max(demands, key=lambda name: demands[name][0] / demands[name][1])
-        work, limit = demands[bound]
-
-        def timing(run: Callable[[], object], difference: float | None = None) -> KernelTiming:
-            seconds = device_seconds(run, self._kernels.device, is_cold=True)
-            return KernelTiming(seconds, work / seconds, work / seconds / limit, difference)
-
-        timings = {"ours": timing(case.run)}
-        if case.attention is not None:
-            ours = case.attention.bind(self._kernels)().float()
-            for name, run in self._others(case.attention):
-                timings[name] = timing(run, (run() - ours).abs().max().item())
-        return KernelRow(kernel, case.size, bound, timings)
-
-    def _others(self, attention: AttentionCall) -> Iterator[tuple[str, Callable[[], torch.Tensor]]]:
-        try:
-            if importlib.util.find_spec("flashinfer") is None:
-                raise ConfigError("it is not installed; in Spillover's folder run: pip install '.[cuda]'")
-            run = attention.bind(select_kernels("flashinfer", self._kernels.device, self._kernels.dtype))
-            run()
-        except ConfigError as error:
-            if (note := f"FlashInfer was left out: {error}") not in self.notes:
-                self.notes.append(note)
-        else:
-            yield "flashinfer", run
-        yield "sdpa", attention.bind_sdpa()
 
 
 def main(argv: Sequence[str]) -> None:
@@ -84,9 +26,14 @@ def main(argv: Sequence[str]) -> None:
     kv_dtype = dtype if arguments.kv_cache_dtype == "auto" else torch.float8_e4m3fn
     kernels = select_kernels(arguments.attention_backend, device, dtype, kv_dtype)
     torch.manual_seed(0)
+    notes: list[str] = []
     with torch.inference_mode():
-        bench, cases = _Bench(kernels), KernelCases(kernels, kv_dtype, SHAPES[arguments.shape])
-        rows = [bench.row(name, case) for name in arguments.kernels for case in KERNELS[name](cases)]
+        limits, cases = measure_limits(kernels.device, dtype), KernelCases(kernels, kv_dtype, SHAPES[arguments.shape])
+        rows = [
+            {"kernel": name} | _measure(case, kernels, limits, notes)
+            for name in arguments.kernels
+            for case in KERNELS[name](cases)
+        ]
     setup = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "backend": type(kernels).__name__.removesuffix("Kernels").lower(),
@@ -95,24 +42,64 @@ def main(argv: Sequence[str]) -> None:
         "kv_cache_dtype": arguments.kv_cache_dtype,
     }
     if arguments.json:
-        print(json.dumps(setup | {"limits": asdict(bench.limits), "rows": [*map(asdict, rows)], "notes": bench.notes}))
+        print(json.dumps(setup | {"limits": asdict(limits), "rows": rows, "notes": notes}))
+        return
+    print(", ".join(f"{name} {value}" for name, value in setup.items()))
+    print(
+        f"measured limits: memory {_rate(limits.memory_bytes_per_s, 'memory')}, "
+        f"matmul {_rate(limits.matmul_flops, 'matmul')}, "
+        f"host to device {_rate(limits.host_to_device_bytes_per_s, 'host')}\n"
+    )
+    print(*table(list(map(_cells, rows))), *notes, sep="\n")
+
+
+def _measure(case: KernelCase, kernels: TorchKernels, limits: DeviceLimits, notes: list[str]) -> Json:
+    """Times a case against the limit that is its bottleneck. A rate is in FLOP/s for matmul, and otherwise bytes/s."""
+    demands = {
+        "memory": (case.memory_bytes, limits.memory_bytes_per_s),
+        "matmul": (case.flops, limits.matmul_flops),
+        "host": (case.host_bytes, limits.host_to_device_bytes_per_s),
+    }
+    bound = max(demands, key=lambda name: demands[name][0] / demands[name][1])
+    work, limit = demands[bound]
+
+    def timing(run: Callable[[], object], difference: float | None = None) -> Json:
+        seconds = device_seconds(run, kernels.device, is_cold=True)
+        rate = work / seconds
+        return {"seconds": seconds, "rate": rate, "share_of_limit": rate / limit, "max_difference": difference}
+
+    timings = {"ours": timing(case.run)}
+    if case.attention is not None:
+        ours = case.attention.bind(kernels)().float()
+        for name, run in _others(case.attention, kernels, notes):
+            timings[name] = timing(run, (run() - ours).abs().max().item())
+    return {"size": case.size, "bound": bound, "timings": timings}
+
+
+def _others(call: AttentionCall, ours: TorchKernels, notes: list[str]) -> Iterator[tuple[str, Callable[[], Tensor]]]:
+    """Yields the other implementations of attention, and notes why FlashInfer cannot run if it cannot."""
+    try:
+        if importlib.util.find_spec("flashinfer") is None:
+            raise ConfigError("it is not installed; in Spillover's folder run: pip install '.[cuda]'")
+        run = call.bind(select_kernels("flashinfer", ours.device, ours.dtype))
+        run()
+    except ConfigError as error:
+        if (note := f"FlashInfer was left out: {error}") not in notes:
+            notes.append(note)
     else:
-        _print(setup, bench.limits, rows, bench.notes)
+        yield "flashinfer", run
+    yield "sdpa", call.bind_sdpa()
 
 
 def _parse(argv: Sequence[str]) -> Namespace:
-    parser = Parser(
-        prog="spillover bench kernels",
-        description="Times each kernel, from cold caches, beside what this device can do at best.",
-        allow_abbrev=False,
-    )
+    description = "Times each kernel, from cold caches, beside what this device can do at best."
+    parser = command_parser("bench kernels", "[options]", description)
     parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=[*KERNELS], help="default: all")
     parser.add_argument("--shape", choices=SHAPES, help="default: llama-3-8b on a GPU, small on a CPU")
     parser.add_argument("--device", choices=["auto", "cuda", "cpu"], default="auto")
     parser.add_argument("--dtype", choices=["auto", "bfloat16", "float16", "float32"], default="auto")
     parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8_e4m3"], default="auto")
     parser.add_argument("--attention-backend", choices=["auto", "triton", "flashinfer", "cpu", "torch"], default="auto")
-    parser.add_argument("--json", action="store_true", help="print one JSON object in place of the table")
     arguments = parser.parse_args(argv)
     is_cuda = arguments.device != "cpu" and has_gpu()
     if arguments.device == "cuda" and not is_cuda:
@@ -124,31 +111,23 @@ def _parse(argv: Sequence[str]) -> Namespace:
     return arguments
 
 
-def _print(setup: dict[str, str], limits: DeviceLimits, rows: list[KernelRow], notes: list[str]) -> None:
-    console = Console(markup=False, highlight=False, width=120)
-    console.print(", ".join(f"{name} {value}" for name, value in setup.items()))
-    console.print(
-        f"measured limits: memory {_rate(limits.memory_bytes_per_s, 'memory')}, "
-        f"matmul {_rate(limits.matmul_flops, 'matmul')}, "
-        f"host to device {_rate(limits.host_to_device_bytes_per_s, 'host')}\n"
-    )
-    numbers = (Column(name, justify="right") for name in ("time", "achieved", "of limit", "FlashInfer", "SDPA"))
-    table = Table("kernel", "size", "bound", *numbers, box=None, pad_edge=False)
-    for row in rows:
-        ours, others = row.timings["ours"], map(row.timings.get, ("flashinfer", "sdpa"))
-        beside = (f"{_time(other)} {other.share_of_limit:4.0%}" if other else "-" for other in others)
-        achieved = (_time(ours), _rate(ours.rate, row.bound), f"{ours.share_of_limit:.0%}")
-        table.add_row(row.kernel, row.size, row.bound, *achieved, *beside)
-    console.print(table)
-    for note in notes:
-        console.print(note, soft_wrap=True)
+def _cells(row: Json) -> Json:
+    ours = row["timings"]["ours"]
+    cells = {name: row[name] for name in ("kernel", "size", "bound")}
+    cells["time"] = _time(ours)
+    cells["achieved"] = _rate(ours["rate"], row["bound"])
+    cells["of limit"] = f"{ours['share_of_limit']:.0%}"
+    for name in "FlashInfer", "SDPA":
+        other = row["timings"].get(name.lower())
+        cells[name] = f"{_time(other)} {other['share_of_limit']:4.0%}" if other else "-"
+    return cells
 
 
-def _time(timing: KernelTiming) -> str:
-    return f"{timing.seconds * 1e6:,.1f} us"
+def _time(timing: Json) -> str:
+    return f"{timing['seconds'] * 1e6:,.1f} us"
 
 
-def _rate(rate: float, bound: Bound) -> str:
+def _rate(rate: float, bound: str) -> str:
     if bound != "matmul":
         return f"{rate / 1e9:,.1f} GB/s"
     return f"{rate / 1e12:,.1f} TFLOP/s" if rate >= 1e12 else f"{rate / 1e9:,.1f} GFLOP/s"

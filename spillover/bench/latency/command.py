@@ -8,7 +8,6 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
-from functools import partial
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
@@ -23,9 +22,10 @@ from spillover.bench.limits import measure_limits
 from spillover.errors import ConfigError
 from spillover.kernels.backends import select_kernels
 from spillover.options.flag_types import listed, whole_number
-from spillover.options.flags import Parser, add_flag, as_flag
+from spillover.options.flags import add_flag, as_flag, command_parser
 from spillover.options.table import ReplicaOptions
 from spillover.plan.least_work import decode_bytes, prefill_flops
+from spillover.terminal import formatted, table
 from spillover.workers.gpus import has_gpu
 from spillover.workers.setup import Setup
 
@@ -44,7 +44,8 @@ _SWEEPS = {  # the defaults on a GPU, and on a CPU or for correctness
     "output_len": ([32], [16]),
 }
 _PREFILL_RUNS = 3
-_MAX_BATCH_SIZE = 2**14  # as --max-running-requests
+# A batch has the limit of --max-running-requests. An output needs a token beyond the one from the prefill.
+_RANGES = {"batch_size": {"most": 2**14}, "input_len": {}, "output_len": {"least": 2}}
 
 _LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16", "rope_theta": 500000.0}
 _SHAPE = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
@@ -58,7 +59,7 @@ _COLUMNS = {
     "batch_size": ("batch", "d"),
     "input_len": ("input", "d"),
     "output_len": ("output", "d"),
-    "backend": ("   backend", "s"),
+    "backend": ("backend", "s"),
     "prefill_ms": ("prefill ms", ",.1f"),
     "prefill_tokens_per_s": ("prefill tok/s", ",.0f"),
     "prefill_share_of_matmul": ("of matmul", ".0%"),
@@ -196,8 +197,8 @@ def _check(
     rows = []
     for row, case, answers in runs:
         found = reference.compare(prompts[case], answers)
-        passed = found.max_logprob_error <= tolerance and found.max_token_margin <= tolerance
-        rows.append(row | asdict(found) | {"result": "ok" if passed else "FAIL"})
+        passed = found["max_logprob_error"] <= tolerance and found["max_token_margin"] <= tolerance
+        rows.append(row | found | {"result": "ok" if passed else "FAIL"})
     return {"tolerance": tolerance, "rows": rows}
 
 
@@ -208,10 +209,7 @@ def _table(report: dict[str, Any]) -> Iterator[str]:
         yield f"measured on one device: matmul {flops / 1e12:,.4g} TFLOP/s, memory {bandwidth / 1e9:,.0f} GB/s\n"
     else:
         yield f"against transformers in float32, with a tolerance of {report['tolerance']:g}\n"
-    columns = {key: _COLUMNS[key] for key in report["rows"][0]}
-    yield "  ".join(heading for heading, _ in columns.values())
-    for row in report["rows"]:
-        yield "  ".join(format(row[key], form).rjust(len(heading)) for key, (heading, form) in columns.items())
+    yield from table([formatted(row, _COLUMNS) for row in report["rows"]])
     yield from report["notes"]
 
 
@@ -223,36 +221,22 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         raise ConfigError("--tolerance needs --correctness")
     if not 0 <= (arguments.tolerance or 0) < math.inf:
         raise ConfigError(f"--tolerance should be a finite number from 0, not {arguments.tolerance}")
-    if (largest := max(arguments.batch_size or [0])) > _MAX_BATCH_SIZE:
-        raise ConfigError(f"--batch-size should be at most {_MAX_BATCH_SIZE}, not {largest}")
     return arguments
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = Parser(
-        prog="spillover bench latency",
-        usage="spillover bench latency [MODEL] [options]",
-        description="Times prefill and decode of one batch, with no server and no cache. Comma lists sweep.",
-        epilog="example: spillover bench latency --batch-size 1,8,64 --input-len 256,2048",
-        allow_abbrev=False,
-    )
+    description = "Times prefill and decode of one batch, with no server and no cache. Comma lists sweep."
+    example = "--batch-size 1,8,64 --input-len 256,2048"
+    parser = command_parser("bench latency", "[MODEL] [options]", description, example)
     parser.add_argument("MODEL", nargs="?", help="default: random weights, on a GPU in Llama-3-8B's shape")
     for name, defaults in _SWEEPS.items():
         on_gpu, on_cpu = (",".join(map(str, each)) for each in defaults)
         text = f"default: {on_gpu} on a GPU; {on_cpu} on a CPU and for --correctness"
-        least = 2 if name == "output_len" else 1  # The first token comes from the prefill.
-        parser.add_argument(
-            as_flag(name), type=partial(listed, partial(whole_number, least=least)), metavar="N,...", help=text
-        )
-    parser.add_argument(
-        "--attention-backend",
-        type=lambda text: text.split(","),
-        metavar="NAME,...",
-        help="triton, flashinfer, cpu or torch, side by side (default: on a GPU, all that can run)",
-    )
+        parser.add_argument(as_flag(name), type=listed(whole_number, **_RANGES[name]), metavar="N,...", help=text)
+    text = "triton, flashinfer, cpu or torch, side by side (default: on a GPU, all that can run)"
+    parser.add_argument("--attention-backend", type=lambda names: names.split(","), metavar="NAME,...", help=text)
     parser.add_argument("--correctness", action="store_true", help="compare with transformers instead of timing")
     parser.add_argument("--tolerance", type=float, metavar="NUMBER", help="of --correctness (default: by dtype)")
-    parser.add_argument("--json", action="store_true", help="print one JSON object in place of the table")
     for name in _OPTIONS:
         add_flag(parser, name)
     return parser

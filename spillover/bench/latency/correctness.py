@@ -4,7 +4,6 @@ transformers is teacher-forced with the engine's tokens. So a near-tie that fall
 margin, and every later position is still compared.
 """
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +16,6 @@ from spillover.workers.messages import Output
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.3, torch.float8_e4m3fn: 1.0}
 
 
-@dataclass(frozen=True)
-class Differences:
-    num_tokens: int
-    num_different_tokens: int
-    max_logprob_error: float  # of the tokens that we chose
-    max_token_margin: float  # by which transformers preferred another token
-
-
 class TransformersReference:
     def __init__(self, folder: Path, device: torch.device) -> None:
         from transformers import AutoModelForCausalLM
@@ -33,9 +24,14 @@ class TransformersReference:
         model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False, **plain)
         self._model = model.to(device).eval()
 
-    def compare(self, prompts: list[list[int]], answers: list[list[Output]]) -> Differences:
+    def compare(self, prompts: list[list[int]], answers: list[list[Output]]) -> dict[str, float]:
         errors, margins = torch.cat(list(map(self._differences, prompts, answers)), dim=1)
-        return Differences(len(errors), int(margins.count_nonzero()), errors.max().item(), margins.max().item())
+        return {
+            "num_tokens": len(errors),
+            "num_different_tokens": int(margins.count_nonzero()),
+            "max_logprob_error": errors.max().item(),
+            "max_token_margin": margins.max().item(),
+        }
 
     @torch.inference_mode()
     def _differences(self, prompt: list[int], answer: list[Output]) -> torch.Tensor:

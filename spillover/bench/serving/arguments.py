@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import MISSING, fields
 from difflib import get_close_matches
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from msgspec import DecodeError, json
@@ -18,8 +17,8 @@ from spillover.bench.serving.traffic.datasets import read_text
 from spillover.bench.serving.traffic.workloads import WORKLOADS
 from spillover.client import Json
 from spillover.errors import ConfigError
-from spillover.options.flag_types import chart_path, listed, positive_number, whole_number
-from spillover.options.flags import Parser, as_flag
+from spillover.options.flag_types import chart_path, listed, output_path, positive_number, whole_number
+from spillover.options.flags import Parser, as_flag, command_parser
 
 MAX_RUNS = 100
 
@@ -115,20 +114,16 @@ def _mistakes(arguments: argparse.Namespace, given: list[str]) -> list[tuple[obj
         (is_chat_file and "question_len" in given, "--question-len is for made-up questions, not a file's"),
         (arguments.disable_stream and arguments.goodput.keys() - {"e2el"}, "without a stream, --goodput takes e2el"),
         (arguments.flush_cache and not BACKENDS[backend].flush_route, f"{backend} has no route for --flush-cache"),
-        (arguments.admin_api_key and not arguments.flush_cache, "--admin-api-key needs --flush-cache"),
+        ("admin_api_key" in given and not arguments.flush_cache, "--admin-api-key needs --flush-cache"),
         (arguments.output_details and not (arguments.output_file or arguments.json), "--output-details needs a file"),
         ("stream" in arguments.extra_request_body, "--disable-stream sets stream, not --extra-request-body"),
     ]
 
 
 def _parser() -> Parser:
-    parser = Parser(
-        prog="spillover bench serving",
-        usage="spillover bench serving [options]",
-        description="Puts a load on a running server, and reports throughput, latency and cache hits.",
-        epilog="example: spillover bench serving --dataset-name multi-turn --max-concurrency 1,4,16 --chart sweep.png",
-        allow_abbrev=False,
-    )
+    description = "Puts a load on a running server, and reports throughput, latency and cache hits."
+    example = "--dataset-name multi-turn --max-concurrency 1,4,16 --chart sweep.png"
+    parser = command_parser("bench serving", "[options]", description, example)
     for add_group in _add_server, _add_workload, _add_load, _add_output:
         add_group(parser)
     return parser
@@ -143,9 +138,9 @@ def _add_server(parser: Parser) -> None:
     add("--model", type=_text, help="default: the first in /v1/models, or for trt, ensemble")
     add("--tokenizer", metavar="FOLDER", help="or a hub name (default: the model's)")
     add("--context-length", type=partial(whole_number, most=1 << 24), metavar="N", help="default: the server's")
-    add("--api-key", type=_key, metavar="KEY", help="also SPILLOVER_API_KEY")
+    add("--api-key", metavar="KEY", help="also SPILLOVER_API_KEY")
     add("--flush-cache", action="store_true", help="empty the device and host pools before each run")
-    add("--admin-api-key", type=_key, metavar="KEY", help="for that; also SPILLOVER_ADMIN_API_KEY")
+    add("--admin-api-key", metavar="KEY", help="for that; also SPILLOVER_ADMIN_API_KEY")
 
 
 def _add_workload(parser: Parser) -> None:
@@ -167,7 +162,7 @@ def _add_workload(parser: Parser) -> None:
 def _add_load(parser: Parser) -> None:
     group = parser.add_argument_group("load", "Comma lists sweep: every combination is a run.")
     add, eos = group.add_argument, group.add_mutually_exclusive_group().add_argument
-    rates, limits = partial(listed, _number_or_inf), partial(listed, whole_number)
+    rates, limits = listed(_number_or_inf), listed(whole_number)
     add("--request-rate", type=rates, default=[None], metavar="N,...", help="a second (default: inf, or the trace's)")
     add("--max-concurrency", type=limits, default=[None], metavar="N,...", help="requests at a time (default: all)")
     add("--burstiness", type=_number_or_inf, default=1.0, metavar="N", help="1 is Poisson, less is burstier, inf even")
@@ -181,23 +176,11 @@ def _add_load(parser: Parser) -> None:
 
 def _add_output(parser: Parser) -> None:
     add = parser.add_argument_group("output").add_argument
-    add(
-        "--goodput",
-        type=_targets,
-        nargs="+",
-        action="extend",
-        metavar="NAME:MS",
-        help="like ttft:500 tpot:50 e2el:9000",
-    )
+    example = "like ttft:500 tpot:50 e2el:9000"
+    add("--goodput", type=_targets, nargs="+", action="extend", metavar="NAME:MS", help=example)
     add("--label", "--tag", type=_text, help="names the runs in records and charts (default: the backend)")
-    add(
-        "--output-file",
-        type=lambda text: Path(os.path.expanduser(text)),
-        metavar="FILE",
-        help="append a JSON line a run",
-    )
+    add("--output-file", type=output_path, metavar="FILE", help="append a JSON line a run")
     add("--output-details", action="store_true", help="with each request's figures")
-    add("--json", action="store_true", help="print those lines in place of the tables")
     add("--chart", type=chart_path, metavar="FILE", help="a .png, .svg or .pdf of these runs, or of all in the file")
     add("--compare", nargs="+", type=os.path.expanduser, metavar="FILE", help="run nothing; compare the runs in these")
     add("--disable-progress", "--disable-tqdm", action="store_true", help="show no progress bar")
@@ -224,12 +207,6 @@ def _route(text: str) -> str:
     if not re.fullmatch(r"/[\w./:%~-]*", text, re.ASCII):
         raise argparse.ArgumentTypeError("should be a path with no query, like /v1/completions")
     return text
-
-
-def _key(text: str) -> str:
-    if not re.fullmatch(r"[!-~]+", text.strip()):
-        raise argparse.ArgumentTypeError("a key is ASCII letters, digits and signs, with no space")
-    return text.strip()
 
 
 def _text(text: str) -> str:

@@ -5,39 +5,29 @@ Runs that agree in label, model and load are repeats, and their median is drawn.
 
 import textwrap
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from statistics import median
 
-from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
 from spillover.bench.serving.records import Figures, Record
 from spillover.bench.serving.report import TIER_NAMES, arrivals_name, by_workload, limit_name, rate_name
-from spillover.client import printable
-from spillover.errors import ConfigError, SpilloverError
-from spillover.plan.report import format_seconds
+from spillover.charts import fit_y_axis, format_time_tick, line_style, style_panel
+from spillover.errors import ConfigError
+from spillover.terminal import printable
+from spillover.units import format_seconds
 
 MAX_WORKLOADS = 12
 MAX_LABELS = 40  # for one workload
 
 _TIER_COLORS = {"device": "#0d9488", "host": "#4f6bed", "storage": "#e08a1e", "cached": "0.55"}  # the status page's
 _BAR_COLOR = "#64748b"
-_MARKERS = "osD^v"
 _LATENCIES = {"ttft": "First token", "tpot": "Per output token", "e2el": "End to end"}
 _SWEEPS = {"request_rate": "Requests/s offered", "max_concurrency": "Concurrency limit"}
 
 Read = Callable[[Figures], float | None]
-
-
-def save_chart(records: Sequence[Record], path: Path) -> None:
-    try:
-        with rc_context({"text.parse_math": False, "font.size": 10}):  # A label's dollar signs are text.
-            draw(records).savefig(path, dpi=130)
-    except OSError as error:
-        raise SpilloverError(f"cannot write the chart {path}: {error.strerror}") from None
 
 
 def draw(records: Sequence[Record]) -> Figure:
@@ -129,7 +119,7 @@ def _draw_bars(row: SubFigure, series: dict[str, list[Record]], latencies: list[
                 panel.annotate(text, (end, place), (4, 0), textcoords="offset points", va="center", fontsize=9)
         panel.set_xlim(0, max((end for end in ends if end > 0), default=1) * (1 + max(map(len, texts)) / 20))
         panel.xaxis.set_major_locator(MaxNLocator(3))
-        _style_axes(panel, title, "x")
+        style_panel(panel, title, "x")
 
     rates, places = _rates(series), range(len(series))
     panels = list(row.subplots(1, len(rates) + len(latencies) + 1, sharey=True))
@@ -143,7 +133,7 @@ def _draw_bars(row: SubFigure, series: dict[str, list[Record]], latencies: list[
         texts = [f"{format_seconds(p50)} / {format_seconds(p99)}" for p50, p99 in zip(middles, tails, strict=True)]
         bars(panel, f"{_LATENCIES[name]}, p50 / p99", middles, tails, texts)
         panel.barh(places, tails, 0.62, color=_BAR_COLOR, alpha=0.25)
-        panel.xaxis.set_major_formatter(FuncFormatter(_format_time))
+        panel.xaxis.set_major_formatter(format_time_tick)
     hits, ends = panels[-1], [0.0] * len(series)
     for tier, color in _TIER_COLORS.items():
         if any(shares := [share if share > 0 else 0.0 for share in medians(_hits(tier))]):
@@ -154,7 +144,7 @@ def _draw_bars(row: SubFigure, series: dict[str, list[Record]], latencies: list[
         hits.annotate(text, (end, place), (4, 0), textcoords="offset points", va="center", fontsize=9)
     hits.set_xlim(0, 1.15)
     hits.set_xticks([0, 0.5, 1], ["0", "50%", "100%"])
-    _style_axes(hits, "Input tokens hit", "x")
+    style_panel(hits, "Input tokens hit", "x")
     if any(ends):
         row.legend(loc="outside lower right", ncols=4, frameon=False, handlelength=1, borderpad=0)
 
@@ -170,35 +160,15 @@ def _draw_lines(row: SubFigure, series: dict[str, list[Record]], latencies: list
             own = sorted({getattr(run, sweep) for run in runs})
             for read, dashes, size in zip(reads[title], ("-", ":"), (5, 3), strict=False):
                 values = [_median([run for run in runs if getattr(run, sweep) == load], read) for load in own]
-                marker = _MARKERS[number % len(_MARKERS)]
-                panel.plot(own, values, dashes, color=f"C{number % 10}", marker=marker, ms=size, clip_on=False)
-        least, most = panel.dataLim.intervaly
-        if title in times and most > 100 * least > 0:  # An overloaded run would flatten all the others.
-            panel.set_yscale("log")
-            panel.yaxis.set_minor_locator(NullLocator())
-        else:
-            panel.set_ylim(0, 1.08 * most if most > 0 else 1)
-        if title in times:
-            panel.yaxis.set_major_formatter(FuncFormatter(_format_time))
+                panel.plot(own, values, dashes, ms=size, clip_on=False, **line_style(number))
+        fit_y_axis(panel, is_time=title in times)
         panel.set_xscale("log" if loads[-1] >= 8 * loads[0] else "linear")
         ticks = loads[:: -(-len(loads) // 7)]
         panel.set_xticks(ticks, [f"{load:g}" for load in ticks])
         panel.xaxis.set_minor_locator(NullLocator())
         panel.set_xlabel(_SWEEPS[sweep])
-        _style_axes(panel, title, "y")
+        style_panel(panel, title, "y")
     panels[-1].set_ylim(0, 1)
     panels[-1].yaxis.set_major_formatter(PercentFormatter(1.0))
     names = [textwrap.fill(name, 40, max_lines=2) for name in series]
     row.legend(panels[0].lines, names, loc="outside lower center", ncols=4, frameon=False)
-
-
-def _format_time(seconds: float, _position: int) -> str:
-    return format_seconds(seconds) if seconds else "0"
-
-
-def _style_axes(panel: Axes, title: str, grid_axis: str) -> None:
-    panel.set_title(title, loc="left", fontsize=10)
-    (panel.xaxis if grid_axis == "x" else panel.yaxis).grid(color="0.92")
-    panel.set_axisbelow(True)
-    for side in "top", "right":
-        panel.spines[side].set_visible(False)

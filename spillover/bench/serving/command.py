@@ -9,10 +9,11 @@ import re
 import resource
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,14 +26,14 @@ from spillover import __version__
 from spillover.bench.serving import report
 from spillover.bench.serving.arguments import parse
 from spillover.bench.serving.figures import caveats, measure, summarise
-from spillover.bench.serving.load import RunResult, play
+from spillover.bench.serving.load import play
 from spillover.bench.serving.protocols import RequestInput
 from spillover.bench.serving.records import Record, append_record, check_appendable, read_records
-from spillover.bench.serving.sender import RequestOptions, RequestResult, connect
+from spillover.bench.serving.sender import RequestResult, Sender
 from spillover.bench.serving.target import Target, find_target
-from spillover.bench.serving.traffic.arrivals import Pace, Schedule, draw_schedule
+from spillover.bench.serving.traffic.arrivals import draw_schedule
 from spillover.bench.serving.traffic.tokenizer import BenchTokenizer, load_tokenizer
-from spillover.bench.serving.traffic.workloads import BenchConversation, Source
+from spillover.bench.serving.traffic.workloads import Source
 from spillover.errors import SpilloverError
 
 _WARMUP_INPUT_LEN = 16
@@ -47,13 +48,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.compare:
         records = [record for path in arguments.compare for record in read_records(path)]
         print("\n".join(report.compare(records)), flush=True)
-        _chart(records, arguments)
+        if arguments.chart:
+            _chart(records, arguments.chart)
         return 0
     file, records = arguments.output_file, []
     if file:
         check_appendable(file)
     try:
-        for record in _LoadSweep(arguments).records():
+        for record in _sweep(arguments):
             records.append(record)
             try:
                 if file:
@@ -65,104 +67,75 @@ def main(argv: Sequence[str] | None = None) -> int:
         if len(records) > 1 and not arguments.json:
             print("\n".join(report.compare(records)), flush=True)
         if records and arguments.chart:
-            _chart(read_records(str(file)) if file and file.is_file() else records, arguments)
+            _chart(read_records(str(file)) if file and file.is_file() else records, arguments.chart)
     return int(any(record.figures.failed for record in records))
 
 
-def _chart(records: list[Record], arguments: argparse.Namespace) -> None:
-    if arguments.chart:
-        from spillover.bench.serving.chart import save_chart
+def _chart(records: list[Record], path: Path) -> None:
+    from spillover.bench.serving.chart import draw
+    from spillover.charts import save_chart
 
-        save_chart(records, arguments.chart)
+    save_chart(lambda: draw(records), path)
 
 
-class _LoadSweep:
-    def __init__(self, arguments: argparse.Namespace) -> None:
-        self._arguments = arguments
-        self._target: Target = find_target(arguments)
-        self._tokenizer: BenchTokenizer = load_tokenizer(self._target.tokenizers)
-        self._options = RequestOptions(
-            stream=not arguments.disable_stream,
-            ignore_eos=not arguments.disable_ignore_eos,
-            extra_body=arguments.extra_request_body,
-            timeout_s=arguments.request_timeout,
-        )
-
-    def records(self) -> Iterator[Record]:
-        arguments = self._arguments
-        with suppress(ValueError, OSError):  # Each request in flight has a socket.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-        loads = list(product(arguments.max_concurrency, arguments.request_rate))
-        for number, (limit, rate) in enumerate(loads):
-            name = repr([arguments.dataset_name, sorted(_settings(arguments).items()), limit, rate])
-            source = Source(self._tokenizer, arguments.seed, number, name, self._target.context_length)
-            conversations = arguments.workload.make(source)
-            pace = Pace(rate, limit, arguments.burstiness, arguments.think_time or 0.0)
-            schedule = draw_schedule(conversations, pace, arguments.seed)
-            if number == 0:
-                uvloop.run(self._warm_up())
-            if arguments.flush_cache:
-                self._target.flush()
-            num_requests = sum(len(each.turns) for each in conversations)
-            with _progress(f"run {number + 1} of {len(loads)}", num_requests, arguments.disable_progress) as on_result:
-                gc.freeze()  # A full garbage collection would pause the client and inflate every latency.
-                try:
-                    run = uvloop.run(self._play(conversations, schedule, limit, on_result))
-                finally:
-                    gc.unfreeze()
-            yield self._record(run, conversations, pace, source.notes)
-
-    async def _warm_up(self) -> None:
-        """Sends short requests that share no text with a run. They also expose a wrong key, route or body early."""
-        rng = np.random.default_rng([self._arguments.seed, 4])
-        async with connect(self._target, self._options) as sender:
-            for _ in range(self._arguments.warmup_requests):
-                text = self._tokenizer.random(rng, _WARMUP_INPUT_LEN)
-                result = await sender.send(RequestInput("", [], text, _WARMUP_OUTPUT_LEN))
-                if result.error:
-                    raise SpilloverError(f"a warm-up request to {self._url} failed: {result.error}")
-
-    async def _play(
-        self,
-        conversations: list[BenchConversation],
-        schedule: Schedule,
-        limit: int | None,
-        on_result: Callable[[RequestResult], None],
-    ) -> RunResult:
-        async with connect(self._target, self._options) as sender:
-            return await play(sender, conversations, schedule, limit, on_result)
-
-    @property
-    def _url(self) -> str:
-        return self._target.url + self._target.route
-
-    def _record(self, run: RunResult, conversations: list[BenchConversation], pace: Pace, notes: list[str]) -> Record:
-        arguments, options = self._arguments, self._options
-        requests = measure(run, conversations, self._tokenizer)
+def _sweep(arguments: argparse.Namespace) -> Iterator[Record]:
+    target = find_target(arguments)
+    tokenizer = load_tokenizer(target.tokenizers)
+    with suppress(ValueError, OSError):  # Each request in flight has a socket.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    loads = list(product(arguments.max_concurrency, arguments.request_rate))
+    for number, (limit, rate) in enumerate(loads):
+        name = repr([arguments.dataset_name, sorted(_settings(arguments).items()), limit, rate])
+        source = Source(tokenizer, arguments.seed, number, name, target.context_length)
+        conversations = arguments.workload.make(source)
+        schedule = draw_schedule(conversations, arguments.seed, rate, arguments.burstiness, arguments.think_time or 0.0)
+        if number == 0:
+            uvloop.run(_warm_up(target, tokenizer, arguments))
+        if arguments.flush_cache:
+            target.flush()
+        num_requests = sum(len(each.turns) for each in conversations)
+        with _progress(f"run {number + 1} of {len(loads)}", num_requests, arguments.disable_progress) as on_result:
+            gc.freeze()  # A full garbage collection would pause the client and inflate every latency.
+            try:
+                run = uvloop.run(play(target, conversations, schedule, limit, on_result))
+            finally:
+                gc.unfreeze()
+        requests = measure(run, conversations, tokenizer)
         figures = summarise(run, requests, arguments.goodput)
-        rate = pace.request_rate if pace.request_rate != math.inf else None
-        drawn = {1.0: "Poisson", math.inf: "even"}.get(pace.burstiness, f"gamma {pace.burstiness:g}")
-        return Record(
+        finite_rate = None if rate == math.inf else rate
+        drawn = {1.0: "Poisson", math.inf: "even"}.get(arguments.burstiness, f"gamma {arguments.burstiness:g}")
+        yield Record(
             label=arguments.label or arguments.backend,
             time=datetime.now(UTC).isoformat(timespec="seconds"),
             version=__version__,
             backend=arguments.backend,
-            url=self._url,
-            model=self._target.model,
+            url=target.url,
+            model=target.model,
             dataset_name=arguments.dataset_name,
             workload=_settings(arguments),
             seed=arguments.seed,
-            request_rate=rate,
-            max_concurrency=pace.max_concurrency,
-            arrivals=drawn if rate else "trace" if run.is_timed else "all at once",
-            stream=options.stream,
-            ignore_eos=options.ignore_eos,
-            extra_request_body=_masked(options.extra_body, self._target.api_key),
+            request_rate=finite_rate,
+            max_concurrency=limit,
+            arrivals=drawn if finite_rate else "trace" if run.is_timed else "all at once",
+            stream=target.stream,
+            ignore_eos=target.ignore_eos,
+            extra_request_body=_masked(target.extra_body, target.client.key),
             goodput_ms=arguments.goodput,
             figures=figures,
-            notes=[*notes, *caveats(run, conversations, requests, figures, options.ignore_eos)],
+            notes=[*source.notes, *caveats(run, conversations, requests, figures, target.ignore_eos)],
             requests=[each._asdict() for each in requests] if arguments.output_details else None,
         )
+
+
+async def _warm_up(target: Target, tokenizer: BenchTokenizer, arguments: argparse.Namespace) -> None:
+    """Sends short requests that share no text with a run. They also expose a wrong key, route or body early."""
+    rng = np.random.default_rng([arguments.seed, 4])
+    async with aclosing(Sender(target)) as sender:
+        for _ in range(arguments.warmup_requests):
+            text = tokenizer.random(rng, _WARMUP_INPUT_LEN)
+            result = await sender.send(RequestInput("", [], text, _WARMUP_OUTPUT_LEN))
+            if result.error:
+                raise SpilloverError(f"a warm-up request to {target.url} failed: {result.error}")
 
 
 def _settings(arguments: argparse.Namespace) -> dict[str, Any]:

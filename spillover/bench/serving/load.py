@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from spillover.bench.serving.protocols import RequestInput
 from spillover.bench.serving.sender import RequestResult, Sender
+from spillover.bench.serving.target import Target
 from spillover.bench.serving.traffic.arrivals import Schedule
 from spillover.bench.serving.traffic.workloads import BenchConversation
 
@@ -59,13 +60,13 @@ class _PrioritySemaphore:
 
 
 async def play(
-    sender: Sender,
+    target: Target,
     conversations: Sequence[BenchConversation],
     schedule: Schedule,
     max_concurrency: int | None,
     on_result: Callable[[RequestResult], None],
 ) -> RunResult:
-    slots, turns = _PrioritySemaphore(max_concurrency), list[TurnResult]()
+    sender, slots, turns = Sender(target), _PrioritySemaphore(max_concurrency), list[TurnResult]()
 
     async def converse(number: int, due_at: float) -> None:
         conversation, history, is_broken = conversations[number], list[tuple[str, str]](), False
@@ -94,9 +95,10 @@ async def play(
             for number, start_s in enumerate(schedule.starts_s):
                 await _sleep_until(started_at + start_s)
                 tasks.create_task(converse(number, started_at + start_s))
+        cpu_share = (time.process_time() - cpu_s) / (perf_counter() - started_at)
     finally:
         watcher.cancel()
-    cpu_share = (time.process_time() - cpu_s) / (perf_counter() - started_at)
+        await sender.aclose()
     turns.sort(key=lambda each: (each.conversation, each.turn))
     return RunResult(turns, schedule.is_timed, started_at, slots.peak, cpu_share, lags_s)
 

@@ -89,15 +89,12 @@ class Record(Struct, kw_only=True):
 
 
 def check_appendable(path: Path) -> None:
-    """Checks `--output-file` before any run, so that no result is lost and no file of another kind is damaged."""
+    """Checks `--output-file` before any run, so that no file of another kind is damaged."""
     if os.path.isfile(path) and os.path.getsize(path):
         read_records(str(path))
         with path.open("rb") as file:
             if (start := file.read(4)).startswith(b"\x1f\x8b") or b"\0" in start:
                 raise ConfigError(f"--output-file: cannot append to {path}, which is gzipped or in UTF-16")
-    is_writable = os.access(path if os.path.exists(path) else path.parent, os.W_OK)
-    if os.path.isdir(path) or not os.path.isdir(path.parent) or not is_writable:
-        raise ConfigError(f"--output-file: cannot write {path}; name a file in a folder that you can write to")
 
 
 def append_record(record: Record, path: Path) -> None:

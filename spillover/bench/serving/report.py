@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from spillover.bench.serving.records import Record
-from spillover.client import printable
+from spillover.terminal import printable, table
 
 TIER_NAMES = {"device": "device", "host": "host", "storage": "store", "cached": "cached"}
 
@@ -71,12 +71,12 @@ def describe(record: Record) -> Iterator[str]:
     yield workload_name(record)
     yield from (f"  {name:<12} {text}" for name, text in rows.items())
     if figures.latency_ms:
-        lines = [
-            [_LATENCIES[name], *(_milliseconds(getattr(stats, statistic)) for statistic in _STATISTICS)]
+        latencies = [
+            {"ms": _LATENCIES[name]} | {each: _milliseconds(getattr(stats, each)) for each in _STATISTICS}
             for name, stats in figures.latency_ms.items()
         ]
         yield ""
-        yield from (f"  {line}" for line in _aligned([["ms", *_STATISTICS], *lines]))
+        yield from (f"  {line}" for line in table(latencies))
     if remarks := [*(f"{number:,} failed: {error}" for error, number in figures.errors.items()), *record.notes]:
         yield ""
         yield from (f"  {remark}" for remark in remarks)
@@ -85,10 +85,8 @@ def describe(record: Record) -> Iterator[str]:
 def compare(records: Sequence[Record]) -> Iterator[str]:
     """A table for each workload, with a row for each run."""
     for number, (name, group) in enumerate(by_workload(records).items()):
-        rows = [_row(record) for record in group]
-        columns = [column for column in rows[0] if any(row[column] for row in rows)]
         yield from ["", name] if number else [name]
-        yield from _aligned([columns, *([row[column] or "-" for column in columns] for row in rows)])
+        yield from table(list(map(_row, group)))
     yield "Latencies are in ms. With timed arrivals, TTFT and end to end count from the arrival."
 
 
@@ -98,7 +96,7 @@ def _row(record: Record) -> dict[str, str]:
 
     figures, rates = record.figures, record.figures.hit_rates
     return {
-        "label": printable(record.label),
+        "label": record.label,
         "rate": f"{record.request_rate:g}" if record.request_rate else "trace" * (record.arrivals == "trace"),
         "arrivals": arrivals_name(record).removesuffix(" arrivals"),
         "limit": str(record.max_concurrency or ""),
@@ -117,8 +115,3 @@ def _row(record: Record) -> dict[str, str]:
 
 def _milliseconds(value: float) -> str:
     return f"{value:,.{2 if value < 10 else 1 if value < 1000 else 0}f}"
-
-
-def _aligned(lines: list[list[str]]) -> Iterator[str]:
-    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    return ("  ".join([line[0].ljust(first), *map(str.rjust, line[1:], widths)]) for line in lines)

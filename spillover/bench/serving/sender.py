@@ -2,8 +2,6 @@
 
 import asyncio
 from array import array
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
 
@@ -11,7 +9,7 @@ import aiohttp
 from msgspec import DecodeError, json
 
 from spillover.bench.serving.protocols import ReplyEvent, ReportedUsage, RequestInput
-from spillover.bench.serving.target import Target, one_line, refusal
+from spillover.bench.serving.target import Target
 from spillover.client import Json
 
 _MAX_REPLY_BYTES = 64 << 20  # of a whole reply, or of one event
@@ -35,52 +33,54 @@ class RequestResult:
         return "".join(self.pieces)
 
 
-@dataclass(frozen=True)
-class RequestOptions:
-    stream: bool = True
-    ignore_eos: bool = True
-    extra_body: Json = field(default_factory=dict)
-    timeout_s: float = 3600.0
-
-
 class _FailedError(Exception):
     pass
 
 
 class Sender:
-    def __init__(self, session: aiohttp.ClientSession, target: Target, options: RequestOptions) -> None:
-        self._session, self._target, self._options = session, target, options
-        self._protocol, self._key = target.backend.protocol, target.api_key
+    """Has no proxy, cookies or compression, and no limit on connections, which would be a hidden queue."""
+
+    def __init__(self, target: Target) -> None:
+        self._target, self._protocol, self._one_line = target, target.backend.protocol, target.client.one_line
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+            headers={"Content-Type": "application/json", "Accept-Encoding": "identity"} | target.client.headers,
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    async def aclose(self) -> None:
+        await self._session.close()
 
     async def send(self, prompt: RequestInput) -> RequestResult:
-        options, url = self._options, self._target.url + self._target.route
-        body = self._protocol.body(prompt, self._target.model, options.stream, options.ignore_eos)
-        data = json.encode(_merged(body, options.extra_body))
+        target = self._target
+        body = self._protocol.body(prompt, target.model, target.stream, target.ignore_eos)
+        data = json.encode(_merged(body, target.extra_body))
         result = RequestResult(perf_counter())
         try:
             async with (
-                asyncio.timeout(options.timeout_s),
-                self._session.post(url, data=data, allow_redirects=False) as response,
+                asyncio.timeout(target.timeout_s),
+                self._session.post(target.url, data=data, allow_redirects=False) as response,
             ):
                 await self._receive(response, result)
         except _FailedError as error:
             result.error = str(error)
         except (DecodeError, UnicodeError, RecursionError) as error:
-            result.error = f"the reply is not this backend's: {one_line(error, self._key)}"
+            result.error = f"the reply is not this backend's: {self._one_line(error)}"
         except aiohttp.ClientPayloadError:
             result.error = "the reply was cut"
         except (aiohttp.ClientError, OSError, ValueError) as error:
             is_late = isinstance(error, TimeoutError) and error.errno is None
-            cause = one_line(error, self._key) or type(error).__name__
-            result.error = f"not finished within {options.timeout_s:g} s" if is_late else cause
+            cause = self._one_line(error) or type(error).__name__
+            result.error = f"not finished within {target.timeout_s:g} s" if is_late else cause
         if result.error:
             result.ended_at = perf_counter()
         return result
 
     async def _receive(self, response: aiohttp.ClientResponse, result: RequestResult) -> None:
         if response.status != 200:
-            raise _FailedError(refusal(response.status, await _whole(response), self._key))
-        if self._options.stream and response.content_type != "application/json":
+            raise _FailedError(self._target.client.refusal(response.status, await _whole(response)))
+        if self._target.stream and response.content_type != "application/json":
             await self._receive_stream(response, result)
         else:
             content = await _whole(response)
@@ -101,7 +101,7 @@ class Sender:
                 name, _, value = line.partition(b":")
                 value = value.strip()
                 if name == b"error" or (is_error and name == b"data"):
-                    raise _FailedError(f"error event: {one_line(value.decode(errors='replace'), self._key)}")
+                    raise _FailedError(f"error event: {self._one_line(value.decode(errors='replace'))}")
                 if name == b"event":
                     is_error = value == b"error"
                 elif name == b"data" and value == b"[DONE]":
@@ -116,7 +116,7 @@ class Sender:
 
     def _take(self, event: ReplyEvent, now: float, result: RequestResult) -> None:
         if event.error:
-            raise _FailedError(f"error event: {one_line(event.error, self._key)}")
+            raise _FailedError(f"error event: {self._one_line(event.error)}")
         if event.finish_reason in ("abort", "error"):
             raise _FailedError(f"the server ended it with the reason {event.finish_reason}")
         if event.text or (event.text is not None and not result.finish_reason):  # Usage may come in an empty choice.
@@ -126,22 +126,9 @@ class Sender:
             result.token_times.append(now)
             result.ended_at = now
         if event.finish_reason:
-            result.finish_reason, result.ended_at = one_line(event.finish_reason, self._key), now
+            result.finish_reason, result.ended_at = self._one_line(event.finish_reason), now
         if event.usage:
             result.usage = event.usage
-
-
-@asynccontextmanager
-async def connect(target: Target, options: RequestOptions) -> AsyncIterator[Sender]:
-    """Opens a session with no proxy, cookies or compression, and no connection limit, which would be a hidden queue."""
-    headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
-        headers=headers | ({"Authorization": f"Bearer {target.api_key}"} if target.api_key else {}),
-        timeout=aiohttp.ClientTimeout(),
-        cookie_jar=aiohttp.DummyCookieJar(),
-    ) as session:
-        yield Sender(session, target, options)
 
 
 async def _whole(response: aiohttp.ClientResponse) -> bytes:

@@ -7,7 +7,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import product
 from typing import Any
@@ -16,14 +16,14 @@ from msgspec.structs import replace
 
 from spillover.bench.store.advice import recommend
 from spillover.bench.store.sweep import StoreCase, StoreSweep, can_remove, is_private
-from spillover.client import printable
 from spillover.errors import ConfigError
 from spillover.hicache.config import StoreConfig
 from spillover.hicache.store.attach import public_settings
 from spillover.options import config_file
 from spillover.options.flag_types import listed, whole_number
-from spillover.options.flags import Parser, add_flag, as_flag
+from spillover.options.flags import add_flag, as_flag, command_parser
 from spillover.options.table import ServeOptions
+from spillover.terminal import formatted, printable, table
 from spillover.units import format_size, parse_size
 from spillover.workers.sizing import memory_limit_bytes
 
@@ -42,16 +42,14 @@ _MAX_DURATION_S = 3600
 _COLUMNS = {
     "batch_size": ("batch", "d"),
     "threads": ("threads", "d"),
-    **{
-        f"{kind}_{figure}": (heading, form)
-        for kind in ("put", "fetch")
-        for figure, heading, form in [
-            ("mib_per_s", f"{kind} MiB/s", ",.1f"),
-            ("p50_ms", " p50 ms", ",.2f"),
-            ("p99_ms", " p99 ms", ",.2f"),
-        ]
-    },
+    "put_mib_per_s": ("put MiB/s", ",.1f"),
+    "put_p50_ms": ("put p50 ms", ",.2f"),
+    "put_p99_ms": ("put p99 ms", ",.2f"),
+    "fetch_mib_per_s": ("fetch MiB/s", ",.1f"),
+    "fetch_p50_ms": ("fetch p50 ms", ",.2f"),
+    "fetch_p99_ms": ("fetch p99 ms", ",.2f"),
     "lookup_p50_ms": ("lookup p50 ms", ",.2f"),
+    "skipped": ("skipped", "s"),
 }
 
 
@@ -70,16 +68,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     print(_warning(store, max_bytes), file=sys.stderr)
     try:
-        with _stopping_on_signal(sweep) as signals:
-            sweep.run(_show_progress)
+        with _stopping_on_signal(sweep):
+            sweep.run()
     except BaseException:
         _report_left(sweep, store)
         raise
-    finally:
-        _show_progress("")
-    if signals:
+    if sweep.stop_signal:
         _report_left(sweep, store)
-        return 128 + signals[0]
+        return 128 + sweep.stop_signal
     report = _report(sweep, cases, store, options)
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_text(report)))
     return 0
@@ -126,36 +122,21 @@ def _warning(store: StoreConfig, max_bytes: int) -> str:
 
 
 @contextmanager
-def _stopping_on_signal(sweep: StoreSweep) -> Iterator[list[int]]:
+def _stopping_on_signal(sweep: StoreSweep) -> Iterator[None]:
     """Stops the sweep at the first signal, so that it can remove its pages. A second signal has its usual effect."""
-    received: list[int] = []
-
-    def restore() -> None:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
 
     def stop(number: int, _: object) -> None:
-        received.append(number)
-        sweep.stop()
-        restore()
+        sweep.stop_signal = number
+        restore.close()
 
-    numbers = [
-        each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN
-    ]
-    usual = {number: signal.signal(number, stop) for number in numbers}
-    try:
-        yield received
-    finally:
-        restore()
-
-
-def _show_progress(text: str) -> None:
-    if sys.stderr.isatty():
-        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+    with ExitStack() as restore:
+        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                restore.callback(signal.signal, number, signal.signal(number, stop))
+        yield
 
 
 def _report_left(sweep: StoreSweep, store: StoreConfig) -> None:
-    _show_progress("")
     if sweep.written_bytes:
         print(_what_is_left(sweep, store), file=sys.stderr)
 
@@ -218,43 +199,36 @@ def _text(report: dict[str, Any]) -> Iterator[str]:
         f"{backend}, as one rank uses it. A batch is in pages of {num_objects} object{'s' * (num_objects > 1)}."
     )
     yield ""
-    yield "  ".join(["    object", *(heading for heading, _ in _COLUMNS.values())])
-    for row in report["rows"]:
-        cells = [format(row[key], form).rjust(len(heading)) for key, (heading, form) in _COLUMNS.items() if key in row]
+    rows = [{"object": format_size(row["object_bytes"])} | formatted(row, _COLUMNS) for row in report["rows"]]
+    headings, *lines = table(rows)
+    yield headings
+    for row, line in zip(report["rows"], lines, strict=True):
         is_chosen = (row["batch_size"], row["threads"]) == (extra.get("batch_size"), extra.get("threads"))
-        remark = [f"skipped: {row['skipped']}"] if "skipped" in row else ["<"] * is_chosen
-        yield "  ".join([format_size(row["object_bytes"]).rjust(10), *cells, *remark])
-    yield ""
-    yield from report["notes"]
+        yield f"{line}  <" if is_chosen and "skipped" not in row else line
+    yield from ("", *report["notes"])
     yield "Recommended for spillover serve:"
     flags = ["--hicache-storage-backend", backend, "--hicache-storage-backend-extra-config", json.dumps(extra)]
     yield f"  {shlex.join(flags)}"
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = Parser(
-        prog="spillover bench store",
-        usage="spillover bench store [MODEL] [options]",
-        description="Times puts, lookups and fetches as a rank makes them, and recommends a config. Comma lists sweep.",
-        epilog="example: spillover bench store --config server.yaml",
-        allow_abbrev=False,
-    )
+    description = "Times puts, lookups and fetches as a rank makes them, and recommends a config. Comma lists sweep."
+    parser = command_parser("bench store", "[MODEL] [options]", description, "--config server.yaml")
     add = parser.add_argument
     add("MODEL", nargs="?", help="whose config gives the size of an object, and how many make a page")
     add("--config", metavar="FILE", help="a config file of spillover serve; flags win over it")
     text = "default: the model's, or 64KiB,1MiB,4MiB"
-    add("--object-size", type=partial(listed, _size), metavar="SIZE,...", help=text)
+    add("--object-size", type=listed(_size), metavar="SIZE,...", help=text)
     for flag, most, defaults, text in [
         ("--batch-size", 1024, _BATCH_SIZES, "pages in a call"),
         ("--threads", 64, _THREADS, "calls under way at once"),
     ]:
         text += f" (default: {','.join(map(str, defaults))} and the config's)"
-        add(flag, type=partial(listed, partial(whole_number, most=most)), metavar="N,...", help=text)
+        add(flag, type=listed(whole_number, most=most), metavar="N,...", help=text)
     text = "about how long to measure, at most (default: 60)"
     add("--duration", type=partial(whole_number, most=_MAX_DURATION_S), default=60, metavar="SECONDS", help=text)
     text = "the most that it keeps in the store, and in memory, at one time (default: 1GiB)"
     add("--max-bytes", type=_size, default="1GiB", metavar="SIZE", help=text)
-    add("--json", action="store_true", help="print one JSON object in place of the table")
     for name in _OPTIONS:
         add_flag(parser, name)
     return parser
@@ -262,10 +236,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _size(text: str) -> int:
     """Parses a size of at least 1KB. The minimum also catches a missing unit, and a number split by a comma."""
-    try:
-        size_bytes = parse_size(text, "")
-    except ConfigError:
-        size_bytes = 0
-    if size_bytes < 1000:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size from 1KB; write it like 512KiB or 2GB")
-    return size_bytes
+    with suppress(ConfigError):
+        if (size_bytes := parse_size(text, "")) >= 1000:
+            return size_bytes
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size from 1KB; write it like 512KiB or 2GB")

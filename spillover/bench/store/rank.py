@@ -4,16 +4,16 @@ import mmap
 import os
 import queue
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from typing import NamedTuple
 
-from spillover.client import printable
 from spillover.errors import SpilloverError
 from spillover.hicache.memory.layout import HostLayout
 from spillover.hicache.sidecar.supervisor import Supervisor
 from spillover.hicache.transfers import Done, Remove, StoreCall
+from spillover.terminal import printable
 
 _FILL_BYTES = 16 << 20
 
@@ -42,14 +42,8 @@ def random_pool(size_bytes: int) -> Iterator[tuple[int, memoryview]]:
         yield file.fileno(), memoryview(mmap.mmap(file.fileno(), size_bytes))
 
 
-def batches(names: list[bytes], pages: Sequence[int], size: int) -> Iterator[tuple[list[bytes], list[int]]]:
-    for start in range(0, len(names), size):
-        yield names[start : start + size], list(pages[start : start + size])
-
-
 class StoreClient:
     def __init__(self, layout: HostLayout, pool_fd: int) -> None:
-        self.layout = layout
         self._ids = count(1)
         self._answers: queue.SimpleQueue[tuple[Done, float]] = queue.SimpleQueue()
         self._supervisor = Supervisor(layout, pool_fd, lambda done: self._answers.put((done, time.perf_counter())))

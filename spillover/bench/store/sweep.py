@@ -11,7 +11,7 @@ import random
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
@@ -20,7 +20,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from spillover.bench.store.rank import StoreClient, StoreFailure, batches, random_pool
+from spillover.bench.store.rank import StoreClient, StoreFailure, random_pool
 from spillover.errors import ConfigError, SpilloverError
 from spillover.hicache.config import StoreConfig
 from spillover.hicache.memory.layout import TRAILER_BYTES, HeadShare, HostLayout
@@ -29,6 +29,7 @@ from spillover.hicache.store.attach import store_services
 from spillover.hicache.transfers import Connect, Fetch, Lookup, Put, Remove
 from spillover.storage_backends.interface import StorageBackend
 from spillover.storage_backends.registry import backend_class
+from spillover.terminal import show_progress
 from spillover.units import format_size
 
 _NUM_ROUNDS = 3
@@ -126,7 +127,7 @@ class StoreSweep:
         self.root = os.urandom(32)
         self.key_prefix = Keys(self.root, store.protection, store.secret).model
         self.written_bytes = self.left_bytes = self.peak_bytes = 0
-        self.is_stopped = False
+        self.stop_signal = 0  # Once set, `run` lets the calls under way end, removes their pages and returns.
         self._store = self._reachable = store
         self._duration_s = duration_s
         self._removes = can_remove(store)
@@ -145,22 +146,17 @@ class StoreSweep:
     def pool_bytes(self) -> int:
         return max(self._layout(cases).size_bytes for cases in self._by_size())
 
-    def stop(self) -> None:
-        """Makes `run` return, once the calls under way have ended and their pages are removed."""
-        self.is_stopped = True
-
-    def run(self, show_progress: Callable[[str], None]) -> None:
+    def run(self) -> None:
         tuning, most_threads = self._store.tuning, max(case.threads for case in self._cases)
         largest_batch = max(case.batch_size for case in self._cases)
         timeout_s = _DEADLINES * tuning.timeout_s
         tuning = replace(tuning, threads=most_threads, batch_size=largest_batch, timeout_s=timeout_s)
-        groups = self._by_size()
         with _kept_apart(self._store, self.pool_bytes) as store, random_pool(self.pool_bytes) as (pool_fd, _):
             self._reachable = replace(store, tuning=tuning)
-            for cases in self._until_stopped(groups):
+            for cases in self._until_stopped(self._by_size()):
                 with closing(StoreClient(self._layout(cases), pool_fd)) as rank:
                     rank.run([Connect(self._reachable)])
-                    self._run_rounds(rank, cases, self._duration_s * len(cases) / len(self._cases), show_progress)
+                    self._run_rounds(rank, cases, self._duration_s * len(cases) / len(self._cases))
 
     def _by_size(self) -> list[list[StoreCase]]:
         sizes = sorted({case.payload_bytes for case in self._cases})
@@ -174,9 +170,7 @@ class StoreSweep:
             payload_bytes=cases[0].payload_bytes,
         )
 
-    def _run_rounds(
-        self, rank: StoreClient, cases: list[StoreCase], budget_s: float, show: Callable[[str], None]
-    ) -> None:
+    def _run_rounds(self, rank: StoreClient, cases: list[StoreCase], budget_s: float) -> None:
         """Runs the small cases first. Their speed predicts whether a larger case would end in time."""
         ends_at, deadline_s = time.monotonic() + budget_s, _DEADLINES * self._store.tuning.timeout_s
         for number in range(1, self._num_rounds + 1):
@@ -184,8 +178,11 @@ class StoreSweep:
                 costs = [each.round_trip_s_per_byte for each in cases if each.speeds]
                 needed_s = case.wave_bytes * min(costs, default=0)
                 if not costs or needed_s < min(ends_at - time.monotonic(), deadline_s):
-                    show(f"round {number} of {self._num_rounds}: {case}")
-                    self._take_turn(rank, case, budget_s / len(cases) / self._num_rounds)
+                    show_progress(f"round {number} of {self._num_rounds}: {case}")
+                    try:
+                        self._take_turn(rank, case, budget_s / len(cases) / self._num_rounds)
+                    finally:
+                        show_progress("")
                     case.skipped = None
                 elif not case.speeds:
                     case.skipped = "--duration" if needed_s < deadline_s else "timeout_s"
@@ -212,20 +209,18 @@ class StoreSweep:
             measure("put", puts())
             # Fetch each page into another's slot, so that a byte which the store leaves unwritten fails the check.
             shift = random.randrange(1, max(2, len(names)))
-            moves = list(batches(names, [*range(shift, len(names)), *range(shift)], case.batch_size))
-            measure("lookup", (Lookup(batch) for batch, _ in moves))
-            measure("fetch", (Fetch(*move) for move in moves))
+            slots = [*range(shift, len(names)), *range(shift)]
+            batches = [slice(start, start + case.batch_size) for start in range(0, len(names), case.batch_size)]
+            measure("lookup", (Lookup(names[batch]) for batch in batches))
+            measure("fetch", (Fetch(names[batch], slots[batch]) for batch in batches))
         except StoreFailure as error:
-            self._clean_up_after(error, rank, case, names)
+            if error.failure in ("timeout", "crashed"):
+                with suppress(StoreFailure):  # A store too full for the self-test can still remove.
+                    rank.run([Connect(self._reachable)])
+            with suppress(StoreFailure):  # `left_bytes` reports what could not be removed.
+                self._remove(rank, case, names)
             raise SpilloverError(f"{case}: {error}{_ADVICE.get(error.failure, '')}") from None
         self._remove(rank, case, names)
-
-    def _clean_up_after(self, error: StoreFailure, rank: StoreClient, case: StoreCase, names: list[bytes]) -> None:
-        if error.failure in ("timeout", "crashed"):
-            with suppress(StoreFailure):  # A store too full for the self-test can still remove.
-                rank.run([Connect(self._reachable)])
-        with suppress(StoreFailure):  # `left_bytes` reports what could not be removed.
-            self._remove(rank, case, names)
 
     def _remove(self, rank: StoreClient, case: StoreCase, names: list[bytes]) -> None:
         step = max(1, _OBJECTS_PER_REMOVAL // case.num_heads)
@@ -234,7 +229,7 @@ class StoreSweep:
             self.left_bytes -= len(batch) * case.page_bytes
 
     def _until_stopped(self, items: Iterable[_T]) -> Iterator[_T]:
-        return takewhile(lambda _: not self.is_stopped, items)
+        return takewhile(lambda _: not self.stop_signal, items)
 
 
 def _in_time(items: Iterator[_T], least: int, seconds: float) -> Iterator[_T]:

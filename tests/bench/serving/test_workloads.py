@@ -12,7 +12,7 @@ from spillover.bench.serving.figures import measure, summarise
 from spillover.bench.serving.load import RunResult, TurnResult
 from spillover.bench.serving.protocols import CachedByTier, ReportedUsage
 from spillover.bench.serving.sender import RequestResult
-from spillover.bench.serving.traffic.arrivals import Pace, draw_schedule
+from spillover.bench.serving.traffic.arrivals import draw_schedule
 from spillover.bench.serving.traffic.datasets import read_conversations, read_documents
 from spillover.bench.serving.traffic.tokenizer import load_tokenizer
 from spillover.bench.serving.traffic.workloads import (
@@ -127,15 +127,15 @@ def test_a_scaled_trace_keeps_its_sharing(words, tmp_path):
     assert words.cut(first, 16) == words.cut(second, 16)
     assert words.cut(first, 18) != words.cut(second, 18)
     assert [each.turns[0].output_len for each in made] == [2, 1, 2]
-    assert draw_schedule(made, Pace(), 0)[:2] == (True, [0, 1, 1.5])
-    assert not draw_schedule(made, Pace(math.inf), 0).is_timed
+    assert draw_schedule(made, 0, None, 1, 0)[:2] == (True, [0, 1, 1.5])
+    assert not draw_schedule(made, 0, math.inf, 1, 0).is_timed
     assert source.notes[0].startswith("1 of 4 requests do not fit")
 
 
 @pytest.mark.parametrize(("burstiness", "variation"), [(1, 1), (0.25, 2), (math.inf, 0)])
 def test_arrivals_have_their_rate_and_spread(burstiness, variation):
     two_turns = [BenchConversation([BenchTurn((), 1, 1)] * 2)] * 4000
-    schedule = draw_schedule(two_turns, Pace(10, None, burstiness, think_time_s=3), 0)
+    schedule = draw_schedule(two_turns, 0, 10, burstiness, think_time_s=3)
     gaps = np.diff(schedule.starts_s)
     assert gaps.mean() == pytest.approx(0.2)
     assert gaps.std() / gaps.mean() == pytest.approx(variation, rel=0.1, abs=1e-6)

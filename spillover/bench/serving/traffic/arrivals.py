@@ -2,20 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from spillover.bench.serving.traffic.workloads import BenchConversation
-
-
-@dataclass(frozen=True)
-class Pace:
-    request_rate: float | None = None  # None follows a trace's clock; with no trace it means infinity
-    max_concurrency: int | None = None
-    burstiness: float = 1.0
-    think_time_s: float = 0.0
 
 
 class Schedule(NamedTuple):
@@ -25,18 +16,21 @@ class Schedule(NamedTuple):
     priorities: list[list[float]]  # of each turn; in an untimed run, the lowest one waiting gets a free slot
 
 
-def draw_schedule(conversations: Sequence[BenchConversation], pace: Pace, seed: int) -> Schedule:
+def draw_schedule(
+    conversations: Sequence[BenchConversation], seed: int, rate: float | None, burstiness: float, think_time_s: float
+) -> Schedule:
+    """`rate` is in requests a second. None follows a trace's clock, and with no trace it means infinity."""
     rng, number = np.random.default_rng([seed, 3]), len(conversations)
     sizes = [len(each.turns) for each in conversations]
     # Rounds are shuffled: in a fixed order, round-robin routing would keep a conversation on one replica by luck.
     priorities = [[index / number, *(np.arange(1, size) + rng.random(size - 1))] for index, size in enumerate(sizes)]
-    pauses_s = [[0.0, *(rng.exponential(size=size - 1) * pace.think_time_s)] for size in sizes]
-    if pace.request_rate is None and conversations[0].arrival_s is not None:
+    pauses_s = [[0.0, *(rng.exponential(size=size - 1) * think_time_s)] for size in sizes]
+    if rate is None and conversations[0].arrival_s is not None:
         return Schedule(True, [each.arrival_s or 0.0 for each in conversations], pauses_s, priorities)
-    if pace.request_rate is None or pace.request_rate == math.inf:
+    if rate is None or rate == math.inf:
         return Schedule(False, [0.0] * number, pauses_s, priorities)
-    gaps = np.ones(number - 1) if pace.burstiness == math.inf else rng.gamma(pace.burstiness, size=number - 1)
+    gaps = np.ones(number - 1) if burstiness == math.inf else rng.gamma(burstiness, size=number - 1)
     # Scale the gaps to their expected sum, so that even a short run is offered exactly the requested rate.
     gaps = np.maximum(gaps, 1e-12)
-    gaps_s = gaps / gaps.sum() * sum(sizes[:-1]) / pace.request_rate
+    gaps_s = gaps / gaps.sum() * sum(sizes[:-1]) / rate
     return Schedule(True, [0.0, *np.cumsum(gaps_s).tolist()], pauses_s, priorities)

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from spillover.client import printable
 from spillover.errors import ConfigError
+from spillover.terminal import printable
 
 _MAX_TOKEN_ID = 32768  # The first ids are the commonest words.
 _MIN_WORDS = 100
