@@ -10,6 +10,7 @@ relay        512 streams, each given a token every 40 ms: the tokens that reach 
 
 import asyncio
 import json
+import pydoc_data.topics
 import random
 import tempfile
 import time
@@ -22,22 +23,22 @@ from statistics import quantiles
 
 import psutil
 import uvloop
+from huggingface_hub import snapshot_download
 
 from benchmarks.peer import MODEL
-from spillover.workers.loading.checkpoint import locate, read_json
 from tests.cluster.server import HollowServer
 from tests.servers import eventually
 
 NUM_PROMPTS = 1000
 NUM_STREAMS = 512
-WORDS = (Path(__file__).parents[1] / "docs" / "internals" / "architecture.md").read_text().split()
+WORDS = pydoc_data.topics.topics["execmodel"].split()  # a chapter of Python's manual
 
 
 @contextmanager
 def serving(step_s: float) -> Iterator[HollowServer]:
-    model = locate(MODEL, weights=False)
+    model = Path(snapshot_download(MODEL, allow_patterns="*.json"))
     options = "--dp-size", 2, "--page-size", 64, "--max-total-tokens", 2**20, "--max-running-requests", NUM_STREAMS
-    pace = {"step_s": step_s, "vocab_size": read_json(model / "config.json")["vocab_size"]}
+    pace = {"step_s": step_s, "vocab_size": json.loads((model / "config.json").read_text())["vocab_size"]}
     with (
         tempfile.TemporaryDirectory() as folder,
         redirect_stdout(StringIO()),
