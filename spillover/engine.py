@@ -18,8 +18,8 @@ from pydantic import TypeAdapter
 
 from spillover.cluster.inputs.chat.model import Conversation
 from spillover.cluster.inputs.chat.options import ChatOptions
+from spillover.cluster.inputs.chat.parser import TurnPart
 from spillover.cluster.inputs.chat.roles import Message
-from spillover.cluster.inputs.chat.turn import TurnPart
 from spillover.cluster.inputs.generation import Delta, Generation
 from spillover.cluster.inputs.params import SamplingParams, check_params
 from spillover.cluster.inputs.preprocessor import Preprocessor, RequestInput, RequestOptions, as_batch

@@ -2,9 +2,10 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-from spillover.cluster.inputs.chat.turn import TurnReader
+from msgspec import Struct
+
+from spillover.cluster.inputs.chat.parser import TurnParser
 from spillover.cluster.inputs.detokenizer import Detokenizer
 from spillover.errors import NonFiniteError, ReplicaError, RequestError
 from spillover.hicache.status import CachedTokens
@@ -12,13 +13,12 @@ from spillover.workers.logprobs import Logprobs, PackedLogprobs, unpack_logprobs
 from spillover.workers.messages import FinishReason, Generate, Output
 
 
-@dataclass(frozen=True, slots=True)
-class Delta:
+class Delta(Struct, frozen=True):
     """What one token added. The text may be empty, or belong to earlier tokens too."""
 
     text: str
     token: int | None  # None if the request was aborted, or has `max_tokens=0`
-    packed_logprobs: bytes | None = field(default=None, repr=False)
+    packed_logprobs: bytes | None = None
     finish_reason: FinishReason | None = None
     prompt_logprobs: Sequence[Logprobs | None] | None = None  # in the first delta, if asked for
 
@@ -38,7 +38,7 @@ class Generation:
         self,
         command: Generate,
         detokenizer: Detokenizer | None = None,
-        turn: TurnReader | None = None,
+        turn: TurnParser | None = None,
         sample_index: int = 0,
     ) -> None:
         self.command = command

@@ -160,7 +160,7 @@ class Preprocessor:
 
         tokenizer, context, turn = self.tokenizer, command.prompt, None
         if chat:
-            tokenizer, turn = self._chat_model().tokenizer_for(chat), self._chat_model().reader(chat, command.prompt)
+            tokenizer, turn = self._chat_model().tokenizer_for(chat), self._chat_model().parser(chat, command.prompt)
             # An answer is a new text, whose leading space is dropped, unless a constraint has asked for that space.
             context = command.prompt if chat.continue_final_message or asked else []
         detokenizer = Detokenizer(

@@ -13,7 +13,7 @@ from msgspec import UNSET, Struct, UnsetType
 from spillover.cluster.api.http.responses import encoded
 from spillover.cluster.api.openai.chat_requests import ChatRequest
 from spillover.cluster.api.openai.requests import CompletionRequest, GenerationRequest
-from spillover.cluster.inputs.chat.turn import ToolCallPart
+from spillover.cluster.inputs.chat.parser import ToolCallPart
 from spillover.cluster.inputs.generation import Delta, Generation
 from spillover.cluster.inputs.tokenizer import Tokenizer
 from spillover.hicache.status import CachedTokens

@@ -13,7 +13,6 @@ from spillover.cluster.inputs.chat.parser import TurnParser
 from spillover.cluster.inputs.chat.roles import Message
 from spillover.cluster.inputs.chat.template import ChatTemplate
 from spillover.cluster.inputs.chat.tools import Tool
-from spillover.cluster.inputs.chat.turn import TurnReader
 from spillover.cluster.inputs.constraints import check_constraint
 from spillover.cluster.inputs.tokenizer import Tokenizer
 from spillover.errors import ConfigError, RequestError
@@ -66,23 +65,25 @@ class ChatModel:
         )
 
     def tokenizer_for(self, conversation: Conversation) -> Tokenizer:
-        """A tokenizer whose text keeps the marks that `reader` looks for, even those that are special tokens."""
+        """A tokenizer whose text keeps the marks that `parser` looks for, even those that are special tokens."""
         if conversation.is_raw:
             return self._tokenizer
         calls, reasoning = self._calls_in(conversation), self._reasoning
         return self._tokenizer.showing([*(calls.marks if calls else ()), *(reasoning.marks if reasoning else ())])
 
-    def reader(self, conversation: Conversation, prompt_ids: Sequence[int]) -> TurnReader | None:
+    def parser(self, conversation: Conversation, prompt_ids: Sequence[int]) -> TurnParser | None:
         if conversation.is_raw:
             return None
-        calls = self._calls_in(conversation)
-        # Unless reasoning is split out, a call that the model only thinks about is taken for a real one.
-        reasoning = self._reasoning if conversation.separate_reasoning else None
-        names = {tool["function"]["name"] for tool in conversation.tools}
         state = self._reasoning_after(conversation, prompt_ids)
-        is_reasoning = state in ("open", "begun")
-        parser = TurnParser(calls, reasoning, tool_names=names, is_reasoning=is_reasoning, is_mid_text=state == "begun")
-        return TurnReader(parser, conversation.parallel_tool_calls)
+        return TurnParser(
+            self._calls_in(conversation),
+            # Unless reasoning is split out, a call that the model only thinks about is taken for a real one.
+            self._reasoning if conversation.separate_reasoning else None,
+            tool_names={tool["function"]["name"] for tool in conversation.tools},
+            parallel_tool_calls=conversation.parallel_tool_calls,
+            is_reasoning=state in ("open", "begun"),
+            is_mid_text=state == "begun",
+        )
 
     def constrain(
         self, conversation: Conversation, prompt_ids: Sequence[int], answer: Constraint | None

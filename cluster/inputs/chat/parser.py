@@ -5,16 +5,15 @@ Text that looked like the start of a call, but never came to a name, is given ba
 """
 
 import re
-from collections.abc import Collection, Generator
-from dataclasses import dataclass
+import secrets
+from collections.abc import Collection, Generator, Iterable
 from typing import Literal, TypeVar
 
 import msgspec
 
 from spillover.cluster.inputs.chat.formats import CallFormat, ReasoningFormat
 from spillover.cluster.inputs.detokenizer import overhang
-
-Kind = Literal["reasoning", "content", "name", "arguments"]
+from spillover.workers.messages import FinishReason
 
 _T = TypeVar("_T")
 _Reading = Generator[None, None, _T]
@@ -25,12 +24,23 @@ _WORD = re.compile(r"[\w.:/-]*")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
-@dataclass(frozen=True, slots=True)
-class Piece:
-    """A `name` piece is a whole name, and begins a call. Pieces of the other kinds are fragments, to be joined."""
+class ToolCallPart(msgspec.Struct):
+    """A call's first part has its id and name. The arguments of its parts join up."""
 
-    kind: Kind
-    text: str
+    index: int  # among the turn's calls
+    id: str | None = None
+    name: str | None = None
+    fragments: list[str] = []
+
+    @property
+    def arguments(self) -> str:
+        return "".join(self.fragments)
+
+
+class TurnPart(msgspec.Struct):
+    content: str
+    reasoning: str
+    tool_calls: list[ToolCallPart]
 
 
 class TurnParser:
@@ -42,25 +52,43 @@ class TurnParser:
         reasoning: ReasoningFormat | None,
         *,
         tool_names: Collection[str] = (),
+        parallel_tool_calls: bool = True,
         is_reasoning: bool = False,
         is_mid_text: bool = False,
     ) -> None:
         self.num_calls = 0
         self.is_in_call = False  # the last call's arguments are unfinished
         self._tool_names = tool_names
+        self._parallel_tool_calls = parallel_tool_calls
         self._is_mid_text = is_mid_text
         self._text = ""  # unread
         self._has_ended = False
         self._taken: list[str] = []  # what to give back as content, if it turns out not to be a call
-        self._pieces: list[Piece] = []
+        # These three hold what the next `read` returns.
+        self._content: list[str] = []
+        self._reasoning: list[str] = []
+        self._tool_calls: list[ToolCallPart] = []
         self._reader = self._turn(calls, reasoning, is_reasoning)
 
-    def feed(self, text: str, *, is_last: bool = False) -> list[Piece]:
-        self._text += text
-        self._has_ended = is_last
-        next(self._reader, None)
-        pieces, self._pieces = self._pieces, []
-        return pieces
+    def read(self, texts: Iterable[str], is_last: bool = False) -> TurnPart:
+        """Returns what the texts add to the turn. Without `parallel_tool_calls`, calls after the first are dropped."""
+        for text in texts:
+            self._text += text
+            next(self._reader, None)
+        if is_last:
+            self._has_ended = True
+            next(self._reader, None)
+        calls, self._tool_calls = self._tool_calls, []
+        if not self._parallel_tool_calls:
+            calls = [call for call in calls if call.index == 0]
+        part = TurnPart("".join(self._content), "".join(self._reasoning), calls)
+        self._content.clear()
+        self._reasoning.clear()
+        return part
+
+    def finish_reason(self, reason: FinishReason) -> FinishReason | Literal["tool_calls"]:
+        """A turn that stopped after whole calls says so. Ask once its last text has been read."""
+        return "tool_calls" if reason == "stop" and self.num_calls and not self.is_in_call else reason
 
     def _turn(self, calls: CallFormat | None, reasoning: ReasoningFormat | None, is_reasoning: bool) -> _Reading[None]:
         if reasoning:
@@ -70,31 +98,31 @@ class TurnParser:
                     self._text = blank + self._text
                 else:
                     yield from self._span(_BLANK)
-                yield from self._prose("reasoning", reasoning.closing)
+                yield from self._prose(self._reasoning, reasoning.closing)
                 yield from self._span(_NEWLINES)
             else:
                 self._text = blank + self._text
             self._taken.clear()
         if calls is None:
             while (yield from self._peek()):
-                self._emit("content", self._text)
+                self._content.append(self._text)
                 self._text = ""
             return
         if calls.is_bare:
             yield from self._unmarked_calls(calls)
-        while (yield from self._prose("content", calls.opening)):
+        while (yield from self._prose(self._content, calls.opening)):
             yield from self._calls(calls, is_marked=True)
 
-    def _prose(self, kind: Kind, mark: str) -> _Reading[bool]:
-        """Gives the text up to the mark, without the white space before it. False if the text ended first."""
+    def _prose(self, output: list[str], mark: str) -> _Reading[bool]:
+        """Outputs the text up to the mark, without the white space before it. False if the text ended first."""
         while True:
             text, start = self._text, self._text.find(mark)
             if start < 0 and self._has_ended:
-                self._emit(kind, text.rstrip() if self.num_calls else text)
+                output.append(text.rstrip() if self.num_calls else text)
                 self._text = ""
                 return False
             shown = text[: start if start >= 0 else len(text) - overhang(text, [mark])].rstrip()
-            self._emit(kind, shown)
+            output.append(shown)
             self._text = text[len(shown) :]
             if start >= 0:
                 self._taken.clear()
@@ -120,7 +148,8 @@ class TurnParser:
             else:
                 is_call = yield from self._object_call(is_marked)
             if not is_call:
-                return self._emit("content", "".join(self._taken))
+                self._content += self._taken
+                return
             yield from self._span(_BLANK)
             if (yield from self._accept(",")) or (yield from self._accept(";")):
                 yield from self._span(_BLANK)
@@ -131,7 +160,6 @@ class TurnParser:
             yield from self._span(_BLANK)
         if not (yield from self._accept(calls.closing)) and calls.closing.startswith(self._text):
             self._text = ""  # The turn ended within the closing.
-        return None
 
     def _named_call(self, id_mark: str, arguments_mark: str) -> _Reading[bool]:
         name = yield from self._span(_WORD)
@@ -210,19 +238,25 @@ class TurnParser:
                     break
             parts.append(self._take(length))
             if is_streamed:
-                self._emit("arguments", parts[-1])
+                self._add_arguments(parts[-1])
                 self.is_in_call = not is_over
         return "".join(parts)
 
     def _begin_call(self, name: str) -> None:
+        self._tool_calls.append(ToolCallPart(self.num_calls, f"call_{secrets.token_hex(12)}", name))
         self.num_calls += 1
         self.is_in_call = True
-        self._emit("name", name)
+
+    def _add_arguments(self, text: str) -> None:
+        if text:
+            if not self._tool_calls:  # An earlier `read` returned the call's first part.
+                self._tool_calls.append(ToolCallPart(self.num_calls - 1))
+            self._tool_calls[-1].fragments.append(text)
 
     def _end_call(self, arguments: str) -> None:
         """Some models write the arguments as a string of JSON, or as null."""
         self.is_in_call = False
-        self._emit("arguments", "{}" if arguments.strip() in ("", '""', "null") else _unquoted(arguments) or arguments)
+        self._add_arguments("{}" if arguments.strip() in ("", '""', "null") else _unquoted(arguments) or arguments)
 
     def _peek(self) -> _Reading[str]:
         """The next character, or nothing at the end."""
@@ -247,10 +281,6 @@ class TurnParser:
         taken, self._text = self._text[:length], self._text[length:]
         self._taken.append(taken)
         return taken
-
-    def _emit(self, kind: Kind, text: str) -> None:
-        if text:
-            self._pieces.append(Piece(kind, text))
 
 
 def _unquoted(value: str) -> str | None:

@@ -158,9 +158,8 @@ class ChatTemplate:
         question, answer = _turns("user", "assistant")
         before_answer = self._try([question, answer], [_TOOL]).partition(answer["content"])[0]
         turn = called.removeprefix(before_answer).rpartition(question["content"])[2]
-        pieces = TurnParser(calls, None, tool_names=["probed"]).feed(turn, is_last=True)
-        name, arguments = ("".join(each.text for each in pieces if each.kind == kind) for kind in ("name", "arguments"))
-        return name == "probed" and "probe_call" in arguments
+        found = TurnParser(calls, None, tool_names=["probed"]).read([turn], is_last=True).tool_calls
+        return [call.name for call in found] == ["probed"] and "probe_call" in found[0].arguments
 
     def _shows(self, messages: Sequence[Message], tools: Sequence[Tool]) -> bool:
         prompt = self._try(messages, tools)

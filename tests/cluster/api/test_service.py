@@ -217,7 +217,7 @@ def test_a_long_event_is_written_in_pieces_after_those_before_it(tiny):
     async def scenario():
         group, payloads = StreamGroup(Router(), "ab", None), [7, {"top": [encoded("x" * 100)] * 10_000, "none": []}]
         group.streams[0].put(LAST)
-        group.streams[1].put(replace(LAST, prompt_logprobs=[Logprobs(0.0, [(1, 0.0)] * 20)] * 10_000))
+        group.streams[1].put(Delta("b", 2, None, "stop", prompt_logprobs=[Logprobs(0.0, [(1, 0.0)] * 20)] * 10_000))
         response = await event_response(await started(tiny), group, lambda index, _: [payloads[index]])
         pieces = [piece async for piece in response.body_iterator]
         assert len(pieces) > 4

@@ -93,8 +93,8 @@ class Model:
     def read(self, tokens):
         stream = Detokenizer(self.chat.tokenizer_for(self.conversation), self.prompt_ids)
         every_call = replace(self.conversation, parallel_tool_calls=True)  # so that only the grammar limits them
-        reader = self.chat.reader(every_call, self.prompt_ids)
-        turn = reader.read([*map(stream.push, tokens), stream.finish()], True)
+        parser = self.chat.parser(every_call, self.prompt_ids)
+        turn = parser.read([*map(stream.push, tokens), stream.finish()], True)
         calls = [[call.name, call.arguments] for call in turn.tool_calls]
         return {"reasoning": turn.reasoning, "content": turn.content, "calls": calls}
 

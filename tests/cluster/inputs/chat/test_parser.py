@@ -1,13 +1,14 @@
 """The parser of an assistant's turn, on what each family of models writes, however that text is split."""
 
 import json
+from unittest.mock import ANY
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spillover.cluster.inputs.chat.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS, THINK
-from spillover.cluster.inputs.chat.parser import Piece, TurnParser
+from spillover.cluster.inputs.chat.parser import ToolCallPart, TurnParser, TurnPart
 
 pytestmark = pytest.mark.quick
 
@@ -18,17 +19,15 @@ quick = settings(max_examples=300, deadline=None, derandomize=True, database=Non
 def parse(parts, calls, reasoning=THINK, **options):
     """Reasoning, content, calls, and whether the last call is unfinished."""
     parser = TurnParser(calls, reasoning, tool_names={"f", "g"}, **options)
-    pieces = [piece for part in parts for piece in parser.feed(part)] + parser.feed("", is_last=True)
-    texts, found = {"reasoning": "", "content": ""}, []
-    for piece in pieces:
-        if piece.kind == "name":
-            found.append((piece.text, ""))
-        elif piece.kind == "arguments":
-            found[-1] = found[-1][0], found[-1][1] + piece.text
-        else:
-            texts[piece.kind] += piece.text
+    said = [*(parser.read([part]) for part in parts), parser.read([], is_last=True)]
+    found = []
+    for call in (call for each in said for call in each.tool_calls):
+        if call.name:
+            found.append((call.name, ""))
+        assert call.index == len(found) - 1
+        found[-1] = found[-1][0], found[-1][1] + call.arguments
     assert parser.num_calls == len(found)
-    return texts["reasoning"], texts["content"], found, parser.is_in_call
+    return "".join(each.reasoning for each in said), "".join(each.content for each in said), found, parser.is_in_call
 
 
 F, G = ("f", '{"a": 1}'), ("g", "{}")
@@ -88,10 +87,10 @@ def test_reasoning_is_split_out(text, is_reasoning, reasoning, content):
 
 def test_nothing_waits_longer_than_it_must():
     parser = TurnParser(HERMES, THINK)
-    assert parser.feed("Hi <") == [Piece("content", "Hi")]
-    assert parser.feed('tool_call>{"name": "f"') == [Piece("name", "f")]
-    assert parser.feed(', "arguments": {"a": "b') == [Piece("arguments", '{"a": "b')]
-    assert TurnParser(LLAMA3, None).feed('{"city": "Os')[-1].text.endswith("Os")
+    assert parser.read(["Hi <"]) == TurnPart("Hi", "", [])
+    assert parser.read(['tool_call>{"name": "f"']) == TurnPart("", "", [ToolCallPart(0, ANY, "f")])
+    assert parser.read([', "arguments": {"a": "b']) == TurnPart("", "", [ToolCallPart(0, fragments=['{"a": "b'])])
+    assert TurnParser(LLAMA3, None).read(['{"city": "Os']).content.endswith("Os")
 
 
 marks = [mark for each in (*FORMATS.values(), THINK) for mark in each.marks]
