@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from typing import TypeVar
 
 from spillover.cluster.api.executor import SizedExecutor
 from spillover.cluster.config import ServerConfig
@@ -31,8 +30,6 @@ ONLY_EMBEDDINGS = "this server was started with --is-embedding, so it gives only
 _INLINE_TOKENS = 2048
 _LARGE_TOKENS = 1 << 16
 
-T = TypeVar("T")
-
 
 class Service:
     """The service exists before the model has loaded. Until then, whatever needs the model raises ReplicaError."""
@@ -47,6 +44,7 @@ class Service:
         self._embedding_size = 0  # stays 0 if the model's config has no hidden_size
         self._info: ReplicaInfo | None = None
         self._executor = SizedExecutor("tokens", inline=_INLINE_TOKENS, small=_LARGE_TOKENS)
+        self.run = self._executor.run
 
     async def read_model(self) -> None:
         """Loads the tokenizer on a daemon thread, since an executor's thread would make Ctrl-C wait for a download."""
@@ -88,10 +86,6 @@ class Service:
         self.check_loaded()
         if dimensions is not None and dimensions != (self._embedding_size or None):
             raise RequestError("dimensions is supported only at the model's hidden size; leave it out")
-
-    async def run(self, work: Callable[[], T], num_tokens: int) -> T:
-        """Does the work at once if it is small, and otherwise on a thread."""
-        return await self._executor.run(work, num_tokens)
 
     async def prepare(self, requests: Sequence[RequestInput], name: str = "prompts[{}]") -> list[Generation]:
         """Runs `Preprocessor.prepare` under the limits on one call, on a thread if the call is large."""

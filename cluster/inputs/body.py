@@ -14,7 +14,8 @@ MAX_FIELDS = 1024  # in one object, known or not
 class Body(BaseModel):
     """Unknown fields are ignored, null means the default, and nothing is coerced. As in JSON Schema, 8.0 is an int."""
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    # A body is frozen so that pydantic shares one that is a field's default, and does not copy it for each request.
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
 
     # Options that would change the answer and are not implemented, each with the values that change nothing.
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}

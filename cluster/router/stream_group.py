@@ -127,7 +127,7 @@ class StreamGroup:
             self._unfinished.remove(index)
         self._num_tokens += 1
         self._num_unread += 1
-        self._num_entries += _num_output_entries(item) + _num_prompt_entries(item)
+        self._num_entries += num_entries([item])
         if excess := self._excess():
             self._discard_unread()
             self._fail(excess)
@@ -143,18 +143,18 @@ class StreamGroup:
 
     def _take(self) -> list[Arrival]:
         arrivals: list[Arrival] = []
-        num_entries = 0
-        while self._unread and num_entries < _ENTRIES_PER_READ:
+        num_taken = 0
+        while self._unread and num_taken < _ENTRIES_PER_READ:
             (index, unread), deltas = self._unread.popitem(last=False), []
-            while unread and num_entries < _ENTRIES_PER_READ:
+            while unread and num_taken < _ENTRIES_PER_READ:
                 deltas.append(unread.popleft())
-                num_entries += _num_output_entries(deltas[-1])
+                num_taken += _num_output_entries(deltas[-1])
             if unread:
                 self._unread[index] = unread
             arrivals.append((index, deltas))
             self._num_unread -= len(deltas)
         if self._is_streamed:  # Only the output's entries are freed. The prompt's stay with the generation.
-            self._num_entries -= num_entries
+            self._num_entries -= num_taken
         self._unread_since = time.monotonic()
         return arrivals
 
@@ -188,13 +188,13 @@ def _free(unread: dict[int, deque[Delta]]) -> None:
 
 def num_entries(deltas: Iterable[Delta]) -> int:
     """Counts tokens and log-probabilities. A prompt's scores all come in one delta, and may take seconds to write."""
-    return sum(_num_output_entries(delta) + _num_prompt_entries(delta) for delta in deltas)
+    count = 0
+    for delta in deltas:
+        count += _num_output_entries(delta)
+        if (scores := delta.prompt_logprobs) and (last := scores[-1]):
+            count += len(scores) * limits.entries_per_token(len(last.top))
+    return count
 
 
 def _num_output_entries(delta: Delta) -> int:
-    return limits.entries_per_token(count_top(delta.packed_logprobs) if delta.packed_logprobs else None)
-
-
-def _num_prompt_entries(delta: Delta) -> int:
-    scores = delta.prompt_logprobs
-    return len(scores) * limits.entries_per_token(len(scores[-1].top)) if scores and scores[-1] else 0
+    return limits.entries_per_token(count_top(delta.packed_logprobs)) if delta.packed_logprobs else 1

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from msgspec import Raw, json
+from starlette.types import Receive, Scope, Send
 
 from spillover.cluster.api.http.errors import describe
 from spillover.cluster.api.service import Service, reply_cost
@@ -27,6 +28,13 @@ T = TypeVar("T")
 # A function in a reply is called when the encoder reaches it, and what it returns is encoded and then freed. The hook
 # is Python code, so other threads can take the GIL at each call.
 _ENCODER = json.Encoder(enc_hook=lambda build: build())
+
+
+class _EventStream(StreamingResponse):
+    """Its group watches for a disconnect, so it skips Starlette's own watch, which starts a task group each time."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.stream_response(send)
 
 
 def disconnection(request: Request) -> Disconnection:
@@ -108,7 +116,7 @@ async def event_response(
 
     await group.first_token()
     headers = _headers(group) | {"cache-control": "no-cache"}
-    return StreamingResponse(writes(), headers=headers, media_type="text/event-stream")
+    return _EventStream(writes(), headers=headers, media_type="text/event-stream")
 
 
 def _add_events(buffer: bytearray, chunks: Iterable[object]) -> None:
