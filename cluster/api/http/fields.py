@@ -1,19 +1,17 @@
-"""What the request bodies of every HTTP dialect share: field types, and the refusal of misplaced privacy fields."""
+"""What the request bodies of every HTTP dialect share: field types, sampling fields, and cache options."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
 from spillover.cluster.inputs import privacy
 from spillover.cluster.inputs.body import MAX_FIELDS, Body, known_names
-from spillover.cluster.inputs.params import MAX_BIASED_TOKENS
-from spillover.cluster.inputs.validation import at_most
+from spillover.cluster.inputs.limits import MAX_PROMPTS
+from spillover.cluster.inputs.params import MAX_BIASED_TOKENS, SamplingParams
+from spillover.cluster.inputs.preprocessor import RequestOptions
+from spillover.cluster.inputs.validation import MAX_STRING_LENGTH, ShortString, at_most, expecting
+
+T = TypeVar("T")
 
 _SLICE_LENGTH = 65536
 _FREE_FORM = ("metadata", "chat_template_kwargs")  # A `tenant` in these may have a meaning of the client's own.
@@ -39,15 +37,45 @@ LogitBias = Annotated[
 ]
 TokenIds = Annotated[list[int], Field(fail_fast=True), WrapValidator(_in_slices)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
+Batch = Annotated[list[T], Field(max_length=MAX_PROMPTS, fail_fast=True)]
+Names = Annotated[
+    ShortString | Batch[ShortString],
+    expecting(f"a string of at most {MAX_STRING_LENGTH} characters, or a list with one for each prompt"),
+]
+Schema = Annotated[dict[str, Any] | str, expecting("a JSON schema, as an object or a string")]
 
 
-def joined_salt(cache_salt: str, extra_key: str) -> str:
-    """SGLang has two fields that partition the cache. Requests share pages only if both are equal."""
-    return f"{cache_salt}\0{extra_key}" if extra_key else cache_salt
+class SamplingFields(Body):
+    """The fields that OpenAI's API, SGLang's API and `SamplingParams` all spell alike."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: LogitBias = Field(default={})
+    stop: Annotated[str | Strings, expecting("a string or a list of strings")] = Field(default=[])
+    stop_token_ids: TokenIds = Field(default=[])
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+
+    def _params_with(self, **others: Any) -> SamplingParams:
+        return SamplingParams(**{name: getattr(self, name) for name in SamplingFields.model_fields}, **others)
 
 
 class CachedRequest(Body):
     """A top-level body whose prompts may enter the cache."""
+
+    tenant: str = ""
+    no_store: bool = False
+    priority: int = 0
+
+    def _options_with(self, tenant: str, cache_salt: str, extra_key: str) -> RequestOptions:
+        """SGLang has two fields that partition the cache. Requests share pages only if both are equal."""
+        salt = f"{cache_salt}\0{extra_key}" if extra_key else cache_salt
+        return RequestOptions(tenant=tenant, cache_salt=salt, no_store=self.no_store, priority=self.priority)
 
     @model_validator(mode="before")
     @classmethod

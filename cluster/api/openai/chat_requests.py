@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
+from spillover.cluster.api.http.fields import Batch
 from spillover.cluster.api.openai.requests import GenerationRequest
 from spillover.cluster.inputs import privacy
 from spillover.cluster.inputs.body import Body
@@ -94,10 +95,7 @@ class TokenizeRequest(ConversationFields):
     harmless = privacy.FIELDS
 
     model: str | None = None
-    prompt: Annotated[
-        str | Annotated[list[str], Field(max_length=MAX_PROMPTS, fail_fast=True)] | None,
-        expecting(f"a string or a list of at most {MAX_PROMPTS} strings"),
-    ] = None
+    prompt: Annotated[str | Batch[str] | None, expecting(f"a string or a list of at most {MAX_PROMPTS} strings")] = None
     messages: list[Message] = Field(default=[], fail_fast=True, max_length=MAX_MESSAGES)
     add_special_tokens: bool = True
     return_token_strs: bool = False

@@ -5,23 +5,22 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
-from spillover.cluster.api.http.fields import CachedRequest, LogitBias, Strings, TokenIds, joined_salt
+from spillover.cluster.api.http.fields import Batch, CachedRequest, Names, SamplingFields, Schema, Strings, TokenIds
 from spillover.cluster.inputs import privacy
 from spillover.cluster.inputs.body import Body
 from spillover.cluster.inputs.limits import MAX_N, MAX_PROMPTS
 from spillover.cluster.inputs.params import SamplingParams
 from spillover.cluster.inputs.preprocessor import RequestOptions
-from spillover.cluster.inputs.validation import MAX_STRING_LENGTH, ShortString, expecting
+from spillover.cluster.inputs.validation import expecting
 from spillover.errors import RequestError
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
 _ANY_OBJECT = {"type": "object"}
 
 Prompts = Annotated[
-    str | TokenIds | Annotated[list[str | TokenIds], Field(max_length=MAX_PROMPTS, fail_fast=True)],
+    str | TokenIds | Batch[str | TokenIds],
     expecting(f"a string, a list of token ids, or a list of at most {MAX_PROMPTS} of either"),
 ]
-Schema = Annotated[dict[str, Any] | str, expecting("a JSON schema, as an object or a string")]
 
 
 class StreamOptions(Body):
@@ -66,13 +65,9 @@ class ModelRequest(CachedRequest):
     model: str | None = None
     cache_salt: str = ""
     extra_key: str = ""
-    tenant: str = ""
-    no_store: bool = False
-    priority: int = 0
 
     def options(self, tenant: str) -> RequestOptions:
-        salt = joined_salt(self.cache_salt, self.extra_key)
-        return RequestOptions(tenant=tenant, cache_salt=salt, no_store=self.no_store, priority=self.priority)
+        return self._options_with(tenant, self.cache_salt, self.extra_key)
 
 
 class EmbeddingRequest(ModelRequest):
@@ -84,7 +79,7 @@ class EmbeddingRequest(ModelRequest):
     dimensions: int | None = None
 
 
-class GenerationRequest(ModelRequest):
+class GenerationRequest(SamplingFields, ModelRequest):
     unsupported = ModelRequest.unsupported | {
         "use_beam_search": (False,),
         "bad_words": ([],),
@@ -98,32 +93,16 @@ class GenerationRequest(ModelRequest):
         "return_hidden_states": (False,),
     }
 
-    rid: Annotated[
-        ShortString | Annotated[list[ShortString], Field(max_length=MAX_PROMPTS, fail_fast=True)],
-        expecting(f"a string of at most {MAX_STRING_LENGTH} characters, or a list with one for each prompt"),
-    ] = ""
+    rid: Names = ""
     n: int = Field(default=1, ge=1, le=MAX_N)
     best_of: int | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     min_tokens: int = 0
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: LogitBias = Field(default={})
     seed: int | None = None
-
-    stop: Annotated[str | Strings, expecting("a string or a list of strings")] = Field(default=[])
-    stop_token_ids: TokenIds = Field(default=[])
-    ignore_eos: bool = False
     include_stop_str_in_output: bool = Field(
         default=False, validation_alias=AliasChoices("include_stop_str_in_output", "no_stop_trim")
     )
-    skip_special_tokens: bool = True
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -154,26 +133,14 @@ class GenerationRequest(ModelRequest):
         """`fields` are the sampling parameters that completions and chat take in different forms."""
         if self.prompt_logprobs is not None:
             fields["prompt_logprobs"] = self.prompt_logprobs
-        return SamplingParams(
+        return self._params_with(
             **fields,
             **self._constraint(),
             n=self.n,
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
             min_tokens=self.min_tokens,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            logit_bias=self.logit_bias,
             seed=self.seed,
-            stop=self.stop,
-            stop_token_ids=self.stop_token_ids,
-            ignore_eos=self.ignore_eos,
             include_stop_text=self.include_stop_str_in_output,
-            skip_special_tokens=self.skip_special_tokens,
         )
 
     def _constraint(self) -> dict[str, Any]:
@@ -217,7 +184,6 @@ class DetokenizeRequest(Body):
 
     model: str | None = None
     tokens: Annotated[
-        TokenIds | Annotated[list[TokenIds], Field(max_length=MAX_PROMPTS, fail_fast=True)],
-        expecting(f"a list of token ids, or a list of at most {MAX_PROMPTS} such lists"),
+        TokenIds | Batch[TokenIds], expecting(f"a list of token ids, or a list of at most {MAX_PROMPTS} such lists")
     ]
     skip_special_tokens: bool = True

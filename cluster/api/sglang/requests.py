@@ -8,35 +8,24 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import Field, TypeAdapter, WrapValidator, model_validator
 
-from spillover.cluster.api.http.fields import (
-    CachedRequest,
-    LogitBias,
-    Strings,
-    TokenIds,
-    joined_salt,
-)
+from spillover.cluster.api.http.fields import Batch, CachedRequest, Names, SamplingFields, Schema, TokenIds
 from spillover.cluster.inputs.body import Body
 from spillover.cluster.inputs.limits import MAX_PROMPTS
 from spillover.cluster.inputs.params import SamplingParams
 from spillover.cluster.inputs.preprocessor import RequestInput, RequestOptions, as_batch
-from spillover.cluster.inputs.validation import MAX_STRING_LENGTH, ShortString, expecting
+from spillover.cluster.inputs.validation import ShortString, expecting
 from spillover.errors import RequestError
 
 _DEFAULT_NEW_TOKENS = 128  # SGLang's
 
 T = TypeVar("T")
-Batch = Annotated[list[T], Field(max_length=MAX_PROMPTS, fail_fast=True)]
 
 # An option of a batch is one value for all of its prompts, or a list with a value for each.
 Flags = Annotated[bool | Batch[bool], expecting("true or false, or a list with one for each prompt")]
 Integers = Annotated[int | Batch[int], expecting("an integer, or a list with one for each prompt")]
-Names = Annotated[
-    ShortString | Batch[ShortString],
-    expecting(f"a string of at most {MAX_STRING_LENGTH} characters, or a list with one for each prompt"),
-]
 
 
-class SamplingOptions(Body):
+class SamplingOptions(SamplingFields):
     unsupported = {  # noqa: RUF012
         "stop_regex": ([], ""),
         "structural_tag": (),
@@ -48,21 +37,9 @@ class SamplingOptions(Body):
     max_new_tokens: int | None = None
     min_new_tokens: int = 0
     n: int = 1
-    temperature: float = 1.0
-    top_k: int = -1
-    top_p: float = 1.0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: LogitBias = Field(default={})
     sampling_seed: int | None = None
-    stop: Annotated[str | Strings, expecting("a string or a list of strings")] = Field(default=[])
-    stop_token_ids: TokenIds = Field(default=[])
-    ignore_eos: bool = False
     no_stop_trim: bool = False
-    skip_special_tokens: bool = True
-    json_schema: Annotated[str | dict[str, Any], expecting("a schema, as an object or as JSON text")] = ""
+    json_schema: Schema = ""
     regex: str = ""
     ebnf: str = ""
 
@@ -76,24 +53,12 @@ class SamplingOptions(Body):
         return options
 
     def params(self, logprobs: int | None) -> SamplingParams:
-        return SamplingParams(
+        return self._params_with(
             n=self.n,
             logprobs=logprobs,
             max_tokens=self.max_new_tokens,
             min_tokens=self.min_new_tokens,
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            logit_bias=self.logit_bias,
             seed=self.sampling_seed,
-            stop=self.stop,
-            stop_token_ids=self.stop_token_ids,
-            ignore_eos=self.ignore_eos,
-            skip_special_tokens=self.skip_special_tokens,
             include_stop_text=self.no_stop_trim,
             json_schema=None if self.json_schema == "" else self.json_schema,
             regex=self.regex or None,
@@ -124,11 +89,8 @@ class PromptRequest(CachedRequest):
         TokenIds | Batch[TokenIds] | None, expecting(f"a list of token ids, or at most {MAX_PROMPTS} such lists")
     ] = None
     rid: Names = Field(default_factory=lambda: secrets.token_hex(16))
-    priority: int = 0
-    tenant: str = ""
     cache_salt: Names = ""
     extra_key: Names = ""
-    no_store: bool = False
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
@@ -159,8 +121,7 @@ class PromptRequest(CachedRequest):
         return [f"{self.rid}_{sample}" for sample in range(n * len(self.prompts()))]
 
     def _options(self, index: int, tenant: str) -> RequestOptions:
-        salt = joined_salt(_pick(self.cache_salt, index), _pick(self.extra_key, index))
-        return RequestOptions(tenant=tenant, cache_salt=salt, no_store=self.no_store, priority=self.priority)
+        return self._options_with(tenant, _pick(self.cache_salt, index), _pick(self.extra_key, index))
 
     def _given(self) -> object:
         return self.text if self.input_ids is None else self.input_ids
