@@ -14,6 +14,7 @@ class SizedExecutor:
 
         Jobs larger than `small` run one at a time, which bounds both their memory and their share of the GIL.
         """
+        self.pending_size = 0  # of the jobs that are on a thread, or waiting for one
         self._inline, self._small = inline, small
         self._small_jobs = ThreadPoolExecutor(2, name)
         self._large_jobs = ThreadPoolExecutor(1, f"{name}-large")
@@ -22,7 +23,11 @@ class SizedExecutor:
         if size <= self._inline:
             return work()
         threads = self._small_jobs if size <= self._small else self._large_jobs
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
+        self.pending_size += size
+        try:
+            return await asyncio.get_running_loop().run_in_executor(threads, work)
+        finally:
+            self.pending_size -= size
 
     def close(self) -> None:
         for threads in self._small_jobs, self._large_jobs:

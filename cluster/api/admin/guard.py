@@ -6,13 +6,12 @@ tenant to all of them, so an argument that is unknown, repeated or empty is refu
 
 import json
 from collections import Counter
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from starlette.types import Message
 
-from spillover.cluster.api.http.bodies import JsonRoute, receive_body
+from spillover.cluster.api.http.bodies import Handler, JsonRoute, receive_body, with_body
 from spillover.cluster.api.http.errors import describe
 from spillover.errors import RequestError
 
@@ -26,28 +25,24 @@ def admin_routes(say: Callable[[str], None]) -> APIRouter:
     """A router for admin routes. Each call but a GET is told to `say` when it ends."""
 
     class AdminRoute(JsonRoute):
-        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-            handle = super().get_route_handler()
-
-            async def handle_for_admin(request: Request) -> Response:
-                request.scope["spillover.gate"].admit_admin(request.headers)
-                logged, status = dict(request.path_params), 500
-                try:
-                    logged |= _checked_query(self, request)
-                    fields = _checked_body(self, text := await receive_body(request, _MAX_BODY_BYTES))
-                    response = await handle(_replayed(request, text))
-                    # A store's settings may hold secrets, and so may any field of a body that was refused.
-                    logged |= {name: value for name, value in fields.items() if "config" not in name}
-                    status = response.status_code
-                    return response
-                except Exception as error:
-                    status = describe(error).status
-                    raise
-                finally:
-                    if request.method != "GET":
-                        say(_log_line(self, request, logged, status))
-
-            return handle_for_admin
+        async def respond(self, handler: Handler, request: Request) -> Response:
+            request.scope["spillover.gate"].admit_admin(request.headers)
+            logged, status, kind = dict(request.path_params), 500, self.body_kind
+            try:
+                logged |= _checked(self, _without_repeats(request.query_params.multi_items()), "query")
+                text = await receive_body(request, _MAX_BODY_BYTES)
+                fields = _checked(self, _fields_of(text), "body")
+                response = await handler(await with_body(request, text, kind) if kind else request)
+                # A store's settings may hold secrets, and so may any field of a body that was refused.
+                logged |= {name: value for name, value in fields.items() if "config" not in name}
+                status = response.status_code
+                return response
+            except Exception as error:
+                status = describe(error).status
+                raise
+            finally:
+                if request.method != "GET":
+                    say(_log_line(self, request, logged, status))
 
     return APIRouter(route_class=AdminRoute)
 
@@ -59,13 +54,7 @@ def quoted(value: object) -> str:
     return json.dumps(value)
 
 
-def _checked_query(route: JsonRoute, request: Request) -> Json:
-    query = _without_repeats(request.query_params.multi_items())
-    _check(query, "query", _known(route))
-    return query
-
-
-def _checked_body(route: JsonRoute, text: bytes) -> Json:
+def _fields_of(text: bytes) -> Json:
     try:
         body = json.loads(text, object_pairs_hook=_without_repeats) if text.strip() else None
     except RequestError:
@@ -74,23 +63,21 @@ def _checked_body(route: JsonRoute, text: bytes) -> Json:
         raise RequestError("the body is not valid JSON") from None
     if not isinstance(body, dict | None):
         raise RequestError("the body must be a JSON object")
-    _check(body or {}, "body", _known(route))
     return body or {}
 
 
-def _known(route: JsonRoute) -> dict[str, Collection[str]]:
-    """Returns the argument names that the route takes in its query, and in its body."""
-    model: Any = route.body_field and route.body_field.field_info.annotation
-    return {"query": [each.alias for each in route.dependant.query_params], "body": model.model_fields if model else ()}
-
-
-def _check(arguments: Json, place: str, known: dict[str, Collection[str]]) -> None:
+def _checked(route: JsonRoute, arguments: Json, place: str) -> Json:
+    known: dict[str, Collection[str]] = {
+        "query": [each.alias for each in route.dependant.query_params],
+        "body": route.body_kind.model_fields if route.body_kind else (),
+    }
     for name, value in arguments.items():
         if name not in known[place]:
             takes = " and ".join(f"{', '.join(names)} in the {where}" for where, names in known.items() if names)
             raise RequestError(f"unknown argument {quoted(name)} in the {place}; this route takes {takes or 'none'}")
         if value == "":  # This is more likely an unset shell variable than a request for the default.
             raise RequestError(f"{name} is empty; give it a value, or leave it out")
+    return arguments
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
@@ -98,13 +85,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
         if count > 1:
             raise RequestError(f"{quoted(name)} is given more than once")
     return dict(pairs)
-
-
-def _replayed(request: Request, text: bytes) -> Request:
-    async def receive() -> Message:
-        return {"type": "http.request", "body": text}
-
-    return Request(request.scope, receive)
 
 
 def _log_line(route: JsonRoute, request: Request, arguments: Json, status: int) -> str:

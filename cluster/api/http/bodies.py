@@ -22,54 +22,43 @@ MAX_BODY_BYTES = 16 * 1024**2  # enough for two million token ids
 MAX_UNPARSED_BYTES = 256 * 1024**2  # over all bodies that have arrived and are waiting for a thread
 
 _INLINE_BYTES = 16 * 1024
+_PARSER = SizedExecutor("parse", inline=_INLINE_BYTES, small=1024**2)
+
+Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 
 
 class JsonRoute(APIRoute):
     """Reads a body as JSON within the limits, whatever its content type, because `curl -d` labels it a form."""
 
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
+    @property
+    def body_kind(self) -> type[Body] | None:
+        return cast(type[Body] | None, self.body_field and self.body_field.field_info.annotation)
 
-        async def handle_as_json(request: Request) -> Response:
-            if self.body_field is None:
-                return await handle(request)
-            kind = cast(type[Body], self.body_field.field_info.annotation)
-            if "no_store" in known_names(kind):
-                with blaming("the URL"):
-                    privacy.check_names(request.query_params, place="?")
-            body = await _PARSER.read(await receive_body(request, MAX_BODY_BYTES), kind)
-            MutableHeaders(scope=request.scope)["content-type"] = "application/json"
-            return await handle(_ParsedRequest(request, body))
+    def get_route_handler(self) -> Handler:
+        return partial(self.respond, super().get_route_handler())
 
-        return handle_as_json
+    async def respond(self, handler: Handler, request: Request) -> Response:
+        if (kind := self.body_kind) is None:
+            return await handler(request)
+        if request.scope["query_string"] and "no_store" in known_names(kind):
+            with blaming("the URL"):
+                privacy.check_names(request.query_params, place="?")
+        return await handler(await with_body(request, await receive_body(request, MAX_BODY_BYTES), kind))
 
 
 class _ParsedRequest(Request):
     """Hands FastAPI a body that is already validated, so that it does not validate it on the event loop."""
 
     def __init__(self, request: Request, body: Body | None) -> None:
+        MutableHeaders(scope=request.scope)["content-type"] = "application/json"
         super().__init__(request.scope, request.receive)
         self._body, self._json = b"" if body is None else b"parsed", body
 
 
-class _Parser:
-    def __init__(self) -> None:
-        self._executor = SizedExecutor("parse", inline=_INLINE_BYTES, small=1024**2)
-        self._unparsed_bytes = 0
-
-    async def read(self, text: bytes, kind: type[Body]) -> Body | None:
-        if len(text) > _INLINE_BYTES and self._unparsed_bytes + len(text) > MAX_UNPARSED_BYTES:
-            raise OverloadedError(
-                f"the server is busy: {MAX_UNPARSED_BYTES // 1024**2} MiB of bodies wait to be parsed"
-            )
-        self._unparsed_bytes += len(text)
-        try:
-            return await self._executor.run(partial(_validated, text, kind), len(text)) if text else None
-        finally:
-            self._unparsed_bytes -= len(text)
-
-
-_PARSER = _Parser()
+async def with_body(request: Request, text: bytes, kind: type[Body]) -> Request:
+    if len(text) > _INLINE_BYTES and _PARSER.pending_size + len(text) > MAX_UNPARSED_BYTES:
+        raise OverloadedError(f"the server is busy: {MAX_UNPARSED_BYTES // 1024**2} MiB of bodies wait to be parsed")
+    return _ParsedRequest(request, await _PARSER.run(partial(_validated, text, kind), len(text)) if text else None)
 
 
 async def receive_body(request: Request, max_bytes: int) -> bytes:
