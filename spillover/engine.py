@@ -8,10 +8,11 @@ import os
 import queue
 import secrets
 import threading
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypedDict, Unpack
+from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 from pydantic import TypeAdapter
@@ -219,7 +220,8 @@ class Engine:
         def deltas() -> Generator[CompletionDelta, None, None]:
             with closing(self._run(generations)) as run:
                 for _, delta in run:
-                    yield _unpacked(delta)
+                    scores = None if delta.prompt_logprobs is None else list(delta.prompt_logprobs)
+                    yield CompletionDelta(delta.text, delta.token, delta.logprobs, delta.finish_reason, scores)
 
         return deltas()
 
@@ -284,30 +286,30 @@ class Engine:
     def _run(self, generations: Sequence[Generation]) -> Generator[tuple[Generation, Delta], None, None]:
         """Sends requests and yields their deltas as they come. However it ends, it leaves none of them running."""
         unfinished = {generation.command.request_id: generation for generation in generations}
-        with self._mailboxes.inbox(list(unfinished)) as inbox:
-            try:
-                for generation in generations:
-                    self._replica.send(generation.command)
-                while unfinished:
-                    output = _receive(inbox)
-                    assert isinstance(output, Output)
-                    if output.request_id not in unfinished:  # Sent before our abort arrived.
-                        continue
-                    generation = unfinished[output.request_id]
-                    delta = generation.take(output)
-                    if delta.finish_reason:
-                        if not output.finish_reason:
-                            self._replica.send(Abort(output.request_id))
-                        del unfinished[output.request_id]
-                    yield generation, delta
-            finally:
-                for request_id in unfinished:
-                    self._replica.send(Abort(request_id))
+        inbox = self._mailboxes.open(unfinished)
+        try:
+            for generation in generations:
+                self._replica.send(generation.command)
+            while unfinished:
+                output = _receive(inbox)
+                assert isinstance(output, Output)
+                if output.request_id not in unfinished:  # Sent before our abort arrived.
+                    continue
+                generation = unfinished[output.request_id]
+                delta = generation.take(output)
+                if delta.finish_reason:
+                    if not output.finish_reason:
+                        self._replica.send(Abort(output.request_id))
+                    del unfinished[output.request_id]
+                yield generation, delta
+        finally:
+            for request_id in unfinished:
+                self._replica.send(Abort(request_id))
 
     def _call(self, call: Inspect | Flush | SetStore | ClearStore) -> Reply:
-        with self._mailboxes.inbox([call.call_id]) as inbox:
-            self._replica.send(call)
-            reply = _receive(inbox)
+        inbox = self._mailboxes.open([call.call_id])
+        self._replica.send(call)
+        reply = _receive(inbox)
         assert isinstance(reply, Reply)
         if reply.error is not None:
             raise ReplicaError(reply.error)
@@ -325,25 +327,18 @@ class _Mailboxes:
     """Sorts the replica's events into the inboxes of those who wait for them."""
 
     def __init__(self) -> None:
-        # Reentrant, because the garbage collector may close a dropped stream on a thread that holds it.
-        self._lock = threading.RLock()
-        self._inboxes: dict[str, _Inbox] = {}
+        self._lock = threading.RLock()  # reentrant, because a signal handler may close the engine
+        self._inboxes: WeakValueDictionary[str, _Inbox] = WeakValueDictionary()
         self._stopped: Stopped | None = None
 
-    @contextmanager
-    def inbox(self, ids: Sequence[str]) -> Iterator[_Inbox]:
-        """One queue for all that is addressed to these requests or calls."""
+    def open(self, ids: Iterable[str]) -> _Inbox:
+        """One queue for all that is addressed to these requests or calls. It is filled while the caller holds it."""
         inbox = _Inbox()
         with self._lock:
             if self._stopped:
                 raise ReplicaError(self._stopped.reason)
             self._inboxes.update(dict.fromkeys(ids, inbox))
-        try:
-            yield inbox
-        finally:
-            with self._lock:
-                for address in ids:
-                    del self._inboxes[address]
+        return inbox
 
     def deliver(self, event: Event) -> None:
         with self._lock:
@@ -379,11 +374,6 @@ def _single(params: SamplingParams | None) -> list[SamplingParams]:
 
 def _new_id() -> str:
     return secrets.token_hex(16)
-
-
-def _unpacked(delta: Delta) -> CompletionDelta:
-    scores = None if delta.prompt_logprobs is None else list(delta.prompt_logprobs)
-    return CompletionDelta(delta.text, delta.token, delta.logprobs, delta.finish_reason, scores)
 
 
 def _completion(generation: Generation, deltas: list[Delta]) -> Completion:

@@ -38,11 +38,6 @@ class Access:
             raise UnauthenticatedError("the API key is not valid")
         return matches[0]
 
-    def tenant(self, authorization: str | None, asked: str) -> str:
-        """Returns the tenant of the request's key, or the one that it `asked` for if the server has no API keys."""
-        tenant = self.authenticate(authorization)
-        return asked if tenant is None else tenant
-
     def authorize_admin(self, authorization: str | None) -> bool:
         """Returns True for the admin key, and False if the server has no keys at all. Otherwise it raises."""
         if self._admin is None:

@@ -42,18 +42,14 @@ class Detokenizer:
         self._held = ""
         self._held_shown = ""  # the same, with _HIDDEN for each character of a hidden token
 
-    @property
-    def stopped(self) -> bool:
-        return self.matched is not None
-
     def hides(self, token: int) -> bool:
         return token in self._hidden_ids
 
     def push(self, token: int) -> str:
         self._num_tokens += 1
-        if self.stopped:
+        if self.matched:
             return ""
-        if self.hides(token):
+        if token in self._hidden_ids:
             label = self._tokenizer.token_text(token)
             return self._release(label, is_hidden=True) if any(label in stop for stop in self._stop) else ""
         self._undecoded.append(token)
@@ -71,7 +67,7 @@ class Detokenizer:
 
     def finish(self) -> str:
         """The text that was held back. A character that was cut short ends it as U+FFFD."""
-        if self.stopped:
+        if self.matched:
             return ""
         text = self._release(self._take_undecoded())
         text += self._held_shown.replace(_HIDDEN, "")

@@ -87,7 +87,7 @@ class Generation:
                 text += detokenizer.push(output.token)
             if output.finish_reason:
                 text += detokenizer.finish()
-            if detokenizer.stopped:
+            if detokenizer.matched:
                 self.finish_reason, self.matched_stop = "stop", detokenizer.matched
         scores = None if output.prompt_logprobs is None else self.prompt_logprobs
         return Delta(text, output.token, output.logprobs, self.finish_reason, scores)

@@ -121,7 +121,9 @@ class Inference:
         return await self._service.prepare(inputs)
 
     def _tenant(self, asked: str, context: Context) -> str:
-        return self._access.tenant(authorization(context.invocation_metadata()), asked)
+        """Returns the tenant of the call's key, or the one that it `asked` for if the server has no API keys."""
+        tenant = self._access.authenticate(authorization(context.invocation_metadata()))
+        return asked if tenant is None else tenant
 
 
 async def _stream(service: Service, group: StreamGroup, context: Context) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any, Literal
+from typing import Literal
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -81,7 +81,10 @@ def describe(error: Exception) -> Failure:
         case SpilloverError():
             return Failure(400, str(error))
         case RequestValidationError():
-            return _describe_invalid(error.errors()[0])
+            problem = error.errors()[0]
+            source, *path = problem["loc"]
+            param = field_path(path)
+            return Failure(400, f"{param or f'the {source}'} {complaint(problem)}", param or None)
         case HTTPException():
             return Failure(error.status_code, error.detail)
     return Failure(500, "internal error; the server's log has the details")
@@ -93,9 +96,3 @@ def handle_errors(app: FastAPI) -> None:
 
     for kind in SpilloverError, RequestValidationError, HTTPException, Exception:
         app.add_exception_handler(kind, respond)
-
-
-def _describe_invalid(problem: dict[str, Any]) -> Failure:
-    source, *path = problem["loc"]
-    param = field_path(path)
-    return Failure(400, f"{param or f'the {source}'} {complaint(problem)}", param or None)

@@ -105,6 +105,3 @@ class TokenizeRequest(ConversationFields):
         if (self.prompt is None) == (not self.messages):
             raise ValueError("must have either prompt or messages")
         return self
-
-    def prompts(self) -> list[str]:
-        return [self.prompt] if isinstance(self.prompt, str) else self.prompt or []

@@ -40,9 +40,8 @@ class Detokenized(Struct):
 async def tokenize(service: Service, body: TokenizeRequest) -> Response:
     preprocessor, context_length = service.preprocessor, service.info.context_length
     id_to_token = preprocessor.require_tokenizer().backend.id_to_token
-    prompts: Sequence[str | Conversation] = (
-        [await service.run(body.conversation, body.cost())] if body.prompt is None else body.prompts()
-    )
+    given = await service.run(body.conversation, body.cost()) if body.prompt is None else body.prompt
+    prompts: Sequence[str | Conversation] = given if isinstance(given, list) else [given]
 
     def respond() -> Response:
         budget = CallBudget(context_length, must_fit=False)

@@ -41,7 +41,8 @@ def with_calls_as_text(messages: Sequence[Message], calls: CallFormat) -> list[M
         elif "tool_calls" in message:
             names |= {call["id"]: call["function"]["name"] for call in message["tool_calls"]}
             texts = [_written(call, calls) for call in message["tool_calls"]]
-            written.append(_without_calls(message) | {"content": [message["content"], *texts]})
+            rest = {key: value for key, value in message.items() if key != "tool_calls"}
+            written.append(rest | {"content": [message["content"], *texts]})
         else:
             written.append(message)
         last_role = message["role"]
@@ -120,10 +121,6 @@ def with_short_ids(messages: Sequence[Message]) -> list[Message]:
 def _written(call: Message, calls: CallFormat) -> str:
     function = call["function"]
     return calls.write(function["name"], json.dumps(function["arguments"], ensure_ascii=False), _short(call["id"]))
-
-
-def _without_calls(message: Message) -> Message:
-    return {key: value for key, value in message.items() if key != "tool_calls"}
 
 
 def _short(call_id: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from msgspec import json
 
-from spillover.cluster.inputs.chat.formats import REASONING_PARSERS, TOOL_CALL_PARSERS, CallFormat
+from spillover.cluster.inputs.chat.formats import CallFormat
 from spillover.cluster.inputs.chat.grammar import Arguments, Schemas, TurnGrammar
 from spillover.cluster.inputs.chat.parser import TurnParser
 from spillover.cluster.inputs.chat.roles import Message
@@ -15,7 +15,7 @@ from spillover.cluster.inputs.chat.template import ChatTemplate
 from spillover.cluster.inputs.chat.tools import Tool
 from spillover.cluster.inputs.constraints import check_constraint
 from spillover.cluster.inputs.tokenizer import Tokenizer
-from spillover.errors import ConfigError, RequestError
+from spillover.errors import RequestError
 from spillover.workers.messages import Constraint
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -44,12 +44,6 @@ class ChatModel:
     """Nothing changes it once built, so threads may share it."""
 
     def __init__(self, tokenizer: Tokenizer, tool_call_parser: str, reasoning_parser: str) -> None:
-        for option, name, names in (
-            ("tool-call-parser", tool_call_parser, TOOL_CALL_PARSERS),
-            ("reasoning-parser", reasoning_parser, REASONING_PARSERS),
-        ):
-            if name not in names:
-                raise ConfigError(f"{option}: {name!r} is not one of {', '.join(names)}")
         self._tokenizer = tokenizer
         self._parses_calls = tool_call_parser != "none"
         self._template = ChatTemplate(tokenizer, tool_call_parser if self._parses_calls else "auto", reasoning_parser)

@@ -71,7 +71,7 @@ def joined_bytes(tokenizer, tokens):
 
 def run(tokenizer, tokens, stop=(), prompt="so"):
     stream = Detokenizer(tokenizer, tokenizer.encode(prompt), stop)
-    return [stream.push(token) for token in tokens], stream.finish(), stream.stopped
+    return [stream.push(token) for token in tokens], stream.finish(), stream.matched is not None
 
 
 def spelt_out(tokenizer, text):

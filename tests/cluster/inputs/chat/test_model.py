@@ -17,7 +17,7 @@ from spillover.cluster.inputs.chat.model import ChatModel
 from spillover.cluster.inputs.constraints import check_constraint
 from spillover.cluster.inputs.detokenizer import Detokenizer
 from spillover.cluster.inputs.tokenizer import Tokenizer
-from spillover.errors import ConfigError, RequestError
+from spillover.errors import RequestError
 from tests.cluster.inputs.chat import templates
 from tests.models import CHAT_TEMPLATE
 
@@ -201,8 +201,6 @@ def test_named_parsers_overrule_the_template(model):
     named = model("plain", tool_call_parser="llama3_json", reasoning_parser="deepseek-r1").ask(tools=TOOLS)
     turn = named.read(named.tokenizer.encode('<think>hm</think>{"name": "weather_now", "parameters": {}}'))
     assert turn == {"reasoning": "hm", "content": "", "calls": [["weather_now", "{}"]]}
-    with pytest.raises(ConfigError, match="tool-call-parser: 'other' is not one of auto, none, hermes"):
-        model("plain", tool_call_parser="other")
 
 
 @pytest.mark.parametrize("has_tokens", [True, False])
