@@ -10,7 +10,7 @@ from msgspec import json
 from spillover.cluster.inputs.chat.formats import CallFormat
 from spillover.cluster.inputs.chat.grammar import Arguments, Schemas, TurnGrammar
 from spillover.cluster.inputs.chat.parser import TurnParser
-from spillover.cluster.inputs.chat.roles import Message
+from spillover.cluster.inputs.chat.roles import Message, normalised
 from spillover.cluster.inputs.chat.template import ChatTemplate
 from spillover.cluster.inputs.chat.tools import Tool
 from spillover.cluster.inputs.constraints import check_constraint
@@ -126,7 +126,8 @@ class ChatModel:
         tail = self._tokenizer.decode(prompt_ids[-_TAIL_TOKENS:], skip_special_tokens=False).rstrip()
         if tail.endswith(self._reasoning.opening):
             return "open"
-        if conversation.continue_final_message and (begun := conversation.messages[-1]["content"].lstrip()):
+        is_continued = conversation.continue_final_message
+        if is_continued and (begun := normalised(conversation.messages[-1:])[0]["content"].lstrip()):
             is_within = begun.startswith(self._reasoning.opening) and self._reasoning.closing not in begun
             return "begun" if is_within else "over"
         return "over" if tail.endswith(self._reasoning.closing) else "possible"

@@ -13,7 +13,8 @@ from transformers import AutoTokenizer
 
 from spillover.cluster.api.openai.chat_requests import ChatRequest
 from spillover.cluster.inputs.chat.formats import HERMES
-from spillover.cluster.inputs.chat.model import ChatModel
+from spillover.cluster.inputs.chat.model import ChatModel, Conversation
+from spillover.cluster.inputs.chat.parser import TurnPart
 from spillover.cluster.inputs.constraints import check_constraint
 from spillover.cluster.inputs.detokenizer import Detokenizer
 from spillover.cluster.inputs.tokenizer import Tokenizer
@@ -195,6 +196,14 @@ def test_an_unknown_format_is_refused_unless_it_is_enforced_or_left_alone(model)
     assert model("xml").ask(tools=TOOLS, tool_choice="required").wander(0)["calls"]
     unparsed, text = model("xml", False, tool_call_parser="none").ask(tools=TOOLS), "<tool_call>{}"
     assert unparsed.read(unparsed.tokenizer.encode(text))["content"] == text
+
+
+def test_a_continued_turn_may_be_given_as_text_parts(model):
+    """`Engine.chat` passes messages on as they are, where the server has joined their parts."""
+    chat = model("plain", reasoning_parser="deepseek-r1").chat
+    begun = {"role": "assistant", "content": [{"type": "text", "text": "<think>hm"}]}
+    parser = chat.parser(Conversation(messages=[*HELLO, begun], continue_final_message=True), [1])
+    assert parser.read([" so</think>yes"], True) == TurnPart("yes", " so", [])
 
 
 def test_named_parsers_overrule_the_template(model):
