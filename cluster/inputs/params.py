@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, Field, SkipValidation, TypeAdapter, with_config
+from pydantic import BeforeValidator, Field, SkipValidation, TypeAdapter, with_config
 
 from spillover.cluster.inputs.limits import MAX_N
 from spillover.cluster.inputs.validation import (
@@ -28,13 +28,11 @@ MAX_BIASED_TOKENS = 16384
 MAX_PROMPT_LOGPROBS = 1 << 20  # positions times entries, which all arrive in one message
 
 _GREEDY_BELOW_TEMPERATURE = 1e-5  # dividing the logits by much less would overflow
+_MODEL_DEFAULT_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 _NUMBER = BeforeValidator(as_builtin)
 _Count = Annotated[int, Field(ge=0, lt=2**63), _NUMBER]
-_Temperature = Annotated[float, Field(ge=0, le=100), _NUMBER]
-_TopK = Annotated[int, Field(ge=-1), _NUMBER]
 _Share = Annotated[float, Field(ge=0, le=1), _NUMBER]
-_RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100), _NUMBER]
 _Penalty = Annotated[float, Field(ge=-2, le=2), _NUMBER]
 _Bias = Annotated[float, Field(ge=-100, le=100), _NUMBER]
 _NumLogprobs = Annotated[int, Field(ge=0, le=20), _NUMBER]
@@ -54,11 +52,12 @@ class SamplingParams:
     max_tokens: _Count | None = None  # None is the rest of the context; 0 only computes the prompt
     min_tokens: _Count = 0  # nothing stops the request before it has this many
     # For these five, None means the model's generation_config.json in Engine and OpenAI's routes, and else no effect:
-    temperature: _Temperature | None = None  # 0 is greedy
-    top_k: _TopK | None = None  # 0 or -1 is no limit
+    temperature: Annotated[float, Field(ge=0, le=100), _NUMBER] | None = None  # 0 is greedy
+    top_k: Annotated[int, Field(ge=-1), _NUMBER] | None = None  # 0 or -1 is no limit
     top_p: _Share | None = None
     min_p: _Share | None = None  # drops tokens whose probability is below this share of the likeliest token's
-    repetition_penalty: _RepetitionPenalty | None = None  # scales the logit of each token in the prompt or the output
+    # This scales the logit of each token in the prompt or the output.
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100), _NUMBER] | None = None
 
     presence_penalty: _Penalty = 0.0  # subtracted from the logit of each token in the output
     frequency_penalty: _Penalty = 0.0  # likewise, once for each time that the token is there
@@ -83,16 +82,7 @@ class SamplingParams:
         return self.json_schema, self.regex, self.choice, self.grammar
 
 
-class _ModelDefaults(BaseModel):
-    temperature: _Temperature | None = None
-    top_k: _TopK | None = None
-    top_p: _Share | None = None
-    min_p: _Share | None = None
-    repetition_penalty: _RepetitionPenalty | None = None
-
-
 _PARAMS = TypeAdapter(SamplingParams)
-_MODEL_DEFAULTS = TypeAdapter(_ModelDefaults)
 
 
 def check_params(params: object) -> SamplingParams:
@@ -105,10 +95,12 @@ def check_params(params: object) -> SamplingParams:
 def read_model_defaults(folder: Path) -> dict[str, Any]:
     """The fields that generation_config.json sets. A bad one fails the start, or every request would be blamed."""
     config = read_json(path) if (path := folder / "generation_config.json").exists() else {}
+    given = {name: config[name] for name in _MODEL_DEFAULT_FIELDS if config.get(name) is not None}
     try:
-        return validate(_MODEL_DEFAULTS, config).model_dump(exclude_none=True)
+        params = validate(_PARAMS, given, strict=False)
     except RequestError as error:
         raise ConfigError(f"{path} is not valid: {error}") from None
+    return {name: getattr(params, name) for name in given}
 
 
 def sampling_for_embedding(prompt_tokens: int, info: ReplicaInfo) -> Sampling:

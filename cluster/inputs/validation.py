@@ -31,10 +31,10 @@ T = TypeVar("T")
 _INTEGERS: TypeAdapter[list[int]] = TypeAdapter(Annotated[list[int], FailFast()], config=STRICT)
 
 
-def validate(adapter: TypeAdapter[T], value: object, name: str = "") -> T:
+def validate(adapter: TypeAdapter[T], value: object, name: str = "", *, strict: bool | None = None) -> T:
     """`name` is the value's own. Without it, the message names only the field within the value."""
     try:
-        return adapter.validate_python(value)
+        return adapter.validate_python(value, strict=strict)
     except ValidationError as error:
         problem = error.errors(include_input=False, include_context=False)[0]
     raise RequestError(f"{field_path([name, *problem['loc']]) or 'the request'} {complaint(problem)}")
