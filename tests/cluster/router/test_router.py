@@ -28,6 +28,7 @@ class Generation:
     def __init__(self, fails_at=None):
         self.command = Generate(request_id="", prompt=[1], sampling=Sampling(max_tokens=3, seed=0))
         self.output, self.prompt_tokens, self.cached, self.finish_reason = [], 1, CachedTokens(), None
+        self.sample_index = 0
         self._fails_at = fails_at
 
     def take(self, output):
