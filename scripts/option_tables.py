@@ -9,7 +9,8 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from spillover.options.table import ALIASES, ServeOptions, dashed
+from spillover.options.advice import dashed
+from spillover.options.table import ALIASES, ServeOptions
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "options.md"
 

@@ -28,6 +28,7 @@ def model(tiny, tmp_path_factory):
     return damaged(tiny, tmp_path_factory.mktemp("nan") / "model", "model.embed_tokens.weight")
 
 
+@pytest.mark.usefixtures("forked_ranks")
 @pytest.mark.parametrize("options", [{}, {"attention_backend": "torch"}, {"tp_size": 2}], ids=["cpu", "torch", "tp2"])
 def test_it_fails_alone_and_spoils_no_tier(model, tiny_reference, tmp_path, options):
     with start(model, tmp_path, **options) as engine:

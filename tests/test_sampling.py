@@ -17,6 +17,8 @@ from spillover.cluster.inputs.preprocessor import Preprocessor, RequestInput
 from spillover.workers.scheduler.masks import Mask
 from tests.engines import PAGE, ask, assert_clean, greedy, prompt, start, tiers
 
+pytestmark = pytest.mark.slow
+
 START, END = 256, 257
 PERSON = {
     "type": "object",

@@ -145,7 +145,7 @@ class StoreSwitch:
     async def _switch(self, link: Link, store: Store) -> SpilloverError | None:
         try:
             config = await store.open_on(self._replicas[link].placement)
-            await link.call(lambda call_id: SetStore(call_id, config), _SET_TIMEOUT_S)
+            await link.ask(lambda call_id: SetStore(call_id, config), _SET_TIMEOUT_S)
         except SpilloverError as error:
             return error
         return None

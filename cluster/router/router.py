@@ -24,6 +24,7 @@ from spillover.cluster.transport import wire
 from spillover.cluster.transport.link import Link
 from spillover.errors import ReplicaError, SpilloverError
 from spillover.hicache.journal import PageEvents
+from spillover.process import logs
 from spillover.workers.messages import Output, Outputs, Reply, Stopped
 
 logger = logging.getLogger("spillover")
@@ -78,8 +79,7 @@ class Router:
         self.replicas.close()
         if self._recorder:
             self._recorder.close()
-        if self._log:
-            self._log.flush()
+        logs.flush()
 
     def _update_ready(self) -> None:
         self._core.set_ready(self.replicas.candidates(), self.replicas.roster.count)

@@ -59,9 +59,6 @@ class RequestLog:
         line = json.dumps(fields, separators=(",", ":")).replace(" ", "\\u0020")
         self._num_dropped = 0 if logs.write_line(line) else self._num_dropped + 1
 
-    def flush(self) -> None:
-        logs.flush()
-
 
 def _outcome(stream: EndedStream, error: SpilloverError | None) -> str | None:
     if error is None or stream.is_cut_short:

@@ -87,9 +87,6 @@ class Link:
             self._socket.send(wire.encode(message), zmq.DONTWAIT)
             self._receive_soon()  # ZMQ's descriptor is edge-triggered, and a send can consume the edge.
 
-    async def call(self, make_call: MakeCall, timeout_s: float) -> ReplicaStatus:
-        return (await self.ask(make_call, timeout_s)).status
-
     async def ask(self, make_call: MakeCall, timeout_s: float) -> Reply:
         """Raises ReplicaError if the replica refuses, dies or does not answer in time."""
         if not self.is_serving:
@@ -110,7 +107,7 @@ class Link:
     async def refresh(self, timeout_s: float) -> bool:
         """Brings `status` up to date, and says whether the replica answered."""
         try:
-            await self.call(Inspect, timeout_s)
+            await self.ask(Inspect, timeout_s)
         except ReplicaError:
             return False
         return True

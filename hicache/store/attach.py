@@ -73,10 +73,6 @@ def store_services(store: StoreConfig | None) -> Iterator[StoreConfig | None]:
         yield msgspec.structs.replace(store, settings=dict(settings))
 
 
-def store_capacity_bytes(store: StoreConfig) -> int | None:
-    return backend_class(store.backend).capacity_bytes(store.settings)
-
-
 def public_settings(store: StoreConfig) -> dict[str, Any]:
     """The backend's settings and the shared ones, with secrets masked."""
     shared = msgspec.structs.asdict(store.tuning) | {"protection": store.protection}

@@ -10,7 +10,8 @@ from spillover import __version__
 from spillover.errors import ConfigError
 from spillover.options import advice, config_file
 from spillover.options.access import KEY_VARIABLES, take_keys_from_environment
-from spillover.options.table import ALIASES, ServeOptions, dashed
+from spillover.options.advice import dashed
+from spillover.options.table import ALIASES, ServeOptions
 
 # Each is a folder of `spillover.bench`, whose `command.main` reads the rest of the command line.
 BENCHMARKS = {

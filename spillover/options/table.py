@@ -42,8 +42,6 @@ from spillover.options.value_types import (
 )
 from spillover.workers.config import ReplicaConfig
 
-__all__ = ["ALIASES", "EngineOptions", "ReplicaOptions", "ServeOptions", "dashed"]
-
 ALIASES = {
     "model_path": "model",
     "tensor_parallel_size": "tp_size",

@@ -9,8 +9,9 @@ import pytest
 import spillover
 from spillover import cli
 from spillover.errors import ReplicaError
+from spillover.options.advice import dashed
 from spillover.options.flags import serve_options
-from spillover.options.table import ServeOptions, dashed
+from spillover.options.table import ServeOptions
 
 pytestmark = pytest.mark.quick
 

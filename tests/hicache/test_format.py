@@ -13,6 +13,8 @@ import pytest
 from tests.checkout import FIXTURES
 from tests.engines import greedy, start, tiers
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(("version", "protection"), [(1, None), (2, "encrypt"), (2, "sign")])
 def test_stored_pages_are_found_and_read(version, protection, tmp_path):

@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 from msgspec import msgpack
 
 from spillover.hicache.journal import PageEvents, Work, pack_keys, unpack_keys
@@ -9,6 +10,8 @@ from spillover.hicache.names import Namespace, chain_seed, page_names
 from spillover.workers.messages import Inspect, WatchPages
 from tests.simulation.draws import random_tokens
 from tests.simulation.replica import SimulatedReplica
+
+pytestmark = pytest.mark.quick
 
 PAGE = 4
 DOCUMENT = random_tokens(random.Random(0), 8 * PAGE + 3)

@@ -10,6 +10,8 @@ from spillover.workers.messages import SetStore
 from tests.simulation.machine import VOCAB_SIZE
 from tests.simulation.replica import SimulatedReplica
 
+pytestmark = pytest.mark.quick
+
 PAGE = 4
 
 

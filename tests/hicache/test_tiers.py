@@ -124,6 +124,7 @@ print([completion.cached.storage, completion.token_ids])"""
 
 
 @pytest.mark.parametrize("tp_size", [2, 3, 4])  # 3 KV heads: uneven, even, and more ranks than heads
+@pytest.mark.usefixtures("forked_ranks")
 def test_any_tp_size_reads_what_another_wrote(engine, tiny, store, tiny_reference, tp_size):
     written = prompt(("tp", tp_size), 6 * PAGE + 1)
     with start(tiny, store, tp_size=tp_size) as other:

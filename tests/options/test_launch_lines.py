@@ -6,8 +6,9 @@ import pytest
 
 from spillover.errors import ConfigError
 from spillover.options import advice
+from spillover.options.advice import dashed
 from spillover.options.flags import serve_options
-from spillover.options.table import ServeOptions, dashed
+from spillover.options.table import ServeOptions
 
 pytestmark = pytest.mark.quick
 

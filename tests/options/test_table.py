@@ -12,7 +12,8 @@ from spillover import Completion, Embedding, Engine, SamplingParams
 from spillover.cluster.config import ServerConfig
 from spillover.errors import ConfigError
 from spillover.options import config_file
-from spillover.options.table import EngineOptions, ServeOptions, dashed
+from spillover.options.advice import dashed
+from spillover.options.table import EngineOptions, ServeOptions
 from spillover.workers.config import ReplicaConfig
 from tests.checkout import ROOT
 

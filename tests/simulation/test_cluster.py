@@ -12,6 +12,8 @@ from tests.simulation.cluster import SimulatedCluster
 from tests.simulation.cluster_seeds import simulate_cluster
 from tests.simulation.replica import STORE
 
+pytestmark = pytest.mark.quick
+
 CLUSTER_SEEDS = range(80)
 
 

@@ -6,6 +6,8 @@ from spillover.workers.scheduler.scheduler import Scheduler
 from tests.simulation.machine import Sabotage, WrongKVError
 from tests.simulation.replica_seeds import simulate
 
+pytestmark = pytest.mark.quick
+
 SEEDS = range(150)
 
 

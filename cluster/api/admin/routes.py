@@ -177,7 +177,7 @@ class AdminApi:
         self._service.check_loaded()
         await asyncio.gather(
             *(
-                link.call(lambda call_id: Flush(call_id, device_only=tier == "device"), _FLUSH_TIMEOUT_S)
+                link.ask(lambda call_id: Flush(call_id, device_only=tier == "device"), _FLUSH_TIMEOUT_S)
                 for link in self._replicas.ready()
             )
         )

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from spillover.cluster.api.app import application
 from tests.cluster.server import Server, events
 
+pytestmark = pytest.mark.slow
+
 DOCUMENT = application(MagicMock(**{"config.is_embedding": False})).openapi()
 OPERATIONS = [(method.upper(), path) for path, methods in DOCUMENT["paths"].items() for method in methods]
 STORE = "/hicache/storage-backend"

@@ -10,6 +10,8 @@ from spillover.workers.config import ReplicaConfig
 from spillover.workers.messages import MAX_PRIORITY, Abort, Generate, Output, Sampling, Stopped
 from tests.simulation.replica import SimulatedReplica
 
+pytestmark = pytest.mark.quick
+
 INFO = SimulatedReplica().info
 
 

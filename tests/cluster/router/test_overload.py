@@ -15,6 +15,8 @@ from tests.cluster.crowd import Reader
 from tests.cluster.server import PAGE, HollowServer, tiers
 from tests.servers import eventually
 
+pytestmark = pytest.mark.waits
+
 ROWS, QUEUED_REQUESTS, QUEUED_TOKENS = 2, 6, 4096
 FOR_EVER = 200_000
 

@@ -10,6 +10,8 @@ import pytest
 from tests.cluster.server import PAGE, HollowServer, events
 from tests.servers import eventually
 
+pytestmark = pytest.mark.waits
+
 PHASES = "queue_s", "fetch_s", "load_s", "prefill_s", "decode_s"
 
 

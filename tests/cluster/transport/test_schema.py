@@ -2,10 +2,13 @@ import subprocess
 import sys
 from typing import Literal
 
+import pytest
 from msgspec import defstruct
 
 from spillover.cluster.transport import wire
 from spillover.cluster.transport.schema import schema_digest
+
+pytestmark = pytest.mark.quick
 
 FIELDS = [("a", int, 0), ("b", int, 0)]
 

@@ -17,6 +17,8 @@ from spillover.workers.messages import Abort, Generate, Inspect, Sampling, Stopp
 from tests.cluster.transport.peers import DEADLINE_S, FUTURE, FUTURE_HELLO, foreign_replica
 from tests.simulation.replica import SimulatedReplica
 
+pytestmark = pytest.mark.quick
+
 HELLO = wire.Hello(wire.VERSION)
 
 

@@ -1,8 +1,11 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spillover.hicache.names import pack_tokens
 from spillover.hicache.pools.tree import Page, RadixTree
+
+pytestmark = pytest.mark.quick
 
 pages = st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=1, max_size=4).map(tuple)
 

@@ -13,6 +13,8 @@ from spillover.workers.messages import Abort, Generate, Sampling
 from tests.engines import PAGE, ask, assert_clean, greedy, prompt, start, wait_for
 from tests.faulty_store import FaultyStore
 
+pytestmark = pytest.mark.waits
+
 NUM_PAGES = 5
 HEADS = range(3)
 

@@ -5,6 +5,8 @@ from spillover.workers.logprobs import unpack_logprobs
 from spillover.workers.messages import Sampling
 from spillover.workers.sampling.sampler import read_logprobs, sample, score
 
+pytestmark = pytest.mark.quick
+
 PROBABILITIES = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
 NUM_DRAWS = 20_000
 

@@ -12,6 +12,8 @@ from tests.logprobs import packed
 from tests.simulation.machine import EOS
 from tests.simulation.replica import SimulatedReplica
 
+pytestmark = pytest.mark.quick
+
 PROMPT = [1, 2, 3]
 STALE = [4]
 

@@ -2,10 +2,14 @@
 
 import random
 
+import pytest
+
 from spillover.workers.messages import Abort, Inspect
 from tests.logprobs import packed
 from tests.simulation.machine import VOCAB_SIZE, Faults, Machine, Sabotage, Speeds
 from tests.simulation.replica import REGEX, SimulatedReplica
+
+pytestmark = pytest.mark.quick
 
 
 def replica(mask_s, **options):

@@ -6,6 +6,8 @@ from spillover.workers.phases import Stopwatch
 from spillover.workers.scheduler.request import Request
 from tests.logprobs import packed
 
+pytestmark = pytest.mark.quick
+
 PROMPT = list(range(100, 112))
 
 

@@ -6,6 +6,8 @@ from spillover.workers.messages import Abort, Flush, Generate, Inspect, Sampling
 from spillover.workers.plans import LAST_SAMPLED
 from tests.simulation.replica import SimulatedReplica
 
+pytestmark = pytest.mark.quick
+
 
 def replica(**options):
     return SimulatedReplica(**{"store": None, "device_pages": 64} | options)

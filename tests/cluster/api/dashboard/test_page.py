@@ -13,6 +13,8 @@ from tests.cluster.outage import store_outage
 from tests.cluster.server import HollowServer, Server
 from tests.servers import eventually, require
 
+pytestmark = pytest.mark.slow
+
 USER, ADMIN = "sk-user-Xq1", "sk-admin-Kp4"
 MARKUP = '<img src=x onerror="document.title=1"></script><b>bold</b> &amp;'
 OFFLINE = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --disable-gpu"

@@ -34,6 +34,8 @@ from tests.cluster.protocols import (
 from tests.cluster.server import PAGE, HollowServer
 from tests.servers import eventually
 
+pytestmark = pytest.mark.waits
+
 SERVING, NOT_SERVING = HealthCheckResponse.SERVING, HealthCheckResponse.NOT_SERVING
 RED, BLUE = ([("authorization", f"Bearer sk-{name}")] for name in ("red", "blue"))
 

@@ -22,6 +22,8 @@ from spillover.cluster.inputs.body import Body
 from spillover.cluster.listener import listen
 from tests.servers import eventually
 
+pytestmark = pytest.mark.waits
+
 validating, may_finish = threading.Event(), threading.Event()
 
 
