@@ -4,6 +4,7 @@ The scheduler's thread only sorts events into queues. Each caller turns its own 
 """
 
 import atexit
+import json
 import os
 import queue
 import secrets
@@ -17,6 +18,7 @@ from weakref import WeakValueDictionary
 from msgspec.structs import replace
 from pydantic import TypeAdapter
 
+from spillover.cluster.inputs import privacy
 from spillover.cluster.inputs.chat.model import Conversation
 from spillover.cluster.inputs.chat.options import ChatOptions
 from spillover.cluster.inputs.chat.parser import TurnPart
@@ -25,7 +27,7 @@ from spillover.cluster.inputs.generation import Delta, Generation
 from spillover.cluster.inputs.params import SamplingParams, check_params
 from spillover.cluster.inputs.preprocessor import Preprocessor, RequestInput, RequestOptions, as_batch
 from spillover.cluster.inputs.tokenizer import Tokenizer
-from spillover.cluster.inputs.validation import STRICT, ShortString, validate
+from spillover.cluster.inputs.validation import STRICT, ShortString, blaming, validate
 from spillover.errors import ReplicaError, RequestError
 from spillover.hicache.config import StoreConfig
 from spillover.hicache.status import CachedTokens
@@ -208,6 +210,12 @@ class Engine:
         """`generate_batch` for conversations, each a list of messages."""
         cache_options = {name: value for name, value in options.items() if name not in ChatOptions.model_fields}
         chat = validate(_CHAT, {name: value for name, value in options.items() if name in ChatOptions.model_fields})
+        with blaming("the call"):
+            privacy.check_names(chat.chat_template_kwargs, "chat_template_kwargs.", harmless=["tenant"])
+        try:
+            json.dumps([tool.function.parameters for tool in chat.tools], allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise RequestError(f"tools must be valid JSON: {error}") from None
         prompts = list(map(chat.conversation_of, conversations))
         return self._complete(self._prepare(prompts, params, cache_options, "conversations"))
 

@@ -119,6 +119,18 @@ def test_a_misspelt_keyword_is_not_ignored(engine):
         engine.chat(HELLO, SHORT, nostore=True)
 
 
+def test_a_privacy_field_among_the_templates_arguments_is_refused(engine):
+    with pytest.raises(RequestError, match=r"chat_template_kwargs\.no_store"):
+        engine.chat(HELLO, SHORT, chat_template_kwargs={"no_store": True})
+    engine.chat(HELLO, SHORT, chat_template_kwargs={"tenant": "a word for the template"})
+
+
+@pytest.mark.parametrize("value", [{"a", "b"}, str, float("nan")], ids=["set", "type", "nan"])
+def test_a_tool_whose_schema_is_not_json_is_refused(engine, value):
+    with pytest.raises(RequestError, match="tools must be valid JSON"):
+        engine.chat(HELLO, SHORT, tools=[{"function": {"name": "f", "parameters": {"enum": value}}}])
+
+
 def test_a_stream_joins_to_the_completion(engine):
     params = dataclasses.replace(SHORT, temperature=1, seed=3, logprobs=2)
     whole, deltas = engine.generate(PROMPT, params), list(engine.stream(PROMPT, params))
