@@ -6,7 +6,7 @@ the work on the replica.
 
 import logging
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -28,7 +28,7 @@ from spillover.cluster.inputs.generation import Generation
 from spillover.cluster.inputs.limits import MAX_PROMPTS
 from spillover.cluster.inputs.params import SamplingParams
 from spillover.cluster.inputs.preprocessor import RequestInput, RequestOptions
-from spillover.cluster.inputs.validation import ShortString, validate
+from spillover.cluster.inputs.validation import ShortString, blaming, validate
 from spillover.cluster.router.stream_group import StreamGroup, num_entries
 from spillover.errors import RequestError, SpilloverError
 
@@ -112,12 +112,13 @@ class Inference:
             raise RequestError(f"the number of prompts must be at most {MAX_PROMPTS}")
         tenant = self._tenant(cache.tenant, context)
         options = RequestOptions(tenant=tenant, cache_salt=cache.cache_salt, no_store=cache.no_store, priority=priority)
-        inputs = await self._service.run(
-            lambda: [
-                RequestInput(translate.prompt(each), params, options, use_model_defaults=False) for each in prompts
-            ],
-            sum(1 + len(each.chat.messages) for each in prompts),
-        )
+
+        def request_input(index: int) -> RequestInput:
+            with blaming(f"prompts[{index}]") if len(prompts) > 1 else nullcontext():
+                return RequestInput(translate.prompt(prompts[index]), params, options, use_model_defaults=False)
+
+        cost = sum(1 + len(each.chat.messages) for each in prompts)
+        inputs = await self._service.run(lambda: list(map(request_input, range(len(prompts)))), cost)
         return await self._service.prepare(inputs)
 
     def _tenant(self, asked: str, context: Context) -> str:

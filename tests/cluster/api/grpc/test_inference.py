@@ -162,6 +162,8 @@ def test_a_bad_embed_or_abort_is_an_invalid_argument(stub):
         stub.Embed(pb.EmbedRequest())
     with fails_with(StatusCode.INVALID_ARGUMENT, "prompts[1]: the prompt is empty"):
         stub.Embed(pb.EmbedRequest(prompts=[as_prompt("a"), as_prompt("")]))
+    with fails_with(StatusCode.INVALID_ARGUMENT, "prompts[1]: the prompt needs text"):
+        stub.Embed(pb.EmbedRequest(prompts=[as_prompt("a"), pb.Prompt()]))
     with fails_with(StatusCode.INVALID_ARGUMENT, "request_id is required"):
         stub.Abort(pb.AbortRequest())
 
