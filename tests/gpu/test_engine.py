@@ -112,7 +112,7 @@ def test_graphs_and_a_second_plan_in_flight_change_no_answer(device, start, tiny
         for options in ({"disable_cuda_graph": True}, {"disable_overlap_schedule": True}, {}):
             with start(folder, **options) as engine:
                 assert_alike(shrinking_batch(engine), expected)
-    assert ({1, 3, 5} <= set(replayed)) == (device == "cuda")
+    assert ({1, 3, 5} <= set(replayed)) == (device == "cuda" or family == "llama")  # A CPU records Llama too.
 
 
 def test_torch_compile_changes_no_answer(device, start, tiny_of):
