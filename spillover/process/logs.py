@@ -36,6 +36,7 @@ def configure(level: str, handler: logging.Handler | None = None) -> None:
     logging.basicConfig(level="ERROR" if level == "error" else "WARNING", handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("huggingface_hub").propagate = False  # It has its own handler, and would be heard twice.
+    logging.getLogger("grpc").propagate = False  # It logs a traceback for a malformed call, which needs no key.
 
 
 def configure_child() -> None:

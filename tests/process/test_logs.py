@@ -42,11 +42,11 @@ def pipe(monkeypatch):
 def test_the_level_decides_what_is_logged_and_libraries_are_heard_from_warning_up(lowest):
     levels = ["DEBUG", "INFO", "WARNING", "ERROR"]
     code = f"""logs.configure('{levels[lowest].lower()}')
-for name in 'spillover', 'grpc':
+for name in 'spillover', 'library':
     for level in 10, 20, 30, 40:
         logging.getLogger(name).log(level, 'text')"""
     expected = [(level, "spillover", "text") for level in levels[lowest:]]
-    assert records(stderr_of(code)) == expected + [(level, "grpc", "text") for level in levels[max(2, lowest) :]]
+    assert records(stderr_of(code)) == expected + [(level, "library", "text") for level in levels[max(2, lowest) :]]
 
 
 def test_the_errors_of_asyncio_and_uvicorn_and_python_warnings_come_in_the_same_format():

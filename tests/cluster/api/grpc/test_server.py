@@ -136,6 +136,16 @@ def test_a_tenant_cannot_abort_anothers_sglang_request(guarded):
         assert b'"type":"length"' in spared.read()
 
 
+def test_a_malformed_health_check_leaves_nothing_in_the_log(tiny, tmp_path):
+    with (
+        HollowServer(tiny, tmp_path, "--grpc-port", 0) as server,
+        channel_to(grpc_address(server.ready())) as channel,
+        fails_with(StatusCode.UNKNOWN),
+    ):
+        channel.unary_unary("/grpc.health.v1.Health/Check")(b"\xff" * 9, timeout=TIMEOUT_S)
+    assert "Traceback" not in server.log
+
+
 def test_a_port_in_use_is_reported_even_if_its_holder_would_share_it(tiny, tmp_path):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as holder:
         port = holder.getsockname()[1]
