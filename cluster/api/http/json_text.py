@@ -20,20 +20,19 @@ CONTAINER_WEIGHT = 16
 
 def parse(text: bytes) -> Any:
     """Refuses NaN and lone surrogates, unlike the standard library's parser. The preprocessor relies on that."""
-    if len(text) * CONTAINER_WEIGHT > MAX_VALUES and _has_too_many_values(text):
-        raise RequestError(
-            f"the body has too many values; the limit is {MAX_VALUES}, where a string or a name counts as "
-            f"{STRING_WEIGHT}, and an array or an object as {CONTAINER_WEIGHT}"
-        )
     try:
-        return from_json(text, allow_inf_nan=False, cache_strings=False)
+        if (encoding := json.detect_encoding(text)) != "utf-8":  # as Windows saves a file for `curl -d @FILE`
+            text = text.decode(encoding).encode()
+        if len(text) * CONTAINER_WEIGHT <= MAX_VALUES or not _has_too_many_values(text):
+            return from_json(text, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
         if "recursion" in str(error):
             raise RequestError(f"the body is nested too deeply; the limit is {MAX_DEPTH} levels") from None
-        if (encoding := json.detect_encoding(text)) != "utf-8":
-            cause = "starts with a byte-order mark" if encoding == "utf-8-sig" else f"looks like {encoding.upper()}"
-            raise RequestError(f"the body {cause}; send it as UTF-8, without a byte-order mark") from None
         raise RequestError(f"the body is not valid JSON: {error}") from None
+    raise RequestError(
+        f"the body has too many values; the limit is {MAX_VALUES}, where a string or a name counts as "
+        f"{STRING_WEIGHT}, and an array or an object as {CONTAINER_WEIGHT}"
+    )
 
 
 def _has_too_many_values(text: bytes) -> bool:

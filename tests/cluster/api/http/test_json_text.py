@@ -58,13 +58,9 @@ def test_nan_and_lone_surrogates_are_refused(value):
         parse(b'{"a": %b}' % value)
 
 
-@pytest.mark.parametrize(
-    ("encoding", "cause"),
-    [("utf-8-sig", "starts with a byte-order mark"), ("utf-16", "like UTF-16"), ("utf-16-le", "like UTF-16")],
-)
-def test_a_file_saved_on_windows_is_refused_with_the_cause(encoding, cause):
-    with pytest.raises(RequestError, match=cause):
-        parse('{"prompt": "é"}\r\n'.encode(encoding))
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_file_saved_on_windows_is_read(encoding):
+    assert parse('{"prompt": "é"}\r\n'.encode(encoding)) == {"prompt": "é"}
 
 
 def test_nesting_is_allowed_up_to_the_limit():
