@@ -58,7 +58,7 @@ class Cache:
         self._tiers = tiers = Tiers(config, device_pages, host_pages, store, journal.note_moved, ledger, clock)
         self._tree = tiers.tree
         self._reader = Reader(config, tiers, store, journal, ledger, clock)
-        self._advisor = self._reader.advisor
+        self._advisor = self._reader.advisor  # decides whether a fetch beats computing
         self._writer = Writer(tiers, store, journal, ledger, clock)
         self._matcher = PrefixMatcher(config.page_size, tiers, self._reader)
         self.admin = Admin(config.enabled, tiers, store, self._writer, self._advisor, clock)
@@ -153,8 +153,9 @@ class Cache:
         self._tree.unpin(lease.path[-1])
 
     def distrust(self, lease: Lease) -> None:
-        """For a request that computed NaN after a hit. Drops the cached page that the lease's first private page was
-        copied from. The request's next lease replaces the whole pages that it hit.
+        """For a request that computed NaN after a hit. Drops the page that it matched only in part, if any.
+
+        The pages that it matched whole are replaced later, by its next lease.
         """
         if lease.cloned_from is not None:
             self._tiers.forget(lease.cloned_from)
@@ -271,6 +272,7 @@ class Cache:
         self._tiers.use(node)
 
     def _publish_tail(self, lease: Lease) -> Node:
+        """Caches the request's last, partial page, so that reuse is exact to the token."""
         index = lease.num_published
         tokens = lease.tokens[index * self.page_size : lease.num_confirmed]
         packed = pack_tokens(tokens)

@@ -388,7 +388,7 @@ def _completion(generation: Generation, deltas: list[Delta]) -> Completion:
     assert generation.finish_reason is not None
     is_scored = generation.command.sampling.prompt_logprobs is not None
     logprobs = [each for delta in deltas if (each := delta.logprobs)]
-    texts, turn = [delta.text for delta in deltas], generation.turn
+    texts, turn = [delta.text for delta in deltas], generation.turn_parser
     said = turn.read(texts, is_last=True) if turn else TurnPart("".join(texts), "", [])
     return Completion(
         text=said.content,

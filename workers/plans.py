@@ -71,6 +71,7 @@ class StepDone(Struct, tag=True):
 
     A chunk that samples may commit any number of tokens, which follow the request's committed tokens. If the chunk
     itself proposed tokens beyond those, every token that it commits but the last must equal the one proposed there.
+    A real rank commits one token, or none if its grammar's mask was late.
     """
 
     id: int

@@ -1,1 +1,1 @@
-"""The gRPC API."""
+"""The gRPC protocol, which clients import. The server's side is in `cluster/api/grpc`."""

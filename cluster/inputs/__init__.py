@@ -1,1 +1,1 @@
-"""From a prompt or a conversation to a checked request, and from its tokens back to text. No I/O."""
+"""From a prompt or a conversation to a checked request, and from its tokens back to text."""

@@ -38,11 +38,11 @@ class Generation:
         self,
         command: Generate,
         detokenizer: Detokenizer | None = None,
-        turn: TurnParser | None = None,
+        turn_parser: TurnParser | None = None,
         sample_index: int = 0,
     ) -> None:
         self.command = command
-        self.turn = turn  # for a chat: whoever reads the deltas passes their text through it
+        self.turn_parser = turn_parser  # splits a chat's text into reasoning, content and tool calls
         self.sample_index = sample_index  # among the `n` samples of its prompt
         self.prompt_tokens = len(command.prompt)
         self.output: list[int] = []

@@ -30,7 +30,7 @@ from spillover.cluster.inputs.tokenizer import Tokenizer
 from spillover.cluster.inputs.validation import STRICT, ShortString, as_builtin, blaming, check_token_ids, validate
 from spillover.errors import RequestError
 from spillover.hicache.names import Namespace
-from spillover.workers.messages import MAX_PRIORITY, Constraint, Generate, ReplicaInfo, Sampling
+from spillover.workers.messages import MAX_PRIORITY, Generate, ReplicaInfo, Sampling
 
 Prompt = str | Sequence[int] | Conversation
 
@@ -93,7 +93,7 @@ class Preprocessor:
         budget: CallBudget | None = None,
         name: str = "prompts[{}]",
     ) -> list[Generation]:
-        """The `n` samples of each request in turn. If there are several requests, a refusal has the bad one's `name`.
+        """Returns `n` generations for each request, in order. In a batch, an error names its request by `name`.
 
         A server gives a `budget`, which bounds the time and memory that one client's call can take.
         """
@@ -136,16 +136,16 @@ class Preprocessor:
         sampling = sampling_for(params, len(prompt), info, self.tokenizer.eos_id if self.tokenizer else None)
         biases = dict(params.logit_bias or {})
         check_token_ids(list(biases), "logit_bias", info.vocab_size)
-        asked = budget.check_constraint(params) if budget else check_constraint(*params.constraints)
+        given = budget.check_constraint(params) if budget else check_constraint(*params.constraints)
         chat = request.prompt if isinstance(request.prompt, Conversation) else None
-        constraint = self._chat_model().constrain(chat, prompt, asked) if chat else asked
+        constraint = self._chat_model().constrain(chat, prompt, given) if chat else given  # with the tools' grammar
         command = _command(prompt, sampling, request.options, info, logit_bias=biases, constraint=constraint)
         if budget:
             budget.charge_samples(command, params.n)
-        return [self._sample(command, index, params, chat, asked) for index in range(params.n)]
+        return [self._generation(command, index, params, chat, given is not None) for index in range(params.n)]
 
-    def _sample(
-        self, command: Generate, index: int, params: SamplingParams, chat: Conversation | None, asked: Constraint | None
+    def _generation(
+        self, command: Generate, index: int, params: SamplingParams, chat: Conversation | None, is_constrained: bool
     ) -> Generation:
         """Samples share the checked prompt, and differ in their ids and seeds."""
         if index:
@@ -161,8 +161,8 @@ class Preprocessor:
         tokenizer, context, turn = self.tokenizer, command.prompt, None
         if chat:
             tokenizer, turn = self._chat_model().tokenizer_for(chat), self._chat_model().parser(chat, command.prompt)
-            # An answer is a new text, whose leading space is dropped, unless a constraint has asked for that space.
-            context = command.prompt if chat.continue_final_message or asked else []
+            # An answer is a new text, whose leading space is dropped, unless a constraint has called for that space.
+            context = command.prompt if chat.continue_final_message or is_constrained else []
         detokenizer = Detokenizer(
             tokenizer,
             context,
@@ -189,10 +189,10 @@ def as_batch(prompts: object) -> Sequence[Any]:
 def _command(
     prompt: Sequence[int], sampling: Sampling, options: RequestOptions, info: ReplicaInfo, **fields: Any
 ) -> Generate:
-    """This reads every id of the prompt, so its length must have been checked first, as making `sampling` does."""
+    """Reads every id of the prompt, so call it only after `sampling_for` has checked the prompt's length."""
     options = validate(_OPTIONS, options)
     return Generate(
-        request_id=secrets.token_hex(16),
+        request_id=secrets.token_hex(16),  # A router sends each attempt under an id of its own.
         prompt=check_token_ids(prompt, "prompt", info.vocab_size),
         sampling=sampling,
         namespace=Namespace(options.tenant, options.cache_salt),

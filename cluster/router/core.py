@@ -196,7 +196,7 @@ class RouterCore(Generic[S]):
         attempt.num_outputs += 1
         if attempt.num_outputs == 1:
             self.routing.begin(attempt.booking)
-        elif attempt.num_outputs == 2:  # One token clears nothing: a prefill yields it even if every decode is fatal.
+        elif attempt.num_outputs == 2:  # Only a second token clears its strikes: the first proves no decode.
             request.strikes = 0
             self._release_suspect(request)
         if output.finish_reason:
@@ -277,7 +277,7 @@ class RouterCore(Generic[S]):
 
     def _dispatch(self, request: AdmittedRequest[S], now: float) -> Generate:
         command = request.next_command(next(self._request_ids))
-        if request.is_suspect:  # It skips the replica's queue, where another request's crash would be a strike for it.
+        if request.is_suspect:  # It goes first, or another request could crash the replica while it queues.
             self._running_suspect, command = request, replace(command, priority=MAX_PRIORITY)
         # An admitted request is never turned away, so if every queue is full it joins a full one.
         booking = self.routing.book(command, self._ready_with_room() or self._ready, now)

@@ -19,11 +19,11 @@ from spillover.kernels.cpu.jit import CPU_FEATURES, Pointer, emit_call, primitiv
 # TILE_ROWS vectors of sums, one vector of weights and a broadcast input must fit in the registers together.
 if "+avx512f" in CPU_FEATURES:  # 32 registers of 16 lanes
     WIDTH, TILE_ROWS = 32, 8
-elif "+avx" in CPU_FEATURES:  # 16 of 8
+elif "+avx" in CPU_FEATURES:  # 16 registers of 8 lanes
     WIDTH, TILE_ROWS = 16, 6
-elif platform.machine() in ("aarch64", "arm64"):  # 32 of 4
+elif platform.machine() in ("aarch64", "arm64"):  # 32 registers of 4 lanes
     WIDTH, TILE_ROWS = 16, 5
-else:  # 16 of 4
+else:  # 16 registers of 4 lanes
     WIDTH, TILE_ROWS = 8, 4
 
 CACHE_LINE_BYTES = 64

@@ -103,7 +103,7 @@ class ReplicaOptions(BaseModel):
     disable_radix_cache: bool = _option(False, "turn off every cache tier")
     radix_eviction_policy: EvictionPolicy = _option(_DEFAULT.cache.eviction_policy, "which pages are evicted first")
     hicache_ratio: Ratio = _option(
-        _DEFAULT.cache.host_ratio, "host pool size over device pool size; 0 only stages the store"
+        _DEFAULT.cache.host_ratio, "host pool size over device pool size; 0 keeps only a buffer for the store"
     )
     hicache_size: HostSize = _option(
         None, "host pool per replica, like 40GiB; a bare number is GB; overrides the ratio"

@@ -48,7 +48,7 @@ class Turn:
     events: list[Event]
     alarm: float  # The driver takes another turn by this time, even if nothing has arrived.
     masks: list[StepMasks]  # to rank 0
-    to_matchers: list[MatcherWork]
+    to_matchers: list[MatcherWork]  # to the processes that compute grammars' masks
 
 
 class Core:
@@ -180,12 +180,12 @@ class Core:
             self._emit(self.scheduler.finish_step(first_rank))
 
     def _emit(self, outputs: list[Output]) -> None:
-        """Every output of the scheduler passes through here, so that the matchers hear of each token and each end."""
+        """Every output of the scheduler passes through here, so that grammars hear of each token and each end."""
         self._masks.follow(outputs)
         self._outputs += outputs
 
     def _start_probe(self, call: Probe) -> None:
-        """The scheduler sees an ordinary request."""
+        """Runs one check of `spillover verify`, which the scheduler sees as an ordinary request."""
         if error := refusal(call.command, self._info, self.scheduler.requests):
             self._reply(call.call_id, error)
             return

@@ -42,7 +42,7 @@ class SchedulerLimits:
     step_tokens: int
     running_requests: int
     plans_in_flight: int
-    intake_tokens: int = 1 << 16  # of new requests that one turn takes in; this many cost about 15 ms
+    intake_tokens: int = 1 << 16  # the most tokens of new requests that one `Core.turn` takes in: about 15 ms
 
 
 @dataclass(slots=True)
@@ -284,7 +284,7 @@ class Scheduler:
         request.num_steps += 1
 
     def _preempt_for(self, request: Request, step: Step) -> bool:
-        """Preempts the youngest request, unless pages are about to be freed. Returns whether to try again at once."""
+        """Preempts the last request admitted, unless pages will soon be free. Returns whether to try again at once."""
         step.is_short_of_pages = True
         if self.leaving or self._cache.is_making_room:
             return False

@@ -240,7 +240,7 @@ class ChatChoiceBuilder(ChoiceBuilder):
     _request: ChatRequest
 
     def _new_choice(self, index: int, deltas: Sequence[Delta]) -> ChatChoice | ChatChunkChoice:
-        turn, reason = self.generation.turn, deltas[-1].finish_reason
+        turn, reason = self.generation.turn_parser, deltas[-1].finish_reason
         assert turn is not None
         part = turn.read([delta.text for delta in deltas], is_last=bool(reason))
         message = ReplyMessage(part.content or (None if part.tool_calls or part.reasoning else ""))

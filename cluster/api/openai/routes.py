@@ -1,4 +1,7 @@
-"""OpenAI's routes. Every generation of a request is checked before any runs."""
+"""OpenAI's routes. Each translates its body to `RequestInput`s, has `Service` prepare and submit them, and replies.
+
+A *generation* is one sample of one prompt. All of a call's generations are checked before any runs.
+"""
 
 import base64
 import reprlib

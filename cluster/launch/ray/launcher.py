@@ -107,7 +107,7 @@ class RayLauncher:
         for placement in self.placements:
             placement.machine.used_at = now
         for node_id, machine in list(self._machines.items()):
-            idle_s = now - machine.used_at
+            idle_s = now - machine.used_at  # 0 for a machine that still has a replica
             is_spare = self._may_grow and not machine.node.is_head and idle_s > _IDLE_MACHINE_S
             if is_spare or (idle_s and (node_id in leaving or node_id not in nodes)):
                 self._machines.pop(node_id).abandon()

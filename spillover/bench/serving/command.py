@@ -27,7 +27,7 @@ from spillover.bench.serving import report
 from spillover.bench.serving.arguments import parse
 from spillover.bench.serving.figures import caveats, measure, summarise
 from spillover.bench.serving.load import play
-from spillover.bench.serving.protocols import RequestInput
+from spillover.bench.serving.protocols import BenchPrompt
 from spillover.bench.serving.records import Record, append_record, check_appendable, read_records
 from spillover.bench.serving.sender import RequestResult, Sender
 from spillover.bench.serving.target import Target, find_target
@@ -133,7 +133,7 @@ async def _warm_up(target: Target, tokenizer: BenchTokenizer, arguments: argpars
     async with aclosing(Sender(target)) as sender:
         for _ in range(arguments.warmup_requests):
             text = tokenizer.random(rng, _WARMUP_INPUT_LEN)
-            result = await sender.send(RequestInput("", [], text, _WARMUP_OUTPUT_LEN))
+            result = await sender.send(BenchPrompt("", [], text, _WARMUP_OUTPUT_LEN))
             if result.error:
                 raise SpilloverError(f"a warm-up request to {target.url} failed: {result.error}")
 

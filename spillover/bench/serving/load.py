@@ -9,7 +9,7 @@ from itertools import count
 from time import perf_counter
 from typing import NamedTuple
 
-from spillover.bench.serving.protocols import RequestInput
+from spillover.bench.serving.protocols import BenchPrompt
 from spillover.bench.serving.sender import RequestResult, Sender
 from spillover.bench.serving.target import Target
 from spillover.bench.serving.traffic.arrivals import Schedule
@@ -77,7 +77,7 @@ async def play(
                 await _sleep_until(due_at := due_at + schedule.pauses_s[number][index])
                 await slots.acquire(due_at if schedule.is_timed else schedule.priorities[number][index])
                 question = "".join(turn.parts)
-                prompt = RequestInput(conversation.system, history, question, turn.output_len, conversation.is_dialogue)
+                prompt = BenchPrompt(conversation.system, history, question, turn.output_len, conversation.is_dialogue)
                 result = await sender.send(prompt)
                 slots.release()
                 if conversation.is_dialogue:

@@ -9,7 +9,7 @@ from msgspec import Struct, json
 from spillover.client import Json
 
 
-class RequestInput(NamedTuple):
+class BenchPrompt(NamedTuple):
     system: str
     history: list[tuple[str, str]]  # earlier questions, each with its answer
     question: str
@@ -57,7 +57,7 @@ class ReplyEvent(NamedTuple):
 @dataclass(frozen=True)
 class WireFormat:
     route: str
-    body: Callable[[RequestInput, str, bool, bool], Json]  # (prompt, model, stream, ignore_eos) -> the request
+    body: Callable[[BenchPrompt, str, bool, bool], Json]  # (prompt, model, stream, ignore_eos) -> the request
     read: Callable[[bytes], ReplyEvent]  # raises msgspec.DecodeError
     is_cumulative: bool = False  # whether each event has the whole text so far
     marks_its_end: bool = True
@@ -111,18 +111,18 @@ _decode_sglang = json.Decoder(_SGLangReply).decode
 _decode_triton = json.Decoder(_TritonReply).decode
 
 
-def _openai_options(prompt: RequestInput, model: str, stream: bool, ignore_eos: bool) -> Json:
+def _openai_options(prompt: BenchPrompt, model: str, stream: bool, ignore_eos: bool) -> Json:
     body = {"model": model, "max_tokens": prompt.output_len, "temperature": 0.0, "stream": stream}
     if stream:
         body["stream_options"] = {"include_usage": True}
     return body | ({"ignore_eos": True} if ignore_eos else {})
 
 
-def _completion_body(prompt: RequestInput, model: str, stream: bool, ignore_eos: bool) -> Json:
+def _completion_body(prompt: BenchPrompt, model: str, stream: bool, ignore_eos: bool) -> Json:
     return {"prompt": prompt.text(), **_openai_options(prompt, model, stream, ignore_eos)}
 
 
-def _chat_body(prompt: RequestInput, model: str, stream: bool, ignore_eos: bool) -> Json:
+def _chat_body(prompt: BenchPrompt, model: str, stream: bool, ignore_eos: bool) -> Json:
     return {"messages": prompt.messages(), **_openai_options(prompt, model, stream, ignore_eos)}
 
 
@@ -143,7 +143,7 @@ def _read_openai(data: bytes) -> ReplyEvent:
     return ReplyEvent(text or (None if is_opening or choice.finish_reason else ""), choice.finish_reason, usage)
 
 
-def _sglang_body(prompt: RequestInput, _model: str, stream: bool, ignore_eos: bool) -> Json:
+def _sglang_body(prompt: BenchPrompt, _model: str, stream: bool, ignore_eos: bool) -> Json:
     sampling = {"max_new_tokens": prompt.output_len, "temperature": 0.0, "ignore_eos": ignore_eos}
     return {"text": prompt.text(), "sampling_params": sampling, "stream": stream}
 
@@ -154,7 +154,7 @@ def _read_sglang(data: bytes) -> ReplyEvent:
     return ReplyEvent(reply.text, str(finish.get("type")) if finish else None, reply.meta_info, reply.error)
 
 
-def _triton_body(prompt: RequestInput, _model: str, stream: bool, ignore_eos: bool) -> Json:
+def _triton_body(prompt: BenchPrompt, _model: str, stream: bool, ignore_eos: bool) -> Json:
     """A `top_k` of 1 is greedy. TensorRT-LLM has no switch to ignore EOS, but `min_length` has the same effect."""
     body = {"text_input": prompt.text(), "max_tokens": prompt.output_len, "top_k": 1, "stream": stream}
     return body | ({"min_length": prompt.output_len} if ignore_eos else {})

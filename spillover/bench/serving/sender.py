@@ -8,7 +8,7 @@ from time import perf_counter
 import aiohttp
 from msgspec import DecodeError, json
 
-from spillover.bench.serving.protocols import ReplyEvent, ReportedUsage, RequestInput
+from spillover.bench.serving.protocols import BenchPrompt, ReplyEvent, ReportedUsage
 from spillover.bench.serving.target import Target
 from spillover.client import Json
 
@@ -52,7 +52,7 @@ class Sender:
     async def aclose(self) -> None:
         await self._session.close()
 
-    async def send(self, prompt: RequestInput) -> RequestResult:
+    async def send(self, prompt: BenchPrompt) -> RequestResult:
         target = self._target
         body = self._protocol.body(prompt, target.model, target.stream, target.ignore_eos)
         data = json.encode(_merged(body, target.extra_body))

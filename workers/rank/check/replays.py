@@ -31,9 +31,9 @@ def check_replays(setup: Setup, model: Decoder, graphs: DecodeGraphs, device_kv:
     rng = random.Random(0)
     tokens = _finite_tokens(setup, model, rng)
     kind = "CUDA graph" if setup.device.type == "cuda" else "recording"
-    # On a CPU a step costs too much to try every size, and the sizes above 1 make the same calls.
+    # On a CPU a step costs too much to try every size, and size 2 makes the same calls as larger sizes.
     for size in graphs.sizes if setup.device.type == "cuda" else graphs.sizes[:2]:
-        chunks = _decodes(setup, size - (size > 2), pages, tokens, rng)  # A larger bucket keeps a row of padding.
+        chunks = _decodes(setup, size - (size > 2), pages, tokens, rng)  # Above 2, one row is left as padding.
         used.copy_(cached)
         hidden = graphs.replay(chunks, size)[: len(chunks)].to("cpu", copy=True)  # The next step reuses its buffers.
         written = used.clone()
