@@ -3,6 +3,7 @@
 import gzip
 import json
 import math
+import tracemalloc
 from array import array
 
 import numpy as np
@@ -13,7 +14,7 @@ from spillover.bench.serving.load import RunResult, TurnResult
 from spillover.bench.serving.protocols import CachedByTier, ReportedUsage
 from spillover.bench.serving.sender import RequestResult
 from spillover.bench.serving.traffic.arrivals import draw_schedule
-from spillover.bench.serving.traffic.datasets import read_conversations, read_documents
+from spillover.bench.serving.traffic.datasets import read_conversations, read_documents, read_text
 from spillover.bench.serving.traffic.tokenizer import load_tokenizer
 from spillover.bench.serving.traffic.workloads import (
     BenchConversation,
@@ -178,6 +179,16 @@ def test_a_bad_file_names_its_fault(tmp_path, content, message):
     (tmp_path / "chats").write_bytes(content)
     with pytest.raises(ConfigError, match=message):
         read_conversations(str(tmp_path / "chats"))
+
+
+def test_reading_a_small_file_reserves_little_memory(tmp_path):
+    (tmp_path / "a.txt").write_text("A document.")
+    tracemalloc.start()
+    try:
+        assert read_text(str(tmp_path / "a.txt")) == "A document."
+        assert tracemalloc.get_traced_memory()[1] < 64 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_the_figures_follow_their_definitions(words):

@@ -29,18 +29,20 @@ class Exchange(NamedTuple):
 
 
 def read_text(path: str) -> str:
+    pieces, size = [], 0
     try:
         with open_text(path) as file:
-            text = file.read(MAX_FILE_CHARACTERS + 1)
+            while piece := file.read(1 << 22):  # A read reserves all the memory that it asks for.
+                pieces.append(piece)
+                if "\0" in piece:
+                    raise ConfigError(f"{path} has NUL bytes, so it is not text")
+                if (size := size + len(piece)) > MAX_FILE_CHARACTERS:
+                    raise ConfigError(f"{path} has over {MAX_FILE_CHARACTERS:,} characters; give a part of it")
     except UnicodeError:
         raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except (OSError, EOFError, zlib.error) as error:
         raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    if "\0" in text:
-        raise ConfigError(f"{path} has NUL bytes, so it is not text")
-    if len(text) > MAX_FILE_CHARACTERS:
-        raise ConfigError(f"{path} has over {MAX_FILE_CHARACTERS:,} characters; give a part of it")
-    return text
+    return "".join(pieces)
 
 
 def read_conversations(path: str) -> list[list[Exchange]]:
