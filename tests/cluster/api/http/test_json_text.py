@@ -19,6 +19,11 @@ VALUES = st.recursive(
 )
 
 
+@pytest.fixture(params=[json_text.MAX_NATIVE_VALUES, 0], ids=["native", "yielding"])
+def either_parser(request, monkeypatch):
+    monkeypatch.setattr(json_text, "MAX_NATIVE_VALUES", request.param)
+
+
 def weight(value):
     if isinstance(value, dict):
         return weight([*value, *value.values()])
@@ -27,6 +32,7 @@ def weight(value):
     return STRING_WEIGHT if isinstance(value, str) else 1
 
 
+@patch.object(json_text, "MAX_NATIVE_VALUES", 0)
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(VALUES, st.sampled_from([None, 0, 9]), st.booleans())
 def test_a_body_is_read_at_the_limit_and_refused_past_it(value, indent, ascii_only):
@@ -40,7 +46,10 @@ def test_a_body_is_read_at_the_limit_and_refused_past_it(value, indent, ascii_on
 @pytest.mark.parametrize(("item", "cost"), [("0", 1), ('""', STRING_WEIGHT), ("[]", CONTAINER_WEIGHT)])
 def test_too_many_values_are_refused_unparsed_unless_they_are_text(item, cost):
     items = f"{item}," * (MAX_VALUES // cost)
-    with patch.object(json_text, "from_json", None), pytest.raises(RequestError, match=f"the limit is {MAX_VALUES}"):
+    with (
+        patch.multiple(json_text, from_json=None, msgspec=None),
+        pytest.raises(RequestError, match=f"the limit is {MAX_VALUES}"),
+    ):
         parse(f"[{items}0]".encode())
     assert parse(json.dumps([items]).encode()) == [items]
 
@@ -52,18 +61,20 @@ def test_the_limit_leaves_room_for_the_largest_calls():
     assert weight(message) * limits.MAX_MESSAGES < MAX_VALUES
 
 
-@pytest.mark.parametrize("value", [b"NaN", b"Infinity", b"-Infinity", b'"\\ud800"', b'"\\udc00"', b'"\xed\xa0\x80"'])
-def test_nan_and_lone_surrogates_are_refused(value):
+@pytest.mark.parametrize(
+    "value", [b"NaN", b"Infinity", b"-Infinity", b'"\\ud800"', b'"\\udc00"', b'{"\\ud800a": 1}', b'"\xed\xa0\x80"']
+)
+def test_nan_and_lone_surrogates_are_refused(either_parser, value):
     with pytest.raises(RequestError, match="not valid JSON"):
         parse(b'{"a": %b}' % value)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
-def test_a_file_saved_on_windows_is_read(encoding):
+def test_a_file_saved_on_windows_is_read(either_parser, encoding):
     assert parse('{"prompt": "é"}\r\n'.encode(encoding)) == {"prompt": "é"}
 
 
-def test_nesting_is_allowed_up_to_the_limit():
+def test_nesting_is_allowed_up_to_the_limit(either_parser):
     def nested(depth):
         return b"[" * depth + b"]" * depth
 
