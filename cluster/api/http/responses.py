@@ -22,6 +22,8 @@ from spillover.errors import SpilloverError
 
 _WRITE_BYTES = 256 * 1024
 _REPEATS_PER_ENTRY = 64  # Copying this many encoded entries takes about as long as building a new one.
+# JSON allows these unescaped, but clients that split a stream with `str.splitlines`, as httpx does, would cut an event.
+_LINE_BREAKS = [(each.encode(), b"\\u%04x" % ord(each)) for each in "\x85\u2028\u2029"]
 
 T = TypeVar("T")
 
@@ -120,10 +122,14 @@ async def event_response(
 
 
 def _add_events(buffer: bytearray, chunks: Iterable[object]) -> None:
+    start = len(buffer)
     for chunk in chunks:
         buffer += b"data: "
         _ENCODER.encode_into(chunk, buffer, -1)
         buffer += b"\n\n"
+    for character, escape in _LINE_BREAKS:
+        if buffer.find(character, start) >= 0:
+            buffer[start:] = buffer[start:].replace(character, escape)
 
 
 async def _drain(buffer: bytearray) -> AsyncIterator[bytes]:

@@ -213,6 +213,17 @@ def test_a_long_prompts_scores_are_streamed_from_off_the_event_loop(tiny, num_sc
     run(scenario)
 
 
+def test_an_event_stays_on_one_line_whatever_its_text(tiny):
+    async def scenario():
+        group, text = StreamGroup(Router(), "a", None), "".join(map(chr, range(0x2100)))
+        group.streams[0].put(LAST)
+        response = await event_response(await started(tiny), group, lambda *_: [text, text])
+        body = b"".join([piece async for piece in response.body_iterator])
+        assert events(body.decode().splitlines()) == [text, text]
+
+    run(scenario)
+
+
 def test_a_long_event_is_written_in_pieces_after_those_before_it(tiny):
     async def scenario():
         group, payloads = StreamGroup(Router(), "ab", None), [7, {"top": [encoded("x" * 100)] * 10_000, "none": []}]
