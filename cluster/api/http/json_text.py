@@ -54,9 +54,8 @@ def _count_values(text: bytes) -> int:
             f"the body has too many values; the limit is {MAX_VALUES}, where a string or a name counts as "
             f"{STRING_WEIGHT}, and an array or an object as {CONTAINER_WEIGHT}"
         )
-    brackets = outside_strings.translate(None, _NOT_BRACKETS)[
-        : 2 * MAX_VALUES // CONTAINER_WEIGHT
-    ]  # More are unmatched.
+    # Valid JSON within the limit has no more brackets than this. The cut bounds the work on a flood of closing ones.
+    brackets = outside_strings.translate(None, _NOT_BRACKETS)[: 2 * MAX_VALUES // CONTAINER_WEIGHT]
     if max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > MAX_DEPTH:
         raise RequestError(_TOO_DEEP)
     return count
