@@ -96,8 +96,8 @@ class StorageBackend(ABC):
     def note_order(self, parents: Mapping[str, str], page_bytes: int) -> None:  # noqa: B027
         """A hint for eviction, given before pages are put. It must not block.
 
-        A page is the objects whose keys differ only in their last part, and is named by the rest of the key. It has
-        `page_bytes` over all ranks. It is useless without its parent, so a store should evict it before its parent.
+        A page is the objects whose keys differ only in their last part, and is named by the rest of the key. They
+        add up to `page_bytes`. A page is useless without its parent, so a store should evict it before its parent.
         """
 
     def used_bytes(self) -> int | None:

@@ -106,9 +106,16 @@ class PageStore:
     def note_order(
         self, names: Sequence[bytes], parents: Sequence[bytes], tenants: Sequence[str], page_bytes: int
     ) -> None:
-        """Tells the backend which page comes before each of these. A prompt's first page has an empty parent."""
-        pairs = zip(self._pages_of(names, tenants), self._pages_of(parents, tenants), parents, strict=True)
-        self.backend.note_order({page: before for page, before, parent in pairs if parent}, page_bytes)
+        """Tells the backend which page comes before each of these, and how much room a page takes in the store.
+
+        A prompt's first page has an empty parent. `page_bytes` is the size of a page's KV alone, over all ranks.
+        """
+        page_keys = self._pages_of(names, tenants)
+        stored_bytes = page_bytes // self._layout.payload_bytes * self._layout.object_bytes
+        if any(map(self._needs_label, page_keys, tenants)):
+            stored_bytes += TRAILER_BYTES
+        pairs = zip(page_keys, self._pages_of(parents, tenants), parents, strict=True)
+        self.backend.note_order({page: before for page, before, parent in pairs if parent}, stored_bytes)
 
     def remove(self, names: Sequence[bytes]) -> None:
         self.backend.remove(_keys(self._objects(self._pages(names, ""), names)))
@@ -150,9 +157,12 @@ class PageStore:
             seal(keys[index], staging)
             return staging
 
-        keys = [f"{page}/{self._keys.tenant(tenant)}" for page, tenant in pages if tenant and is_format_1(page)]
-        if keys and can_list(self.backend):
+        keys = [f"{page}/{self._keys.tenant(tenant)}" for page, tenant in pages if self._needs_label(page, tenant)]
+        if keys:
             self._put_staged(keys, TRAILER_BYTES, sealed, overwrite=False)
+
+    def _needs_label(self, page: str, tenant: str) -> bool:
+        return bool(tenant) and is_format_1(page) and can_list(self.backend)
 
     def _put_staged(
         self, keys: list[str], slot_bytes: int, fill: Callable[[int, memoryview], memoryview], overwrite: bool

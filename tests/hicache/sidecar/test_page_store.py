@@ -6,7 +6,8 @@ import pytest
 
 from spillover.hicache.memory.layout import TRAILER_BYTES, HeadShare, HostLayout
 from spillover.hicache.names import page_key
-from spillover.hicache.sidecar.page_store import PageStore
+from spillover.hicache.sidecar.page_store import PageStore, staging_bytes
+from spillover.storage_backends import file
 from spillover.storage_backends.file import FileBackend
 from spillover.storage_backends.mooncake import MooncakeBackend
 from tests.servers import MooncakeServer
@@ -17,12 +18,13 @@ PAGES = list(range(NUM_PAGES))
 
 
 class Rank:
-    def __init__(self, folder, seed, heads=(0, 1), backend=FileBackend):
+    def __init__(self, folder, seed, heads=(0, 1), backend=FileBackend, **settings):
         shares = [HeadShare(head) for head in heads]
         self.layout = HostLayout(root=bytes(32), heads=shares, num_pages=NUM_PAGES, payload_bytes=512)
         self.pool = memoryview(mmap.mmap(-1, self.layout.size_bytes))
         self.pool[:] = random.Random(seed).randbytes(len(self.pool))
-        self.store = PageStore(backend({"path": str(folder)}, self.pool), self.layout, self.pool)
+        staging = [memoryview(bytearray(staging_bytes(self.layout, "none", NUM_PAGES))) for _ in range(2)]
+        self.store = PageStore(backend({"path": str(folder), **settings}, self.pool), self.layout, self.pool, staging)
 
     def payload(self, local_head, page):
         return bytes(self.layout.object(self.pool, local_head, page)[:-TRAILER_BYTES])
@@ -53,6 +55,26 @@ def test_a_set_skips_keys_that_exist_unless_it_overwrites(tmp_path, overwrite):
     reader.store.batch_get(NAMES[:2], [0, 1])
     assert reader.payload(0, 0) == (second if overwrite else first).payload(0, 0)
     assert reader.payload(0, 1) == second.payload(0, 1)
+
+
+@pytest.mark.parametrize("tenant", ["", "acme"])
+def test_a_tail_that_cannot_fit_takes_no_room_from_a_put_that_it_overtook(tmp_path, monkeypatch, tenant):
+    page_bytes = 2 * (512 + TRAILER_BYTES) + (TRAILER_BYTES if tenant else 0)
+    store = Rank(tmp_path, 1, max_size=6 * page_bytes - 1).store
+    store.note_order(NAMES[:6], [b"", *NAMES[:5]], [tenant] * 6, 2 * 512)
+
+    def put(start):
+        store.batch_set(NAMES[start : start + 2], PAGES[start : start + 2], [tenant] * 2)
+
+    def put_the_middle_meanwhile(*args):
+        monkeypatch.undo()
+        put(2)
+        file._write(*args)
+
+    put(0)
+    monkeypatch.setattr(file, "_write", put_the_middle_meanwhile)
+    put(4)
+    assert store.exists(NAMES, tenant) == 5
 
 
 def test_a_get_that_claims_success_and_writes_nothing_is_not_believed(tmp_path):
