@@ -7,6 +7,7 @@ import pytest
 
 from tests.cluster.network import at_home
 from tests.deploy.hosts import OWN_ADDRESS, hosts
+from tests.servers import eventually
 
 
 @at_home
@@ -34,7 +35,7 @@ def test_a_daemon_ends_with_a_test_that_fails(tmp_path):
     def failing_test():
         with hosts(tmp_path, "alone") as [host]:
             host.run("trap '' TERM HUP && setsid --fork sleep 600")
-            assert any("sleep 600" in command for command in host.processes())
+            eventually(lambda: "sleep 600" in host.processes())
             started.extend(set(psutil.Process().children(recursive=True)) - before)
             raise ZeroDivisionError
 

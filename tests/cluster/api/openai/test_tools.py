@@ -124,6 +124,7 @@ def test_a_reply_can_be_sent_back_with_its_result_and_hits_the_cache(thinker, to
     first = thinker.openai.chat.completions.create(messages=HELLO, **request)
     message = first.choices[0].message
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "noon"}
+    thinker.assert_clean()  # A request's last, partial page is cached only once the step after its end token is done.
     second = thinker.openai.chat.completions.create(messages=[*HELLO, message, result], **request)
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.total_tokens - 1
 
