@@ -107,10 +107,7 @@ class RequestMetrics:
         self._queue_s = _Histogram(WAIT_BOUNDS_S)
         self._prompt_lengths = _Histogram(buckets.prompt_tokens or LENGTH_BOUNDS)
         self._output_lengths = _Histogram(buckets.generation_tokens or LENGTH_BOUNDS)
-        # The gaps between tokens are counted in place, which saves a call for every token.
-        self._gap_bounds_s = buckets.inter_token_latency_s or TOKEN_GAP_BOUNDS_S
-        self._gap_counts = [0] * (len(self._gap_bounds_s) + 1)
-        self._gap_total_s = 0.0
+        self._gaps_s = _Histogram(buckets.inter_token_latency_s or TOKEN_GAP_BOUNDS_S)
         self._steps: deque[tuple[float, int]] = deque()  # time, tokens
         self._prompts: deque[tuple[int, int]] = deque(maxlen=_HIT_RATE_WINDOW_REQUESTS)  # cached tokens, all tokens
 
@@ -125,8 +122,7 @@ class RequestMetrics:
         self._recent.first_token(elapsed_s, time.monotonic())
 
     def next_token(self, elapsed_s: float) -> None:
-        self._gap_counts[bisect_left(self._gap_bounds_s, elapsed_s)] += 1
-        self._gap_total_s += elapsed_s
+        self._gaps_s.observe(elapsed_s)
 
     def finished(self, elapsed_s: float) -> None:
         self._counts["num_requests_total"] += 1
@@ -166,8 +162,7 @@ class RequestMetrics:
             out.counter(name, text, self._counts[name])
         out.counters("cached_tokens_total", "Prompt tokens that a tier supplied.", "cache_source", self._cached)
         out.histogram("time_to_first_token_seconds", "From admission to the first token.", self._first_token_s)
-        gaps_s = _Histogram(self._gap_bounds_s, self._gap_counts, self._gap_total_s)
-        out.histogram("inter_token_latency_seconds", "From one token of a request to the next.", gaps_s)
+        out.histogram("inter_token_latency_seconds", "From one token of a request to the next.", self._gaps_s)
         out.histogram("e2e_request_latency_seconds", "From admission to the last token.", self._latency_s)
         out.histogram("queue_time_seconds", "Spent waiting in the replica before being scheduled.", self._queue_s)
         out.histogram("prompt_tokens_histogram", "Prompt tokens of each answered request.", self._prompt_lengths)
