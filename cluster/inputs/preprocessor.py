@@ -6,7 +6,6 @@ It does no I/O once built, and never changes, so threads may share it.
 
 import secrets
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -27,7 +26,14 @@ from spillover.cluster.inputs.params import (
     sampling_for_embedding,
 )
 from spillover.cluster.inputs.tokenizer import Tokenizer
-from spillover.cluster.inputs.validation import STRICT, ShortString, as_builtin, blaming, check_token_ids, validate
+from spillover.cluster.inputs.validation import (
+    STRICT,
+    ShortString,
+    as_builtin,
+    blaming_prompt,
+    check_token_ids,
+    validate,
+)
 from spillover.errors import RequestError
 from spillover.hicache.names import Namespace
 from spillover.workers.messages import MAX_PRIORITY, Generate, ReplicaInfo, Sampling
@@ -101,7 +107,7 @@ class Preprocessor:
             budget.charge_texts(each.prompt for each in requests)
         generations = []
         for index, request in enumerate(requests):
-            with blaming(name.format(index)) if len(requests) > 1 else nullcontext():
+            with blaming_prompt(name, index, len(requests)):
                 generations += self._prepare(request, info, budget)
         return generations
 

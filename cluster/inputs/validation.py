@@ -1,7 +1,7 @@
 """Checks a request's values with pydantic, and words what is wrong as a RequestError that names the field."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from numbers import Integral, Real
 from typing import Annotated, Any, TypeVar
@@ -111,3 +111,8 @@ def blaming(name: str) -> Iterator[None]:
         yield
     except RequestError as error:
         raise type(error)(f"{name}: {error}") from None
+
+
+def blaming_prompt(name: str, index: int, num_prompts: int) -> AbstractContextManager[None]:
+    """`name` is a format for the index, such as `prompts[{}]`. A call's only prompt needs no name."""
+    return blaming(name.format(index)) if num_prompts > 1 else nullcontext()

@@ -6,7 +6,7 @@ the work on the replica.
 
 import logging
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -28,7 +28,7 @@ from spillover.cluster.inputs.generation import Generation
 from spillover.cluster.inputs.limits import MAX_PROMPTS
 from spillover.cluster.inputs.params import SamplingParams
 from spillover.cluster.inputs.preprocessor import RequestInput, RequestOptions
-from spillover.cluster.inputs.validation import ShortString, blaming, validate
+from spillover.cluster.inputs.validation import ShortString, blaming_prompt, validate
 from spillover.cluster.router.stream_group import StreamGroup, num_entries
 from spillover.errors import RequestError, SpilloverError
 
@@ -114,7 +114,7 @@ class Inference:
         options = RequestOptions(tenant=tenant, cache_salt=cache.cache_salt, no_store=cache.no_store, priority=priority)
 
         def request_input(index: int) -> RequestInput:
-            with blaming(f"prompts[{index}]") if len(prompts) > 1 else nullcontext():
+            with blaming_prompt("prompts[{}]", index, len(prompts)):
                 return RequestInput(translate.prompt(prompts[index]), params, options, use_model_defaults=False)
 
         cost = sum(1 + len(each.chat.messages) for each in prompts)
