@@ -97,9 +97,9 @@ def admin_client(url: str | None, key: str | None, timeout_s: float = 30.0) -> C
     return Client(DEFAULT_URL if url is None else url, key, timeout_s)
 
 
-def admin_parser(command: str, description: str) -> Parser:
+def admin_parser(command: str, description: str, *, has_json: bool = True) -> Parser:
     """Makes the parser of a command that takes a server's URL and admin key."""
-    parser = command_parser(command, "[URL] [options]", description)
+    parser = command_parser(command, "[URL] [options]", description, has_json=has_json)
     parser.add_argument("url", metavar="URL", nargs="?", help=f"of the server (default: {DEFAULT_URL})")
     parser.add_argument("--admin-api-key", metavar="KEY", help=f"also {KEY_VARIABLE}")
     return parser

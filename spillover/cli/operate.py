@@ -22,7 +22,7 @@ def status(argv: Sequence[str]) -> int:
         "Shows a running server's replicas and store. "
         f"Exits with 1 if no replica is ready, and with {_STORE_FAILS} if the store is down or degraded for any."
     )
-    arguments = _parse("status", description, argv)
+    arguments = _parse(admin_parser("status", description), argv)
     if arguments.ray_address is None:
         info = admin_client(arguments.url, arguments.admin_api_key).server_info()
     else:
@@ -37,7 +37,8 @@ def status(argv: Sequence[str]) -> int:
 
 
 def stop(argv: Sequence[str]) -> int:
-    arguments = _parse("stop", "Drains a running server as SIGTERM would, and waits until it has ended.", argv)
+    description = "Drains a running server as SIGTERM would, and waits until it has ended."
+    arguments = _parse(admin_parser("stop", description, has_json=False), argv)
     if arguments.ray_address is None:
         _stop(admin_client(arguments.url, arguments.admin_api_key))
         was_running = True
@@ -50,8 +51,7 @@ def stop(argv: Sequence[str]) -> int:
     return 0
 
 
-def _parse(command: str, description: str, argv: Sequence[str]) -> argparse.Namespace:
-    parser = admin_parser(command, description)
+def _parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--ray-address", metavar="ADDRESS", help="in place of a URL: auto, or the head's HOST:PORT")
     arguments = parser.parse_args(argv)
     if arguments.ray_address is not None and (arguments.url, arguments.admin_api_key) != (None, None):

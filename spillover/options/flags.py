@@ -30,12 +30,12 @@ class Parser(argparse.ArgumentParser):
         raise ConfigError(f"{message}; see {self.prog} --help")
 
 
-def command_parser(name: str, operands: str, description: str, example: str = "") -> Parser:
-    """Makes the parser of a command other than `serve`. All of those but `stop` take `--json`."""
+def command_parser(name: str, operands: str, description: str, example: str = "", *, has_json: bool = True) -> Parser:
+    """Makes the parser of a command other than `serve`."""
     prog = f"spillover {name}"
     usage, epilog = f"{prog} {operands}", example and f"example: {prog} {example}"
     parser = Parser(prog, usage, description, epilog, allow_abbrev=False)
-    if name != "stop":
+    if has_json:
         parser.add_argument("--json", action="store_true", help="print JSON in place of the tables")
     return parser
 
