@@ -196,9 +196,12 @@ def is_listening(address: Address) -> bool:
 
 
 def free_ports(count: int) -> list[int]:
+    """Free on every IPv4 address, since Ray holds ports on the machine's own. The probes never listen."""
     with ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in listeners]
+        probes = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for probe in probes:
+            probe.bind(("", 0))
+        return [probe.getsockname()[1] for probe in probes]
 
 
 def last_errors(log: bytes) -> str:

@@ -1,9 +1,10 @@
 import ctypes
 import os
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
@@ -241,3 +242,9 @@ def test_the_store_that_spillover_starts_tells_its_fill(server):
         store.put(new_keys(3), [bytes(MIB)] * 3)
         assert store.backend.used_bytes() == 3 * MIB
     assert store.backend.used_bytes() is None
+
+
+def test_a_port_that_is_taken_on_another_address_is_not_free():
+    with ExitStack() as stack:
+        taken = {stack.enter_context(socket.create_server(("127.0.0.2", 0))).getsockname()[1] for _ in range(400)}
+        assert taken.isdisjoint(mooncake_services.free_ports(400))
