@@ -81,6 +81,7 @@ def test_a_failed_attach_leaves_the_old_store(server, prompt, fields, cause):
         return store
 
     server.complete(prompt)
+    server.assert_clean()  # An attach cuts short the puts that are under way.
     before = described()
     reply = attach(server, "/proc/no-such-folder", **fields)
     assert reply.status_code == 400
