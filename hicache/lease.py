@@ -28,7 +28,7 @@ class MatchStatus(Enum):
 
 @dataclass(eq=False, slots=True)
 class Lease:
-    """Code outside hicache reads only `cached`, `is_matched`, `num_pages` and `page_ids`, and writes nothing."""
+    """Code outside hicache reads only `cached`, `is_matched`, `num_pages` and `page_*`, and writes nothing."""
 
     tokens: list[int]  # the request's own list, which grows as it generates
     spans: Sequence[Span]
@@ -54,6 +54,10 @@ class Lease:
 
     def page_ids(self, first: int) -> list[int]:
         return [page.id for page in self.pages[first:]]
+
+    def page_names(self, first: int) -> list[bytes]:
+        """The names of its published pages."""
+        return [node.name for node in self.path[first + 1 : self.num_published + 1]]
 
     def pack(self, start: int, end: int) -> bytes:
         return pack_tokens(self.tokens[start:end], self.spans, start)

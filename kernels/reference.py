@@ -41,7 +41,11 @@ class HostBatch:
 
 @dataclass(frozen=True, slots=True)
 class AttentionBatch:
-    """A step's attention metadata. The tensors are contiguous int32 views of fixed device buffers."""
+    """A step's attention metadata. The tensors are contiguous int32 views of fixed device buffers.
+
+    A draft is verified as adjacent one-token sequences on one row, each a token longer than the last. So there may be
+    more sequences than `page_table` has rows.
+    """
 
     query_starts: Tensor  # [seqs + 1] each sequence's span of the step's tokens
     seq_lens: Tensor  # [seqs] length including this step's tokens, which are its last

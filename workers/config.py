@@ -21,8 +21,13 @@ class ReplicaConfig(Struct, frozen=True, kw_only=True):
     attention_backend: Literal["auto", "triton", "flashinfer", "cpu", "torch"] = "auto"
     cuda_graphs: bool = True
     torch_compile: bool = False
+    deterministic: bool = False  # A GPU runs batch-invariant kernels, as the cpu backend always does.
     tp_size: int = 1
     replicas_on_machine: int = 1  # the replicas that share this machine's memory and cores
+
+    speculative_algorithm: Literal["none", "ngram", "standalone"] = "ngram"
+    speculative_draft_model_path: str | None = None  # a hub name or a folder, for "standalone"
+    speculative_num_draft_tokens: int = 15  # the most for a request in a step
 
     max_loras_per_batch: int = 8  # the adapters that the device holds at once
     max_lora_rank: int | None = None

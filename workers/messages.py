@@ -190,6 +190,8 @@ class ReplicaStatus(Struct, frozen=True, kw_only=True):
     num_healed: int = 0  # requests that met such a value after a hit, and were recomputed without the cache
     num_adapters: int = 0  # in host memory, counting unloaded ones that requests still use
     num_slot_fills: int = 0  # from host memory into a slot on the device
+    num_drafted_tokens: int = 0  # that the model has verified
+    num_accepted_tokens: int = 0  # of those
     step_age_s: float  # how long the ranks have been at the current step; 0 when idle
     stall_s: float = 0.0  # `step_age_s`, scaled down for a step that encodes images; hangs are judged by this
     queue_age_s: float  # how long the oldest request that has not begun has waited

@@ -26,6 +26,8 @@ class LogitsProcessing(Struct, array_like=True):
     is_biased: bool = False
     avoided: list[int] = []  # tokens to draw only if a mask allows no other
     is_masked: bool = False
+    uncounted: list[int] = []  # the tokens after the first that the row's last step committed, for the penalties
+    after: list[int] = []  # set by the rank as it splits a draft: the drafted tokens that these logits follow
 
 
 class Scoring(Struct, array_like=True):
@@ -51,6 +53,7 @@ class Chunk(Struct, array_like=True):
     images: list[Image] = []  # those whose spans overlap the chunk
     rope_shift: int = 0  # the sum over the images that end before the chunk; RoPE's positions lag by this much
     adapter_slot: int = NO_ADAPTER
+    draft: list[int] = []  # proposed to follow `tokens`, in a step of decodes
 
     @property
     def is_masked(self) -> bool:
@@ -64,19 +67,24 @@ class StepPlan(Struct, tag=True):
     slot_fills: dict[int, str] = {}  # by slot, the digest of an adapter to put there before the step runs
 
 
+class DraftPlan(StepPlan, tag=True):
+    """A plan for the draft model. Its `StepDone` has the drafts as `committed`."""
+
+    sizes: list[int] = []  # how many tokens to draw, for each chunk that samples
+
+
 class StepMasks(Struct):
-    """Sent to rank 0 after each plan that has masked chunks. A masked chunk that gets no mask commits no token."""
+    """Sent to rank 0 after each plan that has masked chunks. A masked chunk commits at most a token for each mask."""
 
     id: int
-    bits: dict[int, bytes]  # by row
+    bits: dict[int, list[bytes]]  # by row: for its next token, and for the one after each token of its draft
 
 
 class StepDone(Struct, tag=True):
     """Every rank sends one for each plan, and only rank 0's has more than the id.
 
-    A chunk that samples may commit any number of tokens, which follow the request's committed tokens. If the chunk
-    itself proposed tokens beyond those, every token that it commits but the last must equal the one proposed there.
-    A real rank commits one token, or none if its grammar's mask was late.
+    A chunk that samples commits the tokens of its draft that were accepted, and then one more. It commits none if its
+    grammar's mask was late.
     """
 
     id: int
@@ -145,5 +153,6 @@ class Failed(Struct, tag=True):
     is_lost_rank: bool = False  # A collective broke off, so another rank is the cause.
 
 
-ToRank = StepPlan | Copy | Digest | Connect | Lookup | Fetch | Put | Clear | ReadAdapter | DropAdapter | Join | Allocate
+_Transfer = Copy | Digest | Connect | Lookup | Fetch | Put | Clear
+ToRank = StepPlan | DraftPlan | _Transfer | ReadAdapter | DropAdapter | Join | Allocate
 FromRank = StepDone | Done | AdapterRead | Hello | Loaded | Allocated | Beat | Failed

@@ -35,7 +35,7 @@ from spillover.workers.plans import (
 from spillover.workers.rank.pooling import read_pooling
 from spillover.workers.rank.rank import Rank, failure
 from spillover.workers.scheduler.core import Core, Message
-from spillover.workers.scheduler.masks import Mask
+from spillover.workers.scheduler.masks import DraftMasks, Mask
 from spillover.workers.setup import Setup
 from spillover.workers.sizing import PoolSizes
 
@@ -57,7 +57,7 @@ class _FailedCall(NamedTuple):
     error: str
 
 
-_Incoming = Command | FromRank | list[Mask] | _FailedCall
+_Incoming = Command | FromRank | list[Mask | DraftMasks] | _FailedCall
 
 
 class Replica:

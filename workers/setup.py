@@ -5,11 +5,12 @@ Every rank resolves the same config to the same values, before anything large is
 
 import os
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
+from msgspec import structs
 
 from spillover.errors import ConfigError
 from spillover.hicache.memory.kv_memory import KVShape
@@ -18,7 +19,7 @@ from spillover.hicache.names import chain_root
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.distributed.parallel import split_heads
 from spillover.workers.gpus import has_gpu
-from spillover.workers.grammar.tokenizer import check_vocabulary
+from spillover.workers.grammar.tokenizer import check_draft_vocabulary, check_vocabulary
 from spillover.workers.loading.checkpoint import locate, locate_tokenizer, weight_files
 from spillover.workers.loading.weight_files import WeightFiles, changed_while_loading
 from spillover.workers.models.load import read_spec
@@ -40,6 +41,7 @@ class Setup:
     dtype: torch.dtype
     context_length: int
     limits: SchedulerLimits
+    draft: "Setup | None" = None  # the draft model's
 
     @classmethod
     def resolve(cls, config: ReplicaConfig, gpu: int) -> "Setup":
@@ -64,8 +66,31 @@ class Setup:
             running_requests=config.max_running_requests or _RUNNING_REQUESTS[device.type],
             plans_in_flight=config.plans_in_flight,
             adapter_slots=config.max_loras_per_batch,
+            draft_tokens=0 if config.speculative_algorithm == "none" else config.speculative_num_draft_tokens,
         )
-        return cls(config, folder, spec, device, dtype, context_length, limits)
+        setup = cls(config, folder, spec, device, dtype, context_length, limits)
+        return setup._with_draft_model(gpu) if config.speculative_algorithm == "standalone" else setup
+
+    def _with_draft_model(self, gpu: int) -> "Setup":
+        """The draft model is sharded like the model, and has its dtype and limits."""
+        config = structs.replace(
+            self.config,
+            model=self.config.speculative_draft_model_path,
+            revision="main",
+            tokenizer_path=None,
+            context_length=None,
+            dtype=self.dtype_name,
+            torch_compile=False,
+            plans_in_flight=self.limits.draft_tokens,  # It issues all the steps of a draft at once.
+            speculative_algorithm="none",
+        )
+        try:
+            draft = Setup.resolve(config, gpu)
+            check_draft_vocabulary(draft.folder, self.tokenizer_folder)
+        except ConfigError as error:
+            raise ConfigError(f"--speculative-draft-model-path: {error}") from None
+        draft = replace(draft, context_length=min(draft.context_length, self.context_length))
+        return replace(self, limits=replace(self.limits, draft_model_context=draft.context_length), draft=draft)
 
     @cached_property
     def tokenizer_folder(self) -> Path:
@@ -105,6 +130,13 @@ class Setup:
         return self.kv_shape.size_bytes * sum(len(self.kv_heads(rank)) for rank in range(self.config.tp_size))
 
     @property
+    def weight_bytes(self) -> int:
+        stays_narrow = self.spec.dtype is torch.bfloat16 and self.config.attention_backend in ("auto", "cpu")
+        model = self.spec.architecture
+        num_parameters = model.num_parameters + (model.vision.num_parameters if model.vision else 0)
+        return num_parameters * (2 if stays_narrow else self.dtype.itemsize)
+
+    @property
     def num_threads(self) -> int:
         """This rank's share of the physical cores."""
         if os.environ.get("OMP_NUM_THREADS", "").isdigit():
@@ -116,14 +148,12 @@ class Setup:
         return split_heads(architecture.num_heads, architecture.num_kv_heads, self.config.tp_size, rank)[1]
 
     def pool_sizes(self, gpu_pages: int | None) -> PoolSizes:
-        stays_narrow = self.spec.dtype is torch.bfloat16 and self.config.attention_backend in ("auto", "cpu")
-        model = self.spec.architecture
-        num_parameters = model.num_parameters + (model.vision.num_parameters if model.vision else 0)
+        models = [self] if self.draft is None else [self, self.draft]
         return size_pools(
             self.config,
-            device_page_bytes=self.device_page_bytes,
+            device_page_bytes=sum(each.device_page_bytes for each in models),
             host_page_bytes=self.host_page_bytes,
-            weight_bytes=num_parameters * (2 if stays_narrow else self.dtype.itemsize),
+            weight_bytes=sum(each.weight_bytes for each in models),
             context_length=self.context_length,
             gpu_pages=gpu_pages,
             memory_bytes=memory_limit_bytes(),

@@ -239,6 +239,8 @@ def _export_counters(out: _Exporter, status: ReplicaStatus) -> None:
     out.counter("num_non_finite_requests_total", "Requests that failed on NaN or infinity.", status.num_non_finite)
     out.counter("num_healed_requests_total", "Requests recomputed because a hit may be spoilt.", status.num_healed)
     out.counter("lora_slot_fills_total", "Adapters copied into a slot on the device.", status.num_slot_fills)
+    out.counter("spec_drafted_tokens_total", "Drafted tokens that the model verified.", status.num_drafted_tokens)
+    out.counter("spec_accepted_tokens_total", "Drafted tokens that were accepted.", status.num_accepted_tokens)
     cache = status.cache.counters
     out.counters("evicted_tokens_total", "Tokens evicted.", "tier", {"device": 0, "host": 0} | cache.evicted_tokens)
     out.counters("storage_errors_total", "Failed calls, damaged objects.", "reason", _NO_ERRORS | cache.storage_errors)

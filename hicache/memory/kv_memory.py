@@ -46,7 +46,7 @@ def new_host_pool() -> int:
     return os.memfd_create("spillover-host-pool")
 
 
-def _new_device_pool(dims: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def new_device_pool(dims: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     if device.type != "cpu":
         return torch.empty(dims, dtype=dtype, device=device)
     memory = mmap.mmap(-1, math.prod(dims) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
@@ -77,7 +77,7 @@ class KVMemory:
         """When several ranks hold this rank's KV head, `shared_pool` is the path of the host pool that they share."""
         layers, planes, tokens, dim = shape.dims
         # [layer, page, K/V, head, token, dim]
-        self.device_kv = _new_device_pool((layers, device_pages, planes, len(heads), tokens, dim), shape.dtype, device)
+        self.device_kv = new_device_pool((layers, device_pages, planes, len(heads), tokens, dim), shape.dtype, device)
 
         self.layout = HostLayout(
             root=root,

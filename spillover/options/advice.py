@@ -18,6 +18,7 @@ _RENAMED = {
     "max-num-batched-tokens": "chunked-prefill-size",
     "max-num-seqs": "max-running-requests",
     "max-prefill-tokens": "chunked-prefill-size",
+    "num-speculative-tokens": "speculative-num-draft-tokens",
     "no-enable-prefix-caching": "disable-radix-cache",
 }
 # A pattern of option names, and the reason to leave those options out.
@@ -40,8 +41,11 @@ _LEFT_OUT = {
     r"language(-model)?-only": "--limit-mm-per-prompt 0 refuses images",
     r"limit-mm-per-prompt\..*|video-.*": "the one kind of media is images",
     r"((disable|enable|keep|skip)-(.*-)?)?mm-.*|disable-fast-image-processor": "images need no tuning",
+    r"speculative-(num-steps|eagle-.*|ngram-.*|accept-threshold-.*|disable-by-batch-size)": "a draft is one chain, "
+    "is sized by what it is measured to save, and is accepted only where it changes no answer",
+    r"speculative-config(\..*)?": "--speculative-algorithm and --speculative-draft-model-path choose the drafts",
     r"tokenizer-(mode|revision)": "--tokenizer-path chooses the tokenizer",
-    r"quantization|lora-extra-vocab-size|default-mm-loras|speculative-.*|(pp|ep)(-size)?|"
+    r"quantization|lora-extra-vocab-size|default-mm-loras|(pp|ep)(-size)?|"
     r"(pipeline|expert)-parallel-size|enable-dp-attention|chat-template": "it is not supported by this server",
 }
 # SGLang's stores that have an equivalent here. Any other name gets the list of valid ones.
@@ -59,6 +63,10 @@ _OTHER_VALUES = {
     ("hicache_mem_layout", "layer_first"): "page_first",
     ("kv_cache_dtype", "fp8"): "fp8_e4m3",
     ("log_level", "warn"): "warning",
+    **dict.fromkeys(
+        [("speculative_algorithm", name) for name in ("EAGLE", "EAGLE3", "NEXTN")],
+        "ngram, or to standalone with a small whole model as the draft model",
+    ),
     ("page_size", "1"): "64; within a replica, reuse is still exact to the token",
 }
 

@@ -40,6 +40,7 @@ from spillover.options.value_types import (
     Ratio,
     ReasoningParser,
     Seconds,
+    SpeculativeAlgorithm,
     StoreSecret,
     ToolCallParser,
 )
@@ -54,6 +55,8 @@ ALIASES = {
     "api_keys": "api_key",
     "tokenizer": "tokenizer_path",
     "lora_modules": "lora_paths",
+    "speculative_algo": "speculative_algorithm",
+    "speculative_draft_model": "speculative_draft_model_path",
     "max_loras": "max_loras_per_batch",
     "limit_mm_data_per_request": "limit_mm_per_prompt",
 }
@@ -107,6 +110,19 @@ class ReplicaOptions(BaseModel):
     disable_cuda_graph: bool = _option(False, "decode without CUDA graphs")
     enable_torch_compile: bool = _option(False, "use torch.compile")
     disable_overlap_schedule: bool = _option(False, "do not schedule a step while another runs")
+    enable_deterministic_inference: bool = _option(
+        False, "on a GPU, give the same bits in any batch and from any tier, as the cpu backend always does"
+    )
+
+    speculative_algorithm: SpeculativeAlgorithm = _option(
+        "auto", "where drafts come from; auto is standalone if there is a draft model, else ngram"
+    )
+    speculative_draft_model_path: NameOrFolder | None = _option(
+        None, "a small model with the same tokenizer: a hub name or a folder"
+    )
+    speculative_num_draft_tokens: Annotated[Count, Field(le=64)] = _option(
+        _DEFAULT.speculative_num_draft_tokens, "most tokens drafted for a request in a step; fewer when that is faster"
+    )
 
     disable_radix_cache: bool = _option(False, "turn off every cache tier")
     radix_eviction_policy: EvictionPolicy = _option(_DEFAULT.cache.eviction_policy, "which pages are evicted first")
@@ -178,7 +194,9 @@ class ReplicaOptions(BaseModel):
 
     def replica_config(self, replicas_on_machine: int = 1) -> ReplicaConfig:
         return ReplicaConfig(
-            **self._namesakes(ReplicaConfig),
+            **self._namesakes(ReplicaConfig, but=["speculative_algorithm"]),
+            speculative_algorithm=self._speculative_algorithm(),
+            deterministic=self.enable_deterministic_inference,
             cuda_graphs=not self.disable_cuda_graph,
             torch_compile=self.enable_torch_compile,
             replicas_on_machine=replicas_on_machine,
@@ -195,6 +213,16 @@ class ReplicaOptions(BaseModel):
                 store_secret=self.store_secret,
             ),
         )
+
+    def _speculative_algorithm(self) -> Literal["none", "ngram", "standalone"]:
+        algorithm, has_draft_model = self.speculative_algorithm, self.speculative_draft_model_path is not None
+        if algorithm == "auto":
+            return "standalone" if has_draft_model else "ngram"
+        if algorithm == "standalone" and not has_draft_model:
+            raise ConfigError("speculative-algorithm standalone needs speculative-draft-model-path")
+        if algorithm != "standalone" and has_draft_model:
+            raise ConfigError(f"speculative-algorithm {algorithm} uses no speculative-draft-model-path; leave one out")
+        return algorithm
 
     def store_config(self) -> StoreConfig | None:
         if self.disable_radix_cache:

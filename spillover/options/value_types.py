@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
@@ -106,6 +106,9 @@ ExtraConfig = Annotated[dict[str, Any], BeforeValidator(_extra_config)]
 ImagesPerPrompt = Annotated[Integer, Field(le=MAX_IMAGES), BeforeValidator(_image_limit)]
 LoraPaths = Annotated[dict[str, str], BeforeValidator(parse_lora_paths)]
 StoreSecret = Annotated[Secret | None, PlainValidator(_store_secret)]
+SpeculativeAlgorithm = Annotated[  # SGLang writes these in capitals.
+    Literal["auto", "none", "ngram", "standalone"], BeforeValidator(lambda name: str(name).lower())
+]
 ToolCallParser = Annotated[str, _one_of(TOOL_CALL_PARSERS)]
 ReasoningParser = Annotated[str, _one_of(REASONING_PARSERS)]
 File = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$"), AfterValidator(_absolute)]

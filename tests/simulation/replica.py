@@ -272,11 +272,11 @@ class SimulatedReplica:
                 self.machine.span_tails[name] = fingerprints(command, tokens)[-num_tokens:]
 
     def _note_masks(self, masks):
-        self.machine.masks[masks.id] = masks.bits
+        self.machine.masks[masks.id] = {row: bits[0] for row, bits in masks.bits.items()}
         for row, (request, position) in self._masked.pop(masks.id).items():
             if row in masks.bits:
                 output = request.tokens[len(request.command.prompt) :]
-                assert (masks.bits[row], position) == (mask_after(output), len(request.tokens)), "a wrong mask"
+                assert (masks.bits[row][0], position) == (mask_after(output), len(request.tokens)), "a wrong mask"
             self.machine.num_late_masks += row not in masks.bits and not request.is_finished
 
     def _note_plan(self, plan):

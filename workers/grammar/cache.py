@@ -26,7 +26,7 @@ from spillover.workers.grammar.processes import (
     KilledError,
 )
 from spillover.workers.messages import Constraint
-from spillover.workers.scheduler.masks import Advance, Close, Mask, MatcherWork, Open
+from spillover.workers.scheduler.masks import Advance, Close, DraftMasks, Mask, MatcherWork, Open, Peek
 
 MAX_IDLE_GRAMMARS = 32
 _MATCHERS_PER_PROCESS = 32  # Past this, a grammar gets another process, to spread its masks over more cores.
@@ -35,13 +35,14 @@ _COMPILING_PER_QUEUE = 4
 _COMPILING_PER_TENANT = 2  # in each queue
 _MAX_ATTEMPTS = 5  # to compute one mask, when the process is killed or frozen each time
 
+_Work = Advance | Peek | Close
+_Report = Callable[[list[Mask | DraftMasks]], None]
+
 
 class Grammars:
     """Call its methods from one thread only. `report` is called from the grammars' own threads."""
 
-    def __init__(
-        self, folder: Path, vocab_size: int, eos_token_ids: Iterable[int], report: Callable[[list[Mask]], None]
-    ) -> None:
+    def __init__(self, folder: Path, vocab_size: int, eos_token_ids: Iterable[int], report: _Report) -> None:
         self._sidecar = GrammarSidecar(folder, vocab_size, eos_token_ids)
         self._compile_queues = [_CompileQueue(_QUICK_CPU_S), _CompileQueue(MAX_CPU_S)]
         self._report = report
@@ -50,7 +51,7 @@ class Grammars:
 
     def send(self, work: Iterable[MatcherWork]) -> None:
         """Never blocks."""
-        batches: dict[_Grammar, list[Advance | Close]] = {}
+        batches: dict[_Grammar, list[_Work]] = {}
         for item in work:
             if isinstance(item, Open):
                 self._open(item)
@@ -110,7 +111,7 @@ class _Grammar:
         work: Open,
         sidecar: GrammarSidecar,
         compile_queues: list[_CompileQueue],
-        report: Callable[[list[Mask]], None],
+        report: _Report,
     ) -> None:
         self.num_matchers = 0
         self.error: str | None = None  # why it does not compile
@@ -119,14 +120,14 @@ class _Grammar:
         self._sidecar = sidecar
         self._compile_queues = list(compile_queues)  # A queue is dropped once the grammar fails its limit.
         self._report = report
-        self._batches: queue.SimpleQueue[list[Advance | Close]] = queue.SimpleQueue()
+        self._batches: queue.SimpleQueue[list[_Work]] = queue.SimpleQueue()
         self._is_closed = False
         self._process: GrammarProcess | None = None
         self._outputs: dict[int, list[int]] = {}  # each matcher's tokens, to rebuild it in a new process
         self._built: set[int] = set()  # the matchers that the process has
         threading.Thread(target=self._serve, name="grammar", daemon=True).start()
 
-    def send(self, batch: list[Advance | Close]) -> None:
+    def send(self, batch: list[_Work]) -> None:
         self._batches.put(batch)
 
     def close(self) -> None:
@@ -143,20 +144,24 @@ class _Grammar:
                 break
         self._drop_process()
 
-    def _run(self, batch: list[Advance | Close]) -> list[Mask]:
-        """Sends the batch as one message. If the process is missing or dies, goes one matcher at a time instead."""
+    def _run(self, batch: list[_Work]) -> list[Mask | DraftMasks]:
+        """Sends the batch as one message. If the process is missing or dies, goes one matcher at a time instead.
+
+        That leaves out the peeks, so a draft that crashes the process fails no request.
+        """
         for work in batch:
             if isinstance(work, Close):
                 del self._outputs[work.matcher_id]
-            else:
+            elif isinstance(work, Advance):
                 self._outputs.setdefault(work.matcher_id, []).extend(work.tokens)
-        advances = [work for work in batch if isinstance(work, Advance) and work.matcher_id in self._outputs]
+        live = [work for work in batch if not isinstance(work, Close) and work.matcher_id in self._outputs]
         closes = [work for work in batch if isinstance(work, Close) and work.matcher_id in self._built]
         self._built -= {work.matcher_id for work in closes}
         if self._process is not None:
             with contextlib.suppress(CrashedError, KilledError):
-                return list(self._ask([*closes, *map(self._catch_up, advances)]))
-        masks: list[Mask] = []
+                return list(self._ask([*closes, *self._for_process(live)]))
+        advances = [work for work in live if isinstance(work, Advance)]
+        masks: list[Mask | DraftMasks] = []
         try:
             for work in advances:
                 masks.append(self._advance_alone(work))
@@ -177,6 +182,13 @@ class _Grammar:
             except RequestError as error:
                 return Mask(work.matcher_id, error=str(error))
         raise ReplicaError(f"the grammar sidecar or its process died or froze {_MAX_ATTEMPTS} times in a row")
+
+    def _for_process(self, batch: list[Advance | Peek]) -> Iterator[_Work]:
+        for work in batch:
+            if isinstance(work, Advance):
+                yield self._catch_up(work)
+            elif work.matcher_id in self._built:
+                yield work
 
     def _catch_up(self, work: Advance) -> Advance:
         if work.matcher_id in self._built:
@@ -203,7 +215,7 @@ class _Grammar:
             error: str | None = self._ask(Compile(self._constraint, compile_queue.cpu_s))
         return error
 
-    def _ask(self, message: Compile | list[Advance | Close]) -> Any:
+    def _ask(self, message: Compile | list[_Work]) -> Any:
         assert self._process is not None
         try:
             return self._process.ask(message)

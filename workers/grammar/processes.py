@@ -24,7 +24,7 @@ from spillover.process import children
 from spillover.process.channel import Channel
 from spillover.workers.grammar.tokenizer import read_tokenizer_files
 from spillover.workers.messages import Constraint
-from spillover.workers.scheduler.masks import Advance, Close, Mask
+from spillover.workers.scheduler.masks import Advance, Close, DraftMasks, Mask, Peek
 
 MAX_CPU_S = 5.0  # to compile a grammar, or to compute one mask
 MAX_MEMORY_BYTES = 1 << 30  # for a grammar and its matchers
@@ -58,7 +58,7 @@ class GrammarProcess:
         self._crash_pipe = os.dup(crash_pipe)
         self._watchdog = watchdog
 
-    def ask(self, message: Compile | list[Advance | Close]) -> Any:
+    def ask(self, message: Compile | list[Advance | Peek | Close]) -> Any:
         """Raises CrashedError or KilledError."""
         with self._watchdog.watching(self._process, self._channel.hang_up):
             self._channel.send(message)
@@ -108,7 +108,7 @@ class GrammarSidecar:
 
     def _fork(self, crash_pipe: int, their_pipe: int) -> GrammarProcess:
         ours, theirs = socket.socketpair()
-        channel: Channel[Any] = Channel(ours, int | str | list[Mask] | None)
+        channel: Channel[Any] = Channel(ours, int | str | list[Mask | DraftMasks] | None)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(channel.close)
             with theirs, self._lock:

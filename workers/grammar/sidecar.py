@@ -16,6 +16,7 @@ import resource
 import signal
 import socket
 import sys
+import time
 import traceback
 from pathlib import Path
 from typing import Any, NoReturn
@@ -28,9 +29,10 @@ from spillover.workers.grammar.processes import MAX_CPU_S, MAX_MEMORY_BYTES, Com
 from spillover.workers.grammar.tokenizer import count_ids, tokenizer_spec
 from spillover.workers.grammar.translate import translate
 from spillover.workers.messages import Constraint
-from spillover.workers.scheduler.masks import Advance, Close, Mask
+from spillover.workers.scheduler.masks import Advance, Close, DraftMasks, Mask, Peek
 
 _MAX_ERROR_LENGTH = 400
+_PEEK_CPU_S = 0.02  # A draft's masks are only a saving, and other requests' masks wait behind them.
 _SPECIAL_MARK = b"\xff"  # how llguidance begins the bytes of a special token
 
 
@@ -81,7 +83,7 @@ def _serve_grammar(channel: Channel[Any], tokenizer: LLTokenizer) -> None:
 
     matchers: dict[int, LLMatcher] = {}
     for batch in messages:
-        masks = []
+        masks: list[Mask | DraftMasks] = []
         for work in batch:
             _start_timer()
             if isinstance(work, Close):
@@ -89,7 +91,8 @@ def _serve_grammar(channel: Channel[Any], tokenizer: LLTokenizer) -> None:
                 continue
             if work.matcher_id not in matchers:
                 matchers[work.matcher_id] = template.deep_copy()
-            masks.append(_advance(tokenizer, matchers[work.matcher_id], work, constraint))
+            answer = _peek if isinstance(work, Peek) else _advance
+            masks.append(answer(tokenizer, matchers[work.matcher_id], work, constraint))
         channel.send(masks)
 
 
@@ -108,6 +111,19 @@ def _advance(tokenizer: LLTokenizer, matcher: LLMatcher, work: Advance, constrai
         if first_byte not in (b"", _SPECIAL_MARK):  # Otherwise the grammar itself names an end token.
             bits = (1 << tokenizer.tokenize_bytes(first_byte)[0]).to_bytes(len(bits), "little")
     return Mask(work.matcher_id, bits)
+
+
+def _peek(tokenizer: LLTokenizer, matcher: LLMatcher, work: Peek, constraint: Constraint) -> DraftMasks:
+    """Works on a copy, since a token that the grammar rejects spoils a matcher for good."""
+    copy, bits, deadline = matcher.deep_copy(), [], time.thread_time() + _PEEK_CPU_S
+    for token in work.draft:
+        mask = _advance(tokenizer, copy, Advance(work.matcher_id, [token]), constraint)
+        if mask.error is not None:
+            break
+        bits.append(mask.bits)
+        if time.thread_time() > deadline:
+            break
+    return DraftMasks(work.matcher_id, work.step_id, bits)
 
 
 def _brief(error: str) -> str:
@@ -141,7 +157,7 @@ def main(control: socket.socket, files_fd: int, vocab_size: int, eos_token_ids: 
     own_pid = os.getpid()
     while fds := socket.recv_fds(control, 1, 2)[1]:
         with socket.socket(fileno=fds[0]) as connection:
-            channel: Channel[Any] = Channel(connection, Compile | list[Advance | Close])
+            channel: Channel[Any] = Channel(connection, Compile | list[Advance | Peek | Close])
             if isinstance(tokenizer, str):
                 channel.send(tokenizer)
             elif pid := os.fork():

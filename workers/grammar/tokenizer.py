@@ -54,6 +54,24 @@ def check_vocabulary(folder: Path, vocab_size: int) -> None:
         logger.warning("%s, so it may be another model's tokenizer", sizes)
 
 
+def check_draft_vocabulary(draft_folder: Path, folder: Path) -> None:
+    """Checks that the ids of a draft model's ordinary tokens mean what the model's do. Either may have no tokenizer."""
+    files = [read_tokenizer_files(each) for each in (draft_folder, folder)]
+    if files[0] == files[1] or not all((each / "tokenizer.json").is_file() for each in (draft_folder, folder)):
+        return
+    try:
+        drafted, served = (_pieces(tokenizer_spec(each)["model"]["vocab"]) for each in files)
+    except Exception as error:  # Each file format fails in a way of its own.
+        raise ConfigError(f"cannot compare its tokenizer with the model's: {error}") from None
+    if len(drafted & served) < (1 - _MAX_PADDING) * len(served):
+        raise ConfigError("its tokenizer is not the model's, so none of its drafts would be accepted")
+
+
+def _pieces(vocab: dict[str, int] | list[tuple[str, float]]) -> set[tuple[str, int]]:
+    """Each token's text and id. A unigram model lists its tokens in order, with their scores."""
+    return set(vocab.items()) if isinstance(vocab, dict) else {(text, index) for index, (text, _) in enumerate(vocab)}
+
+
 def _convert(files: dict[str, bytes]) -> str:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # transformers would import it, and not use it.
     from transformers import AutoTokenizer

@@ -31,13 +31,13 @@ _CAPTURING = threading.Lock()  # torch allows one capture in a process, which ma
 
 
 def buckets(limits: SchedulerLimits) -> list[int]:
-    largest = min(limits.running_requests, limits.step_tokens, _BUCKETS[-1])
+    largest = min(limits.max_samples, _BUCKETS[-1])
     return [*(size for size in _BUCKETS if size < largest), largest]
 
 
 def cpu_buckets(limits: SchedulerLimits) -> list[int]:
     """A bucket for every small size. On a CPU padding costs arithmetic, and a large batch gains little from replay."""
-    return list(range(1, min(limits.running_requests, limits.step_tokens, _MAX_CPU_BUCKET) + 1))
+    return list(range(1, min(limits.max_samples, _MAX_CPU_BUCKET) + 1))
 
 
 class DecodeGraphs:

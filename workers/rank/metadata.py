@@ -24,6 +24,7 @@ class StepMetadata:
         """`kv` is the device pool."""
         device, page_size = kernels.device, kv.shape[4]
         num_rows, row_pages = limits.running_requests, -(-context_length // page_size)
+        num_seqs = max(num_rows, limits.max_samples)  # Each token of a draft is a sequence.
         self.limits = limits
         self.scratch_row = num_rows  # an extra row, which the scheduler does not know, for a graph's padding
         self.scratch_page = kv.shape[1] - 1  # an extra page, likewise
@@ -37,7 +38,7 @@ class StepMetadata:
 
         capacities = {
             **dict.fromkeys(["tokens", "positions", "slots", "adapter_slots"], limits.step_tokens),
-            **dict.fromkeys(["query_starts", "seq_lens", "rows", "sampled_tokens", "sampled_rows"], num_rows + 1),
+            **dict.fromkeys(["query_starts", "seq_lens", "rows", "sampled_tokens", "sampled_rows"], num_seqs + 1),
             **dict.fromkeys(["fed_tokens", "fed_rows"], num_rows),
             "page_updates": 2 * num_rows * row_pages,  # last, so that only the part in use is copied
         }

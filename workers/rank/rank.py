@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import closing
 
 import msgspec
 import torch
@@ -28,6 +29,7 @@ from spillover.process import logs
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.distributed.parallel import LostRankError, TPGroup
 from spillover.workers.distributed.rendezvous import connect_to_scheduler
+from spillover.workers.loading.weight_files import WeightFiles
 from spillover.workers.loading.weights import CheckpointWeights, RandomWeights
 from spillover.workers.models.layers.basic import Shard
 from spillover.workers.models.layers.decoder import Decoder
@@ -38,6 +40,7 @@ from spillover.workers.plans import (
     Allocate,
     Allocated,
     Beat,
+    DraftPlan,
     DropAdapter,
     Failed,
     FromRank,
@@ -53,6 +56,7 @@ from spillover.workers.rank.adapters import RankAdapters
 from spillover.workers.rank.check.kernels import CheckedKernels, check_kernels
 from spillover.workers.rank.check.replays import check_replays
 from spillover.workers.rank.check.transfers import check_collectives, check_copies
+from spillover.workers.rank.draft_model import DraftRunner
 from spillover.workers.rank.runner import Runner
 from spillover.workers.rank.warmup import measure_room, start_runner
 from spillover.workers.setup import Setup
@@ -73,6 +77,7 @@ class Rank:
         self._compiler = TorchCompiler(setup.config.torch_compile)
         self._memory: KVMemory | None = None
         self._runner: Runner | None = None
+        self._drafter: DraftRunner | None = None
         self._adapters: RankAdapters | None = None
         self._copier: Copier | None = None
         self._supervisor: Supervisor | None = None
@@ -118,7 +123,7 @@ class Rank:
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
         self.weight_files.close()
-        self._runner = None  # NCCL's abort waits until the graphs that use it have gone.
+        self._runner = self._drafter = None  # NCCL's abort waits until the graphs that use it have gone.
         self._group.abort()
         if self._memory is not None and not any(thread.is_alive() for thread in self._threads):
             self._memory.close()
@@ -129,8 +134,9 @@ class Rank:
         if not isinstance(join := next(work, None), Join):
             return
         kernels = self._join(join)
-        model, adapters = self._load(kernels)
-        self._adapters = adapters
+        model, checked = self._load(self._setup, self.weight_files, kernels, self._compiler)
+        adapters = self._adapters = RankAdapters(self._setup, model.adapters, checked)
+        draft_model = self._load_draft_model()
         is_cuda = self._setup.device.type == "cuda"
         if is_cuda and (max_lora_rank := self._setup.config.max_lora_rank):
             adapters.reserve(max_lora_rank)
@@ -141,6 +147,8 @@ class Rank:
             return
         self.weight_files.close()
         runner, copier = self._allocate(allocate, model, kernels)
+        if draft_model is not None:
+            self._drafter = DraftRunner(self._setup, draft_model, allocate.device_pages + 1, self._group)
         if max_device_pages is not None:
             page_bytes = self._setup.kv_shape.size_bytes * len(self._setup.kv_heads(self._rank))
             adapters.set_budget(unused_bytes=(max_device_pages - allocate.device_pages) * page_bytes)
@@ -152,7 +160,11 @@ class Rank:
             assert isinstance(plan, StepPlan)
             if plan.slot_fills:
                 adapters.fill(plan.slot_fills, runner)
-            result = runner.start(plan, copier.gate(plan.load_id))
+            if isinstance(plan, DraftPlan):
+                assert self._drafter is not None
+                result = self._drafter.start(plan)
+            else:
+                result = runner.start(plan, copier.gate(plan.load_id))
             if is_cuda:  # The next step is issued while the device runs this one.
                 self._results.put(result)
             else:
@@ -170,24 +182,32 @@ class Rank:
     def _join(self, join: Join) -> TorchKernels:
         setup, config = self._setup, self._setup.config
         torch.set_num_threads(setup.num_threads)
-        kernels = select_kernels(config.attention_backend, setup.device, setup.dtype, setup.kv_shape.dtype)
+        kernels = _select_kernels(setup)
         self._group = TPGroup.join(join.meeting_point, self._rank, config.tp_size, setup.uses_nccl)
         check_collectives(self._group, setup.device, setup.dtype)
         self._compiler.compile_kernels(kernels)
         return kernels
 
-    def _load(self, kernels: TorchKernels) -> tuple[Decoder, RankAdapters]:
-        setup, architecture = self._setup, self._setup.spec.architecture
-        stored = CheckpointWeights(self.weight_files, renamer(architecture.family))
+    def _load(
+        self, setup: Setup, files: WeightFiles, kernels: TorchKernels, compiler: TorchCompiler
+    ) -> tuple[Decoder, CheckedKernels]:
+        architecture = setup.spec.architecture
+        stored = CheckpointWeights(files, renamer(architecture.family))
         is_dummy = setup.config.load_format == "dummy"
         weights = RandomWeights(setup.config.random_seed, setup.device) if is_dummy else stored
         checked = CheckedKernels(kernels, setup)
-        shard = Shard(architecture, weights, checked, self._group, self._compiler)
+        shard = Shard(architecture, weights, checked, self._group, compiler)
         model = build_model(shard, setup.context_length, setup.spec.image_format)
         if self._rank == 0:
             stored.refuse_unread(architecture.num_layers)
         check_kernels(setup, model, checked, self._rank)
-        return model, RankAdapters(setup, shard.adapters, checked)
+        return model, checked
+
+    def _load_draft_model(self) -> Decoder | None:
+        if (draft := self._setup.draft) is None:
+            return None
+        with closing(draft.open_weights()) as files:
+            return self._load(draft, files, _select_kernels(draft), TorchCompiler())[0]
 
     def _allocate(self, allocate: Allocate, model: Decoder, kernels: TorchKernels) -> tuple[Runner, Copier]:
         setup, heads = self._setup, self._setup.kv_heads(self._rank)
@@ -218,6 +238,11 @@ class Rank:
         thread = threading.Thread(target=run, name=f"rank-{name}", daemon=True)
         self._threads.append(thread)
         thread.start()
+
+
+def _select_kernels(setup: Setup) -> TorchKernels:
+    config = setup.config
+    return select_kernels(config.attention_backend, setup.device, setup.dtype, setup.kv_shape.dtype)
 
 
 def failure(rank: int, error: Exception) -> Failed:

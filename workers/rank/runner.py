@@ -22,6 +22,7 @@ from spillover.workers.models.layers.basic import StepInput
 from spillover.workers.models.layers.decoder import Decoder
 from spillover.workers.models.layers.torch_compile import TorchCompiler
 from spillover.workers.plans import Chunk, StepDone, StepMasks, StepPlan
+from spillover.workers.rank.drafts import Draw, commit, split_drafts
 from spillover.workers.rank.graphs import DecodeGraphs
 from spillover.workers.rank.metadata import StepMetadata, has_adapters
 from spillover.workers.rank.pooling import Pooler
@@ -53,6 +54,7 @@ class Runner:
 
     def start(self, plan: StepPlan, gate: LayerGate | None) -> Callable[[], StepDone]:
         """Returns a function that waits for the step to finish, and gives its result."""
+        proposed, plan = plan.chunks, split_drafts(plan)
         step, hidden = self._forward(plan, gate)
         is_first_rank = self._group.rank == 0
         checks = hidden.sum(-1, dtype=torch.float32)
@@ -61,11 +63,11 @@ class Runner:
         chunks = [chunk for chunk in plan.chunks if chunk.sampling is not None]
         params = [chunk.sampling for chunk in chunks if chunk.sampling is not None]
         sampled = scores = None
-        uncommitted: set[int] = set()
+        unmasked: set[int] = set()
         if params:
             logits = self._logits(step, hidden, step.sampled_tokens, checks)
             if is_first_rank:
-                tokens, uncommitted = self._sample(logits, chunks, params)
+                tokens, unmasked = self._sample(logits, chunks, params)
                 sampled = tokens.to("cpu", non_blocking=True)
                 if asked := [p.logprobs for p in params if p.logprobs is not None]:
                     scores = score(logits, tokens, max(asked))  # These are the model's logits, before any processing.
@@ -79,14 +81,15 @@ class Runner:
             if finished is not None:
                 finished.synchronize()
             done = StepDone(plan.id, prompt_logprobs=_read_scores(plan, prompt_scores))
-            if is_first_rank:
-                done.non_finite_rows = _non_finite_rows(plan, checks)
+            non_finite = _non_finite_chunks(plan, checks) if is_first_rank else set()
+            done.non_finite_rows = [chunk.row for chunk in proposed if (chunk.row, chunk.start) in non_finite]
             if sampled is not None:
                 logprobs = [None] * len(params) if scores is None else read_logprobs(scores, params)
-                for chunk, token, entry in zip(chunks, sampled.tolist(), logprobs, strict=True):
-                    done.committed.append([] if chunk.row in uncommitted else [token])
-                    if entry is not None and chunk.row not in uncommitted:
-                        done.packed_logprobs[chunk.row] = [entry]
+                draws = (
+                    Draw(token, entry, index not in unmasked, (chunk.row, chunk.start) not in non_finite)
+                    for index, (chunk, token, entry) in enumerate(zip(chunks, sampled.tolist(), logprobs, strict=True))
+                )
+                commit((chunk for chunk in proposed if chunk.sampling is not None), draws, done)
             done.embeddings = {row: vector.numpy().tobytes() for row, vector in embeddings.items()}
             return done
 
@@ -101,17 +104,16 @@ class Runner:
         return logits
 
     def _sample(self, logits: Tensor, chunks: list[Chunk], params: list[Sampling]) -> tuple[Tensor, set[int]]:
-        """Also returns the rows whose masks did not come. Their tokens must not be committed."""
+        """Also returns the indexes of the chunks whose masks did not come. Their tokens must not be committed."""
         positions = [chunk.start + len(chunk.tokens) for chunk in chunks]
         if all(chunk.processing is None for chunk in chunks):
             return sample(logits.float(), params, positions, self._noise), set()
         processed = self._processor.apply(logits, chunks)
         masks = self.masks.get().bits if any(chunk.is_masked for chunk in chunks) else {}
-        apply_masks(processed, chunks, masks)
+        unmasked = apply_masks(processed, chunks, masks)
         tokens = sample(processed, params, positions, self._noise)
-        uncommitted = {chunk.row for chunk in chunks if chunk.is_masked and chunk.row not in masks}
-        self._processor.count(tokens, chunks, uncommitted)
-        return tokens, uncommitted
+        self._processor.count(tokens, chunks, unmasked)
+        return tokens, unmasked
 
     def _score_prompts(self, plan: StepPlan, step: StepInput, hidden: Tensor, checks: Tensor) -> list[Tensor]:
         """Scores the step's prompt tokens, in order. Every rank computes a part of the logits; rank 0 keeps them."""
@@ -141,12 +143,12 @@ class Runner:
         return step, self._model(step)
 
 
-def _non_finite_rows(plan: StepPlan, checks: Tensor) -> list[int]:
-    """`checks` is [tokens], and may end in a graph's padding."""
+def _non_finite_chunks(plan: StepPlan, checks: Tensor) -> set[tuple[int, int]]:
+    """The row and the start of each. `checks` is [tokens], and may end in a graph's padding."""
     if (is_finite := np.isfinite(checks.numpy())).all():
-        return []
+        return set()
     parts = np.split(is_finite, np.cumsum([len(chunk.tokens) for chunk in plan.chunks]))
-    return [chunk.row for chunk, part in zip(plan.chunks, parts, strict=False) if not part.all()]
+    return {(chunk.row, chunk.start) for chunk, part in zip(plan.chunks, parts, strict=False) if not part.all()}
 
 
 def _read_scores(plan: StepPlan, scores: list[Tensor]) -> dict[int, list[bytes]]:

@@ -1,10 +1,11 @@
 """Changes logits before a token is drawn: bias, penalties, tokens to avoid, and a grammar's mask, in that order.
 
 The penalty counts live on the device and are updated as each token is drawn, so the next step can be issued before the
-host knows that token. A row's counts are rebuilt from the request's tokens whenever a chunk has a `RowSetup`.
+host knows that token. A row's counts are rebuilt from the request's tokens whenever a chunk has a `RowSetup`. Only
+the scheduler knows how much of a draft was accepted, so it names those tokens in the row's next chunk.
 """
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -34,20 +35,22 @@ class LogitsProcessor:
                 continue
             if processing.setup is not None:
                 self._set_up(chunk, processing.setup, logits)
+            if processing.uncounted:
+                self._add_counts(chunk.row, upload(processing.uncounted, torch.int64, logits))
             if processing.is_biased:
                 biased.append(index)
             avoided += (index * logits.shape[1] + token for token in processing.avoided if token < logits.shape[1])
         if biased:
             self._bias(logits, biased, [chunks[index].row for index in biased])
         if penalised := _penalised(chunks):
-            self._penalise(logits, list(penalised), [chunks[index].row for index in penalised], penalised.values())
+            self._penalise(logits, penalised, [chunks[index] for index in penalised])
         if avoided:
             logits.view(-1).index_fill_(0, upload(avoided, torch.int64, logits), _AVOIDED)
         return logits
 
-    def count(self, tokens: Tensor, chunks: Sequence[Chunk], uncommitted_rows: Container[int]) -> None:
-        """Adds the committed tokens to their rows' penalty counts. `tokens` is [chunks]."""
-        kept = [index for index in _penalised(chunks) if chunks[index].row not in uncommitted_rows]
+    def count(self, tokens: Tensor, chunks: Sequence[Chunk], unmasked: Container[int]) -> None:
+        """Adds each row's first token to its penalty counts, unless its index is `unmasked`. `tokens` is [chunks]."""
+        kept = [index for index in _penalised(chunks) if index not in unmasked and not _drafted_before(chunks[index])]
         if kept:
             assert self._seen is not None
             rows = upload([chunks[index].row for index in kept], torch.int64, tokens)
@@ -62,9 +65,12 @@ class LogitsProcessor:
         if chunk.sampling.is_penalised:
             if self._seen is None:
                 self._seen = logits.new_empty(self._num_rows, logits.shape[1], dtype=torch.int32)
-            seen, output = self._seen[chunk.row].zero_(), upload(setup.output, torch.int64, logits)
-            seen.index_fill_(0, upload(setup.prompt, torch.int64, logits), 1)
-            seen.index_add_(0, output, torch.full_like(output, 2, dtype=torch.int32))
+            self._seen[chunk.row].zero_().index_fill_(0, upload(setup.prompt, torch.int64, logits), 1)
+            self._add_counts(chunk.row, upload(setup.output, torch.int64, logits))
+
+    def _add_counts(self, row: int, tokens: Tensor) -> None:
+        assert self._seen is not None
+        _add_twos(self._seen[row], tokens)
 
     def _bias(self, logits: Tensor, indexes: list[int], rows: list[int]) -> None:
         tokens, amounts = zip(*(self._biases[row] for row in rows), strict=True)
@@ -72,9 +78,13 @@ class LogitsProcessor:
         sizes, flat = upload([len(each) for each in tokens], torch.int64, logits), torch.cat(tokens)
         logits.view(-1).index_add_(0, flat + starts.repeat_interleave(sizes, output_size=len(flat)), torch.cat(amounts))
 
-    def _penalise(self, logits: Tensor, indexes: list[int], rows: list[int], params: Iterable[Sampling]) -> None:
+    def _penalise(self, logits: Tensor, penalised: Mapping[int, Sampling], chunks: Sequence[Chunk]) -> None:
+        """`penalised` is keyed by the index in `logits` of each of `chunks`."""
         assert self._seen is not None
-        index, seen = upload(indexes, torch.int64, logits), self._seen[upload(rows, torch.int64, logits)]
+        index, params = upload(list(penalised), torch.int64, logits), penalised.values()
+        seen = self._seen[upload([chunk.row for chunk in chunks], torch.int64, logits)]
+        if drafted := [i * seen.shape[1] + t for i, chunk in enumerate(chunks) for t in _drafted_before(chunk)]:
+            _add_twos(seen.view(-1), upload(drafted, torch.int64, logits))
         amounts = [each for p in params for each in (p.repetition_penalty, p.presence_penalty, p.frequency_penalty)]
         repetition, presence, frequency = upload(amounts, torch.float32, logits).view(-1, 3).split(1, dim=1)
         scores = logits[index]
@@ -82,17 +92,32 @@ class LogitsProcessor:
         logits[index] = scores - presence * (seen > 1) - frequency * (seen >> 1)
 
 
-def apply_masks(logits: Tensor, chunks: Sequence[Chunk], masks: Mapping[int, bytes]) -> None:
-    """Masks `logits` in place. `masks` is keyed by row, and is copied to the device as packed bits."""
-    if not (indexes := [index for index, chunk in enumerate(chunks) if chunk.row in masks]):
-        return
-    packed = torch.empty(len(indexes), -(-logits.shape[1] // 8), dtype=torch.uint8, pin_memory=logits.is_cuda)
-    for target, index in zip(packed.numpy(), indexes, strict=True):
-        target[:] = np.frombuffer(masks[chunks[index].row], np.uint8, count=len(target))
+def apply_masks(logits: Tensor, chunks: Sequence[Chunk], masks: Mapping[int, list[bytes]]) -> set[int]:
+    """Masks `logits` in place, from `masks` by row. Returns the indexes of the chunks whose masks did not come."""
+    depths = {index: len(_drafted_before(chunk)) for index, chunk in enumerate(chunks) if chunk.is_masked}
+    found = {i: masks[chunks[i].row][depth] for i, depth in depths.items() if depth < len(masks.get(chunks[i].row, ()))}
+    if found:
+        _mask(logits, found)
+    return depths.keys() - found.keys()
+
+
+def _mask(logits: Tensor, masks: Mapping[int, bytes]) -> None:
+    """`masks` is keyed by the index in `logits`, and is copied to the device as packed bits."""
+    packed = torch.empty(len(masks), -(-logits.shape[1] // 8), dtype=torch.uint8, pin_memory=logits.is_cuda)
+    for target, bits in zip(packed.numpy(), masks.values(), strict=True):
+        target[:] = np.frombuffer(bits, np.uint8, count=len(target))
     shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
     allowed = (packed.to(logits.device, non_blocking=True).unsqueeze(2) >> shifts) & 1
-    masked = upload(indexes, torch.int64, logits)
+    masked = upload(list(masks), torch.int64, logits)
     logits[masked] = logits[masked].masked_fill_(allowed.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+
+
+def _add_twos(counts: Tensor, indexes: Tensor) -> None:
+    counts.index_add_(0, indexes, torch.full_like(indexes, 2, dtype=torch.int32))
+
+
+def _drafted_before(chunk: Chunk) -> list[int]:
+    return [] if chunk.processing is None else chunk.processing.after
 
 
 def _penalised(chunks: Sequence[Chunk]) -> dict[int, Sampling]:

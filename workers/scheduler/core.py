@@ -38,14 +38,15 @@ from spillover.workers.messages import (
 )
 from spillover.workers.plans import AdapterRead, StepDone, StepMasks, StepPlan
 from spillover.workers.scheduler.adapters import AdapterWork, LoadedAdapters
-from spillover.workers.scheduler.masks import Mask, Masks, MatcherWork
+from spillover.workers.scheduler.masks import DraftMasks, Mask, Masks, MatcherWork
 from spillover.workers.scheduler.refusal import refusal
 from spillover.workers.scheduler.request import Request
 from spillover.workers.scheduler.scheduler import Scheduler, SchedulerLimits
+from spillover.workers.scheduler.speculation.speculator import Speculator
 
 _REQUEST_OVERHEAD_TOKENS = 256  # Queueing a request takes about as long as validating and hashing this many tokens.
 
-Message = Command | StepDone | Done | AdapterRead | Mask
+Message = Command | StepDone | Done | AdapterRead | Mask | DraftMasks
 
 
 @dataclass
@@ -75,6 +76,7 @@ class Core:
             num_ranks=len(info.pids),
         )
         self.scheduler = Scheduler(self.cache, limits, eos_token_ids, info.pooling.mode, self._clock)
+        self._speculator = Speculator(self.scheduler, limits, info.page_size, self._clock)
         self._masks = Masks(self.scheduler, limits.running_requests, self._clock)
         self._adapters = LoadedAdapters(self.scheduler.adapter_slots, len(info.pids))
         self._commands: deque[Command] = deque()  # They stay in order, so an `Abort` never overtakes its request.
@@ -94,11 +96,12 @@ class Core:
         while self._admin and _resume(self._admin[0]):
             self._admin.popleft()
         plans = []
-        while self._masks.release() and (step := self.scheduler.plan()):
+        while self._masks.release() and (step := self._speculator.plan()):
             self._masks.expect(step)
             plans.append(step.plan)
         self.scheduler.time_phases()
-        to_ranks = [*self.cache.take_transfers(), *plans]  # Transfers go first, since a step may wait for a load.
+        # Transfers go first, since a step may wait for a load.
+        to_ranks = [*self.cache.take_transfers(), *plans, *self._speculator.take_outbox()]
         events = self._take_events()
         alarm = now if self._commands else self._clock.alarm
         adapter_work = self._adapters.take_outbox(chain(self.scheduler.requests.values(), self.scheduler.leaving))
@@ -119,6 +122,8 @@ class Core:
             num_healed=self.scheduler.num_healed,
             num_adapters=self._adapters.num_held,
             num_slot_fills=self.scheduler.adapter_slots.num_fills,
+            num_drafted_tokens=self._speculator.num_drafted,
+            num_accepted_tokens=self._speculator.num_accepted,
             step_age_s=self.scheduler.step_age_s,
             stall_s=self.scheduler.stall_s,
             queue_age_s=self.scheduler.queue_age_s,
@@ -147,6 +152,8 @@ class Core:
                 self._adapters.receive(message)
             case Mask():
                 self._emit(self._masks.receive(message))
+            case DraftMasks():
+                self._masks.receive_for_draft(message)
             case _:
                 self._commands.append(message)
 
@@ -194,12 +201,15 @@ class Core:
         if len(answers) == len(self._info.pids):
             del self._step_answers[done.id]
             first_rank = max(answers, key=lambda answer: answer != StepDone(done.id))  # Only rank 0's has content.
-            self._masks.time_step()
-            self._emit(self.scheduler.finish_step(first_rank))
+            if not self._speculator.take_drafts(first_rank):
+                self._masks.time_step()
+                self._speculator.measure(first_rank)
+                self._emit(self.scheduler.finish_step(first_rank))
 
     def _emit(self, outputs: list[Output]) -> None:
-        """Every output of the scheduler passes through here, so that grammars hear of each token and each end."""
+        """Every output of the scheduler passes through here, so that grammars and drafters hear of it."""
         self._masks.follow(outputs)
+        self._speculator.follow(outputs)
         self._outputs += outputs
 
     def _start_probe(self, call: Probe) -> None:

@@ -6,12 +6,15 @@ preemption and rollback do not affect it, and another replica can rebuild it.
 A mask depends on the token before it, so it is sent after its step's plan, and is computed while the model runs. If it
 would hold up other requests, the step goes on without it, and commits no token for that request.
 
+For a draft, a `Peek` asks for the masks that follow its tokens, and changes nothing. The step commits no further than
+the masks that come in time.
+
 The scheduler knows none of this. It only skips a request while `Request.is_blocked` is set, which is until the grammar
 has been compiled, and from when a step goes on without a mask until that mask arrives.
 """
 
 from collections import Counter, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 
 from msgspec import Struct
@@ -41,18 +44,32 @@ class Advance(Struct, frozen=True, tag=True):
     tokens: list[int]
 
 
+class Peek(Struct, frozen=True, tag=True):
+    matcher_id: int
+    step_id: int
+    draft: list[int]
+
+
 class Close(Struct, frozen=True, tag=True):
     matcher_id: int
 
 
-class Mask(Struct, frozen=True):
+class Mask(Struct, frozen=True, tag=True):
     matcher_id: int
     bits: bytes = b""  # one bit for each token of the vocabulary, lowest first; set if the token is allowed
     error: str | None = None
     is_fault: bool = False  # The replica caused the error, and not the constraint.
 
 
-MatcherWork = Open | Advance | Close
+class DraftMasks(Struct, frozen=True, tag=True):
+    """Answers a `Peek`, unless the matcher's process has died."""
+
+    matcher_id: int
+    step_id: int
+    bits: list[bytes]  # after each token of the draft, for as long as the grammar allows them
+
+
+MatcherWork = Open | Advance | Peek | Close
 
 
 @dataclass(slots=True)
@@ -61,6 +78,14 @@ class _Matcher:
     request: Request
     position: int  # of the token that its latest mask is for
     bits: bytes | None = None  # None while that mask is being computed
+
+
+@dataclass(slots=True)
+class _Owed:
+    """The masks that the newest step needs."""
+
+    positions: list[tuple[_Matcher, int]] = field(default_factory=list)  # that it samples for each matcher
+    draft_bits: dict[int, list[bytes] | None] = field(default_factory=dict)  # by matcher id; None until they arrive
 
 
 class Masks:
@@ -74,18 +99,23 @@ class Masks:
         self._ids = count(1)
         self._num_queue_changes = 0  # that `_open_ahead` has seen
         self._step_times_s: deque[float] = deque(maxlen=_STEPS_TIMED)
-        self._owed: list[tuple[_Matcher, int]] = []  # each with the position that the newest step samples for it
+        self._owed: _Owed | None = None
         self._to_rank: list[StepMasks] = []
         self._to_matchers: list[MatcherWork] = []
 
     def expect(self, step: Step) -> None:
         """Notes the masks that a newly planned step needs."""
-        if self._by_id:
-            self._owed = [
-                (self._by_request_id[request.command.request_id], chunk.start + len(chunk.tokens))
-                for request, chunk in zip(step.requests, step.plan.chunks, strict=True)
-                if chunk.is_masked
-            ]
+        for request, chunk in zip(step.requests, step.plan.chunks, strict=True):
+            if not chunk.is_masked:
+                continue
+            owed = self._owed = self._owed or _Owed()
+            if request.is_finished:  # It ended while the step was held.
+                continue
+            matcher = self._by_request_id[request.command.request_id]
+            owed.positions.append((matcher, chunk.start + len(chunk.tokens)))
+            if chunk.draft:
+                owed.draft_bits[matcher.id] = None
+                self._to_matchers.append(Peek(matcher.id, step.plan.id, chunk.draft))
 
     def release(self) -> bool:
         """Sends the newest step's masks, once all have arrived or the step can wait no longer.
@@ -93,23 +123,28 @@ class Masks:
         Returns whether another step may be planned. That waits for these masks, so that it can leave out a request
         whose mask is late.
         """
-        if not self._owed:
+        if (owed := self._owed) is None:
             return True
         step, is_oldest = self._scheduler.steps[-1], len(self._scheduler.steps) == 1
-        live = [(matcher, position) for matcher, position in self._owed if not matcher.request.is_finished]
+        live = [(matcher, position) for matcher, position in owed.positions if not matcher.request.is_finished]
         current = [matcher for matcher, position in live if matcher.position == position]
         late = [matcher for matcher in current if matcher.bits is None]
         # A matcher at another position has yet to hear an earlier step's token. If no step is earlier, the matcher's
         # chunk is stale, and gets no mask.
         if not is_oldest and (late or len(current) < len(live)):
             return False
-        if late and not self._has_waited_enough(len(late)):
+        lacks_draft_bits = any(owed.draft_bits.get(matcher.id, ()) is None for matcher in current)
+        if (late or lacks_draft_bits) and not self._has_waited_enough(len(late)):
             return False
         for matcher in late:
             matcher.request.is_blocked = True
-        bits = {matcher.request.row: matcher.bits for matcher in current if matcher.bits is not None}
+        bits = {
+            matcher.request.row: [matcher.bits, *(owed.draft_bits.get(matcher.id) or ())]
+            for matcher in current
+            if matcher.bits is not None
+        }
         self._to_rank.append(StepMasks(step.plan.id, bits))
-        self._owed = []
+        self._owed = None
         return True
 
     def receive(self, mask: Mask) -> list[Output]:
@@ -120,6 +155,11 @@ class Masks:
             return self._scheduler.abort(matcher.request.command.request_id, mask.error, mask.is_fault)
         matcher.bits, matcher.request.is_blocked = _allow_stop_tokens(mask.bits, matcher.request), False
         return []
+
+    def receive_for_draft(self, masks: DraftMasks) -> None:
+        matcher = self._by_id.get(masks.matcher_id)
+        if matcher and self._owed and masks.step_id == self._scheduler.steps[-1].plan.id:
+            self._owed.draft_bits[matcher.id] = [_allow_stop_tokens(bits, matcher.request) for bits in masks.bits]
 
     def follow(self, outputs: list[Output]) -> None:
         """Advances the matchers of the requests that got tokens, and closes those of the requests that finished."""

@@ -43,6 +43,7 @@ class Request:
     num_computed_tokens: int | None = None  # counting the steps in flight; None until its first chunk
     num_pages_sent: int = 0  # to the ranks' page tables
     is_row_set_up: bool = False  # Rank 0 has its bias and its penalty counts.
+    uncounted: list[int] = field(default_factory=list)  # accepted tokens that those counts lack
 
     def __post_init__(self) -> None:
         command, sampling = self.command, self.command.sampling
@@ -71,6 +72,15 @@ class Request:
             return 0
         # A token's log-probability comes from computing the token before it.
         return None if self.prompt_logprobs is None else self._first_unscored - 1
+
+    @property
+    def max_draft_size(self) -> int:
+        """A draft ends before the request's last token, and before the token at which `min_tokens` is reached."""
+        num_output = len(self.tokens) - len(self.command.prompt)
+        if not self.has_begun or num_output < 2:  # Preparing a draft must not delay the first token.
+            return 0
+        num_left, num_owed = self.max_num_tokens - len(self.tokens), self.command.sampling.min_tokens - num_output
+        return (min(num_left, num_owed) if num_owed > 0 else num_left) - 1
 
     def roll_back(self, num_computed_tokens: int, num_tokens: int) -> None:
         """The step that is finishing leaves the request with `num_tokens`, which its later steps did not assume."""
@@ -105,12 +115,12 @@ class Request:
         if not self.needs_processing:
             return None
         command, sampling = self.command, self.command.sampling
-        setup = None
+        setup, uncounted, self.uncounted = None, self.uncounted, []
         if (sampling.is_penalised or command.logit_bias) and not self.is_row_set_up:
             self.is_row_set_up = True
             prompt = command.prompt if sampling.repetition_penalty != 1 else []
             output = self.tokens[len(command.prompt) :] if sampling.is_penalised else []
-            setup = RowSetup(prompt, output, command.logit_bias)
+            setup, uncounted = RowSetup(prompt, output, command.logit_bias), []
         is_early = self.num_expected_tokens - len(command.prompt) < sampling.min_tokens
         is_masked = command.constraint is not None
         avoided = list(sampling.stop_token_ids) if is_early else []
@@ -118,7 +128,7 @@ class Request:
         if is_masked if sampling.ignore_eos else is_early:
             avoided += self.eos_token_ids
         if self.is_row_set_up or avoided or is_masked:
-            return LogitsProcessing(setup, bool(command.logit_bias), avoided, is_masked)
+            return LogitsProcessing(setup, bool(command.logit_bias), avoided, is_masked, uncounted)
         return None
 
     def append(self, token: int, index: int, done: StepDone) -> Output:

@@ -5,8 +5,9 @@ first, then unfinished prefills, then new requests. A cache hit leaves fewer suc
 pages to the cache, and the request starts again from whatever it then hits.
 
 A step is planned before the previous one has finished, on the assumption that each chunk that samples commits the one
-token after its end. The step's result says which tokens were really committed: none, one or several. If the
-assumption was wrong, the request is rolled back to its committed tokens, and its chunks in later steps are stale.
+token after its end. The step's result says which tokens were really committed: none if a mask was late, and several
+if it had a draft. If the assumption was wrong, the request is rolled back to its committed tokens, and its chunks in
+later steps are stale. Only the KV of committed tokens is confirmed, so a rejected token's is never published.
 
 A request may also be in a step after it has stopped. It is then *leaving*, and keeps its row and pages until its last
 step is done.
@@ -38,6 +39,7 @@ _QUEUE_WINDOW = 8
 _MAX_PASSED_OVER_S = 1.0  # Once the head of the queue has waited this long, no request passes it.
 # Tokens do not bound the image files in a step, since a large file may be few tokens. Every rank decodes each.
 _STEP_IMAGE_BYTES = 64 << 20
+_DRAFTED_SAMPLES = 64  # Drafts may fill a step to this many samples, even if fewer requests may run.
 _NOT_FINITE = "the model computed a value that is not finite: its weights are damaged, or overflow their dtype"
 
 
@@ -48,13 +50,22 @@ class SchedulerLimits:
     plans_in_flight: int
     intake_tokens: int = 1 << 16  # the most tokens of new requests that one `Core.turn` takes in: about 15 ms
     adapter_slots: int = 1
+    draft_tokens: int = 0  # the most that are drafted for a request in a step; 0 turns speculation off
+    draft_model_context: int = 0  # the draft model's context length; 0 drafts by n-gram lookup
+
+    @property
+    def max_samples(self) -> int:
+        """The most tokens that a step draws: one for each chunk that samples, and one for each drafted token."""
+        with_drafts = min(self.running_requests * (1 + self.draft_tokens), max(_DRAFTED_SAMPLES, 1 + self.draft_tokens))
+        return min(self.step_tokens, max(self.running_requests, with_drafts))
 
 
 @dataclass(slots=True)
 class Step:
     plan: StepPlan
     planned_at: float
-    num_tokens: int = 0
+    num_tokens: int = 0  # without drafts
+    num_drafted: int = 0
     image_bytes: int = 0
     tile_tokens: int = 0  # one tile of each image, since a tile is encoded whole however little of it a chunk has
     requests: list[Request] = field(default_factory=list)  # one for each chunk
@@ -143,6 +154,21 @@ class Scheduler:
         self.steps.append(step)
         return step
 
+    def reserve_draft(self, request: Request, size: int) -> int:
+        """Takes the pages for a draft, unless they are scarce. Returns how many of its tokens fit."""
+        if self._cache.num_available_pages > len(self.running) + size // self._cache.page_size:
+            self._cache.grow(request.lease, len(request.tokens) + size)
+        return min(size, request.lease.num_pages * self._cache.page_size - len(request.tokens))
+
+    def add_draft(self, step: Step, request: Request, chunk: Chunk, draft: list[int]) -> None:
+        """Extends the request's decode in the only step in flight, which the ranks have yet to be sent."""
+        chunk.draft = draft
+        chunk.new_pages += request.lease.page_ids(request.num_pages_sent)
+        step.num_drafted += len(draft)
+        request.num_pages_sent = request.lease.num_pages
+        request.num_expected_tokens += len(draft)
+        request.num_computed_tokens = request.num_expected_tokens - 1
+
     def time_phases(self) -> None:
         """Records what each running request that has no token yet is waiting for."""
         for request in self.running:
@@ -178,7 +204,7 @@ class Scheduler:
         self, request: Request, chunk: Chunk, tokens: list[int] | None, done: StepDone, outputs: list[Output]
     ) -> None:
         """Appends the tokens that the chunk committed, and confirms the KV that is right for the request's tokens."""
-        num_valid = chunk.start + len(chunk.tokens)
+        num_valid = chunk.start + len(chunk.tokens) + len(chunk.draft)
         if chunk.scoring is not None and request.prompt_logprobs is not None:
             request.prompt_logprobs += done.prompt_logprobs[chunk.row]
         if tokens is not None and not request.is_finished:
@@ -187,6 +213,8 @@ class Scheduler:
                 # The request's last token must be computed by a later chunk, which samples from its logits.
                 num_valid = min(num_valid, num_tokens - 1)
                 request.roll_back(num_valid, num_tokens)
+            if chunk.draft and request.command.sampling.is_penalised:
+                request.uncounted = tokens[1:]
             for index, token in enumerate(tokens):
                 outputs.append(output := request.append(token, index, done))
                 if output.finish_reason:

@@ -105,7 +105,7 @@ def test_issuing_a_step_reads_no_value_from_the_device(tmp_path, monkeypatch, fa
     plans = [*warmup.rehearsal(setup), StepPlan(0, [Chunk(0, 1, [LAST_SAMPLED], 0, [], None)])]
     plans.append(StepPlan(0, [replace(chunk, adapter_slot=1) for chunk in plans[0].chunks]))
     masked = Chunk(0, 2, [0], 0, [], Sampling(max_tokens=1, seed=0), LogitsProcessing(is_masked=True))
-    runner.masks.put(StepMasks(0, {0: bytes(64)}))
+    runner.masks.put(StepMasks(0, {0: [bytes(64)]}))
     for plan in [*plans, StepPlan(0, [masked])]:
         runner.start(plan, None)
     assert len(copies) >= len(plans)

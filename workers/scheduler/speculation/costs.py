@@ -1,0 +1,96 @@
+"""Measures what a drafted token costs, and picks the drafts that give the most tokens a second.
+
+A *cost* is the time that one drafted token adds to a step, over the time that one request's token takes in a plain
+step. It is near 0 while a step is bound by reading the weights, and near 1 once it is bound by arithmetic. It is found
+by comparing a step that has drafts with a recent plain step of the same requests, so it includes everything: the draft
+model, the wait for the previous step's result, and attention over long contexts.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import NamedTuple, TypeVar
+
+_UNMEASURED_COST = 0.12
+_LEAST_COST = 0.02
+_MIN_SAMPLES, _MAX_SAMPLES = 3, 9
+_COMPARABLE_STEPS = 32  # A plain step is the yardstick for this many steps after it.
+_FORGET_AFTER_STEPS = 512  # without a sample, so that a cost that stopped all drafts is measured again
+_LEAST_SPEED_UP = 1.03
+
+Key = TypeVar("Key")
+
+
+class Load(NamedTuple):
+    """A decode step before any draft is added."""
+
+    num_requests: int
+    context_tokens: int  # over all of them
+
+    @property
+    def bucket(self) -> tuple[int, int]:
+        return self.num_requests.bit_length(), (self.context_tokens >> 9).bit_length()
+
+
+@dataclass(slots=True)
+class _Samples:
+    costs: deque[float] = field(default_factory=lambda: deque(maxlen=_MAX_SAMPLES))
+    steps_since_last: int = 0
+
+
+class DraftCosts:
+    def __init__(self) -> None:
+        self._samples: defaultdict[tuple[int, int], _Samples] = defaultdict(_Samples)
+        self._plain_s: deque[float] = deque(maxlen=3)  # of the last plain steps, all with `_plain_requests`
+        self._plain_requests = 0
+        self._steps_since_plain = 0
+        self._sizes_seen: set[int] = set()
+
+    def cost(self, load: Load) -> float | None:
+        """None if the next step must be plain, to have something to compare with."""
+        samples = self._samples[load.bucket]
+        is_known = len(samples.costs) >= _MIN_SAMPLES
+        if not self._has_plain_step(load) and not (is_known and samples.steps_since_last < _COMPARABLE_STEPS):
+            return None
+        return max(_LEAST_COST, median(samples.costs)) if is_known else _UNMEASURED_COST
+
+    def record(self, load: Load, num_drafted: int, seconds: float) -> None:
+        samples = self._samples[load.bucket]
+        samples.steps_since_last += 1
+        if samples.steps_since_last == _FORGET_AFTER_STEPS:
+            samples.costs.clear()
+        if (size := load.num_requests + num_drafted) not in self._sizes_seen:
+            self._sizes_seen.add(size)  # The first step of a size may compile or record something.
+        elif not num_drafted:
+            if not self._has_plain_step(load):
+                self._plain_s.clear()
+            self._plain_s.append(seconds)
+            self._plain_requests, self._steps_since_plain = load.num_requests, 0
+        elif self._has_plain_step(load) and (plain_s := median(self._plain_s)):
+            samples.costs.append((seconds / plain_s - 1) * load.num_requests / num_drafted)
+            samples.steps_since_last = 0
+        self._steps_since_plain += 1
+
+    def change_requests(self) -> None:
+        """Other requests have joined the batch, so earlier plain steps say nothing of the next."""
+        self._plain_requests = 0
+
+    def _has_plain_step(self, load: Load) -> bool:
+        return self._plain_requests == load.num_requests and self._steps_since_plain <= _COMPARABLE_STEPS
+
+
+def best_sizes(chances: Mapping[Key, Sequence[float]], num_requests: int, cost: float, budget: int) -> dict[Key, int]:
+    """How many tokens to draft for each request, up to `budget` in all. Requests that get none are left out.
+
+    A request's `chances` say how likely each token of its draft is to be accepted, so they never rise.
+    """
+    offers = sorted(((chance, key) for key, each in chances.items() for chance in each), key=lambda offer: -offer[0])
+    sizes: dict[Key, int] = {}
+    tokens = time = float(num_requests)
+    for chance, key in offers[:budget]:
+        if chance / cost <= tokens / time:
+            break
+        sizes[key] = sizes.get(key, 0) + 1
+        tokens, time = tokens + chance, time + cost
+    return sizes if tokens / time >= _LEAST_SPEED_UP else {}
