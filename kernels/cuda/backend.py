@@ -9,13 +9,13 @@ from torch import Tensor
 
 from spillover.errors import ConfigError
 from spillover.kernels.cuda import lora, rowwise
-from spillover.kernels.cuda.decode import attend_decodes
+from spillover.kernels.cuda.attention.decode import attend_decodes
+from spillover.kernels.cuda.attention.kv_write import rope_and_write_kv
+from spillover.kernels.cuda.attention.prefill import attend_prefills
 from spillover.kernels.cuda.experts import run_experts
 from spillover.kernels.cuda.fp8 import as_bits
-from spillover.kernels.cuda.kv_write import rope_and_write_kv
 from spillover.kernels.cuda.mrope import mrope
 from spillover.kernels.cuda.page_copy import CLONE_PROGRAMS_PER_SM, NUM_HOST_PROGRAMS, copy_pages, in_host_order
-from spillover.kernels.cuda.prefill import attend_prefills
 from spillover.kernels.reference import (
     AttentionBatch,
     AttentionSpec,
@@ -35,10 +35,11 @@ class TritonKernels(TorchKernels):
 
     can_be_graphed = True
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, is_deterministic: bool = False) -> None:
         if device.type == "cpu" and dtype == torch.bfloat16:
             raise ConfigError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32 or float16")
         super().__init__(device, dtype)
+        self.is_batch_invariant = is_deterministic
         # Under the interpreter, pretend to have two SMs, so that a small batch is split as on a GPU.
         self.num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
         self.converts_fp8 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)

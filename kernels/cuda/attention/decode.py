@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spillover.kernels.cuda.attention import AttentionTiling, attend, columns, first_key, launch_options
+from spillover.kernels.cuda.attention.tile import AttentionTiling, attend, columns, first_key, launch_options
 from spillover.kernels.reference import AttentionBatch, AttentionSpec
 
 MAX_SPLITS = 32

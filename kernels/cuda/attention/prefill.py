@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spillover.kernels.cuda.attention import AttentionTiling, attend, columns, first_key, launch_options
+from spillover.kernels.cuda.attention.tile import AttentionTiling, attend, columns, first_key, launch_options
 from spillover.kernels.reference import AttentionBatch, AttentionSpec
 
 # Chosen from the compiler's output, not from timings: no register spills, and shared memory within the 99 KiB of the
