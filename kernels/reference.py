@@ -59,6 +59,15 @@ class AttentionBatch:
     is_graphed: bool = False  # the batch is decodes padded to a bucket, for a graph to capture or replay
 
 
+@dataclass(frozen=True, slots=True)
+class RouterSpec:
+    num_chosen: int
+    num_groups: int = 1  # of adjacent experts
+    num_chosen_groups: int = 1  # experts are chosen only from the best groups
+    normalises: bool = True  # whether a token's weights are divided by their sum
+    scale: float = 1.0  # multiplies the weights, after any normalising
+
+
 LORA_ENTRY_SIZE = 4
 LORA_ALIGNMENT = 16  # A pair's size is a multiple of this many values.
 
@@ -87,7 +96,14 @@ class RowGroups:
 
 
 Linear = Callable[[Tensor], Tensor]  # [tokens, in] -> [tokens, out]
+HeadMap = Callable[[Tensor], Tensor]  # [tokens, heads, in] -> [tokens, heads, out]; only the last stride must be 1
+Lookup = Callable[[Tensor], Tensor]  # int32 [tokens] -> [tokens, hidden]
 Update = Callable[[Tensor, Tensor], object]  # (a product, its input): adds the adapters' share to the product
+
+
+class Router(Protocol):
+    def __call__(self, x: Tensor, shift: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """`route` of the logits of `x` [tokens, hidden]. `shift` [tokens, experts] is the adapters' share of them."""
 
 
 class Experts(Protocol):
@@ -110,6 +126,7 @@ class TorchKernels:
     """
 
     can_be_graphed = False  # True if a decode step never reads a tensor's value on the host
+    is_batch_invariant = False  # True if a token's results are the same bits in any batch and any chunk
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -120,6 +137,55 @@ class TorchKernels:
         weight = weight.to(self.device, self.dtype).contiguous()
         bias = None if bias is None else bias.to(self.device, self.dtype)
         return lambda x: F.linear(x, weight, bias)
+
+    def head_map(self, matrices: Tensor) -> HeadMap:
+        """Prepares MLA's product of each head by its own matrix, from `matrices` [heads, in, out]."""
+        matrices = matrices.to(self.device, self.dtype).contiguous()
+        return lambda x: torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)
+
+    def embedding(self, table: Tensor) -> Lookup:
+        """Prepares `table` [vocabulary, hidden]. A narrower dtype is kept, and only the rows looked up are widened."""
+        table = self._no_wider(table)
+        return lambda tokens: table.index_select(0, tokens).to(self.dtype)
+
+    def tied_embedding(self, table: Tensor) -> tuple[Lookup, Linear]:
+        """`embedding` and `linear` of one table, which a backend may then hold only once."""
+        table = self._no_wider(table)
+        return self.embedding(table), self.linear(table)
+
+    def _no_wider(self, table: Tensor) -> Tensor:
+        return table.to(self.device, min(self.dtype, table.dtype, key=lambda dtype: dtype.itemsize))
+
+    def router(self, weight: Tensor, bias: Tensor | None, spec: RouterSpec) -> Router:
+        """Prepares `weight` [experts, hidden]. The logits are float32, since rounding can flip a near-tie."""
+        weight = weight.to(self.device, torch.float32)
+        bias = None if bias is None else bias.to(self.device, torch.float32)
+
+        def forward(x: Tensor, shift: Tensor | None = None) -> tuple[Tensor, Tensor]:
+            logits = F.linear(x.float(), weight)
+            return self.route(logits if shift is None else logits + shift, bias, spec)
+
+        return forward
+
+    def route(self, logits: Tensor, bias: Tensor | None, spec: RouterSpec) -> tuple[Tensor, Tensor]:
+        """Each token's experts, best first, and their weights: int32 and float32 [tokens, num chosen].
+
+        With no `bias` the scores are a softmax, and a group is as good as its best expert. With one they are sigmoids,
+        the bias counts only for the choice, and a group is as good as its best two. The lower index wins a tie. A NaN
+        wins over any number, so that it reaches the weights.
+        """
+        scores = logits.softmax(-1) if bias is None else logits.sigmoid()
+        preference = scores if bias is None else scores + bias
+        if spec.num_chosen_groups < spec.num_groups:
+            groups = preference.unflatten(1, (spec.num_groups, -1))
+            strength = groups.amax(-1) if bias is None else groups.topk(2).values.sum(-1)
+            penalty = torch.full_like(strength, -torch.inf).scatter_(1, _best(strength, spec.num_chosen_groups), 0)
+            preference = (groups + penalty.unsqueeze(2)).flatten(1)
+        chosen = _best(preference, spec.num_chosen)
+        weights = scores.gather(1, chosen)
+        if spec.normalises:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return chosen.int(), weights if spec.scale == 1 else weights * spec.scale
 
     def experts(self, gate_up: Tensor, down: Tensor) -> Experts:
         """Prepares SiLU-gated experts from `gate_up` [experts, 2 * width, hidden], `down` [experts, hidden, width]."""
@@ -219,6 +285,10 @@ class TorchKernels:
         gate, up = gate_up.chunk(2, dim=-1)
         return F.gelu(gate, approximate="tanh") * up
 
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        """Float32 [tokens, vocabulary], between -cap and cap."""
+        return torch.tanh(logits.float() / cap) * cap
+
     def rope(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
         """Rotates the last `rope dim` values of each head of `x` [tokens, heads, dim], in place.
 
@@ -296,6 +366,11 @@ class TorchKernels:
 
     def clone_pages(self, device_kv: Tensor, source_pages: Tensor, target_pages: Tensor) -> None:
         _bits(device_kv)[:, target_pages] = _bits(device_kv)[:, source_pages]
+
+
+def _best(values: Tensor, count: int) -> Tensor:
+    """The indexes of each row's largest values. Unlike `topk`, a stable sort settles ties."""
+    return values.argsort(dim=-1, descending=True, stable=True)[:, :count]
 
 
 def _bits(x: Tensor) -> Tensor:

@@ -12,8 +12,8 @@ def break_kernel(monkeypatch, name, fault):
     """Each rank in this process gets `fault(kernel, *args)` in place of its backend's `kernel(*args)`."""
     select = rank.select_kernels
 
-    def select_broken(*args):
-        kernels = select(*args)
+    def select_broken(*args, **options):
+        kernels = select(*args, **options)
         kernel = getattr(kernels, name)
         setattr(kernels, name, lambda *args: fault(kernel, *args))
         return kernels
@@ -42,6 +42,14 @@ def too_large(kernel, *args):
 def prepared_too_large(prepare, *args):
     layer = prepare(*args)
     return lambda *args: layer(*args) * 1.002
+
+
+def prepared_with(**changes):
+    return lambda prepare, weight, bias, spec: prepare(weight, bias, replace(spec, **changes))
+
+
+def next_rows(prepare, table):
+    return prepare(table.roll(1, 0))
 
 
 def with_spec(**changes):
@@ -85,6 +93,10 @@ def nothing(*args):
 FAULTS = {
     "linear": ("llama", "linear", prepared_too_large, "linear layer"),
     "experts": ("mixtral", "experts", prepared_too_large, "mixture of experts"),
+    "routing": ("deepseek_v3", "router", prepared_with(num_groups=1), "choice of experts"),
+    "embedding": ("llama", "embedding", next_rows, "embedding"),
+    "tied embedding": ("qwen3", "tied_embedding", next_rows, "embedding"),
+    "cap of logits": ("gemma2", "soft_cap", too_large, "soft cap of the logits"),
     "norm of heads": ("qwen3", "rms_norm", too_large, "norm, in a prefill,"),
     "epsilon": ("llama", "add_rms_norm", lambda norm, *args: norm(*args[:3], 1e-5), "norm, in a prefill,"),
     "SiLU": ("llama", "silu_mul", too_large, "SiLU"),

@@ -24,6 +24,7 @@ from spillover.workers.plans import Chunk
 # A checkpoint's fused layer is named once for each of its parts.
 Projection = tuple[str, int, slice | list[int]]
 
+_ROWS_COMPARED = 4096  # at once, of an embedding
 _COLUMNS_COMPARED = 128  # at once, of an LM head
 
 
@@ -96,7 +97,7 @@ class VocabEmbedding:
     def __init__(self, shard: Shard, input_name: str, output_name: str) -> None:
         architecture, kernels = shard.architecture, shard.kernels
         self._group = shard.group
-        self._dtype = kernels.dtype
+        self._kernels = kernels
         self._vocab_size = architecture.vocab_size
         self._scale = torch.tensor(architecture.embedding_scale, dtype=kernels.dtype).item()  # rounded, as in training
         self._soft_cap = architecture.logit_soft_cap
@@ -110,10 +111,9 @@ class VocabEmbedding:
         table = shard.weights.read(input_name, shape, self._part)
         head = shard.weights.read(output_name, shape, self._part) if has_head or not tied else table
         is_shared = head is table or (tied and torch.equal(head, table))
-        table = table.to(kernels.device)
-        # A table in a narrower dtype is kept that way to save memory. Only the rows that are looked up are widened.
-        self._table = table if table.dtype.itemsize < kernels.dtype.itemsize else table.to(kernels.dtype)
-        self._head = kernels.linear(self._table if is_shared else head)
+        self._table, self._head = (
+            kernels.tied_embedding(table) if is_shared else (kernels.embedding(table), kernels.linear(head))
+        )
         self._head_lora = shard.lora([Target(output_layer, shape, self._part)], shape[1], [len(head)])
         self._table_lora = shard.lora([Target(input_layer, (shape[1], shape[0]))], shape[0], [shape[1]], "embedding")
         shard.adapters.base_weights[input_layer] = BaseWeight(shape, self._is_table)
@@ -125,23 +125,25 @@ class VocabEmbedding:
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self._group.concatenate(self._head_lora.add(self._head(hidden), hidden), self._vocab_size)
-        return torch.tanh(logits.float() / self._soft_cap) * self._soft_cap if self._soft_cap else logits
+        return self._kernels.soft_cap(logits, self._soft_cap) if self._soft_cap else logits
 
     def _look_up(self, tokens: Tensor) -> Tensor:
         if self._group.size == 1:
-            return self._table.index_select(0, tokens).to(self._dtype)
+            return self._table(tokens)
         rows = tokens - self._part.start
-        ours = rows.clamp(0, len(self._table) - 1)
+        ours = rows.clamp(0, self._part.stop - self._part.start - 1)
         # A token in another rank's shard is clamped to an edge row. Mask it, since multiplying by 0 would keep a NaN.
-        found = self._table.index_select(0, ours).to(self._dtype)
-        return self._group.sum(found.masked_fill((ours != rows).unsqueeze(1), 0))
+        return self._group.sum(self._table(ours).masked_fill((ours != rows).unsqueeze(1), 0))
 
     def _is_table(self, saved: Tensor) -> bool:
-        return _is_copy(saved[self._part], self._table.cpu())
+        ours = saved[self._part]
+        tokens = torch.arange(len(ours), dtype=torch.int32, device=self._kernels.device)
+        blocks = zip(ours.split(_ROWS_COMPARED), tokens.split(_ROWS_COMPARED), strict=True)
+        return all(_is_copy(rows, self._table(some).cpu()) for rows, some in blocks)
 
     def _is_head(self, saved: Tensor) -> bool:
         """A backend may have repacked the head, but its product with a one-hot row is exactly one of its columns."""
-        identity = torch.eye(saved.shape[1], dtype=self._dtype, device=self._table.device)
+        identity = torch.eye(saved.shape[1], dtype=self._kernels.dtype, device=self._kernels.device)
         blocks = zip(saved[self._part].split(_COLUMNS_COMPARED, dim=1), identity.split(_COLUMNS_COMPARED), strict=True)
         return all(_is_copy(columns, self._head(one_hot).T.cpu()) for columns, one_hot in blocks)
 

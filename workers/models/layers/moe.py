@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from spillover.kernels.reference import Update
+from spillover.kernels.reference import Router, RouterSpec, Update
 from spillover.workers.adapters.layers import LoraLayer, Target
 from spillover.workers.adapters.weights import FUSED_EXPERTS
 from spillover.workers.models.layers.basic import GatedMLP, Shard
@@ -23,22 +22,17 @@ class MoE:
         assert moe is not None
         self._experts = shard.kernels.experts(*_read_experts(shard, moe, f"{name}.experts", matrices))
         self._shared = GatedMLP(shard, f"{name}.shared_experts", width=moe.shared_width) if moe.shared_width else None
-        self._router = shard.float32(f"{name}.gate.weight", moe.num_experts, hidden_size)
+        self._router = _read_router(shard, moe, f"{name}.gate")
         router = Target(f"{name}.gate", (moe.num_experts, hidden_size))
         self._router_lora = shard.lora([router], hidden_size, [moe.num_experts])
         self._expert_loras = _expert_loras(shard, moe, f"{name}.experts", matrices)
-        has_bias = moe.scoring == "sigmoid"
-        self._bias = shard.float32(f"{name}.gate.e_score_correction_bias", moe.num_experts) if has_bias else None
-        self._compiled_route = shard.compiler(MoE._route)
-        self._moe = moe
+        self._num_experts = moe.num_experts
         self._group = shard.group
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._router_lora.is_active:
-            shift = self._router_lora.add(x.new_zeros(len(x), self._moe.num_experts), x)
-            chosen, weights = self._route(x, shift)
-        else:
-            chosen, weights = self._compiled_route(self, x)
+        lora = self._router_lora
+        shift = lora.add(x.new_zeros(len(x), self._num_experts), x) if lora.is_active else None
+        chosen, weights = self._router(x, shift)
         out = self._experts(x, chosen, weights, self._updates(chosen))
         return self._group.sum(out if self._shared is None else out + self._shared.partial_sum(x))
 
@@ -48,23 +42,12 @@ class MoE:
         rows = active[0].group(chosen)
         return [partial(lora.add, rows=rows) for lora in self._expert_loras]
 
-    def _route(self, x: Tensor, shift: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Returns expert ids and weights, both [tokens, top k]. It uses float32, since rounding can flip a near-tie."""
-        moe, logits = self._moe, F.linear(x.float(), self._router)
-        if shift is not None:  # the adapters' share of the logits
-            logits = logits + shift
-        scores = logits.softmax(-1) if self._bias is None else logits.sigmoid()
-        preference = scores if self._bias is None else scores + self._bias
-        if moe.num_chosen_groups < moe.num_groups:
-            groups = preference.unflatten(1, (moe.num_groups, -1))
-            strength = groups.amax(-1) if self._bias is None else groups.topk(2).values.sum(-1)
-            penalty = torch.full_like(strength, -torch.inf).scatter_(1, strength.topk(moe.num_chosen_groups).indices, 0)
-            preference = (groups + penalty.unsqueeze(2)).flatten(1)
-        chosen = preference.topk(moe.num_chosen).indices
-        weights = scores.gather(1, chosen)
-        if moe.normalises:
-            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-        return chosen.int(), weights if moe.scale == 1 else weights * moe.scale
+
+def _read_router(shard: Shard, moe: MoEConfig, name: str) -> Router:
+    weight = shard.weights.read(f"{name}.weight", (moe.num_experts, shard.architecture.hidden_size))
+    bias = shard.float32(f"{name}.e_score_correction_bias", moe.num_experts) if moe.scoring == "sigmoid" else None
+    spec = RouterSpec(moe.num_chosen, moe.num_groups, moe.num_chosen_groups, moe.normalises, moe.scale)
+    return shard.kernels.router(weight, bias, spec)
 
 
 def _read_experts(shard: Shard, moe: MoEConfig, name: str, matrices: _Names) -> tuple[Tensor, Tensor]:

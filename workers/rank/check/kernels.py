@@ -15,8 +15,12 @@ from spillover.kernels.reference import (
     AttentionBatch,
     AttentionSpec,
     Experts,
+    HeadMap,
     Linear,
+    Lookup,
     LoraWeights,
+    Router,
+    RouterSpec,
     RowGroups,
     TorchKernels,
 )
@@ -38,6 +42,7 @@ _MAX_DECODES = {"cpu": 2, "cuda": 96}
 _MAX_WINDOW = 8192  # The cached tokens reach past a sliding window of up to this size.
 _IMAGE_TOKENS = 6  # two rows of three, so that M-RoPE's axes all differ
 _OUTPUTS_COMPARED = 1024  # of a linear layer, whose whole matrix may take gigabytes in float32
+_NUDGE, _NUM_NUDGES = 1e-3, 4  # of a router's logits
 
 _Span = tuple[int, int]  # a sequence's cached tokens and its new ones
 
@@ -48,6 +53,7 @@ class CheckedKernels(TorchKernels):
     def __init__(self, backend: TorchKernels, setup: Setup) -> None:
         super().__init__(backend.device, backend.dtype)
         self.can_be_graphed = backend.can_be_graphed
+        self.is_batch_invariant = backend.is_batch_invariant
         self.case: str | None = None  # the kind of step that is being checked
         self.backend = backend
         self._reference = TorchKernels(backend.device, torch.float32)
@@ -57,19 +63,67 @@ class CheckedKernels(TorchKernels):
         self._prepared: set[object] = set()
         self._unchecked_experts: list[tuple[Experts, int, int]] = []  # a layer, its experts and its input size
 
-    # A backend may repack its weights, so `linear` and `experts` are checked as they are built, once for each shape.
+    # A backend may repack its weights, so what it prepares is checked as it is built, once for each shape.
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        layer = self.backend.linear(weight, bias)
+        return self._check_linear(self.backend.linear(weight, bias), weight, bias)
+
+    def embedding(self, table: Tensor) -> Lookup:
+        return self._check_lookup(self.backend.embedding(table), table)
+
+    def tied_embedding(self, table: Tensor) -> tuple[Lookup, Linear]:
+        look_up, head = self.backend.tied_embedding(table)
+        return self._check_lookup(look_up, table), self._check_linear(head, table, None)
+
+    def head_map(self, matrices: Tensor) -> HeadMap:
+        layer = self.backend.head_map(matrices)
+        if self._is_new("head map", matrices.shape, matrices.dtype):
+            plain, (num_heads, depth, _) = self._reference.head_map(self._round(matrices)), matrices.shape
+            for num_tokens in (1, _PREFILL_TOKENS[self.device.type]):
+                # The model's input is a part of each head too.
+                x = torch.empty(num_tokens, num_heads, 2 * depth, dtype=self.dtype, device=self.device)[..., :depth]
+                expected = plain(fill_with_noise(x, self._noise))
+                self.compare("product by head", layer(x), expected)
+        return layer
+
+    def router(self, weight: Tensor, bias: Tensor | None, spec: RouterSpec) -> Router:
+        layer = self.backend.router(weight, bias, spec)
+        if self._is_new("router", weight.shape, weight.dtype):
+            plain = self._reference.router(weight, bias, spec)
+            for num_tokens in (1, _PREFILL_TOKENS[self.device.type]):
+                x = torch.empty(num_tokens, weight.shape[1], dtype=self.dtype, device=self.device)
+                self._check_choices(layer, plain, x, len(weight))
+        return layer
+
+    def _check_linear(self, layer: Linear, weight: Tensor, bias: Tensor | None) -> Linear:
         if self._is_new(weight.shape, weight.dtype, bias is None):
-            step = len(weight) // _OUTPUTS_COMPARED | 1  # An odd stride reaches every SIMD lane.
-            some = slice((len(weight) - 1) % step, None, step)
+            some = _some_rows(weight)
             plain = self._reference.linear(self._round(weight[some]), None if bias is None else self._round(bias[some]))
             for num_tokens in (1, _PREFILL_TOKENS[self.device.type]):
                 x = torch.empty(num_tokens, weight.shape[1], dtype=self.dtype, device=self.device)
                 expected = plain(fill_with_noise(x, self._noise))
                 self.compare(f"linear layer of {list(weight.shape)}", layer(x)[:, some], expected)
         return layer
+
+    def _check_lookup(self, look_up: Lookup, table: Tensor) -> Lookup:
+        some = _some_rows(table)
+        tokens = torch.arange(some.start, len(table), some.step, dtype=torch.int32, device=self.device)
+        self.compare("embedding", look_up(tokens), self._round(table[some]))
+        return look_up
+
+    def _check_choices(self, layer: Router, plain: Router, x: Tensor, num_experts: int) -> None:
+        """Rounding may settle a near-tie either way, so a token counts only if nudges leave its experts the same."""
+
+        def by_expert(chosen: Tensor, weights: Tensor) -> Tensor:
+            return weights.new_zeros(len(x), num_experts).scatter_(1, chosen.long(), weights)
+
+        wide = fill_with_noise(x, self._noise)
+        nudges = _NUDGE * torch.randn(_NUM_NUDGES, len(x), num_experts, generator=self._noise, device=self.device)
+        chosen, weights = plain(wide)
+        nudged = plain(wide.repeat(2 * _NUM_NUDGES, 1), torch.cat([nudges, -nudges]).flatten(0, 1))[0]
+        is_clear = (nudged.view(-1, *chosen.shape).sort().values == chosen.sort().values).all(2).all(0)
+        is_clear &= weights.isfinite().all(1)
+        self.compare("choice of experts", by_expert(*layer(x))[is_clear], by_expert(chosen, weights)[is_clear])
 
     def experts(self, gate_up: Tensor, down: Tensor) -> Experts:
         layer = self.backend.experts(gate_up, down)
@@ -139,6 +193,12 @@ class CheckedKernels(TorchKernels):
         expected = self._reference.gelu_mul(fill_with_noise(gate_up, self._noise, 3))
         return self.compare("GELU", self.backend.gelu_mul(gate_up), expected)
 
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        if self.case is None:
+            return self.backend.soft_cap(logits, cap)
+        expected = self._reference.soft_cap(fill_with_noise(logits, self._noise, cap), cap)
+        return self.compare("soft cap of the logits", self.backend.soft_cap(logits, cap), expected)
+
     def mrope(self, positions: Tensor, axes: Tensor, cos_sin: Tensor) -> Tensor:
         table = self.backend.mrope(positions, axes, cos_sin)
         if self.case is None:
@@ -205,6 +265,11 @@ class CheckedKernels(TorchKernels):
         return actual
 
 
+def _some_rows(weight: Tensor) -> slice:
+    step = len(weight) // _OUTPUTS_COMPARED | 1  # An odd stride reaches every SIMD lane.
+    return slice((len(weight) - 1) % step, None, step)
+
+
 def check_kernels(setup: Setup, model: Decoder, kernels: CheckedKernels, rank: int) -> None:
     """Runs one layer of each kind through each kind of step, on a pool of its own."""
     architecture = setup.spec.architecture
@@ -219,6 +284,9 @@ def check_kernels(setup: Setup, model: Decoder, kernels: CheckedKernels, rank: i
         kernels.case = "a prefill with an image"
         spans = [(0, min(_PREFILL_TOKENS[setup.device.type], setup.context_length))]
         sample(_step(setup, kernels, rank, spans, False, [warmup_image(image_format, _IMAGE_TOKENS)]))
+    if cap := architecture.logit_soft_cap:
+        kernels.case = "a decode"
+        kernels.soft_cap(torch.empty(2, architecture.vocab_size, dtype=kernels.dtype, device=kernels.device), cap)
     kernels.case = None
 
 
