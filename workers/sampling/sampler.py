@@ -9,12 +9,34 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from spillover.kernels.reference import TorchKernels
+from spillover.kernels.sampling import RowSampling
 from spillover.workers.logprobs import keep_top
 from spillover.workers.messages import Sampling
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
 Noise = Callable[[Tensor], Tensor]
+
+
+class Sampler:
+    def __init__(self, kernels: TorchKernels) -> None:
+        self._kernels = kernels
+
+    def sample(self, logits: Tensor, params: Sequence[Sampling], positions: Sequence[int]) -> Tensor:
+        """int32 [rows] from `logits` [rows, vocabulary]. `positions` are those of the tokens to be drawn."""
+        rows = [
+            RowSampling(p.seed, position, p.temperature, p.top_k, p.top_p, p.min_p)
+            for p, position in zip(params, positions, strict=True)
+        ]
+        return self._kernels.sample(logits, rows)
+
+    def score(self, logits: Tensor, tokens: Tensor, num_top: int) -> Tensor:
+        """The log-probabilities of `tokens` [rows] and of the likeliest tokens, packed as in `logprobs.py`.
+
+        The result is int32 [rows, 1 + 2 * num_top] on the host. On CUDA it is valid only once the stream has got here.
+        """
+        return self._kernels.logprobs(logits, tokens, min(num_top, logits.shape[1])).to("cpu", non_blocking=True)
 
 
 def gumbel_noise(keys: Tensor) -> Tensor:
