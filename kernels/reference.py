@@ -20,6 +20,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from spillover.kernels import sampling
+from spillover.kernels.sampling import RowSampling
+
 
 @dataclass(frozen=True, slots=True)
 class AttentionSpec:
@@ -288,6 +291,14 @@ class TorchKernels:
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
         """Float32 [tokens, vocabulary], between -cap and cap."""
         return torch.tanh(logits.float() / cap) * cap
+
+    def sample(self, logits: Tensor, rows: Sequence[RowSampling]) -> Tensor:
+        """int32 [rows] from `logits` [rows, vocabulary], in `dtype` or float32. `sampling.py` defines the draw."""
+        return sampling.sample(logits, rows)
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, num_top: int) -> Tensor:
+        """int32 [rows, 1 + 2 * num_top]: the float32 bits for `tokens` [rows], then each top token's id and bits."""
+        return sampling.logprobs(logits, tokens, num_top)
 
     def rope(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
         """Rotates the last `rope dim` values of each head of `x` [tokens, heads, dim], in place.

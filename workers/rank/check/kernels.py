@@ -24,12 +24,14 @@ from spillover.kernels.reference import (
     RowGroups,
     TorchKernels,
 )
+from spillover.kernels.sampling import RowSampling
 from spillover.workers.messages import Image
 from spillover.workers.models.layers.basic import StepInput
 from spillover.workers.models.layers.decoder import Decoder
 from spillover.workers.plans import Chunk, StepPlan
 from spillover.workers.rank import graphs
 from spillover.workers.rank.check.compare import OTHER_BACKEND, compare, fill_with_noise
+from spillover.workers.rank.check.sampling import check_sampler
 from spillover.workers.rank.metadata import StepMetadata
 from spillover.workers.rank.warmup_image import warmup_image
 from spillover.workers.scheduler.scheduler import SchedulerLimits
@@ -227,6 +229,14 @@ class CheckedKernels(TorchKernels):
         expected = self._reference.attention(wide_q, kv, batch, spec)
         return self.compare("attention", self.backend.attention(q, kv, batch, spec), expected)
 
+    # `sampling.py` checks these two.
+
+    def sample(self, logits: Tensor, rows: Sequence[RowSampling]) -> Tensor:
+        return self.backend.sample(logits, rows)
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, num_top: int) -> Tensor:
+        return self.backend.logprobs(logits, tokens, num_top)
+
     def plan_attention(self, batch: AttentionBatch) -> None:
         self.backend.plan_attention(batch)
 
@@ -288,6 +298,7 @@ def check_kernels(setup: Setup, model: Decoder, kernels: CheckedKernels, rank: i
         kernels.case = "a decode"
         kernels.soft_cap(torch.empty(2, architecture.vocab_size, dtype=kernels.dtype, device=kernels.device), cap)
     kernels.case = None
+    check_sampler(kernels.backend, architecture.vocab_size)
 
 
 def _cases(setup: Setup, window: int) -> Iterator[tuple[str, list[_Span], bool]]:
