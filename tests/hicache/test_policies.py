@@ -7,7 +7,7 @@ import pytest
 from spillover.hicache.config import StoreConfig, StoreTuning
 from spillover.hicache.status import CachedTokens
 from spillover.workers.messages import SetStore
-from tests.simulation.machine import VOCAB_SIZE
+from tests.simulation.model import VOCAB_SIZE
 from tests.simulation.replica import SimulatedReplica
 
 pytestmark = pytest.mark.quick

@@ -7,8 +7,7 @@ from spillover.hicache.journal import PageEvents, unpack_keys
 from spillover.hicache.status import CachedTokens
 from spillover.hicache.transfers import Fetch, Lookup, Put
 from spillover.workers.messages import ClearStore, Drain, WatchPages
-from tests.simulation.machine import SPOILT
-from tests.simulation.model import PLACEHOLDER, image_at
+from tests.simulation.model import PLACEHOLDER, SPOILT, image_at
 from tests.simulation.replica import SimulatedReplica
 
 pytestmark = pytest.mark.quick

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from spillover.hicache.config import StoreConfig, StoreTuning
 from tests.simulation.adapters import digest_of_folder
-from tests.simulation.machine import VOCAB_SIZE, Faults, Speeds
-from tests.simulation.model import PLACEHOLDER, image_at
+from tests.simulation.machine import Faults, Speeds
+from tests.simulation.model import PLACEHOLDER, VOCAB_SIZE, image_at
 
 IMAGE_GRIDS = [(1, 1), (1, 3), (2, 2), (2, 3), (3, 3)]  # Pages have 4 tokens.
 
@@ -53,6 +53,8 @@ def random_options(rng, store):
         "plans_in_flight": rng.choice([1, 2, 2]),
         "intake_tokens": rng.choice([1, 1 << 16]),
         "adapter_slots": rng.choice([1, 2, 3]),
+        "draft_tokens": rng.choice([0, 2, 9]),
+        "draft_model_context": rng.choice([0, 0, 21, 1000]),
         "enabled": enabled,
         "store": store if enabled and rng.random() > 0.1 else None,
         "host_ratio": rng.choice([0, 2, 2, 2]),
@@ -95,7 +97,7 @@ class Traffic:
         said = self._next_prompt().cut(context_length - 1)
         reply = server.submit(
             said.tokens,
-            max_tokens=min(rng.choice([1, 3, 12]), context_length - len(said.tokens)),
+            max_tokens=min(rng.choice([1, 3, 12, 24]), context_length - len(said.tokens)),
             ignore_eos=rng.random() < 0.5,
             images=said.images,
             tenant=said.tenant,

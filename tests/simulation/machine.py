@@ -1,16 +1,6 @@
-"""Fake ranks and a fake store, under a fake clock.
+"""Fake ranks and a fake store, under a fake clock. A rank's steps are in runners.py.
 
-A KV slot holds its token's fingerprint (see model.py), plus its head's number. A rank computes it from the images, the
-RoPE shift and the adapter that the plan gave it. Attention checks every slot that it reads, so KV that is stale,
-misplaced, late or another tenant's fails the run at the step that reads it.
 Everything takes a random time, and touches memory at the worst moment that its contract allows.
-
-A chunk that is not finite writes junk over all of its slots and draws a junk token, and so do its row's later chunks.
-Reading that junk fails the run. A store may also hold spoilt pages, which pass its checks and make their readers not
-finite.
-
-A chunk whose mask did not come commits no token, and any other may commit several. The chunks planned behind it then
-draw junk, until the scheduler goes back to the committed tokens.
 """
 
 import heapq
@@ -20,25 +10,12 @@ from dataclasses import dataclass
 from itertools import count
 
 from spillover.hicache.transfers import Clear, Connect, Copy, Digest, Done, Fetch, Lookup, Put
-from spillover.workers.plans import LAST_SAMPLED, StepDone, StepMasks, StepPlan
-from tests.logprobs import packed
+from spillover.workers.plans import DraftPlan, StepMasks, StepPlan
 from tests.simulation.adapters import FakeAdapters
-from tests.simulation.model import extend, extend_output, fingerprints, settings
+from tests.simulation.model import JUNK, NUM_LAYERS, SPOILT
+from tests.simulation.runners import FakeDraftRunner, FakeRunner
 
-NUM_LAYERS = 2
-VOCAB_SIZE = 5  # so that unrelated requests often share a few tokens
-EOS = 0
-JUNK = -1
-SPOILT = -2
 MAX_EVENTS = 500_000
-
-
-class WrongKVError(AssertionError):
-    pass
-
-
-def next_token(fingerprint):
-    return EOS if fingerprint % 37 == 0 else 1 + fingerprint % (VOCAB_SIZE - 1)
 
 
 def digest_of(layers):
@@ -81,6 +58,7 @@ class Speeds:
 
     step: float = 0.005
     token: float = 0.0005
+    draft_model: float = 0.1  # its share of the model's time
     copy: float = 0.002
     store_call: float = 0.002
     store_page: float = 0.0002
@@ -101,7 +79,6 @@ class Faults:
     partial_put: float = 0.0
     spoilt: float = 0.0
     non_finite: float = 0.0
-    several_tokens: float = 0.0
     bad_adapter_read: float = 0.0
     down: bool = False
 
@@ -130,7 +107,8 @@ class Machine:
         self.span_tails = {}  # by name, the fingerprints of its tokens
         self.non_finite_rows = defaultdict(list)  # by step; one list for all ranks, as their hidden states are summed
         self.masks = {}  # by step, once they have been sent
-        self.num_to_commit = {}  # (step, row) -> tokens, where that is more than one
+        self.drafted_for = {}  # (step, row) -> the command, and its tokens when the draft model was asked
+        self.draft_accuracy = 0.7
         self.num_tokens_computed = self.num_late_masks = self.num_stale_chunks = 0
 
     def takes(self, seconds):
@@ -151,26 +129,21 @@ class FakeRank:
         self.deliver = deliver
         self.device = [{} for _ in range(NUM_LAYERS)]  # page -> slots
         self.host = host  # page -> layers; one for all the holders of a head
-        self.rows = {}  # row -> (pages, the fingerprint that each position should have)
-        self.roots = {}  # row -> the fingerprint before its first token
-        self.commands = {}  # by row
         self.adapters = FakeAdapters(machine, deliver)
-        self.last_sampled = {}
-        self.resume_at = {}  # row -> the start of its next good chunk, while its chunks are stale
-        self.counted = {}  # row -> the tokens that its penalties count
-        self.awaiting_masks = None  # a plan
-        self.junk_rows = set()
+        self.runner = FakeRunner(self)
+        self.draft_runner = FakeDraftRunner(self)
         self.busy_until = {"step": 0.0, "load": 0.0, "offload": 0.0}
         self.layers_loaded_at = {}
         self.calls = set()  # that the sidecar has yet to answer
         self.is_connected = False
 
     def send(self, message):
-        if isinstance(message, StepPlan):
+        if isinstance(message, DraftPlan):
+            self._draft(message)
+        elif isinstance(message, StepPlan):
             self._step(message)
         elif isinstance(message, StepMasks):
-            if (plan := self.awaiting_masks) is not None:
-                self._finish(plan)
+            self.runner.take_masks()
         elif isinstance(message, Copy):
             self._copy(message)
         elif isinstance(message, Digest):
@@ -192,93 +165,19 @@ class FakeRank:
         speeds, gate = self.machine.speeds, (0.0,) * NUM_LAYERS
         if plan.load_id and not self.machine.sabotage.layer_wait:
             gate = self.layers_loaded_at[plan.load_id]
-        num_tokens = sum(len(chunk.tokens) for chunk in plan.chunks)
+        num_tokens = sum(len(chunk.tokens) + len(chunk.draft) for chunk in plan.chunks)
         self.machine.num_tokens_computed += num_tokens if self.rank == 0 else 0
         moments = self._layer_times("step", speeds.step + speeds.token * num_tokens, gate)
         for layer, moment in enumerate(moments):
-            self.timeline.at(moment, lambda layer=layer: self._layer(plan, layer))
+            self.timeline.at(moment, lambda layer=layer: self.runner.run_layer(plan, layer))
 
-    def _layer(self, plan, layer):
-        non_finite_rows = self.machine.non_finite_rows[plan.id]
-        if layer == 0:
-            self.adapters.begin_step(plan)
-        for chunk in plan.chunks:
-            if layer == 0:
-                self._follow(plan, chunk)
-            if chunk.row in non_finite_rows:
-                self.junk_rows.add(chunk.row)
-            pages, expected = self.rows[chunk.row]
-            for position in range(chunk.start, len(expected)):
-                slot = JUNK if chunk.row in self.junk_rows else expected[position] + self.head
-                self._slots(layer, pages[position // self.page_size])[position % self.page_size] = slot
-        for chunk in plan.chunks:
-            pages, expected = self.rows[chunk.row]
-            found = [slot for page in pages for slot in self._slots(layer, page)][: len(expected)]
-            if chunk.row in self.junk_rows or SPOILT in found:
-                non_finite_rows.append(chunk.row)
-            elif [slot - self.head for slot in found] != expected:
-                raise WrongKVError(f"step {plan.id} read wrong KV for row {chunk.row} in layer {layer}")
-        if layer == NUM_LAYERS - 1:
-            self._finish(plan)
+    def _draft(self, plan):
+        speeds, num_passes = self.machine.speeds, max(plan.sizes, default=1)
+        num_tokens = sum(len(chunk.tokens) for chunk in plan.chunks) + sum(plan.sizes) - len(plan.sizes)
+        seconds = speeds.draft_model * (speeds.step * num_passes + speeds.token * num_tokens)
+        self.timeline.at(self._layer_times("step", seconds)[-1], lambda: self.draft_runner.run(plan))
 
-    def _finish(self, plan):
-        machine = self.machine
-        if any(chunk.is_masked for chunk in plan.chunks) and plan.id not in machine.masks:
-            self.awaiting_masks = plan
-            return
-        self.awaiting_masks = None
-        done = StepDone(plan.id)
-        committed = [self._sample(plan, chunk) for chunk in plan.chunks if chunk.sampling]
-        if self.rank == 0:
-            done.committed = committed
-            for chunk in plan.chunks:
-                if chunk.scoring:  # A score spells its position and its token.
-                    targets = enumerate(chunk.scoring.targets, chunk.start + chunk.scoring.offset + 1)
-                    done.prompt_logprobs[chunk.row] = [packed(position, [(token, 0)]) for position, token in targets]
-            done.non_finite_rows = [] if machine.sabotage.finite_check else machine.non_finite_rows[plan.id]
-        self.deliver(done)
-
-    def _sample(self, plan, chunk):
-        """The tokens that the chunk commits."""
-        machine, row, expected = self.machine, chunk.row, self.rows[chunk.row][1]
-        is_stale, is_junk = row in self.resume_at, row in machine.non_finite_rows[plan.id]
-        machine.num_stale_chunks += is_stale and self.rank == 0
-        tokens, fingerprint = [], expected[-1]
-        if not chunk.is_masked or row in machine.masks[plan.id]:
-            for _ in range(machine.num_to_commit.get((plan.id, row), 1)):
-                tokens.append(EOS if is_junk or is_stale else next_token(fingerprint))
-                fingerprint = extend_output(fingerprint, tokens[-1], self.commands[row])
-        if chunk.sampling.is_penalised:
-            if setup := chunk.processing.setup:
-                self.counted[row] = setup.prompt + setup.output
-            is_right = fingerprints(self.commands[row], self.counted[row])[1:] == expected
-            assert is_right or is_stale or is_junk, "penalties count the wrong tokens"
-            self.counted[row] += tokens
-        self.last_sampled[row] = tokens[0] if len(tokens) == 1 else JUNK
-        if len(tokens) != 1 and not is_stale:
-            self.resume_at[row] = len(expected) - (not tokens)
-        return tokens
-
-    def _follow(self, plan, chunk):
-        row = chunk.row
-        pages, expected = self.rows.setdefault(row, ([], []))
-        pages[chunk.first_new_page :] = chunk.new_pages
-        if chunk.first_new_page == 0:
-            self.commands[row], (self.roots[row], *expected[:]) = self.machine.first_chunks[plan.id, row]
-            self.junk_rows.discard(row)
-            self.resume_at.pop(row, None)
-        elif row in self.resume_at and chunk.tokens != [LAST_SAMPLED]:
-            del expected[self.resume_at.pop(row) :]
-            self.junk_rows.discard(row)
-        assert len(expected) == chunk.start, "a chunk skips or repeats tokens"
-        fingerprint = expected[-1] if expected else self.roots[row]
-        adapter = self.adapters.in_slot(chunk.adapter_slot)
-        given = settings(chunk.start, chunk.start + len(chunk.tokens), chunk.images, adapter, chunk.rope_shift)
-        for token, setting in zip(chunk.tokens, given, strict=True):
-            fingerprint = extend(fingerprint, self.last_sampled[row] if token == LAST_SAMPLED else token, setting)
-            expected.append(fingerprint)
-
-    def _slots(self, layer, page):
+    def slots(self, layer, page):
         return self.device[layer].setdefault(page, [JUNK] * self.page_size)
 
     def _junk(self, slot=JUNK):
@@ -296,15 +195,15 @@ class FakeRank:
         for source, target in zip(copy.sources, copy.targets, strict=True):
             if copy.kind == "offload":
                 if self.share.offloads(target):
-                    self.host.setdefault(target, self._junk())[layer] = list(self._slots(layer, source))
+                    self.host.setdefault(target, self._junk())[layer] = list(self.slots(layer, source))
             elif copy.kind == "load":
                 self.device[layer][target] = list(self.host.get(source, self._junk())[layer])
             else:
-                self.device[layer][target] = list(self._slots(layer, source))
+                self.device[layer][target] = list(self.slots(layer, source))
 
     def _digest(self, digest):
         def finish():
-            pages = ([self._slots(layer, page) for layer in range(NUM_LAYERS)] for page in digest.pages)
+            pages = ([self.slots(layer, page) for layer in range(NUM_LAYERS)] for page in digest.pages)
             self.deliver(Done(digest.id, digests=[[digest_of(layers)] for layers in pages]))
 
         self.timeline.at(self._layer_times("offload", self.machine.speeds.copy)[-1], finish)

@@ -11,6 +11,11 @@ from blake3 import blake3
 from spillover.workers.images.formats import QwenFormat
 from spillover.workers.messages import Image
 
+NUM_LAYERS = 2
+VOCAB_SIZE = 5  # so that unrelated requests often share a few tokens
+EOS = 0
+JUNK = -1
+SPOILT = -2
 PLACEHOLDER = 4  # Text has this token too, so only its span tells an image from text.
 IMAGE_FORMAT = QwenFormat(
     placeholder="",
@@ -22,6 +27,14 @@ IMAGE_FORMAT = QwenFormat(
     min_pixels=1,
     max_pixels=1 << 20,
 )
+
+
+class WrongKVError(AssertionError):
+    pass
+
+
+def next_token(fingerprint):
+    return EOS if fingerprint % 37 == 0 else 1 + fingerprint % (VOCAB_SIZE - 1)
 
 
 def image_at(start, grid, content=0):

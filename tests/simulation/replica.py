@@ -21,24 +21,22 @@ from spillover.workers.messages import (
     Stopped,
     UnloadAdapter,
 )
-from spillover.workers.plans import StepPlan
+from spillover.workers.plans import DraftPlan, StepPlan
 from spillover.workers.scheduler.core import Core
-from spillover.workers.scheduler.masks import Close, Mask, Open
+from spillover.workers.scheduler.masks import Close, DraftMasks, Mask, Open, Peek
 from spillover.workers.scheduler.scheduler import SchedulerLimits
 from tests import commands
-from tests.simulation.machine import (
+from tests.simulation.machine import FakeRank, Machine, Sabotage, Speeds, digest_of
+from tests.simulation.model import (
     EOS,
+    IMAGE_FORMAT,
     NUM_LAYERS,
     SPOILT,
     VOCAB_SIZE,
-    FakeRank,
-    Machine,
-    Sabotage,
-    Speeds,
-    digest_of,
+    extend_output,
+    fingerprints,
     next_token,
 )
-from tests.simulation.model import IMAGE_FORMAT, extend_output, fingerprints
 
 STORE = StoreConfig(backend="simulated")
 REGEX = Constraint("regex", ".*")
@@ -83,6 +81,8 @@ class SimulatedReplica:
         intake_tokens=10**6,
         adapter_slots=1,
         adapters=(),
+        draft_tokens=0,
+        draft_model_context=0,
         **cache,
     ):
         """`adapters` are the folders of those that it starts with."""
@@ -106,7 +106,15 @@ class SimulatedReplica:
             host_is_staging=config.host_is_staging,
             image_format=IMAGE_FORMAT,
         )
-        limits = SchedulerLimits(step_tokens, running_requests, plans_in_flight, intake_tokens, adapter_slots)
+        self.limits = limits = SchedulerLimits(
+            step_tokens,
+            running_requests,
+            plans_in_flight,
+            intake_tokens,
+            adapter_slots,
+            draft_tokens,
+            draft_model_context,
+        )
         self.core = Core(config, self.info, limits, frozenset([EOS]))
         shares = [HeadShare(0, rank, tp_size) if one_head else HeadShare(rank) for rank in range(tp_size)]
         hosts = {share.head: {} for share in shares}
@@ -118,13 +126,14 @@ class SimulatedReplica:
         self.probes = {}
         self.loaded = Counter()  # by digest: the loads that were answered, less the unloads that were sent
         self.plans = []
+        self.draft_plans = []
         self.made_non_finite = set()  # request ids
         self.matchers = {}  # by id: the output that each has heard
         self.grammar_error = None
         self.is_dead = False
         self.emit = lambda event: None  # hears every event, once it has been checked
         self._ids = count()
-        self._masked = {}  # step -> row -> the request, and the position that it samples
+        self._masked = {}  # step -> row -> the request, the position that it samples, and its draft
         self._inbox = []
         self._alarm = math.inf
         self._turn()
@@ -205,6 +214,7 @@ class SimulatedReplica:
         status = self.core.status()
         assert (status.running, status.waiting) == (0, 0)
         assert not self.matchers
+        assert not any(self._drafters_state()), "a drafter remembers a finished request"
         assert all(rank.adapters.held == set(+self.loaded) for rank in self.ranks), "a rank holds the wrong adapters"
         assert status.num_adapters == len(+self.loaded)
         assert status.cache.device.in_use == status.cache.host.in_use == 0
@@ -216,6 +226,10 @@ class SimulatedReplica:
         assert sum(node.device is not None for node in nodes) == status.cache.device.cached
         assert sum(node.host is not None for node in nodes) == status.cache.host.cached
         return status
+
+    def _drafters_state(self):
+        drafter = self.core._speculator._drafter
+        return [getattr(drafter, name, None) for name in ("_lookups", "_progress")]
 
     def _turn(self):
         if self.is_dead:
@@ -241,7 +255,9 @@ class SimulatedReplica:
         for work in turn.to_matchers:
             self._match(work)
         for work in turn.to_ranks:
-            if isinstance(work, StepPlan):
+            if isinstance(work, DraftPlan):
+                self._note_draft_plan(work)
+            elif isinstance(work, StepPlan):
                 self._note_plan(work)
             for rank in self.ranks:
                 rank.send(work)
@@ -257,9 +273,14 @@ class SimulatedReplica:
         if isinstance(work, Close):
             del self.matchers[work.matcher_id]
             return
-        output = work.output if isinstance(work, Open) else self.matchers[work.matcher_id] + work.tokens
-        self.matchers[work.matcher_id] = output
-        mask = Mask(work.matcher_id, mask_after(output), self.grammar_error)
+        if isinstance(work, Peek):  # The grammar rejects the token 1, but only in a draft.
+            depths = range(1, [*work.draft, 1].index(1) + 1)
+            bits = [mask_after(self.matchers[work.matcher_id] + work.draft[:depth]) for depth in depths]
+            mask = DraftMasks(work.matcher_id, work.step_id, bits)
+        else:
+            output = work.output if isinstance(work, Open) else self.matchers[work.matcher_id] + work.tokens
+            self.matchers[work.matcher_id] = output
+            mask = Mask(work.matcher_id, mask_after(output), self.grammar_error)
         self.timeline.at(self.timeline.now + self.machine.takes(self.machine.speeds.mask), lambda: self.send(mask))
 
     def _note_span_tails(self, command):
@@ -272,24 +293,29 @@ class SimulatedReplica:
                 self.machine.span_tails[name] = fingerprints(command, tokens)[-num_tokens:]
 
     def _note_masks(self, masks):
-        self.machine.masks[masks.id] = {row: bits[0] for row, bits in masks.bits.items()}
-        for row, (request, position) in self._masked.pop(masks.id).items():
-            if row in masks.bits:
-                output = request.tokens[len(request.command.prompt) :]
-                assert (masks.bits[row][0], position) == (mask_after(output), len(request.tokens)), "a wrong mask"
+        self.machine.masks[masks.id] = masks.bits
+        for row, (request, position, draft) in self._masked.pop(masks.id).items():
+            for depth, bits in enumerate(masks.bits.get(row, ())):
+                output = request.tokens[len(request.command.prompt) :] + draft[:depth]
+                assert (bits, position) == (mask_after(output), len(request.tokens)), "a wrong mask"
             self.machine.num_late_masks += row not in masks.bits and not request.is_finished
+
+    def _note_draft_plan(self, plan):
+        self.draft_plans.append(plan)
+        assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.limits.step_tokens
+        for request in self.core.scheduler.running:
+            self.machine.drafted_for[plan.id, request.row] = request.command, list(request.tokens)
 
     def _note_plan(self, plan):
         self.plans.append(plan)
+        assert sum(1 + len(chunk.draft) for chunk in plan.chunks if chunk.sampling) <= self.limits.max_samples
         scheduler, machine = self.core.scheduler, self.machine
         requests = {request.row: request for request in (*scheduler.running, *scheduler.leaving)}
         for chunk in plan.chunks:
             request = requests[chunk.row]
             assert request.lease.pages[chunk.start // self.info.page_size].node is None, "writes a published page"
             if chunk.is_masked:
-                self._masked.setdefault(plan.id, {})[chunk.row] = request, chunk.start + len(chunk.tokens)
-            if machine.faults.several_tokens and machine.happens(machine.faults.several_tokens):
-                machine.num_to_commit[plan.id, chunk.row] = machine.rng.randint(2, 6)
+                self._masked.setdefault(plan.id, {})[chunk.row] = request, chunk.start + len(chunk.tokens), chunk.draft
             if chunk.first_new_page == 0:
                 cached = fingerprints(request.command, request.tokens[: chunk.start])
                 machine.first_chunks[plan.id, chunk.row] = request.command, cached

@@ -55,7 +55,7 @@ def act(rng, replica, store, traffic):
         replica.send(Abort(rng.choice(list(replica.replies)[-5:] + list(replica.probes)[-1:])))
     elif kind == "faults":
         replica.machine.faults = random_faults(rng)
-        replica.machine.faults.several_tokens = rng.choice([0, 0, 0.2])
+        replica.machine.draft_accuracy = rng.choice([0.3, 0.9, 1])
         if rng.random() < 0.1:
             replica.machine.objects.clear()
     elif kind == "flush":

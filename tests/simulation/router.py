@@ -20,8 +20,7 @@ from spillover.workers.messages import (
     WatchPages,
 )
 from tests import commands
-from tests.simulation.machine import next_token
-from tests.simulation.model import extend_output, fingerprints
+from tests.simulation.model import extend_output, fingerprints, next_token
 
 DRAINING = "draining"
 

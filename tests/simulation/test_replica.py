@@ -2,12 +2,14 @@ import pytest
 from msgspec.structs import replace
 
 from spillover.hicache import cache, names
+from spillover.hicache.lease import Lease
 from spillover.hicache.pools.pool import Pool
 from spillover.hicache.pools.tiers import Tiers
 from spillover.workers.scheduler.adapters import SlotAllocator
 from spillover.workers.scheduler.request import Request
 from spillover.workers.scheduler.scheduler import Scheduler
-from tests.simulation.machine import Sabotage, WrongKVError
+from tests.simulation.machine import Sabotage
+from tests.simulation.model import WrongKVError
 from tests.simulation.replica_seeds import simulate
 
 pytestmark = pytest.mark.quick
@@ -41,6 +43,15 @@ def test_a_quick_set_of_seeds_passes_and_reaches_every_path():
         assert any(end == num_cached and end % 4 for end, num_cached in ends), "no hit ended with a span's tail"
     chunks = [chunk for replica, _ in results for plan in replica.plans for chunk in plan.chunks]
     assert any(image.start < chunk.start for chunk in chunks for image in chunk.images)
+    drafted = [chunk for chunk in chunks if chunk.draft]
+    assert any(chunk.is_masked for chunk in drafted)
+    assert any(chunk.processing and chunk.processing.uncounted for chunk in drafted)
+    for has_draft_model in (False, True):
+        statuses = [status for replica, status in results if bool(replica.draft_plans) == has_draft_model]
+        assert any(0 < each.num_accepted_tokens < each.num_drafted_tokens and each.num_preemptions for each in statuses)
+    draft_chunks = [chunk for replica, _ in results for plan in replica.draft_plans for chunk in plan.chunks]
+    assert any(chunk.sampling is None for chunk in draft_chunks), "the draft model never caught up over several steps"
+    assert any(chunk.start and not chunk.first_new_page for chunk in draft_chunks), "it never kept a page"
     assert any(status.num_slot_fills > 10 for _, status in results)
     errors = [answer.error or "" for replica, _ in results for answer in replica.answers.values()]
     assert all(any(cause in error for error in errors) for cause in ("could not be read", "changed while"))
@@ -83,6 +94,23 @@ def test_if_a_chunk_that_is_not_finite_is_published_a_step_reads_wrong_kv(monkey
         return handle(scheduler, request)
 
     monkeypatch.setattr(Scheduler, "_handle_non_finite", publish_first)
+    assert_wrong_kv_is_noticed()
+
+
+def test_if_a_rejected_token_is_published_a_step_reads_wrong_kv(monkeypatch):
+    commit = Scheduler._commit
+
+    def confirm_the_whole_draft(scheduler, request, chunk, *rest):
+        commit(scheduler, request, chunk, *rest)
+        if chunk.draft:
+            scheduler._cache.confirm(request.lease, min(chunk.start + 1 + len(chunk.draft), len(request.tokens)))
+
+    monkeypatch.setattr(Scheduler, "_commit", confirm_the_whole_draft)
+    assert_wrong_kv_is_noticed()
+
+
+def test_a_draft_model_that_trusts_an_overwritten_page_reads_wrong_kv(monkeypatch):
+    monkeypatch.setattr(Lease, "page_names", lambda lease, first: [b""] * (lease.num_published - first))
     assert_wrong_kv_is_noticed()
 
 
@@ -155,20 +183,17 @@ def test_a_span_tail_that_is_offloaded_before_its_clone_has_finished_is_noticed(
     assert_a_seed_fails("a wrong tail|wrong KV")
 
 
-@pytest.mark.parametrize(
-    ("field", "message"),
-    [
-        ("num_stale_steps", "a wrong token|skips or repeats tokens"),
-        ("is_row_set_up", "penalties count the wrong tokens"),
-    ],
-)
-def test_a_rollback_that_overlooks_the_steps_behind_it_is_noticed(monkeypatch, field, message):
+def test_a_rollback_that_overlooks_the_steps_behind_it_is_noticed(monkeypatch):
     roll_back = Request.roll_back
 
-    def all_but_one_field(request, *counts):
-        before = getattr(request, field)
+    def leave_none_stale(request, *counts):
         roll_back(request, *counts)
-        setattr(request, field, before)
+        request.num_stale_steps = 0
 
-    monkeypatch.setattr(Request, "roll_back", all_but_one_field)
-    assert_a_seed_fails(message)
+    monkeypatch.setattr(Request, "roll_back", leave_none_stale)
+    assert_a_seed_fails("a wrong token|skips or repeats tokens")
+
+
+def test_penalties_that_miss_the_accepted_tokens_are_noticed(monkeypatch):
+    monkeypatch.setattr(Request, "uncounted", property(lambda request: [], lambda request, tokens: None))
+    assert_a_seed_fails("penalties count the wrong tokens")

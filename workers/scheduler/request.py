@@ -86,8 +86,6 @@ class Request:
         """The step that is finishing leaves the request with `num_tokens`, which its later steps did not assume."""
         self.num_computed_tokens, self.num_expected_tokens = num_computed_tokens, num_tokens
         self.num_stale_steps = self.num_steps - 1
-        if self.num_stale_steps:  # Rank 0 may count their tokens for penalties, so it must be sent the counts again.
-            self.is_row_set_up = False
 
     def reset_row(self) -> None:
         """The request has given up its row and its pages, and will start again from its tokens."""

@@ -6,7 +6,8 @@ import pytest
 
 from spillover.workers.messages import Abort, Inspect
 from tests.logprobs import packed
-from tests.simulation.machine import VOCAB_SIZE, Faults, Machine, Sabotage, Speeds
+from tests.simulation.machine import Faults, Machine, Sabotage, Speeds
+from tests.simulation.model import VOCAB_SIZE
 from tests.simulation.replica import REGEX, SimulatedReplica
 
 pytestmark = pytest.mark.quick

@@ -13,6 +13,7 @@ from statistics import median
 from typing import NamedTuple, TypeVar
 
 _UNMEASURED_COST = 0.12
+_TRIAL_TOKENS = 3
 _LEAST_COST = 0.02
 _MIN_SAMPLES, _MAX_SAMPLES = 3, 9
 _COMPARABLE_STEPS = 32  # A plain step is the yardstick for this many steps after it.
@@ -30,7 +31,7 @@ class Load(NamedTuple):
 
     @property
     def bucket(self) -> tuple[int, int]:
-        return self.num_requests.bit_length(), (self.context_tokens >> 9).bit_length()
+        return self.num_requests.bit_length(), (self.context_tokens // self.num_requests >> 10).bit_length()
 
 
 @dataclass(slots=True)
@@ -54,6 +55,11 @@ class DraftCosts:
         if not self._has_plain_step(load) and not (is_known and samples.steps_since_last < _COMPARABLE_STEPS):
             return None
         return max(_LEAST_COST, median(samples.costs)) if is_known else _UNMEASURED_COST
+
+    def budget(self, load: Load, room: int) -> int:
+        """How many tokens a step may draft. Only a few while their cost is a guess, since it may be far too low."""
+        is_known = len(self._samples[load.bucket].costs) >= _MIN_SAMPLES
+        return room if is_known else min(room, max(_TRIAL_TOKENS, load.num_requests // 2))
 
     def record(self, load: Load, num_drafted: int, seconds: float) -> None:
         samples = self._samples[load.bucket]

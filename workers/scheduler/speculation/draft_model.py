@@ -47,6 +47,7 @@ class ModelDrafter:
         self._by_is_greedy = {is_greedy: ReplicaAcceptance(_PRIOR_ACCEPTANCE) for is_greedy in (False, True)}
         self._page_names: dict[int, bytes] = {}  # by id, of the whole pages in the draft model's pool
         self._catch_up_token_s = 0.0
+        self._largest_catch_up = 0  # in tokens
 
     def chances(self, request: Request, max_size: int, cost: float, num_requests: int) -> list[float]:
         progress = self._progress_of(request)
@@ -82,9 +83,12 @@ class ModelDrafter:
     def time_plan(self, plan: DraftPlan, seconds: float) -> bool:
         """Returns whether the plan had to catch up, so that its time is not what a draft usually costs."""
         num_tokens = sum(len(chunk.tokens) for chunk in plan.chunks)
-        if num_tokens >= max(self._page_size, 4 * _FREE_TOKENS * len(plan.chunks)):  # A smaller one is mostly overhead.
+        if num_tokens <= _FREE_TOKENS * len(plan.chunks):
+            return False
+        self._largest_catch_up = max(self._largest_catch_up, num_tokens)
+        if 2 * num_tokens > self._largest_catch_up:  # A smaller one is mostly overhead.
             self._catch_up_token_s = seconds / num_tokens
-        return num_tokens > _FREE_TOKENS * len(plan.chunks)
+        return True
 
     def learn(self, request: Request, num_drafted: int, num_accepted: int) -> None:
         progress = self._progress[request.command.request_id]

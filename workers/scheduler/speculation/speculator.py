@@ -107,16 +107,16 @@ class Speculator:
 
     def _sizes(self, step: Step) -> dict[Request, int]:
         num_requests = len(step.requests)
-        if (budget := self._limits.max_samples - num_requests) <= 0 or not self._takes_drafts(step):
+        if (room := self._limits.max_samples - num_requests) <= 0 or not self._takes_drafts(step):
             return {}
-        if (cost := self._costs.cost(_load(step))) is None or cost >= 1:
+        if (cost := self._costs.cost(load := _load(step))) is None or cost >= 1:
             return {}
         chances = {
             request: self._drafter.chances(request, min(max_size, self._limits.draft_tokens), cost, num_requests)
             for request in step.requests
             if self._is_live(request) and (max_size := request.max_draft_size) > 0
         }
-        return best_sizes(chances, num_requests, cost, budget)
+        return best_sizes(chances, num_requests, cost, self._costs.budget(load, room))
 
     def _draft(self, step: Step) -> None:
         self._is_drafted = True
