@@ -12,6 +12,7 @@ from spillover.kernels.cuda import lora, rowwise
 from spillover.kernels.cuda.attention.decode import attend_decodes
 from spillover.kernels.cuda.attention.kv_write import rope_and_write_kv
 from spillover.kernels.cuda.attention.prefill import attend_prefills
+from spillover.kernels.cuda.card import read_card
 from spillover.kernels.cuda.experts import run_experts
 from spillover.kernels.cuda.fp8 import as_bits
 from spillover.kernels.cuda.mrope import mrope
@@ -40,9 +41,9 @@ class TritonKernels(TorchKernels):
             raise ConfigError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32 or float16")
         super().__init__(device, dtype)
         self.is_batch_invariant = is_deterministic
-        # Under the interpreter, pretend to have two SMs, so that a small batch is split as on a GPU.
-        self.num_sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
-        self.converts_fp8 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+        self.card = read_card(device)
+        self.num_sms = self.card.num_sms
+        self.converts_fp8 = self.card.converts_fp8
 
     def experts(self, gate_up: Tensor, down: Tensor) -> Experts:
         gate_up, down = (weight.to(self.device, self.dtype).contiguous() for weight in (gate_up, down))

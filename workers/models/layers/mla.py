@@ -66,11 +66,11 @@ class _HeadMap:
 
     def __init__(self, shard: Shard, matrices: Tensor, targets: list[Target]) -> None:
         num_heads, depth, width = matrices.shape
-        self._matrices = matrices.to(shard.kernels.device, shard.kernels.dtype).contiguous()
+        self._product = shard.kernels.head_map(matrices)
         self._lora = shard.lora(targets, depth, [width], "heads", num_heads)
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = torch.bmm(x.transpose(0, 1), self._matrices).transpose(0, 1)
+        out = self._product(x)
         if self._lora.is_active:
             out = out.contiguous()
             self._lora.add(out.flatten(0, 1), x.flatten(0, 1))

@@ -1,0 +1,30 @@
+"""What the kernels' tiles and grids depend on in a GPU."""
+
+from typing import NamedTuple
+
+import torch
+
+KIB = 1024
+
+
+class Card(NamedTuple):
+    arch: int  # the compute capability, as in sm_90
+    num_sms: int
+    shared_bytes: int  # the most that one program may use
+
+    @property
+    def converts_fp8(self) -> bool:
+        return self.arch >= 89
+
+
+A100 = Card(80, 108, 163 * KIB)
+L40S = Card(89, 142, 99 * KIB)
+H100 = Card(90, 132, 227 * KIB)
+INTERPRETER = Card(80, 2, 99 * KIB)  # It has two SMs, so that a small batch is split as a real one is on a GPU.
+
+
+def read_card(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return INTERPRETER
+    found = torch.cuda.get_device_properties(device)
+    return Card(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
