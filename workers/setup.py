@@ -175,12 +175,15 @@ class Setup:
             weights = [f"seed {self.config.random_seed} on {hardware}, torch {torch.__version__}"]
         else:
             weights = weight_digests
-        model = {
+        model: dict[str, object] = {
             "weights": weights,
             "architecture": self.spec.architecture.identity(),
             "dtype": self.dtype_name,
             "kv_dtype": str(self.kv_shape.dtype).removeprefix("torch."),
         }
+        # Other kernels' pages differ in their last bits, so a hit on one would change a deterministic answer.
+        if self.config.deterministic and self.device.type == "cuda":
+            model["deterministic"] = True
         return chain_root(model, self.config.cache.page_size)
 
 

@@ -242,7 +242,9 @@ class Rank:
 
 def _select_kernels(setup: Setup) -> TorchKernels:
     config = setup.config
-    return select_kernels(config.attention_backend, setup.device, setup.dtype, setup.kv_shape.dtype)
+    return select_kernels(
+        config.attention_backend, setup.device, setup.dtype, setup.kv_shape.dtype, config.deterministic
+    )
 
 
 def failure(rank: int, error: Exception) -> Failed:
