@@ -1,20 +1,26 @@
 """Grouped-query attention over the paged KV cache, sharded by head."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
-from spillover.kernels.reference import AttentionSpec
+from spillover.kernels.reference import AttentionBatch, AttentionSpec
 from spillover.workers.distributed.parallel import split_heads
 from spillover.workers.models.layers.basic import Projection, Shard, StepInput
 from spillover.workers.models.layers.norm import RMSNorm
 from spillover.workers.models.spec import Architecture
 
+_AttentionKernel = Callable[[Tensor, Tensor, AttentionBatch, AttentionSpec], Tensor]
+
 
 class PagedAttention:
     """What GQA and MLA share: RoPE, the KV write and the attention kernel."""
 
-    def __init__(self, shard: Shard, layer: int) -> None:
+    def __init__(self, shard: Shard, layer: int, attend: _AttentionKernel | None = None) -> None:
+        """`attend` takes the place of the attention kernel. It must run no adapter and no collective."""
         architecture = shard.architecture
         self._layer = layer
+        self._attention = attend or shard.kernels.attention
         self._kernels = shard.kernels
         self._spec = AttentionSpec(
             scale=architecture.attention_scale or architecture.head_dim**-0.5,
@@ -28,7 +34,7 @@ class PagedAttention:
             step.gate.wait(self._layer)
         kv = step.kv[self._layer]
         self._kernels.rope_and_write_kv(q, k, v, step.positions, cos_sin, kv, step.batch.slots)
-        return self._kernels.attention(q, kv, step.batch, self._spec)
+        return self._attention(q, kv, step.batch, self._spec)
 
 
 class Attention:

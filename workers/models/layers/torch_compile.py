@@ -13,7 +13,7 @@ import torch
 from spillover.errors import ConfigError
 from spillover.kernels.reference import TorchKernels
 
-_ROW_KERNELS = ("rms_norm", "add_rms_norm", "add_layer_norm", "silu_mul", "gelu_mul", "rope")
+_ROW_KERNELS = ("rms_norm", "add_rms_norm", "add_layer_norm", "silu_mul", "gelu_mul", "rope", "route")
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
