@@ -18,6 +18,7 @@ SAMPLINGS = [
     {"temperature": 1, "frequency_penalty": 0.3, "repetition_penalty": 1.1},
     {"temperature": 0.8, "top_p": 0.9, "top_k": 40},
     {"temperature": 1},
+    {"temperature": 1, "regex": "(a line that repeats, and ends in [0-9]{2}\\. ){1000}"},  # Its drafts are accepted.
 ]
 
 
@@ -50,6 +51,7 @@ def test_100_streams_across_kills_and_freezes_equal_an_undisturbed_run(tiny, tmp
         server.ready()
         undisturbed = texts([Reader(server, **body, no_store=True) for body in asked])
         assert len(set(undisturbed)) == len(asked)
+        assert server.metric("spec_drafted_tokens_total") >= server.metric("spec_accepted_tokens_total") > 0
 
         readers = [Reader(server, **body) for body in asked]
         for signal_number in signal.SIGKILL, signal.SIGSTOP, signal.SIGKILL, signal.SIGSTOP:

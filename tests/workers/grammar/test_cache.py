@@ -17,7 +17,7 @@ from spillover.workers.grammar import cache as grammars_module
 from spillover.workers.grammar import processes as grammar_processes
 from spillover.workers.grammar.cache import Grammars
 from spillover.workers.messages import Constraint
-from spillover.workers.scheduler.masks import Advance, Close, Open
+from spillover.workers.scheduler.masks import Advance, Close, Open, Peek
 
 A, B, START, END, PAD = 64, 65, 256, 257, 258  # in the tiny model's tokenizer
 DEADLINE_S = 120
@@ -121,6 +121,26 @@ def test_matchers_of_one_grammar_do_not_share_their_state(connect):
     client.grammars.send([Advance(first, [A])])
     assert client.allowed() == [B]
     assert client.use_once("ab") == [A]
+
+
+def test_a_peek_gives_the_masks_along_a_draft_while_the_grammar_allows_it_and_changes_nothing(connect):
+    client = connect()
+    matcher_id = client.open("aab+")
+    client.allowed()
+    client.grammars.send([Peek(matcher_id, 7, [A, A, A, B])])
+    peeked = client.receive()
+    assert (peeked.step_id, [int.from_bytes(bits, "little") for bits in peeked.bits]) == (7, [1 << A, 1 << B])
+    client.grammars.send([Advance(matcher_id, [A])])
+    assert client.allowed() == [A]
+
+
+def test_a_peek_that_finds_its_process_dead_is_dropped_and_fails_nothing(connect):
+    client = connect()
+    matcher_id = client.open("ab")
+    client.allowed()
+    client.sidecar.children()[0].kill()
+    client.grammars.send([Peek(matcher_id, 1, [A]), Advance(matcher_id, [A])])
+    assert client.allowed() == [B]
 
 
 def test_a_grammar_is_compiled_once_for_each_tenant_and_the_cache_is_bounded(connect, monkeypatch):

@@ -86,7 +86,8 @@ class ModelDrafter:
         if num_tokens <= _FREE_TOKENS * len(plan.chunks):
             return False
         self._largest_catch_up = max(self._largest_catch_up, num_tokens)
-        if 2 * num_tokens > self._largest_catch_up:  # A smaller one is mostly overhead.
+        # A small plan is mostly overhead, so it can show only that the estimate is too high.
+        if 2 * num_tokens > self._largest_catch_up or seconds < num_tokens * self._catch_up_token_s:
             self._catch_up_token_s = seconds / num_tokens
         return True
 

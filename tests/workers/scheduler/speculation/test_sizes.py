@@ -79,7 +79,7 @@ def test_without_a_draft_a_step_still_overlaps_the_one_before():
     assert sum(plan.chunks[0].tokens == [LAST_SAMPLED] and not plan.chunks[0].draft for plan in sim.plans) > 85
 
 
-@pytest.mark.parametrize("trouble", [{"accuracy": 0}, {"token_s": 0.05, "accuracy": 0.5}], ids=str)
+@pytest.mark.parametrize("trouble", [{"accuracy": 0}, {"token_s": 0.005, "accuracy": 0.5}], ids=str)
 def test_drafts_that_stopped_begin_again_once_they_would_help(trouble):
     sim = replica(**trouble, **DRAFT_MODEL)
     duration_s(sim, max_tokens=200)
