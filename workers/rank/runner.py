@@ -20,26 +20,25 @@ from spillover.workers.logprobs import keep_top
 from spillover.workers.messages import Sampling
 from spillover.workers.models.layers.basic import StepInput
 from spillover.workers.models.layers.decoder import Decoder
-from spillover.workers.models.layers.torch_compile import TorchCompiler
 from spillover.workers.plans import Chunk, StepDone, StepMasks, StepPlan
 from spillover.workers.rank.drafts import Draw, commit, split_drafts
 from spillover.workers.rank.graphs import DecodeGraphs
 from spillover.workers.rank.metadata import StepMetadata, has_adapters
 from spillover.workers.rank.pooling import Pooler
 from spillover.workers.sampling.logits import LogitsProcessor, apply_masks
-from spillover.workers.sampling.sampler import gumbel_noise, read_logprobs, sample, score, upload
+from spillover.workers.sampling.sampler import Sampler, read_logprobs, upload
 
 _SCORED_AT_ONCE = 128  # prompt tokens; the logits of a whole step would take gigabytes
 
 
 class Runner:
-    def __init__(self, model: Decoder, metadata: StepMetadata, group: TPGroup, compiler: TorchCompiler) -> None:
+    def __init__(self, model: Decoder, metadata: StepMetadata, group: TPGroup) -> None:
         self.graphs: DecodeGraphs | None = None
         self._adapter_graphs: DecodeGraphs | None = None
         self.masks: queue.SimpleQueue[StepMasks] = queue.SimpleQueue()  # Any thread may put; only rank 0 reads.
         self._processor = LogitsProcessor(metadata.limits.running_requests)
         self._pooler = Pooler()
-        self._noise = compiler(gumbel_noise)
+        self._sampler = Sampler(model.kernels)
         self._model = model
         self._metadata = metadata
         self._group = group
@@ -70,7 +69,8 @@ class Runner:
                 tokens, unmasked = self._sample(logits, chunks, params)
                 sampled = tokens.to("cpu", non_blocking=True)
                 if asked := [p.logprobs for p in params if p.logprobs is not None]:
-                    scores = score(logits, tokens, max(asked))  # These are the model's logits, before any processing.
+                    # These are the model's logits, before any processing.
+                    scores = self._sampler.score(logits, tokens, max(asked))
             else:
                 tokens = torch.empty_like(step.sampled_rows)
             self._metadata.last_sampled[step.sampled_rows] = self._group.broadcast(tokens.int())
@@ -107,11 +107,11 @@ class Runner:
         """Also returns the indexes of the chunks whose masks did not come. Their tokens must not be committed."""
         positions = [chunk.start + len(chunk.tokens) for chunk in chunks]
         if all(chunk.processing is None for chunk in chunks):
-            return sample(logits.float(), params, positions, self._noise), set()
+            return self._sampler.sample(logits, params, positions), set()
         processed = self._processor.apply(logits, chunks)
         masks = self.masks.get().bits if any(chunk.is_masked for chunk in chunks) else {}
         unmasked = apply_masks(processed, chunks, masks)
-        tokens = sample(processed, params, positions, self._noise)
+        tokens = self._sampler.sample(processed, params, positions)
         self._processor.count(tokens, chunks, unmasked)
         return tokens, unmasked
 
@@ -132,7 +132,7 @@ class Runner:
         for part in upload(sources + targets, torch.int64, hidden).view(2, -1).split(_SCORED_AT_ONCE, dim=1):
             logits = self._logits(step, hidden, part[0], checks)
             if self._group.rank == 0:
-                scores.append(score(logits, part[1], num_top))
+                scores.append(self._sampler.score(logits, part[1], num_top))
         return scores
 
     def _forward(self, plan: StepPlan, gate: LayerGate | None) -> tuple[StepInput, Tensor]:

@@ -34,7 +34,7 @@ _SAMPLINGS = (_PLAIN, replace(_PLAIN, temperature=0), replace(_PLAIN, top_k=5), 
 def start_runner(setup: Setup, model: Decoder, device_kv: Tensor, group: TPGroup, compiler: TorchCompiler) -> Runner:
     """A warm runner, with graphs if they are wanted and possible. `device_kv` ends with a page that no plan names."""
     metadata = StepMetadata(setup.limits, setup.context_length, model.kernels, device_kv)
-    runner = Runner(model, metadata, group, compiler)
+    runner = Runner(model, metadata, group)
     for num_tokens in (3, 1):
         runner.start(_plan(setup, 1, num_tokens, _COSTLIEST), None)()
     if setup.config.cuda_graphs and group.can_be_graphed:

@@ -5,7 +5,6 @@ from torch._inductor import config as inductor
 from spillover import SamplingParams
 from spillover.errors import ConfigError
 from spillover.workers.models.layers.torch_compile import TorchCompiler
-from spillover.workers.sampling.sampler import gumbel_noise
 from tests.engines import prompt, start
 from tests.models import tiny_model
 
@@ -43,7 +42,7 @@ def test_what_the_warm_up_compiled_serves_every_batch_and_matches_eager(tmp_path
     with start(folder, enable_torch_compile=True, **OPTIONS) as engine:
         warm = list(graphs_run)
         found = engine.generate_batch(prompts, params)
-    assert len(warm) >= 5  # norm, activation, RoPE, routing and noise
+    assert len(warm) >= 4  # norm, activation, RoPE and routing
     assert all(after > before for before, after in zip(warm, graphs_run, strict=True)), (warm, graphs_run)
     for one, other in zip(found, expected, strict=True):
         assert one.token_ids == other.token_ids
@@ -60,13 +59,6 @@ def test_nothing_is_compiled_after_the_warm_up(graphs_run):
     for x in (torch.ones(9), torch.ones(2, 2), torch.ones(3, dtype=torch.int64)):
         assert torch.equal(double(x), x + x)
     assert graphs_run == [2]
-
-
-def test_inductor_keeps_the_samplers_wrapping_arithmetic():
-    keys = torch.randint(-(2**63), 2**63 - 1, (3, 1000), generator=torch.Generator().manual_seed(0))
-    # Probing for vector instructions and precompiling headers would take most of the time.
-    with inductor.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):
-        torch.testing.assert_close(TorchCompiler(is_enabled=True)(gumbel_noise)(keys), gumbel_noise(keys))
 
 
 def test_a_missing_compiler_is_an_error():

@@ -100,7 +100,7 @@ def test_issuing_a_step_reads_no_value_from_the_device(tmp_path, monkeypatch, fa
     slots, ranks = AdapterSlots(model.adapters, kernels, 2), dict.fromkeys(model.adapters.layers, 4)
     slots.make_room(ranks)
     slots.enable(ranks)
-    runner = Runner(model, metadata, TPGroup(), TorchCompiler())
+    runner = Runner(model, metadata, TPGroup())
     monkeypatch.setattr(torch.Tensor, "to", to_without_waiting)
     plans = [*warmup.rehearsal(setup), StepPlan(0, [Chunk(0, 1, [LAST_SAMPLED], 0, [], None)])]
     plans.append(StepPlan(0, [replace(chunk, adapter_slot=1) for chunk in plans[0].chunks]))
