@@ -1,9 +1,6 @@
-"""Linear layers. A weight is packed once into panels [panel, in, WIDTH], which the product reads front to back.
+"""The linear layers' wrapper, and the packing of their weights."""
 
-A small batch is bound by reading the weights, so bfloat16 stays bfloat16 in memory; the arithmetic is float32.
-"""
-
-from typing import Any
+import math
 
 import numpy as np
 import torch
@@ -11,15 +8,12 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from spillover.kernels.cpu.jit import Bfloats, Floats, ceil_div, jit
-from spillover.kernels.cpu.simd import CACHE_LINE_BYTES, TILE_ROWS, WIDTH
-from spillover.kernels.cpu.team import Team, tasks
-from spillover.kernels.cpu.tile import interleave_halves, product
+from spillover.kernels.cpu.addresses import address
+from spillover.kernels.cpu.runtime.launch import Kernel, helpers_for, kernel
+from spillover.kernels.cpu.sizes import CACHE_LINE_BYTES, WIDTH
 
 BUFFER_BYTES = 64 << 20
-BLOCK_BYTES = 256 << 10  # of input rows, which stay in a core's L2 cache while the panels pass by
-MIN_BLOCK_TILES = 4  # enough arithmetic per weight to hide the time it takes to read
-PREFETCH_ROWS = 48  # hardware prefetchers stop at every page boundary
+SPANS_PER_THREAD = 3  # a matmul's tasks: few enough to stream the weights, and enough to balance the threads
 
 
 class Packer:
@@ -47,37 +41,35 @@ class Packer:
         return taken
 
 
-@jit
-def _matmul(
-    team: Team, out: Floats, x: Floats, panels: Any, bias: Floats, tokens: int, depth: int, num_panels: int, spans: int
-) -> None:
-    """out = x [tokens, depth] @ panels + bias. A task is a block of rows times a span of panels."""
-    width = num_panels * WIDTH
-    block = max(BLOCK_BYTES // (4 * depth * TILE_ROWS), MIN_BLOCK_TILES) * TILE_ROWS
-    for task in tasks(team, ceil_div(tokens, block) * spans):
-        row, span = task // spans * block, task % spans
-        for panel in range(num_panels * span // spans, num_panels * (span + 1) // spans):
-            column = panel * WIDTH
-            product(
-                (out + (row * width + column), width),
-                (bias + column, 0),
-                (x + row * depth, depth, 1),
-                (panels + column * depth, WIDTH),
-                min(block, tokens - row),
-                depth,
-                (panels + (column * depth + PREFETCH_ROWS * WIDTH), 0, WIDTH),
-            )
+class PackedLinear:
+    def __init__(self, panels: Tensor, width: int, bias: Tensor | None, num_threads: int) -> None:
+        self.is_bfloat16 = panels.dtype is torch.bfloat16
+        self._kernel = kernel("matmul.matmul_bfloat16" if self.is_bfloat16 else "matmul.matmul_float32")
+        self._helpers = helpers_for(num_threads)
+        self._panels = panels
+        self.width = width
+        self._bias = torch.zeros(len(panels) * WIDTH, dtype=torch.float32, device="cpu")
+        if bias is not None:
+            self._bias[:width] = bias.detach()
+        self._sizes = panels.shape[1], len(panels), min(len(panels), num_threads * SPANS_PER_THREAD)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.run(self._kernel, x)
+
+    def run(self, matmul: Kernel, x: Tensor, *more_arguments: int) -> Tensor:
+        x, (depth, num_panels, _) = x.contiguous(), self._sizes
+        tokens, padded_width = x.shape[0], num_panels * WIDTH
+        source = address(x, (tokens, depth))
+        out = x.new_empty(tokens, padded_width)
+        weights, biases = self._panels.data_ptr(), self._bias.data_ptr()
+        matmul(self._helpers, out.data_ptr(), source, weights, biases, tokens, *self._sizes, *more_arguments)
+        return out if self.width == padded_width else out[:, : self.width].contiguous()
 
 
-@jit
-def matmul_float32(
-    team: Team, out: Floats, x: Floats, w: Floats, bias: Floats, tokens: int, depth: int, num_panels: int, spans: int
-) -> None:
-    _matmul(team, out, x, w, bias, tokens, depth, num_panels, spans)
+def empty_weights(*shape: int) -> Tensor:
+    return torch.from_numpy(Packer().take(4 * math.prod(shape)).view("float32")).view(shape)
 
 
-@jit
-def matmul_bfloat16(
-    team: Team, out: Floats, x: Floats, w: Bfloats, bias: Floats, tokens: int, depth: int, num_panels: int, spans: int
-) -> None:
-    _matmul(team, out, x, w, bias, tokens, depth, num_panels, spans)
+def interleave_halves(b: Tensor) -> Tensor:
+    """Orders bfloat16 rows [..., WIDTH] as the product expects: columns i and i + WIDTH / 2 share a 32-bit word."""
+    return b.reshape(*b.shape[:-1], 2, WIDTH // 2).transpose(-1, -2).flatten(-2)

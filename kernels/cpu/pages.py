@@ -1,81 +1,46 @@
-"""The KV write and the page copies. They only move bytes, and each runs on one thread."""
+"""The wrappers of the KV write and the page copies."""
 
-from typing import Any
+import torch
+from torch import Tensor
 
-from numba import types
-from numba.core import cgutils
-
-from spillover.kernels.cpu.jit import Bytes, Floats, Ints, jit, primitive
-from spillover.kernels.cpu.team import Team, reject
+from spillover.kernels.cpu.addresses import address, address_and_stride, mismatch
+from spillover.kernels.cpu.runtime.launch import kernel
 
 
-@primitive
-def _copy(typing: Any, target: Any, source: Any, count: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        cgutils.raw_memmove(builder, *args, itemsize=target.dtype.bitwidth // 8)
-
-    return types.none(target, target, types.int64), emit
-
-
-@jit
-def write_kv(
-    team: Team,
-    k: Floats,
-    k_stride: int,
-    v: Floats,
-    v_stride: int,
-    slots: Ints,
-    tokens: int,
-    kv: Floats,
-    num_pages: int,
-    heads: int,
-    page_size: int,
-    dim: int,
-) -> None:
-    for token in range(tokens):
-        page, offset = slots[token] // page_size, slots[token] % page_size
-        if not 0 <= page < num_pages:
-            reject(team)
-            return
-        for head in range(heads):
-            key = kv + ((page * 2 * heads + head) * page_size + offset) * dim
-            _copy(key, k + (token * k_stride + head * dim), dim)
-            _copy(key + heads * page_size * dim, v + (token * v_stride + head * dim), dim)
+def write_kv(k: Tensor, v: Tensor, kv: Tensor, slots: Tensor) -> None:
+    num_pages, _, heads, page_size, dim = kv.shape
+    tokens = k.shape[0]
+    kernel("pages.write_kv")(
+        None,
+        *address_and_stride(k, (tokens, heads, dim)),
+        *address_and_stride(v, (tokens, heads, dim)),
+        address(slots, (tokens,), torch.int32),
+        tokens,
+        address(kv, (num_pages, 2, heads, page_size, dim)),
+        *(num_pages, heads, page_size, dim),
+    )
 
 
-@jit
-def copy_pages(
-    team: Team,
-    count: int,
-    layers: int,
-    planes: int,
-    heads: int,
-    run_bytes: int,
-    source: Bytes,
-    source_pages: Ints,
-    source_capacity: int,
-    source_layer_stride: int,
-    source_page_stride: int,
-    source_kv_stride: int,
-    source_head_stride: int,
-    target: Bytes,
-    target_pages: Ints,
-    target_capacity: int,
-    target_layer_stride: int,
-    target_page_stride: int,
-    target_kv_stride: int,
-    target_head_stride: int,
-) -> None:
-    """Copies between pools [layer, page, K/V, head] of contiguous runs. Copies nothing if a page id is out of range."""
-    for i in range(count):
-        if not (0 <= source_pages[i] < source_capacity and 0 <= target_pages[i] < target_capacity):
-            reject(team)
-            return
-    for i in range(count):
-        for head in range(heads):
-            read = source + (source_pages[i] * source_page_stride + head * source_head_stride)
-            write = target + (target_pages[i] * target_page_stride + head * target_head_stride)
-            for _ in range(layers):
-                for plane in range(planes):
-                    _copy(write + plane * target_kv_stride, read + plane * source_kv_stride, run_bytes)
-                read, write = read + source_layer_stride, write + target_layer_stride
+def in_device_order(host_kv: Tensor) -> Tensor:
+    return host_kv.permute(2, 1, 3, 0, 4, 5)
+
+
+def copy(source: Tensor, source_pages: Tensor, target: Tensor, target_pages: Tensor) -> None:
+    layers, _, planes, heads, page_size, dim = source.shape
+    count = len(source_pages)
+    kernel("pages.copy_pages")(
+        None,
+        *(count, layers, planes, heads, page_size * dim * source.element_size()),
+        *_pool_arguments(source, source_pages, count, like=source),
+        *_pool_arguments(target, target_pages, count, like=source),
+    )
+
+
+def _pool_arguments(pool: Tensor, page_ids: Tensor, count: int, like: Tensor) -> tuple[int, ...]:
+    """The arguments for one side of a page copy. `pool` must match `like` in all but its number of pages."""
+    layers, _, planes, heads, page_size, dim = like.shape
+    shape = (layers, pool.shape[1], planes, heads, page_size, dim)
+    if not (pool.dtype is like.dtype and pool.shape == shape and pool.is_cpu and pool[:1, :1, 0, :1].is_contiguous()):
+        raise mismatch(pool, "contiguous from the tokens on", like.dtype, shape)
+    byte_strides = (stride * pool.element_size() for stride in pool.stride()[:4])
+    return pool.data_ptr(), address(page_ids, (count,), torch.int32), pool.shape[1], *byte_strides

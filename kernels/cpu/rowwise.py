@@ -1,99 +1,65 @@
-"""Per-token kernels: norm, activation and RoPE. They are plain loops, which LLVM vectorises. A task is a few tokens."""
+"""The wrappers of the per-token kernels: norms, activations and RoPE."""
 
-import math
+import torch
+from torch import Tensor
 
-from numpy import float32
-
-from spillover.kernels.cpu.jit import Floats, Ints, ceil_div, jit
-from spillover.kernels.cpu.simd import exp
-from spillover.kernels.cpu.team import Team, reject, tasks
-
-TASK_TOKENS = 16
+from spillover.kernels.cpu.addresses import address, address_and_stride
+from spillover.kernels.cpu.runtime.launch import Helpers, kernel
+from spillover.kernels.cpu.sizes import ROWWISE_TASK_TOKENS
 
 
-@jit
-def add_rms_norm(
-    team: Team, out: Floats, x: Floats, residual: Floats, weight: Floats, tokens: int, hidden: int, eps: float
-) -> None:
-    for task in tasks(team, ceil_div(tokens, TASK_TOKENS)):
-        for token in range(task * TASK_TOKENS, min((task + 1) * TASK_TOKENS, tokens)):
-            row = token * hidden
-            squares = float32(0)
-            for i in range(row, row + hidden):
-                total = residual[i] + x[i]
-                residual[i] = total
-                squares += total * total
-            scale = float32(1 / math.sqrt(squares / hidden + eps))
-            for i in range(hidden):
-                out[row + i] = residual[row + i] * scale * weight[i]
+def add_rms_norm(helpers: Helpers | None, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _add_norm("rowwise.add_rms_norm", helpers, x, residual, weight, eps)
 
 
-@jit
-def add_layer_norm(
-    team: Team, out: Floats, x: Floats, residual: Floats, weight: Floats, tokens: int, hidden: int, eps: float
-) -> None:
-    for task in tasks(team, ceil_div(tokens, TASK_TOKENS)):
-        for token in range(task * TASK_TOKENS, min((task + 1) * TASK_TOKENS, tokens)):
-            row = token * hidden
-            total = squares = float32(0)
-            for i in range(row, row + hidden):
-                residual[i] += x[i]
-                total += residual[i]
-            mean = float32(total / hidden)
-            for i in range(row, row + hidden):
-                squares += (residual[i] - mean) * (residual[i] - mean)
-            scale = float32(1 / math.sqrt(squares / hidden + eps))
-            for i in range(hidden):
-                out[row + i] = (residual[row + i] - mean) * scale * weight[i]
+def add_layer_norm(helpers: Helpers | None, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _add_norm("rowwise.add_layer_norm", helpers, x, residual, weight, eps)
 
 
-@jit
-def silu_mul(team: Team, out: Floats, gate_up: Floats, tokens: int, width: int) -> None:
-    for task in tasks(team, ceil_div(tokens, TASK_TOKENS)):
-        for token in range(task * TASK_TOKENS, min((task + 1) * TASK_TOKENS, tokens)):
-            gate = gate_up + token * 2 * width
-            for i in range(width):
-                out[token * width + i] = gate[i] / (float32(1) + exp(-gate[i])) * gate[width + i]
+def silu_mul(helpers: Helpers | None, gate_up: Tensor) -> Tensor:
+    gate_up = gate_up.contiguous()
+    tokens, both = gate_up.shape
+    width = both // 2
+    source = address(gate_up, (tokens, 2 * width))
+    out = gate_up.new_empty(tokens, width)
+    kernel("rowwise.silu_mul")(_if_worthwhile(helpers, tokens), out.data_ptr(), source, tokens, width)
+    return out
 
 
-@jit
-def rope(
-    team: Team,
-    x: Floats,
-    token_stride: int,
-    positions: Ints,
-    cos_sin: Floats,
-    num_positions: int,
-    tokens: int,
-    heads: int,
-    dim: int,
-    rope_dim: int,
-) -> None:
-    half = rope_dim // 2
-    for task in tasks(team, ceil_div(tokens, TASK_TOKENS)):
-        for token in range(task * TASK_TOKENS, min((task + 1) * TASK_TOKENS, tokens)):
-            if not 0 <= positions[token] < num_positions:
-                reject(team)
-                return
-            cos = cos_sin + positions[token] * rope_dim
-            sin = cos + half
-            for head in range(heads):
-                a = x + (token * token_stride + head * dim + dim - rope_dim)
-                b = a + half
-                for i in range(half):
-                    a[i], b[i] = a[i] * cos[i] - b[i] * sin[i], b[i] * cos[i] + a[i] * sin[i]
+def rope(helpers: Helpers | None, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
+    tokens, heads, dim = x.shape
+    num_positions, rope_dim = cos_sin.shape
+    kernel("rowwise.rope")(
+        _if_worthwhile(helpers, tokens),
+        *address_and_stride(x, (tokens, heads, dim)),
+        address(positions, (tokens,), torch.int32),
+        address(cos_sin, (num_positions, min(rope_dim, dim) // 2 * 2)),
+        *(num_positions, tokens, heads, dim, rope_dim),
+    )
 
 
-@jit
-def mrope(
-    team: Team, out: Floats, positions: Ints, axes: Ints, cos_sin: Floats, num_positions: int, tokens: int, dim: int
-) -> None:
-    half = dim // 2
-    for task in tasks(team, ceil_div(tokens, TASK_TOKENS)):
-        for token in range(task * TASK_TOKENS, min((task + 1) * TASK_TOKENS, tokens)):
-            for i in range(half):
-                if not (0 <= axes[i] < 3 and 0 <= positions[axes[i] * tokens + token] < num_positions):
-                    reject(team)
-                    return
-                angles = cos_sin + positions[axes[i] * tokens + token] * dim
-                out[token * dim + i], out[token * dim + half + i] = angles[i], angles[half + i]
+def mrope(helpers: Helpers | None, positions: Tensor, axes: Tensor, cos_sin: Tensor) -> Tensor:
+    tokens, (num_positions, dim) = positions.shape[1], cos_sin.shape
+    out = cos_sin.new_empty(tokens, dim)
+    kernel("rowwise.mrope")(
+        _if_worthwhile(helpers, tokens),
+        out.data_ptr(),
+        address(positions, (3, tokens), torch.int32),
+        address(axes, (dim // 2,), torch.int32),
+        address(cos_sin, (num_positions, dim // 2 * 2)),
+        *(num_positions, tokens, dim),
+    )
+    return out
+
+
+def _add_norm(name: str, helpers: Helpers | None, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    x = x.contiguous()
+    tokens, hidden = shape = x.shape
+    out = torch.empty_like(x)
+    inputs = address(x, shape), address(residual, shape), address(weight, (hidden,))
+    kernel(name)(_if_worthwhile(helpers, tokens), out.data_ptr(), *inputs, tokens, hidden, eps)
+    return out
+
+
+def _if_worthwhile(helpers: Helpers | None, tokens: int) -> Helpers | None:
+    return helpers if tokens > ROWWISE_TASK_TOKENS else None

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from spillover.kernels import cpu
-from spillover.kernels.cpu.jit import CPU_FEATURES
+from spillover.kernels.cpu.runtime.machine import CPU_FEATURES
 from tests.servers import require
 
 

@@ -1,12 +1,11 @@
 """A vector of `WIDTH` float32 values for compiled code. Its operators work lane by lane and broadcast scalars.
 
 A vector spans a few registers, and is one row of the tile in `tile.py`. It is a plain LLVM vector, so the same source
-is right on any CPU; only the sizes below depend on the host.
+is right on any CPU; only its sizes depend on the host.
 """
 
 import math
 import operator
-import platform
 from typing import Any
 
 from llvmlite import ir
@@ -14,19 +13,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from spillover.kernels.cpu.jit import CPU_FEATURES, Pointer, emit_call, primitive
+from spillover.kernels.cpu.sizes import CACHE_LINE_BYTES, WIDTH
+from spillover.kernels.cpu.source.jit import Pointer, emit_call, primitive
 
-# TILE_ROWS vectors of sums, one vector of weights and a broadcast input must fit in the registers together.
-if "+avx512f" in CPU_FEATURES:  # 32 registers of 16 lanes
-    WIDTH, TILE_ROWS = 32, 8
-elif "+avx" in CPU_FEATURES:  # 16 registers of 8 lanes
-    WIDTH, TILE_ROWS = 16, 6
-elif platform.machine() in ("aarch64", "arm64"):  # 32 registers of 4 lanes
-    WIDTH, TILE_ROWS = 16, 5
-else:  # 16 registers of 4 lanes
-    WIDTH, TILE_ROWS = 8, 4
-
-CACHE_LINE_BYTES = 64
 I32, F32 = ir.IntType(32), ir.FloatType()
 VECTOR = ir.VectorType(F32, WIDTH)
 

@@ -10,14 +10,12 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from torch import Tensor
 
-from spillover.kernels.cpu.jit import jit, primitive
-from spillover.kernels.cpu.simd import (
+from spillover.kernels.cpu.sizes import TILE_ROWS, WIDTH
+from spillover.kernels.cpu.source.jit import jit, primitive
+from spillover.kernels.cpu.source.simd import (
     I32,
-    TILE_ROWS,
     VECTOR,
-    WIDTH,
     emit_load,
     emit_multiply_add,
     emit_prefetch,
@@ -27,11 +25,6 @@ from spillover.kernels.cpu.simd import (
 
 Vectors: TypeAlias = tuple[Any, int]  # a matrix of WIDTH adjacent columns: pointer, row stride
 Matrix: TypeAlias = tuple[Any, int, int]  # pointer, row stride, column stride
-
-
-def interleave_halves(b: Tensor) -> Tensor:
-    """Orders bfloat16 rows [..., WIDTH] as the product expects: columns i and i + WIDTH / 2 share a 32-bit word."""
-    return b.reshape(*b.shape[:-1], 2, WIDTH // 2).transpose(-1, -2).flatten(-2)
 
 
 def _emit_load_bfloats(builder: Any, pointer: Any) -> Any:

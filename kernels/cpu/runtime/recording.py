@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from spillover.kernels.cpu.team import deferring_launches
+from spillover.kernels.cpu.runtime.launch import Program, deferring_calls
 from spillover.kernels.reference import CannotRecordError
 
 # Torch calls that neither read nor write a tensor's values, so a replay skips them.
@@ -23,6 +23,7 @@ _PURE |= {"add", "clamp", "mean", "mul", "rsqrt", "square"}
 class _CallRecorder(TorchFunctionMode):
     def __init__(self) -> None:
         self.steps: list[Callable[[], object]] = []
+        self.calls = bytearray()  # of the kernels since the last step
         self.kept: list[object] = []
 
     def __torch_function__(
@@ -35,8 +36,14 @@ class _CallRecorder(TorchFunctionMode):
         result = func(*args, **keywords)
         self.kept += args, result
         if name not in _INERT and result.untyped_storage().data_ptr() != args[0].untyped_storage().data_ptr():
+            self.end_program()
             self.steps.append(lambda: result.copy_(func(*args, **keywords)))
         return result
+
+    def end_program(self) -> None:
+        if self.calls:
+            self.steps.append(Program(bytes(self.calls)))
+            self.calls.clear()
 
     def play(self) -> None:
         for step in self.steps:
@@ -49,8 +56,9 @@ def _is_slices(index: object) -> bool:
 
 def record(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
     """Returns a function that replays `forward` on the same input and output tensors. Recording runs no kernel."""
-    with _CallRecorder() as recorder, deferring_launches(recorder.steps):
+    with _CallRecorder() as recorder, deferring_calls(recorder.calls.extend):
         output = forward()
+    recorder.end_program()
     recorder.kept.append(forward)  # This keeps the weights alive.
 
     def replay() -> Tensor:

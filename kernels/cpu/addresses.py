@@ -1,0 +1,29 @@
+"""Kernels see only addresses, so a wrapper checks every dtype, shape and stride here first.
+
+A step makes some 300 calls, each on a few kilobytes, so the checks avoid torch's slow dispatcher.
+"""
+
+import torch
+from torch import Tensor
+
+
+def mismatch(tensor: Tensor, layout: str, dtype: torch.dtype, shape: tuple[int, ...]) -> ValueError:
+    return ValueError(
+        f"expected {dtype} {list(shape)} on the CPU, {layout}; "
+        f"got {tensor.dtype} {list(tensor.shape)} on {tensor.device} with strides {tensor.stride()}"
+    )
+
+
+def address(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> int:
+    if tensor.dtype is dtype and tensor.shape == shape and tensor.is_contiguous() and tensor.is_cpu:
+        return tensor.data_ptr()
+    raise mismatch(tensor, "contiguous", dtype, shape)
+
+
+def address_and_stride(tensor: Tensor, shape: tuple[int, int, int]) -> tuple[int, int]:
+    """Checks a [tokens, heads, dim] tensor, and returns its address and token stride."""
+    if tensor.dtype is torch.float32 and tensor.shape == shape and tensor.is_cpu:
+        token_stride, head_stride, dim_stride = tensor.stride()
+        if dim_stride == 1 and (head_stride == shape[2] or shape[1] == 1):
+            return tensor.data_ptr(), token_stride
+    raise mismatch(tensor, "contiguous within a token", torch.float32, shape)

@@ -1,0 +1,22 @@
+"""The sizes on which wrappers and kernels must agree. A change here recompiles every kernel."""
+
+from spillover.kernels.cpu.runtime.machine import CPU_FEATURES, TRIPLE
+
+# TILE_ROWS vectors of sums, one vector of weights and a broadcast input must fit in the registers together.
+if "+avx512f" in CPU_FEATURES:  # 32 registers of 16 lanes
+    WIDTH, TILE_ROWS = 32, 8
+elif "+avx" in CPU_FEATURES:  # 16 registers of 8 lanes
+    WIDTH, TILE_ROWS = 16, 6
+elif TRIPLE.startswith("aarch64"):  # 32 registers of 4 lanes
+    WIDTH, TILE_ROWS = 16, 5
+else:  # 16 registers of 4 lanes
+    WIDTH, TILE_ROWS = 8, 4
+
+CACHE_LINE_BYTES = 64
+
+MAX_HEAD_DIM = 1024  # bounds attention's scratch space on a thread's stack
+
+LORA_TASK_ROWS = 4 * TILE_ROWS
+LORA_ENTRY_SIZE = 4  # as in the reference, which kernels cannot import
+
+ROWWISE_TASK_TOKENS = 16
