@@ -108,7 +108,7 @@ class Setup:
 
     @property
     def uses_nccl(self) -> bool:
-        """NCCL refuses two ranks on one card, so ranks that share a GPU use gloo."""
+        """NCCL refuses two ranks on one card, so ranks that share a GPU use shared memory."""
         return self.device.type == "cuda" and _SHARE_GPU not in os.environ
 
     @property

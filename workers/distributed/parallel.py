@@ -5,7 +5,6 @@ one KV head and split its query heads.
 """
 
 import os
-import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,34 +13,12 @@ import torch.distributed
 from torch import Tensor
 
 from spillover.hicache.memory.layout import HeadShare
+from spillover.workers.distributed.collectives import Collectives
+from spillover.workers.distributed.nccl import NcclCollectives
+from spillover.workers.distributed.one_shot import OneShotAllReduce
+from spillover.workers.distributed.shared_memory import SharedMemoryCollectives
 
 dist: Any = torch.distributed  # torch's type stubs omit many of its names.
-
-_ABORT_S = 2.0
-
-
-class LostRankError(RuntimeError):
-    """A collective failed because another rank died or hung. The rank that raises this is not at fault."""
-
-
-def _on_this_stream(options: Any) -> Any:
-    """Runs the collective on the caller's stream. On a stream of its own, NCCL would need two events a call."""
-    options.asyncOp = False
-    return options
-
-
-_ALL_REDUCE = _on_this_stream(dist.distributed_c10d.AllreduceOptions())
-_ALL_GATHER = _on_this_stream(dist.distributed_c10d.AllgatherOptions())
-_BROADCAST = _on_this_stream(dist.distributed_c10d.BroadcastOptions())
-
-
-def _wait(work: Any) -> None:
-    """`work` is None when NCCL ran on the caller's stream, which already orders it."""
-    try:
-        if work is not None:
-            work.wait()
-    except RuntimeError as error:
-        raise LostRankError(str(error)) from error
 
 
 def split(size: int, num_parts: int, index: int) -> range:
@@ -79,22 +56,25 @@ class TPGroup:
 
     rank: int = 0
     size: int = 1
-    backend: Any = None  # NCCL on CUDA, gloo on a CPU
-    can_be_graphed: bool = True  # False for gloo, which runs on the host, outside any CUDA graph
+    collectives: Collectives | None = None
+    can_be_graphed: bool = True  # False for shared memory, which the host reads, outside any CUDA graph
 
     @classmethod
-    def join(cls, path: str, rank: int, size: int, uses_nccl: bool) -> "TPGroup":
-        """`path` is the replica's `meeting_point`."""
+    def join(cls, path: str, rank: int, size: int, uses_nccl: bool, is_deterministic: bool = False) -> "TPGroup":
+        """`path` is the replica's `meeting_point`. Through shared memory, sums are always deterministic."""
         if size == 1:
             return cls()
         store = dist.FileStore(path)
-        if uses_nccl:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            return cls(rank, size, dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options()))
-        options = dist.ProcessGroupGloo._Options()
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-        options._threads = 1
-        return cls(rank, size, dist.ProcessGroupGloo(store, rank, size, options), can_be_graphed=False)
+        if not uses_nccl:
+            return cls(rank, size, SharedMemoryCollectives(store, rank, size), can_be_graphed=False)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        backend = dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
+        nccl = NcclCollectives(backend, is_deterministic)
+        if not is_deterministic:
+            device = torch.device("cuda", torch.cuda.current_device())
+            one_shot = OneShotAllReduce(dist.FileStore(path), rank, size, device)
+            nccl.one_shot = one_shot if one_shot.open(nccl) else None
+        return cls(rank, size, nccl)
 
     def part(self, size: int) -> slice:
         part = split(size, self.size, self.rank)
@@ -102,32 +82,25 @@ class TPGroup:
 
     def sum(self, x: Tensor) -> Tensor:
         """All-reduces `x` in place."""
-        if self.backend is not None:
-            _wait(self.backend.allreduce([x], _ALL_REDUCE))
+        if self.collectives is not None:
+            self.collectives.sum(x)
         return x
 
     def broadcast(self, x: Tensor) -> Tensor:
         """Overwrites `x` with rank 0's value."""
-        if self.backend is not None:
-            _wait(self.backend.broadcast([x], _BROADCAST))
+        if self.collectives is not None:
+            self.collectives.broadcast(x)
         return x
 
     def concatenate(self, x: Tensor, size: int) -> Tensor:
         """All-gathers [tokens, this rank's part of size] into [tokens, size]."""
-        if self.backend is None:
+        if self.collectives is None:
             return x
         widths = [len(split(size, self.size, rank)) for rank in range(self.size)]
-        padded = torch.nn.functional.pad(x, (0, widths[0] - x.shape[1])).contiguous()
-        parts = [torch.empty_like(padded) for _ in widths]
-        _wait(self.backend.allgather([parts], [padded], _ALL_GATHER))
+        parts = self.collectives.gather(torch.nn.functional.pad(x, (0, widths[0] - x.shape[1])).contiguous())
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
     def abort(self) -> None:
-        """Frees a rank that waits in a collective for one that has died.
-
-        NCCL's abort blocks while any CUDA graph holds a collective, as a stuck step's does, so the wait is bounded.
-        """
-        if self.backend is not None:
-            aborting = threading.Thread(target=self.backend.abort, name="abort", daemon=True)
-            aborting.start()
-            aborting.join(_ABORT_S)
+        """Frees a rank that waits in a collective for one that has died."""
+        if self.collectives is not None:
+            self.collectives.abort()

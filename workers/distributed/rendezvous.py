@@ -16,7 +16,7 @@ from spillover.process.channel import Channel
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.plans import FromRank, Hello, ToRank
 
-_ARRIVAL_S = 300.0
+ARRIVAL_S = 300.0
 
 
 def spawn_rank(config: ReplicaConfig, rank: int, rendezvous: str, gpu: int) -> children.Child:
@@ -36,14 +36,14 @@ def accept_ranks(rendezvous: str, tp_size: int) -> list[tuple[Hello, Channel[Fro
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(_address(rendezvous))
         listener.listen(tp_size)
-        listener.settimeout(_ARRIVAL_S)
+        listener.settimeout(ARRIVAL_S)
         while len(ranks) < tp_size - 1:
             try:
                 connection, _ = listener.accept()
             except TimeoutError:
                 raise ReplicaError(f"only {len(ranks) + 1} of {tp_size} ranks started") from None
             channel: Channel[FromRank] = Channel(connection, FromRank)
-            if _is_our_user(connection) and isinstance(hello := next(iter(channel), None), Hello):
+            if is_our_user(connection) and isinstance(hello := next(iter(channel), None), Hello):
                 ranks.append((hello, channel))
             else:
                 channel.close()
@@ -54,7 +54,7 @@ def connect_to_scheduler(rendezvous: str, rank: int) -> Channel[ToRank]:
     """Retries for ever: rank 0 listens only after its download, and if rank 0 fails the launcher ends this rank."""
     while True:
         connection = socket.socket(socket.AF_UNIX)
-        if connection.connect_ex(_address(rendezvous)) == 0 and _is_our_user(connection):
+        if connection.connect_ex(_address(rendezvous)) == 0 and is_our_user(connection):
             channel: Channel[ToRank] = Channel(connection, ToRank)
             channel.send(Hello(rank, os.getpid()))
             return channel
@@ -66,6 +66,6 @@ def _address(rendezvous: str) -> str:
     return f"\0spillover-{rendezvous}"
 
 
-def _is_our_user(connection: socket.socket) -> bool:
+def is_our_user(connection: socket.socket) -> bool:
     _pid, uid, _gid = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return bool(uid == os.geteuid())

@@ -27,7 +27,8 @@ from spillover.kernels.backends import select_kernels
 from spillover.kernels.reference import TorchKernels
 from spillover.process import logs
 from spillover.workers.config import ReplicaConfig
-from spillover.workers.distributed.parallel import LostRankError, TPGroup
+from spillover.workers.distributed.collectives import LostRankError
+from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.distributed.rendezvous import connect_to_scheduler
 from spillover.workers.loading.weight_files import WeightFiles
 from spillover.workers.loading.weights import CheckpointWeights, RandomWeights
@@ -183,7 +184,9 @@ class Rank:
         setup, config = self._setup, self._setup.config
         torch.set_num_threads(setup.num_threads)
         kernels = _select_kernels(setup)
-        self._group = TPGroup.join(join.meeting_point, self._rank, config.tp_size, setup.uses_nccl)
+        self._group = TPGroup.join(
+            join.meeting_point, self._rank, config.tp_size, setup.uses_nccl, config.deterministic
+        )
         check_collectives(self._group, setup.device, setup.dtype)
         self._compiler.compile_kernels(kernels)
         return kernels

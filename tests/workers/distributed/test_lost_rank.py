@@ -6,7 +6,8 @@ import time
 import pytest
 
 from spillover import ReplicaError
-from spillover.workers.distributed.parallel import LostRankError, TPGroup
+from spillover.workers.distributed.collectives import LostRankError
+from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.rank import rank
 from tests.engines import greedy, start
 from tests.workers.rank import test_graphs
