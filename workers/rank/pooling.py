@@ -7,6 +7,7 @@ from typing import Any, TypeVar, get_args
 
 import msgspec
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from spillover.errors import ConfigError
@@ -15,6 +16,7 @@ from spillover.workers.plans import Chunk
 
 T = TypeVar("T")
 
+_SUMMED_AT_ONCE = 512  # tokens; a whole step in float64 would take more memory than the step itself
 _MODES: tuple[PoolingMode, ...] = get_args(PoolingMode)
 # Before version 6, sentence-transformers wrote a flag for each mode, and no `pooling_mode`.
 _MODE_OF_FLAG = {
@@ -82,22 +84,22 @@ class Pooler:
             if chunk.pooling is not None:
                 self._so_far[chunk.row] = pooled = self._extend(chunk, hidden[start:end])
                 if chunk.sampling is not None:
-                    embeddings[chunk.row] = torch.nn.functional.normalize(pooled, dim=0).to("cpu", non_blocking=True)
+                    embeddings[chunk.row] = F.normalize(pooled.float(), dim=0).to("cpu", non_blocking=True)
         return embeddings
 
     def _extend(self, chunk: Chunk, states: Tensor) -> Tensor:
-        if chunk.pooling == "lasttoken":
-            return states[-1].float()
-        states = states.float()
-        if chunk.pooling == "weightedmean":
-            positions = torch.arange(chunk.start, chunk.start + len(states), device=states.device)
-            states = states * (positions + 1).unsqueeze(1)
-        if chunk.start:
-            states = torch.cat([self._so_far[chunk.row].unsqueeze(0), states])
+        so_far = [self._so_far[chunk.row].unsqueeze(0)] if chunk.start and chunk.pooling != "lasttoken" else []
         match chunk.pooling:
-            case "cls":
-                return states[0].clone()  # A graph's next replay overwrites its hidden states.
+            case "lasttoken":
+                return states[-1].float()
+            case "cls":  # This is a copy, since a graph's next replay overwrites its hidden states.
+                return torch.cat([*so_far, states[:1].float()])[0]
             case "max":
-                return states.amax(0)
-            case _:
-                return states.sum(0)
+                return torch.cat([*so_far, states.float()]).amax(0)
+        # A running sum adds token by token, wherever the chunks end. It is float64, as torch's own is inside a call.
+        for first in range(0, len(states), _SUMMED_AT_ONCE):
+            terms = states[first : first + _SUMMED_AT_ONCE].double()
+            if chunk.pooling == "weightedmean":
+                terms *= chunk.start + first + 1 + torch.arange(len(terms), device=terms.device).unsqueeze(1)
+            so_far = [torch.cat([*so_far, terms]).cumsum_(0)[-1:].clone()]
+        return so_far[0][0]
