@@ -4,7 +4,6 @@ HTTP and gRPC listen from the start, and report unavailable until the tokenizer 
 """
 
 import asyncio
-import gc
 import logging
 import os
 import socket
@@ -83,6 +82,5 @@ async def _load(service: Service) -> None:
     await service.read_model()
     info = await replicas.started()
     await replicas.refresh(timeout_s=5)
-    # Objects made by imports are never freed, and scanning them in each full collection would pause every stream.
-    gc.freeze()
+    heap.settle()
     service.start(info)

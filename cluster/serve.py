@@ -23,11 +23,12 @@ from spillover.cluster.launch.signals import (
     report_ignored_signals,
     shutdown_on_signal,
 )
+from spillover.cluster.launch.standby import Standby
 from spillover.cluster.listener import listen
 from spillover.cluster.tasks import Shutdown, first_of
 from spillover.errors import ConfigError
-from spillover.process import logs
-from spillover.process.children import IGNORED_SIGNALS
+from spillover.process import heap, logs
+from spillover.process.tether import IGNORED_SIGNALS
 
 if TYPE_CHECKING:
     from spillover.cluster.api.service import Service
@@ -35,12 +36,14 @@ if TYPE_CHECKING:
 logger = logging.getLogger("spillover")
 
 
-def serve(config: ServerConfig) -> None:
+def serve(config: ServerConfig, standby: Standby | None = None) -> None:
     """Serves until SIGINT or SIGTERM, so it needs the main thread. Everything it started has ended when it returns.
 
-    With `--detach`, it returns as soon as the deployment is ready, and leaves it running.
+    With `--detach`, it returns as soon as the deployment is ready, and leaves it running. Without Ray, the first
+    replica runs in `standby`.
     """
     logs.configure(config.log_level)
+    heap.collect_only_on_growth()
     logger.debug("options: %s", config.options)
     handlers = {number: signal.getsignal(number) for number in (*STOP_SIGNALS, *IGNORED_SIGNALS)}
     try:
@@ -49,7 +52,7 @@ def serve(config: ServerConfig) -> None:
         if config.ray_address is None:
             with listen(config.host, config.port) as listener:
                 logger.info("loading %s", config.replica.model)
-                _serve_as_processes(config, listener)
+                _serve_as_processes(config, listener, standby)
         elif _serve_on_ray(config, config.ray_address):
             logger.info("it keeps running until `spillover stop --ray-address %s`", config.ray_address)
             return
@@ -62,7 +65,7 @@ def serve(config: ServerConfig) -> None:
     logger.info("stopped")
 
 
-def _serve_as_processes(config: ServerConfig, listener: socket.socket) -> None:
+def _serve_as_processes(config: ServerConfig, listener: socket.socket, standby: Standby | None) -> None:
     services: list[Service] = []  # the router's, once it serves
 
     async def sync_routers() -> set[str]:
@@ -89,7 +92,7 @@ def _serve_as_processes(config: ServerConfig, listener: socket.socket) -> None:
             finally:
                 await fleet.close(shutdown.forced)
 
-    launcher = ProcessLauncher(config)
+    launcher = ProcessLauncher(config, standby)
     with closing(launcher.machine):
         uvloop.run(run())
 

@@ -22,7 +22,7 @@ from spillover.workers.gpus import has_gpu
 from spillover.workers.grammar.tokenizer import check_draft_vocabulary, check_vocabulary
 from spillover.workers.loading.checkpoint import locate, locate_tokenizer, weight_files
 from spillover.workers.loading.weight_files import WeightFiles, changed_while_loading
-from spillover.workers.models.load import read_spec
+from spillover.workers.models.load import recall_spec
 from spillover.workers.models.spec import ModelSpec
 from spillover.workers.scheduler.scheduler import SchedulerLimits
 from spillover.workers.sizing import PoolSizes, memory_limit_bytes, size_pools
@@ -51,7 +51,7 @@ class Setup:
                 "on a CPU, --enable-torch-compile needs --attention-backend torch: it cannot see into Numba's kernels"
             )
         folder = locate(config.model, config.revision, weights=config.load_format != "dummy")
-        spec = read_spec(folder)
+        spec = recall_spec(folder)
         if config.tp_size > spec.architecture.num_heads:
             raise ConfigError(
                 f"--tp-size {config.tp_size} is more than the model's {spec.architecture.num_heads} heads"
@@ -163,7 +163,7 @@ class Setup:
         files = WeightFiles([] if self.config.load_format == "dummy" else weight_files(self.folder))
         with ExitStack() as on_error:
             on_error.callback(files.close)
-            if read_spec(self.folder) != self.spec:  # The config has changed, so it may not describe these weights.
+            if recall_spec(self.folder) != self.spec:  # The config has changed, so it may not describe these weights.
                 raise changed_while_loading(self.folder / "config.json")
             on_error.pop_all()
         return files

@@ -1,7 +1,8 @@
 """Loads the tokenizer that transformers' AutoTokenizer would, without the torch that AutoTokenizer imports.
 
 torch would cost a router seconds and hundreds of megabytes. The tokenizer classes themselves do not need it, so a child
-process that cannot see torch asks AutoTokenizer for the class, and this process loads that class.
+process that cannot see torch asks AutoTokenizer for the class, and this process loads that class. A memo spares later
+starts the child.
 
 AutoTokenizer is corrected where it departs from the model's own files: where it picks a sentencepiece class for a
 byte-level vocabulary or the reverse, and where it ranks sentencepiece's merges by id.
@@ -20,6 +21,7 @@ import msgspec
 import tokenizers
 
 from spillover.process.children import spawn_module
+from spillover.workers.loading.memo import Memo
 from spillover.workers.loading.tokenizer_files import needs_remote_code, refuse_remote_code
 
 
@@ -80,16 +82,20 @@ def _load_without_torch(folder: Path) -> Any:
     if "torch" not in sys.modules:
         # Whatever goes wrong here, AutoTokenizer below either does better or gives the reason.
         with suppress(Exception):
-            module, name, digest = _ask_child(folder).split()
+            memo = Memo("tokenizer", folder, [Path(__file__)])
+            answer = (saved := memo.read()) or _ask_child(folder)
+            module, name, digest = answer.decode().split()
             tokenizer = getattr(importlib.import_module(module), name).from_pretrained(folder)
             if _digest(tokenizer) == digest:
+                if not saved:
+                    memo.write(answer)
                 return tokenizer
     return _load_auto(folder)
 
 
-def _ask_child(folder: Path) -> str:
+def _ask_child(folder: Path) -> bytes:
     reading, writing = os.pipe()
-    with open(reading) as answer:
+    with open(reading, "rb") as answer:
         try:
             child = spawn_module(__name__, str(folder), str(writing), pass_fds=[writing])
         finally:

@@ -1,38 +1,34 @@
-"""Launches replicas as child processes of the router. When run as a module, this file is a replica's rank 0."""
+"""Launches replicas as child processes of the router."""
 
 import asyncio
-import gc
 import logging
 import os
 import secrets
 import signal
-import socket
-import sys
-import threading
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
 from spillover.cluster.config import ServerConfig
 from spillover.cluster.launch.machine import Machine
-from spillover.cluster.launch.signals import on_sigterm
+from spillover.cluster.launch.rank_0 import Assignment
+from spillover.cluster.launch.standby import Standby
 from spillover.cluster.transport import wire
-from spillover.cluster.transport.replica_server import ReplicaServer
 from spillover.hicache.config import StoreConfig
-from spillover.process import children, heap, logs
+from spillover.process import children
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.distributed.rendezvous import spawn_rank
 from spillover.workers.sizing import check_memory, memory_limit_bytes
 
 _POLL_S = 0.1
-_Arguments = tuple[wire.Address, ReplicaConfig, str, int, float]  # from the launcher to rank 0
 
 logger = logging.getLogger("spillover")
 
 
 class ProcessLauncher:
-    def __init__(self, config: ServerConfig) -> None:
+    def __init__(self, config: ServerConfig, standby: Standby | None = None) -> None:
         self.config = config
+        self._standby = standby
         self.key = wire.Key.generate()
         self.machine = Machine()
 
@@ -41,6 +37,10 @@ class ProcessLauncher:
 
     async def place(self, replica_id: int, count: int) -> "_ProcessPlacement":
         return _ProcessPlacement(self, replica_id, count)
+
+    def take_standby(self) -> Standby:
+        standby, self._standby = self._standby or Standby(), None
+        return standby
 
     async def close_store(self, handle: str) -> None:
         await asyncio.to_thread(self.machine.close_store, handle)
@@ -60,13 +60,14 @@ class _ProcessPlacement:
     async def start(self, config: ReplicaConfig) -> None:
         config = replace(config, replicas_on_machine=self._count)
         rendezvous, gpu = secrets.token_hex(16), self._id * config.tp_size
-        arguments: _Arguments = self.address, config, rendezvous, gpu, self._launcher.config.timeouts.drain_s
+        standby, server = self._launcher.take_standby(), self._launcher.config
+        self._ranks.append(standby.process)
+        assignment = Assignment(self.address, config, rendezvous, gpu, server.timeouts.drain_s, server.log_level)
         # Keys and store passwords must not show in a process listing, so they are passed in a memfd.
-        with self._listener, open(os.memfd_create("replica"), "wb", buffering=0) as spec_file:
-            spec_file.write(msgpack.encode(arguments))
-            spec_file.seek(0)
-            fds = [self._listener.fileno(), spec_file.fileno()]
-            self._ranks.append(children.spawn_module(__name__, *map(str, fds), pass_fds=fds))
+        with self._listener, open(os.memfd_create("replica"), "wb", buffering=0) as file:
+            file.write(msgpack.encode(assignment))
+            file.seek(0)
+            standby.assign([self._listener.fileno(), file.fileno()])
         for rank in range(1, config.tp_size):
             self._ranks.append(spawn_rank(config, rank, rendezvous, gpu + rank))
         logger.debug("replica %d runs as processes %s", self._id, [child.pid for child in self._ranks])
@@ -91,23 +92,3 @@ def _describe_exit(status: int) -> str:
         return f"exited with status {status}"
     hint = " (out of memory?)" if -status == signal.SIGKILL else ""
     return f"was killed by {signal.Signals(-status).name}{hint}"
-
-
-def serve_rank_0(server: ReplicaServer, config: ReplicaConfig, rendezvous: str, gpu: int, drain_s: float) -> None:
-    """Loads the replica, then blocks the main thread until the fleet kills the process."""
-    heap.collect_only_on_growth()
-    server.load(config, rendezvous, gpu)
-    gc.freeze()  # Objects made by imports are never freed, so collections can skip them.
-    on_sigterm(lambda: server.drain(drain_s))  # Before this, SIGTERM kills the rank, which has no pages to save.
-    threading.Event().wait()
-
-
-def _run_rank_0(listener_fd: int, spec_fd: int) -> None:
-    with open(spec_fd, "rb") as spec_file:
-        address, config, rendezvous, gpu, drain_s = msgpack.decode(spec_file.read(), type=_Arguments)
-    serve_rank_0(ReplicaServer(socket.socket(fileno=listener_fd), address), config, rendezvous, gpu, drain_s)
-
-
-if __name__ == "__main__":
-    logs.configure_child()
-    _run_rank_0(*map(int, sys.argv[1:]))

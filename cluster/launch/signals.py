@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from spillover.cluster.tasks import Shutdown
-from spillover.process.children import IGNORED_SIGNALS
+from spillover.process.tether import IGNORED_SIGNALS
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 

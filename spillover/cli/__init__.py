@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import closing
 from importlib import import_module
 
 from spillover.errors import ConfigError, SpilloverError
@@ -30,21 +31,36 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str]) -> int:
     """Imports late, so that an early Ctrl-C prints no traceback and a mistake in the options is reported at once."""
-    from spillover.options.flags import benchmark_name, serve_options
+    if not argv or argv[0] not in ("bench", "status", "stop", "plan", "verify"):
+        return _serve(argv)  # Its parser also gives the help and the version, and refuses an unknown command.
+
+    from spillover.options.flags import benchmark_name
     from spillover.process import logs
 
     logs.configure_command()
-    if argv and argv[0] == "bench":
+    if argv[0] == "bench":
         return import_module(f"spillover.bench.{benchmark_name(argv)}.command").main(argv[2:]) or 0
-    if argv and argv[0] in ("status", "stop"):
+    if argv[0] in ("status", "stop"):
         from spillover.cli import operate
 
         return operate.status(argv[1:]) if argv[0] == "status" else operate.stop(argv[1:])
-    if argv and argv[0] in ("plan", "verify"):
-        return import_module(f"spillover.{argv[0]}.command").main(argv[1:]) or 0
-    config = serve_options(argv).server_config()
+    return import_module(f"spillover.{argv[0]}.command").main(argv[1:]) or 0
 
-    from spillover.cluster.serve import serve
 
-    serve(config)
+def _serve(argv: Sequence[str]) -> int:
+    """The first replica's process starts before anything else, since a start mostly waits for its imports."""
+    from spillover.cluster.launch.standby import Standby
+
+    with closing(Standby()) as standby:
+        from spillover.options.flags import serve_options
+        from spillover.process import logs
+
+        logs.configure_command()
+        config = serve_options(argv).server_config()
+        if config.ray_address is not None:
+            standby.close()
+
+        from spillover.cluster.serve import serve
+
+        serve(config, standby)
     return 0

@@ -1,14 +1,12 @@
 """Child processes that end when their parent does, even if it is killed.
 
-A child starts as this file, which asks the kernel for SIGKILL on its parent's death and then becomes the real
-program. Children get a session of their own, so Ctrl-C reaches only the parent, which stops them in order.
+A child starts as `tether.py`, and then becomes the real program. Children get a session of their own, so Ctrl-C
+reaches only the parent, which stops them in order.
 """
 
-import ctypes
 import os
 import queue
 import re
-import signal
 import subprocess
 import sys
 import threading
@@ -17,13 +15,11 @@ from concurrent.futures import Future
 from functools import cache
 from typing import IO
 
+from spillover.process import tether
+
 Child = subprocess.Popen[bytes]
 
-# A closed terminal, a service manager or a log rotator may send these to any process, without meaning to end it.
-IGNORED_SIGNALS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-
-_PR_SET_PDEATHSIG = 1
-_SECRET_VARIABLE = re.compile(r"SPILLOVER_\w*SECRET")  # A child that needs one gets it with its config.
+_SECRET_VARIABLE = re.compile(r"SPILLOVER_\w*(SECRET|KEY)")  # A child that needs one gets it with its config.
 
 
 def spawn(
@@ -40,7 +36,7 @@ def spawn(
     def start() -> None:
         try:
             child = subprocess.Popen(
-                [sys.executable, "-I", "-S", __file__, str(os.getpid()), *argv],
+                [sys.executable, "-I", "-S", tether.__file__, str(os.getpid()), *argv],
                 env={**inherited, **(env or {})},
                 pass_fds=pass_fds,
                 stdin=subprocess.DEVNULL,
@@ -77,13 +73,6 @@ def stop(children: Sequence[Child], grace_s: float = 3.0) -> None:
             grace_s = 0  # The grace period is over for the other children too.
 
 
-def end_with_parent(parent_pid: int) -> None:
-    """Called by a new child. The kernel's SIGKILL ends even a stopped process, which would miss a closed socket."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent_pid:  # The parent died before we asked.
-        os._exit(0)
-
-
 @cache
 def _spawner(pid: int) -> queue.SimpleQueue[Callable[[], None]]:
     """The kernel signals a child when the *thread* that forked it ends, so one lasting thread forks them all."""
@@ -95,10 +84,3 @@ def _spawner(pid: int) -> queue.SimpleQueue[Callable[[], None]]:
 
     threading.Thread(target=serve, name=f"spawner-{pid}", daemon=True).start()
     return jobs
-
-
-if __name__ == "__main__":
-    end_with_parent(int(sys.argv[1]))
-    for number in IGNORED_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    os.execvp(sys.argv[2], sys.argv[2:])

@@ -39,9 +39,9 @@ def configure(level: str, handler: logging.Handler | None = None) -> None:
     logging.getLogger("grpc").propagate = False  # It logs a traceback for a malformed call, which needs no key.
 
 
-def configure_child() -> None:
-    """Logs as the process that started this one does. Under `Engine` it does nothing."""
-    if level := os.getenv(LEVEL_VARIABLE):
+def configure_child(level: str | None = None) -> None:
+    """Logs at `level`, or as the process that started this one does. Under `Engine` it does nothing."""
+    if level := level or os.getenv(LEVEL_VARIABLE):
         configure(level, StderrHandler(flush_errors=True))
 
 

@@ -47,7 +47,7 @@ def test_a_mistake_sets_the_exit_status():
 @pytest.mark.parametrize("line", ["m --tp-size 2", "--tp 2 m", "--model-path m --tensor-parallel-size=2"])
 def test_the_server_gets_what_the_flags_say(serve_with, line):
     served = []
-    serve_with(served.append)
+    serve_with(lambda config, _: served.append(config))
     assert cli.main(["serve", *line.split()]) == 0
     assert [(config.replica.model, config.replica.tp_size) for config in served] == [("m", 2)]
 
@@ -111,7 +111,7 @@ def test_a_mistake_gets_one_line_that_names_it(serve_with, capsys, line, message
     [(ReplicaError("rank 1 died"), 1, "spillover: rank 1 died\n"), (KeyboardInterrupt(), 130, "")],
 )
 def test_a_failure_or_ctrl_c_ends_without_a_traceback(serve_with, capsys, error, status, shown):
-    def serve(config):
+    def serve(*_):
         raise error
 
     serve_with(serve)

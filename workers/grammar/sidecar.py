@@ -24,7 +24,7 @@ from typing import Any, NoReturn
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from spillover.process.channel import Channel
-from spillover.process.children import end_with_parent
+from spillover.process.tether import end_with_parent
 from spillover.workers.grammar.processes import MAX_CPU_S, MAX_MEMORY_BYTES, Compile
 from spillover.workers.grammar.tokenizer import count_ids, tokenizer_spec
 from spillover.workers.grammar.translate import translate

@@ -10,7 +10,7 @@ from spillover.errors import ConfigError
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.loading.families import family_of
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]  # configs, chat templates, the tokenizer and the processor
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]  # configs, chat templates, the tokenizer and the processor
 _ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 _WHOLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -19,7 +19,7 @@ _INDEX = "model.safetensors.index.json"
 def locate(model: str, revision: str = "main", *, weights: bool) -> Path:
     """The model's folder. A model that cannot be served is refused before its weights are downloaded."""
     is_local = os.path.isdir(os.path.expanduser(model))
-    folder = Path(model).expanduser() if is_local else _download(model, revision, _SMALL_FILES)
+    folder = Path(model).expanduser() if is_local else _download(model, revision, SMALL_FILES)
     config = read_json(folder / "config.json")
     family_of(config, folder, model)
     if (named := config.get("transformers_weights")) not in (None, _WHOLE, _INDEX):
@@ -40,7 +40,7 @@ def locate_tokenizer(config: ReplicaConfig, model_folder: Path) -> Path:
     if (path := config.tokenizer_path) is None:
         return model_folder
     revision = config.revision if path == config.model else "main"
-    return _folder_or_download(path, revision, _SMALL_FILES, "--tokenizer-path")
+    return _folder_or_download(path, revision, SMALL_FILES, "--tokenizer-path")
 
 
 def locate_adapter(path: str) -> Path:

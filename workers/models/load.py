@@ -1,6 +1,7 @@
 """Reads a model's config into a `ModelSpec`, and builds one rank's model. Both dispatch to the family's module."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -13,6 +14,7 @@ from spillover.errors import ConfigError
 from spillover.workers.images.formats import ImageFormat
 from spillover.workers.loading.checkpoint import read_json
 from spillover.workers.loading.families import SUPPORTED, family_of, module_name
+from spillover.workers.loading.memo import Memo
 from spillover.workers.models.layers.basic import Shard
 from spillover.workers.models.layers.decoder import Decoder
 from spillover.workers.models.rope import MROPE_KEYS, context_length, merge_rope_keys
@@ -21,6 +23,23 @@ from spillover.workers.models.spec import ModelSpec, refuse_unapplied
 _TRAINED_LENGTH = "original_max_position_embeddings"
 _QUIET = {"ignore_keys_at_rope_validation": {"attn_factor", *MROPE_KEYS}}  # or transformers warns of an unknown key
 _NOT_OF_DECODER = ("architectures", "model_type", "text_config", "vision_config")
+_SOURCES = ("models", "images", "loading")  # the folders whose code reads a config
+
+
+def recall_spec(folder: Path) -> ModelSpec:
+    """What `read_spec` gives, but from an earlier start's memo if there is one, and then without transformers."""
+    workers = Path(__file__).parent.parent
+    memo = Memo("spec", folder, (path for name in _SOURCES for path in (workers / name).rglob("*.py")))
+    decoder = msgspec.msgpack.Decoder(ModelSpec, dec_hook=lambda _, name: getattr(torch, name))
+    if saved := memo.read():
+        return decoder.decode(saved)
+    spec = read_spec(folder)
+    # A config may give a value of another type than its field's. Decoding would change it, and with it page names.
+    with suppress(msgspec.ValidationError, OverflowError):
+        saved = msgspec.msgpack.encode(spec, enc_hook=lambda dtype: str(dtype).removeprefix("torch."))
+        if repr(replace(decoder.decode(saved), eos_token_ids=spec.eos_token_ids)) == repr(spec):
+            memo.write(saved)
+    return spec
 
 
 def read_spec(folder: Path) -> ModelSpec:

@@ -25,7 +25,7 @@ from spillover.hicache.sidecar.supervisor import Supervisor
 from spillover.hicache.transfers import Copy, Digest
 from spillover.kernels.backends import select_kernels
 from spillover.kernels.reference import TorchKernels
-from spillover.process import logs
+from spillover.process import heap, logs
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.distributed.collectives import LostRankError
 from spillover.workers.distributed.parallel import TPGroup
@@ -285,6 +285,7 @@ def run_rank(config: ReplicaConfig, rank: int, rendezvous: str, gpu: int) -> Non
 
 
 if __name__ == "__main__":
+    heap.settle()
     logs.configure_child()
     with open(int(sys.argv[1]), "rb") as config_file:
         replica_config = msgspec.msgpack.decode(config_file.read(), type=ReplicaConfig)

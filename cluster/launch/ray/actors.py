@@ -11,7 +11,7 @@ import psutil
 import ray
 
 from spillover.cluster.launch.machine import Machine
-from spillover.cluster.launch.processes import serve_rank_0
+from spillover.cluster.launch.rank_0 import serve_rank_0
 from spillover.cluster.launch.signals import on_sigterm
 from spillover.cluster.transport import wire
 from spillover.cluster.transport.replica_server import ReplicaServer

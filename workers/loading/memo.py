@@ -1,0 +1,60 @@
+"""Remembers on disk what transformers made of a model's small files, since importing it takes a second. No torch.
+
+A memo is named by a digest of all that it depends on: the files' content, our code and the libraries' versions. It
+begins with a checksum, so one that is damaged or half written counts as missing, and the work is done again.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+from blake3 import blake3
+
+from spillover import __version__
+from spillover.folders import cache_folder
+from spillover.workers.loading.checkpoint import SMALL_FILES
+
+_FILES = [*SMALL_FILES, "additional_chat_templates/*"]
+_LIBRARIES = ["transformers", "tokenizers"]
+
+
+class Memo:
+    def __init__(self, kind: str, folder: Path, sources: Iterable[Path]) -> None:
+        """Make it before the work begins. `sources` are the files of our code that do the work."""
+        self._folder = folder
+        self._files = _digest_model(folder)
+        key = kind, self._files, _digest(sources), __version__, *map(version, _LIBRARIES)
+        self._path = cache_folder() / "models" / f"{kind}-{blake3(repr(key).encode()).hexdigest()}"
+
+    def read(self) -> bytes | None:
+        with suppress(OSError):
+            checksum, _, value = self._path.read_bytes().partition(b"\n")
+            if checksum == self._checksum(value):
+                return value
+        return None
+
+    def write(self, value: bytes) -> None:
+        """Does nothing if the model's files changed during the work, since the value may describe either version."""
+        if _digest_model(self._folder) == self._files:
+            with suppress(OSError):  # Without the memo, the next start only takes longer.
+                cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._path.parent.mkdir(exist_ok=True)
+                self._path.write_bytes(self._checksum(value) + b"\n" + value)
+
+    def _checksum(self, value: bytes) -> bytes:
+        return blake3(self._path.name.encode() + value).hexdigest().encode()
+
+
+def _digest_model(folder: Path) -> dict[str, str]:
+    return _digest(path for pattern in _FILES for path in folder.glob(pattern))
+
+
+def _digest(paths: Iterable[Path]) -> dict[str, str]:
+    """By name and not by folder, so that copies share a memo. A file that cannot be read counts as missing."""
+    digests = {}
+    for path in sorted(filter(Path.is_file, paths)):
+        with suppress(OSError), path.open("rb") as file:
+            digests[f"{len(digests)} {path.name}"] = hashlib.file_digest(file, blake3).hexdigest()
+    return digests
