@@ -5,8 +5,10 @@
 conversations  64 conversations of 6 turns under one system prompt, on a real server with 4 replicas of a tiny model and
                no store, under each policy. A token is reusable if any earlier request has computed it. Load is the
                busiest replica's share over the mean, of the requests and of the tokens computed.
-decision       `Routing.book` with 64 busy replicas and a million indexed pages, hashing included. Prompts begin with a
-               system prompt that every replica has, and go on with a conversation that one has.
+decision       The router's core admits, routes and books a request, among 64 busy replicas with a store and a million
+               indexed pages, hashing included. It has never seen the prompt, which begins with a system prompt that
+               every replica has, and goes on with a conversation that one replica and the store have. The booking's
+               release, at the request's first token, is timed apart.
 """
 
 import argparse
@@ -18,16 +20,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
-from statistics import quantiles
+from statistics import median, quantiles
 from typing import NamedTuple, get_args
 
 from msgspec.structs import replace
 
-from spillover.cluster.config import RouterPolicy
-from spillover.cluster.router.routing import Routing
-from spillover.hicache.journal import PageEvents, Work, pack_keys
-from spillover.hicache.names import Namespace, chain_seed, page_names
-from spillover.workers.messages import Generate, Sampling
+from spillover.cluster.config import RouterPolicy, ServerConfig
+from spillover.cluster.router.core import RouterCore
+from spillover.hicache.journal import PageEvents, Profile, StoreView, Work
+from spillover.hicache.names import Namespace, chain_seed, pack_pages
+from spillover.hicache.routing_keys import KEY_BYTES, pack_keys, page_keys
+from spillover.workers.config import ReplicaConfig
+from spillover.workers.messages import Generate, Output, Sampling
 from tests.cluster.server import Server
 from tests.simulation.replica import SimulatedReplica
 
@@ -99,35 +103,45 @@ def conversations() -> None:
             )
 
 
+def indexed_router(prompts: list[list[int]]) -> RouterCore[int]:
+    info, rng = replace(SimulatedReplica().info, page_size=PAGE, device_tokens=1 << 20), random.Random(0)
+    seed, profile = chain_seed(info.root, Namespace()), Profile(store=StoreView(0, False, None, is_read=True))
+    core = RouterCore[int](ServerConfig(replica=ReplicaConfig(model=""), served_model_name=""), "router")
+    for replica_id in range(NUM_INDEXED_REPLICAS):
+        mine = prompts[replica_id::NUM_INDEXED_REPLICAS]
+        known = b"".join(pack_keys(page_keys(seed, pack_pages(prompt[: -2 * PAGE], (), PAGE))) for prompt in mine)
+        others = rng.randbytes(KEY_BYTES * NUM_INDEXED_PAGES // NUM_INDEXED_REPLICAS)
+        half = len(others) // KEY_BYTES // 2 * KEY_BYTES
+        work = Work(rng.randrange(32), rng.randrange(1024), info.device_tokens // 2)
+        pages = {"device": known + others[:half], "host": others[half:], "stored": known}
+        core.join(replica_id, info, "node")
+        core.apply_pages(replica_id, PageEvents(1, 0.0, work, True, profile=profile, **pages))
+    core.set_ready(list(range(NUM_INDEXED_REPLICAS)), NUM_INDEXED_REPLICAS)
+    core.outbox.clear()
+    assert len(core.routing.index.table.masks) >= NUM_INDEXED_PAGES
+    return core
+
+
 def decide(prompt_tokens: int) -> None:
-    info = replace(SimulatedReplica().info, page_size=PAGE, device_tokens=1 << 20)
-    seed, rng = chain_seed(info.root, Namespace()), random.Random(0)
     system = tokens("system", prompt_tokens // 4)
     prompts = [system + tokens(number, prompt_tokens - len(system)) for number in range(NUM_DECISIONS)]
-    routing, replica_ids = Routing("cache_aware"), list(range(NUM_INDEXED_REPLICAS))
-    for replica_id in replica_ids:
-        mine = prompts[replica_id::NUM_INDEXED_REPLICAS]
-        known = b"".join(pack_keys(page_names(seed, prompt[: -2 * PAGE], PAGE)) for prompt in mine)
-        others = rng.randbytes(8 * NUM_INDEXED_PAGES // NUM_INDEXED_REPLICAS)
-        half = len(others) // 16 * 8
-        work = Work(rng.randrange(32), rng.randrange(1024), info.device_tokens // 2)
-        routing.join(replica_id, info, "node")
-        routing.apply(replica_id, PageEvents(1, 0.0, work, True, device=known + others[:half], host=others[half:]))
-    assert len(routing.index.pooled) >= NUM_INDEXED_PAGES
-
-    rng.shuffle(prompts)
-    times_ms, num_predicted = [], 0
+    core = indexed_router(prompts)
+    random.Random(0).shuffle(prompts)
+    decisions_ms, releases_ms, num_predicted = [], [], 0
     for number, prompt in enumerate(prompts):
         command = Generate(request_id="", prompt=prompt, sampling=Sampling(max_tokens=256, seed=0))
         started_at = time.thread_time()
-        booking = routing.book(command, replica_ids, number / 100)
-        times_ms.append((time.thread_time() - started_at) * 1e3)
-        routing.begin(booking)
-        num_predicted += booking.predicted.total
-    cuts = quantiles(times_ms, n=100)
+        core.submit({number: command}, number / 100)
+        _, sent = core.outbox.pop()
+        decided_at = time.thread_time()
+        attempt = core.accept(Output(sent.request_id, token=0))
+        releases_ms.append((time.thread_time() - decided_at) * 1e3)
+        decisions_ms.append((decided_at - started_at) * 1e3)
+        num_predicted += attempt.booking.predicted.total
+    cuts = quantiles(decisions_ms, n=100)
     print(
-        f"{prompt_tokens:>6,} tokens: median {cuts[49]:.2f} ms of CPU, 99th percentile {cuts[98]:.2f} ms; "
-        f"{num_predicted / NUM_DECISIONS / prompt_tokens:.0%} predicted to hit"
+        f"{prompt_tokens:>6,} tokens: median {cuts[49]:.2f} ms of CPU, 99th percentile {cuts[98]:.2f} ms, and "
+        f"{median(releases_ms):.2f} ms to release; {num_predicted / NUM_DECISIONS / prompt_tokens:.0%} predicted to hit"
     )
 
 

@@ -6,17 +6,15 @@ router that is up to date can skip a snapshot that another router asked for.
 """
 
 import math
-import struct
 from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
 from spillover.clock import Clock
 from spillover.hicache.pools.tree import Node, RadixTree
+from spillover.hicache.routing_keys import pack_keys
 from spillover.hicache.store_connection import StoreConnection
 
-# A page's key is the start of its name. Keys are only used for routing, so a collision costs time, never an answer.
-_KEY_BYTES = 8
 # An event is sent this often even if nothing has changed, so that a router notices when it has lost one.
 _HEARTBEAT_S = 1.0
 
@@ -57,19 +55,11 @@ class PageEvents(Struct, frozen=True, tag=True, omit_defaults=True):
     sent_at: float  # by the replica's clock
     work: Work
     is_snapshot: bool = False
-    device: bytes = b""  # packed keys of the pages on the device
+    device: bytes = b""  # packed routing keys of the pages on the device
     host: bytes = b""  # of those that are only in the host pool
     gone: bytes = b""  # of those that have left both pools
     stored: bytes = b""  # of those that were put or fetched; the store may have evicted them since
     profile: Profile | None = None  # sent with a snapshot, a heartbeat or a change of store
-
-
-def pack_keys(names: Iterable[bytes]) -> bytes:
-    return b"".join([name[:_KEY_BYTES] for name in names])
-
-
-def unpack_keys(packed: bytes) -> tuple[int, ...]:
-    return struct.unpack(f"<{len(packed) // _KEY_BYTES}Q", packed)
 
 
 class Journal:
@@ -127,11 +117,11 @@ class Journal:
             if node.num_tokens < self._page_size:
                 continue
             if node.device is not None:
-                device.append(node.name)
+                device.append(node.routing_key)
             elif node.host is not None and node.host.arriving != "fetch":  # A fetch may still fail; an offload cannot.
-                host.append(node.name)
+                host.append(node.routing_key)
             else:
-                gone.append(node.name)
+                gone.append(node.routing_key)
         return PageEvents(
             sequence=self._sequence,
             sent_at=self._clock.now,
@@ -140,6 +130,6 @@ class Journal:
             device=pack_keys(device),
             host=pack_keys(host),
             gone=pack_keys(gone),
-            stored=pack_keys(node.name for node in stored if not node.ends_span),
+            stored=pack_keys([node.routing_key for node in stored if not node.ends_span]),
             profile=profile,
         )

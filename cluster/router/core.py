@@ -241,7 +241,7 @@ class RouterCore(Generic[S]):
     def _can_admit(self) -> bool:
         """While no replica is ready, the parked requests count as one queue."""
         if self._ready:
-            return bool(self._ready_with_room())
+            return next(self._ready_with_room(), None) is not None
         return self._has_room(len(self.parked), sum(len(request.command.prompt) for request in self.parked))
 
     def _admit_images(self, size_bytes: int) -> None:
@@ -250,9 +250,9 @@ class RouterCore(Generic[S]):
             raise OverloadedError(f"the server is busy: requests in flight may hold {format_size(limit)} of images")
         self._image_bytes += size_bytes
 
-    def _ready_with_room(self) -> list[int]:
+    def _ready_with_room(self) -> Iterator[int]:
         loads = self.routing.loads
-        return [each for each in self._ready if self._has_room(loads[each].queued_requests, loads[each].queued_tokens)]
+        return (each for each in self._ready if self._has_room(loads[each].queued_requests, loads[each].queued_tokens))
 
     def _has_room(self, num_requests: int, num_tokens: int) -> bool:
         return num_requests < self._config.max_queued_requests and num_tokens < self._config.max_queued_tokens
@@ -292,7 +292,7 @@ class RouterCore(Generic[S]):
         if request.is_suspect:  # It goes first, or another request could crash the replica while it queues.
             self._running_suspect, command = request, replace(command, priority=MAX_PRIORITY)
         # An admitted request is never turned away, so if every queue is full it joins a full one.
-        booking = self.routing.book(command, self._ready_with_room() or self._ready, now)
+        booking = self.routing.book(command, list(self._ready_with_room()) or self._ready, now)
         del self.parked[request]
         request.attempt = self._attempts[command.request_id] = Attempt(command.request_id, request, booking)
         self.outbox.append(Send(booking.replica_id, command))

@@ -8,12 +8,12 @@ request's load and pages are *booked* on its replica as soon as it is sent, so t
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
 
 from spillover.cluster.config import RouterPolicy
 from spillover.cluster.router.index import Keys, PageIndex, PrefixMatch
-from spillover.hicache.journal import PageEvents, Profile, pack_keys, unpack_keys
-from spillover.hicache.names import chain_seed, page_names, tail_name
+from spillover.hicache.journal import PageEvents, Profile
+from spillover.hicache.names import chain_seed, pack_pages, pack_tokens
+from spillover.hicache.routing_keys import first_key, next_key, page_keys
 from spillover.hicache.status import CachedTokens
 from spillover.workers.messages import Generate, ReplicaInfo
 
@@ -67,6 +67,16 @@ class _Replica:
     recent_requests: float = 0.0  # sent by this router, with exponential decay
 
 
+@dataclass(slots=True)
+class _Demand:
+    """What a request would ask of a replica, given the part of it that the replica has cached."""
+
+    prefill_tokens: int
+    output_tokens: int
+    pool_tokens: int  # those that it adds to the device pool
+    transfer_cost: float
+
+
 class Routing:
     def __init__(self, policy: RouterPolicy) -> None:
         self.loads: dict[int, Load] = {}  # of the replicas that have joined
@@ -75,7 +85,7 @@ class Routing:
         self._replicas: dict[int, _Replica] = {}
         self._last_chosen = -1
         self._branches: OrderedDict[int, int] = OrderedDict()  # how many requests' cached prefix ended at each key
-        self._seen: OrderedDict[bytes, _Replica] = OrderedDict()  # each recent prompt's replica, by the prompt's hash
+        self._seen: OrderedDict[int, _Replica] = OrderedDict()  # each recent prompt's replica, by the prompt's key
         self._load_cost = _UNMEASURED_LOAD_COST
         self._fetch_cost = _UNMEASURED_FETCH_COST
         self._ticked_at: float | None = None
@@ -119,7 +129,7 @@ class Routing:
         booking.load.queued_requests += 1
         booking.load.queued_tokens += booking.num_tokens
         booking.load.prefill_tokens += booking.num_tokens - booking.predicted.total
-        self.index.booked.add(booking.replica_id, booking.keys)
+        self.index.feeds[booking.replica_id].booked.add(booking.keys)
         return booking
 
     def begin(self, booking: Booking) -> None:
@@ -129,7 +139,7 @@ class Routing:
         booking.load.queued_tokens -= booking.num_tokens
         booking.load.prefill_tokens -= booking.num_tokens - booking.predicted.total
         if self.loads.get(booking.replica_id) is booking.load:  # Otherwise the replica has left since the booking.
-            self.index.booked.release(booking.replica_id, booking.keys)
+            self.index.feeds[booking.replica_id].booked.release(booking.keys)
         booking.keys = ()
 
     def finish(self, booking: Booking) -> None:
@@ -146,15 +156,13 @@ class Routing:
 
     def _cache_aware(self, command: Generate, candidates: Sequence[int]) -> Booking:
         replicas = [self._replicas[each] for each in candidates]
-        tokens, info = command.prompt + command.output, replicas[0].info  # All replicas name pages alike.
-        seed = chain_seed(info.root, command.namespace)
-        names = page_names(seed, tokens, info.page_size, command.images)
-        keys = unpack_keys(pack_keys(names))
+        info = replicas[0].info  # All replicas name pages alike.
+        tokens = command.prompt + command.output if command.output else command.prompt
+        keys, prompt_key = _keys_of(tokens, command, info)
         matches = self.index.match(keys, candidates)
         # The index has only whole pages, but a replica also caches a prompt's partial last page. So a repeated prompt
         # breaks a tie in favour of the replica that it last went to.
-        prompt_name = tail_name(names[-1] if names else seed, tokens, info.page_size, command.images)
-        seen_by = self._seen.get(prompt_name)
+        seen_by = self._seen.get(prompt_key)
 
         # A popular prefix would keep all its traffic on the replicas that have it, because no single request gains by
         # computing it elsewhere. So it is priced as cached on a replica that has had under half their recent requests.
@@ -162,38 +170,39 @@ class Routing:
         holders = [each for each, match in zip(replicas, matches, strict=True) if match.pooled >= num_popular > 0]
         underused_below = min((each.recent_requests for each in holders), default=0.0) / 2
 
-        by_tier = cache(partial(_by_tier, page_size=info.page_size, num_reusable=_num_reusable(command)))
+        num_reusable = _num_reusable(command)
         num_output = min(command.sampling.max_tokens - len(command.output), _TYPICAL_OUTPUT_TOKENS)
+
+        def by_tier(match: PrefixMatch) -> CachedTokens:
+            device, pooled, anywhere = (min(num_pages * info.page_size, num_reusable) for num_pages in match)
+            return CachedTokens(device, pooled - device, anywhere - pooled)
+
+        demands: dict[PrefixMatch, _Demand] = {}  # Most replicas have the same match.
         offers = []
         for replica_id, replica, match in zip(candidates, replicas, matches, strict=True):
             priced = match
             if match.pooled < num_popular and replica.recent_requests < underused_below:
                 priced = PrefixMatch(num_popular, num_popular, max(num_popular, match.anywhere))
-            cost = self._cost(replica, by_tier(priced), len(tokens), num_output)
+            if (demand := demands.get(priced)) is None:
+                demand = demands[priced] = self._demand(by_tier(priced), len(tokens), num_output)
             has_seen = replica is seen_by and match.pooled == len(keys)
-            offers.append((cost, not has_seen, replica.recent_requests, replica_id, match))
+            offers.append((_cost(replica, demand), not has_seen, replica.recent_requests, replica_id, match))
         *_, chosen, match = min(offers)
 
         replica = self._replicas[chosen]
         replica.recent_requests += 1
         if command.no_store or not replica.profile.keeps_pages:
             return Booking(chosen, replica.load, len(tokens), by_tier(match))
-        self._note_seen(prompt_name, replica)
+        self._note_seen(prompt_key, replica)
         if match.pooled < num_popular:
             del self._branches[keys[num_popular - 1]]
         elif num_known := max(each.anywhere for each in set(matches)):
             self._count_branch(keys[num_known - 1])
         return Booking(chosen, replica.load, len(tokens), by_tier(match), keys)
 
-    def _cost(self, replica: _Replica, cached: CachedTokens, num_tokens: int, num_output: int) -> float:
-        load = replica.load
-        num_requests, queued = load.requests + load.other_requests, load.prefill_tokens + load.other_prefill_tokens
-        # Tokens that do not fit the device pool must wait or preempt. Either costs about as much as computing them.
-        overflow = max(0, queued + num_tokens - cached.device + num_output - replica.available_tokens)
-        prefill = (_PREFILL_WEIGHT + num_requests) * (num_tokens - cached.total + overflow)
+    def _demand(self, cached: CachedTokens, num_tokens: int, num_output: int) -> _Demand:
         transfers = self._load_cost * (cached.host + cached.storage) + self._fetch_cost * cached.storage
-        decodes = 2 * num_requests * num_output  # Each of two requests in a batch slows the other.
-        return queued + prefill + transfers + decodes
+        return _Demand(num_tokens - cached.total, num_output, num_tokens - cached.device + num_output, transfers)
 
     def _num_popular_pages(self, keys: Keys) -> int:
         popular = [key for key in self._branches.keys() & keys if self._branches[key] >= _BRANCHES_PER_COPY]
@@ -204,9 +213,9 @@ class Routing:
         if len(self._branches) > _MAX_BRANCH_POINTS:
             self._branches.popitem(last=False)
 
-    def _note_seen(self, prompt_name: bytes, replica: _Replica) -> None:
-        self._seen[prompt_name] = replica
-        self._seen.move_to_end(prompt_name)
+    def _note_seen(self, prompt_key: int, replica: _Replica) -> None:
+        self._seen[prompt_key] = replica
+        self._seen.move_to_end(prompt_key)
         if len(self._seen) > _MAX_SEEN_PROMPTS:
             self._seen.popitem(last=False)
 
@@ -227,6 +236,14 @@ class Routing:
             self._fetch_cost = fetch_s / prefill_s if fetch_s else _UNMEASURED_FETCH_COST
 
 
+def _keys_of(tokens: list[int], command: Generate, info: ReplicaInfo) -> tuple[Keys, int]:
+    """The key of each whole page, and one of all the tokens."""
+    seed = chain_seed(info.root, command.namespace)
+    keys = page_keys(seed, pack_pages(tokens, command.images, info.page_size))
+    start = len(keys) * info.page_size
+    return keys, next_key(keys[-1] if keys else first_key(seed), pack_tokens(tokens[start:], command.images, start))
+
+
 def _num_reusable(command: Generate) -> int:
     """How many tokens a cache may supply. The last token is computed, as is any whose logits give a prompt logprob."""
     if command.sampling.prompt_logprobs is None or command.output:
@@ -234,9 +251,14 @@ def _num_reusable(command: Generate) -> int:
     return max(0, min(len(command.prompt), command.sampling.prompt_logprobs_from) - 1)
 
 
-def _by_tier(match: PrefixMatch, page_size: int, num_reusable: int) -> CachedTokens:
-    device, pooled, anywhere = (min(num_pages * page_size, num_reusable) for num_pages in match)
-    return CachedTokens(device, pooled - device, anywhere - pooled)
+def _cost(replica: _Replica, demand: _Demand) -> float:
+    load = replica.load
+    num_requests, queued = load.requests + load.other_requests, load.prefill_tokens + load.other_prefill_tokens
+    # Tokens that do not fit the device pool must wait or preempt. Either costs about as much as computing them.
+    overflow = queued + demand.pool_tokens - replica.available_tokens
+    prefill = (_PREFILL_WEIGHT + num_requests) * (demand.prefill_tokens + max(0, overflow))
+    decodes = 2 * num_requests * demand.output_tokens  # Each of two requests in a batch slows the other.
+    return queued + prefill + demand.transfer_cost + decodes
 
 
 def _median(values: list[float | None]) -> float | None:

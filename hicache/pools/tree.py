@@ -14,6 +14,7 @@ from operator import attrgetter
 from typing import Literal
 
 from spillover.hicache.names import count_tokens, page_name
+from spillover.hicache.routing_keys import first_key, next_key
 
 _MAX_HOLES_SKIPPED = 64
 _by_tokens = attrgetter("tokens")
@@ -36,6 +37,7 @@ class Node:
     parent: Node | None
     tokens: bytes  # packed
     name: bytes
+    routing_key: int
     tenant: str = ""
     children: list[Node] = field(default_factory=list)  # sorted by tokens, so the closest match is a neighbour
     pins: int = 0
@@ -72,14 +74,15 @@ class RadixTree:
 
     def root(self, seed: bytes, tenant: str = "") -> Node:
         if seed not in self.roots:
-            self.roots[seed] = Node(None, b"", seed, tenant)
+            self.roots[seed] = Node(None, b"", seed, first_key(seed), tenant)
         return self.roots[seed]
 
     def child(self, parent: Node, tokens: bytes) -> Node:
         """Finds the child, or adds it as a hole, which the caller must pin or fill."""
         index = bisect_left(parent.children, tokens, key=_by_tokens)
         if index == len(parent.children) or parent.children[index].tokens != tokens:
-            parent.children.insert(index, Node(parent, tokens, page_name(parent.name, tokens), parent.tenant))
+            name, key = page_name(parent.name, tokens), next_key(parent.routing_key, tokens)
+            parent.children.insert(index, Node(parent, tokens, name, key, parent.tenant))
         return parent.children[index]
 
     def closest_child(self, parent: Node, tokens: bytes) -> tuple[Node | None, int]:

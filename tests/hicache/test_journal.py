@@ -5,8 +5,9 @@ import random
 import pytest
 from msgspec import msgpack
 
-from spillover.hicache.journal import PageEvents, Work, pack_keys, unpack_keys
-from spillover.hicache.names import Namespace, chain_seed, page_names
+from spillover.hicache.journal import PageEvents, Work
+from spillover.hicache.names import Namespace, chain_seed, pack_pages
+from spillover.hicache.routing_keys import page_keys, unpack_keys
 from spillover.workers.messages import Inspect, WatchPages
 from tests.simulation.draws import random_tokens
 from tests.simulation.replica import SimulatedReplica
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.quick
 
 PAGE = 4
 DOCUMENT = random_tokens(random.Random(0), 8 * PAGE + 3)
-KEYS = set(unpack_keys(pack_keys(page_names(chain_seed(bytes(32), Namespace()), DOCUMENT, PAGE))))
+KEYS = set(page_keys(chain_seed(bytes(32), Namespace()), pack_pages(DOCUMENT, (), PAGE)))
 
 
 def listened_to(**options):
@@ -56,7 +57,7 @@ def test_a_snapshot_has_every_whole_page_in_its_best_tier_and_takes_no_number():
     assert keys([first], "device") ^ keys([first], "host") == keys([first], "stored") == KEYS
 
 
-def test_each_move_is_told_once_in_eight_bytes_a_page():
+def test_each_move_is_told_once_in_sixteen_bytes_a_page():
     replica, events = listened_to()
     watch(replica)
     events.clear()
@@ -65,9 +66,9 @@ def test_each_move_is_told_once_in_eight_bytes_a_page():
     replica.flush()
     for kind in ("device", "stored", "host", "gone"):
         assert keys(events, kind) == KEYS
-        assert sum(len(getattr(event, kind)) for event in events) == 8 * len(KEYS)
+        assert sum(len(getattr(event, kind)) for event in events) == 16 * len(KEYS)
     assert [event.sequence - events[0].sequence for event in events] == list(range(len(events)))
-    assert max(len(msgpack.encode(event)) for event in events) < 8 * len(KEYS) + 80
+    assert max(len(msgpack.encode(event)) for event in events) < 16 * len(KEYS) + 80
 
 
 def test_a_decode_step_that_fills_no_page_says_nothing():

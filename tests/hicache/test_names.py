@@ -13,8 +13,8 @@ from spillover.cluster.router.routing import Routing
 from spillover.cluster.telemetry import trace
 from spillover.hicache.cache import Cache, MatchStatus
 from spillover.hicache.config import CacheConfig
-from spillover.hicache.journal import pack_keys, unpack_keys
 from spillover.hicache.names import Namespace, Span, chain_seed, count_tokens, pack_pages, pack_tokens, page_names
+from spillover.hicache.routing_keys import page_keys
 from spillover.hicache.transfers import Done
 from spillover.workers.messages import Generate, Sampling
 from tests.simulation.replica import SimulatedReplica
@@ -112,6 +112,12 @@ def test_two_prompts_share_pages_and_parts_of_pages_exactly_as_far_as_their_kv_i
     assert serve(cache, *second).cached.total == min(num_alike(first, second), len(second[0]) - 1)
 
 
+def test_a_forged_collision_of_routing_keys_cannot_reach_another_namespace(monkeypatch):
+    monkeypatch.setattr("spillover.hicache.routing_keys.xxh3_64_intdigest", lambda page, seed: 7)
+    namespaces = [Namespace(), Namespace("tenant"), Namespace("tenant", "salt"), Namespace(adapter="ab")]
+    assert len({page_keys(chain_seed(ROOT, each), [b"page"])[0] for each in namespaces}) == len(namespaces)
+
+
 @settings(seeded, max_examples=40)
 @given(prompt=prompts(), adapter=st.sampled_from(["", "ab"]))
 def test_the_router_and_the_trace_name_pages_as_the_tree_does(tmp_path_factory, prompt, adapter):
@@ -124,7 +130,7 @@ def test_the_router_and_the_trace_name_pages_as_the_tree_does(tmp_path_factory, 
 
     routing = Routing("cache_aware")
     routing.join(0, SimulatedReplica().info, "")
-    assert tuple(routing.book(command, [0], 0.0).keys) == unpack_keys(pack_keys(whole))
+    assert routing.book(command, [0], 0.0).keys == [node.routing_key for node in path[1:]]
 
     file = tmp_path_factory.mktemp("trace") / "trace.jsonl"
     recorder = trace.Recorder(str(file), ROOT, PAGE)

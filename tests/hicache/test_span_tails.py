@@ -3,7 +3,8 @@
 import pytest
 
 from spillover.hicache.config import StoreConfig, StoreTuning
-from spillover.hicache.journal import PageEvents, unpack_keys
+from spillover.hicache.journal import PageEvents
+from spillover.hicache.routing_keys import unpack_keys
 from spillover.hicache.status import CachedTokens
 from spillover.hicache.transfers import Fetch, Lookup, Put
 from spillover.workers.messages import ClearStore, Drain, WatchPages

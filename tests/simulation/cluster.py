@@ -150,12 +150,13 @@ class SimulatedCluster:
         for router in self.routers:
             routing = router.routing
             assert router.core.alarm == math.inf
-            assert not routing.index.booked
+            assert not any(feed.booked.counts for feed in routing.index.feeds.values())
             for replica_id, replica in self.replicas.items():
                 assert routing.loads[replica_id] == Load(), "load is still counted, ours or another router's"
                 if routing.wants_pages:
                     assert _indexed(routing.index, replica_id) == replica.held_keys(), "the index did not converge"
-            assert len(routing.index.pooled) == len(set().union(*routing.index.pooled.keys_of.values()))
+            table = routing.index.table
+            assert table.masks.keys() == {key for keys in table.sets.values() for key in keys.counts}
 
     def _broadcast(self, replica_id, event):
         if isinstance(event, PageEvents):
@@ -181,4 +182,4 @@ class SimulatedCluster:
 
 
 def _indexed(index, replica_id):
-    return set(index.device.keys_of[replica_id]), set(index.pooled.keys_of[replica_id])
+    return set(index.feeds[replica_id].device.counts), set(index.feeds[replica_id].pooled.counts)

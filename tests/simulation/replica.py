@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from spillover.hicache.config import CacheConfig, StoreConfig
-from spillover.hicache.journal import PageEvents, pack_keys, unpack_keys
+from spillover.hicache.journal import PageEvents
 from spillover.hicache.memory.layout import HeadShare
 from spillover.hicache.names import chain_seed, page_names, tail_name
 from spillover.workers.messages import (
@@ -202,9 +202,9 @@ class SimulatedReplica:
     def held_keys(self):
         """The keys of the whole pages on the device, and of those in either pool."""
         whole = [node for node in self.core.cache._tree.nodes() if node.num_tokens == self.info.page_size]
-        device = [node.name for node in whole if node.device]
-        host = [node.name for node in whole if node.host and node.host.arriving != "fetch"]
-        return set(unpack_keys(pack_keys(device))), set(unpack_keys(pack_keys(device + host)))
+        device = {node.routing_key for node in whole if node.device}
+        host = {node.routing_key for node in whole if node.host and node.host.arriving != "fetch"}
+        return device, device | host
 
     def settle(self):
         """Runs until all is answered, and checks that nothing has leaked."""

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from spillover.cluster.router import index, routing
 from spillover.cluster.router.routing import Routing
 from spillover.hicache.config import StoreConfig
-from spillover.hicache.journal import PageEvents, Profile, StoreView, Work, pack_keys
-from spillover.hicache.names import Namespace, chain_seed, page_names
+from spillover.hicache.journal import PageEvents, Profile, StoreView, Work
+from spillover.hicache.names import Namespace, chain_seed, pack_pages
+from spillover.hicache.routing_keys import pack_keys, page_keys
 from spillover.hicache.status import CachedTokens
 from spillover.workers.messages import ClearStore, Generate, Sampling, SetStore
 from tests.cluster.server import PAGE as SERVER_PAGE
@@ -259,9 +260,11 @@ def test_the_index_stays_bounded_over_100_000_unique_prompts(monkeypatch):
         cache.close(lease)
         assert all(router.apply(booking.replica_id, events) for events in cache.take_page_events())
         router.finish(booking)
-    assert [set(router.index.pooled.keys_of[each]) for each in (0, 1)] == [each.held_keys()[1] for each in replicas]
-    assert 100 < len(router.index.pooled) == len(router.index.device) <= 128
-    assert (len(router.index.booked), len(router._branches), len(router._seen)) == (0, 100, 100)
+    feeds = router.index.feeds.values()
+    assert [(set(feed.device.counts), set(feed.pooled.counts)) for feed in feeds] == [r.held_keys() for r in replicas]
+    assert 100 < len(router.index.table.masks) <= 128
+    assert not any(feed.booked.counts for feed in feeds)
+    assert (len(router._branches), len(router._seen)) == (100, 100)
 
 
 def test_what_is_remembered_of_stores_is_bounded_by_their_capacity_and_in_all(monkeypatch):
@@ -269,10 +272,10 @@ def test_what_is_remembered_of_stores_is_bounded_by_their_capacity_and_in_all(mo
     router, info = Routing("cache_aware"), SimulatedReplica().info
 
     def put_on(node, capacity_pages):
-        names = page_names(chain_seed(info.root, Namespace()), document(node, 2000), PAGE)
+        keys = page_keys(chain_seed(info.root, Namespace()), pack_pages(document(node, 2000), (), PAGE))
         profile = Profile(store=StoreView(0, True, capacity_pages, True))
         router.join(0, info, node)
-        assert router.apply(0, PageEvents(1, 0.0, Work(), is_snapshot=True, stored=pack_keys(names), profile=profile))
+        assert router.apply(0, PageEvents(1, 0.0, Work(), is_snapshot=True, stored=pack_keys(keys), profile=profile))
         booking = router.book(request(document(node, 2000)), [0], 0.0)
         router.leave(0)
         router.finish(booking)
@@ -280,8 +283,8 @@ def test_what_is_remembered_of_stores_is_bounded_by_their_capacity_and_in_all(mo
 
     assert put_on("small", capacity_pages=50) == 50
     assert all(put_on(f"node{number}", capacity_pages=None) for number in range(40))
-    assert len(router.index.stored) <= 1000
-    assert len(router.index.stored.keys_of) < 20
+    assert len(router.index.table.masks) <= 1000
+    assert len(router.index.table.sets) < 20
 
 
 def test_a_booking_that_outlives_its_replica_does_not_touch_the_next_life():
