@@ -130,6 +130,7 @@ class TorchKernels:
 
     can_be_graphed = False  # True if a decode step never reads a tensor's value on the host
     is_batch_invariant = False  # True if a token's results are the same bits in any batch and any chunk
+    expands_latents = False  # True if `latent_attention` has a cheaper form than the absorbed one for long prompts
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -365,6 +366,15 @@ class TorchKernels:
             out[span] = torch.einsum("hgts,hsd->thgd", scores.softmax(-1), planes[-1, ..., :value_dim]).flatten(1, 2)
         return out
 
+    def latent_attention(
+        self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec, keys: Tensor, values: Tensor
+    ) -> Tensor:
+        """MLA's attention with its maps: `q` is [tokens, heads, nope + rope dim], and the result [tokens, heads, dim].
+
+        `keys` [heads, nope dim, rank] and `values` [heads, rank, dim] are contiguous, and in `dtype`.
+        """
+        return attend_absorbed(q, keys, values, lambda absorbed: self.attention(absorbed, kv, batch, spec))
+
     # The page copies run beside the forward pass, on other threads and streams. Page ids are int32 [pages] on the
     # device. Both pools may be sliced to the same range of layers.
 
@@ -377,6 +387,13 @@ class TorchKernels:
 
     def clone_pages(self, device_kv: Tensor, source_pages: Tensor, target_pages: Tensor) -> None:
         _bits(device_kv)[:, target_pages] = _bits(device_kv)[:, source_pages]
+
+
+def attend_absorbed(q: Tensor, keys: Tensor, values: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
+    """Maps the queries into the latents' space before `attend`, and its result out of that space."""
+    nope, rope = q.tensor_split([keys.shape[1]], dim=2)
+    latents = attend(torch.cat([torch.bmm(nope.transpose(0, 1), keys).transpose(0, 1), rope], dim=2))
+    return torch.bmm(latents.transpose(0, 1), values).transpose(0, 1)
 
 
 def _best(values: Tensor, count: int) -> Tensor:

@@ -55,6 +55,7 @@ class CheckedKernels(TorchKernels):
     def __init__(self, backend: TorchKernels, setup: Setup) -> None:
         super().__init__(backend.device, backend.dtype)
         self.can_be_graphed = backend.can_be_graphed
+        self.expands_latents = backend.expands_latents
         self.is_batch_invariant = backend.is_batch_invariant
         self.case: str | None = None  # the kind of step that is being checked
         self.backend = backend
@@ -228,6 +229,17 @@ class CheckedKernels(TorchKernels):
         wide_q = fill_with_noise(q, self._noise, spread / spec.scale / q.shape[2] ** 0.5)
         expected = self._reference.attention(wide_q, kv, batch, spec)
         return self.compare("attention", self.backend.attention(q, kv, batch, spec), expected)
+
+    def latent_attention(
+        self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec, keys: Tensor, values: Tensor
+    ) -> Tensor:
+        if self.case is None:
+            return self.backend.latent_attention(q, kv, batch, spec, keys, values)
+        maps = torch.empty_like(keys), torch.empty_like(values)  # The model's own would leave the scores' size unknown.
+        wide_maps = [fill_with_noise(each, self._noise, spec.value_dim**-0.5) for each in maps]
+        wide_q = fill_with_noise(q, self._noise, 2 / spec.scale / q.shape[2] ** 0.5)
+        expected = self._reference.latent_attention(wide_q, kv, batch, spec, *wide_maps)
+        return self.compare("latent attention", self.backend.latent_attention(q, kv, batch, spec, *maps), expected)
 
     # `sampling.py` checks these two.
 
