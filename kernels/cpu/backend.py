@@ -24,9 +24,10 @@ class CpuKernels(TorchKernels):
         self._num_threads = torch.get_num_threads()
         self._helpers = helpers_for(self._num_threads)
         self._packer = matmul.Packer()
+        self._pool = recording.Pool()
 
-    def record(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        return recording.record(forward)
+    def record(self, forward: Callable[[recording.Cut], Tensor]) -> Callable[[], Tensor]:
+        return recording.record(forward, self._pool)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         if not weight.numel():

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from spillover.kernels.cpu.backend import CpuKernels
+from spillover.kernels.cpu.runtime import recording
 from spillover.kernels.reference import CannotRecordError
 
 
@@ -17,7 +18,7 @@ def test_a_replay_repeats_kernels_and_torch_in_order_on_new_values(kernels):
     x, weight = torch.randn(3, 64), torch.randn(50)
     first, second = kernels.linear(torch.randn(100, 64)), kernels.linear(torch.randn(7, 50))  # both padded
 
-    def forward():
+    def forward(cut=None):
         hidden = kernels.rms_norm(kernels.silu_mul(first(x * 2)), weight, 1e-6)
         return second(kernels.add_rms_norm(hidden, torch.zeros_like(hidden), weight, 1e-6))
 
@@ -42,16 +43,48 @@ def test_a_replay_repeats_kernels_and_torch_in_order_on_new_values(kernels):
 def test_what_a_replay_would_get_wrong_is_refused_and_kernels_run_again(kernels, forward):
     x = torch.ones(4)
     with pytest.raises(CannotRecordError):
-        kernels.record(lambda: forward(x))
+        kernels.record(lambda cut: forward(x))
     assert x.tolist() == [1] * 4
     assert kernels.linear(torch.ones(1, 4))(x[None]).item() == 4
 
 
 def test_a_replay_checks_its_indexes_each_time(kernels):
     x, positions, cos_sin = torch.ones(1, 1, 8), torch.zeros(1, dtype=torch.int32), torch.ones(4, 8)
-    replay = kernels.record(lambda: kernels.rope(x, positions, cos_sin))
+    replay = kernels.record(lambda cut: kernels.rope(x, positions, cos_sin))
     positions.fill_(4)
     with pytest.raises(IndexError):
         replay()
     positions.fill_(3)
     replay()
+
+
+def test_a_cut_runs_plain_python_between_the_kernels_of_each_replay(kernels):
+    x, seen, answer = torch.ones(2, 8), torch.zeros(3, 4), torch.zeros(2, 8)
+
+    def forward(cut):
+        seen[:2].copy_(kernels.silu_mul(x))
+        cut(lambda: answer.fill_(seen[0, 0].item()))
+        return kernels.silu_mul(answer)
+
+    replay = kernels.record(forward)
+    assert not seen.any()
+    for value in (1.0, 2.0):
+        x.fill_(value)
+        assert torch.equal(replay(), kernels.silu_mul(kernels.silu_mul(x).repeat(1, 2)))
+
+
+def test_recordings_share_the_memory_of_one_layer_and_still_replay_in_any_order(kernels):
+    torch.manual_seed(0)
+    layer, pool = kernels.linear(torch.randn(128, 64) / 8), recording.Pool()
+
+    def forward(x):
+        for _ in range(30):
+            first, second = kernels.silu_mul(layer(x)).chunk(2, dim=1)
+            x = torch.cat([second, first], dim=1).clamp(-1, 1) + 0.5
+        return x
+
+    inputs = [torch.randn(16, 64) for _ in range(4)]
+    replays = [recording.record(lambda cut, x=x: forward(x), pool) for x in inputs]
+    assert pool.size_bytes <= 8 * inputs[0].nbytes
+    for index in (2, 0, 3, 1, 0):
+        assert torch.equal(replays[index](), forward(inputs[index]))

@@ -54,7 +54,7 @@ class DecodeGraphs:
         first = Chunk(metadata.scratch_row, 0, [0], 0, [metadata.scratch_page], None)
         first.adapter_slot = 0 if has_adapters else NO_ADAPTER
         for size in reversed(sizes):  # The smaller graphs reuse the memory that the largest took.
-            self._replays[size] = capture(partial(model, self._prepare([first], size)))
+            self._replays[size] = capture(partial(lambda step, cut=None: model(step), self._prepare([first], size)))
 
     def with_adapters(self) -> "DecodeGraphs":
         """Graphs of the same sizes and in the same memory, for steps with any adapters that the slots can now hold."""

@@ -4,7 +4,8 @@ The tensors are views of one fixed device buffer. Each plan in flight stages its
 since the device may not yet have read the previous one's.
 """
 
-from itertools import accumulate, chain, cycle, takewhile
+from functools import lru_cache
+from itertools import accumulate, cycle, takewhile
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from spillover.workers.plans import LAST_SAMPLED, NO_ADAPTER, StepPlan
 from spillover.workers.scheduler.scheduler import SchedulerLimits
 
 _ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
+_KEPT_VIEWS = 256
 
 
 class StepMetadata:
@@ -44,26 +46,25 @@ class StepMetadata:
         }
         starts = [0, *accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in capacities.values())]
         self._starts = dict(zip(capacities, starts, strict=False))
-        self._buffer = torch.zeros(starts[-1], dtype=torch.int32, device=device)
+        buffer = torch.zeros(starts[-1], dtype=torch.int32, device=device)
+        self._view = lru_cache(_KEPT_VIEWS)(lambda start, length: buffer[start : start + length])
         pinned = device.type == "cuda"
         staging = [torch.zeros(starts[-1], dtype=torch.int32, pin_memory=pinned) for _ in range(limits.plans_in_flight)]
-        self._staging = cycle(staging)
+        self._staging = cycle([(each, each.numpy()) for each in staging])
 
-    def prepare(self, plan: StepPlan, gate: LayerGate | None = None, *, is_graphed: bool = False) -> StepInput:
+    def prepare(
+        self, plan: StepPlan, gate: LayerGate | None = None, *, is_graphed: bool = False, padded_tokens: int = 0
+    ) -> StepInput:
+        """Pads the tokens to `padded_tokens`, with ones that write to the scratch page and are in no sequence."""
         values = self._values(plan)
-        staging = next(self._staging)
-        staged, views = staging.numpy(), {}
-        for name, value in values.items():
-            span = slice(self._starts[name], self._starts[name] + len(value))
-            staged[span] = value
-            views[name] = self._buffer[span]
-        in_use = self._starts["page_updates"] + len(values["page_updates"])
-        self._buffer[:in_use].copy_(staging[:in_use], non_blocking=True)
-
-        if len(values["page_updates"]):
+        padding = padded_tokens - len(values["tokens"])
+        for name, filler in ("tokens", 0), ("positions", 0), ("slots", self.scratch_page * self._page_size):
+            values[name] += [filler] * padding
+        host, views = self._upload(values)
+        if values["page_updates"]:
             entries, pages = views["page_updates"].chunk(2)
             self._page_table.view(-1)[entries] = pages
-        if len(values["fed_rows"]):
+        if values["fed_rows"]:
             views["tokens"][views["fed_tokens"]] = self.last_sampled[views["fed_rows"]]
         batch = AttentionBatch(
             query_starts=views["query_starts"],
@@ -74,48 +75,71 @@ class StepMetadata:
             num_decodes=len(list(takewhile(lambda chunk: len(chunk.tokens) == 1, plan.chunks))),
             max_query_len=max(len(chunk.tokens) for chunk in plan.chunks),
             # A graph keeps the Python integers that it was captured with, so it needs the largest value.
-            max_seq_len=self._context_length if is_graphed else int(values["seq_lens"].max()),
-            host=HostBatch(values["query_starts"], values["seq_lens"], values["rows"], self._host_page_table),
+            max_seq_len=self._context_length if is_graphed else max(values["seq_lens"]),
+            host=HostBatch(host["query_starts"], host["seq_lens"], host["rows"], self._host_page_table),
             is_graphed=is_graphed,
         )
         self._kernels.plan_attention(batch)
         sampled = views["sampled_tokens"], views["sampled_rows"]
         inputs = views["tokens"], views["positions"], batch, self._kv, gate
-        return StepInput(*inputs, *sampled, plan.chunks, views.get("adapter_slots"))
+        return StepInput(*inputs, *sampled, plan.chunks, views["adapter_slots"] if values["adapter_slots"] else None)
 
-    def _values(self, plan: StepPlan) -> dict[str, np.ndarray]:
-        chunks, table = plan.chunks, self._host_page_table
-        entries: list[int] = []
-        for chunk in chunks:
-            first = chunk.row * table.shape[1] + chunk.first_new_page
-            entries += range(first, first + len(chunk.new_pages))
-        pages = list(chain.from_iterable(chunk.new_pages for chunk in chunks))
-        table.flat[entries] = pages
+    def _upload(self, values: dict[str, list[int]]) -> tuple[dict[str, np.ndarray], dict[str, Tensor]]:
+        """Returns each list as it is staged on the host, and as it will be on the device."""
+        staging, staged = next(self._staging)
+        host, views = {}, {}
+        for name, value in values.items():
+            start = self._starts[name]
+            host[name], views[name] = staged[start : start + len(value)], self._view(start, len(value))
+            host[name][:] = value
+        in_use = self._starts["page_updates"] + len(values["page_updates"])
+        self._view(0, in_use).copy_(staging[:in_use], non_blocking=True)
+        return host, views
 
-        numbers = [(chunk.row, chunk.start, len(chunk.tokens), chunk.rope_shift) for chunk in chunks]
-        rows, starts, lengths, rope_shifts = np.array(numbers).T
-        tokens = np.fromiter(chain.from_iterable(chunk.tokens for chunk in chunks), np.int32)
-        ends = lengths.cumsum()
-        token_rows = rows.repeat(lengths)
-        positions = np.arange(len(tokens)) + (starts - ends + lengths).repeat(lengths)
-        samples = np.array([chunk.sampling is not None for chunk in chunks])
-        fed = np.flatnonzero(tokens == LAST_SAMPLED)
-        values = {
-            "tokens": tokens,
-            "positions": positions - rope_shifts.repeat(lengths),
-            "slots": table[token_rows, positions // self._page_size] * self._page_size + positions % self._page_size,
-            "query_starts": np.concatenate([[0], ends]),
-            "seq_lens": starts + lengths,
-            "rows": rows,
-            "sampled_tokens": ends[samples] - 1,
-            "sampled_rows": rows[samples],
-            "fed_tokens": fed,
-            "fed_rows": token_rows[fed],
-            "page_updates": np.array(entries + pages, np.int32),
-        }
+    def _values(self, plan: StepPlan) -> dict[str, list[int]]:
+        """Plain lists, since most steps are so small that one NumPy call would cost as much as all of this."""
+        values: dict[str, list[int]] = {name: [] for name in self._starts}
+        values["page_updates"] = self._update_page_table(plan)
+        values["query_starts"].append(0)
+        tokens, positions, slots = values["tokens"], values["positions"], values["slots"]
+        for chunk in plan.chunks:
+            end = chunk.start + len(chunk.tokens)
+            if chunk.tokens[-1] == LAST_SAMPLED:
+                values["fed_tokens"].append(len(tokens) + len(chunk.tokens) - 1)
+                values["fed_rows"].append(chunk.row)
+            tokens += chunk.tokens
+            positions += range(chunk.start - chunk.rope_shift, end - chunk.rope_shift)
+            self._add_slots(slots, chunk.row, chunk.start, end)
+            values["query_starts"].append(len(tokens))
+            values["seq_lens"].append(end)
+            values["rows"].append(chunk.row)
+            if chunk.sampling is not None:
+                values["sampled_tokens"].append(len(tokens) - 1)
+                values["sampled_rows"].append(chunk.row)
         if has_adapters(plan):
-            values["adapter_slots"] = np.repeat([chunk.adapter_slot for chunk in chunks], lengths)
+            values["adapter_slots"] = [chunk.adapter_slot for chunk in plan.chunks for _ in chunk.tokens]
         return values
+
+    def _update_page_table(self, plan: StepPlan) -> list[int]:
+        """Writes the plan's new pages to the host's table. Returns their flat indexes in it, and then the pages."""
+        entries: list[int] = []
+        pages: list[int] = []
+        for chunk in plan.chunks:
+            if chunk.new_pages:
+                first = chunk.row * self._host_page_table.shape[1] + chunk.first_new_page
+                entries += range(first, first + len(chunk.new_pages))
+                pages += chunk.new_pages
+        if pages:
+            self._host_page_table.flat[entries] = pages
+        return entries + pages
+
+    def _add_slots(self, slots: list[int], row: int, position: int, end: int) -> None:
+        while position < end:
+            page, offset = divmod(position, self._page_size)
+            first = self._host_page_table.item(row, page) * self._page_size + offset
+            count = min(self._page_size - offset, end - position)
+            slots += range(first, first + count)
+            position += count
 
 
 def has_adapters(plan: StepPlan) -> bool:

@@ -78,7 +78,7 @@ _names: dict[int, str] = {}  # of the loaded kernels, by address
 @functools.cache
 def kernel(name: str) -> Kernel:
     """A name such as "rowwise.rope" is a file of source/ and a kernel in it. The first use of a file loads it all."""
-    file, _, function = name.partition(".")
+    file, _, function = name.rpartition(".")
     return _load(file)[function]
 
 
