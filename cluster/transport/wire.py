@@ -27,7 +27,7 @@ M = TypeVar("M")
 _MAX_MESSAGE_BYTES = 256 * 1024**2
 # A change to any message's fields changes the version by itself. Raise this number for a change that the types do not
 # show, such as a new meaning for a field or a new layout for packed bytes.
-_REVISION = 1
+_REVISION = 2
 
 logger = logging.getLogger("spillover")
 
