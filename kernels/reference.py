@@ -102,6 +102,7 @@ Linear = Callable[[Tensor], Tensor]  # [tokens, in] -> [tokens, out]
 HeadMap = Callable[[Tensor], Tensor]  # [tokens, heads, in] -> [tokens, heads, out]; only the last stride must be 1
 Lookup = Callable[[Tensor], Tensor]  # int32 [tokens] -> [tokens, hidden]
 Update = Callable[[Tensor, Tensor], object]  # (a product, its input): adds the adapters' share to the product
+Cut = Callable[[Callable[[], object]], None]  # During a capture, has every replay call the function at this point.
 
 
 class Router(Protocol):
@@ -336,7 +337,7 @@ class TorchKernels:
         self.rope(k, positions, cos_sin)
         self.write_kv(k, v, kv, slots)
 
-    def record(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def record(self, forward: Callable[[Cut], Tensor]) -> Callable[[], Tensor]:
         """The CPU's graph capture: returns a function that replays `forward`, always into the same output tensor."""
         raise CannotRecordError
 

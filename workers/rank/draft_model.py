@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from spillover.hicache.memory.kv_memory import new_device_pool
 from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.models.layers.decoder import Decoder
-from spillover.workers.models.layers.torch_compile import TorchCompiler
 from spillover.workers.plans import LAST_SAMPLED, Chunk, DraftPlan, StepDone, StepPlan
+from spillover.workers.rank.check.replays import check_replays
 from spillover.workers.rank.warmup import start_runner
 from spillover.workers.setup import Setup
 
@@ -22,18 +22,27 @@ class DraftRunner:
         layers, planes, tokens, dim = draft.kv_shape.dims
         shape = (layers, num_pages, planes, len(draft.kv_heads(group.rank)), tokens, dim)
         pool = new_device_pool(shape, draft.kv_shape.dtype, draft.device)
-        self._runner = start_runner(draft, model, pool, group, TorchCompiler())
+        self.runner = start_runner(draft, model, pool, group)
+        if self.runner.graphs is not None:
+            check_replays(draft, model, self.runner.graphs, pool)
+        self._max_passes = draft.limits.plans_in_flight
         # Models that share a tokenizer may pad their vocabularies differently.
         self._vocab_size = min(each.spec.architecture.vocab_size for each in (setup, draft))
 
     def start(self, plan: DraftPlan) -> Callable[[], StepDone]:
-        """Issues one step for each drafted token, each fed by the last, with no wait in between."""
+        """Issues one step for each drafted token, each fed by the last, with no wait in between.
+
+        On a GPU each step in flight needs a staging buffer of its own. There is one for each token of the longest
+        draft, and the scheduler sends no other `DraftPlan` before this one's result. All other buffers are on the
+        device, where the stream orders their uses.
+        """
+        assert max(plan.sizes, default=0) <= self._max_passes
         chunks = [replace(chunk, tokens=[min(t, self._vocab_size - 1) for t in chunk.tokens]) for chunk in plan.chunks]
         drawing = [chunk for chunk in chunks if chunk.sampling is not None]
-        passes = [(drawing, self._runner.start(StepPlan(plan.id, chunks), None))]
+        passes = [(drawing, self.runner.start(StepPlan(plan.id, chunks), None))]
         for depth in range(1, max(plan.sizes, default=0)):
             decodes = [_decode(chunk, depth) for chunk, size in zip(drawing, plan.sizes, strict=True) if size > depth]
-            passes.append((decodes, self._runner.start(StepPlan(plan.id, decodes), None)))
+            passes.append((decodes, self.runner.start(StepPlan(plan.id, decodes), None)))
 
         def result() -> StepDone:
             drafts: dict[int, list[int]] = {}

@@ -58,8 +58,9 @@ from spillover.workers.rank.check.kernels import CheckedKernels, check_kernels
 from spillover.workers.rank.check.replays import check_replays
 from spillover.workers.rank.check.transfers import check_collectives, check_copies
 from spillover.workers.rank.draft_model import DraftRunner
+from spillover.workers.rank.room import measure_room, page_bytes, verify_room
 from spillover.workers.rank.runner import Runner
-from spillover.workers.rank.warmup import measure_room, start_runner
+from spillover.workers.rank.warmup import start_runner
 from spillover.workers.setup import Setup
 
 _CLOSE_S = 2.0
@@ -141,7 +142,8 @@ class Rank:
         is_cuda = self._setup.device.type == "cuda"
         if is_cuda and (max_lora_rank := self._setup.config.max_lora_rank):
             adapters.reserve(max_lora_rank)
-        max_device_pages = measure_room(self._setup, model, self._group, self._compiler) if is_cuda else None
+        models = [model] if draft_model is None else [model, draft_model]
+        max_device_pages = measure_room(self._setup, models, self._group) if is_cuda else None
         self._report(Loaded(max_device_pages, self._setup.description, self.weight_files.blocks()))
 
         if not isinstance(allocate := next(work, None), Allocate):
@@ -151,8 +153,9 @@ class Rank:
         if draft_model is not None:
             self._drafter = DraftRunner(self._setup, draft_model, allocate.device_pages + 1, self._group)
         if max_device_pages is not None:
-            page_bytes = self._setup.kv_shape.size_bytes * len(self._setup.kv_heads(self._rank))
-            adapters.set_budget(unused_bytes=(max_device_pages - allocate.device_pages) * page_bytes)
+            runners = [runner] if self._drafter is None else [runner, self._drafter.runner]
+            verify_room(self._setup, runners, self._rank, allocate.device_pages)
+            adapters.set_budget((max_device_pages - allocate.device_pages) * page_bytes(self._setup, self._rank))
         self._report(Allocated())
 
         for plan in work:
@@ -218,7 +221,7 @@ class Rank:
         shared_pool = allocate.shared_pools.get(heads[0].head)
         memory = KVMemory(setup.kv_shape, heads, allocate.root, setup.device, *sizes, shared_pool)
         self._memory = memory
-        runner = self._runner = start_runner(setup, model, memory.device_kv, self._group, self._compiler)
+        runner = self._runner = start_runner(setup, model, memory.device_kv, self._group)
         self._compiler.freeze()
         if runner.graphs is not None:
             check_replays(setup, model, runner.graphs, memory.device_kv)

@@ -22,8 +22,8 @@ from spillover.workers.models.layers.basic import StepInput
 from spillover.workers.models.layers.decoder import Decoder
 from spillover.workers.plans import Chunk, StepDone, StepMasks, StepPlan
 from spillover.workers.rank.drafts import Draw, commit, split_drafts
-from spillover.workers.rank.graphs import DecodeGraphs
-from spillover.workers.rank.metadata import StepMetadata, has_adapters
+from spillover.workers.rank.graphs.step_graphs import StepGraphs
+from spillover.workers.rank.metadata import StepMetadata
 from spillover.workers.rank.pooling import Pooler
 from spillover.workers.sampling.logits import LogitsProcessor, apply_masks
 from spillover.workers.sampling.sampler import Sampler, read_logprobs, upload
@@ -33,23 +33,22 @@ _SCORED_AT_ONCE = 128  # prompt tokens; the logits of a whole step would take gi
 
 class Runner:
     def __init__(self, model: Decoder, metadata: StepMetadata, group: TPGroup) -> None:
-        self.graphs: DecodeGraphs | None = None
-        self._adapter_graphs: DecodeGraphs | None = None
+        self.model = model
+        self.graphs: StepGraphs | None = None
         self.masks: queue.SimpleQueue[StepMasks] = queue.SimpleQueue()  # Any thread may put; only rank 0 reads.
         self._processor = LogitsProcessor(metadata.limits.running_requests)
         self._pooler = Pooler()
         self._sampler = Sampler(model.kernels)
-        self._model = model
         self._metadata = metadata
         self._group = group
+
+    def start_graphs(self) -> None:
+        self.graphs = StepGraphs.of(self.model, self._metadata)
 
     def capture_adapter_graphs(self) -> None:
         """Call it between steps, on all ranks alike, whenever the slots have grown."""
         if self.graphs is not None:
-            if self._model.kernels.device.type == "cuda":  # Earlier steps still need the old graphs, and their staging.
-                torch.cuda.current_stream().synchronize()
-            self._adapter_graphs = None
-            self._adapter_graphs = self.graphs.with_adapters()
+            self.graphs.renew_for_adapters()
 
     def start(self, plan: StepPlan, gate: LayerGate | None) -> Callable[[], StepDone]:
         """Returns a function that waits for the step to finish, and gives its result."""
@@ -98,8 +97,8 @@ class Runner:
     def _logits(self, step: StepInput, hidden: Tensor, indexes: Tensor, checks: Tensor) -> Tensor:
         """The logits of the tokens at `indexes`. Adds each token's largest to its entry in `checks`."""
         slots = None if step.adapter_slots is None else step.adapter_slots.index_select(0, indexes)
-        with self._model.adapters.using(slots):
-            logits = self._model.embedding.logits(hidden.index_select(0, indexes))
+        with self.model.adapters.using(slots):
+            logits = self.model.embedding.logits(hidden.index_select(0, indexes))
         checks.index_add_(0, indexes, logits.amax(-1).float())
         return logits
 
@@ -136,11 +135,10 @@ class Runner:
         return scores
 
     def _forward(self, plan: StepPlan, gate: LayerGate | None) -> tuple[StepInput, Tensor]:
-        graphs = self._adapter_graphs if has_adapters(plan) else self.graphs
-        if graphs is not None and graphs.covers(plan):
-            return graphs.run(plan)
+        if self.graphs is not None and (replayed := self.graphs.run(plan, gate)):
+            return replayed
         step = self._metadata.prepare(plan, gate)
-        return step, self._model(step)
+        return step, self.model(step)
 
 
 def _non_finite_chunks(plan: StepPlan, checks: Tensor) -> set[tuple[int, int]]:

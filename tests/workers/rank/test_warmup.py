@@ -1,5 +1,7 @@
 """What a rank does only on a GPU, as far as a CPU can follow it."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from msgspec.structs import replace
@@ -12,10 +14,10 @@ from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.loading.weights import RandomWeights
 from spillover.workers.messages import Sampling
 from spillover.workers.models.layers.basic import Shard
-from spillover.workers.models.layers.torch_compile import TorchCompiler
 from spillover.workers.models.load import build_model
 from spillover.workers.plans import LAST_SAMPLED, Chunk, LogitsProcessing, StepMasks, StepPlan
-from spillover.workers.rank import warmup
+from spillover.workers.rank import room, warmup
+from spillover.workers.rank.drafts import split_drafts
 from spillover.workers.rank.metadata import StepMetadata
 from spillover.workers.rank.runner import Runner
 from spillover.workers.setup import Setup
@@ -47,21 +49,59 @@ def test_the_rehearsal_opens_with_the_largest_step_and_keeps_to_the_limits(tiny,
         assert sum(len(chunk.tokens) for chunk in plan.chunks) <= budget
 
 
-def test_the_pool_gets_what_the_peak_leaves_of_the_fraction(tiny, monkeypatch):
-    setup = resolve(tiny, mem_fraction_static=0.75, chunked_prefill_size=40, max_running_requests=4)
-    page, taken, start = setup.device_page_bytes, [0], Runner.start
+@pytest.mark.parametrize(("rows", "context"), [(2, 2048), (20, 2048), (300, 2048), (20, 5)])
+def test_the_rehearsal_verifies_drafts_with_the_most_samples(tiny, rows, context):
+    setup = resolve(tiny, max_running_requests=rows, context_length=context)
+    (plan,) = (plan for plan in warmup.largest_steps(setup) if any(chunk.draft for chunk in plan.chunks))
+    chunks = split_drafts(plan).chunks
+    assert len(chunks) == min(setup.limits.max_samples, rows * context)
+    assert all(chunk.processing and chunk.sampling.logprobs for chunk in chunks)
+    assert all(chunk.row < rows and chunk.start < context for chunk in chunks)
+
+
+@pytest.fixture
+def card(tiny, monkeypatch):
+    """A card of 1,000 pages, of which `held` are taken. As in torch, each model's largest step keeps what it took."""
+    page, start = resolve(tiny).device_page_bytes, Runner.start
+    card = SimpleNamespace(held=0, cached={})
 
     def taking_a_page_a_token(self, plan, gate):
-        taken.append(sum(len(chunk.tokens) for chunk in plan.chunks))
+        card.cached[self.model] = max(card.cached.get(self.model, 0), sum(len(chunk.tokens) for chunk in plan.chunks))
         return start(self, plan, gate)
 
+    def mem_get_info(device):
+        return (1000 - card.held - sum(card.cached.values())) * page, 1000 * page
+
     monkeypatch.setattr(Runner, "start", taking_a_page_a_token)
-    # A card of 1,000 pages, with weights of 300 and the rehearsal's pool of 2.
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: ((698 - max(taken)) * page, 1000 * page))
-    model = model_of(setup, TorchKernels(setup.device, setup.dtype))
-    assert (
-        warmup.measure_room(setup, model, TPGroup(), TorchCompiler()) == 750 - 300 - 40 - 1
-    )  # the last is the scratch page
+    monkeypatch.setattr(torch.cuda, "empty_cache", card.cached.clear)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", mem_get_info)
+    return card
+
+
+@pytest.mark.parametrize("num_models", [1, 2], ids=["alone", "with a draft model"])
+def test_the_pools_get_what_the_peak_leaves_of_the_fraction(tiny, card, num_models):
+    drafted = (
+        {"speculative_algorithm": "standalone", "speculative_draft_model_path": str(tiny)} if num_models > 1 else {}
+    )
+    setup = resolve(tiny, mem_fraction_static=0.75, chunked_prefill_size=40, max_running_requests=4, **drafted)
+    models = [model_of(setup, TorchKernels(setup.device, setup.dtype)) for _ in range(num_models)]
+    card.held = 300 + 2 * num_models  # the weights, and the rehearsal's pools
+    num_pages = room.measure_room(setup, models, TPGroup())
+    # One percent of the card is kept spare, and each pool has a scratch page.
+    assert num_pages == (750 - 10 - 300 - 40 * num_models) // num_models - 1
+
+
+def test_a_peak_beyond_the_fraction_with_the_pool_in_place_is_refused(tiny, card):
+    setup = resolve(tiny, mem_fraction_static=0.75, chunked_prefill_size=40, max_running_requests=4)
+    layers, planes, tokens, dim = setup.kv_shape.dims
+    pool = torch.zeros(layers, 2, planes, len(setup.kv_heads(0)), tokens, dim)
+    runner = warmup.start_runner(setup, model_of(setup, TorchKernels(setup.device, setup.dtype)), pool, TPGroup())
+    card.held = 750 - 40
+    room.verify_room(setup, [runner], 0, 400)
+    assert card.cached == {runner.model: 40}
+    card.held += 3
+    with pytest.raises(ConfigError, match=rf"passes --mem-fraction-static 0\.75 by .*below {397 * tokens:,}"):
+        room.verify_room(setup, [runner], 0, 400)
 
 
 class ShapesOnly(TorchKernels):

@@ -32,9 +32,13 @@ class PagedAttention:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor | None, cos_sin: Tensor, step: StepInput) -> Tensor:
         if step.gate is not None:  # Wait before writing: the load may be filling the page that these tokens extend.
             step.gate.wait(self._layer)
-        kv = step.kv[self._layer]
-        self._kernels.rope_and_write_kv(q, k, v, step.positions, cos_sin, kv, step.batch.slots)
-        return self._attention(q, kv, step.batch, self._spec)
+        self._kernels.rope_and_write_kv(q, k, v, step.positions, cos_sin, step.kv[self._layer], step.batch.slots)
+        if step.defer_attention is not None:
+            return step.defer_attention(self._attend, self._layer, q)
+        return self._attend(q, step)
+
+    def _attend(self, q: Tensor, step: StepInput) -> Tensor:
+        return self._attention(q, step.kv[self._layer], step.batch, self._spec)
 
 
 class Attention:

@@ -5,7 +5,7 @@ parallel), so that it computes a partial sum of all of them. Attention and the M
 second, and so need one all-reduce. Every layer that is built here takes LoRA adapters.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -39,6 +39,8 @@ class StepInput:
     sampled_rows: Tensor
     chunks: Sequence[Chunk]  # for what only an eager step does, such as encoding images
     adapter_slots: Tensor | None = None  # int32 [tokens]; None if no token has an adapter
+    # Set while a piecewise graph is captured. It is given a layer's attention, the layer's number and its queries.
+    defer_attention: Callable[[Callable[[Tensor, "StepInput"], Tensor], int, Tensor], Tensor] | None = None
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from torch import Tensor
 from spillover.kernels.reference import (
     AttentionBatch,
     AttentionSpec,
+    Cut,
     Experts,
     HeadMap,
     Linear,
@@ -252,7 +253,7 @@ class CheckedKernels(TorchKernels):
     def plan_attention(self, batch: AttentionBatch) -> None:
         self.backend.plan_attention(batch)
 
-    def record(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def record(self, forward: Callable[[Cut], Tensor]) -> Callable[[], Tensor]:
         return self.backend.record(forward)
 
     def _check_sum_and_norm(self, kernel: str, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:

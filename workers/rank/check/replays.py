@@ -1,14 +1,18 @@
 """Checks that replaying a graph or a recording gives what running its kernels does. `kernels.py` checks the kernels."""
 
 import random
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
+from spillover.kernels.reference import CannotRecordError
 from spillover.workers.models.layers.decoder import Decoder
 from spillover.workers.plans import Chunk
 from spillover.workers.rank.check.compare import compare
-from spillover.workers.rank.graphs import DecodeGraphs
+from spillover.workers.rank.graphs.decode import DecodeGraphs
+from spillover.workers.rank.graphs.piecewise import PiecewiseGraphs
+from spillover.workers.rank.graphs.step_graphs import StepGraphs
 from spillover.workers.setup import Setup
 
 _NUM_PAGES = 4
@@ -18,31 +22,69 @@ _SLACK = 5
 _REMEDY = "pass --disable-cuda-graph"
 
 
-def check_replays(setup: Setup, model: Decoder, graphs: DecodeGraphs, device_kv: Tensor) -> None:
-    """Runs decodes both replayed and eagerly, on other tokens, positions and pages than were captured.
+def check_replays(setup: Setup, model: Decoder, graphs: StepGraphs, device_kv: Tensor) -> None:
+    """Runs steps both replayed and eagerly, on other tokens, positions and pages than were captured.
 
     It leaves zeros in the pages that it used.
     """
-    scratch_page = device_kv.shape[1] - 1
-    pages = range(scratch_page)[-_NUM_PAGES:]
-    used = device_kv[:, pages.start : pages.stop]
-    noise = torch.Generator(setup.device).manual_seed(0)
-    cached = torch.randn(used.shape[1:], generator=noise, device=setup.device).to(used.dtype)
-    rng = random.Random(0)
-    tokens = _finite_tokens(setup, model, rng)
-    kind = "CUDA graph" if setup.device.type == "cuda" else "recording"
-    # On a CPU a step costs too much to try every size, and size 2 makes the same calls as larger sizes.
-    for size in graphs.sizes if setup.device.type == "cuda" else graphs.sizes[:2]:
-        chunks = _decodes(setup, size - (size > 2), pages, tokens, rng)  # Above 2, one row is left as padding.
-        used.copy_(cached)
-        hidden = graphs.replay(chunks, size)[: len(chunks)].to("cpu", copy=True)  # The next step reuses its buffers.
+    check = _ReplayCheck(setup, model, device_kv)
+    if graphs.is_lazy:
+        # A step costs a CPU too much to try every size, and two tokens make the same calls as more.
+        with suppress(CannotRecordError):
+            check.decodes(graphs.decodes, 1)
+        with suppress(CannotRecordError):
+            check.prefill(graphs.pieces, graphs.pieces.sizes[:2][-1])
+    else:
+        for size in graphs.decodes.sizes:
+            check.decodes(graphs.decodes, size)
+        for size in graphs.pieces.sizes:
+            check.prefill(graphs.pieces, size)
+    device_kv[:, check.pages.start :].view(torch.uint8).zero_()
+
+
+class _ReplayCheck:
+    """Its steps compute the last tokens of one sequence, which fills the pages before the scratch page in reverse."""
+
+    def __init__(self, setup: Setup, model: Decoder, device_kv: Tensor) -> None:
+        page_size = setup.kv_shape.page_size
+        self.pages = range(device_kv.shape[1] - 1)[-min(_NUM_PAGES, -(-setup.context_length // page_size)) :]
+        self._length = min(len(self.pages) * page_size, setup.context_length)
+        self._num_rows = setup.limits.running_requests
+        self._used = device_kv[:, self.pages.start : self.pages.stop]
+        noise = torch.Generator(setup.device).manual_seed(0)
+        self._cached = torch.randn(self._used.shape[1:], generator=noise, device=setup.device).to(device_kv.dtype)
+        self._rng = random.Random(0)
+        self._tokens = _finite_tokens(setup, model, self._rng)
+        self._kind = "CUDA graph" if setup.device.type == "cuda" else "recording"
+
+    def decodes(self, graphs: DecodeGraphs, size: int) -> None:
+        """If there are more tokens than rows, neighbours share a row, as a draft's do."""
+        start, tokens = self._last_tokens(size)
+        per_row = -(-len(tokens) // self._num_rows)
+        chunks = [
+            Chunk(index // per_row, start + index, [token], 0, [] if index % per_row else [*self.pages[::-1]], None)
+            for index, token in enumerate(tokens)
+        ]
+        self._compare(graphs, chunks, size, f"the {self._kind} for a batch of {size}")
+
+    def prefill(self, graphs: PiecewiseGraphs, size: int) -> None:
+        chunk = Chunk(0, *self._last_tokens(size), 0, [*self.pages[::-1]], None)
+        self._compare(graphs, [chunk], size, f"the {self._kind}s for a prefill of {size}")
+
+    def _last_tokens(self, size: int) -> tuple[int, list[int]]:
+        """Their first position, and their ids. A bucket above 2 is left with some padding."""
+        count = min(size - (size > 2), self._length)
+        return self._length - count, self._rng.choices(self._tokens, k=count)
+
+    def _compare(self, graphs: DecodeGraphs | PiecewiseGraphs, chunks: list[Chunk], size: int, what: str) -> None:
+        used, count = self._used, sum(len(chunk.tokens) for chunk in chunks)
+        used.copy_(self._cached)
+        hidden = graphs.replay(chunks, size)[:count].to("cpu", copy=True)  # The next step reuses its buffers.
         written = used.clone()
-        used.copy_(cached)
-        expected = graphs.run_eagerly(chunks, size)[: len(chunks)].cpu()
-        compare(f"the output of the {kind} for a batch of {size}", hidden, expected, _REMEDY, _SLACK)
+        used.copy_(self._cached)
+        compare(f"the output of {what}", hidden, graphs.run_eagerly(chunks, size)[:count].cpu(), _REMEDY, _SLACK)
         if not torch.equal(written.view(torch.uint8), used.view(torch.uint8)):
-            compare(f"the KV from the {kind} for a batch of {size}", written, used, _REMEDY, _SLACK)
-    device_kv[:, pages.start :].view(torch.uint8).zero_()
+            compare(f"the KV from {what}", written, used, _REMEDY, _SLACK)
 
 
 def _finite_tokens(setup: Setup, model: Decoder, rng: random.Random) -> list[int]:
@@ -50,15 +92,3 @@ def _finite_tokens(setup: Setup, model: Decoder, rng: random.Random) -> list[int
     tokens = rng.choices(range(setup.spec.architecture.vocab_size), k=_NUM_TOKENS)
     ids = torch.tensor(tokens, dtype=torch.int32, device=setup.device)
     return ids[model.embedding.embed(ids).isfinite().all(1)].tolist() or tokens
-
-
-def _decodes(setup: Setup, count: int, pages: range, tokens: list[int], rng: random.Random) -> list[Chunk]:
-    """Up to `count` sequences, which read the same few pages in different orders. Each writes a slot of its own."""
-    page_size = setup.kv_shape.page_size
-    slots = [(page, offset) for page in pages for offset in range(min(page_size, setup.context_length))]
-    chunks = []
-    for row, (page, offset) in enumerate(rng.sample(slots, min(count, len(slots)))):
-        others = [other for other in pages if other != page]
-        earlier = rng.sample(others, min(len(others), (setup.context_length - 1 - offset) // page_size))
-        chunks.append(Chunk(row, len(earlier) * page_size + offset, [rng.choice(tokens)], 0, [*earlier, page], None))
-    return chunks

@@ -58,9 +58,12 @@ def check_collectives(group: TPGroup, device: torch.device, dtype: torch.dtype) 
     """Small whole numbers add up exactly in any dtype and order."""
     if group.size == 1:
         return
-    parts = torch.randint(-2, 3, (group.size, _VALUES), generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    noise = torch.Generator().manual_seed(0)
+    large = torch.randint(-2, 3, (group.size, 4 * _VALUES), generator=noise).to(device, dtype)
+    parts = large[:, :_VALUES]  # A small all-reduce may take another path than a large one.
     results = {
         "all-reduce": (group.sum(parts[group.rank].clone()), parts.sum(0)),
+        "large all-reduce": (group.sum(large[group.rank].clone()), large.sum(0)),
         "all-gather": (group.concatenate(parts[:, group.part(_VALUES)], _VALUES), parts),
         "broadcast": (group.broadcast(parts[group.rank].clone()), parts[0]),
     }

@@ -1,0 +1,129 @@
+"""A step with a prefill or a load as a chain of graphs, the *pieces*, which are cut at each layer's attention.
+
+Only attention depends on how the step's tokens fall into sequences. So the pieces need a bucket for the number of
+tokens alone, and attention runs eagerly between them, on the real tokens. A load's gate waits there too.
+
+Steps with adapters or images are not covered. Each would need pieces of its own, for every bucket and layer.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from spillover.hicache.memory.copier import LayerGate
+from spillover.kernels.reference import Cut
+from spillover.workers.models.layers.basic import StepInput
+from spillover.workers.models.layers.decoder import Decoder
+from spillover.workers.plans import Chunk, StepPlan
+from spillover.workers.rank.graphs.capture import Capture, Replay
+from spillover.workers.rank.graphs.sizes import bucket_for
+from spillover.workers.rank.metadata import StepMetadata, has_adapters
+
+_Attend = Callable[[Tensor, StepInput], Tensor]
+
+
+class PiecewiseGraphs:
+    def __init__(self, model: Decoder, metadata: StepMetadata, capture: Capture, sizes: list[int]) -> None:
+        """Runs one token eagerly, to learn the shapes of attention's queries and results."""
+        self.sizes = sizes
+        self._capture = capture
+        self._metadata = metadata
+        self._model = model
+        self._captured_plan = StepPlan(0, [Chunk(metadata.scratch_row, 0, [0], 0, [metadata.scratch_page], None)])
+        self._gaps = _Gaps(*_attention_buffers(model, metadata.prepare(self._captured_plan), sizes[-1]))
+        self._replays: dict[int, Replay] = {}
+
+    def captured(self, size: int) -> Replay:
+        """Captures the bucket if it is new, which overwrites the step's inputs."""
+        if size not in self._replays:
+            model, gaps = self._model, self._gaps
+            step = self._metadata.prepare(self._captured_plan, padded_tokens=size)
+            self._replays[size] = self._capture(
+                lambda cut: model(replace(step, defer_attention=partial(gaps.defer, cut)))
+            )
+        return self._replays[size]
+
+    def covers(self, plan: StepPlan) -> bool:
+        has_images = any(chunk.images for chunk in plan.chunks)
+        return _num_tokens(plan) <= self.sizes[-1] and not has_images and not has_adapters(plan)
+
+    def run(self, plan: StepPlan, gate: LayerGate | None) -> tuple[StepInput, Tensor]:
+        """The padded step and its hidden states, which the next replay of any graph may overwrite."""
+        return self._run(plan, gate, bucket_for(_num_tokens(plan), self.sizes))
+
+    def replay(self, chunks: list[Chunk], size: int) -> Tensor:
+        """The hidden states from one bucket. The start-up check compares them with those of `run_eagerly`."""
+        return self._run(StepPlan(0, chunks), None, size)[1]
+
+    def run_eagerly(self, chunks: list[Chunk], size: int) -> Tensor:
+        """It is padded too, since a matmul of another size may round differently, and so choose other experts."""
+        plan = StepPlan(0, chunks)
+        step, num_tokens = self._metadata.prepare(plan, padded_tokens=size), _num_tokens(plan)
+
+        def attend_at_once(attend: _Attend, layer: int, q: Tensor) -> Tensor:
+            return torch.nn.functional.pad(attend(q[:num_tokens], step), (0, 0, 0, 0, 0, size - num_tokens))
+
+        return self._model(replace(step, defer_attention=attend_at_once))
+
+    def _run(self, plan: StepPlan, gate: LayerGate | None, size: int) -> tuple[StepInput, Tensor]:
+        replay = self.captured(size)
+        step = self._metadata.prepare(plan, gate, padded_tokens=size)
+        self._gaps.begin(step, _num_tokens(plan))
+        return step, replay()
+
+
+class _Gaps:
+    """What runs between the pieces. All layers and buckets hand over their queries and results in the same two buffers.
+
+    Holding each piece's own tensors instead would keep the graphs' pool from reusing their memory.
+    """
+
+    def __init__(self, queries: Tensor, results: Tensor) -> None:
+        self._queries, self._results = queries, results
+
+    def defer(self, cut: Cut, attend: _Attend, layer: int, q: Tensor) -> Tensor:
+        """Stands for a layer's attention during a capture."""
+        self._queries[: len(q)].copy_(q)
+        cut(partial(self._attend, attend, layer))
+        return self._results[: len(q)]
+
+    def begin(self, step: StepInput, num_tokens: int) -> None:
+        """Call it before each replay."""
+        self._step, self._real_queries, self._real_results = (
+            step,
+            self._queries[:num_tokens],
+            self._results[:num_tokens],
+        )
+        if num_tokens < len(step.tokens):  # All padding then computes one thing, and reads the weights of few experts.
+            self._results[num_tokens : len(step.tokens)].zero_()
+        self._wait_for_load(0)
+
+    def _attend(self, attend: _Attend, layer: int) -> None:
+        self._real_results.copy_(attend(self._real_queries, self._step))
+        self._wait_for_load(layer + 1)
+
+    def _wait_for_load(self, layer: int) -> None:
+        """The next piece ends by writing this layer's KV, perhaps to a page that the load fills."""
+        if self._step.gate is not None and layer < len(self._step.kv):
+            self._step.gate.wait(layer)
+
+
+def _attention_buffers(model: Decoder, step: StepInput, num_tokens: int) -> list[Tensor]:
+    """Room for the queries and for the results of `num_tokens`."""
+    buffers: list[Tensor] = []
+
+    def attend_at_once(attend: _Attend, layer: int, q: Tensor) -> Tensor:
+        result = attend(q, step)
+        if not buffers:
+            buffers.extend(each.new_zeros(num_tokens, *each.shape[1:]) for each in (q, result))
+        return result
+
+    model(replace(step, defer_attention=attend_at_once))
+    return buffers
+
+
+def _num_tokens(plan: StepPlan) -> int:
+    return sum(len(chunk.tokens) for chunk in plan.chunks)

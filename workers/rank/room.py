@@ -1,0 +1,73 @@
+"""Keeps a rank within --mem-fraction-static of its GPU: measures the room for the pools, and then verifies it.
+
+torch's allocator keeps what it has taken, so the card's free memory after the largest steps shows their peak, with
+graphs, NCCL and fragmentation counted. Those steps are also the last before serving, from an empty cache. Every later
+step then fits in the blocks that they left, whereas steps of rising size would each take new ones.
+"""
+
+import gc
+from collections.abc import Sequence
+
+import torch
+
+from spillover.errors import ConfigError
+from spillover.units import format_size
+from spillover.workers.distributed.parallel import TPGroup
+from spillover.workers.models.layers.decoder import Decoder
+from spillover.workers.rank.runner import Runner
+from spillover.workers.rank.warmup import run_largest_steps, start_runner
+from spillover.workers.setup import Setup
+
+# Of the card, for what comes only with the real pools: the copy kernels, and the GPU's page tables for the host pool.
+_SPARE_SHARE = 0.01
+
+
+def page_bytes(setup: Setup, rank: int) -> int:
+    """What a page id takes on this rank, in the model's pool and the draft model's."""
+    return sum(each.kv_shape.size_bytes * len(each.kv_heads(rank)) for each in _setups(setup))
+
+
+def measure_room(setup: Setup, models: Sequence[Decoder], group: TPGroup) -> int:
+    """How many pages fit beside all else that serving needs. `models` are the model, and the draft model if any."""
+    _release_memory()
+    runners = []
+    for each, model in zip(_setups(setup), models, strict=True):
+        layers, planes, tokens, dim = each.kv_shape.dims
+        shape = (layers, 2, planes, len(each.kv_heads(group.rank)), tokens, dim)
+        pool = torch.zeros(shape, dtype=each.kv_shape.dtype, device=each.device)
+        runners.append(start_runner(each, model, pool, group, is_rehearsal=True))
+    spare_bytes, total_bytes = _spare_at_peak(setup, runners)
+    del runners
+    _release_memory()
+    num_more_pages = int((spare_bytes - _SPARE_SHARE * total_bytes) // page_bytes(setup, group.rank))
+    return num_more_pages + 1  # The rehearsal had one page, and the scratch page.
+
+
+def verify_room(setup: Setup, runners: Sequence[Runner], rank: int, num_pages: int) -> None:
+    """Call it last, once the pools of `num_pages` are in place."""
+    spare_bytes, _ = _spare_at_peak(setup, runners)
+    if spare_bytes < 0:
+        fitting_tokens = max(0, int(num_pages + spare_bytes // page_bytes(setup, rank))) * setup.kv_shape.page_size
+        raise ConfigError(
+            f"with its pool in place, the largest step passes --mem-fraction-static {setup.config.mem_fraction_static} "
+            f"by {format_size(int(-spare_bytes))}. Another process may have taken memory on the GPU; if not, pass a "
+            f"--max-total-tokens below {fitting_tokens:,}"
+        )
+
+
+def _spare_at_peak(setup: Setup, runners: Sequence[Runner]) -> tuple[float, int]:
+    """The bytes of the fraction that the largest steps leave unused, and the bytes of the card."""
+    _release_memory()
+    for each, runner in zip(_setups(setup), runners, strict=True):
+        run_largest_steps(each, runner)
+    free_bytes, total_bytes = torch.cuda.mem_get_info(setup.device)
+    return free_bytes - (1 - setup.config.mem_fraction_static) * total_bytes, total_bytes
+
+
+def _setups(setup: Setup) -> list[Setup]:
+    return [setup] if setup.draft is None else [setup, setup.draft]
+
+
+def _release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
