@@ -26,7 +26,7 @@ from typing import NamedTuple, TypeVar
 from spillover.errors import ConfigError
 from spillover.folders import cache_folder
 from spillover.storage_backends.file_index import NUM_SHARDS, Index, object_path, remove, shard_objects
-from spillover.storage_backends.interface import PINNED_PREFIX, Settings, StorageBackend
+from spillover.storage_backends.interface import PINNED_PREFIX, OnBlock, Settings, StorageBackend
 from spillover.storage_backends.page_order import PageOrder
 from spillover.storage_backends.settings import parse_text, read_settings
 from spillover.units import parse_size
@@ -35,6 +35,7 @@ _T = TypeVar("_T")
 
 _INCOMING_NAME = re.compile(r"(?P<claim>[0-9a-f]{16}-(?P<size>\d+))(\.\d+)?")  # a claim, or a part written under it
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_BLOCK_BYTES = 512 << 10  # It fits a core's L2. With smaller blocks, the calls cost more than the cache saves.
 
 
 class _Write(NamedTuple):
@@ -71,6 +72,11 @@ class FileBackend(StorageBackend):
 
     def batch_get(self, keys: Sequence[str], buffers: Sequence[memoryview]) -> Iterator[int | None]:
         return map(_read, map(self.path_of, keys), buffers, _use_times(keys))
+
+    def batch_get_by_blocks(
+        self, keys: Sequence[str], buffers: Sequence[memoryview], on_blocks: Sequence[OnBlock]
+    ) -> Iterator[int | None]:
+        return map(_read, list(map(self.path_of, keys)), buffers, _use_times(keys), on_blocks)
 
     def batch_set(self, keys: Sequence[str], buffers: Sequence[memoryview], *, replace: bool = False) -> list[bool]:
         writes = map(_Write, keys, buffers, _use_times(keys), accumulate(map(len, buffers)))
@@ -124,7 +130,7 @@ class FileBackend(StorageBackend):
                 _write(part, write.buffer, write.used_ns)
                 written[part] = write
 
-        with self._lock():
+        with _locked(f"{self._folder}/lock"):  # The folders were checked a moment ago.
             rows = [(write.key, len(write.buffer), write.used_ns) for write in written.values()]
             if short_bytes := claimed_bytes - sum(size_bytes for _, size_bytes, _ in rows):
                 # The disk filled before the cap did. Evict anyway, or the store would never take a new object.
@@ -242,14 +248,20 @@ def _touch(path: str, used_ns: int) -> bool:
     return True
 
 
-def _read(path: str, buffer: memoryview, used_ns: int) -> int | None:
+def _read(path: str, buffer: memoryview, used_ns: int, on_block: OnBlock | None = None) -> int | None:
     try:
         fd = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
         return None
     size_bytes = 0  # An unreadable file counts as damaged, so that it is replaced.
     try:
-        size_bytes = os.readv(fd, [buffer, bytearray(1)])  # The spare byte shows up a file that is too long.
+        # The last read takes up to a block and a half, so that an object's trailer is no block of its own.
+        while on_block and len(buffer) - size_bytes > _BLOCK_BYTES * 3 // 2:
+            if not (read_bytes := os.readv(fd, [buffer[size_bytes : size_bytes + _BLOCK_BYTES]])):
+                break
+            size_bytes += read_bytes
+            on_block(size_bytes)
+        size_bytes += os.readv(fd, [buffer[size_bytes:], bytearray(1)])  # A file that is too long fills the spare byte.
         os.utime(fd, ns=(used_ns, used_ns))
     except OSError:
         pass

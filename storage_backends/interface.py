@@ -9,12 +9,13 @@ Only the abstract methods are required. An optional one that a store cannot offe
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from typing import Any
 
 Settings = Mapping[str, Any]
+OnBlock = Callable[[int], object]  # takes how many leading bytes of a buffer have been read
 
 # The few small markers under this prefix hide what was erased, so a store should never evict or expire them.
 PINNED_PREFIX = "erased/"
@@ -23,6 +24,11 @@ _REMOVALS_PER_CALL = 1000
 
 
 class StorageBackend(ABC):
+    def __init_subclass__(cls) -> None:
+        """A class that overrides `batch_get` is read through it, even if its parent can read by blocks."""
+        if "batch_get" in vars(cls) and "batch_get_by_blocks" not in vars(cls):
+            cls.batch_get_by_blocks = StorageBackend.batch_get_by_blocks  # type: ignore[method-assign]
+
     @classmethod
     def check(cls, settings: Settings) -> Settings:
         """Returns the settings with defaults filled in, as JSON values, or raises `ConfigError`. Contacts no store.
@@ -72,6 +78,15 @@ class StorageBackend(ABC):
     @abstractmethod
     def clear(self) -> None:
         """Removes every object that Spillover wrote, and nothing else."""
+
+    def batch_get_by_blocks(
+        self, keys: Sequence[str], buffers: Sequence[memoryview], on_blocks: Sequence[OnBlock]
+    ) -> Iterable[int | None]:
+        """Like `batch_get`, but may call an object's `on_block` as it reads it, to have a block verified in the cache.
+
+        It must not write again to the bytes that it has reported.
+        """
+        return self.batch_get(keys, buffers)
 
     def remove(self, keys: Sequence[str]) -> None:
         """Removes these objects; a missing one is no error.

@@ -1,6 +1,5 @@
 """Finds a backend by name: one of ours, or another package's by its entry point."""
 
-from importlib.metadata import entry_points
 from pkgutil import resolve_name
 
 from spillover.errors import ConfigError
@@ -23,6 +22,8 @@ def backend_class(name: str) -> type[StorageBackend]:
     if name in _BUILT_IN:
         found = resolve_name(_BUILT_IN[name])
     else:
+        from importlib.metadata import entry_points
+
         plug_ins = entry_points(group=ENTRY_POINT_GROUP)
         if name not in plug_ins.names:
             raise ConfigError(f"unknown storage backend {name!r}; {suggest(name, [*_BUILT_IN, *plug_ins.names])}")

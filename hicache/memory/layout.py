@@ -5,7 +5,7 @@
     trailer  magic (4), format version (u32), payload size (u64), XXH3-128 of key and payload (16), zeros
 
 An object is contiguous, so the store reads and writes the pool in place. This trailer is that of format 1. A store with
-a secret has the trailer in hicache/sidecar/protection.py.
+a secret has the trailer in hicache/sidecar/ciphers.py.
 """
 
 import struct
@@ -71,8 +71,29 @@ class HostLayout(Struct, frozen=True, kw_only=True):
         return self.object(pool, len(self.heads), self.heads[0].holder)
 
 
+class RunningChecksum:
+    """An object's checksum, which can take in each block as it arrives, while the CPU still caches it."""
+
+    def __init__(self, key: str, stored: memoryview) -> None:
+        self._stored, self._payload = stored, stored[:-TRAILER_BYTES]
+        self._hash = xxhash.xxh3_128(key.encode())
+        self._hashed_bytes = 0
+
+    def advance(self, size_bytes: int) -> None:
+        """Takes in the object's first `size_bytes`."""
+        self._hash.update(self._payload[self._hashed_bytes : size_bytes])
+        self._hashed_bytes = size_bytes
+
+    def trailer(self) -> bytes:
+        self.advance(len(self._payload))
+        return _TRAILER.pack(MAGIC, FORMAT_VERSION, len(self._payload), self._hash.digest())
+
+    def is_intact(self) -> bool:
+        return self.trailer() == bytes(self._stored[-TRAILER_BYTES:])
+
+
 def seal(key: str, stored: memoryview) -> None:
-    stored[-TRAILER_BYTES:] = _trailer(key, stored[:-TRAILER_BYTES])
+    stored[-TRAILER_BYTES:] = RunningChecksum(key, stored).trailer()
 
 
 def unseal(stored: memoryview) -> None:
@@ -80,10 +101,4 @@ def unseal(stored: memoryview) -> None:
 
 
 def is_intact(key: str, stored: memoryview) -> bool:
-    return stored[-TRAILER_BYTES:] == _trailer(key, stored[:-TRAILER_BYTES])
-
-
-def _trailer(key: str, payload: memoryview) -> bytes:
-    checksum = xxhash.xxh3_128(key.encode())
-    checksum.update(payload)
-    return _TRAILER.pack(MAGIC, FORMAT_VERSION, len(payload), checksum.digest())
+    return RunningChecksum(key, stored).is_intact()

@@ -13,7 +13,6 @@ import socket
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from spillover.hicache.memory.layout import HostLayout
@@ -48,16 +47,10 @@ def serve(connection: socket.socket, pool_fd: int) -> None:
         channel.send(_failed(connect.id, error))
         return
 
-    calls: Channel[_Call] = Channel(connection, _Call)
-    # The scheduler limits the lookups, fetches and puts in flight. With 3 more for clears and checks, no call queues.
-    threads = ThreadPoolExecutor(3 * config.tuning.threads + 3)
     if os.fstat(pool_fd).st_blocks * 512 >= layout.size_bytes:  # Mapping a sparse pool would allocate it.
         threading.Thread(target=_map_ahead, args=(mapping, layout.size_bytes), daemon=True).start()
-    for call in calls:
-        if isinstance(call, Put) and call.parents:  # Done here, since the threads may run puts out of order.
-            store.note_order(call.names, call.parents, call.tenants, call.page_bytes)
-        threads.submit(lambda call: calls.send(server.answer(call)), call)
-    threads.shutdown()
+    # The scheduler limits the lookups, fetches and puts in flight. With 3 more for clears and checks, no call queues.
+    server.run(Channel(connection, _Call), num_threads=3 * config.tuning.threads + 3)
     backend.close()
 
 
@@ -91,7 +84,31 @@ class _Server:
         self._is_first = is_first
         self._measured_at = -math.inf
 
-    def answer(self, call: _Call) -> Done:
+    def run(self, channel: Channel[_Call], num_threads: int) -> None:
+        """Answers calls until the channel ends. The thread that reads a call answers it, which saves a wake-up."""
+        calls, reading = iter(channel), threading.Lock()
+
+        def next_call() -> _Call | None:
+            with reading:
+                call = next(calls, None)
+                if isinstance(call, Put) and call.parents:  # Done here, since the threads may run puts out of order.
+                    self._store.note_order(call.names, call.parents, call.tenants, call.page_bytes)
+                return call
+
+        def answer_calls() -> None:
+            try:
+                for call in iter(next_call, None):
+                    channel.send(self._answer(call))
+            finally:
+                channel.hang_up()  # After a failure outside a call, the rank replaces this process.
+
+        threads = [threading.Thread(target=answer_calls) for _ in range(num_threads)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
+    def _answer(self, call: _Call) -> Done:
         try:
             match call:
                 case Lookup(runs_self_test=True):

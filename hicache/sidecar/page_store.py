@@ -16,7 +16,7 @@ from spillover.hicache.config import ProtectionKind, Secret
 from spillover.hicache.memory.layout import TRAILER_BYTES, HostLayout, seal, unseal
 from spillover.hicache.sidecar.erasure import Eraser, Markers, can_list
 from spillover.hicache.sidecar.keys import Keys, is_format_1
-from spillover.hicache.sidecar.protection import Encryption, protection_for
+from spillover.hicache.sidecar.protection import Checksum, Protection
 from spillover.storage_backends.interface import StorageBackend
 
 _MAX_STAGING_BYTES = 32 << 20  # for each thread; a larger batch is encrypted and put in parts
@@ -56,7 +56,7 @@ class PageStore:
         self._staging: queue.SimpleQueue[memoryview] = queue.SimpleQueue()
         for area in staging:
             self._staging.put(area)
-        self._protection = protection_for(protection, secret)
+        self._protection = _protection_for(protection, secret)
         self._keys = Keys(layout.root, protection, secret)
         self._markers = Markers(backend, layout.scratch(pool))
         self.eraser = Eraser(backend, self._markers, self._keys, Keys(layout.root))
@@ -84,9 +84,9 @@ class PageStore:
         buffers = self._buffers(objects, pages)
         for buffer in buffers:
             unseal(buffer)
-        for each, buffer, size in zip(objects, buffers, self.backend.batch_get(_keys(objects), buffers), strict=True):
-            if size != len(buffer) or not self._protection.open(each.key, buffer):
-                return each.page_index, size is not None
+        for each, is_intact in zip(objects, self._protection.fetch(self.backend, _keys(objects), buffers), strict=True):
+            if not is_intact:
+                return each.page_index, is_intact is not None
         return len(names), False
 
     def batch_set(
@@ -147,14 +147,14 @@ class PageStore:
         buffer[:] = bytes(len(buffer))
         if self.backend.exists([key]) != [True]:
             raise SelfTestError("an object that was just written does not exist")
-        if list(self.backend.batch_get([key], [buffer])) != [len(buffer)] or not self._protection.open(key, buffer):
+        if list(self._protection.fetch(self.backend, [key], [buffer])) != [True]:
             raise SelfTestError("an object that was just written did not come back intact")
 
     def _put(self, keys: list[str], pages: list[memoryview], overwrite: bool) -> list[bool]:
         def sealed(index: int, staging: memoryview) -> memoryview:
             return self._protection.seal(keys[index], pages[index], staging)
 
-        if isinstance(self._protection, Encryption):
+        if self._protection.needs_staging:
             return self._put_staged(keys, self._layout.object_bytes, sealed, overwrite)
         buffers = [sealed(index, page) for index, page in enumerate(pages)]
         return self.backend.batch_set(keys, buffers, replace=overwrite)
@@ -207,6 +207,15 @@ class PageStore:
 
     def _buffers(self, objects: list[_Object], pages: Sequence[int]) -> list[memoryview]:
         return [self._layout.object(self._pool, each.local_head, pages[each.page_index]) for each in objects]
+
+
+def _protection_for(kind: ProtectionKind, secret: Secret | None) -> Protection:
+    if kind == "none":
+        return Checksum()
+    from spillover.hicache.sidecar.ciphers import Encryption, Signature  # OpenSSL takes megabytes in each sidecar.
+
+    assert secret is not None
+    return Encryption(secret) if kind == "encrypt" else Signature(secret)
 
 
 def _keys(objects: list[_Object]) -> list[str]:

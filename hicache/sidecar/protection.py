@@ -6,26 +6,29 @@ Every kind binds the object to its key, so a valid object under another key fail
 writes to the payload, which a load may be reading. If `open` returns True, `page` holds the verified, plain payload.
 """
 
-import hmac
-import os
-import struct
-import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 
-import xxhash
-from blake3 import blake3
-from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-
-from spillover.hicache.config import ProtectionKind, Secret
-from spillover.hicache.memory.layout import MAGIC, TRAILER_BYTES, is_intact, seal
-
-_FORMAT_VERSION = 2
-_TRAILER = struct.Struct("<4sIQ16s12s16s4x")  # magic, version, payload size, kind, nonce, tag
-_NONCE_BYTES = 12
-_TAG_BYTES = 16
+from spillover.hicache.memory.layout import RunningChecksum, is_intact, seal
+from spillover.storage_backends.interface import StorageBackend
 
 
-class Checksum:
+class Protection(ABC):
+    needs_staging = False  # whether `seal` writes the object to `staging`
+
+    @abstractmethod
+    def seal(self, key: str, page: memoryview, staging: memoryview) -> memoryview: ...
+
+    @abstractmethod
+    def open(self, key: str, page: memoryview) -> bool: ...
+
+    def fetch(self, backend: StorageBackend, keys: list[str], pages: list[memoryview]) -> Iterator[bool | None]:
+        """Reads and opens each object. Yields whether it is intact, or None if it is missing."""
+        for key, page, size in zip(keys, pages, backend.batch_get(keys, pages), strict=True):
+            yield None if size is None else size == len(page) and self.open(key, page)
+
+
+class Checksum(Protection):
     def seal(self, key: str, page: memoryview, staging: memoryview) -> memoryview:
         seal(key, page)
         return page
@@ -33,77 +36,8 @@ class Checksum:
     def open(self, key: str, page: memoryview) -> bool:
         return is_intact(key, page)
 
-
-class _WithSecret:
-    kind: bytes
-
-    def __init__(self, secret: Secret) -> None:
-        self._secret = secret
-
-    def _cipher(self, key: str) -> AESGCM:
-        """Each object has an AES key of its own, so no amount of traffic nears GCM's limit on nonces under one key."""
-        return AESGCM(blake3(b"object " + key.encode(), key=self._secret.key).digest())
-
-    def _trailer(self, page: memoryview, nonce: bytes, tag: bytes) -> bytes:
-        return _TRAILER.pack(MAGIC, _FORMAT_VERSION, len(page) - TRAILER_BYTES, self.kind, nonce, tag)
-
-
-class Signature(_WithSecret):
-    """The payload stays in the clear, so it is put straight from the host pool."""
-
-    kind = b"sign"
-
-    def seal(self, key: str, page: memoryview, staging: memoryview) -> memoryview:
-        # Derive the nonce from the payload: with a random one, a second put could change a trailer that is being sent.
-        nonce = xxhash.xxh3_128_digest(page[:-TRAILER_BYTES])[:_NONCE_BYTES]
-        page[-TRAILER_BYTES:] = self._signed(key, page, nonce)
-        return page
-
-    def open(self, key: str, page: memoryview) -> bool:
-        *_, nonce, _ = _TRAILER.unpack(page[-TRAILER_BYTES:])
-        return hmac.compare_digest(page[-TRAILER_BYTES:], self._signed(key, page, nonce))
-
-    def _signed(self, key: str, page: memoryview, nonce: bytes) -> bytes:
-        return self._trailer(page, nonce, self._cipher(key).encrypt(nonce, b"", page[:-TRAILER_BYTES]))
-
-
-class Encryption(_WithSecret):
-    kind = b"encrypt"
-
-    def __init__(self, secret: Secret) -> None:
-        super().__init__(secret)
-        self._thread = threading.local()
-
-    def seal(self, key: str, page: memoryview, staging: memoryview) -> memoryview:
-        size, nonce = len(page) - TRAILER_BYTES, os.urandom(_NONCE_BYTES)
-        self._cipher(key).encrypt_into(nonce, page[:size], None, staging[: size + _TAG_BYTES])
-        staging[size : len(page)] = self._trailer(page, nonce, bytes(staging[size : size + _TAG_BYTES]))
-        return staging[: len(page)]
-
-    def open(self, key: str, page: memoryview) -> bool:
-        size = len(page) - TRAILER_BYTES
-        *_, nonce, tag = _TRAILER.unpack(page[size:])
-        if page[size:] != self._trailer(page, nonce, tag):
-            return False
-        page[size : size + _TAG_BYTES] = tag  # `decrypt_into` wants the tag right behind the ciphertext.
-        payload = self._scratch(size)
-        try:
-            self._cipher(key).decrypt_into(nonce, page[: size + _TAG_BYTES], None, payload)
-        except InvalidTag:
-            return False
-        page[:size] = payload
-        return True
-
-    def _scratch(self, size: int) -> bytearray:
-        """`cryptography` will not decrypt a buffer onto itself, so each thread decrypts into one of these."""
-        if len(getattr(self._thread, "scratch", b"")) != size:
-            self._thread.scratch = bytearray(size)
-        scratch: bytearray = self._thread.scratch
-        return scratch
-
-
-def protection_for(kind: ProtectionKind, secret: Secret | None) -> Checksum | Signature | Encryption:
-    if kind == "none":
-        return Checksum()
-    assert secret is not None
-    return Encryption(secret) if kind == "encrypt" else Signature(secret)
+    def fetch(self, backend: StorageBackend, keys: list[str], pages: list[memoryview]) -> Iterator[bool | None]:
+        checksums = list(map(RunningChecksum, keys, pages))
+        sizes = backend.batch_get_by_blocks(keys, pages, [checksum.advance for checksum in checksums])
+        for checksum, page, size in zip(checksums, pages, sizes, strict=True):
+            yield None if size is None else size == len(page) and checksum.is_intact()

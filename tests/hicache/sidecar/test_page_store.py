@@ -1,10 +1,11 @@
 import ctypes
 import mmap
+import os
 import random
 
 import pytest
 
-from spillover.hicache.memory.layout import TRAILER_BYTES, HeadShare, HostLayout
+from spillover.hicache.memory.layout import TRAILER_BYTES, HeadShare, HostLayout, RunningChecksum
 from spillover.hicache.names import page_key
 from spillover.hicache.sidecar.page_store import PageStore, staging_bytes
 from spillover.storage_backends import file
@@ -98,6 +99,33 @@ def test_a_get_that_claims_success_and_writes_nothing_is_not_believed(tmp_path):
     rank = Rank(tmp_path, 1, backend=Idle)
     rank.store.batch_set(NAMES, PAGES)
     assert rank.store.batch_get(NAMES, PAGES) == (0, True)
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(file, "_BLOCK_BYTES", 128)
+
+
+def test_a_file_is_checked_block_by_block_as_it_is_read(tmp_path, monkeypatch, small_blocks):
+    writer, reader, events = Rank(tmp_path, 1, heads=[0]), Rank(tmp_path, 2, heads=[0]), []
+    writer.store.batch_set(NAMES[:1], [0])
+    readv, advance = os.readv, RunningChecksum.advance
+    monkeypatch.setattr(os, "readv", lambda *args: events.append("read") or readv(*args))
+    monkeypatch.setattr(RunningChecksum, "advance", lambda self, size: events.append(size) or advance(self, size))
+    assert reader.store.batch_get(NAMES[:1], [3]) == (1, False)
+    assert events == ["read", 128, "read", 256, "read", 384, "read", 512]
+    assert reader.payload(0, 3) == writer.payload(0, 0)
+
+
+def test_damage_to_any_byte_or_to_the_length_of_a_file_that_is_read_by_blocks_is_caught(tmp_path, small_blocks):
+    rank = Rank(tmp_path, 1, heads=[0])
+    rank.store.batch_set(NAMES[:1], [0])
+    path = tmp_path / rank.store.backend.path_of(f"{page_key(bytes(32), NAMES[0])}/0")
+    sound = path.read_bytes()
+    flipped = [sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :] for at in range(len(sound))]
+    for content in [*flipped, *(sound[:size] for size in range(0, len(sound), 32)), sound + b"\0", sound]:
+        path.write_bytes(content)
+        assert rank.store.batch_get(NAMES[:1], [0]) == ((1, False) if content is sound else (0, True))
 
 
 def test_every_pointer_handed_to_mooncake_lies_inside_the_host_pool():
