@@ -37,9 +37,6 @@ class CpuKernels(TorchKernels):
     def empty_weights(self, *shape: int) -> Tensor:
         return matmul.empty_weights(*shape)
 
-    def linear_with_lora(self, layer: Linear, x: Tensor, rows: RowGroups, weights: LoraWeights) -> Tensor:
-        return lora.linear_with_lora(self._helpers, layer, x, rows, weights)
-
     def lora_size(self, rank: int, depth: int, width: int) -> int:
         return lora.packed_size(rank, depth, width)
 
@@ -68,14 +65,10 @@ class CpuKernels(TorchKernels):
         return rowwise.mrope(self._helpers, positions, axes, cos_sin)
 
     def write_kv(self, k: Tensor, v: Tensor | None, kv: Tensor, slots: Tensor) -> None:
-        if v is None:
-            return super().write_kv(k, v, kv, slots)
-        return pages.write_kv(k, v, kv, slots)
+        pages.write_kv(k, v, kv, slots)
 
     def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec) -> Tensor:
-        if not attention.covers(kv, batch, spec):
-            return super().attention(q, kv, batch, spec)
-        return attention.attention(self._helpers, q, kv, batch, spec)
+        return attention.attention(self._num_threads, q, kv, batch, spec)
 
     def offload_pages(self, device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
         pages.copy(device_kv, device_pages, pages.in_device_order(host_kv), host_pages)

@@ -5,10 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spillover.kernels.cpu.addresses import address, mismatch
-from spillover.kernels.cpu.matmul import PackedLinear
 from spillover.kernels.cpu.runtime.launch import Helpers, kernel
 from spillover.kernels.cpu.sizes import LORA_ENTRY_SIZE, LORA_TASK_ROWS, WIDTH
-from spillover.kernels.reference import Linear, LoraWeights, RowGroups
+from spillover.kernels.reference import LoraWeights, RowGroups
 
 
 def packed_size(rank: int, depth: int, width: int) -> int:
@@ -41,22 +40,8 @@ def add_lora(helpers: Helpers | None, out: Tensor, x: Tensor, rows: RowGroups, w
     )
 
 
-def linear_with_lora(
-    helpers: Helpers | None, layer: Linear, x: Tensor, rows: RowGroups, weights: LoraWeights
-) -> Tensor:
-    is_small = 0 < len(x) <= LORA_TASK_ROWS
-    if not (is_small and isinstance(layer, PackedLinear) and layer.is_bfloat16 and layer.width % WIDTH == 0):
-        out = layer(x)
-        add_lora(helpers, out, x, rows, weights)
-        return out
-    deltas, slots = x.new_empty(len(x), layer.width), _slot_arguments(len(x), rows, weights)
-    out = layer.run(kernel("lora.matmul_beside_lora"), x, deltas.data_ptr(), *slots)
-    kernel("lora.add_deltas")(None, out.data_ptr(), layer.width, x.shape[1], deltas.data_ptr(), *slots)
-    return out
-
-
 def _slot_arguments(num_rows: int, rows: RowGroups, weights: LoraWeights) -> tuple[int, ...]:
-    """The last arguments of each LoRA kernel."""
+    """The kernel's last arguments."""
     index, num_tiles, capacity = weights.index, len(rows.tiles), weights.values.shape[1]
     num_slots, num_members, num_parts, _ = shape = index.shape
     slot_stride, *strides = index.stride()

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from spillover.kernels.cpu.addresses import address
-from spillover.kernels.cpu.runtime.launch import Kernel, helpers_for, kernel
+from spillover.kernels.cpu.runtime.launch import helpers_for, kernel
 from spillover.kernels.cpu.sizes import CACHE_LINE_BYTES, WIDTH
 
 BUFFER_BYTES = 64 << 20
@@ -43,27 +43,23 @@ class Packer:
 
 class PackedLinear:
     def __init__(self, panels: Tensor, width: int, bias: Tensor | None, num_threads: int) -> None:
-        self.is_bfloat16 = panels.dtype is torch.bfloat16
-        self._kernel = kernel("matmul.matmul_bfloat16" if self.is_bfloat16 else "matmul.matmul_float32")
+        self._kernel = kernel("matmul.matmul_bfloat16" if panels.dtype is torch.bfloat16 else "matmul.matmul_float32")
         self._helpers = helpers_for(num_threads)
         self._panels = panels
-        self.width = width
+        self._width = width
         self._bias = torch.zeros(len(panels) * WIDTH, dtype=torch.float32, device="cpu")
         if bias is not None:
             self._bias[:width] = bias.detach()
         self._sizes = panels.shape[1], len(panels), min(len(panels), num_threads * SPANS_PER_THREAD)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.run(self._kernel, x)
-
-    def run(self, matmul: Kernel, x: Tensor, *more_arguments: int) -> Tensor:
         x, (depth, num_panels, _) = x.contiguous(), self._sizes
         tokens, padded_width = x.shape[0], num_panels * WIDTH
         source = address(x, (tokens, depth))
         out = x.new_empty(tokens, padded_width)
         weights, biases = self._panels.data_ptr(), self._bias.data_ptr()
-        matmul(self._helpers, out.data_ptr(), source, weights, biases, tokens, *self._sizes, *more_arguments)
-        return out if self.width == padded_width else out[:, : self.width].contiguous()
+        self._kernel(self._helpers, out.data_ptr(), source, weights, biases, tokens, *self._sizes)
+        return out if self._width == padded_width else out[:, : self._width].contiguous()
 
 
 def empty_weights(*shape: int) -> Tensor:

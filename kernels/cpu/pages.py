@@ -7,17 +7,17 @@ from spillover.kernels.cpu.addresses import address, address_and_stride, mismatc
 from spillover.kernels.cpu.runtime.launch import kernel
 
 
-def write_kv(k: Tensor, v: Tensor, kv: Tensor, slots: Tensor) -> None:
+def write_kv(k: Tensor, v: Tensor | None, kv: Tensor, slots: Tensor) -> None:
     num_pages, _, heads, page_size, dim = kv.shape
-    tokens = k.shape[0]
+    tokens, planes = k.shape[0], 1 if v is None else 2
     kernel("pages.write_kv")(
         None,
         *address_and_stride(k, (tokens, heads, dim)),
-        *address_and_stride(v, (tokens, heads, dim)),
+        *address_and_stride(k if v is None else v, (tokens, heads, dim)),
         address(slots, (tokens,), torch.int32),
         tokens,
-        address(kv, (num_pages, 2, heads, page_size, dim)),
-        *(num_pages, heads, page_size, dim),
+        address(kv, (num_pages, planes, heads, page_size, dim)),
+        *(num_pages, planes, heads, page_size, dim),
     )
 
 

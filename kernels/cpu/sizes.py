@@ -14,7 +14,8 @@ else:  # 16 registers of 4 lanes
 
 CACHE_LINE_BYTES = 64
 
-MAX_HEAD_DIM = 1024  # bounds attention's scratch space on a thread's stack
+MAX_HEAD_DIM = 2048  # bounds attention's scratch space on a thread's stack
+SEGMENT_KEYS = 128  # Attention adds up its keys by segments, so this is part of the order that fixes its bits.
 
 LORA_TASK_ROWS = 4 * TILE_ROWS
 LORA_ENTRY_SIZE = 4  # as in the reference, which kernels cannot import

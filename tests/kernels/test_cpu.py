@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import random
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from spillover.kernels.cpu import matmul
+from spillover.kernels.cpu import attention, matmul
 from spillover.kernels.cpu.backend import CpuKernels
 from spillover.kernels.reference import AttentionBatch, AttentionSpec, TorchKernels
 
@@ -18,11 +19,15 @@ pytestmark = pytest.mark.quick
 reference = TorchKernels(torch.device("cpu"), torch.float32)
 
 
+def with_threads(count):
+    """However many cores there are."""
+    with mock.patch("torch.get_num_threads", return_value=count):
+        return CpuKernels(torch.device("cpu"), torch.float32)
+
+
 @pytest.fixture(scope="module")
 def kernels():
-    """With three threads, however many cores there are."""
-    with mock.patch("torch.get_num_threads", return_value=3):
-        return CpuKernels(torch.device("cpu"), torch.float32)
+    return with_threads(3)
 
 
 @pytest.fixture(autouse=True)
@@ -66,9 +71,13 @@ def test_linear_widens_bfloat16_exactly(kernels):
     assert_identical(kernels.linear(weight)(torch.eye(40)), weight.float().T)
 
 
-def test_linear_gives_a_token_the_same_bits_in_any_batch(kernels):
-    layer, x = kernels.linear(torch.randn(96, 200).bfloat16()), torch.randn(21, 200)
-    assert_identical(torch.cat([layer(row) for row in x.split(1)]), layer(x))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("width", "depth"), [(96, 9), (700, 200), (330, 1301)])
+def test_linear_gives_a_token_the_same_bits_in_any_batch_on_any_threads(kernels, dtype, width, depth):
+    weight, bias, x = torch.randn(width, depth).to(dtype), torch.randn(width), torch.randn(150, depth)
+    expected, layer = with_threads(1).linear(weight, bias)(x), kernels.linear(weight, bias)
+    for tokens in [*range(1, 20), 49, 150]:
+        assert_identical(layer(x[-tokens:]), expected[-tokens:])
 
 
 def test_packed_weights_do_not_overlap_within_or_across_buffers(kernels, monkeypatch):
@@ -131,12 +140,13 @@ def test_a_layer_norm_centres_the_sum(kernels, tokens, hidden):
 
 
 @pytest.mark.parametrize(("heads", "page_size", "dim"), [(3, 64, 64), (1, 4, 8), (2, 16, 24)])
-def test_write_kv_touches_only_its_slots(kernels, heads, page_size, dim):
-    actual = torch.randn(6, 2, heads, page_size, dim)
+@pytest.mark.parametrize("planes", [2, 1], ids=["K and V", "a latent"])
+def test_write_kv_touches_only_its_slots(kernels, heads, page_size, dim, planes):
+    actual = torch.randn(6, planes, heads, page_size, dim)
     expected = actual.clone()
     k, v, slots = strided_heads(19, heads, dim), torch.randn(19, heads, dim), torch.randperm(6 * page_size)[:19].int()
-    kernels.write_kv(k, v, actual, slots)
-    reference.write_kv(k, v, expected, slots)
+    kernels.write_kv(k, v if planes == 2 else None, actual, slots)
+    reference.write_kv(k, v if planes == 2 else None, expected, slots)
     assert_identical(actual, expected)
 
 
@@ -166,6 +176,79 @@ def test_attention_matches_on_a_mixed_batch(kernels, heads, kv_heads, page_size,
     inputs = attention_inputs(sequences, heads, kv_heads, page_size, dim)
     spec = AttentionSpec(scale)
     assert_close(kernels.attention(*inputs, spec), reference.attention(*inputs, spec), rtol=0, atol=1e-4 * scale)
+
+
+LAYERS = {  # heads, KV heads, dim, spec
+    "grouped": (9, 3, 64, AttentionSpec(0.3)),
+    "one head each": (2, 2, 64, AttentionSpec(0.3)),
+    "odd sizes": (5, 1, 42, AttentionSpec(0.3)),
+    "a short window": (4, 2, 32, AttentionSpec(0.3, window=3)),
+    "a long window": (2, 1, 8, AttentionSpec(0.3, window=290)),
+    "a soft cap": (4, 2, 32, AttentionSpec(2.0, window=128, soft_cap=5.0)),
+    "MLA": (3, 1, 576, AttentionSpec(0.1, value_dim=512)),
+    "MLA with many heads": (70, 1, 24, AttentionSpec(0.3, value_dim=20)),
+}
+each_layer = pytest.mark.parametrize("layer", LAYERS)
+
+
+def one_sequence(layer, length):
+    """Its queries, and its KV [K/V, token, KV head, dim]."""
+    heads, kv_heads, dim, spec = LAYERS[layer]
+    return torch.randn(length, heads, dim), torch.randn(1 if spec.value_dim else 2, length, kv_heads, dim), spec
+
+
+def attend(kernels, q, kv, spec, chunks, page_size=16):
+    """One step on shuffled pages. A chunk is (row, start, end), and every row holds the same sequence."""
+    num_pages, (planes, length, kv_heads, dim) = -(-len(q) // page_size), kv.shape
+    pool, pages = torch.full((num_pages, planes, kv_heads, page_size, dim), torch.nan), torch.randperm(num_pages).int()
+    slots = (pages[:, None] * page_size + torch.arange(page_size)).flatten()[:length].int()
+    kernels.write_kv(kv[0], kv[1] if planes == 2 else None, pool, slots)
+    rows, _, ends = zip(*chunks, strict=True)
+    query_starts = ints([0, *itertools.accumulate(end - start for _, start, end in chunks)])
+    batch = AttentionBatch(query_starts, ints(ends), ints(rows), pages.repeat(2, 1), ints([]), 0, length, length)
+    return kernels.attention(torch.cat([q[start:end] for _, start, end in chunks]), pool, batch, spec)
+
+
+def as_draft(start, end):
+    return [(0, position, position + 1) for position in range(start, end)]
+
+
+@each_layer
+def test_attention_matches_with_a_window_a_soft_cap_or_a_latent(kernels, layer):
+    inputs = *one_sequence(layer, 420), [(0, 0, 9), (1, 100, 140), (0, 419, 420), (0, 0, 0), *as_draft(381, 386)]
+    assert_close(attend(kernels, *inputs), attend(reference, *inputs), rtol=0, atol=2e-5)
+
+
+@each_layer
+def test_attention_gives_a_query_the_same_bits_in_any_step_on_any_pages_and_threads(layer):
+    sequence, rng = one_sequence(layer, 700), random.Random(layer)
+    expected = attend(with_threads(1), *sequence, [(0, 0, 700)])
+    for _ in range(25):
+        chunks = []
+        for _ in range(rng.choice([1, 1, 2, 5])):
+            size = rng.choice([1, 1, 2, 3, 7, 16, 61])
+            start = rng.choice([rng.randrange(700 - size), max(0, 128 * rng.randrange(6) - rng.randrange(size + 1))])
+            chunks += as_draft(start, start + size) if rng.random() < 0.5 else [(rng.randrange(2), start, start + size)]
+        actual = attend(with_threads(rng.choice([1, 2, 3, 5])), *sequence, chunks, rng.choice([1, 16, 64, 100, 256]))
+        assert torch.equal(actual, torch.cat([expected[start:end] for _, start, end in chunks])), chunks
+
+
+@pytest.mark.parametrize("layer", ["grouped", "odd sizes", "a short window", "MLA"])
+@pytest.mark.parametrize("chunks", [[(0, 250, 270)], as_draft(250, 270)], ids=["a prefill", "a draft"])
+@pytest.mark.parametrize("plane", [0, -1], ids=["key", "value"])
+def test_a_nan_reaches_only_the_tokens_that_attend_to_it(kernels, layer, chunks, plane):
+    q, kv, spec = one_sequence(layer, 270)
+    expected = attend(kernels, q, kv, spec, chunks)
+    kv[plane, 259] = expected[9 : 9 + (spec.window or 11)] = torch.nan
+    assert_identical(attend(kernels, q, kv, spec, chunks), expected)
+
+
+def test_a_context_too_long_for_the_workspace_gets_the_same_bits(kernels, monkeypatch):
+    inputs = *one_sequence("odd sizes", 700), [(0, 699, 700), (1, 600, 603)]
+    expected = attend(kernels, *inputs)
+    for floats in (0, 1000):
+        monkeypatch.setattr(attention, "WORKSPACE_FLOATS_PER_THREAD", floats)
+        assert_identical(attend(kernels, *inputs), expected)
 
 
 def pools(dtype=torch.float32):
@@ -220,6 +303,8 @@ MALFORMED = {
     "strided heads": lambda k: k.rope(torch.ones(1, 2, 16)[..., :8], ints([0]), torch.ones(4, 8)),
     "too few slots": lambda k: k.write_kv(*torch.ones(2, 3, 2, 8), pools()[0][0], ints([0])),
     "uneven groups": lambda k: k.attention(*attention_inputs([(1, 5)], heads=3), AttentionSpec(1.0)),
+    "long value": lambda k: k.attention(*attention_inputs([(1, 5)]), AttentionSpec(1.0, value_dim=33)),
+    "huge head": lambda k: k.attention(*attention_inputs([(1, 5)], dim=2049), AttentionSpec(1.0)),
     "unequal layers": lambda k: k.load_pages(pools()[0][:1], pools()[1], ints([0]), ints([0])),
     "unequal dtypes": lambda k: k.offload_pages(pools()[0], pools(torch.bfloat16)[1], ints([0]), ints([0])),
     "unequal page lists": lambda k: k.clone_pages(pools()[0], ints([0, 1]), ints([2])),

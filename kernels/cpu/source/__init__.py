@@ -2,6 +2,7 @@
 
 A file of kernels is named for its wrapper, and is compiled and cached as a whole. It imports no torch. The others are:
 
+segments.py   attention's arithmetic
 tile.py       the register-blocked product under `matmul` and `attention`
 simd.py       a vector type, sized for the host
 team.py       shares a kernel's tasks among threads

@@ -1,176 +1,161 @@
-"""Causal paged attention. It reads the pool in place, a block of keys at a time, with an online softmax.
+"""Causal paged attention, which reads the pool in place. This file cuts a step into tasks; `segments.py` computes them.
 
-A *query* is one head of one token. The queries that share a KV head are taken together, so a key is read once for
-all of them. There are two ways to fill a vector, and neither transposes K or V or reads past a sequence's end:
-
-    prefill   a lane per query: scores = K @ Q^T and out^T = V^T @ weights, so the softmax never crosses lanes
-    decode    too few queries for that, so lanes run along the head's dimension, and along the keys for the softmax
-
-Pages are scattered, which defeats the hardware prefetcher. So the loop over a block's keys prefetches its values, and
-the loop over its values prefetches the next block's keys.
+A *span* is adjacent sequences of which each continues the last on the same row, as a draft does. It runs as one, so its
+keys are read once. A task is a block of a span's queries for one KV head. If that is too much of the step for one
+thread, the block's segments are split into *parts*, whose records wait in the workspace until the last task ends.
 """
 
-import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from spillover.kernels.cpu.sizes import TILE_ROWS, WIDTH
+from spillover.kernels.cpu.sizes import SEGMENT_KEYS, WIDTH
 from spillover.kernels.cpu.source.jit import Floats, Ints, ceil_div, jit, kernel
-from spillover.kernels.cpu.source.simd import (
-    exp,
-    lane_max,
-    lane_sum,
-    load,
-    prefetch,
-    scratch,
-    splat,
-    store,
-    where_less,
-)
-from spillover.kernels.cpu.source.team import Team, reject, tasks
-from spillover.kernels.cpu.source.tile import product
+from spillover.kernels.cpu.source.segments import BLOCK_QUERIES, Block, Layer, attend, fold, seen_by, write_out
+from spillover.kernels.cpu.source.simd import scratch
+from spillover.kernels.cpu.source.team import Team, finish_task, reject, tasks
 
-BLOCK_KEYS = 64  # a multiple of WIDTH
+TASKS_PER_THREAD = 3  # Segments are split only to reach this many.
 
 
-class Head(NamedTuple):
-    """One KV head of one sequence."""
-
-    q: Floats  # [tokens, group, dim]
-    q_stride: int
-    out: Floats  # [tokens, group, dim]
-    out_stride: int
-    tokens: int
-    group: int
-    dim: int
-    scale: float
-    keys: Floats  # in page 0
-    values_offset: int  # from a key to its value
-    pages: Ints
-    page_size: int
-    page_stride: int
-    seq_len: int
+class _Step(NamedTuple):
+    out: Floats
+    q: Floats
+    kv: Floats
+    kv_heads: int
+    num_seqs: int
+    query_starts: Ints
+    seq_lens: Ints
+    rows: Ints
+    page_table: Ints
+    max_pages: int
+    workspace: Floats  # for each span that is split, [KV head, query, segment, record]
+    capacity: int
 
 
-@jit
-def _key_block(head: Head, position: int, end: int) -> tuple[Any, int]:
-    """Returns a pointer to the key at `position`, and how many keys from there are contiguous and before `end`."""
-    page, offset = head.pages[position // head.page_size], position % head.page_size
-    count = min(min(BLOCK_KEYS, head.page_size - offset), end - position)
-    return head.keys + (page * head.page_stride + offset * head.dim), count
+class _Span(NamedTuple):
+    """Its sequences, tasks and share of the workspace begin where those of the span before it end."""
+
+    end_seq: int
+    end_task: int
+    end_floats: int
+    first_float: int
+    first_token: int
+    num_queries: int  # for each KV head
+    context: int
+    first_segment: int
+    num_segments: int
+    num_blocks: int  # for each KV head
+    num_parts: int
 
 
 @jit
-def _fill(pointer: Floats, num_vectors: int, value: float) -> None:
-    for i in range(num_vectors):
-        store(pointer + i * WIDTH, splat(value))
+def _no_span() -> _Span:
+    return _Span(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1)
 
 
 @jit
-def _rescale(pointer: Floats, num_vectors: int, factor: Any) -> None:
-    for i in range(num_vectors):
-        store(pointer + i * WIDTH, load(pointer + i * WIDTH) * factor)
+def _next_span(step: _Step, layer: Layer, last: _Span, part_segments: int) -> _Span:
+    starts, lengths, end = step.query_starts, step.seq_lens, last.end_seq + 1
+    while end < step.num_seqs and step.rows[end] == step.rows[end - 1]:
+        if lengths[end] - lengths[end - 1] != starts[end + 1] - starts[end]:
+            break
+        end += 1
+    tokens = starts[end] - starts[last.end_seq]
+    context, num_queries = lengths[end - 1] - tokens, tokens * layer.group
+    first_segment = max(0, context + 1 - layer.window) // SEGMENT_KEYS
+    num_segments = ceil_div(lengths[end - 1], SEGMENT_KEYS) - first_segment
+    num_blocks, num_floats = ceil_div(num_queries, BLOCK_QUERIES), step.kv_heads * num_queries * num_segments
+    num_floats *= layer.record_size
+    is_split = 0 < part_segments < num_segments and last.end_floats + num_floats <= step.capacity
+    num_parts = ceil_div(num_segments, part_segments) if is_split else 1
+    return _Span(
+        end_seq=end,
+        end_task=last.end_task + step.kv_heads * num_blocks * num_parts,
+        end_floats=last.end_floats + (num_floats if is_split else 0),
+        first_float=last.end_floats,
+        first_token=starts[end] - tokens,
+        num_queries=num_queries,
+        context=context,
+        first_segment=first_segment,
+        num_segments=num_segments,
+        num_blocks=num_blocks,
+        num_parts=num_parts,
+    )
 
 
 @jit
-def _prefill(head: Head, first: int) -> None:
-    """Computes attention for up to WIDTH of the head's queries, starting at query `first`."""
-    dim, group = head.dim, head.group
-    lanes = min(WIDTH, head.tokens * group - first)
-    queries, sums, weights = scratch(dim * WIDTH), scratch(dim * WIDTH), scratch(BLOCK_KEYS * WIDTH)
-    own_tokens, totals, zeros = scratch(WIDTH), scratch(WIDTH), scratch(WIDTH)
-    for lane in range(WIDTH):
-        query = first + min(lane, lanes - 1)  # spare lanes repeat the last query
-        own_tokens[lane] = query // group
-        q = head.q + (query // group * head.q_stride + query % group * dim)
-        for i in range(dim):
-            queries[i * WIDTH + lane] = q[i]
-    _rescale(queries, dim, splat(head.scale))
-    _fill(sums, dim, 0.0)
-    store(zeros, splat(0.0))
-
-    peak, total = splat(-math.inf), splat(0.0)
-    context = head.seq_len - head.tokens
-    position, end = 0, context + (first + lanes - 1) // group + 1
-    while position < end:
-        keys, count = _key_block(head, position, end)
-        values = keys + head.values_offset
-        next_keys = _key_block(head, position + count, end)[0] if position + count < end else keys
-        product((weights, WIDTH), (zeros, 0), (keys, dim, 1), (queries, WIDTH), count, dim, (values, dim, TILE_ROWS))
-        old_peak = peak
-        for key in range(count):
-            score = where_less(load(own_tokens), position + key - context, -math.inf, load(weights + key * WIDTH))
-            store(weights + key * WIDTH, score)
-            peak = where_less(peak, score, score, peak)
-        decay = exp(old_peak - peak)
-        total = total * decay
-        for key in range(count):
-            weight = exp(load(weights + key * WIDTH) - peak)
-            store(weights + key * WIDTH, weight)
-            total = total + weight
-        _rescale(sums, dim, decay)
-        ahead = (next_keys, count, TILE_ROWS)
-        product((sums, WIDTH), (sums, WIDTH), (values, 1, dim), (weights, WIDTH), dim, count, ahead)
-        position += count
-
-    store(totals, total)
-    for lane in range(lanes):
-        query = first + lane
-        out = head.out + (query // group * head.out_stride + query % group * dim)
-        for i in range(dim):
-            out[i] = sums[i * WIDTH + lane] / totals[lane]
+def _block(step: _Step, layer: Layer, span: _Span, number: int) -> tuple[Block, Floats]:
+    """One of the span's blocks, and where its records are if the span is split."""
+    kv_head, index = divmod(number, span.num_blocks)
+    first, head = index * BLOCK_QUERIES, kv_head * layer.group
+    block = Block(
+        q=step.q + (span.first_token * layer.q_stride + head * layer.dim),
+        out=step.out + (span.first_token * layer.out_stride + head * layer.value_dim),
+        context=span.context,
+        first=first,
+        count=min(BLOCK_QUERIES, span.num_queries - first),
+        keys=step.kv + kv_head * layer.page_size * layer.dim,
+        pages=step.page_table + step.rows[span.end_seq - 1] * step.max_pages,
+    )
+    first_record = (kv_head * span.num_queries + first) * span.num_segments
+    return block, step.workspace + (span.first_float + first_record * layer.record_size)
 
 
 @jit
-def _decode(head: Head) -> None:
-    """Computes attention for the queries of a single token. `dim` must be a multiple of WIDTH."""
-    dim, group, out = head.dim, head.group, head.out
-    weights, peaks, totals = scratch(group * BLOCK_KEYS), scratch(group), scratch(group)
-    for query in range(group):
-        peaks[query], totals[query] = -math.inf, 0.0
-    _fill(out, group * dim // WIDTH, 0.0)
-
-    position = 0
-    while position < head.seq_len:
-        keys, count = _key_block(head, position, head.seq_len)
-        position += count
-        values = keys + head.values_offset
-        next_keys = _key_block(head, position, head.seq_len)[0] if position < head.seq_len else keys
-        _fill(weights, group * BLOCK_KEYS // WIDTH, -math.inf)
-        for key in range(count):
-            for i in range(0, dim, WIDTH):
-                prefetch(values + (key * dim + i))
-            for query in range(group):
-                dot = splat(0.0)
-                for i in range(0, dim, WIDTH):
-                    dot = dot + load(head.q + (query * dim + i)) * load(keys + (key * dim + i))
-                weights[query * BLOCK_KEYS + key] = lane_sum(dot) * head.scale
-        for query in range(group):
-            row, peak, total = weights + query * BLOCK_KEYS, peaks[query], splat(0.0)
-            for i in range(0, count, WIDTH):
-                peak = max(peak, lane_max(load(row + i)))
-            for i in range(0, count, WIDTH):
-                weight = exp(load(row + i) - peak)
-                store(row + i, weight)
-                total = total + weight
-            decay = exp(peaks[query] - peak)
-            peaks[query], totals[query] = peak, totals[query] * decay + lane_sum(total)
-            _rescale(out + query * dim, dim // WIDTH, splat(decay))
-        for i in range(0, dim, WIDTH):
-            sums = (out + i, dim)
-            product(sums, sums, (weights, BLOCK_KEYS, 1), (values + i, dim), group, count, (next_keys + i, 0, dim))
-
-    for query in range(group):
-        _rescale(out + query * dim, dim // WIDTH, splat(1 / totals[query]))
+def _part_start(span: _Span, part: int) -> int:
+    return span.first_segment + ceil_div(span.num_segments * part, span.num_parts)
 
 
 @jit
-def _decodes(tokens: int, dim: int) -> bool:
-    return tokens == 1 and dim % WIDTH == 0
+def _run_task(step: _Step, layer: Layer, span: _Span, countdown: int, own_records: Floats) -> None:
+    """The first part folds its records as it goes, into the place of the first."""
+    number, part = divmod(countdown, span.num_parts)
+    block, records = _block(step, layer, span, number)
+    first, size = _part_start(span, part), layer.record_size
+    in_workspace = records + (first - span.first_segment) * size, span.num_segments * size
+    is_whole = span.num_parts == 1
+    attend(
+        layer, block, first, _part_start(span, part + 1), (own_records, size) if is_whole else in_workspace, not part
+    )
+    for row in range(block.count if is_whole else 0):
+        write_out(layer, block, row, own_records + row * size)
 
 
 @jit
-def _num_parts(tokens: int, group: int, dim: int) -> int:
-    return 1 if _decodes(tokens, dim) else ceil_div(tokens * group, WIDTH)
+def _join_parts(step: _Step, layer: Layer, span: _Span) -> None:
+    second_part = _part_start(span, 1)
+    for number in range(step.kv_heads * span.num_blocks):
+        block, records = _block(step, layer, span, number)
+        for row in range(block.count):
+            record, (start, end) = records + row * span.num_segments * layer.record_size, seen_by(layer, block, row)
+            for segment in range(max(second_part, start // SEGMENT_KEYS), ceil_div(end, SEGMENT_KEYS)):
+                fold(layer, record, record + (segment - span.first_segment) * layer.record_size)
+            write_out(layer, block, row, record)
+
+
+@jit
+def _run(team: Team, step: _Step, layer: Layer, num_threads: int) -> None:
+    span, work = _no_span(), 0
+    while span.end_seq < step.num_seqs:
+        span = _next_span(step, layer, span, 0)
+        work += step.kv_heads * span.num_blocks * span.num_segments
+    part_segments = ceil_div(work, TASKS_PER_THREAD * num_threads) if num_threads > 1 else 0
+    span = _no_span()
+    while span.end_seq < step.num_seqs:
+        span = _next_span(step, layer, span, part_segments)
+    num_tasks, has_parts = span.end_task, span.end_floats > 0
+
+    span, own_records, is_last = _no_span(), scratch(BLOCK_QUERIES * layer.record_size), False
+    for task in tasks(team, num_tasks):
+        while task >= span.end_task:
+            span = _next_span(step, layer, span, part_segments)
+        _run_task(step, layer, span, span.end_task - 1 - task, own_records)  # The last queries see the most keys.
+        is_last = has_parts and finish_task(team) == num_tasks
+
+    span = _no_span()
+    while is_last and span.end_seq < step.num_seqs:
+        span = _next_span(step, layer, span, part_segments)
+        if span.num_parts > 1:
+            _join_parts(step, layer, span)
 
 
 @jit
@@ -190,11 +175,15 @@ def attention(
     num_tokens: int,
     group: int,
     scale: float,
+    window: int,
+    soft_cap: float,
     kv: Floats,
     num_pages: int,
+    planes: int,
     kv_heads: int,
     page_size: int,
     dim: int,
+    value_dim: int,
     num_seqs: int,
     query_starts: Ints,
     seq_lens: Ints,
@@ -202,9 +191,10 @@ def attention(
     page_table: Ints,
     max_rows: int,
     max_pages: int,
+    workspace: Floats,
+    capacity: int,
+    num_threads: int,
 ) -> None:
-    """A task is one vector of queries of one KV head; for a decode, that is all of the head's queries."""
-    num_tasks = 0
     for seq in range(num_seqs):
         start, stop, seq_len, row = query_starts[seq], query_starts[seq + 1], seq_lens[seq], rows[seq]
         if not (
@@ -215,35 +205,22 @@ def attention(
         ):
             reject(team)
             return
-        num_tasks += kv_heads * _num_parts(stop - start, group, dim)
-
-    head_size, out_stride = page_size * dim, kv_heads * group * dim
-    seq, start, tokens, parts, seq_end = -1, 0, 0, 0, 0
-    for task in tasks(team, num_tasks):
-        while task >= seq_end:
-            seq += 1
-            start, tokens = query_starts[seq], query_starts[seq + 1] - query_starts[seq]
-            parts = _num_parts(tokens, group, dim)
-            seq_end += kv_heads * parts
-        countdown = seq_end - 1 - task  # the last queries see the most keys, so they go first
-        kv_head, part = countdown // parts, countdown % parts
-        head = Head(
-            q=q + (start * q_stride + kv_head * group * dim),
-            q_stride=q_stride,
-            out=out + (start * out_stride + kv_head * group * dim),
-            out_stride=out_stride,
-            tokens=tokens,
-            group=group,
-            dim=dim,
-            scale=scale,
-            keys=kv + kv_head * head_size,
-            values_offset=kv_heads * head_size,
-            pages=page_table + rows[seq] * max_pages,
-            page_size=page_size,
-            page_stride=2 * kv_heads * head_size,
-            seq_len=seq_lens[seq],
-        )
-        if _decodes(tokens, dim):
-            _decode(head)
-        else:
-            _prefill(head, part * WIDTH)
+    plane_size = kv_heads * page_size * dim
+    layer = Layer(
+        q_stride=q_stride,
+        out_stride=kv_heads * group * value_dim,
+        group=group,
+        dim=dim,
+        value_dim=value_dim,
+        scale=scale,
+        window=window or max_pages * page_size,
+        soft_cap=soft_cap,
+        values_offset=(planes - 1) * plane_size,
+        page_size=page_size,
+        page_stride=planes * plane_size,
+        record_size=(ceil_div(value_dim, WIDTH) + 1) * WIDTH,
+    )
+    step = _Step(
+        out, q, kv, kv_heads, num_seqs, query_starts, seq_lens, rows, page_table, max_pages, workspace, capacity
+    )
+    _run(team, step, layer, num_threads)

@@ -28,6 +28,7 @@ def write_kv(
     tokens: int,
     kv: Floats,
     num_pages: int,
+    planes: int,  # 1 under MLA, which has no `v`
     heads: int,
     page_size: int,
     dim: int,
@@ -38,9 +39,10 @@ def write_kv(
             reject(team)
             return
         for head in range(heads):
-            key = kv + ((page * 2 * heads + head) * page_size + offset) * dim
+            key = kv + ((page * planes * heads + head) * page_size + offset) * dim
             _copy(key, k + (token * k_stride + head * dim), dim)
-            _copy(key + heads * page_size * dim, v + (token * v_stride + head * dim), dim)
+            if planes == 2:
+                _copy(key + heads * page_size * dim, v + (token * v_stride + head * dim), dim)
 
 
 @kernel

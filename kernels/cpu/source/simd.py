@@ -1,11 +1,13 @@
 """A vector of `WIDTH` float32 values for compiled code. Its operators work lane by lane and broadcast scalars.
 
 A vector spans a few registers, and is one row of the tile in `tile.py`. It is a plain LLVM vector, so the same source
-is right on any CPU; only its sizes depend on the host.
+is right on any CPU; only its sizes depend on the host. Every operation rounds as it is written: the compiler neither
+fuses nor reorders them, so the same source gives the same bits wherever it is inlined.
 """
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -13,11 +15,15 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
+from spillover.kernels.cpu.runtime.machine import CPU_FEATURES, TRIPLE
 from spillover.kernels.cpu.sizes import CACHE_LINE_BYTES, WIDTH
-from spillover.kernels.cpu.source.jit import Pointer, emit_call, primitive
+from spillover.kernels.cpu.source.jit import Floats, Pointer, emit_call, jit, primitive
 
 I32, F32 = ir.IntType(32), ir.FloatType()
 VECTOR = ir.VectorType(F32, WIDTH)
+HAS_FMA = "+fma" in CPU_FEATURES.split(",") or TRIPLE.startswith("aarch64")
+STRICT = ["afn"]  # This flag changes no arithmetic, and Numba adds its own only to an operation that has none.
+TRANSPOSED_ROWS, TRANSPOSED_COLUMNS = 8, 4
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -36,24 +42,26 @@ def emit_load(builder: Any, pointer: Any, type_: Any = VECTOR) -> Any:
 
 
 def emit_store(builder: Any, pointer: Any, value: Any) -> None:
-    builder.store(value, builder.bitcast(pointer, VECTOR.as_pointer()), align=4)
+    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=4)
 
 
-def emit_splat(builder: Any, scalar: Any) -> Any:
-    first = builder.insert_element(VECTOR(ir.Undefined), scalar, I32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(I32, WIDTH)(None))
+def emit_splat(builder: Any, scalar: Any, num_lanes: int = WIDTH) -> Any:
+    first = builder.insert_element(ir.VectorType(scalar.type, num_lanes)(ir.Undefined), scalar, I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(I32, num_lanes)(None))
 
 
 def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    return builder.fadd(builder.fmul(a, b, flags=["contract"]), c, flags=["contract"])
+    if not HAS_FMA:
+        return builder.fadd(builder.fmul(a, b, flags=STRICT), c, flags=STRICT)
+    return emit_call(builder, f"llvm.fma.v{WIDTH}f32" if a.type == VECTOR else "llvm.fma.f32", a.type, a, b, c)
 
 
-def emit_prefetch(builder: Any, pointer: Any, num_bytes: int, level: int) -> None:
-    """Prefetches into the L1 or L2 cache. A prefetch never faults, so the pointer may be out of bounds."""
+def emit_prefetch(builder: Any, pointer: Any, num_bytes: int) -> None:
+    """A prefetch never faults, so the pointer may be out of bounds."""
     start = builder.bitcast(pointer, cgutils.voidptr_t)
     for offset in range(0, num_bytes, CACHE_LINE_BYTES):
         line = builder.gep(start, [I32(offset)])
-        emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(4 - level), I32(1))  # read, data
+        emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))  # read, to L1, data
 
 
 def _emit_exp(builder: Any, x: Any) -> Any:
@@ -72,7 +80,9 @@ def _emit_exp(builder: Any, x: Any) -> Any:
     series = real(1 / math.factorial(7))
     for degree in reversed(range(7)):
         series = emit_multiply_add(builder, series, r, real(1 / math.factorial(degree)))
-    return builder.select(builder.fcmp_ordered("<", x, real(-87.0)), real(0.0), builder.fmul(series, power))
+    return builder.select(
+        builder.fcmp_ordered("<", x, real(-87.0)), real(0.0), builder.fmul(series, power, flags=STRICT)
+    )
 
 
 def _as_vectors(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
@@ -87,7 +97,7 @@ def _define_operator(function: Any, instruction: str) -> None:
         return vector if left == vector and (right == vector or isinstance(right, types.Number)) else None
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return getattr(builder, instruction)(*_as_vectors(context, builder, signature, args), flags=["contract"])
+        return getattr(builder, instruction)(*_as_vectors(context, builder, signature, args), flags=STRICT)
 
     type_callable(function)(lambda context: typer)
     lower_builtin(function, VectorType, types.Any)(emit)
@@ -96,6 +106,7 @@ def _define_operator(function: Any, instruction: str) -> None:
 _define_operator(operator.add, "fadd")
 _define_operator(operator.sub, "fsub")
 _define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
 
 
 # Primitives: compiled code calls these, without their first parameter.
@@ -109,12 +120,6 @@ def load(typing: Any, pointer: Any) -> Any:
 @primitive
 def store(typing: Any, pointer: Any, value: Any) -> Any:
     return types.none(pointer, vector), lambda context, builder, signature, args: emit_store(builder, *args)
-
-
-@primitive
-def prefetch(typing: Any, pointer: Any) -> Any:
-    """Starts to bring one vector into L2, where it does not push out what is being worked on."""
-    return types.none(pointer), lambda context, builder, _, args: emit_prefetch(builder, args[0], 4 * WIDTH, level=2)
 
 
 @primitive
@@ -141,29 +146,90 @@ def where_less(typing: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 
 
 @primitive
+def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c` of vectors or float32s, rounded once on any CPU that can."""
+    if vector in (a, b, c):
+        return vector(a, b, c), lambda *call: emit_multiply_add(call[1], *_as_vectors(*call))
+    return types.float32(*[types.float32] * 3), lambda context, builder, _, args: emit_multiply_add(builder, *args)
+
+
+def _emit_tree(builder: Any, x: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    """Combines the upper half of the lanes with the lower half, until one lane is left."""
+    while (half := x.type.count // 2) > 0:
+        lanes = (ir.VectorType(I32, half)(list(range(first, first + half))) for first in (0, half))
+        x = combine(*(builder.shuffle_vector(x, x, each) for each in lanes))
+    return builder.extract_element(x, I32(0))
+
+
+@primitive
 def lane_sum(typing: Any, x: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        name = f"llvm.vector.reduce.fadd.v{WIDTH}f32"
-        return emit_call(builder, name, F32, F32(-0.0), *args, fastmath=("reassoc",))
+        return _emit_tree(builder, args[0], lambda a, b: builder.fadd(a, b, flags=STRICT))
 
     return types.float32(vector), emit
 
 
 @primitive
 def lane_max(typing: Any, x: Any) -> Any:
+    """The largest lane. A NaN may be passed over."""
+
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return emit_call(builder, f"llvm.vector.reduce.fmax.v{WIDTH}f32", F32, *args)
+        return _emit_tree(builder, args[0], lambda a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
 
     return types.float32(vector), emit
 
 
 @primitive
-def scratch(typing: Any, count: Any) -> Any:
-    """Uninitialised floats on the stack, until the calling function returns."""
+def transpose(typing: Any, target: Any, source: Any, offsets: Any, num_steps: Any, ahead: Any) -> Any:
+    """target[i * WIDTH + row] = source[offsets[row] + i], for TRANSPOSED_ROWS rows. It prefetches as much of `ahead`.
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer = builder.alloca(F32, args[0])
-        pointer.align = CACHE_LINE_BYTES
-        return pointer
+    A step takes TRANSPOSED_COLUMNS values of each row. Rows r and r + 4 are loaded into the two halves of a register,
+    so that no shuffle crosses between halves, which is slow.
+    """
 
-    return Pointer(types.float32)(types.int64), emit
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        target, source, offsets, num_steps, ahead = args
+        index, lanes = num_steps.type, ir.VectorType(I32, 8)
+
+        def at(pointer: Any, step: Any, stride: int, offset: int = 0) -> Any:
+            return builder.gep(pointer, [builder.add(builder.mul(step, index(stride)), index(offset))])
+
+        def mix(a: Any, b: Any, *half: int) -> Any:
+            return builder.shuffle_vector(a, b, lanes([*half, *(lane + 4 for lane in half)]))
+
+        rows = [builder.gep(source, [builder.load(builder.gep(offsets, [index(row)]))]) for row in range(8)]
+        with cgutils.for_range(builder, num_steps) as step:
+            emit_prefetch(builder, at(ahead, step.index, 32), 128)
+            runs = [emit_load(builder, at(row, step.index, 4), ir.VectorType(F32, 4)) for row in rows]
+            a, b, c, d = (builder.shuffle_vector(runs[row], runs[row + 4], lanes([*range(8)])) for row in range(4))
+            for column in range(4):
+                pair = column // 2 * 2
+                first, second = (mix(*two, pair, pair + 8, pair + 1, pair + 9) for two in ((a, b), (c, d)))
+                low = column % 2 * 2
+                value = mix(first, second, low, low + 1, low + 8, low + 9)
+                emit_store(builder, at(target, step.index, 4 * WIDTH, column * WIDTH), value)
+
+    return types.none(target, source, offsets, types.int64, ahead), emit
+
+
+def _define_scratch(element: Any) -> Callable[..., Any]:
+    def scratch(typing: Any, count: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            pointer = builder.alloca(context.get_value_type(element), args[0])
+            pointer.align = CACHE_LINE_BYTES
+            return pointer
+
+        return Pointer(element)(types.int64), emit
+
+    return primitive(scratch)
+
+
+# Uninitialised numbers on the stack, until the calling function returns.
+scratch, scratch_longs = _define_scratch(types.float32), _define_scratch(types.int64)
+
+
+@jit
+def fill(pointer: Floats, count: int, value: float) -> None:
+    """`count` is a multiple of WIDTH."""
+    for i in range(0, count, WIDTH):
+        store(pointer + i, splat(value))
