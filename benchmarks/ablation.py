@@ -39,8 +39,8 @@ def main(chart: str) -> None:
             argv = [*SPILLOVER, "serve", MODEL, "--max-total-tokens", POOL_TOKENS, *flags.split()]
             if not flags:
                 argv += ["--hicache-storage-backend-extra-config", json.dumps({"path": str(Path(folder, "store"))})]
-            with serving(argv) as (client, _):
-                where = ["--base-url", str(client.base_url), "--label", label, "--output-file", runs]
+            with serving(argv, MODEL) as client:
+                where = ["--base-url", str(client.http.base_url), "--label", label, "--output-file", runs]
                 subprocess.run([*bench, *LOAD.split(), *where], check=True)
         subprocess.run([*bench, "--compare", runs, "--chart", chart], check=True)
 
