@@ -1,18 +1,19 @@
 """The CPU backend, which delegates each kernel to its family's wrapper. What has none runs on the torch reference."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from spillover.kernels.cpu import attention, lora, matmul, pages, rowwise
+from spillover.kernels.cpu import attention, lora, matmul, pages, rowwise, sampling
 from spillover.kernels.cpu.runtime import recording
 from spillover.kernels.cpu.runtime.launch import helpers_for, preload
-from spillover.kernels.reference import AttentionBatch, AttentionSpec, Linear, LoraWeights, RowGroups, TorchKernels
+from spillover.kernels.reference import AttentionBatch, AttentionSpec, Cut, Linear, LoraWeights, RowGroups, TorchKernels
+from spillover.kernels.sampling import RowSampling
 
 # Every model needs these, and the slowest to compile is first. Any other file is loaded by the check of its kernels,
 # which comes before any step that uses them.
-_COMMON_FILES = ("attention", "rowwise", "matmul", "pages")
+_COMMON_FILES = ("attention", "sampling", "rowwise", "matmul", "pages")
 
 
 class CpuKernels(TorchKernels):
@@ -26,7 +27,7 @@ class CpuKernels(TorchKernels):
         self._packer = matmul.Packer()
         self._pool = recording.Pool()
 
-    def record(self, forward: Callable[[recording.Cut], Tensor]) -> Callable[[], Tensor]:
+    def record(self, forward: Callable[[Cut], Tensor]) -> Callable[[], Tensor]:
         return recording.record(forward, self._pool)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
@@ -69,6 +70,12 @@ class CpuKernels(TorchKernels):
 
     def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec) -> Tensor:
         return attention.attention(self._num_threads, q, kv, batch, spec)
+
+    def sample(self, logits: Tensor, rows: Sequence[RowSampling]) -> Tensor:
+        return sampling.sample(self._helpers, logits, rows)
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, num_top: int) -> Tensor:
+        return sampling.logprobs(self._helpers, logits, tokens, num_top)
 
     def offload_pages(self, device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
         pages.copy(device_kv, device_pages, pages.in_device_order(host_kv), host_pages)

@@ -63,7 +63,7 @@ def _unseal(entry: bytes, key: bytes) -> MachineCode | None:
 
 def sources(file: str) -> dict[str, bytes]:
     """The text of the file, of the compiler, and of each module of kernels/cpu that they import names from."""
-    texts, wanted = {}, [f"source.{file}", "source.compiler"]
+    texts, wanted = {}, [f"source.{file}", "compiler"]
     for module in wanted:
         if module not in texts:
             texts[module] = (_ROOT / f"{module.replace('.', '/')}.py").read_bytes()
@@ -128,7 +128,7 @@ def _compile(file: str) -> bytes:
         fd = output.fileno()
         # Numba would optimise each function again in every caller, so the compiler does that itself, once.
         env = {"NUMBA_OPT": "0", "NUMBA_DISABLE_JIT": "0", "OPENBLAS_NUM_THREADS": "1"}
-        child = children.spawn_module("spillover.kernels.cpu.source.compiler", file, str(fd), env=env, pass_fds=[fd])
+        child = children.spawn_module("spillover.kernels.cpu.compiler", file, str(fd), env=env, pass_fds=[fd])
         if status := child.wait():
             raise RuntimeError(f"compiling the CPU kernels in {file}.py failed with status {status}")
         output.seek(0)

@@ -18,10 +18,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from spillover.kernels.cpu.runtime.launch import Program, deferring_calls
-from spillover.kernels.reference import CannotRecordError
+from spillover.kernels.reference import CannotRecordError, Cut
 
 Step = Callable[[], object]
-Cut = Callable[[Step], None]
 
 # Torch calls that neither read nor write a tensor's values, so a replay skips them.
 _INERT = {"__get__", "__len__", "dim", "element_size", "is_contiguous", "is_floating_point", "numel", "size", "stride"}

@@ -7,5 +7,4 @@ tile.py       the register-blocked product under `matmul` and `attention`
 simd.py       a vector type, sized for the host
 team.py       shares a kernel's tasks among threads
 jit.py        the decorators and pointer types in which kernels are written
-compiler.py   turns one file into machine code
 """

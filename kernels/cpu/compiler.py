@@ -1,6 +1,6 @@
 """Turns one file of kernels into an object file that needs only libc. `runtime/cache.py` runs it as
 
-python -m spillover.kernels.cpu.source.compiler FILE OUTPUT_FD
+python -m spillover.kernels.cpu.compiler FILE OUTPUT_FD
 """
 
 import ctypes
