@@ -115,16 +115,20 @@ class ReplicaServer:
                 os.eventfd_read(self._wakeup)
                 while self._outbox:
                     self._relay_up(self._outbox.popleft())
-            until = time.monotonic() + _MAX_READ_S
-            for sender, message in wire.receive_down(self._socket):
-                self._relay_down(sender, message)
-                if time.monotonic() > until:
-                    break
+            if self._socket in readable:
+                self._read()
             if self._authenticator.socket in readable:
                 self._authenticator.answer()
             if time.monotonic() - swept_at >= _SWEEP_S:
                 swept_at = time.monotonic()
                 self._sweep()
+
+    def _read(self) -> None:
+        until = time.monotonic() + _MAX_READ_S
+        for sender, message in wire.receive_down(self._socket):
+            self._relay_down(sender, message)
+            if time.monotonic() > until:
+                break
 
     def _relay_up(self, message: wire.Up) -> None:
         match message:

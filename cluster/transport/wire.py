@@ -24,6 +24,7 @@ from spillover.workers.messages import Command, Event, ReplicaInfo, Stopped
 Socket = zmq.Socket[bytes]
 M = TypeVar("M")
 
+_POLLIN, _SEND_MORE = int(zmq.POLLIN), int(zmq.SNDMORE)  # Operations on ZMQ's enums would slow every token.
 _MAX_MESSAGE_BYTES = 256 * 1024**2
 # A change to any message's fields changes the version by itself. Raise this number for a change that the types do not
 # show, such as a new meaning for a field or a new layout for packed bytes.
@@ -164,7 +165,8 @@ def connect(context: zmq.Context[Socket], address: Address) -> Socket:
 def send_up(end: Socket, receiver: bytes, frame: bytes) -> bool:
     """Returns False if the receiver's connection has closed."""
     try:
-        end.send_multipart([receiver, frame])
+        end.send(receiver, _SEND_MORE)
+        end.send(frame)
     except zmq.ZMQError as error:
         if error.errno != zmq.EHOSTUNREACH:
             raise
@@ -196,7 +198,7 @@ def _decode(decoder: "msgpack.Decoder[M]", frame: bytes, direction: str) -> M | 
 
 
 def _readable(end: Socket) -> bool:
-    return not end.closed and bool(int(end.getsockopt(zmq.EVENTS)) & zmq.POLLIN)
+    return not end.closed and bool(int(end.getsockopt(zmq.EVENTS)) & _POLLIN)
 
 
 def _socket(context: zmq.Context[Socket], kind: int, address: Address) -> Socket:
