@@ -10,6 +10,8 @@ import threading
 import psutil
 import pytest
 
+from spillover.hicache.store.secret import SECRET_VARIABLE
+from spillover.options.access import KEY_VARIABLES
 from spillover.process import children
 
 
@@ -73,6 +75,12 @@ def test_stop_kills_a_child_that_ignores_sigterm(spawn):
 def test_the_environment_is_added_to(spawn, monkeypatch):
     monkeypatch.setenv("OURS", "1")
     assert spawn("import os; print(os.environ['OURS'], os.environ['ADDED'])", env={"ADDED": "2"})[1] == "1 2"
+
+
+def test_a_child_that_starts_before_the_options_are_read_inherits_no_key(spawn, monkeypatch):
+    for name in [*KEY_VARIABLES.values(), SECRET_VARIABLE]:
+        monkeypatch.setenv(name, "hidden")
+    assert spawn("import os; print('hidden' in os.environ.values())")[1] == "False"
 
 
 def test_a_failure_to_start_reaches_the_caller_and_the_next_start_works(spawn):
