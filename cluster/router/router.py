@@ -9,6 +9,7 @@ import logging
 import math
 import secrets
 import time
+from collections import Counter
 from collections.abc import Sequence
 
 from spillover.cluster.config import ServerConfig
@@ -118,17 +119,21 @@ class Router:
     def _on_outputs(self, outputs: list[Output], metrics: RequestMetrics) -> None:
         now = time.monotonic()
         metrics.stepped(sum(output.token is not None and output.embedding is None for output in outputs), now)
+        burst_sizes = Counter([output.request_id for output in outputs])
         for output in outputs:
             if attempt := self._core.accept(output):
                 try:
-                    self._deliver(attempt, output, metrics, now)
+                    self._deliver(attempt, output, burst_sizes[output.request_id], metrics, now)
                 except SpilloverError as refusal:
                     self._fail(attempt.request.stream, refusal)
                 except Exception as error:  # The core has counted the token, so going on would leave a gap in the text.
                     logger.exception("a replica's output could not be delivered")
                     self._fail(attempt.request.stream, ReplicaError(f"an output could not be delivered: {error!r}"))
 
-    def _deliver(self, attempt: Attempt[Stream], output: Output, metrics: RequestMetrics, now: float) -> None:
+    def _deliver(
+        self, attempt: Attempt[Stream], output: Output, burst_size: int, metrics: RequestMetrics, now: float
+    ) -> None:
+        """`burst_size` is how many of the request's outputs arrived together. They share their step's time."""
         stream = attempt.request.stream
         delta = stream.generation.take(output)
         if output.finish_reason == "abort":  # The core has ended the stream with an error.
@@ -139,7 +144,9 @@ class Router:
             stream.replica_id, stream.first_token_at, stream.phases = attempt.booking.replica_id, now, output.phases
             metrics.first_token(now - stream.admitted_at, output.queue_time_s or 0.0)
         else:
-            metrics.next_token(now - stream.last_token_at)
+            if now > stream.last_token_at:
+                stream.token_gap_s = (now - stream.last_token_at) / burst_size
+            metrics.next_token(stream.token_gap_s)
         stream.last_token_at = now
         stream.put(delta)
         if delta.finish_reason:  # The replica does not see stop strings, so it may still be running the request.

@@ -16,6 +16,7 @@ class Stream:
         self.admitted_at = time.monotonic()
         self.first_token_at: float | None = None
         self.last_token_at: float | None = None
+        self.token_gap_s = 0.0  # the last step's time, over the tokens that it gave
         self.phases: Phases | None = None  # in the replica that gave the first token
         self.num_migrations = 0
         self.delivery_error: SpilloverError | None = None  # An output raised it, and the stream will end with it.

@@ -108,6 +108,8 @@ class Reuse:
     def _cohort(self, kind: Kind | None) -> Cohort:
         if (cohort := self._cohorts.get((kind, self.epoch))) is None:
             cohort = self._cohorts[kind, self.epoch] = Cohort(kind, self.epoch)
+            if kind is not None:  # Only kinds with evidence are aged, and ageing is what drops their cohorts.
+                self._evidence.setdefault(kind, _Evidence())
         return cohort
 
     def _stop_waiting(self, cohort: Cohort, has_returned: bool) -> None:

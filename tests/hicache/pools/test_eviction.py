@@ -62,3 +62,12 @@ def test_what_it_remembers_is_bounded_by_age_and_by_number(monkeypatch, ample_na
     learned = replay.cache._tiers.reuse
     assert 0.9 * most_names < len(learned._pages) <= most_names
     assert sum(sum(each.waiting) for each in learned._evidence.values()) == pytest.approx(len(learned._pages), abs=20)
+
+
+def test_a_prompt_that_is_asked_again_and_again_leaves_no_cohorts_behind():
+    learned, counts = reuse.Reuse(num_pages=64), []
+    for turn in range(1200):
+        learned.record([b"repeated"], 0)
+        learned.record([b"%d %d" % (turn, page) for page in range(8)], 8)
+        counts.append(len(learned._cohorts))
+    assert counts[-1] == counts[-100]
