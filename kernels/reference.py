@@ -105,6 +105,15 @@ Update = Callable[[Tensor, Tensor], object]  # (a product, its input): adds the 
 Cut = Callable[[Callable[[], object]], None]  # During a capture, has every replay call the function at this point.
 
 
+# By transformers' names.
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu_pytorch_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x.mul_((1.702 * x).sigmoid_()),
+    "gelu": F.gelu,
+    "silu": lambda x: F.silu(x, inplace=True),
+}
+
+
 class Router(Protocol):
     def __call__(self, x: Tensor, shift: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """`route` of the logits of `x` [tokens, hidden]. `shift` [tokens, experts] is the adapters' share of them."""
@@ -164,10 +173,13 @@ class TorchKernels:
     def router(self, weight: Tensor, bias: Tensor | None, spec: RouterSpec) -> Router:
         """Prepares `weight` [experts, hidden]. The logits are float32, since rounding can flip a near-tie."""
         weight = weight.to(self.device, torch.float32)
+        return self._routing_by(lambda x: F.linear(x.float(), weight), bias, spec)
+
+    def _routing_by(self, gate: Linear, bias: Tensor | None, spec: RouterSpec) -> Router:
         bias = None if bias is None else bias.to(self.device, torch.float32)
 
         def forward(x: Tensor, shift: Tensor | None = None) -> tuple[Tensor, Tensor]:
-            logits = F.linear(x.float(), weight)
+            logits = gate(x)
             return self.route(logits if shift is None else logits + shift, bias, spec)
 
         return forward
@@ -197,33 +209,19 @@ class TorchKernels:
         layers = [(self.linear(first), self.linear(second)) for first, second in zip(gate_up, down, strict=True)]
 
         def forward(x: Tensor, chosen: Tensor, weights: Tensor, updates: Sequence[Update] = ()) -> Tensor:
+            k, experts = chosen.shape[1], chosen.flatten()
+            pairs = {expert: (experts == expert).nonzero()[:, 0] for expert in experts.unique().tolist()}
+            unsorted = torch.cat(list(pairs.values())).argsort()
+            products = torch.cat([layers[expert][0](x[rows // k]) for expert, rows in pairs.items()])[unsorted]
             if updates:
-                return self._run_adapted_experts(layers, x, chosen, weights, updates)
-            out = torch.zeros_like(x, dtype=torch.float32)
-            for expert in chosen.unique().tolist():
-                tokens, places = (chosen == expert).nonzero(as_tuple=True)
-                first, second = layers[expert]
-                out.index_add_(0, tokens, second(self.silu_mul(first(x[tokens]))) * weights[tokens, places, None])
-            return out.to(x.dtype)
+                updates[0](products, x)
+            activations = self.silu_mul(products)
+            terms = torch.cat([layers[expert][1](activations[rows]) for expert, rows in pairs.items()])[unsorted]
+            if updates:
+                updates[1](terms, activations)
+            return (terms.unflatten(0, chosen.shape) * weights.unsqueeze(2)).sum(1).to(x.dtype)
 
         return forward
-
-    def _run_adapted_experts(
-        self, layers: Sequence[Sequence[Linear]], x: Tensor, chosen: Tensor, weights: Tensor, updates: Sequence[Update]
-    ) -> Tensor:
-        """Sums in the order of the plain case, so that a token with no adapter gets the same result."""
-        k, experts = chosen.shape[1], chosen.flatten()
-        pairs = {expert: (experts == expert).nonzero()[:, 0] for expert in experts.unique().tolist()}
-        unsorted = torch.cat(list(pairs.values())).argsort()
-        gate_up = torch.cat([layers[expert][0](x[rows // k]) for expert, rows in pairs.items()])[unsorted]
-        updates[0](gate_up, x)
-        activations = self.silu_mul(gate_up)
-        terms = torch.cat([layers[expert][1](activations[rows]) for expert, rows in pairs.items()])[unsorted]
-        updates[1](terms, activations)
-        out = torch.zeros_like(x, dtype=torch.float32)
-        for rows in pairs.values():
-            out.index_add_(0, rows // k, terms[rows] * weights.flatten()[rows, None])
-        return out.to(x.dtype)
 
     def empty_weights(self, *shape: int) -> Tensor:
         """Uninitialised memory for weights that are written later."""
@@ -289,6 +287,10 @@ class TorchKernels:
         """As `silu_mul`, with GELU's tanh form."""
         gate, up = gate_up.chunk(2, dim=-1)
         return F.gelu(gate, approximate="tanh") * up
+
+    def activation(self, name: str) -> Callable[[Tensor], Tensor]:
+        """One of `ACTIVATIONS`, on [tokens, width] and with no gate. It may overwrite its argument."""
+        return ACTIVATIONS[name]
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
         """Float32 [tokens, vocabulary], between -cap and cap."""

@@ -1,14 +1,28 @@
 """The CPU backend, which delegates each kernel to its family's wrapper. What has none runs on the torch reference."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from spillover.kernels.cpu import attention, lora, matmul, pages, rowwise, sampling
+from spillover.kernels.cpu import attention, experts, lora, matmul, pages, rowwise, sampling
 from spillover.kernels.cpu.runtime import recording
 from spillover.kernels.cpu.runtime.launch import helpers_for, preload
-from spillover.kernels.reference import AttentionBatch, AttentionSpec, Cut, Linear, LoraWeights, RowGroups, TorchKernels
+from spillover.kernels.reference import (
+    AttentionBatch,
+    AttentionSpec,
+    Cut,
+    Experts,
+    HeadMap,
+    Linear,
+    Lookup,
+    LoraWeights,
+    Router,
+    RouterSpec,
+    RowGroups,
+    TorchKernels,
+)
 from spillover.kernels.sampling import RowSampling
 
 # Every model needs these, and the slowest to compile is first. Any other file is loaded by the check of its kernels,
@@ -18,6 +32,8 @@ _COMMON_FILES = ("attention", "sampling", "rowwise", "matmul", "pages")
 
 class CpuKernels(TorchKernels):
     """Call `linear` and `experts` from one thread. After that, any thread may run any kernel at any time."""
+
+    is_batch_invariant = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
@@ -35,6 +51,26 @@ class CpuKernels(TorchKernels):
             return super().linear(weight, bias)
         return matmul.PackedLinear(self._packer.pack(weight.detach().cpu()), len(weight), bias, self._num_threads)
 
+    def tied_embedding(self, table: Tensor) -> tuple[Lookup, Linear]:
+        panels = self._packer.pack(table.detach().cpu())
+        head = matmul.PackedLinear(panels, len(table), None, self._num_threads)
+        return partial(rowwise.look_up, self._helpers, panels, len(table)), head
+
+    def head_map(self, matrices: Tensor) -> HeadMap:
+        return experts.head_map(experts.PackedStack(self._packer, matrices.mT, self._num_threads), len(matrices))
+
+    def router(self, weight: Tensor, bias: Tensor | None, spec: RouterSpec) -> Router:
+        return self._routing_by(self.linear(weight), bias, spec)
+
+    def route(self, logits: Tensor, bias: Tensor | None, spec: RouterSpec) -> tuple[Tensor, Tensor]:
+        return experts.route(self._helpers, logits, bias, spec)
+
+    def experts(self, gate_up: Tensor, down: Tensor) -> Experts:
+        if not down.numel():
+            return super().experts(gate_up, down)
+        first, second = (experts.PackedStack(self._packer, each, self._num_threads) for each in (gate_up, down))
+        return experts.experts(self._helpers, first, second)
+
     def empty_weights(self, *shape: int) -> Tensor:
         return matmul.empty_weights(*shape)
 
@@ -50,14 +86,28 @@ class CpuKernels(TorchKernels):
     def add_lora(self, out: Tensor, x: Tensor, rows: RowGroups, weights: LoraWeights) -> None:
         lora.add_lora(self._helpers, out, x, rows, weights)
 
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return rowwise.rms_norm(self._helpers, x, weight, eps)
+
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return rowwise.add_rms_norm(self._helpers, x, residual, weight, eps)
+        return rowwise.add_norm(self._helpers, x, residual, weight, eps, subtracts_mean=False)
 
     def add_layer_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return rowwise.add_layer_norm(self._helpers, x, residual, weight, eps)
+        return rowwise.add_norm(self._helpers, x, residual, weight, eps, subtracts_mean=True)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
-        return rowwise.silu_mul(self._helpers, gate_up)
+        return rowwise.activate(self._helpers, "silu", gate_up, is_gated=True)
+
+    def gelu_mul(self, gate_up: Tensor) -> Tensor:
+        return rowwise.activate(self._helpers, "gelu_pytorch_tanh", gate_up, is_gated=True)
+
+    def activation(self, name: str) -> Callable[[Tensor], Tensor]:
+        if name not in rowwise.SIGMOID_FACTORS:  # Only for these does torch round the end of a thread's share apart.
+            return super().activation(name)
+        return partial(rowwise.activate, self._helpers, name)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        return rowwise.soft_cap(self._helpers, logits, cap)
 
     def rope(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
         rowwise.rope(self._helpers, x, positions, cos_sin)

@@ -11,8 +11,9 @@ from numba.extending import intrinsic, lower_builtin, models, register_jitable, 
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# No flag here lets the compiler assume that values are finite: attention masks with -inf, and a NaN should show.
-OPTIONS = {"fastmath": {"contract", "reassoc", "nsz"}, "error_model": "numpy"}
+# There is no `fastmath`. With it, a loop's vectors and its remainder could round differently, and so a token's result
+# would depend on its place in a batch.
+OPTIONS = {"error_model": "numpy"}
 
 
 def jit(function: Function) -> Function:

@@ -1,58 +1,129 @@
-"""Per-token kernels: norm, activation and RoPE. They are plain loops, which LLVM vectorises. A task is a few tokens."""
+"""Per-token kernels: embedding, norms, activations and RoPE. A task is a few tokens.
+
+Most are plain loops, which LLVM vectorises without changing any value. A sum is written out in vectors, since its
+order must follow from the row's length alone.
+"""
 
 import math
 
 from numpy import float32
 
 from spillover.kernels.cpu.sizes import ROWWISE_TASK_TOKENS as TASK_TOKENS
-from spillover.kernels.cpu.source.jit import Floats, Ints, ceil_div, kernel
-from spillover.kernels.cpu.source.simd import exp
+from spillover.kernels.cpu.sizes import WIDTH
+from spillover.kernels.cpu.source.jit import Bfloats, Floats, Ints, ceil_div, jit, kernel
+from spillover.kernels.cpu.source.simd import exp, fma, lane_sum, load, splat
 from spillover.kernels.cpu.source.team import Team, reject, tasks
 
+TASK_LOGITS = 16384
+
 
 @kernel
-def add_rms_norm(
-    team: Team, out: Floats, x: Floats, residual: Floats, weight: Floats, tokens: int, hidden: int, eps: float
+def look_up(
+    team: Team,
+    out: Ints,  # the bits of floats
+    ids: Ints,
+    panels: Ints,
+    narrow_panels: Bfloats,  # the same address as `panels`, and read in its place if `is_bfloat16`
+    is_bfloat16: int,
+    vocab_size: int,
+    tokens: int,
+    hidden: int,
+) -> None:
+    """Reads rows of a weight back from the panels that were packed for `matmul`."""
+    for task in tasks(team, ceil_div(tokens, TASK_TOKENS)):
+        for token in range(task * TASK_TOKENS, min((task + 1) * TASK_TOKENS, tokens)):
+            if not 0 <= ids[token] < vocab_size:
+                reject(team)
+                return
+            panel, lane, row = ids[token] // WIDTH * WIDTH * hidden, ids[token] % WIDTH, out + token * hidden
+            if is_bfloat16:
+                column = narrow_panels + (panel + lane % (WIDTH // 2) * 2 + lane // (WIDTH // 2))
+                for i in range(hidden):
+                    row[i] = column[i * WIDTH] << 16
+            else:
+                for i in range(hidden):
+                    row[i] = panels[panel + lane + i * WIDTH]
+
+
+@kernel
+def rms_norm(
+    team: Team, out: Floats, x: Floats, token_stride: int, weight: Floats, tokens: int, heads: int, dim: int, eps: float
 ) -> None:
     for task in tasks(team, ceil_div(tokens, TASK_TOKENS)):
         for token in range(task * TASK_TOKENS, min((task + 1) * TASK_TOKENS, tokens)):
-            row = token * hidden
-            squares = float32(0)
-            for i in range(row, row + hidden):
-                total = residual[i] + x[i]
-                residual[i] = total
-                squares += total * total
-            scale = float32(1 / math.sqrt(squares / hidden + eps))
-            for i in range(hidden):
-                out[row + i] = residual[row + i] * scale * weight[i]
+            for head in range(heads):
+                row = x + (token * token_stride + head * dim)
+                _normalise(out + (token * heads + head) * dim, row, float32(0), weight, dim, eps)
 
 
 @kernel
-def add_layer_norm(
-    team: Team, out: Floats, x: Floats, residual: Floats, weight: Floats, tokens: int, hidden: int, eps: float
+def add_norm(
+    team: Team,
+    out: Floats,
+    x: Floats,
+    residual: Floats,
+    weight: Floats,
+    tokens: int,
+    hidden: int,
+    eps: float,
+    subtracts_mean: int,
 ) -> None:
     for task in tasks(team, ceil_div(tokens, TASK_TOKENS)):
         for token in range(task * TASK_TOKENS, min((task + 1) * TASK_TOKENS, tokens)):
-            row = token * hidden
-            total = squares = float32(0)
-            for i in range(row, row + hidden):
-                residual[i] += x[i]
-                total += residual[i]
-            mean = float32(total / hidden)
-            for i in range(row, row + hidden):
-                squares += (residual[i] - mean) * (residual[i] - mean)
-            scale = float32(1 / math.sqrt(squares / hidden + eps))
+            row, addend = residual + token * hidden, x + token * hidden
             for i in range(hidden):
-                out[row + i] = (residual[row + i] - mean) * scale * weight[i]
+                row[i] += addend[i]
+            mean = float32(_sum(row, hidden) / hidden) if subtracts_mean else float32(0)
+            _normalise(out + token * hidden, row, mean, weight, hidden, eps)
+
+
+@jit
+def _sum(x: Floats, size: int) -> float32:
+    sums, whole = splat(0.0), size - size % WIDTH
+    for i in range(0, whole, WIDTH):
+        sums = sums + load(x + i)
+    total: float32 = lane_sum(sums)
+    for i in range(whole, size):
+        total += x[i]
+    return total
+
+
+@jit
+def _normalise(out: Floats, x: Floats, mean: float32, weight: Floats, size: int, eps: float) -> None:
+    sums, whole = splat(0.0), size - size % WIDTH
+    for i in range(0, whole, WIDTH):
+        centred = load(x + i) - mean
+        sums = fma(centred, centred, sums)
+    squares = lane_sum(sums)
+    for i in range(whole, size):
+        squares += (x[i] - mean) * (x[i] - mean)
+    scale = float32(1 / math.sqrt(squares / size + eps))
+    for i in range(size):
+        out[i] = (x[i] - mean) * scale * weight[i]
 
 
 @kernel
-def silu_mul(team: Team, out: Floats, gate_up: Floats, tokens: int, width: int) -> None:
+def activate(
+    team: Team, out: Floats, x: Floats, tokens: int, width: int, is_gated: int, linear: float, cubic: float
+) -> None:
+    """`x * sigmoid(linear * x + cubic * x ** 3)`. If `is_gated`, a row has a second half, which multiplies that."""
     for task in tasks(team, ceil_div(tokens, TASK_TOKENS)):
         for token in range(task * TASK_TOKENS, min((task + 1) * TASK_TOKENS, tokens)):
-            gate = gate_up + token * 2 * width
+            source, target = x + (1 + is_gated) * token * width, out + token * width
             for i in range(width):
-                out[token * width + i] = gate[i] / (float32(1) + exp(-gate[i])) * gate[width + i]
+                value = source[i]
+                value /= float32(1) + exp(-value * (float32(linear) + float32(cubic) * value * value))
+                target[i] = value * source[width + i] if is_gated else value
+
+
+@kernel
+def soft_cap(team: Team, out: Floats, x: Floats, count: int, cap: float) -> None:
+    """tanh(y) is `1 - 2 / (1 + exp(2 * y))`."""
+    limit, factor = float32(cap), float32(2 / cap)
+    for task in tasks(team, ceil_div(count, TASK_LOGITS)):
+        source, target = x + task * TASK_LOGITS, out + task * TASK_LOGITS
+        for i in range(min(TASK_LOGITS, count - task * TASK_LOGITS)):
+            target[i] = limit - (limit + limit) / (float32(1) + exp(source[i] * factor))
 
 
 @kernel

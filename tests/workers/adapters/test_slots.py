@@ -5,8 +5,8 @@ import torch
 
 from spillover import ReplicaError
 from spillover.kernels.cpu.backend import CpuKernels
+from spillover.workers.rank.adapters import RankAdapters
 from spillover.workers.rank.graphs import DecodeGraphs
-from spillover.workers.rank.rank import Rank
 from tests.adapters import merged_adapter
 from tests.engines import ask, greedy, prompt, start
 from tests.models import Reference, tiny_model
@@ -24,20 +24,19 @@ def merged(model, folder, **options):
 
 def after_loading(monkeypatch, action):
     """Has the next rank call `action` on its adapters, where on a GPU it would reserve slots or set their budget."""
-    load = Rank._load
+    init = RankAdapters.__init__
 
-    def load_and_act(rank, kernels):
-        model, adapters = load(rank, kernels)
+    def init_and_act(adapters, *args):
+        init(adapters, *args)
         action(adapters)
-        return model, adapters
 
-    monkeypatch.setattr(Rank, "_load", load_and_act)
+    monkeypatch.setattr(RankAdapters, "__init__", init_and_act)
 
 
 def test_a_step_calls_lora_only_if_it_has_an_adapter_and_only_in_layers_that_one_has(tiny, tmp_path, monkeypatch):
     path, _ = merged(tiny, tmp_path / "one", layers=r"[01]\.self_attn\.[qv]_proj")
     with start(tiny, lora_paths={"one": path}, disable_cuda_graph=True) as engine:
-        sorts, products = (record_calls(monkeypatch, CpuKernels, name) for name in ("group_rows", "add_lora"))
+        sorts, products = (record_calls(monkeypatch, CpuKernels, name) for name in ("group_rows", "linear_with_lora"))
         engine.generate([1, 2], greedy(1), lora_path="one")
         engine.generate([1, 2], greedy(3))
     assert (len(sorts), len(products)) == (1, 2)

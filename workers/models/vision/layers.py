@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from spillover.kernels.reference import ACTIVATIONS as ACTIVATIONS
 from spillover.workers.adapters.layers import Target
 from spillover.workers.images.formats import ImageFormat
 from spillover.workers.models.layers.basic import Shard
@@ -18,13 +18,6 @@ from spillover.workers.models.vision_spec import VisionConfig
 Layer = Callable[[Tensor], Tensor]
 Rotate = Callable[[Tensor], None]  # applies RoPE to [patches, heads, dim], in place
 
-# By transformers' names. Each may overwrite its argument.
-ACTIVATIONS: dict[str, Layer] = {
-    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
-    "quick_gelu": lambda x: x.mul_((1.702 * x).sigmoid_()),
-    "gelu": F.gelu,
-    "silu": partial(F.silu, inplace=True),
-}
 # This leaves out cuDNN's attention, which builds a plan for each new size of image.
 _SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -119,7 +112,7 @@ class VisionMLP:
         (*inputs, output), (input_size, width, output_size) = names, sizes
         part = shard.group.part(width)
         self._up = shard.split_by_output([(name, width, part) for name in inputs], True, hidden_size=input_size)
-        self._activate = shard.kernels.silu_mul if len(inputs) == 2 else ACTIVATIONS[activation]
+        self._activate = shard.kernels.silu_mul if len(inputs) == 2 else shard.kernels.activation(activation)
         self._down = shard.split_by_input(output, width, part, True, hidden_size=output_size)
         self._group = shard.group
 

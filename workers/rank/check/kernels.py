@@ -99,6 +99,14 @@ class CheckedKernels(TorchKernels):
                 self._check_choices(layer, plain, x, len(weight))
         return layer
 
+    def activation(self, name: str) -> Callable[[Tensor], Tensor]:
+        layer = self.backend.activation(name)
+        if self._is_new("activation", name):
+            x = torch.empty(_PREFILL_TOKENS[self.device.type], _OUTPUTS_COMPARED, dtype=self.dtype, device=self.device)
+            expected = self._reference.activation(name)(fill_with_noise(x, self._noise, 3))
+            self.compare(f"activation {name}", layer(x), expected)
+        return layer
+
     def _check_linear(self, layer: Linear, weight: Tensor, bias: Tensor | None) -> Linear:
         if self._is_new(weight.shape, weight.dtype, bias is None):
             some = _some_rows(weight)

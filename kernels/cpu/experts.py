@@ -1,0 +1,94 @@
+"""The wrappers of an MoE layer's kernels, and of MLA's product by head, in which a head is like an expert."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spillover.kernels.cpu import rowwise
+from spillover.kernels.cpu.addresses import address, mismatch
+from spillover.kernels.cpu.matmul import Packer
+from spillover.kernels.cpu.runtime.launch import Helpers, helpers_for, kernel
+from spillover.kernels.cpu.sizes import WIDTH
+from spillover.kernels.reference import Experts, HeadMap, RouterSpec, Update
+
+TASKS_PER_THREAD = 8  # Members have unequal numbers of rows, so this is more than a linear layer needs.
+
+
+class PackedStack:
+    """Matrices [members, out, in], each packed as a linear layer's is."""
+
+    def __init__(self, packer: Packer, matrices: Tensor, num_threads: int) -> None:
+        self._num_members, self._width, self._depth = matrices.shape
+        if padding := -self._width % WIDTH:
+            matrices = F.pad(matrices, (0, 0, 0, padding))
+        self._panels = packer.pack(matrices.detach().cpu().flatten(0, 1))
+        self._helpers = helpers_for(num_threads)
+        self._num_tasks = num_threads * TASKS_PER_THREAD
+
+    def __call__(self, x: Tensor, members: Tensor) -> Tensor:
+        """`x` [tokens, places, in] -> [tokens * places, out], by int32 `members` [tokens, places].
+
+        Either may be expanded, since only their last strides must be 1.
+        """
+        tokens, places = members.shape
+        source, *source_strides = _address_and_strides(x, (tokens, places, self._depth), torch.float32)
+        out, panels = x.new_empty(tokens * places, self._width), self._panels
+        num_busy = max(1, min(tokens * places, self._num_members))
+        kernel("experts.product_by_member")(
+            self._helpers,
+            *(out.data_ptr(), source, *source_strides),
+            *(*_address_and_strides(members, (tokens, places), torch.int32), tokens, places),
+            *(panels.data_ptr(), panels.data_ptr(), panels.dtype is torch.bfloat16),
+            *(self._num_members, self._depth, self._width, -(-self._num_tasks // num_busy)),
+        )
+        return out
+
+
+def experts(helpers: Helpers | None, gate_up: PackedStack, down: PackedStack) -> Experts:
+    def forward(x: Tensor, chosen: Tensor, weights: Tensor, updates: Sequence[Update] = ()) -> Tensor:
+        x, (tokens, num_chosen) = x.contiguous(), chosen.shape
+        products = gate_up(x.unsqueeze(1).expand(-1, num_chosen, -1), chosen)
+        if updates:
+            updates[0](products, x)
+        activations = rowwise.activate(helpers, "silu", products, is_gated=True)
+        terms = down(activations.unflatten(0, (tokens, num_chosen)), chosen)
+        if updates:
+            updates[1](terms, activations)
+        out, hidden = torch.empty_like(x), x.shape[1]
+        inputs = address(terms, (tokens * num_chosen, hidden)), address(weights, (tokens, num_chosen))
+        kernel("routing.combine")(
+            rowwise.if_worthwhile(helpers, tokens), out.data_ptr(), *inputs, tokens, num_chosen, hidden
+        )
+        return out
+
+    return forward
+
+
+def head_map(stack: PackedStack, num_heads: int) -> HeadMap:
+    heads = torch.arange(num_heads, dtype=torch.int32, device="cpu")
+    return lambda x: stack(x, heads.expand(len(x), -1)).unflatten(0, (len(x), num_heads))
+
+
+def route(helpers: Helpers | None, logits: Tensor, bias: Tensor | None, spec: RouterSpec) -> tuple[Tensor, Tensor]:
+    logits = logits.contiguous()
+    tokens, num_experts = shape = logits.shape
+    if spec.num_chosen > num_experts or (spec.num_chosen_groups < spec.num_groups and num_experts % spec.num_groups):
+        raise ValueError(f"{spec} does not fit {num_experts} experts")
+    chosen = logits.new_empty(tokens, spec.num_chosen, dtype=torch.int32)
+    weights = logits.new_empty(tokens, spec.num_chosen)
+    kernel("routing.route")(
+        rowwise.if_worthwhile(helpers, tokens),
+        *(chosen.data_ptr(), weights.data_ptr(), address(logits, shape)),
+        *(0 if bias is None else address(bias, (num_experts,)), bias is not None),
+        *(tokens, num_experts, spec.num_chosen, spec.num_groups, spec.num_chosen_groups, spec.normalises, spec.scale),
+    )
+    return chosen, weights
+
+
+def _address_and_strides(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[int, ...]:
+    *strides, last = tensor.stride()
+    if tensor.dtype is dtype and tensor.shape == shape and tensor.is_cpu and (last == 1 or shape[-1] == 1):
+        return tensor.data_ptr(), *strides
+    raise mismatch(tensor, "contiguous in its last dimension", dtype, shape)
