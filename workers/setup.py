@@ -15,6 +15,7 @@ from msgspec import structs
 from spillover.errors import ConfigError
 from spillover.hicache.memory.kv_memory import KVShape
 from spillover.hicache.memory.layout import HeadShare
+from spillover.hicache.memory.machine import host_memory
 from spillover.hicache.names import chain_root
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.distributed.parallel import split_heads
@@ -25,7 +26,7 @@ from spillover.workers.loading.weight_files import WeightFiles, changed_while_lo
 from spillover.workers.models.load import recall_spec
 from spillover.workers.models.spec import ModelSpec
 from spillover.workers.scheduler.scheduler import SchedulerLimits
-from spillover.workers.sizing import PoolSizes, memory_limit_bytes, size_pools
+from spillover.workers.sizing import PoolSizes, size_pools
 
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 _RUNNING_REQUESTS = {"cpu": 64, "cuda": 256}
@@ -149,6 +150,7 @@ class Setup:
 
     def pool_sizes(self, gpu_pages: int | None) -> PoolSizes:
         models = [self] if self.draft is None else [self, self.draft]
+        memory = host_memory()
         return size_pools(
             self.config,
             device_page_bytes=sum(each.device_page_bytes for each in models),
@@ -156,7 +158,8 @@ class Setup:
             weight_bytes=sum(each.weight_bytes for each in models),
             context_length=self.context_length,
             gpu_pages=gpu_pages,
-            memory_bytes=memory_limit_bytes(),
+            memory_bytes=memory.limit_bytes,
+            now=memory,
         )
 
     def open_weights(self) -> WeightFiles:

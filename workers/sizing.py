@@ -2,18 +2,17 @@
 
 import logging
 from dataclasses import dataclass
-from pathlib import Path
-
-import psutil
 
 from spillover.errors import ConfigError
 from spillover.hicache.config import CacheConfig
+from spillover.hicache.memory.machine import HostMemory, host_memory
 from spillover.units import format_size
 from spillover.workers.config import ReplicaConfig
 
 _CPU_POOL_SHARE = 0.1  # of the machine's memory, for all replicas' device pools when no size is given
 _CPU_POOL_CONTEXTS = 2
 _PINNED_SHARE = 2 / 3  # of the machine's memory, for all GPU replicas' host pools when no size is given
+_PINNED_SHARE_OF_FREE = 0.8
 _STAGING_BYTES = 256 << 20
 _MIN_HOST_PAGES = 4
 _RANK_BYTES = 512 << 20  # about what a process with torch takes before it has a model
@@ -36,8 +35,13 @@ def size_pools(
     context_length: int,
     gpu_pages: int | None,
     memory_bytes: int,
+    now: HostMemory | None = None,
 ) -> PoolSizes:
-    """Byte sizes are summed over ranks. `gpu_pages` is how many pages fit on the fullest GPU, or None on a CPU."""
+    """Byte sizes are summed over ranks. `gpu_pages` is how many pages fit on the fullest GPU, or None on a CPU.
+
+    `memory_bytes` is the machine's limit, and `now` is how much of it is free. Without `now`, the machine is idle.
+    """
+    now = now or HostMemory(memory_bytes, memory_bytes, memory_bytes)
     page_size, replicas = config.cache.page_size, config.replicas_on_machine
     if config.max_total_tokens is not None:
         device_pages = config.max_total_tokens // page_size
@@ -57,11 +61,13 @@ def size_pools(
 
     host_pages = _host_pages(config, device_pages, host_page_bytes)
     if gpu_pages is not None and _is_all_fitted(config):
-        host_pages = _fit_to_machine(host_pages, host_page_bytes, memory_bytes // replicas)
+        host_pages = _fit_to_machine(host_pages, host_page_bytes, now, replicas)
     needs = {"host pool": host_pages * host_page_bytes}
     if gpu_pages is None:
         needs |= {"device pool": device_pages * device_page_bytes, "weights": weight_bytes}
     check_memory(config, needs, memory_bytes)
+    if gpu_pages is not None:
+        _check_pinned(needs["host pool"], now, replicas)
     return PoolSizes(device_pages, host_pages)
 
 
@@ -98,24 +104,31 @@ def _is_all_fitted(config: ReplicaConfig) -> bool:
     return (config.max_total_tokens, cache.host_size_bytes, cache.host_ratio) == (None, None, CacheConfig().host_ratio)
 
 
-def _fit_to_machine(num_pages: int, page_bytes: int, memory_bytes: int) -> int:
-    """Shrinks the default host pool to fit: twice a large GPU's pool is more memory than many machines have."""
-    affordable = max(1, int(_PINNED_SHARE * memory_bytes / page_bytes))
+def _fit_to_machine(num_pages: int, page_bytes: int, memory: HostMemory, replicas: int) -> int:
+    """Shrinks the default host pool to fit: twice a large GPU's pool is more memory than many machines have.
+
+    A replica's share does not depend on which of the others have their pools yet. So replicas that start together get
+    equal pools, and a replacement gets the pool of the one that it replaces.
+    """
+    free_bytes = min(memory.free_bytes, memory.poolable_bytes / replicas)
+    share_bytes = min(_PINNED_SHARE * memory.limit_bytes / replicas, _PINNED_SHARE_OF_FREE * free_bytes)
+    affordable = max(1, int(share_bytes / page_bytes))
     if affordable < num_pages:
         sizes = (format_size(each * page_bytes) for each in (affordable, num_pages))
         logger.warning("the host pool is %s, not %s, to fit this machine's memory; --hicache-size sets it", *sizes)
     return min(num_pages, affordable)
 
 
-def memory_limit_bytes(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+def _check_pinned(pool_bytes: int, memory: HostMemory, replicas: int) -> None:
+    """Pinned memory is taken at once and cannot be swapped, so it must be free, and not only within the limit."""
+    if replicas * pool_bytes > memory.poolable_bytes:
+        raise ConfigError(
+            f"not enough free memory: {replicas} x {format_size(pool_bytes)} of host pool must be pinned, but other "
+            f"processes leave {format_size(memory.poolable_bytes)} of this machine's "
+            f"{format_size(memory.limit_bytes)}; lower --hicache-size or --hicache-ratio"
+        )
+
+
+def memory_limit_bytes() -> int:
     """The machine's memory, or the tightest limit of a cgroup that we are in."""
-    limits = [psutil.virtual_memory().total]
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        top, name = (cgroups / "memory", "memory.limit_in_bytes") if controllers else (cgroups, "memory.max")
-        own = Path(path.lstrip("/"))
-        files = [top / folder / name for folder in (own, *own.parents)]
-        limits += [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdigit()]
-    return min(limits)
+    return host_memory().limit_bytes

@@ -4,22 +4,24 @@ Both are faulted in at start if the machine has memory to spare. A page fault ta
 page, and the first hits after a restart would otherwise pay for one in each pool.
 """
 
+import ctypes
 import math
 import mmap
 import os
+import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import torch
 
-from spillover.errors import ConfigError
 from spillover.hicache.memory.layout import HeadShare, HostLayout
+from spillover.hicache.memory.machine import host_memory
 from spillover.hicache.memory.numa import prefer_node_of_gpu
-from spillover.units import format_size
+from spillover.hicache.memory.pinning import pin, unpin
 
-_PORTABLE_AND_MAPPED = 1 | 2  # cudaHostRegister's flags: the copy kernels address the pool from the device
+_MADV_POPULATE_WRITE = 23
+_POPULATED_AT_ONCE = 4 << 20  # bytes; each call keeps the process's other threads from mapping memory
 
 
 @dataclass(frozen=True)
@@ -52,15 +54,23 @@ def new_device_pool(dims: tuple[int, ...], dtype: torch.dtype, device: torch.dev
     memory = mmap.mmap(-1, math.prod(dims) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     with suppress(OSError):  # a kernel without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
-    flat = torch.frombuffer(memory, dtype=torch.uint8)
-    if _can_spare(flat.nbytes):
-        flat.zero_()
-    return flat.view(dtype).view(dims)
+    return torch.frombuffer(memory, dtype=torch.uint8).view(dtype).view(dims)
 
 
-def _can_spare(size_bytes: int) -> bool:
-    """Leaves a wide margin, since other replicas may be allocating at the same moment."""
-    return bool(size_bytes <= psutil.virtual_memory().available // 4)
+def fault_in(pool: torch.Tensor) -> threading.Thread:
+    """Starts to make a pool in host memory resident. That changes no content, so the pool may be in use meanwhile."""
+    is_affordable = pool.nbytes <= host_memory().free_bytes // 4  # Other replicas may be allocating at this moment.
+
+    def populate() -> None:
+        madvise = ctypes.CDLL(None).madvise  # Unlike `mmap.madvise`, this releases the GIL.
+        for start in range(0, pool.nbytes if is_affordable else 0, _POPULATED_AT_ONCE):
+            size_bytes = min(_POPULATED_AT_ONCE, pool.nbytes - start)
+            if madvise(ctypes.c_void_p(pool.data_ptr() + start), ctypes.c_size_t(size_bytes), _MADV_POPULATE_WRITE):
+                return  # Before Linux 5.14, a pool fills with use.
+
+    thread = threading.Thread(target=populate, name="fault-in", daemon=True)
+    thread.start()
+    return thread
 
 
 class KVMemory:
@@ -96,24 +106,26 @@ class KVMemory:
             (len(heads), host_pages, *shape.dims),
             (host_pages * stride, stride, planes * tokens * dim, tokens * dim, dim, 1),
         )
-        self._pinned_at = flat.data_ptr() if device.type == "cuda" else None
-        if self._pinned_at is not None:
-            self._pin(self._pinned_at, device)
-        elif _can_spare(flat.nbytes):
-            flat.view(torch.uint8)[:: mmap.PAGESIZE].max()  # Fault it in by reading, as the pool may be shared.
-
-    def close(self) -> None:
-        if self._pinned_at is not None:
-            with torch.cuda.device(self.device_kv.device):  # Otherwise this thread would open a context on GPU 0.
-                torch.cuda.cudart().cudaHostUnregister(self._pinned_at)
-        os.close(self.host_fd)
-
-    def _pin(self, address: int, device: torch.device) -> None:
+        self._pinned: list[int] = []
+        self._faulting: list[threading.Thread] = []
+        if device.type != "cuda":
+            self._faulting = [fault_in(self.device_kv), fault_in(flat)]
+            return
         card: Any = torch.cuda.get_device_properties(device)
         pci_address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
-        prefer_node_of_gpu(pci_address, address, self.layout.size_bytes)
-        with torch.cuda.device(device):
-            status = int(torch.cuda.cudart().cudaHostRegister(address, self.layout.size_bytes, _PORTABLE_AND_MAPPED))
-        if status:
-            size = format_size(self.layout.size_bytes)
-            raise ConfigError(f"could not pin {size} of host pool (CUDA error {status}); lower --hicache-size")
+        prefer_node_of_gpu(pci_address, flat.data_ptr(), self.layout.size_bytes)
+        try:
+            self._pinned = pin(flat.data_ptr(), self.host_fd, self.layout, device)
+        except BaseException:
+            os.close(self.host_fd)
+            raise
+
+    def wait_until_resident(self) -> None:
+        """The pools can be used before this. It returns at once if the machine could not spare their memory."""
+        for thread in self._faulting:
+            thread.join()
+
+    def close(self) -> None:
+        if self._pinned:
+            unpin(self._pinned, self.device_kv.device)
+        os.close(self.host_fd)

@@ -1,19 +1,19 @@
 from dataclasses import replace
 
-import psutil
 import pytest
 import torch
 
 from spillover.errors import ConfigError
 from spillover.hicache.config import CacheConfig
+from spillover.hicache.memory.machine import HostMemory
 from spillover.workers import setup
 from spillover.workers.config import ReplicaConfig
-from spillover.workers.sizing import PoolSizes, memory_limit_bytes, size_pools
+from spillover.workers.sizing import PoolSizes, size_pools
 
 MIB, GIB = 1 << 20, 1 << 30
 
 
-def sizes(gpu_pages=None, memory_bytes=64 * GIB, cache=None, **options):
+def sizes(gpu_pages=None, memory_bytes=64 * GIB, cache=None, now=None, **options):
     config = ReplicaConfig(model="m", cache=CacheConfig(**cache or {}), **options)
     return size_pools(
         config,
@@ -23,6 +23,7 @@ def sizes(gpu_pages=None, memory_bytes=64 * GIB, cache=None, **options):
         context_length=8192,
         gpu_pages=gpu_pages,
         memory_bytes=memory_bytes,
+        now=now,
     )
 
 
@@ -70,19 +71,23 @@ def test_pools_that_cannot_fit_are_refused_with_the_arithmetic(options, message)
         sizes(**options)
 
 
-@pytest.mark.parametrize(
-    ("membership", "files", "expected"),
-    [
-        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "1000", "memory.max": "2000"}, 1000),
-        ("4:memory:/gone\n3:cpu:/x", {"memory/memory.limit_in_bytes": "3000"}, 3000),
-        ("0::/", {}, psutil.virtual_memory().total),
-    ],
-)
-def test_the_memory_limit_is_the_tightest_cgroups(tmp_path, membership, files, expected):
-    for name, text in (files | {"membership": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert memory_limit_bytes(tmp_path, tmp_path / "membership") == expected
+@pytest.mark.parametrize("num_started", [0, 1, 2.5, 3], ids=["first", "second", "beside one that fills", "replacement"])
+def test_replicas_share_what_other_processes_leave_in_whatever_order_they_start(num_started):
+    now = HostMemory(128 * GIB, int((60 - 12 * num_started) * GIB), 60 * GIB)
+    assert sizes(17000, 128 * GIB, replicas_on_machine=4, now=now).host_pages * 4 * MIB == 12 * GIB
+
+
+def test_shared_memory_that_is_not_a_replicas_is_not_taken_for_free():
+    assert sizes(17000, 128 * GIB, now=HostMemory(128 * GIB, 10 * GIB, 100 * GIB)).host_pages * 4 * MIB == 8 * GIB
+
+
+def test_a_pool_of_a_given_size_must_be_free_to_be_pinned():
+    busy, cache = HostMemory(64 * GIB, 10 * GIB, 10 * GIB), {"host_size_bytes": 20 * GIB}
+    with pytest.raises(ConfigError, match=r"1 x 20\.0 GiB of host pool .* leave 10\.0 GiB of this machine's 64\.0"):
+        sizes(10, cache=cache, now=busy)
+    assert sizes(None, cache=cache, now=busy).host_pages == 5120  # A CPU's pool fills with use.
+    # The replica that this one replaces may still be giving up its pool.
+    assert sizes(10, cache=cache, now=busy._replace(poolable_bytes=30 * GIB)).host_pages == 5120
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from spillover.hicache.memory.kv_memory import new_device_pool
+from spillover.hicache.memory.kv_memory import fault_in, new_device_pool
 from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.models.layers.decoder import Decoder
 from spillover.workers.plans import LAST_SAMPLED, Chunk, DraftPlan, StepDone, StepPlan
@@ -22,6 +22,8 @@ class DraftRunner:
         layers, planes, tokens, dim = draft.kv_shape.dims
         shape = (layers, num_pages, planes, len(draft.kv_heads(group.rank)), tokens, dim)
         pool = new_device_pool(shape, draft.kv_shape.dtype, draft.device)
+        if pool.is_cpu:
+            fault_in(pool)
         self.runner = start_runner(draft, model, pool, group)
         if self.runner.graphs is not None:
             check_replays(draft, model, self.runner.graphs, pool)

@@ -227,6 +227,7 @@ class Rank:
             check_replays(setup, model, runner.graphs, memory.device_kv)
         check_copies(memory, kernels)
         self._copier = Copier(memory, kernels, self._report, self._start_thread)
+        memory.wait_until_resident()  # The sidecar maps the host pool ahead only if all of it is resident.
         self._supervisor = Supervisor(memory.layout, memory.host_fd, self._report)
         return runner, self._copier
 

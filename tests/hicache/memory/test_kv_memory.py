@@ -1,19 +1,22 @@
 import os
 from contextlib import closing
-from types import SimpleNamespace
 
 import psutil
 import torch
 
+from spillover.hicache.memory import kv_memory
 from spillover.hicache.memory.kv_memory import KVMemory, KVShape
 from spillover.hicache.memory.layout import HeadShare
+from spillover.hicache.memory.machine import HostMemory
 
 SHAPE = KVShape(num_layers=4, num_planes=2, page_size=64, head_dim=64, dtype=torch.bfloat16)
 PAGES = 512
 
 
 def pools(shared_pool=None):
-    return closing(KVMemory(SHAPE, [HeadShare(0)], b"", torch.device("cpu"), PAGES, PAGES, shared_pool))
+    memory = KVMemory(SHAPE, [HeadShare(0)], b"", torch.device("cpu"), PAGES, PAGES, shared_pool)
+    memory.wait_until_resident()
+    return closing(memory)
 
 
 def test_both_pools_are_resident_before_their_first_use():
@@ -25,7 +28,7 @@ def test_both_pools_are_resident_before_their_first_use():
 
 
 def test_pools_that_would_crowd_the_machine_are_left_to_fill_with_use(monkeypatch):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=PAGES * SHAPE.size_bytes))
+    monkeypatch.setattr(kv_memory, "host_memory", lambda: HostMemory(*[PAGES * SHAPE.size_bytes] * 3))
     with pools() as memory:
         assert os.fstat(memory.host_fd).st_blocks == 0
 
