@@ -88,3 +88,17 @@ def test_recordings_share_the_memory_of_one_layer_and_still_replay_in_any_order(
     assert pool.size_bytes <= 8 * inputs[0].nbytes
     for index in (2, 0, 3, 1, 0):
         assert torch.equal(replays[index](), forward(inputs[index]))
+
+
+def test_a_replay_stops_at_a_wrong_index_and_names_its_kernel(kernels):
+    x, positions, cos_sin = torch.ones(1, 1, 8), torch.full((1,), 4, dtype=torch.int32), torch.ones(4, 8)
+    residual, weight = torch.zeros(1, 8), torch.ones(8)
+
+    def forward(cut):
+        kernels.add_rms_norm(x[0], residual, weight, 1e-6)
+        kernels.rope(x, positions, cos_sin)
+        return kernels.add_rms_norm(x[0], residual, weight, 1e-6)
+
+    with pytest.raises(IndexError, match="rope"):
+        kernels.record(forward)()
+    assert residual.tolist() == [[1] * 8]

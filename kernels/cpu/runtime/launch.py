@@ -5,13 +5,15 @@
 
 import ctypes
 import functools
+import mmap
 import os
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -86,6 +88,7 @@ def preload(files: Sequence[str]) -> None:
     """Loads files now. Those that must be compiled are started in this order, on all cores."""
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
         list(threads.map(_load, [*files, "team"]))
+    _unmap_llvm()
 
 
 @functools.cache
@@ -119,3 +122,13 @@ def _load(file: str) -> dict[str, Kernel]:
     loader.detach()  # The code is never freed, since helpers run it until the process ends.
     _names.update({each.address: name for name, each in kernels.items()})
     return kernels
+
+
+def _unmap_llvm() -> None:
+    """Gives back the 30 MiB of LLVM's code that loading touched. Linux maps it again from its file if it is run."""
+    with suppress(OSError):
+        for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
+            span, permissions, *_ = line.split()
+            if permissions == "r-xp" and line.endswith("/libllvmlite.so"):
+                start, end = (int(address, 16) for address in span.split("-"))
+                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
