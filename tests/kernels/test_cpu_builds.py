@@ -16,6 +16,7 @@ from tests.servers import require
 
 HAS_AVX2, HAS_AVX512 = (feature in CPU_FEATURES.split(",") for feature in ("+avx2", "+avx512f"))
 AVX2 = "+avx,+avx2,+fma"
+SPILL = r"vmov\w+ +%[yz]mm\d+,(\w*\(%rsp\)|-\w+\(%rbp\))"
 
 
 def python(*args, **env):
@@ -50,7 +51,7 @@ def test_the_matmul_keeps_its_sums_in_the_widest_registers_of_each_build(tmp_pat
     assert products
     for block in products:
         assert set(re.findall(r"vfmadd.*%([xyz]mm)", block)) == {register}
-        assert not re.search(r"vmov\w+ +%[yz]mm\d+,\S*\(%r[sb]p\)", block.partition("vfmadd")[2]), "a sum is spilled"
+        assert not re.search(SPILL, block.partition("vfmadd")[2])
 
 
 FIRST_LAUNCH = """

@@ -34,15 +34,20 @@ class Helpers:
         self._words = (ctypes.c_int64 * BOARD_WORDS)()
         self.board = ctypes.addressof(self._words)
         ctypes.CDLL(None).sem_init(ctypes.byref(self._words, 8 * ALARM), 0, 0)
+        started = threading.Barrier(count + 1)  # Python's exit aborts the process if a daemon thread is inside torch.
         for number in range(count):
-            threading.Thread(target=self._serve, args=(number,), name=f"kernels-{number}", daemon=True).start()
+            threading.Thread(target=self._serve, args=(number, started), name=f"kernels-{number}", daemon=True).start()
+        started.wait()
 
-    def _serve(self, number: int) -> None:
-        if number == 0:
-            # After each torch operation, OpenMP's threads spin for milliseconds on the cores that the helpers need.
-            # They do not if OpenMP has more threads than cores, so run one parallel fill here, which creates a second,
-            # idle set.
-            torch.ones(1 << 20, device="cpu")
+    def _serve(self, number: int, started: threading.Barrier) -> None:
+        try:
+            if number == 0:
+                # After each torch operation, OpenMP's threads spin for milliseconds on the cores that the helpers need.
+                # They do not if OpenMP has more threads than cores, so run one parallel fill here, which creates a
+                # second, idle set.
+                torch.ones(1 << 17, device="cpu")
+        finally:
+            started.wait()
         kernel("team.serve")(None, self.board)
 
 
