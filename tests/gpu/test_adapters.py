@@ -78,7 +78,7 @@ def assert_mixed_batch_is_same(engine, references):
 @pytest.mark.parametrize("options", [{}, {"max_lora_rank": 20, "max_loras_per_batch": 2}], ids=["grown", "reserved"])
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
 def test_adapters_match_merged_weights_in_graphs_and_from_every_tier(
-    device, start, tiny_of, tmp_path, monkeypatch, family, options
+    start, tiny_of, tmp_path, monkeypatch, family, options
 ):
     model, base = tiny_of(family)
     paths, references = make_adapters(model, tmp_path)
@@ -88,8 +88,7 @@ def test_adapters_match_merged_weights_in_graphs_and_from_every_tier(
             engine.load_lora_adapter(name, path)
             assert_every_tier_is_same(engine, references[name], prompt("tiers", 3 * PAGE + 5), lora_path=name)
         assert_mixed_batch_is_same(engine, {None: base} | references)
-    if device == "cuda":
-        assert any(len({chunk.adapter_slot for chunk in plan.chunks}) > 2 for _, plan in runs)
+    assert any(len({chunk.adapter_slot for chunk in plan.chunks}) > 2 for _, plan in runs)
 
 
 def test_two_ranks_capture_their_adapters_graphs_together(device, start, tiny_of, tmp_path, monkeypatch):

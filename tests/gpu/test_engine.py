@@ -3,15 +3,21 @@
 import json
 import re
 import time
+from functools import partial
 
 import pytest
 import torch
 
 from spillover import SamplingParams
+from spillover.hicache.memory import kv_memory, pinning
 from spillover.workers.rank import rank
+from spillover.workers.rank.draft_model import DraftRunner
 from spillover.workers.rank.graphs import DecodeGraphs
+from spillover.workers.rank.graphs.piecewise import PiecewiseGraphs
+from spillover.workers.scheduler.speculation.costs import DraftCosts
 from tests.engines import PAGE, ask, assert_clean, assert_every_tier_is_same, greedy, prompt, tiers
 from tests.models import FAMILIES
+from tests.workers.models.vision.cases import record_calls
 
 TOKENS = prompt("families", 5 * PAGE + 7)
 BATCH = [prompt(length, length) for length in (1, 19, 70)]
@@ -44,13 +50,20 @@ def replayed(monkeypatch):
 
 
 @pytest.fixture
+def cheap_drafts(monkeypatch):
+    """Draft sizes follow measured time, so pin the cost to make every run draft."""
+    monkeypatch.setattr(DraftCosts, "cost", lambda costs, load: 0.02)
+    monkeypatch.setattr(DraftCosts, "budget", lambda costs, load, room: room)
+
+
+@pytest.fixture
 def late_copies(device, monkeypatch):
     """Holds a copy's stream for some 5 ms before each launch, so that a step that does not wait reads stale pages."""
     select = rank.select_kernels
 
     def delayed(copy):
         def launch(*args):
-            torch.cuda._sleep(10_000_000) if device == "cuda" else time.sleep(0.005)
+            hold_stream(device, 5)
             copy(*args)
 
         return launch
@@ -62,6 +75,10 @@ def late_copies(device, monkeypatch):
         return kernels
 
     monkeypatch.setattr(rank, "select_kernels", select_with_delays)
+
+
+def hold_stream(device, milliseconds):
+    torch.cuda._sleep(milliseconds * 2_000_000) if device == "cuda" else time.sleep(milliseconds / 1000)
 
 
 def shrinking_batch(engine):
@@ -103,8 +120,8 @@ def test_short_and_long_prompts_match_from_every_tier(start, tiny_of, tmp_path, 
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
-def test_graphs_and_a_second_plan_in_flight_change_no_answer(device, start, tiny_of, replayed, family):
-    folder, _ = tiny_of(family)
+def test_graphs_and_a_second_plan_in_flight_change_no_answer(start, tiny_of, replayed, family):
+    folder, start = tiny_of(family)[0], partial(start, speculative_algorithm="none")
     with start(folder, disable_cuda_graph=True, disable_overlap_schedule=True) as plain:
         expected = shrinking_batch(plain)
         assert not replayed
@@ -112,7 +129,69 @@ def test_graphs_and_a_second_plan_in_flight_change_no_answer(device, start, tiny
         for options in ({"disable_cuda_graph": True}, {"disable_overlap_schedule": True}, {}):
             with start(folder, **options) as engine:
                 assert_alike(shrinking_batch(engine), expected)
-    assert ({1, 3, 5} <= set(replayed)) == (device == "cuda" or family == "llama")  # A CPU records Llama too.
+    assert {1, 3, 5} <= set(replayed)
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_prefills_among_decodes_run_in_pieces_and_match_transformers(device, start, tiny_of, monkeypatch, family):
+    """Their sizes lie on both sides of several buckets, and of the last."""
+    (folder, reference), runs = tiny_of(family), record_calls(monkeypatch, PiecewiseGraphs, "run")
+    lengths = (2, 15, 17, 31, 64, 65, 300, 1023, 1025)
+    with start(folder, max_total_tokens=100 * PAGE) as engine:
+        beside = engine.stream(BATCH[0], greedy(400))
+        next(beside)
+        for length in lengths:
+            ask(engine, reference, prompt(length, length), 1, cache_salt=str(length))
+        beside.close()
+    longest = {max(len(chunk.tokens) for chunk in plan.chunks) for _, plan, _ in runs}
+    assert longest & {*lengths} == {length for length in lengths if length <= (1024 if device == "cuda" else 32)}
+
+
+@pytest.mark.usefixtures("cheap_drafts")
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+@pytest.mark.parametrize("drafter", ["ngram", "model"])
+def test_speculation_changes_no_answer(start, tiny_of, family, drafter):
+    """The bias makes the model repeat itself. A step then has more samples than the page table has rows."""
+    folder, repeating = tiny_of(family)[0], {"logit_bias": dict.fromkeys([7, 8, 9], 20), "logprobs": 2}
+    options = {"speculative_draft_model_path": str(tiny_of("qwen2")[0])} if drafter == "model" else {}
+    kinds = [{"temperature": 0}, {"temperature": 5, "top_p": 0.9}, {"temperature": 5, "frequency_penalty": 0.1}]
+    params = [SamplingParams(max_tokens=40, seed=0, **repeating, **kind) for kind in kinds]
+    with (
+        start(folder, speculative_algorithm="none") as plain,
+        start(folder, max_running_requests=3, **options) as engine,
+    ):
+        assert_alike(engine.generate_batch(BATCH, params), plain.generate_batch(BATCH, params))
+        assert assert_clean(engine).num_drafted_tokens
+
+
+@pytest.mark.usefixtures("cheap_drafts")
+def test_a_model_accepts_its_own_drafts_although_the_device_lags_behind_their_steps(
+    device, start, tiny_of, monkeypatch
+):
+    """A step that overwrote a buffer which an earlier one had yet to read would spoil only the drafts."""
+    (folder, reference), draft, sizes = tiny_of("llama"), DraftRunner.start, []
+
+    def lagging(self, plan):
+        sizes.extend(plan.sizes)
+        hold_stream(device, 30)
+        return draft(self, plan)
+
+    monkeypatch.setattr(DraftRunner, "start", lagging)
+    with start(folder, speculative_draft_model_path=str(folder)) as engine:
+        for tokens, completion in zip(BATCH, engine.generate_batch(BATCH, greedy(80)), strict=True):
+            reference.assert_same(tokens, completion)
+        status = assert_clean(engine)
+    assert max(sizes) == 15
+    assert status.num_accepted_tokens == status.num_drafted_tokens
+
+
+def test_copies_cross_the_pieces_in_which_the_host_pool_is_pinned(device, start, tiny_of, tmp_path, monkeypatch):
+    (folder, reference), unpins = tiny_of("llama"), record_calls(monkeypatch, kv_memory, "unpin")
+    monkeypatch.setattr(pinning, "_PIECE_BYTES", 1)  # A piece then holds at most 64 objects.
+    with start(folder, tmp_path, max_total_tokens=100 * PAGE) as engine:
+        assert_every_tier_is_same(engine, reference, prompt("pieces", 90 * PAGE + 3), 1)
+    if device == "cuda" and pinning._uses_host_addresses(torch.device("cuda", 0)):
+        assert len(unpins[0][0]) >= 4
 
 
 def test_torch_compile_changes_no_answer(device, start, tiny_of):
@@ -138,7 +217,7 @@ def test_late_copies_under_constant_eviction_change_no_answer(start, tiny_of, tm
 
 @pytest.mark.usefixtures("late_copies")
 def test_a_one_token_step_waits_for_its_load(start, tiny_of):
-    """It has a graph's shape. Other prompts overwrite the pool first, or stale pages would still be right."""
+    """It has a whole graph's shape. Other prompts overwrite the pool first, or stale pages would still be right."""
     folder, reference = tiny_of("llama")
     tokens = TOKENS[: 2 * PAGE + 1]
     with start(folder, max_total_tokens=4 * PAGE, hicache_ratio=8) as engine:
@@ -149,11 +228,14 @@ def test_a_one_token_step_waits_for_its_load(start, tiny_of):
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
-@pytest.mark.parametrize("eager", [False, True])
-def test_nothing_waits_for_the_device_while_serving(device, start, tiny_of, family, eager):
+@pytest.mark.parametrize("mode", ["graphs", "eager", "a draft model"])
+@pytest.mark.usefixtures("cheap_drafts")
+def test_nothing_waits_for_the_device_while_serving(device, start, tiny_of, family, mode):
     """A wait raises on the rank's thread, which stops the replica. A step's or a copy's event may be awaited."""
-    set_mode = torch.cuda.set_sync_debug_mode if device == "cuda" else lambda mode: None
-    with start(tiny_of(family)[0], disable_cuda_graph=eager) as engine:
+    set_mode = torch.cuda.set_sync_debug_mode if device == "cuda" else lambda _: None
+    folder = tiny_of(family)[0]
+    draft = str(folder) if mode == "a draft model" else None
+    with start(folder, disable_cuda_graph=mode == "eager", speculative_draft_model_path=draft) as engine:
         set_mode("error")
         try:
             shrinking_batch(engine)
@@ -173,7 +255,9 @@ def test_a_grammars_masks_reach_the_steps_in_flight(start, tiny_of):
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
-def test_two_ranks_over_nccl_or_on_one_card_over_gloo(device, start, tiny_of, tmp_path, monkeypatch, replayed, family):
+def test_two_ranks_over_nccl_or_on_one_card_over_shared_memory(
+    device, start, tiny_of, tmp_path, monkeypatch, replayed, family
+):
     folder, reference = tiny_of(family)
     if not (has_nccl := device == "cuda" and torch.cuda.device_count() > 1):
         monkeypatch.setenv("_SPILLOVER_RANKS_SHARE_GPU", "1")

@@ -3,6 +3,7 @@
 import pytest
 
 from spillover.errors import ConfigError
+from spillover.workers.rank.graphs import piecewise
 from tests.workers.rank.wrong_kernels import FAULTS, break_kernel, freeze_replays
 
 
@@ -17,6 +18,13 @@ def test_a_wrong_kernel_is_refused_by_name(start, tiny_of, monkeypatch, name):
 def test_a_graph_that_ignores_its_inputs_is_refused(start, tiny_of, monkeypatch):
     freeze_replays(monkeypatch)
     with pytest.raises(ConfigError, match=r"for a batch of 1 .*--disable-cuda-graph"):
+        start(tiny_of("llama")[0]).close()
+
+
+def test_pieces_that_skip_a_layers_attention_are_refused(start, tiny_of, monkeypatch):
+    attend = piecewise._Gaps._attend
+    monkeypatch.setattr(piecewise._Gaps, "_attend", lambda gaps, call, layer: layer or attend(gaps, call, layer))
+    with pytest.raises(ConfigError, match=r"for a prefill of .*--disable-cuda-graph"):
         start(tiny_of("llama")[0]).close()
 
 

@@ -28,13 +28,11 @@ from spillover.workers.rank.graphs.sizes import piecewise_buckets
 from spillover.workers.rank.warmup import start_runner
 from spillover.workers.scheduler.scheduler import SchedulerLimits
 from tests.engines import PAGE, ask, assert_clean, assert_every_tier_is_same, greedy, prompt, start
-from tests.models import Reference, tiny_model
+from tests.models import tiny_model
 from tests.workers.models.vision.cases import record_calls
-from tests.workers.rank import test_graphs
 from tests.workers.rank.test_warmup import model_of, resolve
 from tests.workers.rank.wrong_kernels import break_kernel
 
-replays = test_graphs.replays
 OPTIONS = {"max_running_requests": 7, "chunked_prefill_size": 64, "skip_tokenizer_init": True}
 
 
@@ -106,14 +104,25 @@ def test_padded_mixed_steps_match_transformers_from_every_tier(tiny, tiny_refere
     assert any(1 in step and max(step) > 1 and sum(step) % 16 for step in steps)
 
 
+@pytest.mark.usefixtures("pools")
 @pytest.mark.parametrize("family", ["gemma2", "mixtral", "deepseek_v3"])
-def test_padding_changes_nothing_in_other_kinds_of_layer(tmp_path, monkeypatch, replays, family):
+def test_pieces_and_padding_change_no_bit_in_other_kinds_of_layer(tmp_path, monkeypatch, family):
     folder, runs = tiny_model(tmp_path, family), record_calls(monkeypatch, PiecewiseGraphs, "run")
-    reference, prompts = Reference(folder), [prompt(index, 3 + 20 * index) for index in range(3)]
-    with start(folder, **test_graphs.OPTIONS) as engine:
-        for tokens, completion in zip(prompts, engine.generate_batch(prompts, greedy(3)), strict=True):
-            reference.assert_same(tokens, completion)
-    assert runs
+    prompts, answers = [prompt(index, 3 + 30 * index) for index in range(3)], []
+    for is_eager in (True, False):
+        with start(folder, disable_cuda_graph=is_eager, **OPTIONS) as engine:
+            answers.append([(each.token_ids, [*each.logprobs]) for each in engine.generate_batch(prompts, greedy(3))])
+        assert bool(runs) != is_eager
+    assert answers[0] == answers[1]
+
+
+@pytest.mark.usefixtures("pools")
+def test_the_start_refuses_a_draft_models_wrong_graphs(tiny, tmp_path, monkeypatch):
+    attend, draft = piecewise._Gaps._attend, tiny_model(tmp_path, num_hidden_layers=5)
+    monkeypatch.setattr(piecewise._Gaps, "_attend", lambda gaps, call, layer: layer == 4 or attend(gaps, call, layer))
+    start(tiny, **OPTIONS).close()
+    with pytest.raises(ConfigError, match=r"check failed: the output of .* for a prefill of"):
+        start(tiny, speculative_draft_model_path=str(draft), **OPTIONS).close()
 
 
 @pytest.mark.parametrize("num_new", [1, 9])
