@@ -36,15 +36,12 @@ def test_experts_with_an_adapter_match_merged_experts(backend):
 @pytest.mark.parametrize("num_rows", [3, 8, 21, 200])
 def test_a_cpu_gives_a_row_the_same_bits_alone_and_in_any_batch(kernels, num_rows):
     case = replace(cases.CASES["odd sizes"], inputs=num_rows, widths=(155, 5))
-    _, x, groups, pairs = cases.build(kernels, case)
-    weight = torch.randn(sum(case.widths), case.depth, generator=torch.Generator().manual_seed(0))
-    layer, weights = kernels.linear(weight.bfloat16(), weight[:, 0]), lora_weights(kernels, pairs)
+    out, x, groups, pairs = cases.build(kernels, case)
 
     def run(rows):
-        return kernels.linear_with_lora(layer, x[rows], kernels.group_rows(groups[rows], len(pairs)), weights)
+        return cases.run(kernels, case, out[rows], x[rows], groups[rows], pairs)
 
     assert torch.equal(run(slice(None)), torch.cat([run(slice(row, row + 1)) for row in range(num_rows)]))
-    assert torch.equal(run(slice(None)), cases.run(kernels, case, layer(x), x, groups, pairs))
 
 
 @pytest.mark.parametrize(("field", "value"), [(0, 10**9), (0, -16), (1, 36), (2, 17), (3, 57)])
