@@ -1,0 +1,39 @@
+"""How much of a replayed decode on the `cpu` backend is left to Python."""
+
+import pytest
+import torch
+
+from spillover.kernels.cpu.backend import CpuKernels
+from spillover.kernels.cpu.runtime.launch import Program
+from spillover.workers.distributed.parallel import TPGroup
+from spillover.workers.plans import Chunk, StepPlan
+from spillover.workers.rank.warmup import start_runner
+from tests.models import tiny_model
+from tests.workers.models.vision.cases import record_calls
+from tests.workers.rank.test_warmup import model_of, resolve
+
+# As in real models, every layer's width is a whole number of vectors, so no output is copied to drop its padding.
+WHOLE_VECTORS = {"intermediate_size": 64, "moe_intermediate_size": 32}
+LATENT = {"n_routed_experts": 32, "q_lora_rank": 32, "kv_lora_rank": 48, "qk_nope_head_dim": 16}
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "per_layer"),
+    [
+        ("llama", {}, 0),
+        ("gemma2", {"head_dim": 32}, 0),
+        ("qwen3_moe", {"num_experts": 32}, 0),
+        ("deepseek_v3", LATENT, 3),
+    ],
+)
+def test_a_decode_returns_to_python_only_for_its_torch_operations(tmp_path, monkeypatch, family, sizes, per_layer):
+    """DeepSeek joins the parts of its queries and of its keys, and adds its shared experts."""
+    setup = resolve(tiny_model(tmp_path, family, **WHOLE_VECTORS, **sizes), max_running_requests=4)
+    layers, planes, tokens, dim = setup.kv_shape.dims
+    pool = torch.zeros(layers, 3, planes, len(setup.kv_heads(0)), tokens, dim)
+    runner = start_runner(setup, model_of(setup, CpuKernels(setup.device, setup.dtype)), pool, TPGroup())
+    plan = StepPlan(0, [Chunk(0, start, [start], 0, [1], None) for start in range(9)])  # as a draft is verified
+    programs = record_calls(monkeypatch, Program, "__call__")
+    _, hidden = runner.graphs.run(plan, None)
+    assert len(programs) <= 2 + per_layer * layers  # One may look up the embedding.
+    assert torch.equal(hidden, runner.graphs.decodes.run_eagerly(plan.chunks, 9))
