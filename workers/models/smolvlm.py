@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from spillover.errors import ConfigError
+from spillover.kernels.reference import ACTIVATIONS
 from spillover.workers.images.formats import ImageFormat
 from spillover.workers.models import llama
 from spillover.workers.models.layers.basic import Shard
@@ -12,7 +13,6 @@ from spillover.workers.models.layers.decoder import ImageEncoder
 from spillover.workers.models.spec import Architecture, require
 from spillover.workers.models.vision.encoder import TileEncoder
 from spillover.workers.models.vision.layers import (
-    ACTIVATIONS,
     Layer,
     PatchEmbedding,
     VisionAttention,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from spillover.errors import ConfigError
+from spillover.kernels.reference import ACTIVATIONS
 from spillover.workers.images.formats import ImageFormat
 from spillover.workers.models.layers.basic import Shard
 from spillover.workers.models.layers.decoder import ImageEncoder
@@ -12,7 +13,6 @@ from spillover.workers.models.qwen import qwen2
 from spillover.workers.models.spec import Architecture, describe_decoder, read_windows, require
 from spillover.workers.models.vision.encoder import TileEncoder
 from spillover.workers.models.vision.layers import (
-    ACTIVATIONS,
     Layer,
     PatchEmbedding,
     VisionAttention,

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from spillover.kernels.reference import ACTIVATIONS as ACTIVATIONS
 from spillover.workers.adapters.layers import Target
 from spillover.workers.images.formats import ImageFormat
 from spillover.workers.models.layers.basic import Shard
