@@ -5,7 +5,7 @@
 Everything else is real, the scheduler and the cache's bookkeeping included, and a replica starts in a moment.
 HOLLOW_STEP_S and HOLLOW_TOKEN_S give the time of a step, and of each token in it. HOLLOW_VOCAB_SIZE is for a model
 other than the tiny one, and HOLLOW_HIDDEN_SIZE is the length of an embedding. While the file that HOLLOW_BROKEN names
-exists, replicas fail to start.
+exists, replicas fail to start. With HOLLOW_BURST, tokens are sent that many at a time, as when drafts are accepted.
 
 An adapter is a folder with a file `weights`, whose text is a number that is added to the seeds of its requests. A read
 waits while the folder has a file `hold`, and leaves a file `reader-PID` there. A replica whose process id names a
@@ -26,7 +26,7 @@ from types import SimpleNamespace
 from spillover.errors import ConfigError
 from spillover.hicache.transfers import Done
 from spillover.process import children
-from spillover.workers.messages import ReplicaInfo, Stopped
+from spillover.workers.messages import Outputs, ReplicaInfo, Stopped
 from spillover.workers.plans import NO_ADAPTER, AdapterRead, ReadAdapter, StepDone, StepPlan
 from spillover.workers.scheduler.core import Core
 from spillover.workers.scheduler.scheduler import SchedulerLimits
@@ -66,6 +66,21 @@ def _done(plan, slots):
     )
 
 
+def _in_bursts(emit, size):
+    held = []
+
+    def hold(event):
+        if not isinstance(event, Outputs):
+            return emit(event)
+        held.extend(event.outputs)
+        if len(held) >= size or held[-1].finish_reason or held[-1].cached is not None:  # A first token goes alone.
+            emit(Outputs(held.copy()))
+            held.clear()
+        return None
+
+    return hold
+
+
 class Replica:
     def __init__(self, config, emit, **_):
         if Path(os.getenv("HOLLOW_BROKEN", "/no such file")).exists():
@@ -96,6 +111,8 @@ class Replica:
         self._core = Core(config.cache, self.info, limits, frozenset())
         self._inbox, self._steps = queue.SimpleQueue(), queue.SimpleQueue()
         self.send = self._inbox.put
+        if burst := int(os.getenv("HOLLOW_BURST", 0)):
+            emit = _in_bursts(emit, burst)
         threading.Thread(target=self._schedule, args=[emit], daemon=True).start()
         threading.Thread(target=self._step, daemon=True).start()
 
