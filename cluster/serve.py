@@ -73,6 +73,7 @@ def _serve_as_processes(config: ServerConfig, listener: socket.socket, standby: 
 
     async def run_router(fleet: Fleet, shutdown: Shutdown) -> None:
         frontend = await asyncio.to_thread(import_module, "spillover.cluster.frontend")
+        launcher.router_is_imported.set()
 
         def announce(service: "Service", banner: str) -> None:
             services.append(service)

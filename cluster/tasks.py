@@ -1,7 +1,9 @@
 """How the server's tasks end: a request to shut down, and a race in which the first task to end stops the others."""
 
 import asyncio
-from collections.abc import Awaitable
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -20,6 +22,21 @@ class Shutdown:
     def force(self) -> None:
         self.requested.set()
         self.forced.set()
+
+
+async def in_daemon_thread(work: Callable[[], T]) -> T:
+    """For work that may download. The process would wait for an executor's thread at exit, and so would Ctrl-C."""
+    done: Future[T] = Future()
+    done.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            done.set_result(work())
+        except Exception as error:
+            done.set_exception(error)
+
+    threading.Thread(target=run, name="read-model", daemon=True).start()
+    return await asyncio.wrap_future(done)
 
 
 async def first_of(*waits: Awaitable[T]) -> T:

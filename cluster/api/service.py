@@ -4,11 +4,8 @@ Nothing here may stall the event loop, which carries every stream's tokens. `run
 Its cost is an estimate in tokens: how many could be detokenized in the same time.
 """
 
-import asyncio
-import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
 
@@ -26,6 +23,7 @@ from spillover.cluster.inputs.preprocessor import Preprocessor, RequestInput
 from spillover.cluster.router.aborts import ALL_REQUESTS, AbortRegistry
 from spillover.cluster.router.router import Router
 from spillover.cluster.router.stream_group import Disconnection, StreamGroup
+from spillover.cluster.tasks import in_daemon_thread
 from spillover.errors import ReplicaError, RequestError
 from spillover.workers.loading.checkpoint import locate, locate_tokenizer
 from spillover.workers.messages import ReplicaInfo
@@ -55,19 +53,7 @@ class Service:
         self._images = ImageIntake(small=_LARGE_TOKENS)
 
     async def read_model(self) -> None:
-        """Loads the tokenizer on a daemon thread, since an executor's thread would make Ctrl-C wait for a download."""
-        done: Future[None] = Future()
-        done.set_running_or_notify_cancel()
-
-        def read() -> None:
-            try:
-                self._read_model()
-                done.set_result(None)
-            except Exception as error:
-                done.set_exception(error)
-
-        threading.Thread(target=read, name="read-model", daemon=True).start()
-        await asyncio.wrap_future(done)
+        await in_daemon_thread(self._read_model)
 
     def start(self, info: ReplicaInfo) -> None:
         """Begins to serve. Call it once `read_model` has returned."""

@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import signal
+from functools import partial
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -13,11 +14,13 @@ from spillover.cluster.config import ServerConfig
 from spillover.cluster.launch.machine import Machine
 from spillover.cluster.launch.rank_0 import Assignment
 from spillover.cluster.launch.standby import Standby
+from spillover.cluster.tasks import in_daemon_thread
 from spillover.cluster.transport import wire
 from spillover.hicache.config import StoreConfig
 from spillover.process import children
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.distributed.rendezvous import spawn_rank
+from spillover.workers.loading.checkpoint import with_folders
 from spillover.workers.sizing import check_memory, memory_limit_bytes
 
 _POLL_S = 0.1
@@ -31,6 +34,7 @@ class ProcessLauncher:
         self._standby = standby
         self.key = wire.Key.generate()
         self.machine = Machine()
+        self.router_is_imported = asyncio.Event()
 
     async def check(self, count: int) -> None:
         check_memory(replace(self.config.replica, replicas_on_machine=count), {}, memory_limit_bytes())
@@ -41,6 +45,11 @@ class ProcessLauncher:
     def take_standby(self) -> Standby:
         standby, self._standby = self._standby or Standby(), None
         return standby
+
+    async def locate(self, config: ReplicaConfig) -> ReplicaConfig:
+        """Asks the hub while a new rank 0 imports torch, so that the rank need neither import its client nor wait."""
+        await self.router_is_imported.wait()  # Two threads that import the same packages at once can deadlock.
+        return await in_daemon_thread(partial(with_folders, config))
 
     async def close_store(self, handle: str) -> None:
         await asyncio.to_thread(self.machine.close_store, handle)
@@ -62,14 +71,15 @@ class _ProcessPlacement:
         rendezvous, gpu = secrets.token_hex(16), self._id * config.tp_size
         standby, server = self._launcher.take_standby(), self._launcher.config
         self._ranks.append(standby.process)
-        assignment = Assignment(self.address, config, rendezvous, gpu, server.timeouts.drain_s, server.log_level)
+        for rank in range(1, config.tp_size):
+            self._ranks.append(spawn_rank(config, rank, rendezvous, gpu + rank))
+        located = await self._launcher.locate(config)
+        assignment = Assignment(self.address, located, rendezvous, gpu, server.timeouts.drain_s, server.log_level)
         # Keys and store passwords must not show in a process listing, so they are passed in a memfd.
         with self._listener, open(os.memfd_create("replica"), "wb", buffering=0) as file:
             file.write(msgpack.encode(assignment))
             file.seek(0)
             standby.assign([self._listener.fileno(), file.fileno()])
-        for rank in range(1, config.tp_size):
-            self._ranks.append(spawn_rank(config, rank, rendezvous, gpu + rank))
         logger.debug("replica %d runs as processes %s", self._id, [child.pid for child in self._ranks])
 
     async def exited(self) -> tuple[int, str]:

@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from spillover.errors import ConfigError
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.loading.families import family_of
@@ -41,6 +43,17 @@ def locate_tokenizer(config: ReplicaConfig, model_folder: Path) -> Path:
         return model_folder
     revision = config.revision if path == config.model else "main"
     return _folder_or_download(path, revision, SMALL_FILES, "--tokenizer-path")
+
+
+def with_folders(config: ReplicaConfig) -> ReplicaConfig:
+    """The config with folders in place of its hub names, unless the weights have yet to be downloaded."""
+    folder = locate(config.model, config.revision, weights=False)
+    try:
+        weight_files(folder)
+    except ConfigError:
+        return config
+    tokenizer_path = config.tokenizer_path and str(locate_tokenizer(config, folder))
+    return replace(config, model=str(folder), tokenizer_path=tokenizer_path)
 
 
 def locate_adapter(path: str) -> Path:

@@ -65,7 +65,7 @@ def test_a_small_dev_shm_and_junk_on_every_port_change_nothing(tiny, tmp_path, p
         answer = server.ready().complete(prompt)["choices"]
         processes = psutil.Process(server.process.pid), *server.descendants()
         listeners = {c.laddr for each in processes for c in each.net_connections() if c.status == psutil.CONN_LISTEN}
-        assert len(listeners) >= 3
+        assert len(listeners) >= 2  # the router and the replica
         for host, port in listeners:
             assert ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
             for junk in b"", b"\0" * 64, b"\xff" * 4096, random.Random(0).randbytes(65536), b"GET / HTTP/9\r\n\r\n":

@@ -5,7 +5,8 @@ import huggingface_hub
 import pytest
 
 from spillover.errors import ConfigError
-from spillover.workers.loading.checkpoint import locate, weight_files
+from spillover.workers.config import ReplicaConfig
+from spillover.workers.loading.checkpoint import locate, weight_files, with_folders
 from spillover.workers.loading.weight_files import WeightFiles
 
 
@@ -55,3 +56,13 @@ def test_the_shards_that_the_index_names_are_downloaded_and_no_others(tiny, tmp_
 def test_a_name_that_cannot_be_a_model_is_refused(model, message):
     with pytest.raises(ConfigError, match=message):
         locate(model, weights=True)
+
+
+def test_each_replica_is_given_the_folder_that_its_branch_names_now(tiny, tmp_path, monkeypatch):
+    commits = [shutil.copytree(tiny, tmp_path / name) for name in ("old", "new", "no weights yet")]
+    (commits[-1] / "model.safetensors").unlink()
+    config = ReplicaConfig(model="owner/model", tokenizer_path="owner/model")
+    for commit in commits:
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, commit=commit, **__: commit)
+        expected = config.model if commit is commits[-1] else str(commit)
+        assert with_folders(config) == ReplicaConfig(model=expected, tokenizer_path=expected)
