@@ -9,12 +9,11 @@ from torch import Tensor
 
 from spillover.errors import ConfigError
 from spillover.kernels.cuda import lora, rowwise
-from spillover.kernels.cuda.attention.decode import attend_decodes
 from spillover.kernels.cuda.attention.kv_write import rope_and_write_kv
-from spillover.kernels.cuda.attention.prefill import attend_prefills
-from spillover.kernels.cuda.card import read_card
+from spillover.kernels.cuda.attention.latent import LatentAttention, LatentShape
+from spillover.kernels.cuda.attention.paged import TritonAttention
+from spillover.kernels.cuda.card import Card, read_card
 from spillover.kernels.cuda.experts import run_experts
-from spillover.kernels.cuda.fp8 import as_bits
 from spillover.kernels.cuda.mrope import mrope
 from spillover.kernels.cuda.page_copy import CLONE_PROGRAMS_PER_SM, NUM_HOST_PROGRAMS, copy_pages, in_host_order
 from spillover.kernels.reference import (
@@ -36,14 +35,17 @@ class TritonKernels(TorchKernels):
 
     can_be_graphed = True
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, is_deterministic: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, is_deterministic: bool = False, card: Card | None = None
+    ) -> None:
         if device.type == "cpu" and dtype == torch.bfloat16:
             raise ConfigError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32 or float16")
         super().__init__(device, dtype)
         self.is_batch_invariant = is_deterministic
-        self.card = read_card(device)
-        self.num_sms = self.card.num_sms
-        self.converts_fp8 = self.card.converts_fp8
+        self.expands_latents = not is_deterministic  # The two forms round differently.
+        self.card = card or read_card(device)
+        self._attention = TritonAttention(device, dtype, self.card, is_deterministic)
+        self._latent_attentions: dict[tuple[LatentShape, AttentionSpec], LatentAttention] = {}
 
     def experts(self, gate_up: Tensor, down: Tensor) -> Experts:
         gate_up, down = (weight.to(self.device, self.dtype).contiguous() for weight in (gate_up, down))
@@ -96,15 +98,24 @@ class TritonKernels(TorchKernels):
         with self._launching():
             rope_and_write_kv(q, k, v, positions, cos_sin, kv, slots)
 
-    def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec) -> Tensor:
-        out = q.new_empty(*q.shape[:2], spec.value_dim or q.shape[2])
-        kv = kv if self.converts_fp8 else as_bits(kv)
+    def plan_attention(self, batch: AttentionBatch) -> None:
         with self._launching():
-            if batch.num_decodes > 0:
-                attend_decodes(q, kv, out, batch, spec, self.num_sms)
-            if batch.num_decodes < len(batch.seq_lens):
-                attend_prefills(q, kv, out, batch, spec)
-        return out
+            self._attention.plan(batch)
+
+    def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec) -> Tensor:
+        with self._launching():
+            return self._attention.attend(q, kv, batch, spec, self._attention.runs)
+
+    def latent_attention(
+        self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec, keys: Tensor, values: Tensor
+    ) -> Tensor:
+        shape = LatentShape.of(q, values, kv)
+        if not (self.expands_latents and shape.can_expand):
+            return super().latent_attention(q, kv, batch, spec, keys, values)
+        if (shape, spec) not in self._latent_attentions:
+            self._latent_attentions[shape, spec] = LatentAttention(self._attention, shape, spec, q)
+        with self._launching():
+            return self._latent_attentions[shape, spec](q, kv, batch, keys, values)
 
     def offload_pages(self, device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
         with self._launching():
@@ -118,7 +129,7 @@ class TritonKernels(TorchKernels):
         """Pages are copied in no order, so none may be both a source and a target."""
         pool = in_host_order(device_kv)
         with self._launching():
-            copy_pages(pool, pool, source_pages, target_pages, CLONE_PROGRAMS_PER_SM * self.num_sms)
+            copy_pages(pool, pool, source_pages, target_pages, CLONE_PROGRAMS_PER_SM * self.card.num_sms)
 
     def _launching(self) -> AbstractContextManager[object]:
         # Triton launches on the thread's current device, wherever the tensors lie, and a new thread starts on device 0.

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from spillover.errors import ConfigError
+from spillover.kernels.cuda.attention.tilings import LayerKind
 from spillover.kernels.cuda.backend import TritonKernels
 from spillover.kernels.reference import AttentionBatch, AttentionSpec
 
@@ -25,18 +26,6 @@ _HEAD_DIMS = (64, 128, 256)
 _LATENT_DIM, _ROPE_DIM = 512, 64
 _HOPPER = (9, 0)
 _DECODE_PLAN_BYTES = 1 << 20  # FlashInfer's default of 8 MiB would be allocated again for each graph bucket.
-
-
-@dataclass(frozen=True, slots=True)
-class _Kind:
-    """Layers that agree in these share a plan."""
-
-    num_heads: int
-    num_kv_heads: int
-    page_size: int
-    dim: int
-    kv_dtype: torch.dtype
-    spec: AttentionSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,14 +55,15 @@ class FlashInferKernels(TritonKernels):
         with _explained("it cannot be imported"):
             import flashinfer
         super().__init__(device, dtype)
+        self.expands_latents = False
         if shutil.which("ninja") is None:  # FlashInfer needs ninja on PATH, even in a venv that is not activated.
             os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
         self._flashinfer = flashinfer
         self._is_hopper = torch.cuda.get_device_capability(device) == _HOPPER
         self._workspace = torch.empty(0, dtype=torch.uint8, device=device)
         self._plans_read = torch.cuda.Event()
-        self._wrappers: dict[tuple[_Kind, bool, tuple[int, int] | None], Any] = {}
-        self._plans: dict[_Kind, list[tuple[Any, slice]]] = {}  # this step's wrappers, each with its tokens
+        self._wrappers: dict[tuple[LayerKind, bool, tuple[int, int] | None], Any] = {}
+        self._plans: dict[LayerKind, list[tuple[Any, slice]]] = {}  # this step's wrappers, each with its tokens
 
     def plan_attention(self, batch: AttentionBatch) -> None:
         """Plans each known kind of layer. `attention` finds new kinds, so a capture needs an eager step first."""
@@ -86,7 +76,7 @@ class FlashInferKernels(TritonKernels):
             self._plans = {kind: self._plan(kind, batch) for kind in self._plans}
 
     def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec) -> Tensor:
-        kind = _Kind(q.shape[1], kv.shape[2], kv.shape[3], kv.shape[4], kv.dtype, spec)
+        kind = LayerKind.of(q, kv, spec)
         out = q.new_empty(*q.shape[:2], spec.value_dim or kind.dim)
         with self._launching():
             if kind not in self._plans:
@@ -102,7 +92,7 @@ class FlashInferKernels(TritonKernels):
                     wrapper.run(q[tokens], kv, out=out[tokens])
         return out
 
-    def _check(self, kind: _Kind) -> None:
+    def _check(self, kind: LayerKind) -> None:
         spec = kind.spec
         if not spec.value_dim:
             if kind.dim not in _HEAD_DIMS:
@@ -118,7 +108,7 @@ class FlashInferKernels(TritonKernels):
         if kind.kv_dtype != self.dtype and not (self._is_hopper and self.dtype == torch.bfloat16):
             raise _refusal("its MLA reads an FP8 cache only in bfloat16 on a Hopper card")
 
-    def _plan(self, kind: _Kind, batch: AttentionBatch) -> list[tuple[Any, slice]]:
+    def _plan(self, kind: LayerKind, batch: AttentionBatch) -> list[tuple[Any, slice]]:
         num_seqs = len(self._sequences.lengths)
         # A CUDA graph captures its wrapper's buffers, so each bucket gets a wrapper sized for the longest page list.
         room = (num_seqs, num_seqs * batch.page_table.shape[1]) if batch.is_graphed else None
@@ -139,7 +129,7 @@ class FlashInferKernels(TritonKernels):
         self._plans_read.record()
         return plans
 
-    def _new_wrapper(self, kind: _Kind, is_decode: bool, room: tuple[int, int] | None) -> Any:
+    def _new_wrapper(self, kind: LayerKind, is_decode: bool, room: tuple[int, int] | None) -> Any:
         """Names FlashInfer's backend, since `auto` could pick another one for a later batch and compile it mid-run."""
         num_seqs, num_pages = room or (0, 0)
         workspace = self._workspace_for(kind, num_seqs)
@@ -167,16 +157,16 @@ class FlashInferKernels(TritonKernels):
         wrapper.reset_workspace_buffer(workspace, workspace.new_empty(_DECODE_PLAN_BYTES))
         return wrapper
 
-    def _workspace_for(self, kind: _Kind, num_graphed_seqs: int) -> Tensor:
+    def _workspace_for(self, kind: LayerKind, num_graphed_seqs: int) -> Tensor:
         """Returns the split-KV workspace, grown to hold two query tiles for each SM, or all the tiles of a graph.
 
         FlashInfer sizes a graph as if its queries were ragged: their rows packed into tiles, plus a tile per sequence.
         """
         if kind.spec.value_dim:
-            num_rows = 2 * self.num_sms * 64
+            num_rows = 2 * self.card.num_sms * 64
         else:
             group = kind.num_heads // kind.num_kv_heads
-            eager_rows = 2 * self.num_sms // kind.num_kv_heads * (128 if kind.dim < 256 else 64)
+            eager_rows = 2 * self.card.num_sms // kind.num_kv_heads * (128 if kind.dim < 256 else 64)
             graphed_rows = num_graphed_seqs * (group + (16 if group <= 16 else 64 if group <= 64 else 128))
             num_rows = kind.num_heads * max(eager_rows, graphed_rows)
         size_bytes = num_rows * (kind.dim + 2) * torch.float32.itemsize
@@ -184,7 +174,7 @@ class FlashInferKernels(TritonKernels):
             self._workspace = self._workspace.new_zeros(size_bytes)
         return self._workspace
 
-    def _plan_wrapper(self, wrapper: Any, kind: _Kind, is_decode: bool, sequences: _Sequences) -> None:
+    def _plan_wrapper(self, wrapper: Any, kind: LayerKind, is_decode: bool, sequences: _Sequences) -> None:
         """Puts each tensor where FlashInfer reads it, host or device. Otherwise FlashInfer would synchronise."""
         spec, query_starts = kind.spec, _pinned(sequences.query_starts - sequences.query_starts[0])
         page_starts, pages = sequences.page_lists(kind.page_size)

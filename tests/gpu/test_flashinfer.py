@@ -8,9 +8,8 @@ import pytest
 import torch
 
 from spillover.kernels.backends import select_kernels
-from spillover.kernels.reference import HostBatch
 from tests.engines import PAGE, greedy, prompt, start
-from tests.kernels.triton_cases import REFERENCE, TOLERANCE, Step, build_inputs
+from tests.kernels.triton_cases import REFERENCE, TOLERANCE, Step, attend, build_inputs
 from tests.models import tiny_model
 
 pytestmark = [
@@ -35,13 +34,7 @@ def arguments(step):
     inputs = build_inputs(step, DTYPE)
     (_, k, v), on_host = inputs.split("cpu", DTYPE), inputs.batch("cpu")
     REFERENCE.write_kv(k, v, inputs.kv, on_host.slots)
-    host = HostBatch(*(getattr(on_host, name).numpy() for name in ("query_starts", "seq_lens", "rows", "page_table")))
-    return inputs.split("cuda", DTYPE)[0], inputs.kv.cuda(), replace(inputs.batch("cuda"), host=host), step.spec
-
-
-def attend(kernels, q, kv, batch, spec):
-    kernels.plan_attention(batch)
-    return kernels.attention(q, kv, batch, spec)
+    return inputs.split("cuda", DTYPE)[0], inputs.kv.cuda(), inputs.batch("cuda"), step.spec
 
 
 def assert_close(actual, expected):
@@ -92,6 +85,14 @@ def test_a_graph_follows_plans_made_while_the_device_lags(name):
         outs.append(out.clone())
     for each, replayed in zip(batches, outs, strict=True):
         assert_close(replayed, attend(backend("torch"), q.float(), kv, each, spec))
+
+
+@pytest.mark.parametrize("is_graphed", [False, True], ids=["eager", "graphed"])
+@pytest.mark.parametrize("name", STEPS)
+def test_drafts_may_repeat_a_row_more_often_than_the_table_has_rows(name, is_graphed):
+    q, kv, batch, spec = arguments(replace(STEPS[name], decodes=(), drafts=((4090, 9), (60, 6)), prefills=()))
+    out = attend(backend("flashinfer"), q, kv, replace(batch, is_graphed=is_graphed), spec)
+    assert_close(out, attend(backend("torch"), q.float(), kv, batch, spec))
 
 
 def test_the_largest_graph_bucket_can_be_planned():

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.kernels import attention_cases
 from tests.kernels import triton_cases as cases
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -15,6 +16,8 @@ DEEPSEEK = replace(cases.MLA, decodes=LLAMA.decodes, prefills=((0, 150), (3000, 
 STEPS = cases.STEPS | {
     "Llama-3-8B": LLAMA,
     "a full batch of decodes": replace(LLAMA, decodes=tuple(range(1, 400, 2)), prefills=()),
+    "32 tokens after a hit of 32k": replace(LLAMA, decodes=(), prefills=((32768, 32),)),
+    "drafts on long contexts": replace(LLAMA, drafts=((9000, 4), (4090, 9)), prefills=()),
     "Gemma-2-9B": GEMMA,
     "DeepSeek-V2-Lite": DEEPSEEK,
 }
@@ -54,30 +57,40 @@ def test_a_graphs_padding_rows_disturb_nothing(name, num_sms):
     cases.check_padded_decodes("cuda", torch.bfloat16, cases.STEPS[name], num_sms)
 
 
-@pytest.mark.parametrize("name", ["mixed", "window, soft cap and FP8", "MLA"])
-def test_a_captured_decode_follows_its_sequences_as_they_grow(name):
-    dtype, step = torch.bfloat16, replace(cases.STEPS[name], decodes=(3000, 65, 700), prefills=())
-    kernels = cases.triton_kernels("cuda", dtype)
-    inputs = cases.build_inputs(step, dtype)
-    q, k, v = inputs.split("cuda", dtype)
-    kv, batch = inputs.kv.cuda(), inputs.batch("cuda")
-    positions, cos_sin = cases.ids([2, 0, 1], "cuda"), torch.rand(3, 64, device="cuda")
+@pytest.mark.parametrize("is_deterministic", [False, True], ids=["balanced splits", "fixed splits"])
+@pytest.mark.parametrize("name", ["Llama-3-8B", "Gemma-2-9B", "DeepSeek-V2-Lite"])
+def test_a_captured_decode_follows_later_plans(name, is_deterministic):
+    attention_cases.check_replays_follow_their_plans("cuda", torch.bfloat16, STEPS[name], is_deterministic)
 
-    def decode():
-        rotated = q.clone()
-        kernels.rope_and_write_kv(rotated, k, v, positions, cos_sin, kv, batch.slots)
-        return kernels.attention(rotated, kv, batch, step.spec)
 
-    expected = decode()
-    grown = batch.seq_lens.clone()
-    batch.seq_lens.fill_(1)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = decode()
-    batch.seq_lens.copy_(grown)
-    kv.copy_(inputs.kv)
-    graph.replay()
-    assert torch.equal(out, expected)
+@pytest.mark.parametrize("name", ["Llama-3-8B", "Gemma-2-9B", "DeepSeek-V2-Lite", "window, soft cap and FP8"])
+def test_deterministic_attention_gives_a_token_the_same_bits_in_any_batch(name):
+    step = replace(STEPS[name], decodes=())
+    assert not attention_cases.tokens_that_depend_on_their_batch("cuda", torch.bfloat16, step, True)
+
+
+@pytest.mark.parametrize(("fp8", "heads_at_once"), [(False, 16), (False, 1), (True, 4)])
+def test_expanded_and_absorbed_prompts_of_one_step_match_the_reference(fp8, heads_at_once):
+    step = replace(DEEPSEEK, decodes=(40,), prefills=((0, 250), (0, 3), (130, 250), (3000, 9)), fp8=fp8)
+    attention_cases.check_latent_attention("cuda", torch.bfloat16, step, (128, 128), heads_at_once)
+
+
+@pytest.mark.parametrize(("name", "poison"), [("plain", torch.inf), ("FP8", torch.nan), ("MLA", torch.nan)])
+def test_a_spoilt_value_reaches_no_earlier_token_of_its_tile(name, poison):
+    attention_cases.check_nan_reaches_no_earlier_token("cuda", torch.bfloat16, cases.SPOILT[name], poison)
+
+
+def test_planning_never_waits_for_the_device():
+    kernels = cases.triton_kernels("cuda", torch.bfloat16)
+    inputs, q, kv = attention_cases.written(replace(LLAMA, prefills=()), torch.bfloat16, "cuda")
+    batch = inputs.batch("cuda")
+    expected = cases.attend(kernels, q, kv, batch, LLAMA.spec)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        outs = [cases.attend(kernels, q, kv, replace(batch, is_graphed=each), LLAMA.spec) for each in (False, True)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(torch.equal(out, expected) for out in outs)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, cases.FP8], ids=str)

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from spillover.errors import ConfigError
+from spillover.kernels.cuda.card import H100
 from spillover.kernels.cuda.flashinfer_backend import FlashInferKernels
 from spillover.kernels.reference import HostBatch
 from tests.kernels.triton_cases import REFERENCE, TOLERANCE, Step, build_inputs
@@ -213,11 +214,20 @@ def test_a_graphs_wrapper_follows_later_plans_through_its_fixed_buffers(kernels,
         assert device.plans[-1] not in captured.values()
 
 
+@pytest.mark.parametrize("is_graphed", [False, True], ids=["eager", "graphed"])
+@pytest.mark.parametrize("step", [MIXED, MLA], ids=["GQA", "MLA"])
+def test_drafts_may_repeat_a_full_row_more_often_than_the_table_has_rows(kernels, step, is_graphed):
+    step = replace(step, decodes=(), drafts=((247, 9), (250, 6)), prefills=())
+    q, kv, ours, batch = planned(kernels, step, is_graphed, row_pages=16)
+    assert len(batch.rows) > len(batch.page_table)
+    assert_close(kernels.attention(q, kv, ours, step.spec), q, kv, batch, step.spec)
+
+
 @pytest.mark.parametrize(("kv_heads", "group"), [(8, 4), (32, 1), (4, 7), (4, 16), (2, 32)])
 @pytest.mark.parametrize("num_seqs", [1, 256, 512])
 def test_a_graphs_workspace_holds_what_flashinfer_reserves(kernels, device, kv_heads, group, num_seqs):
     """As PrefillPlan counts in its scheduler.cuh. In a graph it always splits, and takes the queries to be ragged."""
-    kernels.num_sms = 132
+    kernels.card = H100
     step = Step(decodes=(1,) * num_seqs, prefills=(), kv_heads=kv_heads, group=group, dim=64, page_size=4)
     planned_step = planned(kernels, step, is_graphed=True)
     with pytest.MonkeyPatch.context() as patch:

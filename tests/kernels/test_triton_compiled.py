@@ -15,12 +15,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from spillover.kernels.cuda.attention.tilings import LayerKind, choose_tilings
 from spillover.kernels.cuda.backend import TritonKernels
-from spillover.kernels.reference import AttentionBatch, AttentionSpec
+from spillover.kernels.cuda.card import A100, H100, KIB, L40S
+from spillover.kernels.reference import AttentionSpec
+from tests.kernels.triton_cases import make_batch
 from tests.servers import require
 
-# Per block. An A100 allows 163 KiB, but sm_86 and sm_89, which get the same tiles, allow 99.
+# For kernels whose tiles do not depend on the card. An A100 allows 163 KiB, but sm_86 and sm_89 allow 99.
 SHARED_LIMIT_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+CARDS = {card.arch: card for card in (A100, L40S, H100)}
 NUM_PAGES = 8192
 TRAILER_BYTES = 16
 
@@ -37,6 +41,10 @@ class Model:
     soft_cap: float = 0.0
     value_dim: int = 0  # makes it MLA
     fp8: bool = False
+
+    @property
+    def spec(self):
+        return AttentionSpec(self.dim**-0.5, self.window, self.soft_cap, self.value_dim)
 
 
 LLAMA = Model(torch.bfloat16, heads=32, kv_heads=8, dim=128)
@@ -55,6 +63,15 @@ MODELS = {
     "DeepSeek-V2-Lite, FP8": replace(DEEPSEEK, fp8=True),
     "DeepSeek-V3": replace(DEEPSEEK, heads=128),
 }
+# Compiling is slow, so the small card and the deterministic tiles get only the models that come near a limit.
+WIDE = ["Llama-3-8B", "Gemma-2-9B", "DeepSeek-V2-Lite, or V3 at TP 8"]
+BUILDS = [
+    *((arch, name, False) for arch in (80, 90) for name in MODELS),
+    *((89, name, False) for name in WIDE),
+    *((90, name, True) for name in WIDE),
+    (80, WIDE[0], True),
+    (89, WIDE[2], True),
+]
 
 
 @pytest.fixture(params=SHARED_LIMIT_BYTES, ids="sm_{}".format)
@@ -87,27 +104,28 @@ def device_pool(model):
     return torch.empty(shape, dtype=torch.float8_e4m3fn if model.fp8 else model.dtype, device="meta")
 
 
-def run_step(model, num_decodes=2, num_prefills=2, query_len=100, offset=0):
-    kernels = TritonKernels(torch.device("meta"), model.dtype)
-    kernels.num_sms = 108
-    kernels.converts_fp8 = triton.runtime.driver.active.get_current_target().arch >= 89
-    num_seqs, num_tokens = num_decodes + num_prefills, num_decodes + num_prefills * query_len
+def new_kernels(card, model, is_deterministic=False):
+    return TritonKernels(torch.device("meta"), model.dtype, is_deterministic, CARDS[card.arch])
+
+
+def run_step(kernels, model, spans=((4000, 1), (9, 1), (0, 300), (9000, 32)), offset=0, is_graphed=False):
+    """Each of `spans` is a sequence's cached tokens and its new ones."""
+    num_tokens, spec = sum(new for _, new in spans), model.spec
     qkv = torch.empty(num_tokens, model.heads + 2 * model.kv_heads, model.dim, dtype=model.dtype, device="meta")
     q, k, v = qkv.split([model.heads, model.kv_heads, model.kv_heads], dim=1)
-    batch = AttentionBatch(
-        query_starts=ids(num_seqs + 1, offset),
-        seq_lens=ids(num_seqs, offset),
-        rows=ids(num_seqs, offset),
-        page_table=ids(512 * 128, offset).view(512, 128),
-        slots=ids(num_tokens, offset),
-        num_decodes=num_decodes,
-        max_query_len=query_len,
-        max_seq_len=query_len,
-    )
-    kv = device_pool(model)[offset]
-    cos_sin = torch.empty(4096, model.dim - model.value_dim, device="meta")
-    kernels.rope_and_write_kv(q, k, None if model.value_dim else v, ids(num_tokens, offset), cos_sin, kv, batch.slots)
-    kernels.attention(q, kv, batch, AttentionSpec(model.dim**-0.5, model.window, model.soft_cap, model.value_dim))
+    seqs = [(row, cached + new, new) for row, (cached, new) in enumerate(spans)]
+    batch = make_batch(seqs, torch.empty(0), "meta", is_graphed=is_graphed)
+    batch = replace(batch, page_table=ids(512 * 128, offset).view(512, 128), slots=ids(num_tokens, offset))
+    kv, cos_sin = device_pool(model)[offset], torch.empty(4096, model.dim - model.value_dim, device="meta")
+    kernels.plan_attention(batch)
+    if model.value_dim:
+        q = q.new_empty(num_tokens, model.heads, 128 + 64)
+        kernels.rope_and_write_kv(q, k, None, ids(num_tokens, offset), cos_sin, kv, batch.slots)
+        maps = q.new_empty(model.heads, 128, model.value_dim), q.new_empty(model.heads, model.value_dim, 128)
+        kernels.latent_attention(q, kv, batch, spec, *maps)
+    else:
+        kernels.rope_and_write_kv(q, k, v, ids(num_tokens, offset), cos_sin, kv, batch.slots)
+        kernels.attention(q, kv, batch, spec)
 
 
 def run_copies(model, num_pages=5, layers=slice(None), offset=0):
@@ -131,15 +149,39 @@ def resource_usage(kernel, folder):
     return {name: int(amount) for name, amount in re.findall(r"\b([A-Z]+):(\d+)", report)}
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_every_kernel_fits_the_card_without_spilling(card, name, tmp_path):
-    run_step(MODELS[name])
-    run_copies(MODELS[name])
-    assert set(card.variants) == {"_rope_and_write_kv", "_decode", "_merge", "_prefill", "_copy_runs"}
+@pytest.mark.parametrize(("card", "name", "is_deterministic"), BUILDS, indirect=["card"])
+def test_every_kernel_fits_the_card_without_spilling(card, name, is_deterministic, tmp_path):
+    model, shared_bytes = MODELS[name], CARDS[card.arch].shared_bytes
+    run_step(new_kernels(card, model, is_deterministic), model)
+    run_copies(model)
+    assert set(card.variants) - {"_expand"} == {"_rope_and_write_kv", "attend_tiles", "merge_parts", "_copy_runs"}
+    assert ("_expand" in card.variants) == (model.value_dim > 0 and not is_deterministic)
     for kernel in set().union(*card.variants.values()):
         usage = resource_usage(kernel, tmp_path)
         assert usage["STACK"] == usage["LOCAL"] == 0, kernel.name
-        assert kernel.metadata.shared <= SHARED_LIMIT_BYTES[card.arch], kernel.name
+        assert kernel.metadata.shared <= shared_bytes, kernel.name
+
+    pool = device_pool(model)[0]
+    tilings = choose_tilings(
+        CARDS[card.arch], model.dtype, LayerKind.of(pool.new_empty(1, model.heads), pool, model.spec)
+    )
+    for kernel in card.variants["attend_tiles"]:
+        constants = {kernel.src.fn.arg_names[index]: value for (index,), value in kernel.src.constants.items()}
+        rows, num_warps = constants["BLOCK_ROWS"], kernel.metadata.num_warps
+        assert "wgmma" not in kernel.asm["ptx"] or rows >= 16 * num_warps, "some warps have no rows of their own"
+        if constants["DIM"] == model.dim:  # The plans count on this many at once. An SM reserves 1 KiB for each.
+            per_sm = next(each.per_sm for each in tilings[2 * is_deterministic :] if each.rows == rows)
+            assert per_sm * (kernel.metadata.shared + KIB) <= shared_bytes + KIB
+            assert per_sm * num_warps * 32 * resource_usage(kernel, tmp_path)["REG"] <= 65536
+
+
+@pytest.mark.parametrize("name", WIDE)
+def test_attention_loads_later_keys_while_it_multiplies(card, name):
+    run_step(new_kernels(card, MODELS[name]), MODELS[name])
+    for kernel in card.variants["attend_tiles"]:
+        depths = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xbf16", kernel.asm["ttgir"])
+        assert len(depths) >= 2
+        assert min(map(int, depths)) >= 2
 
 
 def test_the_write_also_compiles_without_rope(card):
@@ -148,28 +190,30 @@ def test_the_write_also_compiles_without_rope(card):
     assert set(card.variants) == {"_rope_and_write_kv"}
 
 
-def test_no_batch_shape_or_transfer_size_compiles_again(card):
-    run_step(LLAMA)
-    run_copies(LLAMA)
+@pytest.mark.parametrize("model", [LLAMA, DEEPSEEK], ids=["GQA", "MLA"])
+def test_after_one_token_no_batch_shape_or_transfer_size_compiles_again(card, model):
+    kernels = new_kernels(card, model)
+    run_step(kernels, model, [(0, 1)])
+    run_copies(model)
     first = {name: set(variants) for name, variants in card.variants.items()}
     for offset, count in enumerate([1, 3, 16, 256]):
-        run_step(LLAMA, num_decodes=count, num_prefills=0, offset=offset)
-        run_step(LLAMA, num_decodes=0, num_prefills=count, query_len=count, offset=offset)
-        run_step(LLAMA, num_decodes=count, num_prefills=count, query_len=1, offset=offset)
-        run_copies(LLAMA, num_pages=count, layers=slice(offset, offset + count), offset=offset)
+        run_step(kernels, model, [(30000, 1)] * count, offset, is_graphed=True)
+        run_step(kernels, model, [(0, count)] * count, offset)
+        run_step(kernels, model, [(count, 1), (1000 * count, 32), (1000 * count, 500)], offset)
+        run_copies(model, num_pages=count, layers=slice(offset, offset + count), offset=offset)
     assert card.variants == first
 
 
 def test_only_16_bit_attention_uses_tensor_cores(card):
     for name, expected in [("Llama-3-8B", True), ("SmolLM2-135M", False)]:
         card.variants.clear()
-        run_step(MODELS[name])
-        for kernel in card.variants["_decode"] | card.variants["_prefill"]:
+        run_step(new_kernels(card, MODELS[name]), MODELS[name])
+        for kernel in card.variants["attend_tiles"]:
             assert bool(re.search(r"\b(mma\.sync|wgmma\.mma_async)", kernel.asm["ptx"])) == expected, name
 
 
 def test_pools_are_written_16_bytes_at_a_time_despite_the_trailer(card):
-    run_step(LLAMA)
+    run_step(new_kernels(card, LLAMA), LLAMA)
     run_copies(LLAMA)
     for kernel in card.variants["_copy_runs"] | card.variants["_rope_and_write_kv"]:
         assert set(re.findall(r"st\.global\S*", kernel.asm["ptx"])) == {"st.global.v4.b32"}, kernel.name

@@ -2,12 +2,18 @@
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 
 from spillover.errors import ConfigError
+from spillover.kernels.cuda.attention.latent import LatentAttention
+from tests.adapters import AdapterReference, tiny_adapter
+from tests.engines import greedy, prompt, start
+from tests.kernels import attention_cases
 from tests.kernels import triton_cases as cases
+from tests.models import Reference, tiny_model
 
 pytestmark = pytest.mark.slow
 
@@ -37,6 +43,64 @@ def test_kv_write_and_attention_match_the_reference(interpret, name):
 @pytest.mark.parametrize("name", HALF_STEPS)
 def test_the_16_bit_tilings_match_the_reference(interpret, name):
     interpret(cases.check_step, torch.float16, cases.STEPS[name])
+
+
+@pytest.mark.parametrize("name", cases.CARDS_TILES)
+def test_the_larger_cards_tilings_match_the_reference(interpret, name):
+    interpret(cases.check_step, torch.float16, cases.CARDS_TILES[name])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fp8", "dims", "heads_at_once"),
+    [(torch.float32, False, (20, 12), 2), (torch.float16, True, (32, 32), 1)],
+    ids=["all heads, ragged", "a head at a time, in FP8"],
+)
+def test_expanded_and_absorbed_prompts_of_one_step_match_the_reference(interpret, dtype, fp8, dims, heads_at_once):
+    step = replace(attention_cases.LATENT, group=2, fp8=fp8)
+    interpret(attention_cases.check_latent_attention, dtype, step, dims, heads_at_once)
+
+
+def with_and_without_an_adapter(device, folder, adapter, tokens):
+    """Each completion, and how many pages of latents it expanded."""
+    expand, results = LatentAttention._expand, []
+    options = {"attention_backend": "triton", "skip_tokenizer_init": True, "chunked_prefill_size": 64}
+    with start(folder, lora_paths={"tuned": adapter}, **options) as engine, pytest.MonkeyPatch.context() as patch:
+        for name in (None, "tuned"):
+            pages = []
+            patch.setattr(LatentAttention, "_expand", lambda *args, pages=pages: (pages.extend(args[5]), expand(*args)))
+            results.append((engine.generate(tokens, greedy(2), lora_path=name), len(pages)))
+    return results
+
+
+def test_the_engine_expands_latents_unless_an_adapter_changes_their_maps(interpret, tmp_path):
+    folder = tiny_model(tmp_path / "model", "deepseek_v3", num_hidden_layers=1, kv_lora_rank=64)
+    adapter, tokens = tiny_adapter(tmp_path / "adapter", folder, target_modules=["kv_b_proj"]), prompt("MLA", 66)
+    plain, tuned = interpret(with_and_without_an_adapter, folder, adapter, tokens)
+    Reference(folder).assert_same(tokens, plain[0])
+    AdapterReference(folder, adapter).assert_same(tokens, tuned[0])
+    assert (plain[1], tuned[1]) == (1, 0)
+
+
+@pytest.mark.parametrize(("name", "poison"), [("plain", torch.inf), ("FP8", torch.nan), ("MLA", torch.nan)])
+def test_a_spoilt_value_reaches_no_earlier_token_of_its_tile(interpret, name, poison):
+    interpret(attention_cases.check_nan_reaches_no_earlier_token, torch.float32, cases.SPOILT[name], poison)
+
+
+@pytest.mark.parametrize("is_deterministic", [False, True], ids=["balanced splits", "fixed splits"])
+def test_a_captured_launch_follows_later_plans(interpret, is_deterministic):
+    step = attention_cases.INVARIANT["plain"]
+    interpret(attention_cases.check_replays_follow_their_plans, torch.float16, step, is_deterministic)
+
+
+@pytest.mark.parametrize("name", attention_cases.INVARIANT)
+def test_deterministic_attention_gives_a_token_the_same_bits_in_any_batch(interpret, name):
+    step = attention_cases.INVARIANT[name]
+    assert not interpret(attention_cases.tokens_that_depend_on_their_batch, torch.float32, step, True)
+
+
+def test_the_usual_attention_does_not(interpret):
+    step = attention_cases.INVARIANT["plain"]
+    assert interpret(attention_cases.tokens_that_depend_on_their_batch, torch.float32, step, False)
 
 
 @each_dtype

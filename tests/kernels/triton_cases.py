@@ -10,10 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from spillover.kernels.backends import select_kernels
-from spillover.kernels.reference import AttentionBatch, AttentionSpec, TorchKernels
+from spillover.kernels.cuda.backend import TritonKernels
+from spillover.kernels.cuda.card import A100, H100, Card, read_card
+from spillover.kernels.reference import AttentionBatch, AttentionSpec, HostBatch, TorchKernels
 
 REFERENCE = TorchKernels(torch.device("cpu"), torch.float64)
 FP8 = torch.float8_e4m3fn
@@ -24,12 +27,14 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
 @dataclass(frozen=True)
 class Step:
     decodes: tuple = ()  # sequence lengths
+    drafts: tuple = ()  # (cached tokens, query tokens); each token is a sequence of the batch
     prefills: tuple = ()  # (cached tokens, query tokens)
     kv_heads: int = 2
     group: int = 4
     dim: int = 64
     page_size: int = 16
     num_sms: int | None = None  # steers the number of splits
+    card: Card | None = None  # whose tiles the interpreter takes; a GPU takes its own
     far: bool = False  # the pages lie past element 2**31 of the pool
     window: int = 0
     soft_cap: float = 0.0
@@ -43,6 +48,7 @@ class Step:
 
 TINY_MLA = Step(decodes=(70, 3), prefills=((0, 20), (61, 9)), kv_heads=1, dim=48, value_dim=32)
 MLA = Step(decodes=(70,), prefills=((62, 5),), kv_heads=1, group=16, dim=576, value_dim=512, page_size=64)
+HIT = Step(decodes=(150,), prefills=((600, 20), (3, 12)), kv_heads=1, num_sms=8)
 STEPS = {
     "one token": Step(decodes=(1,), prefills=((0, 1),)),
     "mixed": Step(decodes=(70, 3), prefills=((0, 37), (50, 1), (61, 9))),
@@ -51,7 +57,12 @@ STEPS = {
     "decodes around page edges": Step(decodes=(15, 16, 17, 63, 64, 65), kv_heads=1, num_sms=1),
     "decodes around split edges": Step(decodes=(127, 128, 129, 256, 257), kv_heads=1, num_sms=2),
     "more splits than blocks": Step(decodes=(130,), kv_heads=1, num_sms=132),
-    "every split in use": Step(decodes=(2048,), kv_heads=1, group=2, dim=16, page_size=64, num_sms=132),
+    "more splits than a merge's lanes": Step(decodes=(2300,), kv_heads=1, group=2, dim=16, page_size=64, num_sms=132),
+    "one long decode among short ones": Step(decodes=(3, 700, 64, 20), kv_heads=1, num_sms=4),
+    "drafts": Step(decodes=(9,), drafts=((300, 3), (61, 7), (0, 2)), prefills=((5, 11),), kv_heads=1, num_sms=8),
+    "a short prompt after a long hit": HIT,
+    "a long hit with a window, soft cap and FP8": replace(HIT, window=530, soft_cap=1.5, fp8=True),
+    "a long hit under MLA": replace(HIT, dim=48, value_dim=32),
     "no grouping": Step(decodes=(40,), prefills=((5, 140),), group=1),
     "group of 3": Step(decodes=(90,), prefills=((23, 50),), kv_heads=3, group=3, page_size=64),
     "group of 7": Step(decodes=(33,), prefills=((9, 40),), group=7, dim=128),
@@ -77,6 +88,12 @@ STEPS = {
     "MLA": MLA,
     "MLA in FP8": replace(MLA, fp8=True),
     "MLA with 128 heads": replace(MLA, decodes=(40,), prefills=((30, 2),), group=128, num_sms=4),
+}
+TILED = Step(drafts=((270, 5),), prefills=((520, 35),), kv_heads=1, dim=128, page_size=64, num_sms=4)
+CARDS_TILES = {
+    "A100": replace(TILED, card=A100),
+    "H100": replace(TILED, card=H100),
+    "H100, dim 256": replace(TILED, card=H100, dim=256, group=2, window=300),
 }
 MIXED = Step(decodes=(20, 3), prefills=((0, 7), (13, 9), (5, 2)), kv_heads=1, dim=32)
 SPOILT = {"plain": MIXED, "FP8": replace(MIXED, fp8=True), "MLA": replace(MIXED, dim=48, value_dim=32)}
@@ -115,8 +132,15 @@ COPIES = {
 MOVEMENTS = ["offload", "load", "clone"]
 
 
-def triton_kernels(device, dtype):
-    return select_kernels("triton", torch.device(device), dtype)
+def triton_kernels(device, dtype, step=MIXED, is_deterministic=False):
+    card = (device == "cpu" and step.card) or read_card(torch.device(device))
+    card = card._replace(num_sms=step.num_sms or card.num_sms)
+    return TritonKernels(torch.device(device), dtype, is_deterministic, card)
+
+
+def attend(kernels, q, kv, batch, spec):
+    kernels.plan_attention(batch)
+    return kernels.attention(q, kv, batch, spec)
 
 
 def assert_same_bits(actual, expected):
@@ -147,21 +171,34 @@ class Inputs:
         return q, k, None if self.step.value_dim else v.contiguous()  # so that the token strides of K and V differ
 
     def batch(self, device, first_page=0):
-        return AttentionBatch(
-            query_starts=ids(itertools.accumulate(self.query_lens, initial=0), device),
-            seq_lens=ids(self.seq_lens, device),
-            rows=ids(self.rows, device),
-            page_table=(self.page_table + first_page).to(device),
-            slots=ids([slot + first_page * self.step.page_size for slot in self.slots], device),
-            num_decodes=len(self.step.decodes),
-            max_query_len=max(self.query_lens),
-            max_seq_len=max(self.seq_lens),
-        )
+        first_draft = len(self.step.decodes)
+        seqs = []
+        for index, (row, seq_len, new) in enumerate(zip(self.rows, self.seq_lens, self.query_lens, strict=True)):
+            is_draft = first_draft <= index < first_draft + len(self.step.drafts)
+            seqs += [(row, seq_len - new + 1 + i, 1) for i in range(new)] if is_draft else [(row, seq_len, new)]
+        slots = [slot + first_page * self.step.page_size for slot in self.slots]
+        return make_batch(seqs, self.page_table + first_page, device, slots)
+
+
+def make_batch(seqs, page_table, device, slots=(), is_graphed=False):
+    """Each of `seqs` is a row, a length and a number of query tokens."""
+    rows, seq_lens, query_lens = zip(*seqs, strict=True)
+    lists = [list(itertools.accumulate(query_lens, initial=0)), seq_lens, rows]
+    return AttentionBatch(
+        *(ids(values, device) for values in lists),
+        page_table=page_table.to(device),
+        slots=ids(slots, device),
+        num_decodes=len(list(itertools.takewhile(lambda new: new == 1, query_lens))),
+        max_query_len=max(query_lens),
+        max_seq_len=2**17 if is_graphed else max(seq_lens),
+        host=HostBatch(*map(np.array, lists), page_table.numpy()),
+        is_graphed=is_graphed,
+    )
 
 
 def build_inputs(step, dtype):
     torch.manual_seed(0)
-    spans = [(length - 1, 1) for length in step.decodes] + list(step.prefills)
+    spans = [(length - 1, 1) for length in step.decodes] + [*step.drafts, *step.prefills]
     seq_lens = [cached + new for cached, new in spans]
     page_counts = [-(-length // step.page_size) for length in seq_lens]
     shape = (sum(page_counts) + 1, 1 if step.value_dim else 2, step.kv_heads, step.page_size, step.dim)
@@ -184,8 +221,7 @@ def build_inputs(step, dtype):
 
 def check_step(device, dtype, step):
     """Writes a step's K and V, and then attends."""
-    kernels = triton_kernels(device, dtype)
-    kernels.num_sms = step.num_sms or kernels.num_sms
+    kernels = triton_kernels(device, dtype, step)
     inputs = build_inputs(step, dtype)
 
     first_page = 2**31 // inputs.kv[0].numel() + 1 if step.far else 0
@@ -198,7 +234,7 @@ def check_step(device, dtype, step):
         for row, seq_len, query_len in zip(inputs.rows, inputs.seq_lens, inputs.query_lens, strict=True):
             num_skipped = max(0, seq_len - query_len + 1 - step.window) // 64 * 64
             batch.page_table[row, : num_skipped // step.page_size] = first_page
-    out = kernels.attention(q, kv, batch, step.spec)
+    out = attend(kernels, q, kv, batch, step.spec)
 
     q, k, v = inputs.split("cpu", dtype)
     batch = inputs.batch("cpu")
@@ -229,8 +265,8 @@ def check_rope_and_write(device, dtype, step, rope_dim):
 
 def check_fp8_conversions(device, dtype, by_bits=True):
     """Writes every 16-bit pattern, so every tie, subnormal and overflow, and reads back every FP8 number."""
-    kernels = triton_kernels(device, dtype)
-    kernels.converts_fp8 &= not by_bits
+    card = read_card(torch.device(device))
+    kernels = TritonKernels(torch.device(device), dtype, card=card._replace(arch=80) if by_bits else card)
     patterns = torch.arange(-(2**15), 2**15).short().view(dtype if dtype.itemsize == 2 else torch.float16)
     values = patterns.to(dtype).view(16, 16, 256)
     kv = torch.empty(1, 1, 16, 16, 256, dtype=FP8, device=device)
@@ -244,23 +280,22 @@ def check_fp8_conversions(device, dtype, by_bits=True):
     numbers = torch.arange(256).byte().view(FP8).float().nan_to_num().view(1, 2, 128)
     batch = inputs.batch(device)
     REFERENCE.write_kv(torch.zeros_like(numbers), numbers, inputs.kv, batch.slots.cpu())
-    out = kernels.attention(inputs.split(device, dtype)[0], inputs.kv.to(device), batch, inputs.step.spec)
+    out = attend(kernels, inputs.split(device, dtype)[0], inputs.kv.to(device), batch, inputs.step.spec)
     assert torch.equal(out.cpu().float(), numbers)
     REFERENCE.write_kv(torch.zeros_like(numbers), numbers + math.nan, inputs.kv, batch.slots.cpu())
-    out = kernels.attention(inputs.split(device, dtype)[0], inputs.kv.to(device), batch, inputs.step.spec)
+    out = attend(kernels, inputs.split(device, dtype)[0], inputs.kv.to(device), batch, inputs.step.spec)
     assert out.isnan().all()
 
 
 def check_padded_decodes(device, dtype, step, num_sms):
     """Rows that pad a graph's bucket have a length of 0 or 1, and share one slot of a scratch page."""
-    kernels = triton_kernels(device, dtype)
-    kernels.num_sms = num_sms
-    inputs = build_inputs(replace(step, decodes=(70, 1, 1, 1), prefills=()), dtype)
+    kernels = triton_kernels(device, dtype, replace(step, num_sms=num_sms))
+    inputs = build_inputs(replace(step, decodes=(170, 1, 1, 1), prefills=()), dtype)
     inputs.seq_lens[2:], inputs.rows[2:], inputs.slots[2:] = [0, 0], [inputs.rows[1]] * 2, [inputs.slots[1]] * 2
     q, k, v = inputs.split(device, dtype)
-    kv, batch = inputs.kv.to(device), inputs.batch(device)
+    kv, batch = inputs.kv.to(device), replace(inputs.batch(device), is_graphed=True)
     kernels.write_kv(k, v, kv, batch.slots)
-    out = kernels.attention(q, kv, batch, step.spec)
+    out = attend(kernels, q, kv, batch, step.spec)
 
     first = replace(inputs, query_lens=[1], seq_lens=inputs.seq_lens[:1], rows=inputs.rows[:1]).batch("cpu")
     expected = REFERENCE.attention(q[:1].cpu().double(), kv.cpu().double(), first, step.spec)
@@ -274,15 +309,15 @@ def check_spoilt_neighbours(device, dtype, step, poison, backend="triton"):
     kernels, inputs = select_kernels(backend, torch.device(device), dtype), build_inputs(step, dtype)
     is_spoilt = (torch.arange(len(inputs.rows)) % 2 == 0).repeat_interleave(torch.tensor(inputs.query_lens))
 
-    def attend(unwritten):
+    def run(unwritten):
         q, k, v = inputs.split(device, dtype)
         kv, batch = inputs.kv.float().nan_to_num(unwritten).to(device, inputs.kv.dtype), inputs.batch(device)
         kernels.write_kv(k, v, kv, batch.slots)
-        return kernels.attention(q, kv, batch, step.spec).cpu()
+        return attend(kernels, q, kv, batch, step.spec).cpu()
 
-    expected = attend(0.0)
+    expected = run(0.0)
     inputs.qkv[is_spoilt, step.kv_heads * step.group :] = poison  # The queries stay finite, so the pool must carry it.
-    out = attend(poison)
+    out = run(poison)
     assert_same_bits(out[~is_spoilt], expected[~is_spoilt])
     assert not out[is_spoilt].isfinite().all(-1).any()
 

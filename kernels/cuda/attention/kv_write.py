@@ -36,6 +36,7 @@ def rope_and_write_kv(
         NUM_KV_HEADS=num_kv_heads,
         PAGE_SIZE=page_size,
         DIM=dim,
+        Q_DIM=0 if q is None else q.shape[2],
         ROPE_DIM=0 if cos_sin is None else cos_sin.shape[1],
         BLOCK_HEADS=MAX_BLOCK_HEADS,
         BLOCK_KV_HEADS=block_heads,
@@ -59,6 +60,7 @@ def _rope_and_write_kv(
     NUM_KV_HEADS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     DIM: tl.constexpr,
+    Q_DIM: tl.constexpr,
     ROPE_DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KV_HEADS: tl.constexpr,
@@ -87,7 +89,7 @@ def _rope_and_write_kv(
             _move(v + token * v_stride + kv_heads * DIM, target + PLANE_SIZE, real, DIM)
     elif NUM_HEADS > 0:
         heads = ((block - KV_BLOCKS) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
-        queries = q + token * q_stride + heads * DIM + PLAIN_DIM
+        queries = q + token * q_stride + heads * Q_DIM + (Q_DIM - ROPE_DIM)
         _rotate(queries, queries, heads < NUM_HEADS, angles, ROPE_DIM // 2)
 
 

@@ -1,5 +1,7 @@
 """Multi-head latent attention over the paged KV cache, sharded by query head."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -13,10 +15,11 @@ _LATENT_NORM_EPS = 1e-6  # fixed in DeepSeek's model, whatever `rms_norm_eps` sa
 
 
 class MLAAttention:
-    """Multi-head latent attention, in the absorbed form. The cache holds one latent for each token.
+    """Multi-head latent attention. The cache holds one latent for each token.
 
-    Each head's key and value are linear maps of the latent, and are never computed. The key's map is absorbed into the
-    query, and the value's is applied after attention. All ranks compute the same latent, and split the query heads.
+    Each head's key and value are linear maps of the latent. In the absorbed form they are never computed: the key's map
+    is applied to the query, and the value's after attention. A backend that can also expand the latents is given the
+    maps, unless adapters add to them. All ranks compute the same latent, and split the query heads.
     """
 
     def __init__(self, shard: Shard, layer: int) -> None:
@@ -44,6 +47,10 @@ class MLAAttention:
         self._latent_norm = RMSNorm(shard, f"{name}.kv_a_layernorm", size=mla.kv_rank, eps=_LATENT_NORM_EPS)
         self._key_map, self._value_map = _read_head_maps(shard, f"{name}.kv_b_proj", heads)
         self._attend = PagedAttention(shard, layer)
+        self._attend_with_maps: PagedAttention | None = None
+        if shard.kernels.expands_latents:
+            maps = {"keys": self._key_map.matrices, "values": self._value_map.matrices}
+            self._attend_with_maps = PagedAttention(shard, layer, partial(shard.kernels.latent_attention, **maps))
         values = slice(heads.start * mla.value_dim, heads.stop * mla.value_dim)
         self._out = shard.split_by_input(f"{name}.o_proj", architecture.num_heads * mla.value_dim, values, has_bias)
         self._mla = mla
@@ -52,12 +59,15 @@ class MLAAttention:
     def __call__(self, x: Tensor, cos_sin: Tensor, step: StepInput) -> Tensor:
         mla = self._mla
         q = self._q(x if self._compress_q is None else self._compress_q[1](self._compress_q[0](x)))
-        q_dims = [mla.nope_dim, mla.rope_dim]
-        q_nope, q_rope = q.unflatten(1, (-1, sum(q_dims))).split_with_sizes(q_dims, 2)
-        q = torch.cat([self._key_map(q_nope), q_rope], dim=2)  # [tokens, heads, rank + rope dim]
+        q = q.unflatten(1, (-1, mla.nope_dim + mla.rope_dim))
         latent, k_rope = self._latent(x).split_with_sizes([mla.kv_rank, mla.rope_dim], 1)
         k = torch.cat([self._latent_norm(latent), k_rope], dim=1).unsqueeze(1)
-        values = self._value_map(self._attend(q, k, None, cos_sin, step))
+        if self._attend_with_maps is None or self._key_map.lora.is_active or self._value_map.lora.is_active:
+            q_nope, q_rope = q.split_with_sizes([mla.nope_dim, mla.rope_dim], 2)
+            q = torch.cat([self._key_map(q_nope), q_rope], dim=2)  # [tokens, heads, rank + rope dim]
+            values = self._value_map(self._attend(q, k, None, cos_sin, step))
+        else:
+            values = self._attend_with_maps(q, k, None, cos_sin, step)
         return self._group.sum(self._out(values.flatten(1)))
 
 
@@ -66,14 +76,16 @@ class _HeadMap:
 
     def __init__(self, shard: Shard, matrices: Tensor, targets: list[Target]) -> None:
         num_heads, depth, width = matrices.shape
+        if shard.kernels.expands_latents:  # Then both forms share one copy.
+            matrices = self.matrices = matrices.to(shard.kernels.device, shard.kernels.dtype).contiguous()
         self._product = shard.kernels.head_map(matrices)
-        self._lora = shard.lora(targets, depth, [width], "heads", num_heads)
+        self.lora = shard.lora(targets, depth, [width], "heads", num_heads)
 
     def __call__(self, x: Tensor) -> Tensor:
         out = self._product(x)
-        if self._lora.is_active:
+        if self.lora.is_active:
             out = out.contiguous()
-            self._lora.add(out.flatten(0, 1), x.flatten(0, 1))
+            self.lora.add(out.flatten(0, 1), x.flatten(0, 1))
         return out
 
 
