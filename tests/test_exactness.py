@@ -77,9 +77,9 @@ class Engines:
     busy: Engine
 
     def request(self, name, length, index=0, max_tokens=12, **fields):
-        """Its sampling, and whether it has an image or the adapter, take turns by `index`."""
+        """`index` decides its sampling, and whether it has an image or the adapter."""
         tokens, images = prompt((name, index), length), []
-        if self.case.family in VISION_FAMILIES and index % 4 == 0:
+        if self.case.family in VISION_FAMILIES and index in (0, 11):
             tokens[length // 2], images = PLACEHOLDER_ID, [picture(45, 28, seed=length)]
         fields = SAMPLINGS[index % len(SAMPLINGS)] | fields
         fields["logit_bias"] = fields.get("logit_bias", {}) | {PLACEHOLDER_ID: -100}
@@ -164,9 +164,9 @@ def test_from_pages_that_decodes_and_drafts_wrote(engines):
 
 
 def test_in_a_mixed_batch_with_preemption(engines):
-    lengths = [3 * PAGE, 1, PAGE + 1, 7, 2 * PAGE - 1, 30, 2, PAGE, 11, 40]
+    lengths = [3 * PAGE, 1, PAGE + 1, 15, 14, 2 * PAGE - 1, 13, PAGE, 12, 15, 14, 2]  # They fill the pool, and grow.
     before = engines.busy.status()
-    engines.assert_same(*(engines.request("batch", n, index, 14 + index) for index, n in enumerate(lengths)))
+    engines.assert_same(*(engines.request("batch", n, index, 20 - index) for index, n in enumerate(lengths)))
     assert assert_clean(engines.busy).num_preemptions > before.num_preemptions
 
 
@@ -186,6 +186,19 @@ def test_embeddings_in_a_batch_and_from_every_tier(engines):
     for tier in through_the_tiers(engines.busy):
         (warm,) = embed(engines.busy, requests[-1:])
         assert (warm.vector, list(tiers(warm))) == (expected[-1], [tier])
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_a_long_context_in_any_chunks_and_pages(tmp_path, family):
+    model, tokens = tiny_model(tmp_path, family, num_hidden_layers=2), prompt("long", 1100)
+    params = SamplingParams(max_tokens=5, seed=0, logprobs=1, prompt_logprobs=0, ignore_eos=True)
+    answers = []
+    for page_size, chunk_size in [(64, 2048), (8, 333)]:
+        with start(model, page_size=page_size, chunked_prefill_size=chunk_size, max_total_tokens=2048) as engine:
+            answers.append(answer(engine.generate(tokens, params)))
+            warm = engine.generate(tokens, replace(params, prompt_logprobs=None))
+            assert (warm.logprobs, tiers(warm)) == (answers[0][1], {"device": len(tokens) - 1})
+    assert answers[0] == answers[1]
 
 
 @pytest.mark.parametrize("mode", POOLINGS)

@@ -97,6 +97,7 @@ FAULTS = {
     "embedding": ("llama", "embedding", next_rows, "embedding"),
     "tied embedding": ("qwen3", "tied_embedding", next_rows, "embedding"),
     "cap of logits": ("gemma2", "soft_cap", too_large, "soft cap of the logits"),
+    "product by head": ("deepseek_v3", "head_map", prepared_too_large, "product by head"),
     "norm of heads": ("qwen3", "rms_norm", too_large, "norm, in a prefill,"),
     "epsilon": ("llama", "add_rms_norm", lambda norm, *args: norm(*args[:3], 1e-5), "norm, in a prefill,"),
     "SiLU": ("llama", "silu_mul", too_large, "SiLU"),
