@@ -259,12 +259,6 @@ class TorchKernels:
                     low = inputs @ a.T if x.is_floating_point() else a.T[inputs]
                     out[ours, column : column + width] += low @ b
 
-    def linear_with_lora(self, layer: Linear, x: Tensor, rows: RowGroups, weights: LoraWeights) -> Tensor:
-        """A layer from `linear`, and then `add_lora` with one member. A backend may overlap the two."""
-        out = layer(x)
-        self.add_lora(out, x, rows, weights)
-        return out
-
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalises the last dimension of [tokens, dim] or [tokens, heads, dim]. The result is contiguous."""
         wide = x.float()

@@ -119,12 +119,7 @@ class LoraLayer:
         return out
 
     def around(self, base: Linear) -> Linear:
-        def forward(x: Tensor) -> Tensor:
-            if self._batch.slots is None or self.weights is None:
-                return base(x)
-            return self._kernels.linear_with_lora(base, x, self._group_all(len(x)), self.weights)
-
-        return forward
+        return lambda x: self.add(base(x), x)
 
     def group(self, members: Tensor) -> RowGroups:
         """Groups a row for each entry of `members`, int32 [tokens, k]. A row with no adapter gets a negative group."""

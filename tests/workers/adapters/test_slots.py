@@ -36,7 +36,7 @@ def after_loading(monkeypatch, action):
 def test_a_step_calls_lora_only_if_it_has_an_adapter_and_only_in_layers_that_one_has(tiny, tmp_path, monkeypatch):
     path, _ = merged(tiny, tmp_path / "one", layers=r"[01]\.self_attn\.[qv]_proj")
     with start(tiny, lora_paths={"one": path}, disable_cuda_graph=True) as engine:
-        sorts, products = (record_calls(monkeypatch, CpuKernels, name) for name in ("group_rows", "linear_with_lora"))
+        sorts, products = (record_calls(monkeypatch, CpuKernels, name) for name in ("group_rows", "add_lora"))
         engine.generate([1, 2], greedy(1), lora_path="one")
         engine.generate([1, 2], greedy(3))
     assert (len(sorts), len(products)) == (1, 2)

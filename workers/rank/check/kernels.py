@@ -166,16 +166,13 @@ class CheckedKernels(TorchKernels):
                 self.compare("mixture of experts with adapters", layer(x, chosen.int(), weights, updates), expected)
             self._unchecked_experts.pop()
 
-    # `lora.py` checks these three, when an adapter first needs them.
+    # `lora.py` checks these two, when an adapter first needs them.
 
     def group_rows(self, groups: Tensor, num_groups: int) -> RowGroups:
         return self.backend.group_rows(groups, num_groups)
 
     def add_lora(self, out: Tensor, x: Tensor, rows: RowGroups, weights: LoraWeights) -> None:
         self.backend.add_lora(out, x, rows, weights)
-
-    def linear_with_lora(self, layer: Linear, x: Tensor, rows: RowGroups, weights: LoraWeights) -> Tensor:
-        return self.backend.linear_with_lora(layer, x, rows, weights)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         if self.case is None:

@@ -45,7 +45,6 @@ class LoraCheck:
         weights = lora_weights(backend, pairs, num_members)
         plain = lora_weights(self._reference, pairs, num_members)
         num_groups = len(_RANKS) * num_members
-        base = backend.linear(self._matrix(sum(widths), layer.depth).bfloat16()) if layer.kind == "linear" else None
         for num_rows in _NUM_ROWS[device.type]:
             groups = (torch.arange(1, num_rows + 1, dtype=torch.int32, device=device) % (num_groups + 1)) - 1
             if layer.kind == "embedding":
@@ -54,12 +53,9 @@ class LoraCheck:
                 x = torch.empty(num_rows, layer.depth, dtype=backend.dtype, device=device)
                 wide_x = fill_with_noise(x, noise)
             rows = backend.group_rows(groups, num_groups)
-            if base is None:
-                out = torch.empty(num_rows, sum(widths), dtype=backend.dtype, device=device)
-                expected = fill_with_noise(out, noise, layer.depth**-0.5 if layer.kind == "embedding" else 1)
-                backend.add_lora(out, x, rows, weights)
-            else:
-                expected, out = base(x).float(), backend.linear_with_lora(base, x, rows, weights)
+            out = torch.empty(num_rows, sum(widths), dtype=backend.dtype, device=device)
+            expected = fill_with_noise(out, noise, layer.depth**-0.5 if layer.kind == "embedding" else 1)
+            backend.add_lora(out, x, rows, weights)
             self._reference.add_lora(expected, wide_x, self._reference.group_rows(groups, num_groups), plain)
             self._kernels.compare(f"LoRA of a layer of {[sum(layer.widths), layer.depth]}", out, expected)
 
