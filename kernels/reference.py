@@ -219,7 +219,7 @@ class TorchKernels:
             terms = torch.cat([layers[expert][1](activations[rows]) for expert, rows in pairs.items()])[unsorted]
             if updates:
                 updates[1](terms, activations)
-            return (terms.unflatten(0, chosen.shape) * weights.unsqueeze(2)).sum(1).to(x.dtype)
+            return (terms.view(*chosen.shape, -1) * weights.unsqueeze(2)).sum(1).to(x.dtype)
 
         return forward
 
