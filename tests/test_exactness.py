@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from spillover import Engine, SamplingParams
+from spillover.kernels.cpu.runtime import recording
 from spillover.workers.scheduler.speculation.costs import DraftCosts
 from tests.adapters import merged_adapter
 from tests.engines import PAGE, assert_clean, prompt, start, tiers
@@ -21,6 +22,7 @@ from tests.models import Reference, tiny_model
 from tests.pictures import picture
 from tests.test_embeddings import POOLINGS, pooled_folder
 from tests.vision_models import PLACEHOLDER_ID, VISION_FAMILIES, tiny_vision_model
+from tests.workers.models.vision.cases import record_calls
 
 pytestmark = pytest.mark.slow
 
@@ -154,10 +156,12 @@ def test_cold_and_from_every_tier(engines):
         assert (answer(warm), list(tiers(warm))) == (answer(cold), [tier])
 
 
-def test_from_pages_that_decodes_and_drafts_wrote(engines):
+def test_from_pages_that_decodes_and_drafts_wrote(engines, monkeypatch):
+    replays = record_calls(monkeypatch, recording._Recorder, "play")
     first = engines.request("turns", 5, max_tokens=2 * PAGE)
     before, (said,) = engines.busy.status(), engines.assert_same(first)
     assert engines.busy.status().num_accepted_tokens > before.num_accepted_tokens
+    assert replays or engines.case.tp_size > 1  # Steps with collectives are not recorded.
     second = replace(first, tokens=[*first.tokens, *said.token_ids, 1, 2], params=replace(first.params, max_tokens=3))
     (warm,) = engines.assert_same(second)
     assert tiers(warm)["device"] >= said.prompt_tokens + 2 * PAGE - 1

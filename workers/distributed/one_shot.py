@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed
 from torch import Tensor
+from torch._C._autograd import DeviceType
 
 from spillover.workers.distributed.collectives import Collectives
 
@@ -93,7 +94,7 @@ class OneShotAllReduce:
 
 def _require_nvlink(devices: list[int]) -> None:
     """The kernel signals by atomic operations on other GPUs' memory, which PCIe does not carry."""
-    links = _native._detect_dma_connectivity(torch._C._autograd.DeviceType.CUDA, "nvlink").matrix
+    links = _native._detect_dma_connectivity(DeviceType.CUDA, "nvlink").matrix
     if not all(links[first][second] for first, second in combinations(devices, 2)):
         raise RuntimeError("NVLink does not join all the GPUs")
 

@@ -48,7 +48,7 @@ def test_a_family_matches_chunked_batched_and_from_every_tier(tiny_of, tmp_path,
         replays = record_calls(monkeypatch, DecodeGraphs, "run")
         assert_every_tier_is_same(engine, reference)
         assert_batch_is_same(engine, reference)
-    assert replays or tp_size > 1  # gloo's collectives cannot be replayed.
+    assert replays or tp_size > 1  # Steps with collectives are not recorded.
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
