@@ -5,7 +5,7 @@ tokens in any batch, after preemption and on any replica, and a rounding error c
 
 Tokens are *ranked* by logit, and equal logits by id, the lower first. Greedy sampling takes the first, top-k and top-p
 keep a prefix of that order, and log-probabilities list one. A row with NaN or +inf, or with no finite logit, gives
-tokens that are in the vocabulary but otherwise unspecified: the caller finds such a row by its largest logit.
+tokens that are in the vocabulary but otherwise unspecified, and log-probabilities that are NaN.
 """
 
 from collections.abc import Sequence
@@ -28,6 +28,16 @@ class RowSampling(NamedTuple):
     top_k: int = 0  # 0 is no limit
     top_p: float = 1.0
     min_p: float = 0.0
+
+
+_PACKED_ROW = np.dtype(list(zip(RowSampling._fields, ("u8", "u8", "f8", "u8", "f8", "f8"), strict=True)))
+
+
+def pack_rows(rows: Sequence[RowSampling], vocab_size: int) -> np.ndarray:
+    """int64 [rows, fields] for a kernel, with floats as their float64 bits, and a top-k from 1 to `vocab_size`."""
+    packed = np.array(rows, _PACKED_ROW)
+    packed["top_k"] = np.minimum(packed["top_k"] - 1, vocab_size - 1) + 1  # No limit, which is 0, wraps around.
+    return packed.view(np.int64).reshape(len(rows), len(RowSampling._fields))
 
 
 def sample(logits: Tensor, rows: Sequence[RowSampling]) -> Tensor:

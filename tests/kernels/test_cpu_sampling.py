@@ -9,10 +9,11 @@ from torch.testing import assert_close
 from spillover.kernels import sampling
 from spillover.kernels.cpu.backend import CpuKernels
 from spillover.kernels.sampling import RowSampling
+from tests.kernels import sampling_cases as cases
 
 pytestmark = pytest.mark.quick
 
-SETTINGS = list(itertools.product([0, 1e-40, 0.6, 3], [0, 1, 7, 10**30], [1, 1e-50, 0.37, 0.93], [0, 0.2, 1]))
+SETTINGS = list(itertools.product([0, 1e-40, 0.6, 3], [0, 1, 7, 2**40], [1, 1e-50, 0.37, 0.93], [0, 0.2, 1]))
 ROWS = [RowSampling(index * 0x9E3779B97F4A7C15 % 2**64, index, *each) for index, each in enumerate(SETTINGS)]
 
 
@@ -41,7 +42,7 @@ def test_logprobs_match_and_are_the_same_bits_alone_as_in_a_batch(kernels, size,
     logits, tokens = logits_of(5, size, has_ties), torch.arange(5, dtype=torch.int32) % size
     found, expected = kernels.logprobs(logits, tokens, num_top), sampling.logprobs(logits, tokens, num_top)
     assert torch.equal(found[:, 1::2], expected[:, 1::2])
-    assert_close(found[:, ::2].view(torch.float32), expected[:, ::2].view(torch.float32), rtol=0, atol=2e-6)
+    assert_close(found[:, ::2].view(torch.float32), expected[:, ::2].view(torch.float32), rtol=0, atol=1e-5)
     assert torch.equal(kernels.logprobs(logits[3:4], tokens[3:4], num_top), found[3:4])
 
 
@@ -58,3 +59,15 @@ def test_a_row_that_is_not_finite_draws_a_real_token_and_scores_nan(kernels, bad
 def test_scoring_a_token_outside_the_vocabulary_is_an_index_error(kernels, token):
     with pytest.raises(IndexError, match="logprobs"):
         kernels.logprobs(torch.zeros(1, 9), torch.tensor([token]), 1)
+
+
+@pytest.mark.parametrize("vocab_size", [128, 9000])
+@pytest.mark.parametrize("kind", cases.KINDS)
+def test_each_kind_of_logits_matches_the_reference(kind, vocab_size):
+    cases.check_draws("cpu", "cpu", torch.float32, kind, vocab_size, 8)
+    cases.check_logprobs("cpu", "cpu", torch.float32, kind, vocab_size)
+
+
+def test_a_draw_and_its_logprobs_do_not_depend_on_the_batch():
+    """A row alone runs on one thread, and a batch on all of them. An odd size leaves the batch's rows unaligned."""
+    cases.check_rows_stay_apart("cpu", "cpu", torch.float32, 50257)

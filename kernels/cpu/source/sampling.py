@@ -1,182 +1,207 @@
-"""The sampler and log-probabilities of `kernels/sampling.py`, with no sort.
+"""The sampler and log-probabilities, with no sort. A task is a row, so neither the batch nor the threads matter.
 
-A token's *key* is an integer that orders as its logit does, and its *weight* is its share of the probability in fixed
-point. Sums and maxima of integers are exact in any order, so LLVM vectorises these plain loops.
+One pass finds the largest logit of each *block*, its *peak*, and later passes skip the blocks whose peaks are too low.
+A token's *score* is its logit, less the largest, over the temperature. Its *mass* is the exponential of that, and its
+*bid* is its score plus its noise. Top-k and top-p keep a prefix of the ranking, so the highest bidder is the answer if
+it lies in that prefix. If it does not, the highest bidder of those that rank before it is tried next.
 """
 
 import math
-from typing import Any
 
-from numba import types
-from numpy import float32, int32, uint64
+from numpy import float32, float64, int32, int64, uint64
 
-from spillover.kernels.cpu.source.jit import Floats, Ints, Longs, jit, kernel, primitive
-from spillover.kernels.cpu.source.simd import exp, scratch
+from spillover.kernels.cpu.sizes import WIDTH
+from spillover.kernels.cpu.source.jit import Floats, Ints, Longs, ceil_div, jit, kernel
+from spillover.kernels.cpu.source.simd import exp, fill, lane_max, lane_sum, load, scratch, splat, where_less
 from spillover.kernels.cpu.source.team import Team, reject, tasks
 
-FULL_WEIGHT = 2**30  # of the likeliest token
-DROPPED = -(2**31)  # below any logit's key
-INFINITY_BITS = 0x7F800000
-NUM_SUMS = 64
-
-
-@primitive
-def _bits(typing: Any, x: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.bitcast(args[0], context.get_value_type(types.int32))
-
-    return types.int32(types.float32), emit
-
-
-@jit
-def _key(logit: Any) -> Any:
-    """Both zeros have one key, and any NaN is above infinity."""
-    bits = _bits(logit)
-    magnitude = int32(bits & 0x7FFFFFFF)
-    return int32(-magnitude) if (bits < 0) & (magnitude <= INFINITY_BITS) else magnitude
-
-
-@jit
-def _first_ranked(logits: Floats, size: int) -> int:
-    highest, first = int32(DROPPED), int32(size)
-    for token in range(size):
-        highest = max(highest, _key(logits[token]))
-    for token in range(size):
-        first = min(first, int32(token) if _key(logits[token]) == highest else int32(size))
-    return int(first)
-
-
-@jit
-def _weight_from(keys: Ints, weights: Ints, size: int, lowest_key: int) -> int:
-    total, lowest = 0, int32(lowest_key)
-    for token in range(size):
-        weight = weights[token]
-        total += weight if keys[token] >= lowest else int32(0)
-    return total
-
-
-@jit
-def _keep_prefix(keys: Ints, weights: Ints, size: int, limit: int) -> None:
-    """Drops each token if those that rank before it weigh `limit` or more. It bisects for the last key to keep."""
-    last, above, before = DROPPED + 1, 2**31, 0  # `before` is the weight of the keys from `above` on
-    while above - last > 1 and before < limit:
-        middle = (last + above) // 2
-        weight = _weight_from(keys, weights, size, middle)
-        if weight > limit:
-            last = middle
-        else:
-            above, before = middle, weight
-    for token in range(size):
-        if keys[token] == last and before < limit:
-            before += weights[token]
-        elif keys[token] < above:
-            keys[token] = DROPPED
-
-
-@jit
-def _mix(x: Any) -> Any:
-    x = x * uint64(0x9E3779B97F4A7C15) + uint64(1)
-    x = (x ^ (x >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> uint64(27))) * uint64(0x94D049BB133111EB)
-    return x ^ (x >> uint64(31))
-
-
-@jit
-def _uniform(stream: Any, token: int) -> Any:
-    bits = types.int64(_mix(stream + uint64(token)) & uint64(2**52 - 1))
-    return min((float32(bits) + float32(0.5)) * float32(2.0**-52), float32(1 - 2.0**-24))
-
-
-@jit
-def _gumbel(uniform: Any) -> float:
-    return -math.log(-math.log1p(-uniform))
+BLOCK = 128
+LOWEST, INFINITY = float32(-(2.0**127)), float32(math.inf)
+LOWEST_BITS = -int(float32(2.0**127).view(int32))
 
 
 @kernel
-def take_first(team: Team, out: Ints, logits: Floats, num_rows: int, size: int) -> None:
-    for row in tasks(team, num_rows):
-        out[row] = _first_ranked(logits + row * size, size)
-
-
-@kernel
-def draw(
-    team: Team,
-    out: Ints,  # holds the first-ranked token, and gets the drawn one
-    logits: Floats,
-    size: int,
-    keys: Ints,  # scratch, as is `weights`
-    weights: Ints,
-    seed: int,
-    position: int,
-    temperature: float,
-    top_k: int,
-    top_p: float,
-    lowest_score: float,
+def sample(
+    team: Team, out: Ints, logits: Floats, rows: Longs, row_size: int, num_rows: int, size: int, coldest: float
 ) -> None:
-    peak, divisor = logits[out[0]], float32(temperature)
-    if not math.isfinite(peak):
-        return
-    for token in range(size):
-        keys[token], weights[token] = _key(logits[token]), 1
-    if top_k:
-        _keep_prefix(keys, weights, size, top_k)
-    for token in range(size):
-        weights[token] = int32(exp((logits[token] - peak) / divisor) * float32(FULL_WEIGHT) + float32(0.5))
-    if top_p < 1:
-        _keep_prefix(keys, weights, size, max(1, math.ceil(top_p * _weight_from(keys, weights, size, DROPPED + 1))))
-
-    # The noise is at most -log(uniform), which rules out nearly every token before any logarithm is taken.
-    stream = _mix(_mix(uint64(seed)) + uint64(position))
-    best = _gumbel(_uniform(stream, out[0]))
-    bar = math.exp(best) * FULL_WEIGHT * 0.999
-    for token in range(size):
-        uniform = _uniform(stream, token) if keys[token] != DROPPED else math.inf
-        if uniform * bar < weights[token] + 1:
-            score = (logits[token] - peak) / divisor
-            value = score + _gumbel(uniform)
-            if score >= float32(lowest_score) and value > best:
-                out[0], best, bar = token, value, math.exp(value) * FULL_WEIGHT * 0.999
-
-
-@jit
-def _log_total(logits: Floats, size: int, peak: Any) -> Any:
-    sums, total = scratch(NUM_SUMS), 0.0
-    for lane in range(NUM_SUMS):
-        sums[lane] = 0
-    for start in range(0, size, NUM_SUMS):
-        for lane in range(min(NUM_SUMS, size - start)):
-            sums[lane] += exp(logits[start + lane] - peak)
-    for lane in range(NUM_SUMS):
-        total += sums[lane]
-    return float32(math.log(total))
-
-
-@jit
-def _rank_top(pairs: Ints, logits: Floats, size: int, num_top: int) -> None:
-    """Fills `pairs` with the first tokens and their keys, by insertion. Few tokens get past the last pair."""
-    for place in range(num_top):
-        pairs[2 * place + 1] = DROPPED
-    for token in range(size if num_top else 0):
-        key, place = _key(logits[token]), num_top - 1
-        if key > pairs[2 * place + 1]:
-            while place and key > pairs[2 * place - 1]:
-                pairs[2 * place], pairs[2 * place + 1] = pairs[2 * place - 2], pairs[2 * place - 1]
-                place -= 1
-            pairs[2 * place], pairs[2 * place + 1] = token, key
+    peaks = scratch(ceil_div(size, BLOCK))
+    for index in tasks(team, num_rows):
+        values, row = logits + index * size, rows + index * row_size
+        _find_peaks(peaks, values, size)
+        token, temperature = _first_after(values, peaks, size, INFINITY, -1), int64(row[2]).view(float64)
+        if temperature > 0 and LOWEST < values[token] < INFINITY:
+            token = _draw(values, peaks, size, token, row, max(temperature, coldest))
+        out[index] = token
 
 
 @kernel
 def logprobs(
-    team: Team, out: Ints, all_logits: Floats, tokens: Longs, num_rows: int, size: int, num_top: int, lowest: float
+    team: Team, out: Ints, logits: Floats, chosen: Ints, num_top: int, num_rows: int, size: int, floor: float
 ) -> None:
-    for row in tasks(team, num_rows):
-        if not 0 <= tokens[row] < size:
+    peaks = scratch(ceil_div(size, BLOCK))
+    for index in tasks(team, num_rows):
+        if not 0 <= chosen[index] < size:
             reject(team)
             return
-        logits, packed = all_logits + row * size, out + row * (1 + 2 * num_top)
-        peak = logits[_first_ranked(logits, size)]
-        log_total = _log_total(logits, size, peak)
-        _rank_top(packed + 1, logits, size, num_top)
-        for place in range(0, 1 + 2 * num_top, 2):
-            value = logits[packed[place - 1] if place else tokens[row]] - peak - log_total
-            packed[place] = _bits(float32(lowest) if value < lowest else value)
+        values, packed = logits + index * size, out + index * (1 + 2 * num_top)
+        _find_peaks(peaks, values, size)
+        token = _first_after(values, peaks, size, INFINITY, -1)
+        top = values[token]
+        log_total = math.log(_weigh(values, peaks, size, top, float32(1), -INFINITY, size)[1])
+        packed[0] = _logprob_bits(values[chosen[index]] - top - log_total, floor)
+        for place in range(num_top):
+            packed[1 + 2 * place] = token
+            packed[2 + 2 * place] = _logprob_bits(values[token] - top - log_total, floor)
+            peaks[token // BLOCK] = _largest_after(values, size, token // BLOCK, values[token], token)
+            token = _first_after(values, peaks, size, values[token], token)
+
+
+@jit
+def _draw(values: Floats, peaks: Floats, size: int, first: int, row: Longs, temperature: float) -> int:
+    top, sharpness, stream = values[first], float32(1 / temperature), _mix(_mix(uint64(row[0])) + uint64(row[1]))
+    top_k, top_p, min_p = row[3], int64(row[4]).view(float64), int64(row[5]).view(float64)
+    # The candidates are the tokens that rank before `token`, whose logit is `value`. At first it is imaginary.
+    value, token, total = max(float32(top + temperature * math.log(min_p)), LOWEST), size, 0.0
+    if top_k < size:
+        cut = _find_cut(values, peaks, size, top, top_k)
+        num_above, mass_above = _weigh(values, peaks, size, top, sharpness, cut, 0)
+        value, total = max(value, cut), mass_above + (top_k - num_above) * exp((cut - top) * sharpness)
+    elif top_p < 1:
+        total = _weigh(values, peaks, size, top, sharpness, LOWEST, size)[1]
+        # Tokens with less mass than this have too little in all to reach into the prefix, so they need no noise.
+        value = max(value, float32(top + temperature * math.log((1 - top_p) * total / size)))
+    while True:
+        token = _highest_bidder(values, peaks, size, first, sharpness, stream, value, token)
+        if token == first or (top_k == size and top_p >= 1):
+            return token
+        value = values[token]
+        count, mass = _weigh(values, peaks, size, top, sharpness, value, token)
+        if count < top_k and not (top_p < 1 and mass >= top_p * total):
+            return token
+
+
+@jit
+def _highest_bidder(
+    values: Floats, peaks: Floats, size: int, first: int, sharpness: float, stream: uint64, value: float, token: int
+) -> int:
+    """Of `first` and the tokens that rank before `token`."""
+    top, winner, best = values[first], first, _gumbel_noise(_random_bits(stream, first))
+    for block in range(ceil_div(size, BLOCK)):
+        if peaks[block] >= value:
+            # Noise is less than -log(u), so only bits up to this can win. That spares nearly all the logarithms.
+            limit = int64(min(exp((peaks[block] - top) * sharpness - float32(best)) * 1.001, 1.0) * 2.0**52)
+            for i in range(block * BLOCK, min((block + 1) * BLOCK, size)):
+                if _random_bits(stream, i) <= limit and _is_before(values[i], i, value, token):
+                    bid = (values[i] - top) * sharpness + _gumbel_noise(_random_bits(stream, i))
+                    if bid > best:
+                        winner, best = i, bid
+    return winner
+
+
+@jit
+def _find_cut(values: Floats, peaks: Floats, size: int, top: float, top_k: int) -> float32:
+    """A value that at least `top_k` logits reach and at most `top_k` exceed, found by bisecting a float's bits.
+
+    If there are not so many finite logits, it is the lowest.
+    """
+    low, high = LOWEST_BITS, 2**31
+    while high - low > 1:
+        middle, count = (low + high) // 2, 0
+        trial = _signed_float(middle)
+        for block in range(ceil_div(size, BLOCK)):
+            count += peaks[block] >= trial
+        if count <= top_k:  # Otherwise the peaks settle it, so at most `top_k` blocks are ever read.
+            count = _weigh(values, peaks, size, top, float32(1), trial, size)[0]
+        if count == top_k:
+            return trial
+        low, high = (middle, high) if count > top_k else (low, middle)
+    return _signed_float(low)
+
+
+@jit
+def _weigh(
+    values: Floats, peaks: Floats, size: int, top: float, sharpness: float, value: float, token: int
+) -> tuple[int, float]:
+    """The number and the mass of the tokens that rank before `token`."""
+    count, mass, masses = 0, 0.0, scratch(BLOCK)
+    for block in range(ceil_div(size, BLOCK)):
+        if peaks[block] >= value:
+            start, its_count, sums = block * BLOCK, int32(0), splat(float32(0))
+            fill(masses, BLOCK, float32(0))
+            for i in range(min(BLOCK, size - start)):  # With 32-bit numbers throughout, this fills whole vectors.
+                is_before = _is_before(values[start + i], int32(i), value, int32(token - start))
+                its_count = int32(its_count + is_before)
+                masses[i] = float32(is_before) * exp((values[start + i] - top) * sharpness)
+            for i in range(0, BLOCK, WIDTH):
+                sums = sums + load(masses + i)
+            count, mass = count + int(its_count), mass + lane_sum(sums)
+    return count, mass
+
+
+@jit
+def _find_peaks(peaks: Floats, values: Floats, size: int) -> None:
+    for block in range(size // BLOCK):
+        largest = splat(-INFINITY)
+        for start in range(0, BLOCK, WIDTH):
+            some = load(values + (block * BLOCK + start))
+            largest = where_less(largest, some, some, largest)
+        peaks[block] = lane_max(largest)
+    if size % BLOCK:
+        peaks[size // BLOCK] = _largest_after(values, size, size // BLOCK, INFINITY, -1)
+
+
+@jit
+def _largest_after(values: Floats, size: int, block: int, value: float, token: int) -> float32:
+    """The largest logit of the block's tokens that rank after `token`."""
+    largest = -INFINITY
+    for i in range(block * BLOCK, min((block + 1) * BLOCK, size)):
+        if values[i] > largest and _is_before(value, token, values[i], i):
+            largest = values[i]
+    return largest
+
+
+@jit
+def _first_after(values: Floats, peaks: Floats, size: int, value: float, token: int) -> int:
+    """The token that ranks next after `token`, given the peaks of all that do. It is 0 if only NaN is left."""
+    best, peak = 0, peaks[0]
+    for block in range(ceil_div(size, BLOCK)):
+        if peaks[block] > peak:
+            best, peak = block, peaks[block]
+    for i in range(best * BLOCK, size):  # It passes the block's end only if the peak is -inf.
+        if values[i] == peak and _is_before(value, token, peak, i):
+            return i
+    return 0
+
+
+@jit
+def _is_before(value: float, token: int, other_value: float, other: int) -> bool:
+    return (value > other_value) | ((value == other_value) & (token < other))
+
+
+@jit
+def _logprob_bits(logprob: float, floor: float) -> int32:
+    return float32(floor if logprob < floor else logprob).view(int32)  # Unlike `max`, this keeps a NaN.
+
+
+@jit
+def _signed_float(bits: int) -> float32:
+    size = int32(abs(bits)).view(float32)
+    return -size if bits < 0 else size
+
+
+@jit
+def _gumbel_noise(bits: int) -> float:
+    return -math.log(-math.log1p(-min((bits + 0.5) * 2.0**-52, 1 - 2.0**-24)))
+
+
+@jit
+def _random_bits(stream: uint64, token: int) -> int:
+    return int(int64(_mix(stream + uint64(token)) & uint64(2**52 - 1)))
+
+
+@jit
+def _mix(x: uint64) -> uint64:
+    x = x * uint64(0x9E3779B97F4A7C15) + uint64(1)
+    x = (x ^ (x >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> uint64(27))) * uint64(0x94D049BB133111EB)
+    return x ^ (x >> uint64(31))
