@@ -1,4 +1,4 @@
-"""The Triton backend: the page copies, and every kernel of a step except the dense matmuls, which stay torch's."""
+"""The Triton backend: the page copies, and every kernel of a step. Dense matmuls are cuBLAS's, unless deterministic."""
 
 import threading
 from collections.abc import Sequence
@@ -8,23 +8,31 @@ import torch
 from torch import Tensor
 
 from spillover.errors import ConfigError
-from spillover.kernels.cuda import lora, rowwise
+from spillover.kernels.cuda import lora, page_copy, routing, rowwise
 from spillover.kernels.cuda.attention.kv_write import rope_and_write_kv
 from spillover.kernels.cuda.attention.latent import LatentAttention, LatentShape
 from spillover.kernels.cuda.attention.paged import TritonAttention
 from spillover.kernels.cuda.card import Card, read_card
-from spillover.kernels.cuda.experts import run_experts
+from spillover.kernels.cuda.experts import pick_tiling, run_experts
+from spillover.kernels.cuda.matmul import fixed_tiling, matmul
 from spillover.kernels.cuda.mrope import mrope
-from spillover.kernels.cuda.page_copy import CLONE_PROGRAMS_PER_SM, NUM_HOST_PROGRAMS, copy_pages, in_host_order
+from spillover.kernels.cuda.page_copy import copy_pages, in_host_order
+from spillover.kernels.cuda.sampling.draw import sample
+from spillover.kernels.cuda.sampling.logprobs import logprobs
 from spillover.kernels.reference import (
     AttentionBatch,
     AttentionSpec,
     Experts,
+    HeadMap,
+    Linear,
     LoraWeights,
+    Router,
+    RouterSpec,
     RowGroups,
     TorchKernels,
     Update,
 )
+from spillover.kernels.sampling import RowSampling
 
 # Triton's interpreter keeps the running program's index in a global, and page copies come from other threads.
 _INTERPRETER_LOCK = threading.RLock()
@@ -47,22 +55,57 @@ class TritonKernels(TorchKernels):
         self._attention = TritonAttention(device, dtype, self.card, is_deterministic)
         self._latent_attentions: dict[tuple[LatentShape, AttentionSpec], LatentAttention] = {}
 
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        if not self.is_batch_invariant:
+            return super().linear(weight, bias)
+        one_head = self._invariant_matmul(weight.unsqueeze(0), bias)
+        return lambda x: one_head(x.unsqueeze(1)).squeeze(1)
+
+    def head_map(self, matrices: Tensor) -> HeadMap:
+        return self._invariant_matmul(matrices.mT, None) if self.is_batch_invariant else super().head_map(matrices)
+
+    def _invariant_matmul(self, weights: Tensor, bias: Tensor | None) -> HeadMap:
+        weights = weights.to(self.device, self.dtype).contiguous()
+        bias = None if bias is None else bias.to(self.device, self.dtype).contiguous()
+
+        def forward(x: Tensor) -> Tensor:
+            with self._launching():
+                return matmul(x, weights, bias, fixed_tiling(weights), self.dtype)
+
+        return forward
+
+    def router(self, weight: Tensor, bias: Tensor | None, spec: RouterSpec) -> Router:
+        weight = weight.to(self.device, self.dtype if weight.dtype == self.dtype else torch.float32).contiguous()
+        bias = None if bias is None else bias.to(self.device, torch.float32).contiguous()
+
+        def forward(x: Tensor, shift: Tensor | None = None) -> tuple[Tensor, Tensor]:
+            with self._launching():
+                logits = routing.router_logits(x, weight, self.is_batch_invariant)
+            return self.route(logits if shift is None else logits + shift, bias, spec)
+
+        return forward
+
+    def route(self, logits: Tensor, bias: Tensor | None, spec: RouterSpec) -> tuple[Tensor, Tensor]:
+        with self._launching():
+            return routing.route(logits, bias, spec)
+
     def experts(self, gate_up: Tensor, down: Tensor) -> Experts:
         gate_up, down = (weight.to(self.device, self.dtype).contiguous() for weight in (gate_up, down))
 
         def forward(x: Tensor, chosen: Tensor, weights: Tensor, updates: Sequence[Update] = ()) -> Tensor:
+            tiling = pick_tiling(gate_up, down, chosen.numel(), self.card, self.is_batch_invariant)
             with self._launching():
-                return run_experts(x, gate_up, down, chosen, weights, updates)
+                return run_experts(x, gate_up, down, chosen, weights, tiling, updates)
 
         return forward
 
     def group_rows(self, groups: Tensor, num_groups: int) -> RowGroups:
         with self._launching():
-            return lora.group_rows(groups, num_groups)
+            return lora.group_rows(groups, num_groups, self.is_batch_invariant)
 
     def add_lora(self, out: Tensor, x: Tensor, rows: RowGroups, weights: LoraWeights) -> None:
         with self._launching():
-            lora.add_lora(out, x, rows, weights)
+            lora.add_lora(out, x, rows, weights, self.is_batch_invariant)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         with self._launching():
@@ -83,6 +126,14 @@ class TritonKernels(TorchKernels):
     def gelu_mul(self, gate_up: Tensor) -> Tensor:
         with self._launching():
             return rowwise.gelu_mul(gate_up)
+
+    def sample(self, logits: Tensor, rows: Sequence[RowSampling]) -> Tensor:
+        with self._launching():
+            return sample(logits, rows)
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, num_top: int) -> Tensor:
+        with self._launching():
+            return logprobs(logits, tokens, num_top)
 
     def mrope(self, positions: Tensor, axes: Tensor, cos_sin: Tensor) -> Tensor:
         with self._launching():
@@ -119,17 +170,17 @@ class TritonKernels(TorchKernels):
 
     def offload_pages(self, device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
         with self._launching():
-            copy_pages(in_host_order(device_kv), host_kv, device_pages, host_pages, NUM_HOST_PROGRAMS)
+            copy_pages(in_host_order(device_kv), host_kv, device_pages, host_pages, page_copy.NUM_OFFLOAD_PROGRAMS)
 
     def load_pages(self, device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
         with self._launching():
-            copy_pages(host_kv, in_host_order(device_kv), host_pages, device_pages, NUM_HOST_PROGRAMS)
+            copy_pages(host_kv, in_host_order(device_kv), host_pages, device_pages, page_copy.NUM_LOAD_PROGRAMS)
 
     def clone_pages(self, device_kv: Tensor, source_pages: Tensor, target_pages: Tensor) -> None:
         """Pages are copied in no order, so none may be both a source and a target."""
         pool = in_host_order(device_kv)
         with self._launching():
-            copy_pages(pool, pool, source_pages, target_pages, CLONE_PROGRAMS_PER_SM * self.card.num_sms)
+            copy_pages(pool, pool, source_pages, target_pages, self.card.num_sms)
 
     def _launching(self) -> AbstractContextManager[object]:
         # Triton launches on the thread's current device, wherever the tensors lie, and a new thread starts on device 0.

@@ -1,4 +1,4 @@
-"""The MoE experts in four launches: a sort, two grouped matmuls and a sum.
+"""The MoE experts in three or four launches: a sort, two grouped matmuls, and a weighted sum.
 
 A *pair* is a token and one of its `k` experts, numbered by its place in the flattened `chosen`. The sort lists the
 pairs expert by expert and cuts each expert's run into *tiles*; a matmul program multiplies one tile by some columns of
@@ -7,87 +7,86 @@ that expert's matrix. Activations stay in pair order, and each value has one wri
 Grids depend on shapes alone. If `p` pairs belong to earlier experts, expert `e` begins at tile `min(p, p // BLOCK_ROWS
 + e)`. Either term leaves room for each earlier expert's partial last tile. The first keeps a decode from launching a
 tile for every expert, and the second keeps a prefill from launching one for every pair.
+
+A batch of a few tokens is not sorted. It has a tile for each pair, of which only each expert's first is used.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from spillover.kernels.cuda.card import Card
+from spillover.kernels.cuda.matmul import PLAIN, TILES_PER_GROUP, Tiling, is_tensor_friendly, multiply_tile
 from spillover.kernels.cuda.rowwise import silu_mul
 from spillover.kernels.reference import Update
 
-
-class MoETiling(NamedTuple):
-    rows: int  # pairs
-    columns: int  # output features, counting gate and up separately
-    depth: int  # input features
-    num_warps: int
-    num_stages: int
-    max_registers: int | None = None  # without a limit, ptxas may spill to fit one more program on an SM
-
-
-# Chosen from the compiler's output, not from timings: no register spills, and shared memory within the 99 KiB of the
-# smallest supported cards. A small batch is bound by reading weights, so narrow tiles spread that over all SMs.
-TENSOR_CORE_TILINGS = (MoETiling(16, 32, 128, 4, 4), MoETiling(64, 64, 64, 4, 4), MoETiling(128, 128, 64, 8, 3))
-# For float32, which cannot use tensor cores, and for unaligned rows. Both need more registers, so tiles are smaller.
-SMALL_TILINGS = (MoETiling(16, 32, 32, 4, 2), MoETiling(64, 64, 16, 8, 2, max_registers=255))
-TILES_PER_GROUP = 8  # a group's tiles run together, so that they share weights and tokens in L2
+# For each load on an expert, the tilings to try, of which the first that fits the card is used. A column is an output
+# feature, counting gate and up separately. A light load is bound by reading weights, so narrow tiles spread that over
+# all SMs. A heavy one is bound by reading shared memory, which a wider tile does less often for each product.
+TILINGS = (
+    (Tiling(16, 32, 128, 4, 4),),
+    (Tiling(64, 128, 64, 4, 5), Tiling(64, 64, 64, 4, 4)),
+    (Tiling(128, 256, 64, 8, 4), Tiling(128, 256, 64, 8, 3), Tiling(128, 128, 64, 8, 3)),
+)
+PLAIN_TILINGS = (Tiling(16, 32, 32, 4, 2), PLAIN)
+MAX_UNSORTED_TOKENS = 16  # No tiling has fewer rows, so an expert's pairs fit one tile.
 SORT_BLOCK = 2048
+SUM_BLOCK = 1024
+
+
+def pick_tiling(gate_up: Tensor, down: Tensor, num_pairs: int, card: Card, is_invariant: bool) -> Tiling:
+    tilings: Sequence[Tiling] = PLAIN_TILINGS
+    if is_tensor_friendly(gate_up) and is_tensor_friendly(down):
+        tilings = [next(each for each in choices if each.shared_bytes <= card.shared_bytes) for choices in TILINGS]
+    if is_invariant:
+        return tilings[1]
+    return next((each for each in tilings if num_pairs <= each.rows * len(down)), tilings[-1])
 
 
 def run_experts(
-    x: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor, weights: Tensor, updates: Sequence[Update] = ()
+    x: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor, weights: Tensor, tiling: Tiling, updates: Sequence[Update]
 ) -> Tensor:
     """The weighted sum of each token's SiLU-gated experts, [tokens, hidden] like `x`.
 
     `gate_up` [experts, 2 * width, hidden] and `down` [experts, hidden, width] are contiguous and in the dtype of `x`.
     `chosen` is int32 [tokens, k] and `weights` is float32 [tokens, k].
     """
-    num_experts, hidden_size, width = down.shape
-    (num_tokens, k), num_pairs = chosen.shape, chosen.numel()
-    is_aligned = hidden_size % 8 == width % 8 == 0
-    tilings = TENSOR_CORE_TILINGS if x.element_size() == 2 and is_aligned else SMALL_TILINGS
-    tiling = next((each for each in tilings if num_pairs <= each.rows * num_experts), tilings[-1])
+    (num_tokens, k), num_pairs, chosen = chosen.shape, chosen.numel(), chosen.contiguous()
+    order, tiles = sort_pairs(chosen, len(down), tiling.rows) if num_tokens > MAX_UNSORTED_TOKENS else (None, None)
+    num_tiles = num_pairs if tiles is None else len(tiles)
+    tiles_per_group, num_groups = min(num_tiles, TILES_PER_GROUP), triton.cdiv(num_tiles, TILES_PER_GROUP)
 
-    order, tiles = sort_pairs(chosen, num_experts, tiling.rows)
-    tiles_per_group, num_groups = min(len(tiles), TILES_PER_GROUP), triton.cdiv(len(tiles), TILES_PER_GROUP)
-
-    def multiply(inputs: Tensor, matrices: Tensor, scales: Tensor | None, pairs_per_input: int, size: int) -> Tensor:
-        out = x.new_empty(num_pairs, size)
+    def multiply(inputs: Tensor, matrices: Tensor, pairs_per_input: int, is_gated: bool = False) -> Tensor:
         _, num_columns, depth = matrices.shape
+        out = x.new_empty(num_pairs, num_columns // 2 if is_gated else num_columns)
         _grouped_matmul[tiles_per_group, triton.cdiv(num_columns, tiling.columns), num_groups](
-            inputs,
+            inputs.contiguous(),
             matrices,
-            scales,
             out,
+            chosen,
             order,
             tiles,
-            len(tiles),
+            num_tiles,
+            K=k,
             PAIRS_PER_INPUT=pairs_per_input,
             NUM_COLUMNS=num_columns,
             DEPTH=depth,
-            BLOCK_ROWS=tiling.rows,
-            BLOCK_COLUMNS=tiling.columns,
-            BLOCK_DEPTH=tiling.depth,
-            num_warps=tiling.num_warps,
-            num_stages=tiling.num_stages,
-            maxnreg=tiling.max_registers,
+            IS_GATED=is_gated,
+            **tiling.arguments,
         )
         return out
 
-    if updates:  # Adapters add to the products before the activation and the router's weights, so neither is fused.
-        ones = torch.ones(num_pairs, dtype=torch.float32, device=x.device)
-        updates[0](both := multiply(x.contiguous(), gate_up, ones, k, 2 * width), x)
+    if updates:  # Adapters add to the products before the activation, so it is not fused.
+        updates[0](both := multiply(x, gate_up, k), x)
         activations = silu_mul(both)
-        updates[1](terms := multiply(activations, down, ones, 1, hidden_size), activations)
-        return terms.view(num_tokens, k, hidden_size).mul_(weights.unsqueeze(2)).sum(1)
-    activations = multiply(x.contiguous(), gate_up, None, k, width)
-    terms = multiply(activations, down, weights.contiguous(), 1, hidden_size)
-    return terms.view(num_tokens, k, hidden_size).sum(1)  # torch accumulates in float32
+        updates[1](terms := multiply(activations, down, 1), activations)
+    else:
+        terms = multiply(multiply(x, gate_up, k, is_gated=True), down, 1)
+    out, size = x.new_empty(x.shape), x.shape[1]
+    _sum_terms[num_tokens, triton.cdiv(size, SUM_BLOCK)](terms, weights.contiguous(), out, k, size, SUM_BLOCK)
+    return out
 
 
 def sort_pairs(chosen: Tensor, num_experts: int, tile_rows: int, skips_some: bool = False) -> tuple[Tensor, Tensor]:
@@ -138,62 +137,75 @@ def _sort_pairs(
 
 
 @triton.jit(  # type: ignore[untyped-decorator]
-    do_not_specialize=["num_tiles"], do_not_specialize_on_alignment=["scales"]
+    do_not_specialize=["num_tiles"], do_not_specialize_on_alignment=["chosen"]
 )
 def _grouped_matmul(
     x: tl.tensor,
     matrices: tl.tensor,
-    scales: tl.tensor,
     out: tl.tensor,
+    chosen: tl.tensor,
     order: tl.tensor,
     tiles: tl.tensor,
     num_tiles: tl.tensor,
+    K: tl.constexpr,
     PAIRS_PER_INPUT: tl.constexpr,
     NUM_COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    IS_GATED: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
 ) -> None:
-    """With `scales`, writes each pair's product times its router weight. With None, writes SiLU(gate) * up."""
+    """Writes each pair's product, or if it `IS_GATED`, SiLU(gate) * up."""
     tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
     if tile >= num_tiles:
         return
-    expert = tl.load(tiles + tile * 3).to(tl.int64)
-    start = tl.load(tiles + tile * 3 + 1)
-    end = tl.load(tiles + tile * 3 + 2)
-    if start >= end:
+    rows = tl.arange(0, BLOCK_ROWS)
+    if tiles is None:  # A row is a token, and is real if the token chose this tile's expert.
+        expert = tl.load(chosen + tile)
+        pairs = tl.full([BLOCK_ROWS], num_tiles, tl.int32)
+        for place in tl.static_range(K):
+            theirs = rows * K + place
+            pairs = tl.where(tl.load(chosen + theirs, mask=theirs < num_tiles, other=-1) == expert, theirs, pairs)
+        is_real, is_used = pairs < num_tiles, tl.min(pairs) == tile
+    else:
+        expert, start, end = tl.load(tiles + tile * 3), tl.load(tiles + tile * 3 + 1), tl.load(tiles + tile * 3 + 2)
+        is_real, is_used = start + rows < end, start < end
+        pairs = tl.load(order + start + rows, mask=is_real, other=0)
+    if not is_used:
         return
 
-    rows = start + tl.arange(0, BLOCK_ROWS)
-    pairs = tl.load(order + rows, mask=rows < end, other=0)
-    real_rows = (rows < end)[:, None]
-    columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
-    real_columns = (columns < NUM_COLUMNS)[None, :]
-    if scales is None:
+    columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    real_columns = columns < NUM_COLUMNS
+    if IS_GATED:
         # Interleave the gate and up columns, so that one product computes both and each pair lands in one thread.
         columns = columns // 2 + columns % 2 * (NUM_COLUMNS // 2)
-    depths = tl.arange(0, BLOCK_DEPTH)
-    left = x + (pairs // PAIRS_PER_INPUT).to(tl.int64)[:, None] * DEPTH + depths[None, :]
-    right = matrices + (expert * NUM_COLUMNS + columns)[None, :] * DEPTH + depths[:, None]
-    product = tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], tl.float32)
-    for done in range(0, DEPTH, BLOCK_DEPTH):
-        inside = (depths < DEPTH - done) | (DEPTH % BLOCK_DEPTH == 0)
-        a = tl.load(left + done, mask=real_rows & inside[None, :], other=0.0)
-        b = tl.load(right + done, mask=real_columns & inside[:, None], other=0.0)
-        product = tl.dot(a, b, product, input_precision="ieee")
-
-    if scales is None:
-        gate, up = tl.split(tl.reshape(product, [BLOCK_ROWS, BLOCK_COLUMNS // 2, 2]))
-        _store_columns(out, gate * tl.sigmoid(gate) * up, pairs, real_rows, NUM_COLUMNS // 2, BLOCK_COLUMNS // 2)
+    left = x + (pairs // PAIRS_PER_INPUT).to(tl.int64)[:, None] * DEPTH
+    right = matrices + (expert.to(tl.int64) * NUM_COLUMNS + columns) * DEPTH
+    # It is rounded before the activation, so that a token gets the same bits beside one that has an adapter.
+    product = multiply_tile(left, right, is_real[:, None], real_columns, DEPTH, BLOCK_DEPTH).to(out.dtype.element_ty)
+    if IS_GATED:
+        gate, up = tl.split(tl.reshape(product.to(tl.float32), [BLOCK_ROWS, BLOCK_COLUMNS // 2, 2]))
+        _store_columns(out, gate * tl.sigmoid(gate) * up, pairs, is_real, NUM_COLUMNS // 2)
     else:
-        _store_columns(out, product * tl.load(scales + pairs)[:, None], pairs, real_rows, NUM_COLUMNS, BLOCK_COLUMNS)
+        _store_columns(out, product, pairs, is_real, NUM_COLUMNS)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _store_columns(
-    out: tl.tensor, values: tl.tensor, pairs: tl.tensor, real_rows: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+def _store_columns(out: tl.tensor, values: tl.tensor, pairs: tl.tensor, is_real: tl.tensor, SIZE: tl.constexpr) -> None:
+    columns = tl.program_id(1) * values.shape[1] + tl.arange(0, values.shape[1])[None, :]
     target = out + pairs.to(tl.int64)[:, None] * SIZE + columns
-    tl.store(target, values.to(out.dtype.element_ty), mask=real_rows & (columns < SIZE))
+    tl.store(target, values.to(out.dtype.element_ty), mask=is_real[:, None] & (columns < SIZE))
+
+
+@triton.jit(do_not_specialize_on_alignment=["weights"])  # type: ignore[untyped-decorator]
+def _sum_terms(
+    terms: tl.tensor, weights: tl.tensor, out: tl.tensor, K: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for place in tl.static_range(K):
+        pair = token * K + place
+        total += tl.load(terms + pair * SIZE + columns, mask=columns < SIZE, other=0.0) * tl.load(weights + pair)
+    tl.store(out + token * SIZE + columns, total.to(out.dtype.element_ty), mask=columns < SIZE)

@@ -5,7 +5,8 @@ tile's matrices and their rank in the slots' index, so grids depend on shapes al
 Programs past a tile's real rank, or of a layer that its adapter lacks, end at once.
 
 A small batch has too few tiles to fill the SMs, so its shrink is split along the depth. The expand adds the splits up
-in a fixed order, and each value has one writer, so results repeat bit for bit.
+in a fixed order, and each value has one writer, so results repeat bit for bit. For results that do not depend on
+the batch either, every batch gets the large one's tiling.
 """
 
 import math
@@ -34,14 +35,14 @@ FLOAT32_DEPTH = 32  # Without tensor cores, or without aligned rows, a product n
 BLOCK_RANK = 16
 
 
-def group_rows(groups: Tensor, num_groups: int) -> RowGroups:
-    return RowGroups(*sort_pairs(groups, num_groups, _tiling(len(groups)).rows, skips_some=True))
+def group_rows(groups: Tensor, num_groups: int, is_invariant: bool) -> RowGroups:
+    return RowGroups(*sort_pairs(groups, num_groups, _tiling(len(groups), is_invariant).rows, skips_some=True))
 
 
-def add_lora(out: Tensor, x: Tensor, rows: RowGroups, weights: LoraWeights) -> None:
+def add_lora(out: Tensor, x: Tensor, rows: RowGroups, weights: LoraWeights, is_invariant: bool) -> None:
     if not (out.numel() and weights.depth):
         return
-    tiling, (_, num_members, num_parts, _) = _tiling(len(out)), weights.index.shape
+    tiling, (_, num_members, num_parts, _) = _tiling(len(out), is_invariant), weights.index.shape
     rank_blocks = triton.cdiv(weights.max_rank, BLOCK_RANK)
     column_blocks = triton.cdiv(max(weights.widths), tiling.columns)
     low = out.new_empty(len(out), num_parts, tiling.splits, rank_blocks * BLOCK_RANK, dtype=torch.float32)
@@ -69,8 +70,8 @@ def add_lora(out: Tensor, x: Tensor, rows: RowGroups, weights: LoraWeights) -> N
     )
 
 
-def _tiling(num_rows: int) -> LoraTiling:
-    return SMALL_BATCH if num_rows <= MAX_SMALL_BATCH else LARGE_BATCH
+def _tiling(num_rows: int, is_invariant: bool) -> LoraTiling:
+    return LARGE_BATCH if is_invariant or num_rows > MAX_SMALL_BATCH else SMALL_BATCH
 
 
 _ALIGNMENT, _ENTRY_SIZE, _BLOCK_RANK = map(tl.constexpr, (LORA_ALIGNMENT, LORA_ENTRY_SIZE, BLOCK_RANK))

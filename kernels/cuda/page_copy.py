@@ -3,6 +3,11 @@
 Both layouts keep a *run*, the [token, dim] of one head's K or V in one layer, contiguous, so one kernel serves every
 direction. It addresses the host pool directly: Triton's launcher asks the driver for each pointer's device address,
 which memory has once it is registered with `cudaHostRegister`, and raises ValueError for any other CPU tensor.
+
+The copy engines would need no SM, but they take a call for each strided block. A page of Llama-3-8B is 8 MiB, which
+PCIe 5 moves in 170 microseconds. It is 16 such blocks, one for each head's K and V, and a load is cut into 6 ranges of
+layers. At 2 microseconds a call or more, those 96 calls take longer than the copy, and they compete with the thread
+that issues steps. A staging buffer would still need 48, and a kernel as well.
 """
 
 import math
@@ -13,12 +18,12 @@ from torch import Tensor
 
 from spillover.kernels.cuda.fp8 import as_bits
 
-TILE_BYTES = 16 * 1024
-NUM_WARPS = 8
-# PCIe, not the SMs, limits a host copy. This many tiles in flight cover 50 GB/s at 5 microseconds a round trip, and
-# leave the rest of the GPU to the forward pass.
-NUM_HOST_PROGRAMS = 16
-CLONE_PROGRAMS_PER_SM = 4
+# A program keeps a whole tile in flight in its registers, and a matmul cannot share its SM, so programs are few and
+# large. A load waits for a round trip over PCIe: at 50 GB/s, 5 microseconds are four tiles. An offload's writes wait
+# for no answer, so two programs are enough: one writes while the other reads.
+TILE_BYTES = 64 * 1024
+NUM_WARPS = 16
+NUM_LOAD_PROGRAMS, NUM_OFFLOAD_PROGRAMS = 4, 2
 
 
 def in_host_order(device_kv: Tensor) -> Tensor:
@@ -28,44 +33,44 @@ def in_host_order(device_kv: Tensor) -> Tensor:
 def copy_pages(source: Tensor, target: Tensor, source_pages: Tensor, target_pages: Tensor, max_programs: int) -> None:
     """Both pools are indexed [head, page, layer, K/V, token, dim]."""
     num_heads, _, num_layers, num_planes, page_size, dim = source.shape
-    num_runs = len(source_pages) * num_heads * num_layers * num_planes
-    if num_runs == 0:
-        return
-    run_size = page_size * dim
+    # A tile is filled with *pieces*, which are equal parts of a run, since a run's size need not be a power of two.
     tile_size = TILE_BYTES // source.element_size()
-    block = min(tile_size, triton.next_power_of_2(run_size))
-    block_runs = tile_size // block
+    piece_size = math.gcd(page_size * dim, tile_size)
+    pieces_per_run, pieces_per_tile = page_size * dim // piece_size, min(tile_size // piece_size, 32 * NUM_WARPS)
+    num_pieces = len(source_pages) * num_heads * num_layers * num_planes * pieces_per_run
+    if num_pieces == 0:
+        return
     # Triton vectorises only if it knows that strides divide by 16 elements, and the host pool's trailer can break that.
     # Passing strides in multiples of a compile-time unit tells it what does divide them.
     strides = source.stride()[:4] + target.stride()[:4]
     unit = math.gcd(16, *strides)
-    _copy_runs[(min(max_programs, triton.cdiv(num_runs, block_runs)),)](
+    _copy_runs[(min(max_programs, triton.cdiv(num_pieces, pieces_per_tile)),)](
         as_bits(source),
         as_bits(target),
         source_pages,
         target_pages,
-        num_runs,
+        num_pieces,
         num_layers,
         *(stride // unit for stride in strides),
         STRIDE_UNIT=unit,
         NUM_HEADS=num_heads,
         NUM_PLANES=num_planes,
-        RUN_SIZE=run_size,
-        BLOCK_RUNS=block_runs,
-        BLOCK=block,
+        PIECE_SIZE=piece_size,
+        PIECES_PER_RUN=pieces_per_run,
+        PIECES_PER_TILE=pieces_per_tile,
         num_warps=NUM_WARPS,
     )
 
 
 @triton.jit(  # type: ignore[untyped-decorator]
-    do_not_specialize=["num_runs", "num_layers"], do_not_specialize_on_alignment=["source_pages", "target_pages"]
+    do_not_specialize=["num_pieces", "num_layers"], do_not_specialize_on_alignment=["source_pages", "target_pages"]
 )
 def _copy_runs(
     source: tl.tensor,
     target: tl.tensor,
     source_pages: tl.tensor,
     target_pages: tl.tensor,
-    num_runs: tl.tensor,
+    num_pieces: tl.tensor,
     num_layers: tl.tensor,
     source_head_stride: tl.tensor,
     source_page_stride: tl.tensor,
@@ -78,14 +83,14 @@ def _copy_runs(
     STRIDE_UNIT: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     NUM_PLANES: tl.constexpr,
-    RUN_SIZE: tl.constexpr,
-    BLOCK_RUNS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    PIECE_SIZE: tl.constexpr,
+    PIECES_PER_RUN: tl.constexpr,
+    PIECES_PER_TILE: tl.constexpr,
 ) -> None:
-    for first_run in range(tl.program_id(0) * BLOCK_RUNS, num_runs, tl.num_programs(0) * BLOCK_RUNS):
+    for first in range(tl.program_id(0) * PIECES_PER_TILE, num_pieces, tl.num_programs(0) * PIECES_PER_TILE):
         # Runs are numbered as the host lays out a page, so that neighbouring programs touch neighbouring host memory.
-        runs = first_run + tl.arange(0, BLOCK_RUNS)
-        real = runs < num_runs
+        pieces = first + tl.arange(0, PIECES_PER_TILE)[:, None]
+        runs, real = pieces // PIECES_PER_RUN, pieces < num_pieces
         plane = (runs % NUM_PLANES).to(tl.int64)
         layer = (runs // NUM_PLANES % num_layers).to(tl.int64)
         head = (runs // (NUM_PLANES * num_layers) % NUM_HEADS).to(tl.int64)
@@ -97,8 +102,5 @@ def _copy_runs(
         in_target = head * target_head_stride + layer * target_layer_stride + plane * target_plane_stride
         source_runs = source + (source_page * source_page_stride + in_source) * STRIDE_UNIT
         target_runs = target + (target_page * target_page_stride + in_target) * STRIDE_UNIT
-
-        for first_column in range(0, RUN_SIZE, BLOCK):
-            columns = (first_column + tl.arange(0, BLOCK))[None, :]
-            mask = real[:, None] & (columns < RUN_SIZE)
-            tl.store(target_runs[:, None] + columns, tl.load(source_runs[:, None] + columns, mask=mask), mask=mask)
+        in_run = pieces % PIECES_PER_RUN * PIECE_SIZE + tl.arange(0, PIECE_SIZE)[None, :]
+        tl.store(target_runs + in_run, tl.load(source_runs + in_run, mask=real), mask=real)

@@ -1,10 +1,11 @@
-"""The Triton norms, activations and experts on a real GPU: the interpreter's cases, real shapes, bfloat16, graphs."""
+"""The Triton kernels other than attention on a real GPU: the interpreter's cases, real shapes, bfloat16, graphs."""
 
 import pytest
 import torch
 
-from spillover.kernels.cuda.experts import run_experts
+from tests.kernels import invariance_cases, sampling_cases
 from tests.kernels import layer_cases as cases
+from tests.kernels.layer_cases import run_experts
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -81,3 +82,37 @@ def test_captured_experts_follow_new_routes_bit_for_bit(num_tokens):
         chosen[:], weights[:] = cases.route("cuda", case, seed)
         graph.replay()
         assert torch.equal(out, run_experts(x, gate_up, down, chosen, weights))
+
+
+@pytest.mark.parametrize("num_tokens", [5, 300])
+@pytest.mark.parametrize("name", cases.ROUTERS)
+def test_routing_matches_the_reference(name, num_tokens):
+    cases.check_router("cuda", torch.bfloat16, cases.ROUTERS[name], num_tokens)
+    cases.check_spoilt_routes("cuda", cases.ROUTERS[name])
+
+
+@each_dtype
+@pytest.mark.parametrize("shape", [*cases.LINEARS.values(), (300, 14336, 4096)])
+def test_the_deterministic_matmul_matches_the_reference(shape, dtype):
+    cases.check_linear("cuda", dtype, shape)
+    cases.check_head_map("cuda", dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", invariance_cases.LAYERS)
+def test_a_deterministic_layer_gives_a_token_the_same_bits_in_any_batch(name, dtype):
+    assert invariance_cases.is_invariant("cuda", dtype, name, True, 2048, 1500)
+
+
+@each_dtype
+@pytest.mark.parametrize("vocab_size", [50257, 151936])
+def test_the_sampler_and_logprobs_match_the_reference(vocab_size, dtype):
+    for kind in sampling_cases.KINDS:
+        sampling_cases.check_draws("cuda", "triton", dtype, kind, vocab_size, 20)
+        sampling_cases.check_logprobs("cuda", "triton", dtype, kind, vocab_size)
+    sampling_cases.check_spoilt_rows("cuda", "triton", dtype, vocab_size)
+    sampling_cases.check_rows_stay_apart("cuda", "triton", dtype, vocab_size)
+
+
+def test_a_seed_draws_what_released_versions_drew():
+    sampling_cases.check_released_draws("cuda", "triton")

@@ -1,4 +1,4 @@
-"""Checks of the Triton norms, activations and experts against the reference, for the interpreter and the GPU.
+"""Checks of the Triton norms, activations, matmul and MoE against the reference, for the interpreter and the GPU.
 
 Inputs are views between NaNs, and experts that no token chose hold NaN, so that a stray read shows in the result.
 """
@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
-from spillover.kernels.cuda import experts, rowwise
+from spillover.kernels.cuda import rowwise
+from spillover.kernels.cuda.backend import TritonKernels
+from spillover.kernels.cuda.card import H100
 from spillover.kernels.cuda.mrope import mrope
-from spillover.kernels.reference import TorchKernels
+from spillover.kernels.reference import RouterSpec, TorchKernels
 
 # TF32 errs by about 1e-3, so float32's bound also shows that the products are true float32.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
@@ -41,11 +43,11 @@ class Mixture:
 
 
 MIXTURES = {
-    "no tokens": Mixture(0),
     "one token": Mixture(1, experts=8),
     "one pair": Mixture(1, experts=1, k=1),
     "odd sizes": Mixture(7, experts=5, k=3, hidden=67, width=37),
     "odd sizes and many tokens": Mixture(70, experts=3, hidden=67, width=37),
+    "the most tokens that are not sorted": Mixture(16, k=3),
     "width of one": Mixture(3, width=1),
     "several steps deep": Mixture(2, hidden=264, width=136),
     "whole steps deep": Mixture(2, hidden=128, width=128),
@@ -59,11 +61,36 @@ MIXTURES = {
     "256 experts": Mixture(2, experts=256, k=8, hidden=16, width=8),
     "more pairs than a sort block": Mixture(700, k=3, hidden=16, width=8),
 }
+ROUTERS = {  # experts, whether there is a bias, the rest
+    "Mixtral": (8, False, RouterSpec(2)),
+    "one expert": (1, False, RouterSpec(1)),
+    "every expert, as it is": (5, False, RouterSpec(5, normalises=False)),
+    "DeepSeek-V2": (160, False, RouterSpec(6, 8, 3, normalises=False, scale=16)),
+    "DeepSeek-V3": (256, True, RouterSpec(8, 8, 4, scale=2.5)),
+    "odd groups": (15, True, RouterSpec(4, 5, 2)),
+    "more experts than the groups have": (6, False, RouterSpec(3, 3, 1)),
+    "GLM-4.5": (160, True, RouterSpec(8, scale=2.5)),
+}
+LINEARS = {  # tokens, outputs, inputs
+    "one token": (1, 72, 136),
+    "odd sizes": (70, 67, 37),
+    "several groups of tiles": (600, 8, 16),
+    "wide tiles": (3, 8200, 8),
+    "no tokens": (0, 8, 8),
+}
 
 
 def reference(device):
     """In float32 whatever the dtype under test, so that the tolerance is spent on one side's rounding."""
     return TorchKernels(torch.device(device), torch.float32)
+
+
+def backend(device, dtype, is_deterministic=False):
+    return TritonKernels(torch.device(device), dtype, is_deterministic)
+
+
+def run_experts(x, gate_up, down, chosen, weights):
+    return backend(x.device, x.dtype).experts(gate_up, down)(x, chosen, weights)
 
 
 def random(device, dtype, *shape, seed=0):
@@ -151,16 +178,24 @@ def check_mixture(device, dtype, case):
     x, gate_up, down, chosen, weights = build_mixture(device, dtype, case)
     idle = sorted(set(range(case.experts)) - set(chosen.flatten().tolist()))
     gate_up[idle] = down[idle] = torch.nan
-    out = experts.run_experts(strided(x), gate_up, down, chosen.T.contiguous().T, strided(weights))
+    out = run_experts(strided(x), gate_up, down, chosen.T.contiguous().T, strided(weights))
     assert_matches(out, reference(device).experts(gate_up, down)(x.float(), chosen, weights), dtype)
+
+
+def check_hopper_tiles(device, case):
+    kernels = backend(device, torch.float16)
+    kernels.card = H100
+    x, gate_up, down, chosen, weights = build_mixture(device, torch.float16, case)
+    expected = reference(device).experts(gate_up, down)(x.float(), chosen, weights)
+    assert_matches(kernels.experts(gate_up, down)(x, chosen, weights), expected, torch.float16)
 
 
 def check_padding_stays_apart(device, dtype):
     """The rows that pad a graph's bucket may hold anything, and share tiles with real tokens."""
     x, *rest = build_mixture(device, dtype, Mixture(8))
-    expected = experts.run_experts(x, *rest)
+    expected = run_experts(x, *rest)
     x[::2] = torch.nan
-    assert torch.equal(experts.run_experts(x, *rest)[1::2], expected[1::2])
+    assert torch.equal(run_experts(x, *rest)[1::2], expected[1::2])
 
 
 def check_far_expert(device):
@@ -171,4 +206,44 @@ def check_far_expert(device):
     last = FAR // gate_up.numel() + 1
     far = [each.new_empty(last + 1, *each.shape[1:]) for each in (gate_up, down)]
     far[0][last], far[1][last] = gate_up[0], down[0]
-    assert_matches(experts.run_experts(x, *far, chosen + last, weights), expected, torch.float16)
+    assert_matches(run_experts(x, *far, chosen + last, weights), expected, torch.float16)
+
+
+def check_router(device, dtype, case, num_tokens=5, hidden=72):
+    """The logits are exact, and many are equal, so every choice and its place must be the reference's."""
+    num_experts, has_bias, spec = case
+    x = random(device, dtype, num_tokens, hidden).round()
+    weight = random(device, dtype, num_experts, hidden, seed=1).round() / 8
+    bias = random(device, torch.float32, num_experts, seed=2).round() / 64 if has_bias else None
+    shift = random(device, dtype, num_tokens, num_experts, seed=3).round()
+    x[0] = 0
+    for matrix, added in [(weight, None), (weight.float(), shift)]:
+        chosen, weights = backend(device, dtype).router(matrix, bias, spec)(strided(x), added)
+        expected = reference(device).router(matrix, bias, spec)(x, added)
+        assert torch.equal(chosen, expected[0])
+        assert_matches(weights, expected[1], torch.float32)
+
+
+def check_spoilt_routes(device, case):
+    """The rows that pad a graph's bucket may hold anything, and the experts' kernels index with what they choose."""
+    num_experts, has_bias, spec = case
+    logits = random(device, torch.float32, 5, num_experts)
+    logits[0], logits[1, -1], logits[2], logits[3, ::2] = torch.nan, torch.nan, -torch.inf, torch.inf
+    bias = random(device, torch.float32, num_experts) if has_bias else None
+    chosen, weights = backend(device, torch.float32).route(logits, bias, spec)
+    assert all(len(set(row) & set(range(num_experts))) == spec.num_chosen for row in chosen.tolist())
+    assert torch.equal(weights.isnan().any(1), reference(device).route(logits, bias, spec)[1].isnan().any(1))
+
+
+def check_linear(device, dtype, shape):
+    num_tokens, width, depth = shape
+    x, bias = random(device, dtype, num_tokens, depth), random(device, dtype, width, seed=1)
+    weight = random(device, dtype, width, depth, seed=2) * depth**-0.5
+    out = backend(device, dtype, is_deterministic=True).linear(weight, bias)(strided(x))
+    assert_matches(out, reference(device).linear(weight, bias)(x.float()), dtype)
+
+
+def check_head_map(device, dtype):
+    x, matrices = random(device, dtype, 70, 3, 32), random(device, dtype, 3, 24, 72, seed=1) / 5
+    out = backend(device, dtype, is_deterministic=True).head_map(matrices)(strided(x)[..., :24])
+    assert_matches(out, reference(device).head_map(matrices)(x[..., :24].float()), dtype)

@@ -1,10 +1,10 @@
-"""The logic of the Triton norms, activations, experts and LoRA, run by Triton's interpreter on the CPU."""
+"""The logic of the Triton kernels other than attention, run by Triton's interpreter on the CPU."""
 
 import pytest
 import torch
 
+from tests.kernels import invariance_cases, lora_cases, sampling_cases, test_triton_interpreted
 from tests.kernels import layer_cases as cases
-from tests.kernels import lora_cases, test_triton_interpreted
 
 interpret = test_triton_interpreted.interpret
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
@@ -69,3 +69,61 @@ def test_lora_keeps_rows_apart(interpret):
 
 def test_experts_with_an_adapter_match_merged_experts(interpret):
     interpret(lora_cases.check_adapted_experts, "triton", torch.float32)
+
+
+@pytest.mark.parametrize("name", ["middle tiles", "large tiles"])
+def test_experts_match_the_reference_in_hoppers_tiles(interpret, name):
+    interpret(cases.check_hopper_tiles, cases.MIXTURES[name])
+
+
+@pytest.mark.parametrize("name", cases.ROUTERS)
+def test_routing_matches_the_reference_and_settles_ties_as_it_does(interpret, name):
+    interpret(cases.check_router, torch.float16, cases.ROUTERS[name], 3)
+
+
+@pytest.mark.parametrize("name", ["Mixtral", "odd groups", "more experts than the groups have"])
+def test_a_token_with_nan_gets_real_experts_and_nan_weights(interpret, name):
+    interpret(cases.check_spoilt_routes, cases.ROUTERS[name])
+
+
+@pytest.mark.parametrize("name", cases.LINEARS)
+def test_the_deterministic_matmul_matches_the_reference(interpret, name):
+    interpret(cases.check_linear, torch.float16, cases.LINEARS[name])
+
+
+@each_dtype
+def test_the_deterministic_matmul_maps_each_head(interpret, dtype):
+    interpret(cases.check_head_map, dtype)
+
+
+@pytest.mark.parametrize("name", invariance_cases.LAYERS)
+def test_a_deterministic_layer_gives_a_token_the_same_bits_in_any_batch(interpret, name):
+    assert interpret(invariance_cases.is_invariant, torch.float16 if "experts" in name else torch.float32, name, True)
+
+
+@pytest.mark.parametrize("name", ["router", "LoRA"])
+def test_without_the_flag_a_tokens_bits_do_depend_on_its_batch(interpret, name):
+    assert not interpret(invariance_cases.is_invariant, torch.float32, name, False)
+
+
+@pytest.mark.parametrize("kind", sampling_cases.KINDS)
+def test_the_sampler_and_logprobs_match_the_reference(interpret, kind):
+    dtype = torch.float32 if kind == "peaked" else torch.float16
+    interpret(sampling_cases.check_draws, "triton", dtype, kind, 1100, 1)
+    interpret(sampling_cases.check_logprobs, "triton", dtype, kind, 1100)
+
+
+def test_a_seed_draws_what_released_versions_drew(interpret):
+    interpret(sampling_cases.check_released_draws, "triton")
+
+
+def test_a_row_with_nan_draws_a_token_in_the_vocabulary(interpret):
+    interpret(sampling_cases.check_spoilt_rows, "triton", torch.float16, 131)
+
+
+def test_a_draw_and_its_logprobs_do_not_depend_on_the_batch(interpret):
+    interpret(sampling_cases.check_rows_stay_apart, "triton", torch.float16, 300)
+
+
+def test_the_sampler_reads_little_more_than_each_logit_once(interpret):
+    assert max(interpret(sampling_cases.count_passes, 32768)) < 1.6
