@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from spillover import cli
 from spillover.bench.latency import command as latency
-from spillover.bench.latency.one_batch import Driver
+from spillover.bench.latency.one_batch import MIXED_RUNS, Driver
 from spillover.bench.limits import DeviceLimits
 from spillover.kernels.reference import TorchKernels
 from spillover.plan.least_work import decode_bytes, prefill_flops
@@ -51,9 +51,32 @@ def test_shares_are_the_least_work_over_the_time_and_the_limit(bench, tiny, monk
     assert row["decode_share_of_bandwidth"] == pytest.approx(decode_bytes(model, 3, 22, weight_itemsize, 4) / 0.5e9)
 
 
-def test_a_chunked_batch_decodes_together_and_no_prefill_is_cached(bench, tiny, monkeypatch):
-    steps, start = [], Runner.start
-    monkeypatch.setattr(Runner, "start", lambda *args: (steps.append(args[1].chunks), start(*args))[1])
+@pytest.fixture
+def steps(monkeypatch):
+    chunks, start = [], Runner.start
+    monkeypatch.setattr(Runner, "start", lambda *args: (chunks.append(args[1].chunks), start(*args))[1])
+    return chunks
+
+
+def test_a_hit_computes_only_its_new_tokens_and_is_set_against_its_floor(bench, tiny, steps):
+    status, out, _ = bench(f"{tiny} --batch-size 2 --cached-len 150 --input-len 8 --output-len 2 --json")
+    (row,), model = json.loads(out)["rows"], read_spec(tiny).architecture
+    assert status == 0
+    assert sum((chunk.start, len(chunk.tokens)) == (150, 8) for step in steps for chunk in step) == 4 * 2
+    read_ms = decode_bytes(model, 2, 158, 4, 4) / 1e9 * 1e3  # With these limits, reading is the bottleneck.
+    assert row["prefill_floor_ms"] == pytest.approx(read_ms)
+
+
+def test_a_mixed_step_holds_the_batch_and_one_prompt_and_nothing_is_drafted(bench, tiny, steps):
+    status, out, _ = bench(f"{tiny} {SHORT} --mixed-len 7 --sampling top-p --json")
+    assert status == 0
+    assert json.loads(out)["rows"][0]["mixed_step_ms"] > 0
+    assert [sorted(len(chunk.tokens) for chunk in step) for step in steps].count([1, 1, 1, 7]) == MIXED_RUNS
+    timed = [chunk for step in steps for chunk in step if len(step) >= 3 and chunk.start >= 20]
+    assert {(chunk.sampling.temperature, chunk.sampling.top_p, len(chunk.draft)) for chunk in timed} == {(1, 0.9, 0)}
+
+
+def test_a_chunked_batch_decodes_together_and_no_prefill_is_cached(bench, tiny, steps):
     assert bench(f"{tiny} --batch-size 3 --input-len 70 --output-len 9 --chunked-prefill-size 32")[0] == 0
     assert sum(len(step) == 3 and all(chunk.start >= 70 for chunk in step) for step in steps) >= 8
     ends = [chunk.start + len(chunk.tokens) for step in steps for chunk in step]
@@ -63,10 +86,10 @@ def test_a_chunked_batch_decodes_together_and_no_prefill_is_cached(bench, tiny, 
 def test_with_no_model_it_prints_a_table_for_a_built_in_one(bench):
     status, out, _ = bench("--batch-size 2 --input-len 4 --output-len 2")
     title, limits, _, headings, row = out.splitlines()
-    assert (status, title) == (0, "a small Llama on cpu, float32, TP 1")
+    assert (status, title) == (0, "a small Llama on cpu, float32, TP 1, no speculation")
     assert "matmul 1 TFLOP/s" in limits
     assert "of matmul" in headings
-    assert row.split()[:4] == ["2", "4", "2", "auto"]
+    assert row.split()[:5] == ["2", "4", "2", "greedy", "auto"]
     assert row.count("%") == 2
 
 
@@ -98,6 +121,9 @@ def test_correctness_fails_only_the_backend_with_a_wrong_kernel(bench, tiny, mon
         ("--batch-size 9 --chunked-prefill-size 8", "does not fit a step"),
         ("--batch-size 3 --input-len 40 --page-size 16 --max-total-tokens 64", "together"),
         ("--batch-size 99999", "--batch-size"),
+        ("--sampling greedy,hot", "not 'hot'"),
+        ("--correctness --cached-len 8", "for timing"),
+        ("--batch-size 2 --mixed-len 7 --chunked-prefill-size 8", "does not fit a step"),
         ("--tolerance 1", "--tolerance needs --correctness"),
         ("--correctness --tolerance nan", "--tolerance should be"),
         ("--correctness --tolerance -1", "--tolerance should be"),

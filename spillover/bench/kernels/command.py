@@ -1,23 +1,56 @@
-"""`spillover bench kernels`: times kernels against the device's limits, and attention against FlashInfer and SDPA."""
+"""`spillover bench kernels`: times kernels against the device's limits, and beside other implementations."""
 
-import importlib.util
 import json
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from spillover.bench.kernels.cases import KERNELS, SHAPES, AttentionCall, KernelCase, KernelCases
+from spillover.bench.kernels import attention, layers, sampling
+from spillover.bench.kernels.all_reduce import time_all_reduces
+from spillover.bench.kernels.case import Inputs, KernelCase, Run, Work
+from spillover.bench.kernels.shapes import SHAPES
 from spillover.bench.limits import DeviceLimits, device_seconds, measure_limits
 from spillover.client import Json
 from spillover.errors import ConfigError
 from spillover.kernels.backends import select_kernels
 from spillover.kernels.reference import TorchKernels
 from spillover.options.flags import command_parser
-from spillover.terminal import table
+from spillover.terminal import show_progress, table
 from spillover.workers.gpus import has_gpu
+
+CASES: dict[str, Callable[[Inputs], Iterator[KernelCase]]] = {
+    "decode": attention.decode,
+    "uneven-decode": attention.uneven_decode,
+    "draft": attention.draft,
+    "prefill": attention.prefill,
+    "mixed": attention.mixed,
+    "mla-decode": partial(attention.decode, is_mla=True),
+    "mla-prefill": attention.mla_prefill,
+    "kv-write": layers.kv_write,
+    "norm": layers.norm,
+    "activation": layers.activation,
+    "matmul": layers.matmul,
+    "routing": layers.routing,
+    "experts": layers.experts,
+    "lora": layers.lora,
+    "sample": sampling.sample,
+    "logprobs": sampling.logprobs,
+    "load": partial(layers.page_copy, kernel="load_pages"),
+    "offload": partial(layers.page_copy, kernel="offload_pages"),
+}
+KERNELS = [*CASES, "all-reduce"]
+# The other implementations, and their headings.
+OTHERS = {
+    "flashinfer": "FlashInfer",
+    "sdpa": "SDPA",
+    "torch": "torch",
+    "nccl": "NCCL",
+    "deterministic": "deterministic",
+}
 
 
 def main(argv: Sequence[str]) -> None:
@@ -26,17 +59,15 @@ def main(argv: Sequence[str]) -> None:
     kv_dtype = dtype if arguments.kv_cache_dtype == "auto" else torch.float8_e4m3fn
     kernels = select_kernels(arguments.attention_backend, device, dtype, kv_dtype)
     torch.manual_seed(0)
-    notes: list[str] = []
     with torch.inference_mode():
-        limits, cases = measure_limits(kernels.device, dtype), KernelCases(kernels, kv_dtype, SHAPES[arguments.shape])
-        rows = [
-            {"kernel": name} | _measure(case, kernels, limits, notes)
-            for name in arguments.kernels
-            for case in KERNELS[name](cases)
-        ]
+        inputs, limits = Inputs(SHAPES[arguments.shape], kernels.device, dtype, kv_dtype), measure_limits(device, dtype)
+        timer = _Timer(kernels, inputs, limits, arguments.beside)
+        rows = [{"kernel": name} | row for name in arguments.kernels for row in timer.rows(name, arguments.shape)]
+    show_progress("")
+    notes = list(timer.notes.values())
     setup = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-        "backend": type(kernels).__name__.removesuffix("Kernels").lower(),
+        "backend": timer.backend,
         "shape": arguments.shape,
         "dtype": arguments.dtype,
         "kv_cache_dtype": arguments.kv_cache_dtype,
@@ -53,48 +84,87 @@ def main(argv: Sequence[str]) -> None:
     print(*table(list(map(_cells, rows))), *notes, sep="\n")
 
 
-def _measure(case: KernelCase, kernels: TorchKernels, limits: DeviceLimits, notes: list[str]) -> Json:
-    """Times a case against the limit that is its bottleneck. A rate is in FLOP/s for matmul, and otherwise bytes/s."""
-    demands = {
-        "memory": (case.memory_bytes, limits.memory_bytes_per_s),
-        "matmul": (case.flops, limits.matmul_flops),
-        "host": (case.host_bytes, limits.host_to_device_bytes_per_s),
-    }
-    bound = max(demands, key=lambda name: demands[name][0] / demands[name][1])
-    work, limit = demands[bound]
+class _Timer:
+    def __init__(self, ours: TorchKernels, inputs: Inputs, limits: DeviceLimits, others: Sequence[str]) -> None:
+        self.backend = type(ours).__name__.removesuffix("Kernels").lower()
+        self.notes: dict[str, str] = {}  # why something could not run, the first time that it could not
+        self._inputs = inputs
+        self._limits = limits
+        self._others = set(others) - {self.backend} - ({"deterministic"} if ours.is_batch_invariant else set())
 
-    def timing(run: Callable[[], object], difference: float | None = None) -> Json:
-        seconds = device_seconds(run, kernels.device, is_cold=True)
-        rate = work / seconds
-        return {"seconds": seconds, "rate": rate, "share_of_limit": rate / limit, "max_difference": difference}
+    def rows(self, kernel: str, shape_name: str) -> Iterator[Json]:
+        show_progress(f"timing {kernel}")
+        if kernel in CASES:
+            yield from map(self._time, CASES[kernel](self._inputs))
+            return
+        try:
+            times = time_all_reduces(self._inputs, shape_name)
+        except ConfigError as error:
+            self._leave_out(kernel, error)
+            return
+        for size, work, seconds in times:
+            yield self._row(
+                size, work, {name: seconds[name] for name in seconds if name in {"ours", *self._others}}, {}
+            )
 
-    timings = {"ours": timing(case.run)}
-    if case.attention is not None:
-        ours = case.attention.bind(kernels)().float()
-        for name, run in _others(case.attention, kernels, notes):
-            timings[name] = timing(run, (run() - ours).abs().max().item())
-    return {"size": case.size, "bound": bound, "timings": timings}
+    def _time(self, case: KernelCase) -> Json:
+        run = self._bind(case, self.backend)
+        seconds, differences = {"ours": device_seconds(run, self._inputs.device, is_cold=True)}, {}
+        ours = run()
+        for name in filter(self._others.__contains__, (*case.other_backends, *case.libraries)):
+            try:
+                run = self._bind(case, name, is_other=True)
+            except ConfigError as error:
+                self._leave_out(OTHERS[name], error)
+                continue
+            seconds[name] = device_seconds(run, self._inputs.device, is_cold=True)
+            if case.is_comparable and isinstance(ours, Tensor) and isinstance(theirs := run(), Tensor):
+                differences[name] = (ours.float() - theirs).abs().max().item()
+        return self._row(case.size, case.work, seconds, differences)
 
+    def _bind(self, case: KernelCase, name: str, is_other: bool = False) -> Run:
+        """Each case gets its own kernels, since a backend plans attention for every kind of layer that it has met."""
+        device, dtype, kv_dtype = self._inputs.device, self._inputs.dtype, self._inputs.kv_dtype
+        if is_other and name in case.libraries:
+            if name == "flashinfer":
+                select_kernels(name, device, dtype)  # It says why FlashInfer cannot run, and puts ninja on the PATH.
+            return case.libraries[name]()
+        is_deterministic = name == "deterministic"
+        return case.bind(
+            select_kernels("auto" if is_deterministic else name, device, dtype, kv_dtype, is_deterministic)
+        )
 
-def _others(call: AttentionCall, ours: TorchKernels, notes: list[str]) -> Iterator[tuple[str, Callable[[], Tensor]]]:
-    """Yields the other implementations of attention, and notes why FlashInfer cannot run if it cannot."""
-    try:
-        if importlib.util.find_spec("flashinfer") is None:
-            raise ConfigError("it is not installed; in Spillover's folder run: pip install '.[cuda]'")
-        run = call.bind(select_kernels("flashinfer", ours.device, ours.dtype))
-        run()
-    except ConfigError as error:
-        if (note := f"FlashInfer was left out: {error}") not in notes:
-            notes.append(note)
-    else:
-        yield "flashinfer", run
-    yield "sdpa", call.bind_sdpa()
+    def _row(self, size: str, work: Work, seconds: dict[str, float], differences: dict[str, float]) -> Json:
+        """Sets each time against the limit that is the bottleneck. A rate is in FLOP/s for matmul, or else bytes/s."""
+        demands = {
+            "memory": (work.memory_bytes, self._limits.memory_bytes_per_s),
+            "matmul": (work.flops, self._limits.matmul_flops),
+            "host": (work.host_bytes, self._limits.host_to_device_bytes_per_s),
+        }
+        bound = max(demands, key=lambda name: demands[name][0] / demands[name][1])
+        amount, limit = demands[bound]
+        timings = {
+            name: {
+                "seconds": each,
+                "rate": amount / each,
+                "share_of_limit": amount / each / limit,
+                "max_difference": differences.get(name),
+            }
+            for name, each in seconds.items()
+        }
+        return {"size": size, "bound": bound, "timings": timings}
+
+    def _leave_out(self, name: str, error: ConfigError) -> None:
+        self.notes.setdefault(name, f"{name} was left out: {error}")
 
 
 def _parse(argv: Sequence[str]) -> Namespace:
     description = "Times each kernel, from cold caches, beside what this device can do at best."
     parser = command_parser("bench kernels", "[options]", description)
-    parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=[*KERNELS], help="default: all")
+    parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=KERNELS, help="default: all")
+    parser.add_argument(
+        "--beside", nargs="*", choices=OTHERS, default=[*OTHERS], help="what else to time; default: all"
+    )
     parser.add_argument("--shape", choices=SHAPES, help="default: llama-3-8b on a GPU, small on a CPU")
     parser.add_argument("--device", choices=["auto", "cuda", "cpu"], default="auto")
     parser.add_argument("--dtype", choices=["auto", "bfloat16", "float16", "float32"], default="auto")
@@ -117,9 +187,9 @@ def _cells(row: Json) -> Json:
     cells["time"] = _time(ours)
     cells["achieved"] = _rate(ours["rate"], row["bound"])
     cells["of limit"] = f"{ours['share_of_limit']:.0%}"
-    for name in "FlashInfer", "SDPA":
-        other = row["timings"].get(name.lower())
-        cells[name] = f"{_time(other)} {other['share_of_limit']:4.0%}" if other else "-"
+    for name, heading in OTHERS.items():
+        other = row["timings"].get(name)
+        cells[heading] = other and f"{_time(other)} {other['share_of_limit']:4.0%}"
     return cells
 
 

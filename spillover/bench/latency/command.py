@@ -1,4 +1,7 @@
-"""`spillover bench latency`: one batch with no server and no cache, timed or compared with transformers."""
+"""`spillover bench latency`: one batch with no server and no cache, timed or compared with transformers.
+
+Speculation is off, so that a step gives each request one token. Only `--cached-len` turns the device pool's cache on.
+"""
 
 import argparse
 import json
@@ -19,6 +22,7 @@ from msgspec.structs import replace
 from spillover.bench.latency.correctness import TOLERANCES, TransformersReference, save_random_checkpoint
 from spillover.bench.latency.one_batch import BatchCase, Driver, drive, release_memory
 from spillover.bench.limits import measure_limits
+from spillover.bench.samplings import SAMPLINGS
 from spillover.errors import ConfigError
 from spillover.kernels.backends import select_kernels
 from spillover.options.flag_types import listed, whole_number
@@ -36,16 +40,26 @@ _Results = list[tuple[Row, BatchCase, Any]]  # the row's first columns, its case
 _OPTIONS = (
     *("revision", "load_format", "random_seed", "context_length", "device", "dtype", "kv_cache_dtype", "tp_size"),
     *("max_total_tokens", "mem_fraction_static", "page_size", "chunked_prefill_size"),
-    *("disable_cuda_graph", "enable_torch_compile", "disable_overlap_schedule"),
+    *("disable_cuda_graph", "enable_torch_compile", "disable_overlap_schedule", "enable_deterministic_inference"),
 )
-_SWEEPS = {  # the defaults on a GPU, and on a CPU or for correctness
+_SWEEPS: dict[str, tuple[list[Any], list[Any]]] = {  # the defaults on a GPU, and on a CPU or for correctness
     "batch_size": ([1, 32], [1, 4]),
     "input_len": ([1024], [128]),
     "output_len": ([32], [16]),
+    "cached_len": ([0], [0]),
+    "mixed_len": ([32], [0]),
+    "sampling": (["greedy", "top-p"], ["greedy"]),
 }
+_MEANINGS = {
+    "cached_len": "tokens before the input that hit in the device pool; ",
+    "mixed_len": "tokens of a prompt that is prefilled beside the decodes, or 0; ",
+    "sampling": f"{', '.join(SAMPLINGS)}; ",
+}
+_DEVICE_CACHE = {"hicache_ratio": 0, "hicache_storage_backend": "none", "radix_eviction_policy": "lru"}
 _PREFILL_RUNS = 3
 # A batch has the limit of --max-running-requests. An output needs a token beyond the one from the prefill.
 _RANGES = {"batch_size": {"most": 2**14}, "input_len": {}, "output_len": {"least": 2}}
+_RANGES |= {"cached_len": {"least": 0}, "mixed_len": {"least": 0}}
 
 _LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16", "rope_theta": 500000.0}
 _SHAPE = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
@@ -59,10 +73,15 @@ _COLUMNS = {
     "batch_size": ("batch", "d"),
     "input_len": ("input", "d"),
     "output_len": ("output", "d"),
+    "cached_len": ("cached", "d"),
+    "mixed_len": ("mixed", "d"),
+    "sampling": ("sampling", "s"),
     "backend": ("backend", "s"),
     "prefill_ms": ("prefill ms", ",.1f"),
     "prefill_tokens_per_s": ("prefill tok/s", ",.0f"),
     "prefill_share_of_matmul": ("of matmul", ".0%"),
+    "prefill_floor_ms": ("floor ms", ",.1f"),
+    "mixed_step_ms": ("mixed ms", ",.2f"),
     "decode_step_ms": ("decode ms", ",.2f"),
     "decode_tokens_per_s": ("decode tok/s", ",.0f"),
     "decode_share_of_bandwidth": ("of bandwidth", ".0%"),
@@ -85,7 +104,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with tempfile.TemporaryDirectory() as folder:
         if (name := arguments.MODEL) is None:
             name = list(_BUILT_IN)[not is_large]
-            config = _LLAMA | _BUILT_IN[name] | {"max_position_embeddings": 32768}
+            config = _LLAMA | _BUILT_IN[name] | {"max_position_embeddings": 32768 + max(arguments.cached_len or [0])}
             Path(folder, "config.json").write_text(json.dumps(config))
             if arguments.correctness:
                 save_random_checkpoint(Path(folder))
@@ -105,6 +124,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     setup = setups[0]
     device = torch.cuda.get_device_name(setup.device) if on_gpu else "cpu"
     report = {"model": name, "device": device, "dtype": setup.dtype_name, "tp_size": setup.config.tp_size, **results}
+    report |= {"speculation": False, "deterministic": setup.config.deterministic, "graphs": setup.config.cuda_graphs}
     report["notes"] = notes or []
     report["rows"].sort(key=lambda row: [row[each] for each in _SWEEPS])  # Puts a case's backends side by side.
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_table(report)))
@@ -117,14 +137,15 @@ def _backends(on_gpu: bool) -> list[str]:
 
 def _setup(options: dict[str, Any], backend: str, cases: list[BatchCase]) -> Setup:
     """Resolves one backend's config, with a device pool just large enough for the largest case."""
-    batch_size = max(case.batch_size for case in cases)
-    fixed = {"attention_backend": backend, "disable_radix_cache": True, "max_running_requests": batch_size}
+    batch_size = max(case.batch_size + 2 * bool(case.mixed_len) for case in cases)
+    fixed = {"attention_backend": backend, "max_running_requests": batch_size, "speculative_algorithm": "none"}
+    fixed |= _DEVICE_CACHE if any(case.cached_len for case in cases) else {"disable_radix_cache": True}
     config = ReplicaOptions.compose(options, fixed).replica_config()
     setup = Setup.resolve(config, gpu=0)
-    if (length := max(case.input_len + case.output_len for case in cases)) > setup.context_length:
-        raise ConfigError(f"--input-len and --output-len make {length}, past the context of {setup.context_length}")
-    if batch_size > (step_tokens := setup.limits.step_tokens):
-        raise ConfigError(f"a batch of {batch_size} does not fit a step of {step_tokens}; raise --chunked-prefill-size")
+    if (length := max(case.prompt_len + case.num_decodes for case in cases)) > setup.context_length:
+        raise ConfigError(f"the prompt and the output make {length}, past the context of {setup.context_length}")
+    if (size := max(case.batch_size + case.mixed_len for case in cases)) > (step_tokens := setup.limits.step_tokens):
+        raise ConfigError(f"a batch of {size} does not fit a step of {step_tokens}; raise --chunked-prefill-size")
     pool_tokens = max(case.pool_tokens(step_tokens, config.cache.page_size) for case in cases)
     return Setup.resolve(replace(config, max_total_tokens=config.max_total_tokens or pool_tokens), gpu=0)
 
@@ -162,13 +183,19 @@ def _time(setups: list[Setup], cases: list[BatchCase], notes: list[str] | None) 
     def measure(setup: Setup, driver: Driver, case: BatchCase) -> Row:
         step_s = driver.decode_step_s(case)  # First, so that its prefill warms up the timed ones.
         prefill_s = statistics.median(driver.prefill_s(case) for _ in range(_PREFILL_RUNS))
-        model, size, median_len = setup.spec.architecture, case.batch_size, case.input_len + case.output_len // 2
-        flops = prefill_flops(model, size, case.input_len)
-        size_bytes = decode_bytes(model, size, median_len, _weight_itemsize(setup), setup.kv_shape.dtype.itemsize)
-        return {
+        model, size = setup.spec.architecture, case.batch_size
+        itemsizes = _weight_itemsize(setup), setup.kv_shape.dtype.itemsize
+        flops = prefill_flops(model, size, case.prompt_len)
+        if case.cached_len:
+            flops -= prefill_flops(model, size, case.cached_len) - prefill_flops(model, size, 0)
+        # A prefill reads at least what a decode would at its last token.
+        read_s = decode_bytes(model, size, case.prompt_len, *itemsizes) / limits.memory_bytes_per_s
+        size_bytes = decode_bytes(model, size, case.prompt_len + case.output_len // 2, *itemsizes)
+        return ({"mixed_step_ms": driver.mixed_step_s(case) * 1e3} if case.mixed_len else {}) | {
             "prefill_ms": prefill_s * 1e3,
             "prefill_tokens_per_s": size * case.input_len / prefill_s,
             "prefill_share_of_matmul": flops / prefill_s / (num_devices * limits.matmul_flops),
+            "prefill_floor_ms": max(flops / limits.matmul_flops, read_s) / num_devices * 1e3,
             "decode_step_ms": step_s * 1e3,
             "decode_tokens_per_s": size / step_s,
             "decode_share_of_bandwidth": size_bytes / step_s / (num_devices * limits.memory_bytes_per_s),
@@ -203,13 +230,16 @@ def _check(
 
 
 def _table(report: dict[str, Any]) -> Iterator[str]:
-    yield f"{report['model']} on {report['device']}, {report['dtype']}, TP {report['tp_size']}"
+    modes = ", no speculation" + ", no graphs" * (not report["graphs"]) + ", deterministic" * report["deterministic"]
+    yield f"{report['model']} on {report['device']}, {report['dtype']}, TP {report['tp_size']}{modes}"
     if limits := report.get("limits"):
         flops, bandwidth = limits["matmul_flops"], limits["memory_bytes_per_s"]
         yield f"measured on one device: matmul {flops / 1e12:,.4g} TFLOP/s, memory {bandwidth / 1e9:,.0f} GB/s\n"
     else:
         yield f"against transformers in float32, with a tolerance of {report['tolerance']:g}\n"
-    yield from table([formatted(row, _COLUMNS) for row in report["rows"]])
+    unused = [name for name in ("cached_len", "mixed_len") if not any(row[name] for row in report["rows"])]
+    columns = {name: column for name, column in _COLUMNS.items() if name not in unused}
+    yield from table([formatted(row, columns) for row in report["rows"]])
     yield from report["notes"]
 
 
@@ -217,6 +247,10 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     arguments = _parser().parse_args(argv)
     if arguments.correctness and getattr(arguments, "load_format", None) == "dummy":
         raise ConfigError("--correctness needs a checkpoint that transformers can load, not --load-format dummy")
+    if arguments.correctness and any(getattr(arguments, name) for name in _MEANINGS):
+        raise ConfigError("--cached-len, --mixed-len and --sampling are for timing, not --correctness")
+    if unknown := set(arguments.sampling or ()) - SAMPLINGS.keys():
+        raise ConfigError(f"--sampling should be among {', '.join(SAMPLINGS)}, not {min(unknown)!r}")
     if arguments.tolerance is not None and not arguments.correctness:
         raise ConfigError("--tolerance needs --correctness")
     if not 0 <= (arguments.tolerance or 0) < math.inf:
@@ -224,17 +258,22 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
+def _names(text: str) -> list[str]:
+    return text.split(",")
+
+
 def _parser() -> argparse.ArgumentParser:
-    description = "Times prefill and decode of one batch, with no server and no cache. Comma lists sweep."
+    description = "Times prefill and decode of one batch, with no server and no speculation. Comma lists sweep."
     example = "--batch-size 1,8,64 --input-len 256,2048"
     parser = command_parser("bench latency", "[MODEL] [options]", description, example)
     parser.add_argument("MODEL", nargs="?", help="default: random weights, on a GPU in Llama-3-8B's shape")
     for name, defaults in _SWEEPS.items():
         on_gpu, on_cpu = (",".join(map(str, each)) for each in defaults)
-        text = f"default: {on_gpu} on a GPU; {on_cpu} on a CPU and for --correctness"
-        parser.add_argument(as_flag(name), type=listed(whole_number, **_RANGES[name]), metavar="N,...", help=text)
+        text = f"{_MEANINGS.get(name, '')}default: {on_gpu} on a GPU; {on_cpu} on a CPU and for --correctness"
+        parse, metavar = (listed(whole_number, **_RANGES[name]), "N") if name in _RANGES else (_names, "NAME")
+        parser.add_argument(as_flag(name), type=parse, metavar=f"{metavar},...", help=text)
     text = "triton, flashinfer, cpu or torch, side by side (default: on a GPU, all that can run)"
-    parser.add_argument("--attention-backend", type=lambda names: names.split(","), metavar="NAME,...", help=text)
+    parser.add_argument("--attention-backend", type=_names, metavar="NAME,...", help=text)
     parser.add_argument("--correctness", action="store_true", help="compare with transformers instead of timing")
     parser.add_argument("--tolerance", type=float, metavar="NUMBER", help="of --correctness (default: by dtype)")
     for name in _OPTIONS:
