@@ -15,6 +15,17 @@ def pytest_collection_modifyitems(items):
         items[:] = items[index::count]
 
 
+def pytest_sessionfinish(session, exitstatus):
+    """`make test-gpu` interrupts tests that run out of time, and records these lines."""
+    if exitstatus == pytest.ExitCode.INTERRUPTED and "SPILLOVER_TEST_DEVICE" in os.environ:
+        terminal = session.config.pluginmanager.get_plugin("terminalreporter")
+        outcomes = ("passed", "failed", "skipped", "error")
+        ended = {report.nodeid for outcome in outcomes for report in terminal.stats.get(outcome, ())}
+        for item in session.items:
+            if item.nodeid not in ended:
+                terminal.write(f"\nNOT REACHED {item.nodeid}")
+
+
 @pytest.fixture(scope="session")
 def device():
     """SPILLOVER_TEST_DEVICE=cpu tries the tests themselves, and shows nothing about a GPU."""
