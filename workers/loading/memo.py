@@ -10,9 +10,6 @@ from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
-from blake3 import blake3
-
-from spillover import __version__
 from spillover.folders import cache_folder
 from spillover.workers.loading.checkpoint import SMALL_FILES
 
@@ -25,8 +22,8 @@ class Memo:
         """Make it before the work begins. `sources` are the files of our code that do the work."""
         self._folder = folder
         self._files = _digest_model(folder)
-        key = kind, self._files, _digest(sources), __version__, *map(version, _LIBRARIES)
-        self._path = cache_folder() / "models" / f"{kind}-{blake3(repr(key).encode()).hexdigest()}"
+        key = kind, self._files, _digest(sources), *map(version, _LIBRARIES)
+        self._path = cache_folder() / "models" / f"{kind}-{hashlib.sha256(repr(key).encode()).hexdigest()}"
 
     def read(self) -> bytes | None:
         with suppress(OSError):
@@ -44,7 +41,7 @@ class Memo:
                 self._path.write_bytes(self._checksum(value) + b"\n" + value)
 
     def _checksum(self, value: bytes) -> bytes:
-        return blake3(self._path.name.encode() + value).hexdigest().encode()
+        return hashlib.sha256(self._path.name.encode() + value).hexdigest().encode()
 
 
 def _digest_model(folder: Path) -> dict[str, str]:
@@ -53,8 +50,8 @@ def _digest_model(folder: Path) -> dict[str, str]:
 
 def _digest(paths: Iterable[Path]) -> dict[str, str]:
     """By name and not by folder, so that copies share a memo. A file that cannot be read counts as missing."""
-    digests = {}
+    digests: dict[str, str] = {}
     for path in sorted(filter(Path.is_file, paths)):
         with suppress(OSError), path.open("rb") as file:
-            digests[f"{len(digests)} {path.name}"] = hashlib.file_digest(file, blake3).hexdigest()
+            digests[f"{len(digests)} {path.name}"] = hashlib.file_digest(file, "sha256").hexdigest()
     return digests
