@@ -330,6 +330,8 @@ def _cases(setup: Setup, window: int) -> Iterator[tuple[str, list[_Span], bool]]
     yield "a decode", decodes, setup.config.cuda_graphs and device == "cuda"
     mixed = [(min(page_size, cached), 1), (cached, new), (min(3, cached), min(2, new))]
     yield "a prefill after cached pages", mixed, False
+    if device == "cuda":  # Its attention splits the keys of such a step.
+        yield "a short prompt after a long hit", [(cached, min(_PREFILL_TOKENS["cpu"], new))], False
 
 
 def _step(
