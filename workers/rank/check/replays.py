@@ -10,6 +10,7 @@ from spillover.kernels.reference import CannotRecordError
 from spillover.workers.models.layers.decoder import Decoder
 from spillover.workers.plans import Chunk
 from spillover.workers.rank.check.compare import compare
+from spillover.workers.rank.check.transfers import as_words
 from spillover.workers.rank.graphs.decode import DecodeGraphs
 from spillover.workers.rank.graphs.piecewise import PiecewiseGraphs
 from spillover.workers.rank.graphs.step_graphs import StepGraphs
@@ -39,7 +40,7 @@ def check_replays(setup: Setup, model: Decoder, graphs: StepGraphs, device_kv: T
             check.decodes(graphs.decodes, size)
         for size in graphs.pieces.sizes:
             check.prefill(graphs.pieces, size)
-    device_kv[:, check.pages.start :].view(torch.uint8).zero_()
+    as_words(device_kv)[:, check.pages.start :].zero_()
 
 
 class _ReplayCheck:
@@ -83,7 +84,7 @@ class _ReplayCheck:
         written = used.clone()
         used.copy_(self._cached)
         compare(f"the output of {what}", hidden, graphs.run_eagerly(chunks, size)[:count].cpu(), _REMEDY, _SLACK)
-        if not torch.equal(written.view(torch.uint8), used.view(torch.uint8)):
+        if not torch.equal(as_words(written), as_words(used)):
             compare(f"the KV from {what}", written, used, _REMEDY, _SLACK)
 
 

@@ -1,5 +1,7 @@
 """Checks what moves values without computing them: the page copies, on the real pools, and the collectives."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,12 @@ from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.rank.check.compare import OTHER_BACKEND, check_failed
 
 _VALUES = 1 << 16
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
+
+
+def as_words(pool: Tensor) -> Tensor:
+    """The pool's bits, as the widest integers that divide a head. torch takes as long over a byte as over a word."""
+    return pool.view(_WORDS[math.gcd(8, pool.shape[-1] * pool.itemsize)])
 
 
 def check_copies(memory: KVMemory, kernels: TorchKernels) -> None:
@@ -17,7 +25,7 @@ def check_copies(memory: KVMemory, kernels: TorchKernels) -> None:
     It uses the pools' last pages, where an offset is likeliest to overflow, and leaves zeros in them.
     """
     device_kv, host_kv, share = memory.device_kv, memory.host_kv, memory.layout.heads[0]
-    device_bytes, host_bytes = device_kv.view(torch.uint8), host_kv.view(torch.uint8)
+    device_words, host_words = as_words(device_kv), as_words(host_kv)
     ours = [device_kv.shape[1] - 1, device_kv.shape[1] - 2]
     # Ranks that share a host pool each use pages of their own.
     theirs = [*range(host_kv.shape[1])[::-1][share.holder :: share.num_holders][:2]]
@@ -28,10 +36,9 @@ def check_copies(memory: KVMemory, kernels: TorchKernels) -> None:
 
     def fill(pages: list[int]) -> Tensor:
         """Fills the pages with random bytes, and returns those."""
-        shape = device_bytes[:, : len(pages)].shape
-        words = torch.empty(shape.numel() // 8 + 1, dtype=torch.int64, device=device_kv.device)
-        content = words.random_(-(2**63), None, generator=noise).view(torch.uint8)[: shape.numel()].view(shape)
-        device_bytes[:, pages] = content
+        content = device_words.new_empty(device_words[:, : len(pages)].shape)
+        content.random_(torch.iinfo(content.dtype).min, None, generator=noise)
+        device_words[:, pages] = content
         return content
 
     def expect(copy: str, actual: Tensor, expected: Tensor) -> None:
@@ -40,18 +47,18 @@ def check_copies(memory: KVMemory, kernels: TorchKernels) -> None:
 
     content = fill(ours)
     kernels.clone_pages(device_kv, ids(ours[:1]), ids(ours[1:]))
-    expect("a copy within the device pool", device_bytes[:, ours], content[:, [0, 0]])
+    expect("a copy within the device pool", device_words[:, ours], content[:, [0, 0]])
     if theirs:
         sources = ours[: len(theirs)]
         content = fill(sources)
         kernels.offload_pages(device_kv, host_kv, ids(sources), ids(theirs))
         in_host_order = content.permute(3, 1, 0, 2, 4, 5).cpu()  # On a GPU this also waits for the offload.
-        expect("an offload to the host pool", host_bytes[:, theirs], in_host_order)
+        expect("an offload to the host pool", host_words[:, theirs], in_host_order)
         fill(sources)
         for layers in [slice(1), slice(1, None)][: len(device_kv)]:  # A load moves a few layers at a time.
             kernels.load_pages(device_kv[layers], host_kv[:, :, layers], ids(sources[::-1]), ids(theirs))
-        expect("a load from the host pool", device_bytes[:, sources[::-1]], content)
-    device_bytes[:, ours] = host_bytes[:, theirs] = 0
+        expect("a load from the host pool", device_words[:, sources[::-1]], content)
+    device_words[:, ours] = host_words[:, theirs] = 0
 
 
 def check_collectives(group: TPGroup, device: torch.device, dtype: torch.dtype) -> None:
