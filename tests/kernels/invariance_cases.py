@@ -1,4 +1,4 @@
-"""Whether a Triton layer gives a token the same bits in any batch, for the interpreter and the GPU.
+"""Whether the Triton backend gives a token the same bits in any batch, for the interpreter and the GPU.
 
 The interpreter multiplies tiles with BLAS, whose result for a row can depend on the row's place in the tile. A tensor
 core's does not, so there the product is replaced by one that treats all rows alike. That shows that the kernels add
@@ -11,10 +11,12 @@ from unittest import mock
 import numpy as np
 import torch
 
+from spillover import SamplingParams
 from spillover.kernels.cuda import lora as lora_kernels
 from spillover.kernels.cuda import routing
 from spillover.kernels.reference import RouterSpec
 from spillover.workers.rank.check.lora import lora_weights
+from tests.engines import PAGE, prompt, start, tiers
 from tests.kernels.layer_cases import backend, random
 
 WIDTH = 40
@@ -81,14 +83,28 @@ def is_invariant(device, dtype, name, is_deterministic, hidden=264, num_tokens=N
     build, enough = LAYERS[name]
     layer = build(backend(device, dtype, is_deterministic), hidden)
     x = random(device, dtype, num_tokens or enough, hidden)
-    with scaled_down_for_the_interpreter() if device == "cpu" else nullcontext():
+    with like_a_small_gpu() if device == "cpu" else nullcontext():
         whole = layer(x)
         parts = (slice(-1, None), slice(5, 8), slice(1, 19), *[slice(100, 400)] * (device != "cpu"))
         return all(torch.equal(layer(x[part].clone()), whole[part]) for part in parts)
 
 
+def answers_of_an_engine(device, folder):
+    """The tiers that one request hits, and its answer: alone, in other chunks beside another, and from the host."""
+    tokens, params = prompt("invariant", PAGE + 3), SamplingParams(max_tokens=2, seed=1, top_p=0.8, logprobs=2)
+    options = {"attention_backend": "triton", "skip_tokenizer_init": True, "enable_deterministic_inference": True}
+    with like_a_small_gpu(), start(folder, device=device, chunked_prefill_size=PAGE + 4, **options) as engine:
+        replies = [engine.generate(tokens, params)]
+        engine.flush_cache("all")
+        replies.append(engine.generate_batch([prompt("beside", 7), tokens], params)[1])
+        engine.flush_cache("device")
+        replies.append(engine.generate(tokens, params))
+    return [(list(tiers(each)), (each.token_ids, each.logprobs)) for each in replies]
+
+
 @contextmanager
-def scaled_down_for_the_interpreter():
+def like_a_small_gpu():
+    """Multiplies all rows alike, and lets 19 tokens count as a large batch."""
     with (
         mock.patch("numpy.matmul", lambda a, b, dtype: np.einsum("ik,kj->ij", a.astype(dtype), b.astype(dtype))),
         mock.patch.object(routing, "MAX_SMALL_BATCH", 18),

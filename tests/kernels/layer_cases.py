@@ -183,8 +183,7 @@ def check_mixture(device, dtype, case):
 
 
 def check_hopper_tiles(device, case):
-    kernels = backend(device, torch.float16)
-    kernels.card = H100
+    kernels = TritonKernels(torch.device(device), torch.float16, card=H100)
     x, gate_up, down, chosen, weights = build_mixture(device, torch.float16, case)
     expected = reference(device).experts(gate_up, down)(x.float(), chosen, weights)
     assert_matches(kernels.experts(gate_up, down)(x, chosen, weights), expected, torch.float16)

@@ -89,7 +89,7 @@ def check_rows_stay_apart(device, backend, dtype, vocab_size):
     scores = kernels.logprobs(logits, tokens, 2)
     for index in range(len(rows)):
         alone = logits[index : index + 1].clone()
-        assert kernels.sample(alone, [rows[index]]) == tokens[index]
+        assert kernels.sample(alone.float(), [rows[index]]) == tokens[index]
         assert torch.equal(kernels.logprobs(alone, tokens[index : index + 1], 1)[0], scores[index, :3])
 
 

@@ -47,9 +47,7 @@ def empty(*shape, dtype=torch.bfloat16):
 
 def backend(card=None, dtype=torch.bfloat16, is_deterministic=False):
     """For sm_80, it gets the tiles of the cards with the least shared memory."""
-    kernels = TritonKernels(torch.device("meta"), dtype, is_deterministic)
-    kernels.card = L40S if card is not None and card.arch == 80 else H100
-    return kernels
+    return TritonKernels(torch.device("meta"), dtype, is_deterministic, L40S if card and card.arch == 80 else H100)
 
 
 def run_rows(num_tokens):

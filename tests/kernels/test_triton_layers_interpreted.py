@@ -5,6 +5,7 @@ import torch
 
 from tests.kernels import invariance_cases, lora_cases, sampling_cases, test_triton_interpreted
 from tests.kernels import layer_cases as cases
+from tests.models import tiny_model
 
 interpret = test_triton_interpreted.interpret
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
@@ -104,6 +105,13 @@ def test_a_deterministic_layer_gives_a_token_the_same_bits_in_any_batch(interpre
 @pytest.mark.parametrize("name", ["router", "LoRA"])
 def test_without_the_flag_a_tokens_bits_do_depend_on_its_batch(interpret, name):
     assert not interpret(invariance_cases.is_invariant, torch.float32, name, False)
+
+
+def test_a_deterministic_engine_gives_the_same_bits_in_a_batch_and_from_the_host(interpret, tmp_path):
+    folder = tiny_model(tmp_path, "deepseek_v3", num_hidden_layers=1, first_k_dense_replace=0)
+    hits, answers = zip(*interpret(invariance_cases.answers_of_an_engine, folder), strict=True)
+    assert hits == ([], [], ["host"])
+    assert answers[0] == answers[1] == answers[2]
 
 
 @pytest.mark.parametrize("kind", sampling_cases.KINDS)

@@ -53,7 +53,7 @@ def _summarise(
             scores = (values - peaks[:, None]) * (1 / temperature)
             bids = scores + gumbel_noise(stream, tokens)
             best = tl.max(bids, 1)
-            tl.store(out + MASS * WIDTH, tl.sum(tl.exp(scores), 1))
+            tl.store(out + MASS * WIDTH, add_masses(tl.exp(scores), 1))
             tl.store(out + BID * WIDTH, best)
             tl.store(out + BIDDER * WIDTH, tl.max(tl.where(bids == best[:, None], values, -INFINITY), 1))
 
@@ -83,6 +83,15 @@ def read_row(rows: tl.tensor) -> tuple[tl.tensor, ...]:
     top_p = tl.load(row + 4).to(tl.float64, bitcast=True).to(tl.float32)
     min_p = tl.load(row + 5).to(tl.float64, bitcast=True).to(tl.float32)
     return stream, temperature, tl.load(row + 3).to(tl.int32), top_p, min_p
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def add_masses(masses: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """Sums in fixed point, where the order is of no account.
+
+    The order follows the logits' dtype, and they are float32 whenever any row of the batch has been processed.
+    """
+    return tl.sum((masses * 2.0**40).to(tl.int64), AXIS).to(tl.float32) * 2.0**-40
 
 
 @triton.jit  # type: ignore[untyped-decorator]

@@ -20,6 +20,7 @@ from spillover.kernels.cuda.sampling.blocks import (
     LARGEST,
     MASS,
     PEAK,
+    add_masses,
     first_largest,
     gumbel_noise,
     is_before,
@@ -65,7 +66,7 @@ def _draw(
         shifts = (peaks - top) * sharpness
         # The candidates are the tokens that rank before `token`, whose logit is `value`. At first it is imaginary.
         value, token = tl.maximum(top + temperature * tl.log(min_p), -LARGEST), tl.full([], VOCAB, tl.int32)
-        total = tl.sum(read_field(summaries, MASS, VOCAB, WIDTH) * tl.exp(shifts))
+        total = add_masses(read_field(summaries, MASS, VOCAB, WIDTH) * tl.exp(shifts), None)
         if top_k < VOCAB:
             cut = _find_cut(logits, peaks, listed, top, top_k, VOCAB)
             num_above, mass_above = _weigh(logits, peaks, listed, top, sharpness, cut, 0, VOCAB)
@@ -132,7 +133,7 @@ def _weigh(
         values = read_logits(logits, tokens, VOCAB)
         counts += is_before(values, tokens, value, token).to(tl.int32)
         masses += tl.where(is_before(values, tokens, value, token), tl.exp((values - top) * sharpness), 0.0)
-    return tl.sum(counts), tl.sum(masses)
+    return tl.sum(counts), add_masses(masses, None)
 
 
 @triton.jit  # type: ignore[untyped-decorator]

@@ -1,0 +1,68 @@
+"""One seed, one answer, to the bit: with the deterministic flag, nothing but the request decides what it gets.
+
+A plain engine computes each request alone, in one chunk, with no cache, drafts or graphs. A busy one uses them all.
+"""
+
+from dataclasses import replace
+
+import pytest
+
+from spillover import SamplingParams
+from spillover.workers.scheduler.speculation.costs import DraftCosts
+from tests.adapters import merged_adapter
+from tests.engines import PAGE, assert_clean, prompt, tiers
+from tests.models import Reference
+
+PLAIN = {"speculative_algorithm": "none", "disable_cuda_graph": True, "disable_radix_cache": True}
+FEW = dict.fromkeys([7, 8, 9], 20)  # With this bias a tiny model repeats itself, so that some drafts are right.
+SAMPLINGS = [
+    {"temperature": 0, "logit_bias": FEW},
+    {"temperature": 1},
+    {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "logit_bias": FEW, "frequency_penalty": 0.1},
+    {"temperature": 1.3, "top_p": 0.7, "min_p": 0.01},
+]
+LENGTHS = [1, 1500, 7, PAGE, 3 * PAGE + 1, 600, *range(20, 32)]  # The long ones cross attention's splits.
+
+
+def answer(completion):
+    return completion.token_ids, completion.logprobs
+
+
+@pytest.mark.parametrize(
+    ("family", "has_adapter", "chunk_size"),
+    [("llama", True, 23), ("gemma2", False, 512), ("qwen3_moe", True, 700), ("deepseek_v3", False, 130)],
+)
+def test_an_answer_is_the_same_bits_from_any_tier_in_any_batch_and_with_drafts(
+    device, start, tiny_of, tmp_path, monkeypatch, family, has_adapter, chunk_size
+):
+    monkeypatch.setattr(DraftCosts, "cost", lambda costs, load: 0.02)  # Pin the cost, so that every run drafts.
+    monkeypatch.setattr(DraftCosts, "budget", lambda costs, load, room: room)
+    folder, _ = tiny_of(family)
+    options = {"enable_deterministic_inference": True, "max_total_tokens": 128 * PAGE}
+    options["dtype"] = "bfloat16" if device == "cuda" else "float32"
+    if has_adapter:
+        options["lora_paths"] = {"tuned": merged_adapter(tmp_path / "adapter", Reference(folder).model)}
+    prompts = [prompt((family, index), length) for index, length in enumerate(LENGTHS)]
+    common = SamplingParams(max_tokens=24, logprobs=3, ignore_eos=True)
+    params = [replace(common, seed=index, **SAMPLINGS[index % len(SAMPLINGS)]) for index in range(len(prompts))]
+    adapters = ["tuned" if has_adapter and index % 3 == 2 else None for index in range(len(prompts))]
+
+    def ask(engine, index):
+        return engine.generate(prompts[index], params[index], lora_path=adapters[index])
+
+    with start(folder, chunked_prefill_size=2048, **options, **PLAIN) as engine:
+        expected = [answer(ask(engine, index)) for index in range(len(prompts))]
+    with start(folder, tmp_path / "store", chunked_prefill_size=chunk_size, hicache_ratio=4, **options) as engine:
+        for size in (len(prompts), 5, 2):
+            engine.flush_cache("all")
+            salt = {"cache_salt": str(size)}  # The store outlives a flush.
+            found = engine.generate_batch(prompts[:size], params[:size], lora_path=adapters[:size], **salt)
+            assert [answer(each) for each in found] == expected[:size]
+        assert engine.status().num_accepted_tokens > 0
+        for index in (1, 5):
+            for flush, hits in [("all", []), (None, ["device"]), ("device", ["host"]), ("all", ["storage"])]:
+                if flush:
+                    engine.flush_cache(flush)
+                completion = ask(engine, index)
+                assert (answer(completion), list(tiers(completion))) == (expected[index], hits)
+        assert_clean(engine)
