@@ -35,7 +35,7 @@ _PACKED_ROW = np.dtype(list(zip(RowSampling._fields, ("u8", "u8", "f8", "u8", "f
 
 def pack_rows(rows: Sequence[RowSampling], vocab_size: int) -> np.ndarray:
     """int64 [rows, fields] for a kernel, with floats as their float64 bits, and a top-k from 1 to `vocab_size`."""
-    packed = np.array(rows, _PACKED_ROW)
+    packed = np.fromiter(rows, _PACKED_ROW, len(rows))
     packed["top_k"] = np.minimum(packed["top_k"] - 1, vocab_size - 1) + 1  # No limit, which is 0, wraps around.
     return packed.view(np.int64).reshape(len(rows), len(RowSampling._fields))
 
