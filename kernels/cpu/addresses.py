@@ -1,6 +1,7 @@
 """Kernels see only addresses, so a wrapper checks every dtype, shape and stride here first.
 
-A step makes some 300 calls, each on a few kilobytes, so the checks avoid torch's slow dispatcher.
+A step makes some 300 calls, each on a few kilobytes, so the checks avoid torch's slow dispatcher. They
+also hide from a recording, which would take longer to watch them than to record all the rest.
 """
 
 import torch
@@ -15,15 +16,17 @@ def mismatch(tensor: Tensor, layout: str, dtype: torch.dtype, shape: tuple[int, 
 
 
 def address(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> int:
-    if tensor.dtype is dtype and tensor.shape == shape and tensor.is_contiguous() and tensor.is_cpu:
-        return tensor.data_ptr()
+    with torch._C.DisableTorchFunction():
+        if tensor.dtype is dtype and tensor.shape == shape and tensor.is_contiguous() and tensor.is_cpu:
+            return tensor.data_ptr()
     raise mismatch(tensor, "contiguous", dtype, shape)
 
 
 def address_and_stride(tensor: Tensor, shape: tuple[int, int, int]) -> tuple[int, int]:
     """Checks a [tokens, heads, dim] tensor, and returns its address and token stride."""
-    if tensor.dtype is torch.float32 and tensor.shape == shape and tensor.is_cpu:
-        token_stride, head_stride, dim_stride = tensor.stride()
-        if dim_stride == 1 and (head_stride == shape[2] or shape[1] == 1):
-            return tensor.data_ptr(), token_stride
+    with torch._C.DisableTorchFunction():
+        if tensor.dtype is torch.float32 and tensor.shape == shape and tensor.is_cpu:
+            token_stride, head_stride, dim_stride = tensor.stride()
+            if dim_stride == 1 and (head_stride == shape[2] or shape[1] == 1):
+                return tensor.data_ptr(), token_stride
     raise mismatch(tensor, "contiguous within a token", torch.float32, shape)

@@ -11,6 +11,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,7 +24,8 @@ from spillover.kernels.reference import CannotRecordError, Cut
 Step = Callable[[], object]
 
 # Torch calls that neither read nor write a tensor's values, so a replay skips them.
-_INERT = {"__get__", "__len__", "dim", "element_size", "is_contiguous", "is_floating_point", "numel", "size", "stride"}
+_INERT = {"__get__", "__len__", "data_ptr", "dim", "element_size", "is_contiguous", "is_floating_point", "numel"}
+_INERT |= {"size", "stride"}
 _INERT |= {"chunk", "expand", "split", "split_with_sizes", "transpose", "unflatten", "unsqueeze", "view"}
 # Torch calls with no side effects and no data-dependent shape, which a replay repeats unless they return a view.
 _PURE = {"contiguous", "flatten", "float", "reshape", "to", "arange", "new_zeros", "zeros_like", "cat", "index_select"}
@@ -52,16 +54,12 @@ class Pool:
         weakref.finalize(lease, free.append, block)
         return torch.frombuffer(lease, dtype=dtype).resize_(tuple(shape))
 
-    def holds(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage().data_ptr() in self._blocks
-
     def alias(self, value: Any) -> Any:
         """A torch call's argument, with any tensor of the pool replaced by a view that leaves its block free."""
         if isinstance(value, list | tuple):
             return [self.alias(each) for each in value]
-        if not (isinstance(value, Tensor) and self.holds(value)):
+        if not isinstance(value, Tensor) or (block := self._blocks.get(value.untyped_storage().data_ptr())) is None:
             return value
-        block = self._blocks[value.untyped_storage().data_ptr()]
         return block.view(value.dtype).as_strided(value.shape, value.stride(), value.storage_offset())
 
 
@@ -71,7 +69,6 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, pool: Pool) -> None:
         self.calls = bytearray()  # of the kernels since the last step
         self._steps: list[Step] = []
-        self.kept: dict[int, object] = {}  # by id: what kernels point to outside the pool
         self._pool = pool
 
     def __torch_function__(
@@ -80,10 +77,6 @@ class _Recorder(TorchFunctionMode):
         name, keywords = func.__name__, kwargs or {}
         if name in _INERT or (name == "__getitem__" and _is_view(args[1])):
             return func(*args, **keywords)
-        if name == "data_ptr":
-            if not self._pool.holds(args[0]):
-                self.kept[id(args[0])] = args[0]
-            return func(*args)
         if name in ("empty", "empty_like", "new_empty"):
             unpooled = func(*args, **keywords)
             return self._pool.empty(unpooled.shape, unpooled.dtype)
@@ -93,7 +86,7 @@ class _Recorder(TorchFunctionMode):
         if name not in _PURE or "out" in keywords:
             raise CannotRecordError(name)
         result = func(*args, **keywords)
-        if isinstance(args[0], Tensor) and result.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr():
+        if _shares_memory(result, args[0]):
             return result
         result = self._pool.empty(result.shape, result.dtype)
         target, compute = self._pool.alias(result), self._bind(func, args, keywords)
@@ -119,21 +112,34 @@ class _Recorder(TorchFunctionMode):
         return lambda: func(*args, **keywords)
 
 
+def _shares_memory(result: Tensor, source: object) -> bool:
+    if result is source or not isinstance(source, Tensor):
+        return result is source
+    return result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
+
+
 def _is_view(index: object) -> bool:
     parts = index if isinstance(index, tuple) else [index]
     return all(part is None or part is ... or type(part) in (slice, int) for part in parts)
 
 
+@dataclass(frozen=True, slots=True)
+class _Recording:
+    recorder: _Recorder
+    output: Tensor
+    forward: object  # It keeps the weights and the inputs alive.
+
+    def __call__(self) -> Tensor:
+        self.recorder.play()
+        return self.output
+
+
 def record(forward: Callable[[Cut], Tensor], pool: Pool) -> Callable[[], Tensor]:
-    """Returns a function that replays `forward` on the same input and output tensors. Recording runs no kernel."""
+    """Returns a function that replays `forward` on the same input and output tensors. Recording runs no kernel.
+
+    Like a CUDA graph it holds bare addresses, so it must be dropped if a tensor that `forward` reads is replaced.
+    """
     with _Recorder(pool) as recorder, deferring_calls(recorder.calls.extend):
         output = forward(recorder.cut)
     recorder.end_program()
-    recorder.kept[id(forward)] = forward  # This keeps the weights alive.
-    output = pool.alias(output)
-
-    def replay() -> Tensor:
-        recorder.play()
-        return output
-
-    return replay
+    return _Recording(recorder, pool.alias(output), forward)
