@@ -35,7 +35,7 @@ _T = TypeVar("_T")
 
 _INCOMING_NAME = re.compile(r"(?P<claim>[0-9a-f]{16}-(?P<size>\d+))(\.\d+)?")  # a claim, or a part written under it
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
-_BLOCK_BYTES = 512 << 10  # It fits a core's L2. With smaller blocks, the calls cost more than the cache saves.
+_BLOCK_BYTES = 1 << 20  # It stays in a core's caches. With smaller blocks, the calls cost more than the cache saves.
 
 
 class _Write(NamedTuple):
