@@ -54,6 +54,8 @@ def largest_steps(setup: Setup) -> Iterator[StepPlan]:
     for chunk in most_tokens.chunks:
         chunk.scoring = Scoring(0, chunk.tokens, _NUM_TOP)
     yield most_tokens
+    if setup.spec.architecture.latent:  # MLA's absorbed form takes more, and runs on all tokens up to the last decode.
+        yield StepPlan(0, _plan(setup, limits.running_requests, limits.step_tokens).chunks[::-1])
     if limits.draft_tokens:
         yield _with_processing(_drafted_plan(setup))
     if (image_format := setup.spec.image_format) is not None:
