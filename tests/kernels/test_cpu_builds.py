@@ -26,11 +26,11 @@ def python(*args, **env):
 
 
 def test_the_kernels_are_right_with_the_sizes_of_the_other_x86_build():
-    """test_cpu.py covers this host's own. Sizes follow the first mention of AVX-512, and instructions the last."""
+    """Those files cover this host's own. Sizes follow the first mention of AVX-512, and instructions the last."""
     require(HAS_AVX2, "needs an x86 host with AVX2")
     features = AVX2 if HAS_AVX512 else f"{AVX2},+avx512f,-avx512f"
-    tests = str(Path(__file__).with_name("test_cpu.py"))
-    assert " passed" in python("-m", "pytest", "-q", tests, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=features)
+    tests = [Path(__file__).with_name(name) for name in ("test_cpu.py", "test_cpu_layers.py")]
+    assert " passed" in python("-m", "pytest", "-q", *tests, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=features)
 
 
 SAVE_OBJECT_FILE = """
