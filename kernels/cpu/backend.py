@@ -40,7 +40,7 @@ class CpuKernels(TorchKernels):
         preload(_COMMON_FILES)
         self._num_threads = torch.get_num_threads()
         self._helpers = helpers_for(self._num_threads)
-        self._packer = matmul.Packer()
+        self._packer = matmul.Packer(self._helpers)
         self._pool = recording.Pool()
 
     def record(self, forward: Callable[[Cut], Tensor]) -> Callable[[], Tensor]:

@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from spillover.kernels.cpu.addresses import address
-from spillover.kernels.cpu.runtime.launch import helpers_for, kernel
+from spillover.kernels.cpu.runtime.launch import Helpers, helpers_for, kernel
 from spillover.kernels.cpu.sizes import CACHE_LINE_BYTES, WIDTH
 
 BUFFER_BYTES = 64 << 20
-SPANS_PER_THREAD = 3  # a matmul's tasks: few enough to stream the weights, and enough to balance the threads
+# A matmul's tasks are long enough to stream the weights, since each starts cold, and then many, to balance the threads.
+SPAN_BYTES = 1 << 20
+SPANS_PER_THREAD = 4
 
 
 class Packer:
@@ -22,16 +24,22 @@ class Packer:
     One weight is often too small to get a huge page, and with small pages TLB misses slow a decode by a tenth.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, helpers: Helpers | None = None) -> None:
+        self._helpers = helpers
         self._free = np.empty(0, np.uint8)
 
     def pack(self, weight: Tensor) -> Tensor:
         """[out, in] -> [panel, in, WIDTH], padded with zeros."""
-        if padding := -len(weight) % WIDTH:
+        (width, depth), dtype = weight.shape, torch.bfloat16 if weight.dtype is torch.bfloat16 else torch.float32
+        weight, shape = weight.cpu(), (-(-width // WIDTH), depth, WIDTH)
+        panels = torch.from_numpy(self.take(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
+        if dtype is torch.bfloat16:
+            pack = kernel("matmul.pack_bfloat16")
+            pack(self._helpers, panels.data_ptr(), weight.data_ptr(), width, depth, *weight.stride())
+            return panels
+        if padding := -width % WIDTH:
             weight = F.pad(weight, (0, 0, 0, padding))
-        panels = weight.unflatten(0, (-1, WIDTH)).transpose(1, 2)
-        panels = interleave_halves(panels) if weight.dtype == torch.bfloat16 else panels.float()
-        return torch.from_numpy(self.take(panels.nbytes)).view(panels.dtype).view(panels.shape).copy_(panels)
+        return panels.copy_(weight.unflatten(0, (-1, WIDTH)).mT)
 
     def take(self, size_bytes: int) -> NDArray[np.uint8]:
         if len(self._free) < size_bytes + CACHE_LINE_BYTES:  # the old buffer's untouched rest costs no memory
@@ -50,7 +58,8 @@ class PackedLinear:
         self._bias = torch.zeros(len(panels) * WIDTH, dtype=torch.float32, device="cpu")
         if bias is not None:
             self._bias[:width] = bias.detach()
-        self._sizes = panels.shape[1], len(panels), min(len(panels), num_threads * SPANS_PER_THREAD)
+        rounds = min(max(panels.nbytes // (num_threads * SPAN_BYTES), 1), SPANS_PER_THREAD)
+        self._sizes = panels.shape[1], len(panels), min(len(panels), num_threads * rounds)
 
     def __call__(self, x: Tensor) -> Tensor:
         x, (depth, num_panels, _) = x.contiguous(), self._sizes
@@ -64,8 +73,3 @@ class PackedLinear:
 
 def empty_weights(*shape: int) -> Tensor:
     return torch.from_numpy(Packer().take(4 * math.prod(shape)).view("float32")).view(shape)
-
-
-def interleave_halves(b: Tensor) -> Tensor:
-    """Orders bfloat16 rows [..., WIDTH] as the product expects: columns i and i + WIDTH / 2 share a 32-bit word."""
-    return b.reshape(*b.shape[:-1], 2, WIDTH // 2).transpose(-1, -2).flatten(-2)

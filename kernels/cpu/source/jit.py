@@ -32,10 +32,10 @@ def primitive(typer: Callable[..., Any]) -> Callable[..., Any]:
     return cast(Callable[..., Any], intrinsic(typer))
 
 
-def emit_call(builder: Any, name: str, result: Any, *args: Any, fastmath: tuple[str, ...] = ()) -> Any:
+def emit_call(builder: Any, name: str, result: Any, *args: Any) -> Any:
     """Calls an LLVM intrinsic or a function of libc."""
     function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, [a.type for a in args]), name)
-    return builder.call(function, args, fastmath=fastmath)
+    return builder.call(function, args)
 
 
 class Pointer(types.CPointer):  # type: ignore[misc]

@@ -10,11 +10,10 @@ from spillover.kernels.cpu.sizes import LORA_ENTRY_SIZE, LORA_TASK_ROWS, WIDTH
 from spillover.kernels.cpu.source.jit import Floats, Ints, Longs, ceil_div, jit, kernel
 from spillover.kernels.cpu.source.simd import fill, load, scratch, splat, store
 from spillover.kernels.cpu.source.team import Team, reject, tasks
-from spillover.kernels.cpu.source.tile import WIDE_VECTORS, product
+from spillover.kernels.cpu.source.tile import NUM_STREAMS, WIDE_VECTORS, product, spaced
 
 DEPTH_BLOCK = 192  # A task's copy of this much of its rows stays in the L1 cache.
 EXPAND_COLUMNS = WIDE_VECTORS * WIDTH  # at most DEPTH_BLOCK, whose space they reuse
-AHEAD = 48 * WIDTH
 
 
 @jit
@@ -139,9 +138,10 @@ def _shrink(
             source, target = x + (rows[row] // rows_per_input * depth + done), block + row * DEPTH_BLOCK
             for i in range(size):
                 target[i] = source[i]
-        sums, panels = (low, stride), a + done * WIDTH
-        b, ahead = (panels, WIDTH, depth * WIDTH), (panels + AHEAD, WIDTH, depth * WIDTH)
-        product(sums, sums, (block, DEPTH_BLOCK), b, ahead, num_rows, ceil_div(rank, WIDTH), size)
+        for first in range(0, rank, WIDTH):
+            sums, panel = (low + first, stride), a + (first * depth + done * WIDTH)
+            ahead = spaced(panel + size * WIDTH, size * WIDTH // NUM_STREAMS, WIDTH // NUM_STREAMS)
+            product(sums, sums, (block, DEPTH_BLOCK), (panel, WIDTH, 0), ahead, num_rows, 1, size)
 
 
 @jit
@@ -164,7 +164,7 @@ def _expand(
     fill(zeros, EXPAND_COLUMNS, 0.0)
     for first in range(0, num_panels, WIDE_VECTORS):
         panels, count = b + first * size, min(WIDE_VECTORS, num_panels - first)
-        ahead = panels + WIDE_VECTORS * size, WIDTH, size
+        ahead = spaced(panels + WIDE_VECTORS * size, size, WIDTH)
         product(sums, (zeros, 0), (low, stride), (panels, WIDTH, size), ahead, num_rows, count, rank)
         num_columns = min(EXPAND_COLUMNS, width - first * WIDTH)
         for row in range(num_rows):

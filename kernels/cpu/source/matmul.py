@@ -1,7 +1,7 @@
 """Linear layers. A weight is packed once into panels [panel, in, WIDTH], which the product reads front to back.
 
-A small batch is bound by reading the weights, so bfloat16 stays bfloat16 in memory; the arithmetic is float32. A core
-reads memory half as fast again from several places as from one, so adjacent panels are read side by side.
+A small batch is bound by reading the weights, so bfloat16 stays bfloat16 in memory; the arithmetic is float32. A few
+adjacent panels are read side by side, as the product's streams, a *piece* of their depth at a time.
 """
 
 from typing import Any
@@ -9,17 +9,24 @@ from typing import Any
 from spillover.kernels.cpu.sizes import TILE_ROWS, WIDTH
 from spillover.kernels.cpu.source.jit import Bfloats, Floats, ceil_div, jit, kernel
 from spillover.kernels.cpu.source.team import Team, tasks
-from spillover.kernels.cpu.source.tile import WIDE_VECTORS, product
+from spillover.kernels.cpu.source.tile import WIDE_VECTORS, product, spaced
 
 BLOCK_ROWS = 8 * TILE_ROWS  # enough arithmetic per weight to hide the time it takes to read
+PACK_DEPTH = 192  # This much of a panel stays in the L1 cache while its columns are written.
 
 
 @jit
 def _pace(num_rows: int, depth: int) -> tuple[int, int]:
-    """How many rows of its panels one product reads, and how many rows ahead it prefetches."""
-    if num_rows == 1:
-        return max(depth - 16, 16), 16
-    piece = 32 if num_rows == 2 else 128 if num_rows < TILE_ROWS else 576 if num_rows <= 2 * TILE_ROWS else depth
+    """The depth of a piece, and how far ahead it prefetches.
+
+    Memory is fastest when the prefetches stay close to the reads. But every tile of rows must pass over a piece before
+    the next begins, and a short piece costs time to load and store the sums, so the more rows, the longer the piece.
+    """
+    if num_rows == 1:  # One tile takes it all, so only the prefetch of the next panels needs a piece of its own.
+        lead = 256 // WIDTH
+        return max(depth - lead, lead), lead
+    weights = 512 if num_rows == 2 else 1024 if num_rows < TILE_ROWS else 3072  # of each panel
+    piece = weights // WIDTH if num_rows <= 2 * TILE_ROWS else depth
     return piece, piece
 
 
@@ -45,7 +52,14 @@ def multiply(
             b, count = panels + (first * size + done * WIDTH), min(piece, depth - done)
             ahead = b + lead * WIDTH if done + count < depth else panels + end * size
             product(
-                sums, start, (x + done, depth), (b, WIDTH, size), (ahead, WIDTH, size), num_rows, end - first, count
+                sums,
+                start,
+                (x + done, depth),
+                (b, WIDTH, size),
+                spaced(ahead, size, WIDTH),
+                num_rows,
+                end - first,
+                count,
             )
             start = sums
 
@@ -56,13 +70,12 @@ def _matmul(
 ) -> None:
     """A task is a block of rows times a span of panels."""
     width = num_panels * WIDTH
-    for task in tasks(team, ceil_div(tokens, BLOCK_ROWS) * spans):
-        row, span = task // spans * BLOCK_ROWS, task % spans
-        first, end, num_rows = (
-            num_panels * span // spans,
-            num_panels * (span + 1) // spans,
-            min(BLOCK_ROWS, tokens - row),
-        )
+    num_tiles, num_blocks = ceil_div(tokens, TILE_ROWS), ceil_div(tokens, BLOCK_ROWS)
+    for task in tasks(team, num_blocks * spans):
+        block, span = task // spans, task % spans
+        row = num_tiles * block // num_blocks * TILE_ROWS
+        num_rows = min(num_tiles * (block + 1) // num_blocks * TILE_ROWS, tokens) - row
+        first, end = num_panels * span // spans, num_panels * (span + 1) // spans
         multiply(out + row * width, width, x + row * depth, panels, bias, num_rows, depth, first, end)
 
 
@@ -78,3 +91,17 @@ def matmul_bfloat16(
     team: Team, out: Floats, x: Floats, w: Bfloats, bias: Floats, tokens: int, depth: int, num_panels: int, spans: int
 ) -> None:
     _matmul(team, out, x, w, bias, tokens, depth, num_panels, spans)
+
+
+@kernel
+def pack_bfloat16(
+    team: Team, panels: Bfloats, weight: Bfloats, width: int, depth: int, row_stride: int, column_stride: int
+) -> None:
+    """Transposes each WIDTH rows into a panel. Lanes i and i + WIDTH / 2 share a word, for the product to widen."""
+    for panel in tasks(team, ceil_div(width, WIDTH)):
+        for first in range(0, depth, PACK_DEPTH):
+            for lane in range(WIDTH):
+                row, place = panel * WIDTH + lane, lane * 2 % WIDTH + lane * 2 // WIDTH
+                source, target = weight + row * row_stride, panels + (panel * depth * WIDTH + place)
+                for i in range(first, min(first + PACK_DEPTH, depth)):
+                    target[i * WIDTH] = source[i * column_stride] if row < width else 0

@@ -35,7 +35,7 @@ from spillover.kernels.cpu.source.simd import (
     transpose,
     where_less,
 )
-from spillover.kernels.cpu.source.tile import Rows, product
+from spillover.kernels.cpu.source.tile import NUM_STREAMS, Rows, product
 
 BLOCK_QUERIES = 8 * TILE_ROWS  # the most that share one transposition of the keys
 SCORES_STRIDE = SEGMENT_KEYS + WIDTH  # A power of two would put the rows in few of the cache's sets.
@@ -161,11 +161,19 @@ def _locate(layer: Layer, block: Block, work: _Work, base: int) -> None:
 
 
 @jit
+def _quarters(pool: Floats, offsets: Longs, done: int, count: int) -> tuple[Floats, Floats, Floats, Floats]:
+    """Where four streams that share `count` keys or values have got to, when `done` of them are prefetched."""
+    at, size = offsets + done // NUM_STREAMS, ceil_div(count, WIDTH) * WIDTH // NUM_STREAMS
+    return pool + at[0], pool + at[size], pool + at[2 * size], pool + at[3 * size]
+
+
+@jit
 def _score(layer: Layer, block: Block, work: _Work, base: int, top: int, bottom: int) -> None:
     """Pages are scattered, which defeats the hardware's prefetcher, so this prefetches the keys' values."""
     dim, first_key = layer.dim, max(work.starts[top] - base, 0) // WIDTH * WIDTH
     num_steps = dim // TRANSPOSED_COLUMNS
-    for key in range(first_key, min(work.ends[bottom - 1] - base, SEGMENT_KEYS), WIDTH):
+    num_keys = min(work.ends[bottom - 1] - base, SEGMENT_KEYS)
+    for key in range(first_key, num_keys, WIDTH):
         for lane in range(0, WIDTH, TRANSPOSED_ROWS):
             offsets = work.offsets + (key + lane)
             transpose(work.panel + lane, block.keys, offsets, num_steps, block.keys + offsets[WIDTH])
@@ -175,7 +183,7 @@ def _score(layer: Layer, block: Block, work: _Work, base: int, top: int, bottom:
         while work.ends[top] <= base + key:
             top += 1
         scores, queries = (work.scores + (top * SCORES_STRIDE + key), SCORES_STRIDE), (work.queries + top * dim, dim)
-        ahead = block.keys + (work.offsets[key] + layer.values_offset), WIDTH, 0
+        ahead = _quarters(block.keys + layer.values_offset, work.offsets, key, num_keys), WIDTH // NUM_STREAMS
         product(scores, (work.zeros, 0), queries, (work.panel, WIDTH, 0), ahead, bottom - top, 1, dim)
 
 
@@ -225,11 +233,11 @@ def _sum_values(layer: Layer, block: Block, work: _Work, base: int, first: int, 
         sums = records[0] + (top - first) * records[1], records[1]
         weights = work.scores + (top * SCORES_STRIDE + key), SCORES_STRIDE
         values = block.keys + (work.offsets[key] + layer.values_offset), layer.dim, WIDTH
-        ahead = block.keys + work.offsets[SEGMENT_KEYS + key], WIDTH, count * WIDTH
+        ahead = _quarters(block.keys, work.offsets + SEGMENT_KEYS, key, SEGMENT_KEYS), layer.dim // NUM_STREAMS
         product(sums, sums, weights, values, ahead, bottom - top, num_vectors, count)
         if layer.value_dim % WIDTH:
             sums, tails = (sums[0] + num_vectors * WIDTH, sums[1]), (work.tails + key * WIDTH, WIDTH, 0)
-            product(sums, sums, weights, tails, tails, bottom - top, 1, count)
+            product(sums, sums, weights, tails, ahead, bottom - top, 1, count)
         position = until
 
 

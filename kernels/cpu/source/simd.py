@@ -22,7 +22,6 @@ from spillover.kernels.cpu.source.jit import Floats, Pointer, emit_call, jit, pr
 I32, F32 = ir.IntType(32), ir.FloatType()
 VECTOR = ir.VectorType(F32, WIDTH)
 HAS_FMA = "+fma" in CPU_FEATURES.split(",") or TRIPLE.startswith("aarch64")
-STRICT = ["afn"]  # This flag changes no arithmetic, and Numba adds its own only to an operation that has none.
 TRANSPOSED_ROWS, TRANSPOSED_COLUMNS = 8, 4
 
 
@@ -52,37 +51,36 @@ def emit_splat(builder: Any, scalar: Any, num_lanes: int = WIDTH) -> Any:
 
 def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     if not HAS_FMA:
-        return builder.fadd(builder.fmul(a, b, flags=STRICT), c, flags=STRICT)
+        return builder.fadd(builder.fmul(a, b), c)
     return emit_call(builder, f"llvm.fma.v{WIDTH}f32" if a.type == VECTOR else "llvm.fma.f32", a.type, a, b, c)
 
 
-def emit_prefetch(builder: Any, pointer: Any, num_bytes: int) -> None:
-    """A prefetch never faults, so the pointer may be out of bounds."""
+def emit_prefetch(builder: Any, pointer: Any, num_bytes: int, is_kept: bool = True) -> None:
+    """A prefetch never faults, so the pointer may be out of bounds. A line that is not kept is soon evicted."""
     start = builder.bitcast(pointer, cgutils.voidptr_t)
     for offset in range(0, num_bytes, CACHE_LINE_BYTES):
         line = builder.gep(start, [I32(offset)])
-        emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))  # read, to L1, data
+        emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3 if is_kept else 0), I32(1))
 
 
 def _emit_exp(builder: Any, x: Any) -> Any:
     """exp(x) = 2^n exp(r), where n = round(x / ln 2) leaves |r| small enough for a short Taylor series."""
     real = x.type
     whole = ir.VectorType(I32, WIDTH) if real == VECTOR else I32
-    x = builder.select(builder.fcmp_ordered(">", x, real(88.0)), real(88.0), x)
-    # Floats near 1.5 * 2^23 are integers, so adding that rounds, and leaves n in the low bits.
-    rounder = real(1.5 * 2**23)
+    for comparison, limit in ((">", real(88.0)), ("<", real(-88.0))):
+        x = builder.select(builder.fcmp_ordered(comparison, x, limit), limit, x)
+    # Floats near 1.5 * 2^23 are integers, so adding that rounds. It leaves in the low bits the biased exponent of 2^n,
+    # which at the lower limit is that of zero.
+    rounder = real(1.5 * 2**23 + 127)
     rounded = emit_multiply_add(builder, x, real(1 / math.log(2)), rounder)
-    exponent = builder.sub(builder.bitcast(rounded, whole), builder.bitcast(rounder, whole))
-    power = builder.bitcast(builder.shl(builder.add(exponent, whole(127)), whole(23)), real)
-    n, r = builder.sitofp(exponent, real), x
+    power = builder.bitcast(builder.shl(builder.bitcast(rounded, whole), whole(23)), real)
+    n, r = builder.fsub(rounded, rounder), x
     for part in (355 / 512, math.log(2) - 355 / 512):  # the first part of ln 2 is so short that its product is exact
         r = emit_multiply_add(builder, n, real(-part), r)
     series = real(1 / math.factorial(7))
     for degree in reversed(range(7)):
         series = emit_multiply_add(builder, series, r, real(1 / math.factorial(degree)))
-    return builder.select(
-        builder.fcmp_ordered("<", x, real(-87.0)), real(0.0), builder.fmul(series, power, flags=STRICT)
-    )
+    return builder.fmul(series, power)
 
 
 def _as_vectors(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
@@ -97,7 +95,7 @@ def _define_operator(function: Any, instruction: str) -> None:
         return vector if left == vector and (right == vector or isinstance(right, types.Number)) else None
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return getattr(builder, instruction)(*_as_vectors(context, builder, signature, args), flags=STRICT)
+        return getattr(builder, instruction)(*_as_vectors(context, builder, signature, args))
 
     type_callable(function)(lambda context: typer)
     lower_builtin(function, VectorType, types.Any)(emit)
@@ -129,7 +127,7 @@ def splat(typing: Any, scalar: Any) -> Any:
 
 @primitive
 def exp(typing: Any, x: Any) -> Any:
-    """exp of a vector or a float32, which unlike libm's vectorises. It is zero below -87, and saturates above 88."""
+    """exp of a vector or a float32, which unlike libm's vectorises. It is zero below -88, and saturates above 88."""
     type_ = vector if x == vector else types.float32
     return type_(type_), lambda context, builder, signature, args: _emit_exp(builder, *args)
 
@@ -164,7 +162,7 @@ def _emit_tree(builder: Any, x: Any, combine: Callable[[Any, Any], Any]) -> Any:
 @primitive
 def lane_sum(typing: Any, x: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _emit_tree(builder, args[0], lambda a, b: builder.fadd(a, b, flags=STRICT))
+        return _emit_tree(builder, args[0], lambda a, b: builder.fadd(a, b))
 
     return types.float32(vector), emit
 

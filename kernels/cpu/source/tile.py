@@ -13,8 +13,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from spillover.kernels.cpu.runtime.machine import CPU_NAME
 from spillover.kernels.cpu.sizes import TILE_ROWS, WIDTH
-from spillover.kernels.cpu.source.jit import ceil_div, jit, primitive
+from spillover.kernels.cpu.source.jit import jit, primitive
 from spillover.kernels.cpu.source.simd import (
     I32,
     VECTOR,
@@ -27,6 +28,14 @@ from spillover.kernels.cpu.source.simd import (
 
 Rows: TypeAlias = tuple[Any, int]  # pointer, row stride; a row is contiguous
 Panels: TypeAlias = tuple[Any, int, int]  # pointer, row stride, and the stride between a row's vectors
+# What the caller reads next: NUM_STREAMS pointers, and how far each moves for a step of depth. A core reads memory
+# half as fast again from several places as from one.
+Ahead: TypeAlias = tuple[tuple[Any, Any, Any, Any], int]
+NUM_STREAMS = 4
+ROUND_STEPS = 4  # between prefetches
+# Weights pass through the caches once in a step, and would push out all else. AMD's prefetch can keep them out of L3,
+# but soon evicts them, so it suits only a product of one row, which prefetches little. Intel's skips L2 as well.
+_DROPS_WEIGHTS = CPU_NAME.startswith("znver")
 
 # A tile of one or two rows is several vectors wide, since each of its few sums waits for its own last addition.
 WIDE_VECTORS = 4
@@ -47,13 +56,13 @@ def _emit_load_bfloats(builder: Any, pointer: Any, top_half: Any) -> Any:
 
 
 def _emit_tile(builder: Any, args: Any, num_rows: int, num_vectors: int, is_bfloat: bool) -> None:
-    out, start, a, b, ahead, _, _, depth = args
-    index = depth.type
+    out, start, a, b, ahead, depth, _ = args
+    index, add, mul = depth.type, builder.add, builder.mul
 
     def address(matrix: Any, row: Any, vector: int = 0) -> Any:
         pointer, row_stride, *vector_stride = cgutils.unpack_tuple(builder, matrix)
-        column = builder.mul(index(vector), vector_stride[0] if vector_stride else index(WIDTH))
-        return builder.gep(pointer, [builder.add(builder.mul(row, row_stride), column)])
+        column = mul(index(vector), vector_stride[0] if vector_stride else index(WIDTH))
+        return builder.gep(pointer, [add(mul(row, row_stride), column)])
 
     sums = {
         (row, vector): cgutils.alloca_once_value(builder, emit_load(builder, address(start, index(row), vector)))
@@ -63,26 +72,41 @@ def _emit_tile(builder: Any, args: Any, num_rows: int, num_vectors: int, is_bflo
     # Left to itself, LLVM derives each row's address from the last at every step, and masks with a slower blend.
     a_rows = [_emit_opaque(builder, address(a, index(row))) for row in range(num_rows)]
     top_half = _emit_opaque(builder, I32(-1 << 16))
-    with cgutils.for_range(builder, depth) as step:
+
+    def emit_step(step: Any) -> None:
         for vector in range(num_vectors):
-            emit_prefetch(builder, address(ahead, step.index, vector), WIDTH * (2 if is_bfloat else 4))
-            pointer = address(b, step.index, vector)
+            pointer = address(b, step, vector)
             b_row = _emit_load_bfloats(builder, pointer, top_half) if is_bfloat else emit_load(builder, pointer)
             for row in range(num_rows):
-                factor = emit_splat(builder, builder.load(builder.gep(a_rows[row], [step.index])))
-                total = sums[row, vector]
+                factor, total = emit_splat(builder, builder.load(builder.gep(a_rows[row], [step]))), sums[row, vector]
                 builder.store(emit_multiply_add(builder, factor, b_row, builder.load(total)), total)
+
+    streams, fetched, pace, is_only_row = cgutils.unpack_tuple(builder, ahead)
+    num_rounds = builder.udiv(depth, index(ROUND_STEPS))
+    round_bytes = ROUND_STEPS * num_vectors * WIDTH * (2 if is_bfloat else 4) // NUM_STREAMS
+    may_drop = is_only_row if _DROPS_WEIGHTS and is_bfloat and num_rows == 1 else cgutils.false_bit
+    with cgutils.for_range(builder, num_rounds) as loop:
+        offset = add(fetched, mul(loop.index, pace))
+        with builder.if_else(may_drop) as branches:
+            for branch, is_kept in zip(branches, (False, True), strict=True):
+                with branch:
+                    for stream in cgutils.unpack_tuple(builder, streams):
+                        emit_prefetch(builder, builder.gep(stream, [offset]), round_bytes, is_kept)
+        for step in range(ROUND_STEPS):
+            emit_step(add(mul(loop.index, index(ROUND_STEPS)), index(step)))
+    with cgutils.for_range(builder, depth, start=mul(num_rounds, index(ROUND_STEPS))) as loop:
+        emit_step(loop.index)
     for (row, vector), total in sums.items():
         emit_store(builder, address(out, index(row), vector), builder.load(total))
 
 
 @primitive
-def _tile(typing: Any, out: Any, start: Any, a: Any, b: Any, ahead: Any, rows: Any, vectors: Any, depth: Any) -> Any:
-    """Registers cannot be indexed, so each shape of tile gets a loop of its own."""
+def _tile(typing: Any, out: Any, start: Any, a: Any, b: Any, ahead: Any, depth: Any, shape: Any) -> Any:
+    """`shape` is the tile's rows and vectors. Registers cannot be indexed, so each shape has a loop of its own."""
     is_bfloat = b[0].dtype == types.uint16
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        rows, vectors = args[5:7]
+        rows, vectors = cgutils.unpack_tuple(builder, args[-1])
         end = builder.append_basic_block()
         switch = builder.switch(builder.add(builder.mul(rows, rows.type(WIDE_VECTORS)), vectors), end)
         for num_rows, num_vectors in _SHAPES:
@@ -92,19 +116,18 @@ def _tile(typing: Any, out: Any, start: Any, a: Any, b: Any, ahead: Any, rows: A
             builder.branch(end)
         builder.position_at_end(end)
 
-    return types.none(out, start, a, b, ahead, types.int64, types.int64, types.int64), emit
+    return types.none(out, start, a, b, ahead, types.int64, types.UniTuple(types.int64, 2)), emit
 
 
 @jit
 def product(
-    out: Rows, start: Rows, a: Rows, b: Panels, ahead: Panels, num_rows: int, num_vectors: int, depth: int
+    out: Rows, start: Rows, a: Rows, b: Panels, ahead: Ahead, num_rows: int, num_vectors: int, depth: int
 ) -> None:
     """out [rows, vectors * WIDTH] = start + a [rows, depth] @ b [depth, vectors * WIDTH]. `start` may be `out`.
 
-    `ahead` has the shape of `b`, and is what the caller reads next. Each tile prefetches its share, so that memory is
-    read at an even pace under all of the arithmetic.
+    Each tile prefetches its share of `ahead`, so that memory is read at an even pace under all of the arithmetic.
     """
-    row, pace = 0, ceil_div(ahead[1], max(num_rows, 1))
+    row, fetched, share = 0, 0, (ahead[1] * ROUND_STEPS << 8) // max(num_rows * num_vectors, 1)  # in 256ths
     while row < num_rows:
         rows = min(TILE_ROWS, num_rows - row)
         if rows == 3 and num_vectors > 1:  # Two wide tiles take less time than a narrow one.
@@ -113,15 +136,20 @@ def product(
         vector = 0
         while vector < num_vectors:
             vectors = min(widest, num_vectors - vector)
+            pace = (share * rows * vectors + 255) >> 8
             _tile(
                 (out[0] + (row * out[1] + vector * WIDTH), out[1]),
                 (start[0] + (row * start[1] + vector * WIDTH), start[1]),
                 (a[0] + row * a[1], a[1]),
                 (b[0] + vector * b[2], b[1], b[2]),
-                (ahead[0] + (row * pace * depth + vector * ahead[2]), rows * pace, ahead[2]),
-                rows,
-                vectors,
+                (ahead[0], fetched, pace, num_rows == 1),
                 depth,
+                (rows, vectors),
             )
-            vector += vectors
+            vector, fetched = vector + vectors, fetched + pace * (depth // ROUND_STEPS)
         row += rows
+
+
+@jit
+def spaced(pointer: Any, spacing: int, pace: int) -> Ahead:
+    return (pointer, pointer + spacing, pointer + 2 * spacing, pointer + 3 * spacing), pace
