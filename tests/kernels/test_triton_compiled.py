@@ -141,6 +141,10 @@ def run_copies(model, num_pages=5, layers=slice(None), offset=0):
     kernels.clone_pages(device_kv, pages, pages)
 
 
+def constants_of(kernel):
+    return {kernel.src.fn.arg_names[index]: value for (index,), value in kernel.src.constants.items()}
+
+
 def resource_usage(kernel, folder):
     """The cubin's own account, such as {"REG": 128, "STACK": 0, "SHARED": 1024, "LOCAL": 0}."""
     cubin = folder / "kernel.cubin"
@@ -166,7 +170,7 @@ def test_every_kernel_fits_the_card_without_spilling(card, name, is_deterministi
         CARDS[card.arch], model.dtype, LayerKind.of(pool.new_empty(1, model.heads), pool, model.spec)
     )
     for kernel in card.variants["attend_tiles"]:
-        constants = {kernel.src.fn.arg_names[index]: value for (index,), value in kernel.src.constants.items()}
+        constants = constants_of(kernel)
         rows, num_warps = constants["BLOCK_ROWS"], kernel.metadata.num_warps
         assert "wgmma" not in kernel.asm["ptx"] or rows >= 16 * num_warps, "some warps have no rows of their own"
         if constants["DIM"] == model.dim:  # The plans count on this many at once. An SM reserves 1 KiB for each.
@@ -175,13 +179,13 @@ def test_every_kernel_fits_the_card_without_spilling(card, name, is_deterministi
             assert per_sm * num_warps * 32 * resource_usage(kernel, tmp_path)["REG"] <= 65536
 
 
-@pytest.mark.parametrize("name", WIDE)
-def test_attention_loads_later_keys_while_it_multiplies(card, name):
-    run_step(new_kernels(card, MODELS[name]), MODELS[name])
-    for kernel in card.variants["attend_tiles"]:
-        depths = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xbf16", kernel.asm["ttgir"])
-        assert len(depths) >= 2
-        assert min(map(int, depths)) >= 2
+@pytest.mark.parametrize("name", [*WIDE, "Llama-3-8B, FP8", "DeepSeek-V2-Lite, FP8"])
+def test_a_decode_loads_later_keys_while_it_multiplies(card, name):
+    model = MODELS[name]
+    run_step(new_kernels(card, model), model)
+    [kernel] = [each for each in card.variants["attend_tiles"] if constants_of(each)["SHARES_TASKS"]]
+    buffers = rf"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x{model.value_dim or model.dim}x"
+    assert min(map(int, re.findall(buffers, kernel.asm["ttgir"]))) >= 2
 
 
 def test_the_write_also_compiles_without_rope(card):

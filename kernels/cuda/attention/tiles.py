@@ -2,7 +2,7 @@
 
 A row is one query head of one token. A tile's rows all belong to one KV head, so its K and V are read once for the
 whole group. A key may be longer than its value, by a short *tail*: MLA's RoPE part. The two are scored separately, so
-512 + 64 needs no padding, and the latent is loaded once for both QK and PV.
+512 + 64 needs no padding, and a 16-bit latent is loaded once for both QK and PV.
 
 Each table begins with its length, so a captured graph follows every later plan. A row's arithmetic depends only on
 the tiling and on where its splits begin: a key that it does not see, a block of them or a split of them changes no bit.
@@ -175,6 +175,9 @@ def _softmax(
         v = k
         if NUM_PLANES == 2:
             v = load_widened(block + plane_size + (in_block + dims), written & (dims < VALUE_DIM), query.dtype)
+        elif head.dtype.element_ty != query.dtype:
+            # Triton pipelines no FP8 load that feeds two products. This mask is spelt anew, so that the loads stay two.
+            v = load_widened(block + (in_block + dims), (lanes < end - first)[:, None] & (dims < VALUE_DIM), k.dtype)
 
         # The default precision would round float32 to TF32's 10 bits. It has no effect on 16-bit operands.
         scores = tl.dot(query, tl.trans(k), input_precision="ieee")

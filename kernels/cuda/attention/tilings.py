@@ -82,7 +82,7 @@ _HOPPER = {
     64: Tilings(Tiling(16, 64, 4, 7, 2), Tiling(128, 64, 8, 5), Tiling(64, 64, 4, 5, 2)),
     128: Tilings(Tiling(16, 64, 4, 7, 2), Tiling(128, 64, 8, 5), Tiling(64, 64, 4, 5, 2)),
     256: Tilings(Tiling(16, 32, 4, 7, 2), Tiling(128, 64, 8, 3), Tiling(32, 32, 4, 5, 2)),
-    512: Tilings(Tiling(16, 64, 8, 5), Tiling(32, 64, 8, 5), Tiling(32, 64, 8, 5)),
+    512: Tilings(Tiling(16, 64, 8, 5), Tiling(32, 64, 8, 5), Tiling(32, 32, 8, 5)),
 }
 
 
