@@ -27,4 +27,5 @@ def read_card(device: torch.device) -> Card:
     if device.type != "cuda":
         return INTERPRETER
     found = torch.cuda.get_device_properties(device)
-    return Card(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
+    shared_bytes = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Card(10 * found.major + found.minor, found.multi_processor_count, shared_bytes)

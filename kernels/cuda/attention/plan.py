@@ -117,7 +117,7 @@ class Planner:
         def duration(counts: np.ndarray) -> int:
             """The longest programs start first, and each wave is taken to last as long as its longest."""
             programs = np.sort(-(-blocks // counts).repeat(counts))[::-1].repeat(self.programs_per_item)
-            return int((programs[:: self.wave] + overhead).sum()) + overhead * (counts.max() > 1)
+            return int((programs[:: self.wave] + overhead).sum() + overhead * (counts.max() > 1))
 
         shares = dict.fromkeys(max(overhead, total / (waves * self.wave)) for waves in WAVES)
         choices = [np.maximum(blocks / share + 1e-9, 1).astype(np.int64) for share in shares if 2 * share <= longest]

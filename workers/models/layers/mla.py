@@ -49,8 +49,10 @@ class MLAAttention:
         self._attend = PagedAttention(shard, layer)
         self._attend_with_maps: PagedAttention | None = None
         if shard.kernels.expands_latents:
-            maps = {"keys": self._key_map.matrices, "values": self._value_map.matrices}
-            self._attend_with_maps = PagedAttention(shard, layer, partial(shard.kernels.latent_attention, **maps))
+            attend = partial(
+                shard.kernels.latent_attention, keys=self._key_map.matrices, values=self._value_map.matrices
+            )
+            self._attend_with_maps = PagedAttention(shard, layer, attend)
         values = slice(heads.start * mla.value_dim, heads.stop * mla.value_dim)
         self._out = shard.split_by_input(f"{name}.o_proj", architecture.num_heads * mla.value_dim, values, has_bias)
         self._mla = mla
