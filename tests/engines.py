@@ -4,6 +4,9 @@ import random
 import time
 
 from spillover import Engine, SamplingParams
+from spillover.workers.scheduler.speculation.acceptance import Acceptance
+from spillover.workers.scheduler.speculation.costs import DraftCosts
+from spillover.workers.scheduler.speculation.draft_pool import DraftPool
 
 PAGE = 16
 
@@ -33,6 +36,14 @@ def start(model, folder=None, *, server=None, store=None, **options):
         defaults["hicache_storage_backend"] = backend
         defaults["hicache_storage_backend_extra_config"] = settings | (store or {})
     return Engine(model, **defaults | options)
+
+
+def always_draft(patch):
+    """Draft sizes follow measured time and acceptance. This pins both, so that every run drafts a few tokens."""
+    patch.setattr(DraftCosts, "cost", lambda costs, load: 0.05)
+    patch.setattr(DraftCosts, "budget", lambda costs, load, room: room)
+    patch.setattr(Acceptance, "rate", 0.7)
+    patch.setattr(DraftPool, "is_worth_catching_up", lambda pool, request, share_saved: True)
 
 
 def ask(engine, reference, tokens, max_tokens=6, **fields):

@@ -14,9 +14,8 @@ from safetensors.torch import load_file, save_file
 
 from spillover import Engine, SamplingParams
 from spillover.kernels.cpu.runtime import recording
-from spillover.workers.scheduler.speculation.costs import DraftCosts
 from tests.adapters import merged_adapter
-from tests.engines import PAGE, assert_clean, prompt, start, tiers
+from tests.engines import PAGE, always_draft, assert_clean, prompt, start, tiers
 from tests.forked_ranks import ForkedRank, start_fork_server
 from tests.models import Reference, tiny_model
 from tests.pictures import picture
@@ -119,10 +118,8 @@ def through_the_tiers(engine):
 
 @pytest.fixture(scope="module", autouse=True)
 def cheap_drafts():
-    """Draft sizes follow measured time, so pin the cost to make every run draft."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(DraftCosts, "cost", lambda costs, load: 0.02)
-        patch.setattr(DraftCosts, "budget", lambda costs, load, room: room)
+        always_draft(patch)
         yield
 
 

@@ -10,9 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from spillover import ConfigError, Engine, SamplingParams
-from spillover.workers.scheduler.speculation.costs import DraftCosts
 from spillover.workers.scheduler.speculation.ngram import NgramDrafter
-from tests.engines import PAGE, ask, assert_clean, prompt, start
+from tests.engines import PAGE, always_draft, ask, assert_clean, prompt, start
 from tests.forked_ranks import ForkedRank, start_fork_server
 from tests.models import tiny_model
 
@@ -34,10 +33,8 @@ CASES = {
 
 @pytest.fixture(scope="module", autouse=True)
 def cheap_drafts():
-    """Draft sizes follow measured time, so pin the cost to make every run draft."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(DraftCosts, "cost", lambda costs, load: 0.02)
-        patch.setattr(DraftCosts, "budget", lambda costs, load, room: room)
+        always_draft(patch)
         yield
 
 
@@ -124,7 +121,9 @@ def test_a_drafted_token_that_computes_nan_fails_nothing(tiny, tiny_reference, t
     monkeypatch.setattr(
         NgramDrafter,
         "draft",
-        lambda drafter, step_id, sizes: {r: [expected[len(r.tokens) - len(tokens)], bad][:n] for r, n in sizes.items()},
+        lambda _, step_id, choice: {
+            r: [expected[len(r.tokens) - len(tokens)], bad][:n] for r, n in choice.sizes.items()
+        },
     )
     with start(model, attention_backend=backend) as engine:
         ask(engine, tiny_reference, tokens, 12)

@@ -68,9 +68,7 @@ class StepPlan(Struct, tag=True):
 
 
 class DraftPlan(StepPlan, tag=True):
-    """A plan for the draft model. Its `StepDone` has the drafts as `committed`."""
-
-    sizes: list[int] = []  # how many tokens to draw, for each chunk that samples
+    """A step of the draft model. A chunk commits no token if it drew one that is no use as a draft."""
 
 
 class StepMasks(Struct):

@@ -107,7 +107,7 @@ class ReplicaOptions(BaseModel):
     max_running_requests: Annotated[Count, Field(le=2**14)] | None = _option(
         None, "most running requests per replica (default: fitted)"
     )
-    disable_cuda_graph: bool = _option(False, "decode without CUDA graphs")
+    disable_cuda_graph: bool = _option(False, "run steps without CUDA graphs or CPU recordings")
     enable_torch_compile: bool = _option(False, "use torch.compile")
     disable_overlap_schedule: bool = _option(False, "do not schedule a step while another runs")
     enable_deterministic_inference: bool = _option(

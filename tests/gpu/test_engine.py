@@ -14,8 +14,7 @@ from spillover.workers.rank import rank
 from spillover.workers.rank.draft_model import DraftRunner
 from spillover.workers.rank.graphs import DecodeGraphs
 from spillover.workers.rank.graphs.piecewise import PiecewiseGraphs
-from spillover.workers.scheduler.speculation.costs import DraftCosts
-from tests.engines import PAGE, ask, assert_clean, assert_every_tier_is_same, greedy, prompt, tiers
+from tests.engines import PAGE, always_draft, ask, assert_clean, assert_every_tier_is_same, greedy, prompt, tiers
 from tests.models import FAMILIES
 from tests.workers.models.vision.cases import record_calls
 
@@ -51,9 +50,7 @@ def replayed(monkeypatch):
 
 @pytest.fixture
 def cheap_drafts(monkeypatch):
-    """Draft sizes follow measured time, so pin the cost to make every run draft."""
-    monkeypatch.setattr(DraftCosts, "cost", lambda costs, load: 0.02)
-    monkeypatch.setattr(DraftCosts, "budget", lambda costs, load, room: room)
+    always_draft(monkeypatch)
 
 
 @pytest.fixture

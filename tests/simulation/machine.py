@@ -109,6 +109,7 @@ class Machine:
         self.masks = {}  # by step, once they have been sent
         self.drafted_for = {}  # (step, row) -> the command, and its tokens when the draft model was asked
         self.draft_accuracy = 0.7
+        self.draft_knows = False  # The draft model is unsure of the tokens that it gets wrong.
         self.num_tokens_computed = self.num_late_masks = self.num_stale_chunks = 0
 
     def takes(self, seconds):
@@ -172,9 +173,8 @@ class FakeRank:
             self.timeline.at(moment, lambda layer=layer: self.runner.run_layer(plan, layer))
 
     def _draft(self, plan):
-        speeds, num_passes = self.machine.speeds, max(plan.sizes, default=1)
-        num_tokens = sum(len(chunk.tokens) for chunk in plan.chunks) + sum(plan.sizes) - len(plan.sizes)
-        seconds = speeds.draft_model * (speeds.step * num_passes + speeds.token * num_tokens)
+        speeds, num_tokens = self.machine.speeds, sum(len(chunk.tokens) for chunk in plan.chunks)
+        seconds = speeds.draft_model * (speeds.step + speeds.token * num_tokens)
         self.timeline.at(self._layer_times("step", seconds)[-1], lambda: self.draft_runner.run(plan))
 
     def slots(self, layer, page):

@@ -56,6 +56,7 @@ def act(rng, replica, store, traffic):
     elif kind == "faults":
         replica.machine.faults = random_faults(rng)
         replica.machine.draft_accuracy = rng.choice([0.3, 0.9, 1])
+        replica.machine.draft_knows = rng.random() < 0.5
         if rng.random() < 0.1:
             replica.machine.objects.clear()
     elif kind == "flush":

@@ -12,6 +12,7 @@ A chunk whose mask did not come commits no token. The chunks planned behind it t
 back to the committed tokens.
 """
 
+import math
 from itertools import accumulate
 
 from spillover.workers.plans import LAST_SAMPLED, StepDone
@@ -25,7 +26,6 @@ from tests.simulation.model import (
     VOCAB_SIZE,
     WrongKVError,
     extend,
-    extend_output,
     fingerprints,
     next_token,
     settings,
@@ -140,16 +140,20 @@ class FakeDraftRunner:
         self.rank = rank
         self.page_table = {}  # by row
         self.pool = {}  # by page and offset
+        self.drawn = {}  # by plan id and row
 
     def run(self, plan):
-        machine, sizes, drafts, fed = self.rank.machine, iter(plan.sizes), [], []
+        machine, done, fed = self.rank.machine, StepDone(plan.id), []
         for chunk in plan.chunks:
             command, tokens = machine.drafted_for[plan.id, chunk.row]
-            assert chunk.tokens == tokens[chunk.start : chunk.start + len(chunk.tokens)] != []
-            tokens = tokens[: chunk.start + len(chunk.tokens)]
+            drawn = self.drawn.setdefault((plan.id, chunk.row), [])
+            tokens = (tokens + drawn)[: chunk.start + len(chunk.tokens)]
+            assert chunk.tokens == tokens[chunk.start :] != []
             if chunk.sampling:
-                drafts.append(self._draft(command, tokens, next(sizes)))
-                tokens = tokens + drafts[-1][:-1]
+                token, confidence = self._draw(fingerprints(command, tokens)[-1])
+                drawn.append(token)
+                done.committed.append([token])
+                done.packed_logprobs[chunk.row] = [packed(math.log(confidence))]
             pages = self.page_table.setdefault(chunk.row, [])
             pages[chunk.first_new_page :] = chunk.new_pages
             slots = [(page, offset) for page in pages for offset in range(self.rank.page_size)][: len(tokens)]
@@ -158,12 +162,10 @@ class FakeDraftRunner:
             fed.append((slots, expected))
         if any([self.pool.get(slot) for slot in slots] != expected for slots, expected in fed):
             raise WrongKVError(f"the draft model read wrong KV for step {plan.id}")
-        self.rank.deliver(StepDone(plan.id, [] if self.rank.rank else drafts))
+        self.rank.deliver(StepDone(plan.id) if self.rank.rank else done)
 
-    def _draft(self, command, tokens, size):
-        fingerprint, draft = fingerprints(command, tokens)[-1], []
-        for _ in range(size):
-            is_wrong = hash((fingerprint, 1)) % 1000 >= 1000 * self.rank.machine.draft_accuracy
-            draft.append((next_token(fingerprint) + is_wrong) % VOCAB_SIZE)
-            fingerprint = extend_output(fingerprint, draft[-1], command)
-        return draft
+    def _draw(self, fingerprint):
+        """A token and its probability."""
+        machine = self.rank.machine
+        is_wrong = hash((fingerprint, 1)) % 1000 >= 1000 * machine.draft_accuracy
+        return (next_token(fingerprint) + is_wrong) % VOCAB_SIZE, 0.1 if is_wrong and machine.draft_knows else 0.9

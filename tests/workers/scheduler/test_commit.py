@@ -92,7 +92,9 @@ def drafted(monkeypatch):
     monkeypatch.setattr(
         NgramDrafter, "chances", lambda _, request, size, *rest: [1] * min(size, 3) * (len(request.tokens) in (5, 6))
     )
-    monkeypatch.setattr(NgramDrafter, "draft", lambda _, step_id, sizes: {r: [1, 2, 3][:n] for r, n in sizes.items()})
+    monkeypatch.setattr(
+        NgramDrafter, "draft", lambda _, step_id, choice: {r: [1, 2, 3][:n] for r, n in choice.sizes.items()}
+    )
 
     def start(**sampling):
         run = Run(draft_tokens=8, **sampling)

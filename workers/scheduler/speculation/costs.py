@@ -9,8 +9,11 @@ model, the wait for the previous step's result, and attention over long contexts
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from statistics import median
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
+
+from spillover.workers.scheduler.request import Request
 
 _UNMEASURED_COST = 0.12
 _TRIAL_TOKENS = 3
@@ -20,7 +23,16 @@ _COMPARABLE_STEPS = 32  # A plain step is the yardstick for this many steps afte
 _FORGET_AFTER_STEPS = 512  # without a sample, so that a cost that stopped all drafts is measured again
 _LEAST_SPEED_UP = 1.03
 
-Key = TypeVar("Key")
+
+class Choice(NamedTuple):
+    """The drafts that one step should have."""
+
+    sizes: dict[Request, int]  # Requests that get none are left out.
+    least_chance: float  # A token pays if it is likelier than this to be accepted.
+    budget: int  # the most tokens, over all drafts
+
+
+NO_DRAFTS = Choice({}, 1.0, 0)
 
 
 class Load(NamedTuple):
@@ -86,17 +98,14 @@ class DraftCosts:
         return self._plain_requests == load.num_requests and self._steps_since_plain <= _COMPARABLE_STEPS
 
 
-def best_sizes(chances: Mapping[Key, Sequence[float]], num_requests: int, cost: float, budget: int) -> dict[Key, int]:
-    """How many tokens to draft for each request, up to `budget` in all. Requests that get none are left out.
-
-    A request's `chances` say how likely each token of its draft is to be accepted, so they never rise.
-    """
-    offers = sorted(((chance, key) for key, each in chances.items() for chance in each), key=lambda offer: -offer[0])
-    sizes: dict[Key, int] = {}
+def choose(chances: Mapping[Request, Sequence[float]], num_requests: int, cost: float, budget: int) -> Choice:
+    """A request's `chances` say how likely each token of its draft is to be accepted, so they never rise."""
+    offers = [(chance, request) for request, each in chances.items() for chance in each]
+    sizes: dict[Request, int] = {}
     tokens = time = float(num_requests)
-    for chance, key in offers[:budget]:
-        if chance / cost <= tokens / time:
+    for chance, request in sorted(offers, key=itemgetter(0), reverse=True)[:budget]:
+        if chance <= cost * tokens / time:
             break
-        sizes[key] = sizes.get(key, 0) + 1
+        sizes[request] = sizes.get(request, 0) + 1
         tokens, time = tokens + chance, time + cost
-    return sizes if tokens / time >= _LEAST_SPEED_UP else {}
+    return Choice(sizes if tokens / time >= _LEAST_SPEED_UP else {}, cost * tokens / time, budget)

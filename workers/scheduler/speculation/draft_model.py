@@ -1,120 +1,132 @@
-"""Drafts by a small model, which the ranks run on a `DraftPlan` before the step that verifies its tokens.
+"""Drafts by a small model. The ranks run one `DraftPlan` for each token, before the step that verifies them all.
 
-The draft model has a device pool of its own, in which a request uses the same page ids as in the model's. That pool is
-never offloaded or stored, so after a hit the draft model must catch up on the prompt, unless it still has those pages
-from an earlier request. A mistake here can only make a draft wrong, and never an answer.
-
-Catching up stalls the whole batch, and the request may be about to end. So it waits until drafts would have saved as
-much time as catching up takes, which is never more than twice as costly as knowing the future.
+The draft model's probability for the token that it drew says much about whether the model will agree, so acceptance is
+measured apart for each level of that *confidence*. A draft goes on for as long as its next token is likely to pay.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from itertools import takewhile
 
 from msgspec.structs import replace
 
 from spillover.clock import Clock
-from spillover.hicache.cache import Lease
-from spillover.workers.plans import Chunk, DraftPlan
+from spillover.workers.logprobs import unpack_logprobs
+from spillover.workers.plans import Chunk, DraftPlan, StepDone
 from spillover.workers.scheduler.request import Request
-from spillover.workers.scheduler.scheduler import SchedulerLimits
+from spillover.workers.scheduler.scheduler import Scheduler, SchedulerLimits
 from spillover.workers.scheduler.speculation.acceptance import Acceptance, ReplicaAcceptance
+from spillover.workers.scheduler.speculation.costs import NO_DRAFTS, Choice
+from spillover.workers.scheduler.speculation.draft_pool import DraftPool
 
-_PRIOR_ACCEPTANCE = 0.6
-_FREE_TOKENS = 8  # A request that is this far behind is caught up for about the price of one token.
+# Where measuring starts: for a token that has yet to be drawn, and for one with each eighth of confidence.
+_PRIOR = 0.6
+_PRIOR_BY_CONFIDENCE = [0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.95]
 
 
 @dataclass(slots=True)
-class _Progress:
-    """What the draft model has of one request, for as long as that keeps its lease."""
+class _Draft:
+    """A request's latest draft, and what its earlier ones have shown."""
 
-    lease: Lease
-    acceptance: Acceptance
-    caught_up_at: float
-    num_computed_tokens: int
-    num_pages_named: int
-    num_pages_sent: int = 0
+    overall: Acceptance
+    by_confidence: list[Acceptance]
+    max_size: int = 0
+    tokens: list[int] = field(default_factory=list)
+    levels: list[Acceptance] = field(default_factory=list)  # one for each token
+    num_computed: int = 0  # of its tokens, by the draft model
+
+    @property
+    def chance(self) -> float:
+        """That all of its tokens are accepted."""
+        return math.prod(level.rate for level in self.levels)
 
 
 class ModelDrafter:
-    def __init__(self, limits: SchedulerLimits, page_size: int, clock: Clock) -> None:
+    def __init__(self, scheduler: Scheduler, limits: SchedulerLimits, page_size: int, clock: Clock) -> None:
+        self.pool = DraftPool(limits.draft_model_context, page_size, clock)
+        self._scheduler = scheduler
         self._limits = limits
-        self._page_size = page_size
-        self._row_pages = -(-limits.draft_model_context // page_size)  # in the draft model's page table
-        self._clock = clock
-        self._progress: dict[str, _Progress] = {}  # by request id
-        self._by_is_greedy = {is_greedy: ReplicaAcceptance(_PRIOR_ACCEPTANCE) for is_greedy in (False, True)}
-        self._page_names: dict[int, bytes] = {}  # by id, of the whole pages in the draft model's pool
-        self._catch_up_token_s = 0.0
-        self._largest_catch_up = 0  # in tokens
+        self._drafts: dict[str, _Draft] = {}  # by request id
+        self._acceptance = ReplicaAcceptance([_PRIOR, *_PRIOR_BY_CONFIDENCE])
+        self._choice = NO_DRAFTS  # for the step that is held
+        self._under_way: dict[Request, _Draft] = {}
 
     def chances(self, request: Request, max_size: int, cost: float, num_requests: int) -> list[float]:
-        progress = self._progress_of(request)
-        rate, max_size = progress.acceptance.rate, min(max_size, self._limits.draft_model_context - len(request.tokens))
-        chances = list(takewhile(lambda chance: chance > cost, (rate**depth for depth in range(1, max_size + 1))))
-        if not chances:
-            progress.acceptance.fade()
+        command = request.command
+        if (draft := self._drafts.get(command.request_id)) is None:
+            overall, *by_confidence = self._acceptance.for_request(command)
+            draft = self._drafts[command.request_id] = _Draft(overall, by_confidence)
+        draft.max_size = min(max_size, self._limits.draft_model_context - len(request.tokens))
+        powers = (draft.overall.rate**depth for depth in range(1, draft.max_size + 1))
+        if not (chances := list(takewhile(lambda chance: chance > cost, powers))):
+            draft.overall.fade()
         share_saved = (sum(chances) - cost * len(chances)) / (num_requests + sum(chances))
-        num_behind = len(request.tokens) - progress.num_computed_tokens - _FREE_TOKENS
-        is_worth_it = (self._clock.now - progress.caught_up_at) * share_saved >= num_behind * self._catch_up_token_s
-        return chances if is_worth_it else []
+        return chances if self.pool.is_worth_catching_up(request, share_saved) else []
 
-    def draft(self, step_id: int, sizes: Mapping[Request, int]) -> DraftPlan:
-        """A request that cannot catch up within one step's tokens gets no draft yet."""
-        plan, spare_tokens = DraftPlan(step_id, []), self._limits.step_tokens - len(sizes)
-        for request, size in sizes.items():
-            progress, lease = self._progress_of(request), request.lease
-            start = min(progress.num_computed_tokens, len(request.tokens) - 1)
-            end = min(len(request.tokens), start + 1 + spare_tokens)
-            spare_tokens -= end - start - 1
-            num_sent = progress.num_pages_sent
-            new_pages = lease.page_ids(num_sent)[: self._row_pages - num_sent]
-            chunk = Chunk(request.row, start, request.tokens[start:end], num_sent, new_pages, None)
-            if end == len(request.tokens):  # It draws with the request's own noise, so it often draws the same token.
-                chunk.sampling = replace(request.command.sampling, logprobs=None)
-                plan.sizes.append(size)
-                progress.caught_up_at = self._clock.now
-            plan.chunks.append(chunk)
-            progress.num_computed_tokens, progress.num_pages_sent = end, num_sent + len(new_pages)
-            self._name_pages(progress)
+    def draft(self, step_id: int, choice: Choice) -> DraftPlan:
+        """The plan for the first token. A request that cannot catch up within one step's tokens gets no draft yet."""
+        plan, spare_tokens = DraftPlan(step_id, []), self._limits.step_tokens - len(choice.sizes)
+        self._choice, self._under_way = choice, {}
+        for request in choice.sizes:
+            plan.chunks.append(chunk := self.pool.catch_up(request, 1 + spare_tokens))
+            spare_tokens -= len(chunk.tokens) - 1
+            if chunk.start + len(chunk.tokens) == len(request.tokens):
+                draft = self._under_way[request] = self._drafts[request.command.request_id]
+                draft.tokens, draft.levels, draft.num_computed = [], [], 0
+                _draw_after(chunk, request)
         return plan
 
-    def time_plan(self, plan: DraftPlan, seconds: float) -> bool:
-        """Returns whether the plan had to catch up, so that its time is not what a draft usually costs."""
-        num_tokens = sum(len(chunk.tokens) for chunk in plan.chunks)
-        if num_tokens <= _FREE_TOKENS * len(plan.chunks):
-            return False
-        self._largest_catch_up = max(self._largest_catch_up, num_tokens)
-        # A small plan is mostly overhead, so it can show only that the estimate is too high.
-        if 2 * num_tokens > self._largest_catch_up or seconds < num_tokens * self._catch_up_token_s:
-            self._catch_up_token_s = seconds / num_tokens
-        return True
+    def resume(self, plan: DraftPlan, done: StepDone) -> dict[Request, list[int]] | DraftPlan:
+        """Takes a plan's result, and gives the plan for the next token, or else the drafts."""
+        rows = [chunk.row for chunk in plan.chunks if chunk.sampling is not None]
+        drawn, least = dict(zip(rows, done.committed, strict=True)), self._choice.least_chance
+        going_on: dict[Request, _Draft] = {}
+        for request, draft in self._under_way.items():
+            if not (tokens := drawn.get(request.row)) or request not in self._scheduler.running:
+                continue
+            level = draft.by_confidence[_confidence(done.packed_logprobs[request.row][0])]
+            if draft.tokens and draft.chance * level.rate < least / 2:  # Drawing it was about half of its cost.
+                continue
+            draft.tokens += tokens
+            draft.levels.append(level)
+            if draft.chance * draft.overall.rate > least and self._has_room(request, draft):
+                going_on[request] = draft
+        num_drafted = sum(len(draft.tokens) for draft in self._under_way.values())
+        # A plan for a few of the requests takes nearly as long as one for all.
+        cost = least * (len(going_on) + len(self._under_way)) / 2
+        gain = sum(draft.chance * draft.overall.rate for draft in going_on.values())
+        if gain <= cost or num_drafted + len(going_on) > self._choice.budget:
+            return {request: draft.tokens for request, draft in self._under_way.items()}
+        return DraftPlan(plan.id, [self._next_chunk(request, draft) for request, draft in going_on.items()])
 
-    def learn(self, request: Request, num_drafted: int, num_accepted: int) -> None:
-        progress = self._progress[request.command.request_id]
-        progress.num_computed_tokens += min(num_accepted, num_drafted - 1)  # It never computed the last that it drew.
-        for index in range(min(num_accepted + 1, num_drafted)):
-            progress.acceptance.record(index < num_accepted)
+    def learn(self, request: Request, num_accepted: int) -> None:
+        draft = self._drafts[request.command.request_id]
+        self.pool.confirm(request, min(num_accepted, draft.num_computed))
+        for index, level in enumerate(draft.levels[: num_accepted + 1]):
+            level.record(index < num_accepted)
+            draft.overall.record(index < num_accepted)
 
     def forget(self, request_id: str) -> None:
-        self._progress.pop(request_id, None)
+        self._drafts.pop(request_id, None)
+        self.pool.forget(request_id)
 
-    def _progress_of(self, request: Request) -> _Progress:
-        command, lease = request.command, request.lease
-        if (progress := self._progress.get(command.request_id)) is None or progress.lease is not lease:
-            pages = zip(lease.page_ids(0), lease.page_names(0), strict=False)
-            num_pages = len(list(takewhile(lambda page: self._page_names.get(page[0]) == page[1], pages)))
-            acceptance = Acceptance(self._by_is_greedy[not command.sampling.temperature])
-            progress = _Progress(lease, acceptance, self._clock.now, num_pages * self._page_size, num_pages)
-            self._progress[command.request_id] = progress
-        return progress
+    def _has_room(self, request: Request, draft: _Draft) -> bool:
+        size = len(draft.tokens) + 1
+        return size <= draft.max_size and self._scheduler.reserve_draft(request, size) == size
 
-    def _name_pages(self, progress: _Progress) -> None:
-        """Notes the pages that are now whole, and that the others may have been overwritten."""
-        first, lease = progress.num_pages_named, progress.lease
-        names = lease.page_names(first)[: progress.num_computed_tokens // self._page_size - first]
-        for page_id in (page_ids := lease.page_ids(first)):
-            self._page_names.pop(page_id, None)
-        self._page_names.update(zip(page_ids, names, strict=False))
-        progress.num_pages_named += len(names)
+    def _next_chunk(self, request: Request, draft: _Draft) -> Chunk:
+        draft.num_computed += 1
+        chunk = self.pool.chunk(request, len(request.tokens) + len(draft.tokens) - 1, draft.tokens[-1:])
+        return _draw_after(chunk, request)
+
+
+def _draw_after(chunk: Chunk, request: Request) -> Chunk:
+    """The draft model draws with the request's own noise, so it often draws the same token as the model."""
+    chunk.sampling = replace(request.command.sampling, logprobs=0)
+    return chunk
+
+
+def _confidence(packed_logprobs: bytes) -> int:
+    logprobs, num_levels = unpack_logprobs(packed_logprobs), len(_PRIOR_BY_CONFIDENCE)
+    assert logprobs is not None
+    return min(num_levels - 1, int(num_levels * math.exp(logprobs.chosen)))

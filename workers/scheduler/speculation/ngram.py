@@ -5,10 +5,10 @@ model verifies it, so every guess is scored against the token that came, whether
 """
 
 from bisect import bisect_right
-from collections.abc import Mapping
 
 from spillover.workers.scheduler.request import Request
 from spillover.workers.scheduler.speculation.acceptance import Acceptance, ReplicaAcceptance
+from spillover.workers.scheduler.speculation.costs import Choice
 
 # Acceptance is measured apart for matches of each of these lengths and up. The rates are where measuring starts.
 _PRIOR_BY_LENGTH = {1: 0.15, 2: 0.3, 3: 0.45, 4: 0.65, 8: 0.85, 16: 0.93}
@@ -19,22 +19,19 @@ _WINDOW_TOKENS = 1 << 17  # bounds the time of a search
 class NgramDrafter:
     def __init__(self) -> None:
         self._lookups: dict[str, _Lookup] = {}  # by request id
-        self._by_is_greedy = {
-            is_greedy: [ReplicaAcceptance(prior) for prior in _PRIOR_BY_LENGTH.values()] for is_greedy in (False, True)
-        }
+        self._acceptance = ReplicaAcceptance(list(_PRIOR_BY_LENGTH.values()))
 
     def chances(self, request: Request, max_size: int, cost: float, num_requests: int) -> list[float]:
         command = request.command
         if (lookup := self._lookups.get(command.request_id)) is None:
-            rates = [Acceptance(each) for each in self._by_is_greedy[not command.sampling.temperature]]
-            lookup = self._lookups[command.request_id] = _Lookup(request.tokens, rates)
+            lookup = self._lookups[command.request_id] = _Lookup(request.tokens, self._acceptance.for_request(command))
         lookup.catch_up()
         return lookup.chances(max_size, least=cost)
 
-    def draft(self, step_id: int, sizes: Mapping[Request, int]) -> dict[Request, list[int]]:
-        return {request: self._lookups[request.command.request_id].draft(size) for request, size in sizes.items()}
+    def draft(self, step_id: int, choice: Choice) -> dict[Request, list[int]]:
+        return {each: self._lookups[each.command.request_id].draft(size) for each, size in choice.sizes.items()}
 
-    def learn(self, request: Request, num_drafted: int, num_accepted: int) -> None:
+    def learn(self, request: Request, num_accepted: int) -> None:
         """`catch_up` learns the same from the request's tokens."""
 
     def forget(self, request_id: str) -> None:

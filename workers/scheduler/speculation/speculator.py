@@ -7,7 +7,6 @@ before it have finished, and until the draft model, if there is one, has run. No
 commit any number of tokens. A step that takes no draft passes straight through, and overlaps the one before it.
 """
 
-from collections.abc import Mapping
 from typing import Protocol
 
 from spillover.clock import Clock
@@ -15,7 +14,7 @@ from spillover.workers.messages import Output
 from spillover.workers.plans import DraftPlan, StepDone
 from spillover.workers.scheduler.request import Request
 from spillover.workers.scheduler.scheduler import Scheduler, SchedulerLimits, Step
-from spillover.workers.scheduler.speculation.costs import DraftCosts, Load, best_sizes
+from spillover.workers.scheduler.speculation.costs import NO_DRAFTS, Choice, DraftCosts, Load, choose
 from spillover.workers.scheduler.speculation.draft_model import ModelDrafter
 from spillover.workers.scheduler.speculation.ngram import NgramDrafter
 
@@ -24,10 +23,10 @@ class Drafter(Protocol):
     def chances(self, request: Request, max_size: int, cost: float, num_requests: int) -> list[float]:
         """How likely each token of a draft is to be accepted, for as long as that is above its `cost`."""
 
-    def draft(self, step_id: int, sizes: Mapping[Request, int]) -> dict[Request, list[int]] | DraftPlan:
-        """The drafts, or the plan with which the ranks make them."""
+    def draft(self, step_id: int, choice: Choice) -> dict[Request, list[int]] | DraftPlan:
+        """The drafts, or the first plan with which the ranks make them."""
 
-    def learn(self, request: Request, num_drafted: int, num_accepted: int) -> None: ...
+    def learn(self, request: Request, num_accepted: int) -> None: ...
 
     def forget(self, request_id: str) -> None: ...
 
@@ -37,12 +36,12 @@ class Speculator:
         self.num_drafted = self.num_accepted = 0
         self._scheduler = scheduler
         self._limits = limits
-        self._model = ModelDrafter(limits, page_size, clock)
+        self._model = ModelDrafter(scheduler, limits, page_size, clock)
         self._drafter: Drafter = self._model if limits.draft_model_context else NgramDrafter()
         self._costs = DraftCosts()
         self._held: Step | None = None
         self._draft_plan: DraftPlan | None = None  # that the ranks are running for the held step
-        self._is_drafted = False  # The held step has its drafts.
+        self._is_drafted = False  # Drafting for the held step has begun.
         self._has_caught_up = False  # The oldest step waited for the draft model to catch up, so it is not timed.
         self._outbox: list[DraftPlan] = []
 
@@ -52,12 +51,13 @@ class Speculator:
         if self._held is None:
             if (steps and steps[-1].num_drafted) or (step := self._scheduler.plan()) is None:
                 return None
-            if step is not steps[0] and not self._sizes(step):
+            if step is not steps[0] and not self._choose(step).sizes:
                 return step
             self._held, self._is_drafted = step, False
-        if self._held is not steps[0] or self._draft_plan is not None:
+        if self._held is not steps[0]:
             return None
         if not self._is_drafted:
+            self._is_drafted = True
             self._draft(self._held)
         if self._draft_plan is not None:
             return None
@@ -72,11 +72,8 @@ class Speculator:
         """Takes the result if it is the draft model's, and returns whether it was."""
         if (plan := self._draft_plan) is None:
             return False
-        step, self._draft_plan = self._scheduler.steps[0], None
-        self._has_caught_up = self._model.time_plan(plan, self._scheduler.step_age_s)
-        rows = [chunk.row for chunk in plan.chunks if chunk.sampling is not None]
-        by_row = dict(zip(rows, done.committed, strict=True))
-        self._add_drafts(step, {request: by_row[request.row] for request in step.requests if request.row in by_row})
+        self._has_caught_up |= self._model.pool.time_plan(plan, self._scheduler.step_age_s)
+        self._take(self._model.resume(plan, done))
         return True
 
     def measure(self, done: StepDone) -> None:
@@ -92,7 +89,7 @@ class Speculator:
                 if chunk.draft and not request.is_finished:
                     self.num_drafted += len(chunk.draft)
                     self.num_accepted += (num_accepted := max(0, len(tokens) - 1))
-                    self._drafter.learn(request, len(chunk.draft), num_accepted)
+                    self._drafter.learn(request, num_accepted)
 
     def follow(self, outputs: list[Output]) -> None:
         for output in outputs:
@@ -105,32 +102,31 @@ class Speculator:
             return False
         return all(chunk.sampling is not None for chunk in plan.chunks)
 
-    def _sizes(self, step: Step) -> dict[Request, int]:
+    def _choose(self, step: Step) -> Choice:
         num_requests = len(step.requests)
         if (room := self._limits.max_samples - num_requests) <= 0 or not self._takes_drafts(step):
-            return {}
+            return NO_DRAFTS
         if (cost := self._costs.cost(load := _load(step))) is None or cost >= 1:
-            return {}
+            return NO_DRAFTS
         chances = {
             request: self._drafter.chances(request, min(max_size, self._limits.draft_tokens), cost, num_requests)
             for request in step.requests
             if self._is_live(request) and (max_size := request.max_draft_size) > 0
         }
-        return best_sizes(chances, num_requests, cost, self._costs.budget(load, room))
+        return choose(chances, num_requests, cost, self._costs.budget(load, room))
 
     def _draft(self, step: Step) -> None:
-        self._is_drafted = True
-        wanted = self._sizes(step).items()
-        sizes = {request: fits for request, size in wanted if (fits := self._scheduler.reserve_draft(request, size))}
-        if not sizes:
-            return
-        if isinstance(drafts := self._drafter.draft(step.plan.id, sizes), DraftPlan):
+        choice, reserve = self._choose(step), self._scheduler.reserve_draft
+        if sizes := {request: fits for request, size in choice.sizes.items() if (fits := reserve(request, size))}:
+            self._take(self._drafter.draft(step.plan.id, choice._replace(sizes=sizes)))
+
+    def _take(self, drafts: dict[Request, list[int]] | DraftPlan) -> None:
+        """Sends the draft model its next plan, or adds the finished drafts to the held step."""
+        if isinstance(drafts, DraftPlan):
             self._draft_plan = drafts
             self._outbox.append(drafts)
-        else:
-            self._add_drafts(step, drafts)
-
-    def _add_drafts(self, step: Step, drafts: Mapping[Request, list[int]]) -> None:
+            return
+        step, self._draft_plan = self._scheduler.steps[0], None
         for request, chunk in zip(step.requests, step.plan.chunks, strict=True):
             if (draft := drafts.get(request)) and self._is_live(request):
                 self._scheduler.add_draft(step, request, chunk, draft)

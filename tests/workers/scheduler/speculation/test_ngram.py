@@ -7,6 +7,7 @@ from spillover.workers.messages import Generate, Sampling
 from spillover.workers.phases import Stopwatch
 from spillover.workers.scheduler.request import Request
 from spillover.workers.scheduler.speculation import ngram
+from spillover.workers.scheduler.speculation.costs import Choice
 from spillover.workers.scheduler.speculation.ngram import NgramDrafter
 
 pytestmark = pytest.mark.quick
@@ -19,7 +20,7 @@ def request_of(tokens, request_id="r"):
 
 def draft(drafter, request, size, cost=0.0):
     chances = drafter.chances(request, size, cost, 1)
-    return drafter.draft(0, {request: len(chances)})[request] if chances else []
+    return drafter.draft(0, Choice({request: len(chances)}, cost, size))[request] if chances else []
 
 
 @pytest.mark.parametrize(

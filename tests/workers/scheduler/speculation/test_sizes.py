@@ -6,7 +6,7 @@ import pytest
 
 from spillover.workers.messages import Abort
 from spillover.workers.plans import LAST_SAMPLED
-from spillover.workers.scheduler.speculation.costs import best_sizes
+from spillover.workers.scheduler.speculation.costs import choose
 from tests.simulation.draws import random_tokens
 from tests.simulation.replica import REGEX, SimulatedReplica
 
@@ -42,13 +42,23 @@ def mean_draft(sim):
 
 def test_the_likeliest_tokens_are_drafted_first_and_only_while_they_raise_the_rate():
     chances = {"sure": [0.9, 0.8, 0.7], "unsure": [0.4, 0.15], "hopeless": [0.05]}
-    assert best_sizes(chances, 3, cost=0.1, budget=9) == {"sure": 3, "unsure": 1}
-    assert best_sizes(chances, 3, cost=0.1, budget=2) == {"sure": 2}
-    assert best_sizes(chances, 3, cost=0.89, budget=9) == {}
+    assert choose(chances, 3, cost=0.1, budget=9).sizes == {"sure": 3, "unsure": 1}
+    assert choose(chances, 3, cost=0.1, budget=2).sizes == {"sure": 2}
+    assert choose(chances, 3, cost=0.89, budget=9).sizes == {}
 
 
 def test_a_good_draft_model_saves_time():
     assert speed_up(DRAFT_MODEL) > 1.8
+
+
+def test_a_draft_ends_where_the_draft_model_is_unsure():
+    rates = []
+    for knows in False, True:
+        sim = replica(**DRAFT_MODEL)
+        sim.machine.draft_knows = knows
+        rates.append((1 / duration_s(sim), (s := sim.core.status()).num_accepted_tokens / s.num_drafted_tokens))
+    assert rates[1][0] > 1.15 * rates[0][0]
+    assert rates[1][1] > 0.85 > 0.6 > rates[0][1]
 
 
 def test_drafts_shrink_as_acceptance_falls_and_as_load_rises():
