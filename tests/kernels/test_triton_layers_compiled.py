@@ -165,7 +165,7 @@ def test_a_card_with_more_shared_memory_gets_larger_tiles_for_experts():
     assert [each.shared_bytes // 1024 for each in tilings] == [96, 144, 192]
 
 
-@pytest.mark.parametrize("name", ROUTERS)
+@pytest.mark.parametrize(("card", "name"), list(zip((80, 90), ROUTERS, strict=True)), indirect=["card"])
 def test_a_router_fits_the_card_and_compiles_once_a_tiling(card, name, tmp_path):
     for num_tokens in [1, 3, 16, 256, 257, 8192]:
         build_router(backend(card), name)(num_tokens)

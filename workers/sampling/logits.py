@@ -6,6 +6,7 @@ the scheduler knows how much of a draft was accepted, so it names those tokens i
 """
 
 from collections.abc import Container, Mapping, Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -82,21 +83,27 @@ class LogitsProcessor:
         """`penalised` is keyed by the index in `logits` of each of `chunks`."""
         assert self._seen is not None
         index, params = upload(list(penalised), torch.int64, logits), penalised.values()
-        seen = self._seen[upload([chunk.row for chunk in chunks], torch.int64, logits)]
+        seen = self._seen.index_select(0, upload([chunk.row for chunk in chunks], torch.int64, logits))
         if drafted := [i * seen.shape[1] + t for i, chunk in enumerate(chunks) for t in _drafted_before(chunk)]:
             _add_twos(seen.view(-1), upload(drafted, torch.int64, logits))
         amounts = [each for p in params for each in (p.repetition_penalty, p.presence_penalty, p.frequency_penalty)]
-        repetition, presence, frequency = upload(amounts, torch.float32, logits).view(-1, 3).split(1, dim=1)
-        scores = logits[index]
-        scores = torch.where(seen > 0, torch.where(scores > 0, scores / repetition, scores * repetition), scores)
-        logits[index] = scores - presence * (seen > 1) - frequency * (seen >> 1)
+        penalties = upload(amounts, torch.float32, logits).view(-1, 3)
+        if logits.is_cuda:
+            logits[index] = _with_penalties(logits[index], seen, penalties.unsqueeze(1))
+        else:  # Few tokens have been seen, but on a GPU finding them would wait for the stream.
+            rows, tokens = map(torch.from_numpy, np.divmod(np.flatnonzero(seen.numpy() > 0), seen.shape[1]))
+            places = index[rows], tokens
+            logits[places] = _with_penalties(logits[places], seen[rows, tokens], penalties[rows])
 
 
 def apply_masks(logits: Tensor, chunks: Sequence[Chunk], masks: Mapping[int, list[bytes]]) -> set[int]:
     """Masks `logits` in place, from `masks` by row. Returns the indexes of the chunks whose masks did not come."""
     depths = {index: len(_drafted_before(chunk)) for index, chunk in enumerate(chunks) if chunk.is_masked}
     found = {i: masks[chunks[i].row][depth] for i, depth in depths.items() if depth < len(masks.get(chunks[i].row, ()))}
-    if found:
+    if not logits.is_cuda:  # One row's temporaries stay in the CPU's cache.
+        for index, mask in found.items():
+            _mask(logits, {index: mask})
+    elif found:
         _mask(logits, found)
     return depths.keys() - found.keys()
 
@@ -106,10 +113,22 @@ def _mask(logits: Tensor, masks: Mapping[int, bytes]) -> None:
     packed = torch.empty(len(masks), -(-logits.shape[1] // 8), dtype=torch.uint8, pin_memory=logits.is_cuda)
     for target, bits in zip(packed.numpy(), masks.values(), strict=True):
         target[:] = np.frombuffer(bits, np.uint8, count=len(target))
-    shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
-    allowed = (packed.to(logits.device, non_blocking=True).unsqueeze(2) >> shifts) & 1
-    masked = upload(list(masks), torch.int64, logits)
-    logits[masked] = logits[masked].masked_fill_(allowed.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+    limits = _limits_by_byte(logits.device).index_select(0, packed.to(logits.device, non_blocking=True).flatten().int())
+    limits, masked = limits.view(len(masks), -1)[:, : logits.shape[1]], upload(list(masks), torch.int64, logits)
+    logits.index_copy_(0, masked, logits.index_select(0, masked).clamp_(max=limits))
+
+
+@cache
+def _limits_by_byte(device: torch.device) -> Tensor:
+    """[256, 8]: inf for each bit that is set, and otherwise -inf. A clamp to these has no branch to mispredict."""
+    bits = torch.arange(256, device=device).unsqueeze(1) >> torch.arange(8, device=device)
+    return torch.where(bits % 2 == 1, torch.inf, -torch.inf)
+
+
+def _with_penalties(scores: Tensor, seen: Tensor, penalties: Tensor) -> Tensor:
+    repetition, presence, frequency = penalties.unbind(-1)
+    scores = torch.where(seen > 0, torch.where(scores > 0, scores / repetition, scores * repetition), scores)
+    return scores - presence * (seen > 1) - frequency * (seen >> 1)
 
 
 def _add_twos(counts: Tensor, indexes: Tensor) -> None:
