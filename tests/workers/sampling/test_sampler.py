@@ -1,9 +1,11 @@
 import pytest
 import torch
 
+from spillover.errors import ConfigError
 from spillover.kernels.backends import select_kernels
 from spillover.workers.logprobs import unpack_logprobs
 from spillover.workers.messages import Sampling
+from spillover.workers.rank.check.sampling import check_sampler
 from spillover.workers.sampling.sampler import Sampler, read_logprobs
 from tests.kernels import sampling_cases as cases
 
@@ -79,3 +81,12 @@ def test_logprobs_are_the_models_own_and_finite(backend):
     assert everything.top == [(2, pytest.approx(expected[2])), (0, pytest.approx(expected[0])), (1, -9999.0)]
     assert (chosen_only.chosen, chosen_only.top) == (pytest.approx(expected[2]), [])
     assert nothing is None
+
+
+@pytest.mark.parametrize("ignored", [{"top_k": 0}, {"top_p": 1}, {"min_p": 0}, {"position": 0}], ids=str)
+def test_the_start_up_check_finds_a_sampler_that_ignores_a_parameter(ignored):
+    kernels = select_kernels("torch", torch.device("cpu"), torch.float32)
+    sample = kernels.sample
+    kernels.sample = lambda logits, rows: sample(logits, [row._replace(**ignored) for row in rows])
+    with pytest.raises(ConfigError, match="sampler draws"):
+        check_sampler(kernels, 49152)
