@@ -82,7 +82,7 @@ def _draw(values: Floats, peaks: Floats, size: int, first: int, row: Longs, temp
 
 @jit
 def _highest_bidder(
-    values: Floats, peaks: Floats, size: int, first: int, sharpness: float, stream: uint64, value: float, token: int
+    values: Floats, peaks: Floats, size: int, first: int, sharpness: float32, stream: uint64, value: float32, token: int
 ) -> int:
     """Of `first` and the tokens that rank before `token`."""
     top, winner, best = values[first], first, _gumbel_noise(_random_bits(stream, first))
@@ -99,7 +99,7 @@ def _highest_bidder(
 
 
 @jit
-def _find_cut(values: Floats, peaks: Floats, size: int, top: float, top_k: int) -> float32:
+def _find_cut(values: Floats, peaks: Floats, size: int, top: float32, top_k: int) -> float32:
     """A value that at least `top_k` logits reach and at most `top_k` exceed, found by bisecting a float's bits.
 
     If there are not so many finite logits, it is the lowest.
@@ -120,14 +120,14 @@ def _find_cut(values: Floats, peaks: Floats, size: int, top: float, top_k: int) 
 
 @jit
 def _weigh(
-    values: Floats, peaks: Floats, size: int, top: float, sharpness: float, value: float, token: int
+    values: Floats, peaks: Floats, size: int, top: float32, sharpness: float32, value: float32, token: int
 ) -> tuple[int, float]:
     """The number and the mass of the tokens that rank before `token`."""
     count, mass, masses = 0, 0.0, scratch(BLOCK)
     for block in range(ceil_div(size, BLOCK)):
         if peaks[block] >= value:
             start, its_count, sums = block * BLOCK, int32(0), splat(float32(0))
-            fill(masses, BLOCK, float32(0))
+            fill(masses, BLOCK, 0.0)
             for i in range(min(BLOCK, size - start)):  # With 32-bit numbers throughout, this fills whole vectors.
                 is_before = _is_before(values[start + i], int32(i), value, int32(token - start))
                 its_count = int32(its_count + is_before)
@@ -151,7 +151,7 @@ def _find_peaks(peaks: Floats, values: Floats, size: int) -> None:
 
 
 @jit
-def _largest_after(values: Floats, size: int, block: int, value: float, token: int) -> float32:
+def _largest_after(values: Floats, size: int, block: int, value: float32, token: int) -> float32:
     """The largest logit of the block's tokens that rank after `token`."""
     largest = -INFINITY
     for i in range(block * BLOCK, min((block + 1) * BLOCK, size)):
@@ -161,7 +161,7 @@ def _largest_after(values: Floats, size: int, block: int, value: float, token: i
 
 
 @jit
-def _first_after(values: Floats, peaks: Floats, size: int, value: float, token: int) -> int:
+def _first_after(values: Floats, peaks: Floats, size: int, value: float32, token: int) -> int:
     """The token that ranks next after `token`, given the peaks of all that do. It is 0 if only NaN is left."""
     best, peak = 0, peaks[0]
     for block in range(ceil_div(size, BLOCK)):
@@ -174,8 +174,8 @@ def _first_after(values: Floats, peaks: Floats, size: int, value: float, token: 
 
 
 @jit
-def _is_before(value: float, token: int, other_value: float, other: int) -> bool:
-    return (value > other_value) | ((value == other_value) & (token < other))
+def _is_before(value: float32, token: int | int32, other_value: float32, other: int | int32) -> bool:
+    return bool((value > other_value) | ((value == other_value) & (token < other)))
 
 
 @jit

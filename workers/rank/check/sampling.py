@@ -35,5 +35,5 @@ def check_sampler(backend: TorchKernels, vocab_size: int) -> None:
         found = backend.logprobs(rounded.to(dtype), expected, _NUM_TOP)
         if not torch.equal(found[:, 1::2], scores[:, 1::2]):
             raise check_failed(f"the {name} backend's log-probabilities name the wrong tokens", OTHER_BACKEND)
-        values = (each[:, ::2].view(torch.float32) for each in (found, scores))
-        compare(f"the {name} backend's row of log-probabilities", *values)
+        actual, wanted = (each[:, ::2].view(torch.float32) for each in (found, scores))
+        compare(f"the {name} backend's row of log-probabilities", actual, wanted)
