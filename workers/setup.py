@@ -82,7 +82,6 @@ class Setup:
             context_length=None,
             dtype=self.dtype_name,
             torch_compile=False,
-            plans_in_flight=self.limits.draft_tokens,  # It issues all the steps of a draft at once.
             speculative_algorithm="none",
         )
         try:
