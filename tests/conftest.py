@@ -1,5 +1,4 @@
 import os
-from contextlib import suppress
 
 import pytest
 
@@ -19,10 +18,6 @@ def pytest_configure(config):
 def share_the_cores():
     """Keeps an xdist worker, and all that it starts, from spinning on cores that the other workers need."""
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    # When gloo's I/O thread wakes, it preempts a thread that holds its lock, and then spins on that lock. A batch
-    # thread does not preempt when it wakes, which halves the CPU time of a TP step on a busy machine.
-    with suppress(OSError):
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.hookimpl(trylast=True)
