@@ -13,6 +13,7 @@ from tests.adapters import AdapterReference, tiny_adapter
 from tests.engines import greedy, prompt, start
 from tests.kernels import attention_cases
 from tests.kernels import triton_cases as cases
+from tests.kernels.interpreter import patch_once_a_launch
 from tests.models import Reference, tiny_model
 
 pytestmark = pytest.mark.slow
@@ -31,7 +32,7 @@ def interpret():
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("TRITON_INTERPRET", "1")
             patch.setenv("OMP_NUM_THREADS", "1")
-            child.submit(int).result()  # the first call starts the process
+            child.submit(patch_once_a_launch).result()  # the first call starts the process
         yield lambda check, *args: child.submit(check, "cpu", *args).result()
 
 
