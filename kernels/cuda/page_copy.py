@@ -59,6 +59,7 @@ def copy_pages(source: Tensor, target: Tensor, source_pages: Tensor, target_page
         PIECES_PER_RUN=pieces_per_run,
         PIECES_PER_TILE=pieces_per_tile,
         num_warps=NUM_WARPS,
+        maxnreg=128,  # Without a limit, ptxas spills to fit one more program on an SM.
     )
 
 
