@@ -92,7 +92,7 @@ def _block(step: _Step, layer: Layer, span: _Span, number: int) -> tuple[Block, 
         out=step.out + (span.first_token * layer.out_stride + head * layer.value_dim),
         context=span.context,
         first=first,
-        count=min(BLOCK_QUERIES, span.num_queries - first),
+        num_queries=min(BLOCK_QUERIES, span.num_queries - first),
         keys=step.kv + kv_head * layer.page_size * layer.dim,
         pages=step.page_table + step.rows[span.end_seq - 1] * step.max_pages,
     )
@@ -116,7 +116,7 @@ def _run_task(step: _Step, layer: Layer, span: _Span, countdown: int, own_record
     attend(
         layer, block, first, _part_start(span, part + 1), (own_records, size) if is_whole else in_workspace, not part
     )
-    for row in range(block.count if is_whole else 0):
+    for row in range(block.num_queries if is_whole else 0):
         write_out(layer, block, row, own_records + row * size)
 
 
@@ -125,7 +125,7 @@ def _join_parts(step: _Step, layer: Layer, span: _Span) -> None:
     second_part = _part_start(span, 1)
     for number in range(step.kv_heads * span.num_blocks):
         block, records = _block(step, layer, span, number)
-        for row in range(block.count):
+        for row in range(block.num_queries):
             record, (start, end) = records + row * span.num_segments * layer.record_size, seen_by(layer, block, row)
             for segment in range(max(second_part, start // SEGMENT_KEYS), ceil_div(end, SEGMENT_KEYS)):
                 fold(layer, record, record + (segment - span.first_segment) * layer.record_size)

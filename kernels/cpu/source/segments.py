@@ -66,7 +66,7 @@ class Block(NamedTuple):
     out: Floats  # of query 0
     context: int  # the position of query 0
     first: int
-    count: int
+    num_queries: int
     keys: Floats  # in page 0
     pages: Ints
 
@@ -94,7 +94,7 @@ def seen_by(layer: Layer, block: Block, row: int) -> tuple[int, int]:
 @jit
 def attend(layer: Layer, block: Block, first_segment: int, end_segment: int, records: Rows, is_folded: bool) -> None:
     """Makes the block's records for some segments. A query's row of `records` has one for each, or else their fold."""
-    count, size = block.count, layer.record_size
+    count, size = block.num_queries, layer.record_size
     work = _Work(
         queries=scratch(count * layer.dim),
         starts=scratch_longs(count),
@@ -142,7 +142,7 @@ def attend(layer: Layer, block: Block, first_segment: int, end_segment: int, rec
 @jit
 def _locate(layer: Layer, block: Block, work: _Work, base: int) -> None:
     """Fills `work.offsets` and `work.tails`. A position past the block's last gets the last's offset."""
-    end = min(2 * SEGMENT_KEYS, work.ends[block.count - 1] - base)
+    end = min(2 * SEGMENT_KEYS, work.ends[block.num_queries - 1] - base)
     key, (page, slot) = 0, divmod(base, layer.page_size)
     while key < end:
         count, offset = min(layer.page_size - slot, end - key), block.pages[page] * layer.page_stride + slot * layer.dim
@@ -169,7 +169,10 @@ def _quarters(pool: Floats, offsets: Longs, done: int, count: int) -> tuple[Floa
 
 @jit
 def _score(layer: Layer, block: Block, work: _Work, base: int, top: int, bottom: int) -> None:
-    """Pages are scattered, which defeats the hardware's prefetcher, so this prefetches the keys' values."""
+    """Transposes the keys a panel at a time, so that lanes run along keys, and no score is a sum across lanes.
+
+    Pages are scattered, which defeats the hardware's prefetcher, so the product prefetches the keys' values.
+    """
     dim, first_key = layer.dim, max(work.starts[top] - base, 0) // WIDTH * WIDTH
     num_steps = dim // TRANSPOSED_COLUMNS
     num_keys = min(work.ends[bottom - 1] - base, SEGMENT_KEYS)
