@@ -12,7 +12,7 @@ later steps are stale. Only the KV of committed tokens is confirmed, so a reject
 A request may also be in a step after it has stopped. It is then *leaving*, and keeps its row and pages until its last
 step is done.
 
-Attention spreads NaN over a whole chunk, earlier tokens included, so a chunk that computes NaN or infinity publishes
+Attention may spread NaN over a whole chunk, earlier tokens included, so a chunk that computes NaN or infinity publishes
 nothing and its request fails. If the request had a cache hit, the cached pages may be the cause. It is then first
 computed again without them, and its own pages replace them.
 """

@@ -12,6 +12,7 @@ from spillover.workers.loading.weights import CheckpointWeights
 from spillover.workers.models.load import read_spec
 from tests.adapters import AdapterReference, tiny_adapter
 from tests.engines import PAGE, ask, assert_clean, assert_every_tier_is_same, greedy, prompt, start
+from tests.kernels.interpreter import patch_once_a_launch
 from tests.models import FAMILIES, YARN, Reference, tiny_model
 from tests.workers.models.test_chatglm import TINY, save_as_chatglm
 
@@ -127,7 +128,7 @@ def interpreter():
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as child:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("TRITON_INTERPRET", "1")
-            child.submit(int).result()  # the first call starts the process
+            child.submit(patch_once_a_launch).result()  # the first call starts the process
         yield child
 
 
