@@ -1,6 +1,6 @@
 """Times the CPU's kernels for experts, routing, MLA's heads, norms and activations beside plain torch, by turns.
 
-    python benchmarks/cpu_layers.py
+    python -m benchmarks.cpu_layers
 
 The shapes are those of published models, with fewer experts. Plain torch's experts use the same packed linear layers.
 """

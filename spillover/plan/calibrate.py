@@ -23,6 +23,7 @@ _OUTPUT = 33
 _BATCH = 8  # on each replica
 _LONG_ENOUGH_S = 1.5  # Prompts grow until one takes this long, or is as long as the trace's.
 _FAR_LONGER = 4  # Warn if the trace's prompts are this many times the longest timed, as attention then dominates.
+_HOT = 100  # At this temperature the output never repeats, so no draft is accepted and each token takes a step.
 _ROUNDS = 5
 _TIMEOUT_S = 300.0
 _POOR_FIT = 0.15
@@ -55,6 +56,8 @@ def calibrate(url: str, key: str | None, typical_length: int) -> Costs:
     info = client.server_info()
     if not (replicas := [each for each in info["replicas"] if each["state"] == "ready"]):
         raise SpilloverError(f"{client.url} has no replica that is ready")
+    if info.get("speculative_draft_model_path"):
+        raise SpilloverError(f"{client.url} has a draft model, which a plan does not simulate; calibrate without it")
     if any(each["running"] or each["waiting"] for each in replicas):
         logger.warning("%s is serving other requests, which will make it seem slower than it is", client.url)
     step_tokens, running_requests = DEFAULT_LIMITS[replicas[0]["device"]]
@@ -111,7 +114,7 @@ def _time(client: Client, probe: CalibrationBatch, num_replicas: int) -> float:
     num_prompts = probe.num_requests * num_replicas if probe.num_requests > 1 else 1
     body = {
         "input_ids": [random.choices(range(100), k=probe.input_length) for _ in range(num_prompts)],
-        "sampling_params": {"max_new_tokens": probe.output_length, "temperature": 0, "ignore_eos": True},
+        "sampling_params": {"max_new_tokens": probe.output_length, "temperature": _HOT, "ignore_eos": True},
         "cache_salt": secrets.token_hex(8),
         "no_store": True,
     }
