@@ -5,7 +5,7 @@ import torch
 
 from spillover.kernels.backends import select_kernels
 from spillover.workers.rank.check.lora import lora_weights
-from spillover.workers.rank.graphs import DecodeGraphs
+from spillover.workers.rank.graphs import DecodeGraphs, capture
 from tests.adapters import merged_adapter
 from tests.engines import PAGE, assert_every_tier_is_same, greedy, prompt
 from tests.kernels import lora_cases as cases
@@ -57,6 +57,17 @@ def test_a_captured_lora_follows_new_rows_and_new_adapters_bit_for_bit():
         out[:], weights.values[:], weights.index[:] = start, others.values, others.index
         graph.replay()
         assert torch.equal(out, cases.run(kernels, case, start, x, groups, pairs))
+
+
+@needs_cuda
+@torch.inference_mode()
+def test_a_graph_outlives_one_that_was_replaced_as_adapters_graphs_are():
+    """cuBLAS splits so deep a product, and so uses the workspace that both graphs share."""
+    x, graph = torch.ones(16, 1 << 16, dtype=torch.bfloat16, device="cuda"), capture.capturer(torch.device("cuda", 0))
+    kept, replaced = (graph(lambda cut: x @ x.T) for _ in range(2))
+    del replaced
+    torch.cuda.empty_cache()
+    assert (kept() == 1 << 16).all()
 
 
 def make_adapters(model, folder):

@@ -7,7 +7,7 @@ integers that it saw, and reuses the memory of tensors that have gone.
 import gc
 import time
 import weakref
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
@@ -53,7 +53,7 @@ class RecordedGraph:
 @pytest.fixture
 def pools(monkeypatch):
     """Makes the `cpu` backend capture as a GPU does, and lists the pools of its graphs."""
-    made, stream = [], SimpleNamespace(wait_stream=lambda other: None, synchronize=lambda: None)
+    made, stream = [], SimpleNamespace(synchronize=lambda: None)
 
     def capturer(device):
         made.append(recording.Pool())
@@ -199,6 +199,24 @@ def test_graphs_go_with_their_runner_without_a_collection(tiny):
         del runner
         assert [each() for each in graphs] == [None, None]
     assert gc.isenabled()
+
+
+@pytest.mark.usefixtures("pools")
+def test_nothing_runs_on_the_graphs_stream_outside_a_capture(monkeypatch):
+    """What a library keeps for that stream then lies in the graphs' pool, which lasts until the last has gone."""
+    events = []
+
+    @contextmanager
+    def on_stream(stream):
+        events.append("stream")
+        yield
+        events.append("back")
+
+    monkeypatch.setattr(torch.cuda, "stream", on_stream)
+    for name in ("capture_begin", "capture_end"):
+        monkeypatch.setattr(RecordedGraph, name, lambda graph, *args, name=name, **options: events.append(name))
+    capture.capturer(None)(lambda cut: events.append("forward"))
+    assert events == ["forward", "stream", "capture_begin", "forward", "capture_end", "back"]
 
 
 @pytest.mark.parametrize("is_padded", [False, True], ids=["as on a CPU", "as on a GPU"])

@@ -56,18 +56,17 @@ class _Chain:
 
 
 def _capture(forward: Callable[[Cut], Tensor], pool: "torch.cuda._POOL_HANDLE", stream: torch.cuda.Stream) -> Replay:
+    # One-time work cannot be captured, such as compiling a kernel. But it must not run on `stream`, or that stream's
+    # cuBLAS workspace would lie outside the pool. torch frees the workspace with any one graph, while others use it.
+    forward(lambda between: None)
+    torch.cuda.current_stream().synchronize()
     chain = _Chain(pool)
-    stream.wait_stream(torch.cuda.current_stream())
-    with _CAPTURING, torch.cuda.stream(stream):
-        # One-time work cannot be captured, such as compiling a kernel or making cuBLAS's workspace.
-        forward(lambda between: None)
-        stream.synchronize()
-        with _no_collection():
-            chain.begin()
-            try:
-                output = forward(chain.cut)
-            finally:
-                chain.end()
+    with _CAPTURING, torch.cuda.stream(stream), _no_collection():
+        chain.begin()
+        try:
+            output = forward(chain.cut)
+        finally:
+            chain.end()
 
     def replay() -> Tensor:
         for call in chain.calls:
