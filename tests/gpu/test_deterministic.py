@@ -6,11 +6,11 @@ A plain engine computes each request alone, in one chunk, with no cache, drafts 
 from dataclasses import replace
 
 import pytest
+import torch
 
 from spillover import SamplingParams
-from spillover.workers.scheduler.speculation.costs import DraftCosts
 from tests.adapters import merged_adapter
-from tests.engines import PAGE, assert_clean, prompt, tiers
+from tests.engines import PAGE, always_draft, assert_clean, prompt, tiers
 from tests.models import Reference
 
 PLAIN = {"speculative_algorithm": "none", "disable_cuda_graph": True, "disable_radix_cache": True}
@@ -29,16 +29,23 @@ def answer(completion):
 
 
 @pytest.mark.parametrize(
-    ("family", "has_adapter", "chunk_size"),
-    [("llama", True, 23), ("gemma2", False, 512), ("qwen3_moe", True, 700), ("deepseek_v3", False, 130)],
+    ("family", "has_adapter", "chunk_size", "tp_size"),
+    [
+        ("llama", True, 23, 1),
+        ("gemma2", False, 512, 1),
+        ("qwen3_moe", True, 700, 1),
+        ("deepseek_v3", False, 130, 1),
+        ("llama", False, 130, 3),  # Two ranks' sum is the same in either order.
+    ],
 )
 def test_an_answer_is_the_same_bits_from_any_tier_in_any_batch_and_with_drafts(
-    device, start, tiny_of, tmp_path, monkeypatch, family, has_adapter, chunk_size
+    device, start, tiny_of, tmp_path, monkeypatch, family, has_adapter, chunk_size, tp_size
 ):
-    monkeypatch.setattr(DraftCosts, "cost", lambda costs, load: 0.02)  # Pin the cost, so that every run drafts.
-    monkeypatch.setattr(DraftCosts, "budget", lambda costs, load, room: room)
+    always_draft(monkeypatch)
+    if torch.cuda.device_count() < tp_size:
+        monkeypatch.setenv("_SPILLOVER_RANKS_SHARE_GPU", "1")
     folder, _ = tiny_of(family)
-    options = {"enable_deterministic_inference": True, "max_total_tokens": 128 * PAGE}
+    options = {"enable_deterministic_inference": True, "max_total_tokens": 128 * PAGE, "tp_size": tp_size}
     options["dtype"] = "bfloat16" if device == "cuda" else "float32"
     if has_adapter:
         options["lora_paths"] = {"tuned": merged_adapter(tmp_path / "adapter", Reference(folder).model)}
