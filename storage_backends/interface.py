@@ -24,9 +24,11 @@ _REMOVALS_PER_CALL = 1000
 
 
 class StorageBackend(ABC):
-    def __init_subclass__(cls) -> None:
-        """A class that overrides `batch_get` is read through it, even if its parent can read by blocks."""
-        if "batch_get" in vars(cls) and "batch_get_by_blocks" not in vars(cls):
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """An override of `batch_get`, even a mixin's, is never bypassed for a parent's way to read by blocks."""
+        super().__init_subclass__(**keywords)
+        nearest = next(vars(base) for base in cls.__mro__ if vars(base).keys() & {"batch_get", "batch_get_by_blocks"})
+        if "batch_get_by_blocks" not in nearest:
             cls.batch_get_by_blocks = StorageBackend.batch_get_by_blocks  # type: ignore[method-assign]
 
     @classmethod

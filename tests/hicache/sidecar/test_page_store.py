@@ -2,6 +2,7 @@ import ctypes
 import mmap
 import os
 import random
+from typing import AnyStr, Generic
 
 import pytest
 
@@ -126,6 +127,37 @@ def test_damage_to_any_byte_or_to_the_length_of_a_file_that_is_read_by_blocks_is
     for content in [*flipped, *(sound[:size] for size in range(0, len(sound), 32)), sound + b"\0", sound]:
         path.write_bytes(content)
         assert rank.store.batch_get(NAMES[:1], [0]) == ((1, False) if content is sound else (0, True))
+
+
+class Renaming:
+    def batch_get(self, keys, buffers):
+        return super().batch_get([f"{key}0" for key in keys], buffers)
+
+    def batch_set(self, keys, buffers, *, replace=False):
+        return super().batch_set([f"{key}0" for key in keys], buffers, replace=replace)
+
+
+class ByMixin(Renaming, FileBackend):
+    pass
+
+
+class ByOverride(FileBackend):
+    def batch_get(self, keys, buffers):
+        return super().batch_get([f"{key}0" for key in keys], buffers)
+
+    def batch_set(self, keys, buffers, *, replace=False):
+        return super().batch_set([f"{key}0" for key in keys], buffers, replace=replace)
+
+
+class ByParent(ByMixin, Generic[AnyStr]):
+    pass
+
+
+@pytest.mark.parametrize("backend", [ByOverride, ByMixin, ByParent[str]])
+def test_a_plug_in_that_changes_how_files_are_read_is_not_bypassed_by_blocks(tmp_path, backend):
+    rank = Rank(tmp_path, 1, backend=backend)
+    rank.store.batch_set(NAMES[:2], [0, 1])
+    assert rank.store.batch_get(NAMES[:2], [2, 3]) == (2, False)
 
 
 def test_every_pointer_handed_to_mooncake_lies_inside_the_host_pool():
