@@ -108,6 +108,7 @@ class Machine:
         self.non_finite_rows = defaultdict(list)  # by step; one list for all ranks, as their hidden states are summed
         self.masks = {}  # by step, once they have been sent
         self.drafted_for = {}  # (step, row) -> the command, and its tokens when the draft model was asked
+        self.draft_draws = {}  # by step, row and position; all ranks share them, as the accuracy may change meanwhile
         self.draft_accuracy = 0.7
         self.draft_knows = False  # The draft model is unsure of the tokens that it gets wrong.
         self.num_tokens_computed = self.num_late_masks = self.num_stale_chunks = 0

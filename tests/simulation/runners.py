@@ -150,7 +150,8 @@ class FakeDraftRunner:
             tokens = (tokens + drawn)[: chunk.start + len(chunk.tokens)]
             assert chunk.tokens == tokens[chunk.start :] != []
             if chunk.sampling:
-                token, confidence = self._draw(fingerprints(command, tokens)[-1])
+                draw = self._draw(fingerprints(command, tokens)[-1])
+                token, confidence = machine.draft_draws.setdefault((plan.id, chunk.row, len(tokens)), draw)
                 drawn.append(token)
                 done.committed.append([token])
                 done.packed_logprobs[chunk.row] = [packed(math.log(confidence))]
