@@ -17,15 +17,15 @@ def select_kernels(
     device: torch.device,
     dtype: torch.dtype,
     kv_dtype: torch.dtype | None = None,
-    is_deterministic: bool = False,
+    is_batch_invariant: bool = False,
 ) -> TorchKernels:
-    """With `is_deterministic`, a token's results are the same bits in any batch. The cpu backend's always are."""
+    """With `is_batch_invariant`, a token's results are the same bits in any batch. The cpu backend's always are."""
     is_float32 = dtype == torch.float32 and kv_dtype in (None, dtype)
     if name == "auto":
         name = "triton" if device.type == "cuda" else "cpu" if is_float32 else "torch"
-        if name == "torch" and not is_deterministic:
+        if name == "torch" and not is_batch_invariant:
             logger.warning("the cpu backend computes and caches only in float32, so the slower torch backend runs")
-    if is_deterministic and name not in ("cpu", "triton"):
+    if is_batch_invariant and name not in ("cpu", "triton"):
         remedy = "triton" if device.type == "cuda" else "cpu, with --dtype float32 and --kv-cache-dtype auto"
         raise ConfigError(
             f"--enable-deterministic-inference cannot use the {name} backend, whose results depend on the batch; "
@@ -41,7 +41,7 @@ def select_kernels(
         _require(name, device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1", "triton")
         from spillover.kernels.cuda.backend import TritonKernels
 
-        return TritonKernels(device, dtype, is_deterministic)
+        return TritonKernels(device, dtype, is_batch_invariant)
     if name == "flashinfer":
         _require(name, device.type == "cuda", "triton", "flashinfer")
         from spillover.kernels.cuda.flashinfer_backend import FlashInferKernels

@@ -129,7 +129,7 @@ class Experts(Protocol):
 
 
 class CannotRecordError(Exception):
-    """The forward pass does something that a replay would not repeat."""
+    """The forward pass makes a torch call, named in the message, that a replay would not repeat."""
 
 
 class TorchKernels:
@@ -139,6 +139,7 @@ class TorchKernels:
     """
 
     can_be_graphed = False  # True if a decode step never reads a tensor's value on the host
+    can_be_recorded = False  # True if the backend has `record`
     is_batch_invariant = False  # True if a token's results are the same bits in any batch and any chunk
     expands_latents = False  # True if `latent_attention` has a cheaper form than the absorbed one for long prompts
 
@@ -335,7 +336,7 @@ class TorchKernels:
 
     def record(self, forward: Callable[[Cut], Tensor]) -> Callable[[], Tensor]:
         """The CPU's graph capture: returns a function that replays `forward`, always into the same output tensor."""
-        raise CannotRecordError
+        raise NotImplementedError
 
     def plan_attention(self, batch: AttentionBatch) -> None:
         """Called once a step, before any `attention` on its batch and outside any CUDA graph, captured or replayed."""

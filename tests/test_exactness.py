@@ -16,6 +16,7 @@ from spillover import Engine, SamplingParams
 from spillover.kernels.cpu.runtime import recording
 from tests.adapters import merged_adapter
 from tests.engines import PAGE, always_draft, assert_clean, prompt, start, tiers
+from tests.exactness import PLAIN, SAMPLINGS, answer, through_the_tiers
 from tests.forked_ranks import ForkedRank, start_fork_server
 from tests.models import Reference, tiny_model
 from tests.pictures import picture
@@ -25,15 +26,7 @@ from tests.workers.models.vision.cases import record_calls
 
 pytestmark = pytest.mark.slow
 
-PLAIN = {"speculative_algorithm": "none", "disable_cuda_graph": True, "disable_radix_cache": True}
 BUSY = {"chunked_prefill_size": 23, "max_total_tokens": 16 * PAGE, "hicache_ratio": 4}
-FEW = dict.fromkeys([7, 8, 9], 20)  # With this bias a tiny model repeats itself, so that some drafts are right.
-SAMPLINGS = [
-    {"temperature": 0, "logit_bias": FEW},
-    {"temperature": 1},
-    {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "logit_bias": FEW, "frequency_penalty": 0.1},
-    {"temperature": 1.3, "top_p": 0.7, "min_p": 0.01},
-]
 
 
 @dataclass(frozen=True)
@@ -103,17 +96,6 @@ def generate(engine, requests):
 def embed(engine, requests):
     tokens, _, images, adapters = zip(*(vars(each).values() for each in requests), strict=True)
     return engine.embed(list(tokens), images=list(images), lora_path=list(adapters))
-
-
-def answer(completion):
-    return completion.token_ids, completion.logprobs, completion.prompt_logprobs
-
-
-def through_the_tiers(engine):
-    for flush, tier in [(None, "device"), ("device", "host"), ("all", "storage")]:
-        if flush:
-            engine.flush_cache(flush)
-        yield tier
 
 
 @pytest.fixture(scope="module", autouse=True)

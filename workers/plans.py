@@ -66,6 +66,11 @@ class StepPlan(Struct, tag=True):
     load_id: int = 0  # Each layer waits for its part of this load; 0 is none.
     slot_fills: dict[int, str] = {}  # by slot, the digest of an adapter to put there before the step runs
 
+    @property
+    def num_tokens(self) -> int:
+        """Drafts are not counted."""
+        return sum(len(chunk.tokens) for chunk in self.chunks)
+
 
 class DraftPlan(StepPlan, tag=True):
     """A step of the draft model. A chunk commits no token if it drew one that is no use as a draft."""

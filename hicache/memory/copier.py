@@ -15,6 +15,7 @@ import xxhash
 from spillover.hicache.memory.kv_memory import KVMemory
 from spillover.hicache.transfers import Copy, Digest, Done
 from spillover.kernels.reference import TorchKernels
+from spillover.kernels.upload import upload
 
 
 class LayerGate:
@@ -90,8 +91,7 @@ class Copier:
                 self._report(Done(copy.id, len(copy.sources)))
 
     def _page_ids(self, pages: Sequence[int]) -> torch.Tensor:
-        device = self._kernels.device
-        return torch.tensor(pages, dtype=torch.int32, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+        return upload(pages, self._kernels.device, torch.int32)
 
     def _digest(self, page: int) -> int:
         """Hashes a device page. It reads with plain torch, because the digest is used to check the copy kernels."""

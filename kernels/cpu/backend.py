@@ -33,6 +33,7 @@ _COMMON_FILES = ("attention", "sampling", "rowwise", "matmul", "pages")
 class CpuKernels(TorchKernels):
     """Call `linear` and `experts` from one thread. After that, any thread may run any kernel at any time."""
 
+    can_be_recorded = True
     is_batch_invariant = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:

@@ -44,15 +44,15 @@ class TritonKernels(TorchKernels):
     can_be_graphed = True
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, is_deterministic: bool = False, card: Card | None = None
+        self, device: torch.device, dtype: torch.dtype, is_batch_invariant: bool = False, card: Card | None = None
     ) -> None:
         if device.type == "cpu" and dtype == torch.bfloat16:
             raise ConfigError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32 or float16")
         super().__init__(device, dtype)
-        self.is_batch_invariant = is_deterministic
-        self.expands_latents = not is_deterministic  # The two forms round differently.
+        self.is_batch_invariant = is_batch_invariant
+        self.expands_latents = not is_batch_invariant  # The two forms round differently.
         self.card = card or read_card(device)
-        self._attention = TritonAttention(device, dtype, self.card, is_deterministic)
+        self._attention = TritonAttention(device, dtype, self.card, is_batch_invariant)
         self._latent_attentions: dict[tuple[LatentShape, AttentionSpec], LatentAttention] = {}
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:

@@ -18,8 +18,6 @@ class Card(NamedTuple):
 
 
 A100 = Card(80, 108, 163 * KIB)
-L40S = Card(89, 142, 99 * KIB)
-H100 = Card(90, 132, 227 * KIB)
 INTERPRETER = Card(80, 2, 99 * KIB)  # It has two SMs, so that a small batch is split as a real one is on a GPU.
 
 

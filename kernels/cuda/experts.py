@@ -36,11 +36,11 @@ SORT_BLOCK = 2048
 SUM_BLOCK = 1024
 
 
-def pick_tiling(gate_up: Tensor, down: Tensor, num_pairs: int, card: Card, is_invariant: bool) -> Tiling:
+def pick_tiling(gate_up: Tensor, down: Tensor, num_pairs: int, card: Card, is_batch_invariant: bool) -> Tiling:
     tilings: Sequence[Tiling] = PLAIN_TILINGS
     if is_tensor_friendly(gate_up) and is_tensor_friendly(down):
         tilings = [next(each for each in choices if each.shared_bytes <= card.shared_bytes) for choices in TILINGS]
-    if is_invariant:
+    if is_batch_invariant:
         return tilings[1]
     return next((each for each in tilings if num_pairs <= each.rows * len(down)), tilings[-1])
 

@@ -35,14 +35,14 @@ FLOAT32_DEPTH = 32  # Without tensor cores, or without aligned rows, a product n
 BLOCK_RANK = 16
 
 
-def group_rows(groups: Tensor, num_groups: int, is_invariant: bool) -> RowGroups:
-    return RowGroups(*sort_pairs(groups, num_groups, _tiling(len(groups), is_invariant).rows, skips_some=True))
+def group_rows(groups: Tensor, num_groups: int, is_batch_invariant: bool) -> RowGroups:
+    return RowGroups(*sort_pairs(groups, num_groups, _tiling(len(groups), is_batch_invariant).rows, skips_some=True))
 
 
-def add_lora(out: Tensor, x: Tensor, rows: RowGroups, weights: LoraWeights, is_invariant: bool) -> None:
+def add_lora(out: Tensor, x: Tensor, rows: RowGroups, weights: LoraWeights, is_batch_invariant: bool) -> None:
     if not (out.numel() and weights.depth):
         return
-    tiling, (_, num_members, num_parts, _) = _tiling(len(out), is_invariant), weights.index.shape
+    tiling, (_, num_members, num_parts, _) = _tiling(len(out), is_batch_invariant), weights.index.shape
     rank_blocks = triton.cdiv(weights.max_rank, BLOCK_RANK)
     column_blocks = triton.cdiv(max(weights.widths), tiling.columns)
     low = out.new_empty(len(out), num_parts, tiling.splits, rank_blocks * BLOCK_RANK, dtype=torch.float32)
@@ -70,8 +70,8 @@ def add_lora(out: Tensor, x: Tensor, rows: RowGroups, weights: LoraWeights, is_i
     )
 
 
-def _tiling(num_rows: int, is_invariant: bool) -> LoraTiling:
-    return LARGE_BATCH if is_invariant or num_rows > MAX_SMALL_BATCH else SMALL_BATCH
+def _tiling(num_rows: int, is_batch_invariant: bool) -> LoraTiling:
+    return LARGE_BATCH if is_batch_invariant or num_rows > MAX_SMALL_BATCH else SMALL_BATCH
 
 
 _ALIGNMENT, _ENTRY_SIZE, _BLOCK_RANK = map(tl.constexpr, (LORA_ALIGNMENT, LORA_ENTRY_SIZE, BLOCK_RANK))

@@ -1,6 +1,6 @@
 """Copies whole pages between pools, changing the layout on the way, with no staging buffer.
 
-Both layouts keep a *run*, the [token, dim] of one head's K or V in one layer, contiguous, so one kernel serves every
+Both layouts keep a *plane*, the [token, dim] of one head's K or V in one layer, contiguous, so one kernel serves every
 direction. It addresses the host pool directly: Triton's launcher asks the driver for each pointer's device address,
 which memory has once it is registered with `cudaHostRegister`, and raises ValueError for any other CPU tensor.
 
@@ -33,18 +33,18 @@ def in_host_order(device_kv: Tensor) -> Tensor:
 def copy_pages(source: Tensor, target: Tensor, source_pages: Tensor, target_pages: Tensor, max_programs: int) -> None:
     """Both pools are indexed [head, page, layer, K/V, token, dim]."""
     num_heads, _, num_layers, num_planes, page_size, dim = source.shape
-    # A tile is filled with *pieces*, which are equal parts of a run, since a run's size need not be a power of two.
+    # A tile is filled with *pieces*, which are equal parts of a plane, since its size need not be a power of two.
     tile_size = TILE_BYTES // source.element_size()
     piece_size = math.gcd(page_size * dim, tile_size)
-    pieces_per_run, pieces_per_tile = page_size * dim // piece_size, min(tile_size // piece_size, 32 * NUM_WARPS)
-    num_pieces = len(source_pages) * num_heads * num_layers * num_planes * pieces_per_run
+    pieces_per_plane, pieces_per_tile = page_size * dim // piece_size, min(tile_size // piece_size, 32 * NUM_WARPS)
+    num_pieces = len(source_pages) * num_heads * num_layers * num_planes * pieces_per_plane
     if num_pieces == 0:
         return
     # Triton vectorises only if it knows that strides divide by 16 elements, and the host pool's trailer can break that.
     # Passing strides in multiples of a compile-time unit tells it what does divide them.
     strides = source.stride()[:4] + target.stride()[:4]
     unit = math.gcd(16, *strides)
-    _copy_runs[(min(max_programs, triton.cdiv(num_pieces, pieces_per_tile)),)](
+    _copy_planes[(min(max_programs, triton.cdiv(num_pieces, pieces_per_tile)),)](
         as_bits(source),
         as_bits(target),
         source_pages,
@@ -56,7 +56,7 @@ def copy_pages(source: Tensor, target: Tensor, source_pages: Tensor, target_page
         NUM_HEADS=num_heads,
         NUM_PLANES=num_planes,
         PIECE_SIZE=piece_size,
-        PIECES_PER_RUN=pieces_per_run,
+        PIECES_PER_PLANE=pieces_per_plane,
         PIECES_PER_TILE=pieces_per_tile,
         num_warps=NUM_WARPS,
         maxnreg=128,  # Without a limit, ptxas spills to fit one more program on an SM.
@@ -66,7 +66,7 @@ def copy_pages(source: Tensor, target: Tensor, source_pages: Tensor, target_page
 @triton.jit(  # type: ignore[untyped-decorator]
     do_not_specialize=["num_pieces", "num_layers"], do_not_specialize_on_alignment=["source_pages", "target_pages"]
 )
-def _copy_runs(
+def _copy_planes(
     source: tl.tensor,
     target: tl.tensor,
     source_pages: tl.tensor,
@@ -85,23 +85,23 @@ def _copy_runs(
     NUM_HEADS: tl.constexpr,
     NUM_PLANES: tl.constexpr,
     PIECE_SIZE: tl.constexpr,
-    PIECES_PER_RUN: tl.constexpr,
+    PIECES_PER_PLANE: tl.constexpr,
     PIECES_PER_TILE: tl.constexpr,
 ) -> None:
     for first in range(tl.program_id(0) * PIECES_PER_TILE, num_pieces, tl.num_programs(0) * PIECES_PER_TILE):
-        # Runs are numbered as the host lays out a page, so that neighbouring programs touch neighbouring host memory.
+        # Planes are numbered as the host lays out a page, so that adjacent programs touch adjacent host memory.
         pieces = first + tl.arange(0, PIECES_PER_TILE)[:, None]
-        runs, real = pieces // PIECES_PER_RUN, pieces < num_pieces
-        plane = (runs % NUM_PLANES).to(tl.int64)
-        layer = (runs // NUM_PLANES % num_layers).to(tl.int64)
-        head = (runs // (NUM_PLANES * num_layers) % NUM_HEADS).to(tl.int64)
-        pair = runs // (NUM_PLANES * num_layers * NUM_HEADS)
+        planes, real = pieces // PIECES_PER_PLANE, pieces < num_pieces
+        k_or_v = (planes % NUM_PLANES).to(tl.int64)
+        layer = (planes // NUM_PLANES % num_layers).to(tl.int64)
+        head = (planes // (NUM_PLANES * num_layers) % NUM_HEADS).to(tl.int64)
+        pair = planes // (NUM_PLANES * num_layers * NUM_HEADS)
 
         source_page = tl.load(source_pages + pair, mask=real, other=0).to(tl.int64)
         target_page = tl.load(target_pages + pair, mask=real, other=0).to(tl.int64)
-        in_source = head * source_head_stride + layer * source_layer_stride + plane * source_plane_stride
-        in_target = head * target_head_stride + layer * target_layer_stride + plane * target_plane_stride
-        source_runs = source + (source_page * source_page_stride + in_source) * STRIDE_UNIT
-        target_runs = target + (target_page * target_page_stride + in_target) * STRIDE_UNIT
-        in_run = pieces % PIECES_PER_RUN * PIECE_SIZE + tl.arange(0, PIECE_SIZE)[None, :]
-        tl.store(target_runs + in_run, tl.load(source_runs + in_run, mask=real), mask=real)
+        in_source = head * source_head_stride + layer * source_layer_stride + k_or_v * source_plane_stride
+        in_target = head * target_head_stride + layer * target_layer_stride + k_or_v * target_plane_stride
+        source_planes = source + (source_page * source_page_stride + in_source) * STRIDE_UNIT
+        target_planes = target + (target_page * target_page_stride + in_target) * STRIDE_UNIT
+        in_plane = pieces % PIECES_PER_PLANE * PIECE_SIZE + tl.arange(0, PIECE_SIZE)[None, :]
+        tl.store(target_planes + in_plane, tl.load(source_planes + in_plane, mask=real), mask=real)

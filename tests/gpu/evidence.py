@@ -37,6 +37,7 @@ SOURCES = [
     *(f"spillover/bench/{folder}/*.py" for folder in (".", "kernels", "latency")),
     "tests/gpu/*.py",
     "tests/kernels/*cases.py",
+    "tests/exactness.py",
     "tests/workers/models/vision/cases.py",
 ]
 ALONE = "tests/gpu/test_memory.py"

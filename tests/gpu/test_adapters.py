@@ -5,7 +5,8 @@ import torch
 
 from spillover.kernels.backends import select_kernels
 from spillover.workers.rank.check.lora import lora_weights
-from spillover.workers.rank.graphs import DecodeGraphs, capture
+from spillover.workers.rank.graphs import capture
+from spillover.workers.rank.graphs.decode import DecodeGraphs
 from tests.adapters import merged_adapter
 from tests.engines import PAGE, assert_every_tier_is_same, greedy, prompt
 from tests.kernels import lora_cases as cases

@@ -11,21 +11,10 @@ import torch
 from spillover import SamplingParams
 from tests.adapters import merged_adapter
 from tests.engines import PAGE, always_draft, assert_clean, prompt, tiers
+from tests.exactness import PLAIN, SAMPLINGS, answer, through_the_tiers
 from tests.models import Reference
 
-PLAIN = {"speculative_algorithm": "none", "disable_cuda_graph": True, "disable_radix_cache": True}
-FEW = dict.fromkeys([7, 8, 9], 20)  # With this bias a tiny model repeats itself, so that some drafts are right.
-SAMPLINGS = [
-    {"temperature": 0, "logit_bias": FEW},
-    {"temperature": 1},
-    {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "logit_bias": FEW, "frequency_penalty": 0.1},
-    {"temperature": 1.3, "top_p": 0.7, "min_p": 0.01},
-]
 LENGTHS = [1, 1500, 7, PAGE, 3 * PAGE + 1, 600, *range(20, 32)]  # The long ones cross attention's splits.
-
-
-def answer(completion):
-    return completion.token_ids, completion.logprobs
 
 
 @pytest.mark.parametrize(
@@ -67,9 +56,10 @@ def test_an_answer_is_the_same_bits_from_any_tier_in_any_batch_and_with_drafts(
             assert [answer(each) for each in found] == expected[:size]
         assert engine.status().num_accepted_tokens > 0
         for index in (1, 5):
-            for flush, hits in [("all", []), (None, ["device"]), ("device", ["host"]), ("all", ["storage"])]:
-                if flush:
-                    engine.flush_cache(flush)
-                completion = ask(engine, index)
-                assert (answer(completion), list(tiers(completion))) == (expected[index], hits)
+            engine.flush_cache("all")
+            cold = ask(engine, index)
+            assert (answer(cold), tiers(cold)) == (expected[index], {})
+            for tier in through_the_tiers(engine):
+                warm = ask(engine, index)
+                assert (answer(warm), list(tiers(warm))) == (expected[index], [tier])
         assert_clean(engine)

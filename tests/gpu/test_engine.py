@@ -12,7 +12,7 @@ from spillover import SamplingParams
 from spillover.hicache.memory import kv_memory, pinning
 from spillover.workers.rank import rank
 from spillover.workers.rank.draft_model import DraftRunner
-from spillover.workers.rank.graphs import DecodeGraphs
+from spillover.workers.rank.graphs.decode import DecodeGraphs
 from spillover.workers.rank.graphs.piecewise import PiecewiseGraphs
 from tests.engines import PAGE, always_draft, ask, assert_clean, assert_every_tier_is_same, greedy, prompt, tiers
 from tests.models import FAMILIES

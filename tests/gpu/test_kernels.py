@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.kernels import attention_cases
+from tests.kernels import attention_cases, copy_cases
 from tests.kernels import triton_cases as cases
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -57,10 +57,10 @@ def test_a_graphs_padding_rows_disturb_nothing(name, num_sms):
     cases.check_padded_decodes("cuda", torch.bfloat16, cases.STEPS[name], num_sms)
 
 
-@pytest.mark.parametrize("is_deterministic", [False, True], ids=["balanced splits", "fixed splits"])
+@pytest.mark.parametrize("is_batch_invariant", [False, True], ids=["balanced splits", "fixed splits"])
 @pytest.mark.parametrize("name", ["Llama-3-8B", "Gemma-2-9B", "DeepSeek-V2-Lite"])
-def test_a_captured_decode_follows_later_plans(name, is_deterministic):
-    attention_cases.check_replays_follow_their_plans("cuda", torch.bfloat16, STEPS[name], is_deterministic)
+def test_a_captured_decode_follows_later_plans(name, is_batch_invariant):
+    attention_cases.check_replays_follow_their_plans("cuda", torch.bfloat16, STEPS[name], is_batch_invariant)
 
 
 @pytest.mark.parametrize("name", ["Llama-3-8B", "Gemma-2-9B", "DeepSeek-V2-Lite", "window, soft cap and FP8"])
@@ -94,19 +94,19 @@ def test_planning_never_waits_for_the_device():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, cases.FP8], ids=str)
-@pytest.mark.parametrize("movement", cases.MOVEMENTS)
-@pytest.mark.parametrize("name", cases.COPIES)
+@pytest.mark.parametrize("movement", copy_cases.MOVEMENTS)
+@pytest.mark.parametrize("name", copy_cases.COPIES)
 def test_a_copy_on_a_side_stream_moves_its_pages_bit_for_bit_and_nothing_else(name, movement, dtype):
-    cases.check_copy("cuda", dtype, cases.COPIES[name], movement)
+    copy_cases.check_copy("cuda", dtype, copy_cases.COPIES[name], movement)
 
 
 @pytest.mark.parametrize(("num_layers", "num_heads"), [(1, 1), (4, 4)], ids=["by page", "by layer and head"])
 def test_copies_reach_past_32_bit_offsets(num_layers, num_heads):
-    cases.check_far_round_trip("cuda", num_layers, num_heads)
+    copy_cases.check_far_round_trip("cuda", num_layers, num_heads)
 
 
 def test_copies_may_run_on_other_threads():
-    cases.check_copies_beside_attention("cuda")
+    copy_cases.check_copies_beside_attention("cuda")
 
 
 def test_host_memory_that_is_not_registered_is_refused():

@@ -5,7 +5,7 @@ import torch
 
 from spillover import SamplingParams
 from spillover.workers.models.vision.encoder import TileEncoder
-from spillover.workers.rank.graphs import DecodeGraphs
+from spillover.workers.rank.graphs.decode import DecodeGraphs
 from tests.engines import greedy
 from tests.pictures import picture, user_turn
 from tests.vision_models import VISION_FAMILIES, VisionReference, tiny_vision_model

@@ -78,13 +78,13 @@ def check_nan_reaches_no_earlier_token(device, dtype, step, poison):
     assert not out[[2, 3, *range(6, 16)]].isfinite().all(-1).any()
 
 
-def check_replays_follow_their_plans(device, dtype, step, is_deterministic):
+def check_replays_follow_their_plans(device, dtype, step, is_batch_invariant):
     """A launch is captured for padding, and must then serve any decodes and drafts.
 
     The interpreter has no graphs, so there the captured launches are made again with the same arguments.
     """
     step = replace(step, decodes=(), prefills=((1100, 4), (200, 4)), num_sms=2)
-    kernels, (inputs, q, kv) = triton_kernels(device, dtype, step, is_deterministic), written(step, dtype, device)
+    kernels, (inputs, q, kv) = triton_kernels(device, dtype, step, is_batch_invariant), written(step, dtype, device)
     q, (long, short), table = q[:4], inputs.rows, inputs.page_table
     attend(kernels, q[:1], kv, make_batch([(long, 1, 1)], table, device), step.spec)
     padding = make_batch([(short, 1, 1)] * 4, table, device, is_graphed=True)
@@ -112,14 +112,14 @@ def _capture(forward, device):
     return out, lambda: [paged.Launcher.run(*args) for args in calls]
 
 
-def tokens_that_depend_on_their_batch(device, dtype, step, is_deterministic):
+def tokens_that_depend_on_their_batch(device, dtype, step, is_batch_invariant):
     """Computes the tokens around the edge of a fixed split in several ways. Returns how many ever change a bit."""
     starts = plan.FIXED_STARTS // (4 if device == "cpu" else 1)  # The interpreter is slow.
     first, count = int(starts[2 if step.window else 1]) - 14, 28
     if step.window:  # Then their windows also begin in different splits.
         step = replace(step, window=int(starts[1]) - 4)
     step = replace(step, prefills=((first, count), (90, 9)), num_sms=8)
-    kernels, (inputs, q, kv) = triton_kernels(device, dtype, step, is_deterministic), written(step, dtype, device)
+    kernels, (inputs, q, kv) = triton_kernels(device, dtype, step, is_batch_invariant), written(step, dtype, device)
     ours, other = inputs.rows
 
     def run(spans, before=0, is_graphed=False):

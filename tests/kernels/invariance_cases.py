@@ -79,9 +79,9 @@ LAYERS = {  # and enough tokens to cross a tile's edge, and to change the tiling
 }
 
 
-def is_invariant(device, dtype, name, is_deterministic, hidden=264, num_tokens=None):
+def is_invariant(device, dtype, name, is_batch_invariant, hidden=264, num_tokens=None):
     build, enough = LAYERS[name]
-    layer = build(backend(device, dtype, is_deterministic), hidden)
+    layer = build(backend(device, dtype, is_batch_invariant), hidden)
     x = random(device, dtype, num_tokens or enough, hidden)
     with like_a_small_gpu() if device == "cpu" else nullcontext():
         whole = layer(x)

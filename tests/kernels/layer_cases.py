@@ -9,9 +9,9 @@ import torch
 
 from spillover.kernels.cuda import rowwise
 from spillover.kernels.cuda.backend import TritonKernels
-from spillover.kernels.cuda.card import H100
 from spillover.kernels.cuda.mrope import mrope
 from spillover.kernels.reference import RouterSpec, TorchKernels
+from tests.kernels.cards import H100
 
 # TF32 errs by about 1e-3, so float32's bound also shows that the products are true float32.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
@@ -85,8 +85,8 @@ def reference(device):
     return TorchKernels(torch.device(device), torch.float32)
 
 
-def backend(device, dtype, is_deterministic=False):
-    return TritonKernels(torch.device(device), dtype, is_deterministic)
+def backend(device, dtype, is_batch_invariant=False):
+    return TritonKernels(torch.device(device), dtype, is_batch_invariant)
 
 
 def run_experts(x, gate_up, down, chosen, weights):
@@ -238,11 +238,11 @@ def check_linear(device, dtype, shape):
     num_tokens, width, depth = shape
     x, bias = random(device, dtype, num_tokens, depth), random(device, dtype, width, seed=1)
     weight = random(device, dtype, width, depth, seed=2) * depth**-0.5
-    out = backend(device, dtype, is_deterministic=True).linear(weight, bias)(strided(x))
+    out = backend(device, dtype, is_batch_invariant=True).linear(weight, bias)(strided(x))
     assert_matches(out, reference(device).linear(weight, bias)(x.float()), dtype)
 
 
 def check_head_map(device, dtype):
     x, matrices = random(device, dtype, 70, 3, 32), random(device, dtype, 3, 24, 72, seed=1) / 5
-    out = backend(device, dtype, is_deterministic=True).head_map(matrices)(strided(x)[..., :24])
+    out = backend(device, dtype, is_batch_invariant=True).head_map(matrices)(strided(x)[..., :24])
     assert_matches(out, reference(device).head_map(matrices)(x[..., :24].float()), dtype)

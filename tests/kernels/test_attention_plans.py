@@ -14,7 +14,7 @@ from spillover.kernels.cuda.attention import paged
 from spillover.kernels.cuda.attention.latent import EXPANDED_BYTES, LatentShape
 from spillover.kernels.cuda.attention.plan import ITEM_SIZE, MERGE_SIZE, Planner, find_runs
 from spillover.kernels.cuda.backend import TritonKernels
-from spillover.kernels.cuda.card import H100
+from tests.kernels.cards import H100
 from tests.kernels.test_triton_compiled import DEEPSEEK, GEMMA, LLAMA, MODELS, device_pool
 from tests.kernels.triton_cases import make_batch
 
@@ -25,9 +25,9 @@ MIB = 1 << 20
 class Step:
     """Records one layer's launches in place of running them. Only the plans' tables hold values."""
 
-    def __init__(self, monkeypatch, model, is_deterministic=False):
+    def __init__(self, monkeypatch, model, is_batch_invariant=False):
         self.model = model
-        self.kernels = TritonKernels(torch.device("cpu"), torch.float16, is_deterministic, H100)
+        self.kernels = TritonKernels(torch.device("cpu"), torch.float16, is_batch_invariant, H100)
         monkeypatch.setattr(triton.JITFunction, "run", lambda *args, **options: self._record(*args, **options))
 
     def _record(self, kernel, *args, grid, **options):
@@ -75,7 +75,7 @@ def table(counted, width):
 @pytest.fixture
 def step(monkeypatch):
     upload = paged.upload
-    monkeypatch.setattr(paged, "upload", lambda values, device: upload(values, torch.device("cpu")))
+    monkeypatch.setattr(paged, "upload", lambda values, device, dtype: upload(values, torch.device("cpu"), dtype))
     return lambda *args, **options: Step(monkeypatch, *args, **options)
 
 
@@ -151,12 +151,12 @@ def test_a_step_is_planned_once_for_all_its_layers(step, monkeypatch):
     assert (len(calls), len(done.launches)) == (1, 8)
 
 
-@pytest.mark.parametrize("is_deterministic", [False, True])
+@pytest.mark.parametrize("is_batch_invariant", [False, True])
 @pytest.mark.parametrize("model", [LLAMA, GEMMA], ids=["Llama", "Gemma"])
-def test_any_plan_covers_each_key_once_within_the_scratch_that_one_token_took(step, model, is_deterministic):
-    done, rng = step(model, is_deterministic), random.Random(0)
+def test_any_plan_covers_each_key_once_within_the_scratch_that_one_token_took(step, model, is_batch_invariant):
+    done, rng = step(model, is_batch_invariant), random.Random(0)
     scratch = done.run(decodes(1)).launches[0].parts.untyped_storage()
-    assert scratch.nbytes() <= (256 if is_deterministic else 67 if model is LLAMA else 133) * MIB
+    assert scratch.nbytes() <= (256 if is_batch_invariant else 67 if model is LLAMA else 133) * MIB
     for is_graphed in [False, True] * 15:
         news = [1 if is_graphed else int(2 ** rng.uniform(0, 10)) for _ in range(rng.choice([1, 2, 5, 30]))]
         seqs = [(row, new + int(2 ** rng.uniform(0, 16.9)), new) for row, new in enumerate(news)]
@@ -176,7 +176,7 @@ def test_any_plan_covers_each_key_once_within_the_scratch_that_one_token_took(st
 
 
 def test_fixed_splits_still_spread_a_long_context(step):
-    keys = step(LLAMA, is_deterministic=True).run(decodes(HIT), is_graphed=True).keys()
+    keys = step(LLAMA, is_batch_invariant=True).run(decodes(HIT), is_graphed=True).keys()
     assert (len(keys), keys.max()) == (128, 4096)
 
 
@@ -204,7 +204,7 @@ def test_expanding_32_tokens_after_a_long_hit_would_take_several_times_the_flops
 
 
 def test_deterministic_mla_has_one_form_and_one_kernel(step):
-    done = step(DEEPSEEK, is_deterministic=True)
+    done = step(DEEPSEEK, is_batch_invariant=True)
     launches = [*done.run([(0, 2048, 2048)]).launches, *done.run(decodes(HIT), is_graphed=True).launches]
     tiles = [each for each in launches if each.name != "merge_parts"]
     assert len({(each.name, each.DIM, each.BLOCK_ROWS, each.BLOCK_KEYS, each.SHARES_TASKS) for each in tiles}) == 1
@@ -215,4 +215,4 @@ def test_deterministic_mla_has_one_form_and_one_kernel(step):
 )
 def test_a_backend_whose_results_depend_on_the_batch_is_refused_for_deterministic_inference(name, dtype):
     with pytest.raises(ConfigError, match="--enable-deterministic-inference cannot use"):
-        select_kernels(name, torch.device("cpu"), dtype, is_deterministic=True)
+        select_kernels(name, torch.device("cpu"), dtype, is_batch_invariant=True)

@@ -14,9 +14,9 @@ import pytest
 import torch
 
 from spillover.errors import ConfigError
-from spillover.kernels.cuda.card import H100
 from spillover.kernels.cuda.flashinfer_backend import FlashInferKernels
 from spillover.kernels.reference import HostBatch
+from tests.kernels.cards import H100
 from tests.kernels.triton_cases import REFERENCE, TOLERANCE, Step, build_inputs
 from tests.servers import require
 

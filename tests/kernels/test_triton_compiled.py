@@ -17,8 +17,9 @@ from triton.backends.compiler import GPUTarget
 
 from spillover.kernels.cuda.attention.tilings import LayerKind, choose_tilings
 from spillover.kernels.cuda.backend import TritonKernels
-from spillover.kernels.cuda.card import A100, H100, KIB, L40S
+from spillover.kernels.cuda.card import A100, KIB
 from spillover.kernels.reference import AttentionSpec
+from tests.kernels.cards import H100, L40S
 from tests.kernels.triton_cases import make_batch
 from tests.servers import require
 
@@ -104,8 +105,8 @@ def device_pool(model):
     return torch.empty(shape, dtype=torch.float8_e4m3fn if model.fp8 else model.dtype, device="meta")
 
 
-def new_kernels(card, model, is_deterministic=False):
-    return TritonKernels(torch.device("meta"), model.dtype, is_deterministic, CARDS[card.arch])
+def new_kernels(card, model, is_batch_invariant=False):
+    return TritonKernels(torch.device("meta"), model.dtype, is_batch_invariant, CARDS[card.arch])
 
 
 def run_step(kernels, model, spans=((4000, 1), (9, 1), (0, 300), (9000, 32)), offset=0, is_graphed=False):
@@ -153,13 +154,13 @@ def resource_usage(kernel, folder):
     return {name: int(amount) for name, amount in re.findall(r"\b([A-Z]+):(\d+)", report)}
 
 
-@pytest.mark.parametrize(("card", "name", "is_deterministic"), BUILDS, indirect=["card"])
-def test_every_kernel_fits_the_card_without_spilling(card, name, is_deterministic, tmp_path):
+@pytest.mark.parametrize(("card", "name", "is_batch_invariant"), BUILDS, indirect=["card"])
+def test_every_kernel_fits_the_card_without_spilling(card, name, is_batch_invariant, tmp_path):
     model, shared_bytes = MODELS[name], CARDS[card.arch].shared_bytes
-    run_step(new_kernels(card, model, is_deterministic), model)
+    run_step(new_kernels(card, model, is_batch_invariant), model)
     run_copies(model)
-    assert set(card.variants) - {"_expand"} == {"_rope_and_write_kv", "attend_tiles", "merge_parts", "_copy_runs"}
-    assert ("_expand" in card.variants) == (model.value_dim > 0 and not is_deterministic)
+    assert set(card.variants) - {"_expand"} == {"_rope_and_write_kv", "attend_tiles", "merge_parts", "_copy_planes"}
+    assert ("_expand" in card.variants) == (model.value_dim > 0 and not is_batch_invariant)
     for kernel in set().union(*card.variants.values()):
         usage = resource_usage(kernel, tmp_path)
         assert usage["STACK"] == usage["LOCAL"] == 0, kernel.name
@@ -174,7 +175,7 @@ def test_every_kernel_fits_the_card_without_spilling(card, name, is_deterministi
         rows, num_warps = constants["BLOCK_ROWS"], kernel.metadata.num_warps
         assert "wgmma" not in kernel.asm["ptx"] or rows >= 16 * num_warps, "some warps have no rows of their own"
         if constants["DIM"] == model.dim:  # The plans count on this many at once. An SM reserves 1 KiB for each.
-            per_sm = next(each.per_sm for each in tilings[2 * is_deterministic :] if each.rows == rows)
+            per_sm = next(each.per_sm for each in tilings[2 * is_batch_invariant :] if each.rows == rows)
             assert per_sm * (kernel.metadata.shared + KIB) <= shared_bytes + KIB
             assert per_sm * num_warps * 32 * resource_usage(kernel, tmp_path)["REG"] <= 65536
 
@@ -219,5 +220,5 @@ def test_only_16_bit_attention_uses_tensor_cores(card):
 def test_pools_are_written_16_bytes_at_a_time_despite_the_trailer(card):
     run_step(new_kernels(card, LLAMA), LLAMA)
     run_copies(LLAMA)
-    for kernel in card.variants["_copy_runs"] | card.variants["_rope_and_write_kv"]:
+    for kernel in card.variants["_copy_planes"] | card.variants["_rope_and_write_kv"]:
         assert set(re.findall(r"st\.global\S*", kernel.asm["ptx"])) == {"st.global.v4.b32"}, kernel.name

@@ -11,7 +11,7 @@ from spillover.errors import ConfigError
 from spillover.kernels.cuda.attention.latent import LatentAttention
 from tests.adapters import AdapterReference, tiny_adapter
 from tests.engines import greedy, prompt, start
-from tests.kernels import attention_cases
+from tests.kernels import attention_cases, copy_cases
 from tests.kernels import triton_cases as cases
 from tests.kernels.interpreter import patch_once_a_launch
 from tests.models import Reference, tiny_model
@@ -87,10 +87,10 @@ def test_a_spoilt_value_reaches_no_earlier_token_of_its_tile(interpret, name, po
     interpret(attention_cases.check_nan_reaches_no_earlier_token, torch.float32, cases.SPOILT[name], poison)
 
 
-@pytest.mark.parametrize("is_deterministic", [False, True], ids=["balanced splits", "fixed splits"])
-def test_a_captured_launch_follows_later_plans(interpret, is_deterministic):
+@pytest.mark.parametrize("is_batch_invariant", [False, True], ids=["balanced splits", "fixed splits"])
+def test_a_captured_launch_follows_later_plans(interpret, is_batch_invariant):
     step = attention_cases.INVARIANT["plain"]
-    interpret(attention_cases.check_replays_follow_their_plans, torch.float16, step, is_deterministic)
+    interpret(attention_cases.check_replays_follow_their_plans, torch.float16, step, is_batch_invariant)
 
 
 @pytest.mark.parametrize("name", attention_cases.INVARIANT)
@@ -122,19 +122,19 @@ def test_a_graphs_padding_rows_disturb_nothing(interpret, name, num_sms):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, cases.FP8], ids=str)
-@pytest.mark.parametrize("movement", cases.MOVEMENTS)
-@pytest.mark.parametrize("name", cases.COPIES)
+@pytest.mark.parametrize("movement", copy_cases.MOVEMENTS)
+@pytest.mark.parametrize("name", copy_cases.COPIES)
 def test_a_copy_moves_its_pages_bit_for_bit_and_nothing_else(interpret, name, movement, dtype):
-    interpret(cases.check_copy, dtype, cases.COPIES[name], movement)
+    interpret(copy_cases.check_copy, dtype, copy_cases.COPIES[name], movement)
 
 
 @pytest.mark.parametrize(("num_layers", "num_heads"), [(1, 1), (4, 4)], ids=["by page", "by layer and head"])
 def test_copies_reach_past_32_bit_offsets(interpret, num_layers, num_heads):
-    interpret(cases.check_far_round_trip, num_layers, num_heads)
+    interpret(copy_cases.check_far_round_trip, num_layers, num_heads)
 
 
 def test_copies_may_run_on_other_threads(interpret):
-    interpret(cases.check_copies_beside_attention)
+    interpret(copy_cases.check_copies_beside_attention)
 
 
 def test_bfloat16_is_refused_rather_than_computed_wrongly(interpret):

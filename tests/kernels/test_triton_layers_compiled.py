@@ -14,11 +14,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from spillover.kernels.cuda import experts, lora, rowwise
 from spillover.kernels.cuda.backend import TritonKernels
-from spillover.kernels.cuda.card import A100, H100, L40S
+from spillover.kernels.cuda.card import A100
 from spillover.kernels.cuda.mrope import mrope
 from spillover.kernels.reference import LORA_ENTRY_SIZE, LoraWeights, RouterSpec, TorchKernels
 from spillover.kernels.sampling import RowSampling
 from tests.kernels import test_triton_compiled as compiled
+from tests.kernels.cards import H100, L40S
 
 card = compiled.card
 on_hopper = pytest.mark.parametrize("card", [90], indirect=True, ids="sm_{}".format)
@@ -45,9 +46,9 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def backend(card=None, dtype=torch.bfloat16, is_deterministic=False):
+def backend(card=None, dtype=torch.bfloat16, is_batch_invariant=False):
     """For sm_80, it gets the tiles of the cards with the least shared memory."""
-    return TritonKernels(torch.device("meta"), dtype, is_deterministic, L40S if card and card.arch == 80 else H100)
+    return TritonKernels(torch.device("meta"), dtype, is_batch_invariant, L40S if card and card.arch == 80 else H100)
 
 
 def run_rows(num_tokens):
@@ -199,7 +200,7 @@ def test_experts_take_three_launches_and_a_sort_for_a_larger_batch(num_tokens, s
 
 
 def test_a_deterministic_layer_runs_one_binary_for_any_batch(card, tmp_path):
-    kernels = backend(card, is_deterministic=True)
+    kernels = backend(card, is_batch_invariant=True)
     for count in [1, 16, 17, 300, 8192]:
         kernels.linear(empty(6144, 4096), empty(6144))(empty(count, 4096))
         kernels.linear(empty(128256, 4096))(empty(count, 4096))
@@ -247,11 +248,11 @@ def run_host_copies(kernels):
 def test_a_load_holds_four_sms_and_an_offload_two():
     with listing_launches() as launches:
         run_host_copies(backend())
-    assert launches == [("_copy_runs", 4), ("_copy_runs", 2)]
+    assert launches == [("_copy_planes", 4), ("_copy_planes", 2)]
 
 
 def test_a_copy_has_64_kib_in_flight_on_each_sm(card):
     run_host_copies(backend(card))
-    for kernel in card.variants["_copy_runs"]:
+    for kernel in card.variants["_copy_planes"]:
         before_any_store = kernel.asm["ptx"].partition("st.global")[0]
         assert before_any_store.count("ld.global.v4.b32") * 16 * 32 * kernel.metadata.num_warps == 64 * 1024

@@ -174,7 +174,7 @@ class FakeRank:
             self.timeline.at(moment, lambda layer=layer: self.runner.run_layer(plan, layer))
 
     def _draft(self, plan):
-        speeds, num_tokens = self.machine.speeds, sum(len(chunk.tokens) for chunk in plan.chunks)
+        speeds, num_tokens = self.machine.speeds, plan.num_tokens
         seconds = speeds.draft_model * (speeds.step + speeds.token * num_tokens)
         self.timeline.at(self._layer_times("step", seconds)[-1], lambda: self.draft_runner.run(plan))
 

@@ -302,7 +302,7 @@ class SimulatedReplica:
 
     def _note_draft_plan(self, plan):
         self.draft_plans.append(plan)
-        assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.limits.step_tokens
+        assert plan.num_tokens <= self.limits.step_tokens
         for request in self.core.scheduler.running:
             self.machine.drafted_for[plan.id, request.row] = request.command, list(request.tokens)
 

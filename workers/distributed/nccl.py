@@ -18,14 +18,14 @@ _ABORT_S = 2.0
 
 
 class NcclCollectives:
-    def __init__(self, backend: Any, is_deterministic: bool = False) -> None:
+    def __init__(self, backend: Any, is_batch_invariant: bool = False) -> None:
         """`backend` is torch's ProcessGroupNCCL."""
         self.one_shot: OneShotAllReduce | None = None  # takes the small sums
         self._backend = backend
-        self._is_deterministic = is_deterministic
+        self._is_batch_invariant = is_batch_invariant
 
     def sum(self, x: Tensor) -> None:
-        if self._is_deterministic:  # NCCL picks its algorithm, and so its order of additions, by the size.
+        if self._is_batch_invariant:  # NCCL picks its algorithm, and so its order of additions, by the size.
             for piece in x.view(-1).split(ORDERED_PIECE_BYTES // x.element_size()):
                 add_in_order(self.gather(piece).unbind(), piece)
         elif self.one_shot is not None and self.one_shot.takes(x):

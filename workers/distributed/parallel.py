@@ -57,11 +57,12 @@ class TPGroup:
     rank: int = 0
     size: int = 1
     collectives: Collectives | None = None
-    can_be_graphed: bool = True  # False for shared memory, which the host reads, outside any CUDA graph
+    # False for shared memory, whose collectives run in Python. That turns off CUDA graphs, and a CPU's recordings too.
+    can_be_graphed: bool = True
 
     @classmethod
-    def join(cls, path: str, rank: int, size: int, uses_nccl: bool, is_deterministic: bool = False) -> "TPGroup":
-        """`path` is the replica's `meeting_point`. Through shared memory, sums are always deterministic."""
+    def join(cls, path: str, rank: int, size: int, uses_nccl: bool, is_batch_invariant: bool = False) -> "TPGroup":
+        """`path` is the replica's `meeting_point`. Through shared memory, sums are always batch-invariant."""
         if size == 1:
             return cls()
         store = dist.FileStore(path)
@@ -69,8 +70,8 @@ class TPGroup:
             return cls(rank, size, SharedMemoryCollectives(store, rank, size), can_be_graphed=False)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         backend = dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
-        nccl = NcclCollectives(backend, is_deterministic)
-        if not is_deterministic:
+        nccl = NcclCollectives(backend, is_batch_invariant)
+        if not is_batch_invariant:
             device = torch.device("cuda", torch.cuda.current_device())
             one_shot = OneShotAllReduce(dist.FileStore(path), rank, size, device)
             nccl.one_shot = one_shot if one_shot.open(nccl) else None

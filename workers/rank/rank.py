@@ -54,8 +54,9 @@ from spillover.workers.plans import (
     ToRank,
 )
 from spillover.workers.rank.adapters import RankAdapters
-from spillover.workers.rank.check.kernels import CheckedKernels, check_kernels
+from spillover.workers.rank.check.kernels import CheckedKernels
 from spillover.workers.rank.check.replays import check_replays
+from spillover.workers.rank.check.steps import check_kernels
 from spillover.workers.rank.check.transfers import check_collectives, check_copies
 from spillover.workers.rank.draft_model import DraftRunner
 from spillover.workers.rank.room import measure_room, page_bytes, verify_room
@@ -136,7 +137,7 @@ class Rank:
         if not isinstance(join := next(work, None), Join):
             return
         kernels = self._join(join)
-        model, checked = self._load(self._setup, self.weight_files, kernels, self._compiler)
+        model, checked = self._load(self._setup, self.weight_files, kernels)
         adapters = self._adapters = RankAdapters(self._setup, model.adapters, checked)
         draft_model = self._load_draft_model()
         is_cuda = self._setup.device.type == "cuda"
@@ -194,15 +195,13 @@ class Rank:
         self._compiler.compile_kernels(kernels)
         return kernels
 
-    def _load(
-        self, setup: Setup, files: WeightFiles, kernels: TorchKernels, compiler: TorchCompiler
-    ) -> tuple[Decoder, CheckedKernels]:
+    def _load(self, setup: Setup, files: WeightFiles, kernels: TorchKernels) -> tuple[Decoder, CheckedKernels]:
         architecture = setup.spec.architecture
         stored = CheckpointWeights(files, renamer(architecture.family))
         is_dummy = setup.config.load_format == "dummy"
         weights = RandomWeights(setup.config.random_seed, setup.device) if is_dummy else stored
         checked = CheckedKernels(kernels, setup)
-        shard = Shard(architecture, weights, checked, self._group, compiler)
+        shard = Shard(architecture, weights, checked, self._group)
         model = build_model(shard, setup.context_length, setup.spec.image_format)
         if self._rank == 0:
             stored.refuse_unread(architecture.num_layers)
@@ -213,7 +212,7 @@ class Rank:
         if (draft := self._setup.draft) is None:
             return None
         with closing(draft.open_weights()) as files:
-            return self._load(draft, files, _select_kernels(draft), TorchCompiler())[0]
+            return self._load(draft, files, _select_kernels(draft))[0]
 
     def _allocate(self, allocate: Allocate, model: Decoder, kernels: TorchKernels) -> tuple[Runner, Copier]:
         setup, heads = self._setup, self._setup.kv_heads(self._rank)

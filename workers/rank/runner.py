@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from spillover.hicache.memory.copier import LayerGate
+from spillover.kernels.upload import upload
 from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.logprobs import keep_top
 from spillover.workers.messages import Sampling
@@ -26,7 +27,7 @@ from spillover.workers.rank.graphs.step_graphs import StepGraphs
 from spillover.workers.rank.metadata import StepMetadata
 from spillover.workers.rank.pooling import Pooler
 from spillover.workers.sampling.logits import LogitsProcessor, apply_masks
-from spillover.workers.sampling.sampler import Sampler, read_logprobs, upload
+from spillover.workers.sampling.sampler import Sampler, read_logprobs
 
 _SCORED_AT_ONCE = 128  # prompt tokens; the logits of a whole step would take gigabytes
 
@@ -61,11 +62,11 @@ class Runner:
         chunks = [chunk for chunk in plan.chunks if chunk.sampling is not None]
         params = [chunk.sampling for chunk in chunks if chunk.sampling is not None]
         sampled = scores = None
-        unmasked: set[int] = set()
+        missed_mask: set[int] = set()
         if params:
             logits = self._logits(step, hidden, step.sampled_tokens, checks)
             if is_first_rank:
-                tokens, unmasked = self._sample(logits, chunks, params)
+                tokens, missed_mask = self._sample(logits, chunks, params)
                 sampled = tokens.to("cpu", non_blocking=True)
                 if asked := [p.logprobs for p in params if p.logprobs is not None]:
                     # These are the model's logits, before any processing.
@@ -85,7 +86,7 @@ class Runner:
             if sampled is not None:
                 logprobs = [None] * len(params) if scores is None else read_logprobs(scores, params)
                 draws = (
-                    Draw(token, entry, index not in unmasked, (chunk.row, chunk.start) not in non_finite)
+                    Draw(token, entry, index not in missed_mask, (chunk.row, chunk.start) not in non_finite)
                     for index, (chunk, token, entry) in enumerate(zip(chunks, sampled.tolist(), logprobs, strict=True))
                 )
                 commit((chunk for chunk in proposed if chunk.sampling is not None), draws, done)
@@ -109,10 +110,10 @@ class Runner:
             return self._sampler.sample(logits, params, positions), set()
         processed = self._processor.apply(logits, chunks)
         masks = self.masks.get().bits if any(chunk.is_masked for chunk in chunks) else {}
-        unmasked = apply_masks(processed, chunks, masks)
+        missed_mask = apply_masks(processed, chunks, masks)
         tokens = self._sampler.sample(processed, params, positions)
-        self._processor.count(tokens, chunks, unmasked)
-        return tokens, unmasked
+        self._processor.count(tokens, chunks, missed_mask)
+        return tokens, missed_mask
 
     def _score_prompts(self, plan: StepPlan, step: StepInput, hidden: Tensor, checks: Tensor) -> list[Tensor]:
         """Scores the step's prompt tokens, in order. Every rank computes a part of the logits; rank 0 keeps them."""
@@ -128,7 +129,7 @@ class Runner:
         if not targets:
             return []
         scores = []
-        for part in upload(sources + targets, torch.int64, hidden).view(2, -1).split(_SCORED_AT_ONCE, dim=1):
+        for part in upload(sources + targets, hidden.device, torch.int64).view(2, -1).split(_SCORED_AT_ONCE, dim=1):
             logits = self._logits(step, hidden, part[0], checks)
             if self._group.rank == 0:
                 scores.append(self._sampler.score(logits, part[1], num_top))

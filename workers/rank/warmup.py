@@ -12,7 +12,7 @@ from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.messages import Sampling
 from spillover.workers.models.layers.decoder import Decoder
 from spillover.workers.plans import Chunk, LogitsProcessing, RowSetup, Scoring, StepPlan
-from spillover.workers.rank.graphs.sizes import buckets
+from spillover.workers.rank.graphs.sizes import decode_buckets
 from spillover.workers.rank.metadata import StepMetadata
 from spillover.workers.rank.runner import Runner
 from spillover.workers.rank.warmup_image import warmup_image
@@ -29,7 +29,9 @@ def start_runner(setup: Setup, model: Decoder, device_kv: Tensor, group: TPGroup
     if setup.device.type == "cuda" or setup.config.torch_compile:
         for num_tokens in (3, 1):
             runner.start(_plan(setup, 1, num_tokens), None)()
-    if is_rehearsal:  # Without graphs no step is padded, as one with adapters or images never is.
+    # This comes before the graphs, which would pad these steps. Steps with adapters or images run eagerly at their own
+    # sizes, so their kernels must have been compiled for those.
+    if is_rehearsal:
         for plan in rehearsal(setup):
             runner.start(plan, None)()
     if setup.config.cuda_graphs and group.can_be_graphed:
@@ -54,7 +56,9 @@ def largest_steps(setup: Setup) -> Iterator[StepPlan]:
     for chunk in most_tokens.chunks:
         chunk.scoring = Scoring(0, chunk.tokens, _NUM_TOP)
     yield most_tokens
-    if setup.spec.architecture.latent:  # MLA's absorbed form takes more, and runs on all tokens up to the last decode.
+    # MLA's absorbed form takes the most memory, and runs on every token up to the step's last decode. With the decodes
+    # at the end, it runs on the whole step.
+    if setup.spec.architecture.latent:
         yield StepPlan(0, _plan(setup, limits.running_requests, limits.step_tokens).chunks[::-1])
     if limits.draft_tokens:
         yield _with_processing(_drafted_plan(setup))
@@ -70,7 +74,7 @@ def rehearsal(setup: Setup) -> Iterator[StepPlan]:
     for power in reversed(range(2, setup.limits.step_tokens.bit_length())):
         yield _plan(setup, 1, 2**power)
         yield _plan(setup, 2, 2**power - 1)
-    for size in reversed(buckets(setup.limits)):
+    for size in reversed(decode_buckets(setup.limits)):
         yield _plan(setup, size, size)
 
 

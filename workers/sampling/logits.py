@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spillover.kernels.upload import upload
 from spillover.workers.messages import Sampling
 from spillover.workers.plans import Chunk, RowSetup
-from spillover.workers.sampling.sampler import upload
 
 _AVOIDED = -1e30  # This is finite, so that an avoided token still wins where a mask allows no other.
 
@@ -37,7 +37,7 @@ class LogitsProcessor:
             if processing.setup is not None:
                 self._set_up(chunk, processing.setup, logits)
             if processing.uncounted:
-                self._add_counts(chunk.row, upload(processing.uncounted, torch.int64, logits))
+                self._add_counts(chunk.row, upload(processing.uncounted, logits.device, torch.int64))
             if processing.is_biased:
                 biased.append(index)
             avoided += (index * logits.shape[1] + token for token in processing.avoided if token < logits.shape[1])
@@ -46,28 +46,28 @@ class LogitsProcessor:
         if penalised := _penalised(chunks):
             self._penalise(logits, penalised, [chunks[index] for index in penalised])
         if avoided:
-            logits.view(-1).index_fill_(0, upload(avoided, torch.int64, logits), _AVOIDED)
+            logits.view(-1).index_fill_(0, upload(avoided, logits.device, torch.int64), _AVOIDED)
         return logits
 
-    def count(self, tokens: Tensor, chunks: Sequence[Chunk], unmasked: Container[int]) -> None:
-        """Adds each row's first token to its penalty counts, unless its index is `unmasked`. `tokens` is [chunks]."""
-        kept = [index for index in _penalised(chunks) if index not in unmasked and not _drafted_before(chunks[index])]
+    def count(self, tokens: Tensor, chunks: Sequence[Chunk], missed_mask: Container[int]) -> None:
+        """Adds each row's first token to its penalty counts, unless its mask came late. `tokens` is [chunks]."""
+        kept = [i for i in _penalised(chunks) if i not in missed_mask and not _drafted_before(chunks[i])]
         if kept:
             assert self._seen is not None
-            rows = upload([chunks[index].row for index in kept], torch.int64, tokens)
-            self._seen[rows, tokens[upload(kept, torch.int64, tokens)]] += 2
+            rows = upload([chunks[index].row for index in kept], tokens.device, torch.int64)
+            self._seen[rows, tokens[upload(kept, tokens.device, torch.int64)]] += 2
 
     def _set_up(self, chunk: Chunk, setup: RowSetup, logits: Tensor) -> None:
         assert chunk.sampling is not None
         self._biases[chunk.row] = (
-            upload(list(setup.logit_bias), torch.int64, logits),
-            upload(list(setup.logit_bias.values()), torch.float32, logits),
+            upload(list(setup.logit_bias), logits.device, torch.int64),
+            upload(list(setup.logit_bias.values()), logits.device, torch.float32),
         )
         if chunk.sampling.is_penalised:
             if self._seen is None:
                 self._seen = logits.new_empty(self._num_rows, logits.shape[1], dtype=torch.int32)
-            self._seen[chunk.row].zero_().index_fill_(0, upload(setup.prompt, torch.int64, logits), 1)
-            self._add_counts(chunk.row, upload(setup.output, torch.int64, logits))
+            self._seen[chunk.row].zero_().index_fill_(0, upload(setup.prompt, logits.device, torch.int64), 1)
+            self._add_counts(chunk.row, upload(setup.output, logits.device, torch.int64))
 
     def _add_counts(self, row: int, tokens: Tensor) -> None:
         assert self._seen is not None
@@ -75,22 +75,24 @@ class LogitsProcessor:
 
     def _bias(self, logits: Tensor, indexes: list[int], rows: list[int]) -> None:
         tokens, amounts = zip(*(self._biases[row] for row in rows), strict=True)
-        starts = upload([index * logits.shape[1] for index in indexes], torch.int64, logits)
-        sizes, flat = upload([len(each) for each in tokens], torch.int64, logits), torch.cat(tokens)
+        starts = upload([index * logits.shape[1] for index in indexes], logits.device, torch.int64)
+        sizes, flat = upload([len(each) for each in tokens], logits.device, torch.int64), torch.cat(tokens)
         logits.view(-1).index_add_(0, flat + starts.repeat_interleave(sizes, output_size=len(flat)), torch.cat(amounts))
 
     def _penalise(self, logits: Tensor, penalised: Mapping[int, Sampling], chunks: Sequence[Chunk]) -> None:
         """`penalised` is keyed by the index in `logits` of each of `chunks`."""
         assert self._seen is not None
-        index, params = upload(list(penalised), torch.int64, logits), penalised.values()
-        seen = self._seen.index_select(0, upload([chunk.row for chunk in chunks], torch.int64, logits))
+        index, params = upload(list(penalised), logits.device, torch.int64), penalised.values()
+        seen = self._seen.index_select(0, upload([chunk.row for chunk in chunks], logits.device, torch.int64))
         if drafted := [i * seen.shape[1] + t for i, chunk in enumerate(chunks) for t in _drafted_before(chunk)]:
-            _add_twos(seen.view(-1), upload(drafted, torch.int64, logits))
+            _add_twos(seen.view(-1), upload(drafted, logits.device, torch.int64))
         amounts = [each for p in params for each in (p.repetition_penalty, p.presence_penalty, p.frequency_penalty)]
-        penalties = upload(amounts, torch.float32, logits).view(-1, 3)
+        penalties = upload(amounts, logits.device, torch.float32).view(-1, 3)
+        # Few tokens have been seen, so a CPU finds them and changes only those. A GPU changes whole rows, because
+        # finding them would make the host wait for the stream.
         if logits.is_cuda:
             logits[index] = _with_penalties(logits[index], seen, penalties.unsqueeze(1))
-        else:  # Few tokens have been seen, but on a GPU finding them would wait for the stream.
+        else:
             rows, tokens = map(torch.from_numpy, np.divmod(np.flatnonzero(seen.numpy() > 0), seen.shape[1]))
             places = index[rows], tokens
             logits[places] = _with_penalties(logits[places], seen[rows, tokens], penalties[rows])
@@ -114,7 +116,8 @@ def _mask(logits: Tensor, masks: Mapping[int, bytes]) -> None:
     for target, bits in zip(packed.numpy(), masks.values(), strict=True):
         target[:] = np.frombuffer(bits, np.uint8, count=len(target))
     limits = _limits_by_byte(logits.device).index_select(0, packed.to(logits.device, non_blocking=True).flatten().int())
-    limits, masked = limits.view(len(masks), -1)[:, : logits.shape[1]], upload(list(masks), torch.int64, logits)
+    limits = limits.view(len(masks), -1)[:, : logits.shape[1]]
+    masked = upload(list(masks), logits.device, torch.int64)
     logits.index_copy_(0, masked, logits.index_select(0, masked).clamp_(max=limits))
 
 

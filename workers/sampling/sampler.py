@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from spillover.kernels.reference import TorchKernels
@@ -35,8 +34,3 @@ def read_logprobs(scores: Tensor, params: Sequence[Sampling]) -> list[bytes | No
     """Cuts each row of `score`'s result to what its request asked for."""
     rows = zip(params, scores.numpy(), strict=True)
     return [None if p.logprobs is None else keep_top(row.tobytes(), p.logprobs) for p, row in rows]
-
-
-def upload(values: Sequence[float], dtype: torch.dtype, beside: Tensor) -> Tensor:
-    """Copies values to the device of `beside`, from pinned memory, since any other copy would wait for the stream."""
-    return torch.tensor(values, dtype=dtype, pin_memory=beside.is_cuda).to(beside.device, non_blocking=True)

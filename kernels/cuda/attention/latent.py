@@ -17,11 +17,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spillover.kernels.cuda.attention.paged import Launch, Launcher, TritonAttention, upload
+from spillover.kernels.cuda.attention.paged import Launch, Launcher, TritonAttention
 from spillover.kernels.cuda.attention.plan import Runs, spread
 from spillover.kernels.cuda.attention.tilings import MAX_HEAD_DIM, LayerKind, choose_tilings
 from spillover.kernels.cuda.fp8 import load_widened
 from spillover.kernels.reference import AttentionBatch, AttentionSpec, attend_absorbed
+from spillover.kernels.upload import upload
 
 EXPANDED_BYTES = 256 << 20  # holds one of DeepSeek's heads for 349k tokens, or sixteen for 21k
 _PAGE_SIZE = 128  # of the expanded pool; one program fills a page of one head
@@ -75,7 +76,7 @@ class LatentAttention:
         self._shape = shape
         self._spec = spec
         self._kind = LayerKind(1, 2, 1, _PAGE_SIZE, shape.dim, q.dtype, replace(spec, value_dim=shape.value_dim))
-        self._tiling = choose_tilings(attention.card, q.dtype, self._kind).tall
+        self._tiling = choose_tilings(attention.card, q.dtype, self._kind).prefill
         # A run's pages are adjacent, so a table whose row `i` counts up from `i` serves every step.
         num_pages = EXPANDED_BYTES // (2 * _PAGE_SIZE * shape.dim * q.element_size())
         self._page_table = torch.arange(num_pages, dtype=torch.int32, device=q.device).unsqueeze(1)
@@ -114,7 +115,8 @@ class LatentAttention:
             return runs, None
         expanded, counts, ends = runs.pick(is_expanded), counts[is_expanded], ends[is_expanded]
         run, index = spread(counts)
-        sources = upload(np.array([expanded.rows[run], index * _PAGE_SIZE, ends[run]]).T.copy(), self._memory.device)
+        table = np.array([expanded.rows[run], index * _PAGE_SIZE, ends[run]]).T.copy()
+        sources = upload(table, self._memory.device, torch.int32)
         # Every turn takes as many heads, so that one plan serves them all.
         most = min(self._shape.num_heads, len(self._memory) // len(run))
         num_heads = next(count for count in range(most, 0, -1) if self._shape.num_heads % count == 0)

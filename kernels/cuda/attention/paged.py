@@ -18,6 +18,7 @@ from spillover.kernels.cuda.attention.tilings import LayerKind, Tiling, choose_t
 from spillover.kernels.cuda.card import Card
 from spillover.kernels.cuda.fp8 import as_bits
 from spillover.kernels.reference import AttentionBatch, AttentionSpec
+from spillover.kernels.upload import staged, upload
 
 INVARIANT_SCRATCH_BYTES = 256 << 20  # Fixed splits give every token parts, so a large step fills this several times.
 _MERGE_BLOCK_SPLITS, _MERGE_BLOCK_DIM = 32, 128
@@ -32,7 +33,7 @@ class Launch(NamedTuple):
     items: Tensor
     merges: Tensor
     parts: Tensor
-    log_totals: Tensor
+    lse: Tensor
 
 
 class Scratch:
@@ -48,7 +49,7 @@ class Scratch:
 
 
 class Launcher:
-    """Plans and launches one kind of layer, with one tiling or with a short and a tall one."""
+    """Plans and launches one kind of layer, with one tiling or with one for decodes and one for prefills."""
 
     def __init__(
         self,
@@ -57,16 +58,16 @@ class Launcher:
         card: Card,
         scratch: Scratch,
         *,
-        is_invariant: bool = False,
+        is_batch_invariant: bool = False,
         can_be_graphed: bool = False,
     ) -> None:
         group, window = kind.num_heads // kind.num_kv_heads, kind.spec.window
         self.planners = [
-            Planner(each, card.num_sms, kind.num_kv_heads, group, window, is_invariant) for each in tilings
+            Planner(each, card.num_sms, kind.num_kv_heads, group, window, is_batch_invariant) for each in tilings
         ]
         self._kind = kind
         self._scratch = scratch
-        self._is_invariant = is_invariant
+        self._is_batch_invariant = is_batch_invariant
         self._can_be_graphed = can_be_graphed
         self._graphs: dict[tuple[int, int], tuple[Tensor, Launch]] = {}
 
@@ -77,17 +78,18 @@ class Launcher:
         self.run(launches, q, kv, out, page_table)
 
     def plan(self, runs: Runs) -> list[Launch]:
-        short, tall = self.planners[0], self.planners[-1]
-        is_short = (runs.lengths <= 2 * short.tile_tokens) | (short is tall)
-        scratch = self._take_scratch(tall.tile_tokens, int((runs.positions + runs.lengths).max()))
+        decode, prefill = self.planners[0], self.planners[-1]
+        # A draft, or a prefill of a few tokens, counts as a decode.
+        is_decode = (runs.lengths <= 2 * decode.tile_tokens) | (decode is prefill)
+        scratch = self._take_scratch(prefill.tile_tokens, int((runs.positions + runs.lengths).max()))
         works = [
             (planner, work)
-            for planner, which in [(short, is_short), (tall, ~is_short)]
+            for planner, which in [(decode, is_decode), (prefill, ~is_decode)]
             if which.any()
             for work in planner.plan(runs.pick(which), len(scratch[0]))
         ]
         tables = [_counted(table) for _, work in works for table in work]
-        uploaded = upload(np.concatenate(tables), scratch[0].device).split([len(table) for table in tables])
+        uploaded = upload(np.concatenate(tables), scratch[0].device, torch.int32).split(list(map(len, tables)))
         launches = []
         for (planner, work), items, merges in zip(works, uploaded[::2], uploaded[1::2], strict=True):
             sizes = len(work.items) * planner.programs_per_item, len(work.merges) or None
@@ -108,23 +110,23 @@ class Launcher:
         [work] = planner.plan(runs, len(launch.parts))
         unused = np.zeros((num_tokens - len(work.merges)) * MERGE_SIZE, np.int32)
         values = np.concatenate([_counted(work.merges), unused, _counted(work.items)])
-        tables[: len(values)].copy_(_staged(values, tables.device), non_blocking=True)
+        tables[: len(values)].copy_(staged(values, tables.device, torch.int32), non_blocking=True)
         return [launch]
 
     def run(self, launches: Sequence[Launch], q: Tensor, kv: Tensor, out: Tensor, page_table: Tensor) -> None:
         kind, dim = self._kind, self._kind.value_dim
         numbers = q.stride(0), out.stride(0), page_table.stride(0), kind.num_kv_heads, kind.spec.scale
-        for options, num_programs, num_merges, items, merges, parts, log_totals in launches:
-            attend_tiles[num_programs,](q, kv, out, parts, log_totals, items, page_table, *numbers, **options)
+        for options, num_programs, num_merges, items, merges, parts, lse in launches:
+            attend_tiles[num_programs,](q, kv, out, parts, lse, items, page_table, *numbers, **options)
             if num_merges is not None:
                 merge_parts[num_merges, kind.num_heads, -(-dim // _MERGE_BLOCK_DIM)](
-                    parts, log_totals, out, merges, out.stride(0), dim, _MERGE_BLOCK_SPLITS, _MERGE_BLOCK_DIM
+                    parts, lse, out, merges, out.stride(0), dim, _MERGE_BLOCK_SPLITS, _MERGE_BLOCK_DIM
                 )
 
     def _take_scratch(self, num_tokens: int, max_seq_len: int) -> tuple[Tensor, Tensor]:
-        """Room for parts and their `log_totals`. With fixed splits, it holds at least all those of `num_tokens`."""
+        """Room for parts and their `lse`. With fixed splits, it holds at least all those of `num_tokens`."""
         num_heads, dim = self._kind.num_heads, self._kind.value_dim
-        if self._is_invariant:
+        if self._is_batch_invariant:
             needed = self.planners[0].most_items(num_tokens, max_seq_len) * num_heads * (dim + 1)
             size = max(INVARIANT_SCRATCH_BYTES // torch.float32.itemsize, needed)
         else:
@@ -157,11 +159,11 @@ class TritonAttention:
 
     runs: Runs  # of the step that was planned last
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, card: Card, is_invariant: bool) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, card: Card, is_batch_invariant: bool) -> None:
         self.card = card
         self.scratch = Scratch(device, torch.float32)
         self._dtype = dtype
-        self._is_invariant = is_invariant
+        self._is_batch_invariant = is_batch_invariant
         self._launchers: dict[LayerKind, Launcher] = {}
         self._plans: dict[LayerKind, tuple[Runs, list[Launch]]] = {}
 
@@ -189,26 +191,18 @@ class TritonAttention:
         return kv if self.card.converts_fp8 and not kv.is_cpu else as_bits(kv)
 
     def _new_launcher(self, kind: LayerKind) -> Launcher:
-        short, tall, invariant = choose_tilings(self.card, self._dtype, kind)
-        fits_short = kind.num_heads // kind.num_kv_heads <= short.rows
-        tilings = [invariant] if self._is_invariant else [short, tall] if fits_short else [tall]
-        return Launcher(kind, tilings, self.card, self.scratch, is_invariant=self._is_invariant, can_be_graphed=True)
+        decode, prefill, invariant = choose_tilings(self.card, self._dtype, kind)
+        fits_decode = kind.num_heads // kind.num_kv_heads <= decode.rows
+        tilings = [invariant] if self._is_batch_invariant else [decode, prefill] if fits_decode else [prefill]
+        return Launcher(
+            kind, tilings, self.card, self.scratch, is_batch_invariant=self._is_batch_invariant, can_be_graphed=True
+        )
 
     def _launches(self, kind: LayerKind, batch: AttentionBatch, runs: Runs) -> list[Launch]:
         if kind not in self._plans or self._plans[kind][0] is not runs:
             launcher, sizes = self._launchers[kind], (len(batch.seq_lens), batch.max_seq_len)
             self._plans[kind] = runs, launcher.plan_graph(runs, *sizes) if batch.is_graphed else launcher.plan(runs)
         return self._plans[kind][1]
-
-
-def upload(values: np.ndarray, device: torch.device) -> Tensor:
-    return _staged(values, device).to(device, non_blocking=True)
-
-
-def _staged(values: np.ndarray, device: torch.device) -> Tensor:
-    """For a GPU it is pinned memory, which torch's allocator reuses only after pending copies from it have run."""
-    staged = torch.from_numpy(values.astype(np.int32))
-    return staged.pin_memory() if device.type == "cuda" else staged
 
 
 def _counted(table: np.ndarray) -> np.ndarray:

@@ -31,6 +31,19 @@ class Runs(NamedTuple):
         return Runs(*(column[which] for column in self))
 
 
+class _Tiles(NamedTuple):
+    """A column for each field, and an entry for each tile. The first four are its `Runs`."""
+
+    tokens: np.ndarray
+    lengths: np.ndarray
+    positions: np.ndarray
+    rows: np.ndarray
+    key_starts: np.ndarray
+    key_ends: np.ndarray
+    first_splits: np.ndarray
+    num_splits: np.ndarray
+
+
 class Work(NamedTuple):
     """The tables of one launch of `attend_tiles`, and of the `merge_parts` that follows it."""
 
@@ -52,7 +65,7 @@ def find_runs(host: HostBatch) -> Runs:
 class Planner:
     """Plans for one tiling of one kind of layer.
 
-    With `is_invariant` a token's splits depend on its position alone, and not on what else is in the step.
+    With `is_batch_invariant` a token's splits depend on its position alone, and not on what else is in the step.
     """
 
     tiling: Tiling
@@ -60,7 +73,7 @@ class Planner:
     num_kv_heads: int
     group: int  # query heads for each KV head
     window: int
-    is_invariant: bool
+    is_batch_invariant: bool
 
     @property
     def tile_heads(self) -> int:
@@ -80,7 +93,7 @@ class Planner:
         return self.num_sms * self.tiling.per_sm
 
     def most_items(self, num_tokens: int, max_seq_len: int) -> int:
-        if self.is_invariant:
+        if self.is_batch_invariant:
             return num_tokens * int(FIXED_STARTS.searchsorted(max_seq_len))
         return num_tokens + WAVES[-1] * self.wave // self.programs_per_item
 
@@ -89,7 +102,7 @@ class Planner:
         tiles = self._cut(runs)
         keys, ends = self.tiling.keys, tiles.positions + tiles.lengths
         starts = np.maximum(tiles.positions + 1 - self.window, 0) // keys * keys if self.window else 0 * ends
-        if self.is_invariant:
+        if self.is_batch_invariant:
             firsts = FIXED_STARTS.searchsorted(starts, "right") - 1
             counts = np.maximum(FIXED_STARTS.searchsorted(ends) - firsts, 1)
         else:
@@ -99,7 +112,7 @@ class Planner:
         while len(num_parts):
             num_fitting = num_parts.cumsum().searchsorted(max_parts, "right")
             assert num_fitting > 0
-            yield self._work(table[:, :num_fitting], num_parts[:num_fitting])
+            yield self._work(_Tiles(*table[:, :num_fitting]), num_parts[:num_fitting])
             table, num_parts = table[:, num_fitting:], num_parts[num_fitting:]
 
     def _cut(self, runs: Runs) -> Runs:
@@ -123,25 +136,32 @@ class Planner:
         choices = [np.maximum(blocks / share + 1e-9, 1).astype(np.int64) for share in shares if 2 * share <= longest]
         return min([np.ones_like(blocks), *choices], key=duration) if choices else np.ones_like(blocks)
 
-    def _work(self, table: np.ndarray, num_parts: np.ndarray) -> Work:
-        """`table` has a column for each tile. A token's parts are adjacent, in the order of its splits."""
-        tokens, lengths, _, _, _, _, firsts, counts = table
+    def _work(self, tiles: _Tiles, num_parts: np.ndarray) -> Work:
+        """A token's parts are adjacent, in the order of its splits."""
         first_parts = num_parts.cumsum() - num_parts
-        tile, index = spread(lengths * (counts > 1))
-        merges = np.array([tokens[tile] + index, first_parts[tile] + index * counts[tile], firsts[tile], counts[tile]])
+        return Work(self._items(tiles, first_parts), _merges(tiles, first_parts))
 
-        tile, index = spread(counts)
-        items = table[:, tile]
-        rows, starts, ends, firsts, counts = items[3:]
-        edges = np.array([index, index + 1])
-        if self.is_invariant:
-            edges = FIXED_STARTS[firsts + edges]
+    def _items(self, tiles: _Tiles, first_parts: np.ndarray) -> np.ndarray:
+        tile, split = spread(tiles.num_splits)
+        of_item, keys = _Tiles(*(column[tile] for column in tiles)), self.tiling.keys
+        bounds = np.array([split, split + 1])
+        if self.is_batch_invariant:
+            edges = FIXED_STARTS[of_item.first_splits + bounds]
         else:
-            edges = starts + -((starts - ends) // self.tiling.keys) * edges // counts * self.tiling.keys
-        items[4:7] = np.maximum(edges[0], starts), np.minimum(edges[1], ends), first_parts[tile] + index
+            num_blocks = -((of_item.key_starts - of_item.key_ends) // keys)
+            edges = of_item.key_starts + num_blocks * bounds // of_item.num_splits * keys
+        starts, ends = np.maximum(edges[0], of_item.key_starts), np.minimum(edges[1], of_item.key_ends)
+        run = of_item.tokens, of_item.lengths, of_item.positions, of_item.rows
+        items = np.array([*run, starts, ends, first_parts[tile] + split, of_item.num_splits])
         # The longest start first. Those that read the same keys start together, so that all but one find them in L2.
-        order = np.lexsort((starts, rows, (starts - ends) // self.tiling.keys))
-        return Work(items.T[order], merges.T)
+        return items.T[np.lexsort((starts, of_item.rows, (starts - ends) // keys))]
+
+
+def _merges(tiles: _Tiles, first_parts: np.ndarray) -> np.ndarray:
+    tile, token = spread(tiles.lengths * (tiles.num_splits > 1))
+    counts = tiles.num_splits[tile]
+    tokens, parts = tiles.tokens[tile] + token, first_parts[tile] + token * counts
+    return np.array([tokens, parts, tiles.first_splits[tile], counts]).T
 
 
 def spread(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

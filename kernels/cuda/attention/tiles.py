@@ -16,20 +16,20 @@ from spillover.kernels.cuda.fp8 import load_widened
 
 MIN_DOT_SIZE = tl.constexpr(16)  # what `tl.dot` accepts on every side, in every dtype and supported version
 LOG2_E = tl.constexpr(1.4426950408889634)  # the hardware's exponential is base 2
-NO_KEYS = tl.constexpr(-1e30)  # the peak of a row that has seen no key; with minus infinity it would compute NaN
+NO_KEYS = tl.constexpr(-1e30)  # the max of a row that has seen no key; with minus infinity it would compute NaN
 _ITEM_SIZE, _MERGE_SIZE = tl.constexpr(ITEM_SIZE), tl.constexpr(MERGE_SIZE)
 
 
 @triton.jit(  # type: ignore[untyped-decorator]
     do_not_specialize=["table_stride", "num_kv_heads"],
-    do_not_specialize_on_alignment=["log_totals", "items", "page_table"],
+    do_not_specialize_on_alignment=["lse", "items", "page_table"],
 )
 def attend_tiles(
     q: tl.tensor,
     kv: tl.tensor,
     out: tl.tensor,
     parts: tl.tensor,  # [parts, heads, value dim]
-    log_totals: tl.tensor,  # [parts, heads]
+    lse: tl.tensor,  # [parts, heads]: the log-sum-exp of each part's scores, in base 2
     items: tl.tensor,
     page_table: tl.tensor,
     q_stride: tl.tensor,
@@ -52,7 +52,7 @@ def attend_tiles(
     """A task is one item for one block of heads.
 
     A graph's grid is fixed, so with `SHARES_TASKS` a program may take several tasks, or none. Otherwise it takes one,
-    and the loop compiles away, which frees the registers that a tall tile needs.
+    and the loop compiles away, which frees the registers that a prefill's tile needs.
     """
     tasks_per_item = num_kv_heads * ((GROUP + TILE_HEADS - 1) // TILE_HEADS)
     plane_size = num_kv_heads * (PAGE_SIZE * DIM)
@@ -78,7 +78,7 @@ def attend_tiles(
             head + (NUM_PLANES - 1) * plane_size, page_ids, NUM_PLANES * plane_size, tl.maximum(start, position + 1),
             end, PAGE_SIZE, DIM, VALUE_DIM, BLOCK_ROWS // TILE_HEADS,
         )  # fmt: skip
-        result, peak, total = _softmax(
+        result, row_max, total = _softmax(
             q + first_token * q_stride + (tokens * q_stride + heads * DIM), real, position, tokens,
             head, plane_size, page_ids, start, sound_end, scale,
             NUM_PLANES, PAGE_SIZE, DIM, VALUE_DIM, WINDOW, SOFT_CAP, BLOCK_KEYS,
@@ -94,7 +94,7 @@ def attend_tiles(
         else:
             index = (first_part + tokens * num_splits) * (num_kv_heads * GROUP) + heads
             tl.store(parts + index * VALUE_DIM + dims, result, mask=real & (dims < VALUE_DIM))
-            tl.store(log_totals + index, peak[:, None] + tl.log2(total), mask=real)
+            tl.store(lse + index, row_max[:, None] + tl.log2(total), mask=real)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -148,7 +148,7 @@ def _softmax(
     SOFT_CAP: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Online softmax over keys [start, end): each row's weighted sum of values, its peak and its sum of weights."""
+    """Online softmax over keys [start, end): each row's weighted sum of values, its max and its sum of weights."""
     dims = columns(VALUE_DIM)
     query = tl.load(queries + dims, mask=real & (dims < VALUE_DIM), other=0.0)
     if DIM > VALUE_DIM:
@@ -158,7 +158,7 @@ def _softmax(
     in_block = (lanes % PAGE_SIZE)[:, None] * DIM
     to_base_2 = (SOFT_CAP if SOFT_CAP > 0 else scale) * LOG2_E
 
-    peak = tl.full([query.shape[0]], NO_KEYS, tl.float32)
+    row_max = tl.full([query.shape[0]], NO_KEYS, tl.float32)
     total = tl.full([query.shape[0]], 0, tl.float32)
     result = tl.full(query.shape, 0, tl.float32)
     for first in range(start, end, BLOCK_KEYS):
@@ -194,19 +194,19 @@ def _softmax(
             seen &= lanes[None, :] > last_seen - WINDOW
         scores = tl.where(seen, scores, float("-inf"))
 
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1) * to_base_2)
-        weights = tl.exp2(scores * to_base_2 - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
+        new_max = tl.maximum(row_max, tl.max(scores, axis=1) * to_base_2)
+        weights = tl.exp2(scores * to_base_2 - new_max[:, None])
+        decay = tl.exp2(row_max - new_max)
         total = total * decay + tl.sum(weights, axis=1)
         result = tl.dot(weights.to(v.dtype), v, result * decay[:, None], input_precision="ieee")
-        peak = new_peak
-    return result, peak, total
+        row_max = new_max
+    return result, row_max, total
 
 
-@triton.jit(do_not_specialize_on_alignment=["log_totals", "merges"])  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize_on_alignment=["lse", "merges"])  # type: ignore[untyped-decorator]
 def merge_parts(
     parts: tl.tensor,
-    log_totals: tl.tensor,
+    lse: tl.tensor,
     out: tl.tensor,
     merges: tl.tensor,
     out_stride: tl.tensor,
@@ -225,18 +225,18 @@ def merge_parts(
     first_split, num_splits = tl.load(merge + 2), tl.load(merge + 3)
     head, dims = tl.program_id(1), tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
 
-    peak = tl.full([], NO_KEYS, tl.float32)
+    max_lse = tl.full([], NO_KEYS, tl.float32)
     total = tl.full([], 0, tl.float32)
     result = tl.full([BLOCK_DIM], 0, tl.float32)
     for first in range(-(first_split % BLOCK_SPLITS), num_splits, BLOCK_SPLITS):
         splits = first + tl.arange(0, BLOCK_SPLITS)
         real = (splits >= 0) & (splits < num_splits)
         index = (first_part + splits) * tl.num_programs(1) + head
-        log_total = tl.load(log_totals + index, mask=real, other=float("-inf"))
+        part_lse = tl.load(lse + index, mask=real, other=float("-inf"))
         part = tl.load(parts + index[:, None] * DIM + dims, mask=real[:, None] & (dims < DIM), other=0.0)
-        new_peak = tl.maximum(peak, tl.max(log_total, axis=0))
-        weights, decay = tl.exp2(log_total - new_peak), tl.exp2(peak - new_peak)
+        new_max = tl.maximum(max_lse, tl.max(part_lse, axis=0))
+        weights, decay = tl.exp2(part_lse - new_max), tl.exp2(max_lse - new_max)
         total = total * decay + tl.sum(weights, axis=0)
         result = result * decay + tl.sum(part * weights[:, None], axis=0)
-        peak = new_peak
+        max_lse = new_max
     tl.store(out + token * out_stride + head * DIM + dims, (result / total).to(out.dtype.element_ty), mask=dims < DIM)

@@ -50,8 +50,8 @@ class Tiling(NamedTuple):
 
 
 class Tilings(NamedTuple):
-    short: Tiling  # for decodes and drafts, which are bound by memory
-    tall: Tiling  # for prefills, which are bound by arithmetic
+    decode: Tiling  # for decodes, drafts and other runs of a few tokens, which are bound by memory
+    prefill: Tiling  # for longer runs, which are bound by arithmetic
     invariant: Tiling  # for both, when results must not depend on the batch
 
 
@@ -94,5 +94,5 @@ def choose_tilings(card: Card, dtype: torch.dtype, kind: LayerKind) -> Tilings:
         return _FLOAT32[width]
     tilings = (_HOPPER if card.arch == 90 else _163_KIB if card.shared_bytes >= A100.shared_bytes else _99_KIB)[width]
     if kind.kv_dtype != dtype and (card.arch != 90 or kind.num_planes == 1):
-        return _99_KIB[width]._replace(short=tilings.short)  # Widening FP8 takes the registers of the larger tiles.
+        return _99_KIB[width]._replace(decode=tilings.decode)  # Widening FP8 takes the larger tiles' registers.
     return tilings

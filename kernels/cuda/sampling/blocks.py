@@ -1,5 +1,6 @@
 """Reads a row of logits by blocks, and summarises them. A token's *score* is its logit, less the largest, over the
-temperature. Its *mass* is the exponential of that, and its *bid* is its score plus its noise. The highest bid wins.
+temperature. Its *mass* is the exponential of that, and its *Gumbel score* is its score plus its noise. The token drawn
+is the argmax of the Gumbel scores.
 """
 
 import torch
@@ -13,14 +14,14 @@ BLOCK = tl.constexpr(128)
 BLOCKS_PER_PROGRAM = 8  # gives each thread of four warps 16 bytes, in a 16-bit dtype
 LARGEST = tl.constexpr(2.0**127)  # Logits are clamped to this size, so that no difference of two is NaN.
 INFINITY = tl.constexpr(float("inf"))
-# A block's summary: its largest logit, its mass and its highest bid, both as if the row had no larger logit, and the
-# logit of the token that made that bid.
-PEAK, MASS, BID, BIDDER, _NUM_FIELDS = map(tl.constexpr, range(5))
+# A block's summary: its largest logit, its mass and its highest Gumbel score, both as if the row had no larger logit,
+# and the logit of the token that has that score.
+MAX_LOGIT, MASS, MAX_GUMBEL, ARGMAX_LOGIT, _NUM_FIELDS = map(tl.constexpr, range(5))
 _ROW_SIZE, _LOWEST_TEMPERATURE = map(tl.constexpr, (len(RowSampling._fields), LOWEST_TEMPERATURE))
 
 
 def summarise(logits: Tensor, rows: Tensor | None) -> Tensor:
-    """Returns [rows, fields, blocks]. With no `rows`, from `pack_rows`, the temperature is 1 and there are no bids."""
+    """Returns [rows, fields, blocks]. With no `rows`, from `pack_rows`, the temperature is 1 and there is no noise."""
     num_blocks = triton.cdiv(logits.shape[1], BLOCK.value)
     width = max(triton.next_power_of_2(num_blocks), BLOCKS_PER_PROGRAM)
     summaries = logits.new_empty(len(logits), _NUM_FIELDS.value, width, dtype=torch.float32)
@@ -42,20 +43,20 @@ def _summarise(
     blocks = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
     tokens = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     values = read_logits(logits, tokens, VOCAB)
-    peaks = tl.maximum(tl.max(values, 1), -LARGEST)
+    maxes = tl.maximum(tl.max(values, 1), -LARGEST)
     out = summaries + tl.program_id(0) * _NUM_FIELDS * WIDTH + blocks
-    tl.store(out + PEAK * WIDTH, peaks)
+    tl.store(out + MAX_LOGIT * WIDTH, maxes)
     if rows is None:
-        tl.store(out + MASS * WIDTH, tl.sum(tl.exp(values - peaks[:, None]), 1))
+        tl.store(out + MASS * WIDTH, tl.sum(tl.exp(values - maxes[:, None]), 1))
     else:
         stream, temperature, _, _, _ = read_row(rows)
         if temperature > 0:
-            scores = (values - peaks[:, None]) * (1 / temperature)
-            bids = scores + gumbel_noise(stream, tokens)
-            best = tl.max(bids, 1)
+            scores = (values - maxes[:, None]) * (1 / temperature)
+            gumbel_scores = scores + gumbel_noise(stream, tokens)
+            best = tl.max(gumbel_scores, 1)
             tl.store(out + MASS * WIDTH, add_masses(tl.exp(scores), 1))
-            tl.store(out + BID * WIDTH, best)
-            tl.store(out + BIDDER * WIDTH, tl.max(tl.where(bids == best[:, None], values, -INFINITY), 1))
+            tl.store(out + MAX_GUMBEL * WIDTH, best)
+            tl.store(out + ARGMAX_LOGIT * WIDTH, tl.max(tl.where(gumbel_scores == best[:, None], values, -INFINITY), 1))
 
 
 @triton.jit  # type: ignore[untyped-decorator]

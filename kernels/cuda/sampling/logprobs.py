@@ -10,7 +10,7 @@ from spillover.kernels.cuda.sampling.blocks import (
     INFINITY,
     LARGEST,
     MASS,
-    PEAK,
+    MAX_LOGIT,
     first_largest,
     is_before,
     read_field,
@@ -43,23 +43,23 @@ def _logprobs(
     VOCAB: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    blocks, peaks = tl.arange(0, WIDTH), read_field(summaries, PEAK, VOCAB, WIDTH)
-    top = tl.max(peaks)
-    log_total = tl.log(tl.sum(read_field(summaries, MASS, VOCAB, WIDTH) * tl.exp(peaks - top)))
-    log_total = tl.where(tl.abs(top) < LARGEST, log_total, float("nan"))  # The logits were clamped, but NaN must show.
+    blocks, maxes = tl.arange(0, WIDTH), read_field(summaries, MAX_LOGIT, VOCAB, WIDTH)
+    top = tl.max(maxes)
+    lse = tl.log(tl.sum(read_field(summaries, MASS, VOCAB, WIDTH) * tl.exp(maxes - top)))
+    lse = tl.where(tl.abs(top) < LARGEST, lse, float("nan"))  # The logits were clamped, but NaN must show.
     out += tl.program_id(0) * (1 + 2 * num_top)
-    _store(out, read_logits(logits, tl.load(chosen + tl.program_id(0)), VOCAB) - top - log_total)
+    _store(out, read_logits(logits, tl.load(chosen + tl.program_id(0)), VOCAB) - top - lse)
 
     value, token = tl.full([], INFINITY, tl.float32), tl.full([], 0, tl.int32)
-    for place in range(num_top):  # A block's peak is that of its tokens that have yet to be listed.
-        _, block = first_largest(peaks, blocks)
+    for place in range(num_top):  # A block's max is that of its tokens that have yet to be listed.
+        _, block = first_largest(maxes, blocks)
         tokens = block * BLOCK + tl.arange(0, BLOCK)
         values = read_logits(logits, tokens, VOCAB)
         values = tl.where(is_before(values, tokens, value, token + 1), -INFINITY, values)
         value, token = first_largest(values, tokens)
-        peaks = tl.where(blocks == block, tl.max(tl.where(tokens == token, -INFINITY, values)), peaks)
+        maxes = tl.where(blocks == block, tl.max(tl.where(tokens == token, -INFINITY, values)), maxes)
         tl.store(out + 1 + 2 * place, token)
-        _store(out + 2 + 2 * place, value - top - log_total)
+        _store(out + 2 + 2 * place, value - top - lse)
 
 
 @triton.jit  # type: ignore[untyped-decorator]

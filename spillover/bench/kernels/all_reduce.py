@@ -48,7 +48,7 @@ def _run_rank(rank: int, arguments: Sequence[str], cleanup: ExitStack) -> Times:
     if isinstance(group.collectives, NcclCollectives):
         group.collectives.one_shot, _kept_mapped = None, group.collectives.one_shot
         seconds["nccl"] = [_seconds(group, x) for x in tensors]
-        ordered = TPGroup.join(ordered_path, rank, 2, is_cuda, is_deterministic=True)
+        ordered = TPGroup.join(ordered_path, rank, 2, is_cuda, is_batch_invariant=True)
         cleanup.callback(ordered.abort)
         seconds["deterministic"] = [_seconds(ordered, x) for x in tensors]
     return [

@@ -129,9 +129,9 @@ class _Timer:
             if name == "flashinfer":
                 select_kernels(name, device, dtype)  # It says why FlashInfer cannot run, and puts ninja on the PATH.
             return case.libraries[name]()
-        is_deterministic = name == "deterministic"
+        is_batch_invariant = name == "deterministic"
         return case.bind(
-            select_kernels("auto" if is_deterministic else name, device, dtype, kv_dtype, is_deterministic)
+            select_kernels("auto" if is_batch_invariant else name, device, dtype, kv_dtype, is_batch_invariant)
         )
 
     def _row(self, size: str, work: Work, seconds: dict[str, float], differences: dict[str, float]) -> Json:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from spillover.errors import NonFiniteError
-from spillover.workers.rank.graphs import DecodeGraphs
+from spillover.workers.rank.graphs.decode import DecodeGraphs
 from tests.adapters import AdapterReference, apply_adapter, rewrite_adapter, tiny_adapter
 from tests.engines import PAGE, ask, assert_clean, assert_every_tier_is_same, greedy, prompt, start
 from tests.models import Reference, tiny_model

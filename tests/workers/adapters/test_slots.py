@@ -6,7 +6,7 @@ import torch
 from spillover import ReplicaError
 from spillover.kernels.cpu.backend import CpuKernels
 from spillover.workers.rank.adapters import RankAdapters
-from spillover.workers.rank.graphs import DecodeGraphs
+from spillover.workers.rank.graphs.decode import DecodeGraphs
 from tests.adapters import merged_adapter
 from tests.engines import ask, greedy, prompt, start
 from tests.models import Reference, tiny_model

@@ -25,7 +25,7 @@ def through_shared_memory(size):
     return on_all(lambda rank: TPGroup.join(path, rank, size, False), range(size))
 
 
-def through_torch(size, is_deterministic=True):
+def through_torch(size, is_batch_invariant=True):
     """What GPUs run, over gloo, which torch gives the same interface as NCCL."""
     path = meeting_point()
 
@@ -33,7 +33,7 @@ def through_torch(size, is_deterministic=True):
         options = dist.ProcessGroupGloo._Options()
         options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         backend = dist.ProcessGroupGloo(dist.FileStore(path), rank, size, options)
-        return TPGroup(rank, size, NcclCollectives(backend, is_deterministic))
+        return TPGroup(rank, size, NcclCollectives(backend, is_batch_invariant))
 
     return on_all(join, range(size))
 
@@ -85,7 +85,7 @@ def test_all_ranks_keep_to_nccl_and_say_why_if_one_has_no_symmetric_memory(monke
 
     monkeypatch.setattr(one_shot, "_require_nvlink", require_nvlink)
     with caplog.at_level("INFO", "spillover"):
-        assert on_all(opens, through_torch(2, is_deterministic=False)) == [False, False]
+        assert on_all(opens, through_torch(2, is_batch_invariant=False)) == [False, False]
     assert caplog.messages == ["all-reduces use NCCL at every size, since NVLink does not join all the GPUs"]
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from spillover.errors import ConfigError
 from spillover.workers.loading.checkpoint import locate
-from spillover.workers.rank.graphs import DecodeGraphs
+from spillover.workers.rank.graphs.decode import DecodeGraphs
 from tests.engines import PAGE, ask, assert_every_tier_is_same, prompt, start
 from tests.models import Reference, tiny_model
 from tests.workers.models.test_published import CHATGLM3, GLM4, spec_of

@@ -14,9 +14,10 @@ from spillover.hicache.memory.copier import Copier
 from spillover.kernels.cpu.backend import CpuKernels
 from spillover.kernels.reference import TorchKernels
 from spillover.workers.distributed.parallel import TPGroup
-from spillover.workers.rank import graphs
 from spillover.workers.rank.graphs import capture as cuda_graphs
+from spillover.workers.rank.graphs.decode import DecodeGraphs
 from spillover.workers.rank.graphs.piecewise import PiecewiseGraphs
+from spillover.workers.rank.graphs.sizes import decode_buckets
 from spillover.workers.rank.rank import run_rank
 from spillover.workers.scheduler.scheduler import SchedulerLimits
 from tests.engines import PAGE, ask, assert_clean, assert_every_tier_is_same, greedy, prompt, start
@@ -79,7 +80,7 @@ def ranks_as_threads(monkeypatch):
     ("step_tokens", "rows", "expected"), [(512, 1, [1]), (512, 20, [1, 2, 4, 8, 16, 20]), (3, 64, [1, 2, 3])]
 )
 def test_buckets_end_at_the_largest_decode_step(step_tokens, rows, expected):
-    assert graphs.buckets(SchedulerLimits(step_tokens, rows, 2)) == expected
+    assert decode_buckets(SchedulerLimits(step_tokens, rows, 2)) == expected
 
 
 @pytest.mark.parametrize("one_plan", [False, True])
@@ -148,7 +149,7 @@ def test_a_cpu_records_a_size_once_and_when_it_is_first_needed(tiny, tiny_refere
             ask(engine, tiny_reference, prompt("short", 9), cache_salt=salt)
             ask(engine, tiny_reference, prompt("long", 70), cache_salt=salt)
         assert len(recordings) == 3
-        runs = record_calls(monkeypatch, graphs.DecodeGraphs, "_run")
+        runs = record_calls(monkeypatch, DecodeGraphs, "_run")
         for tokens, completion in zip(prompts, engine.generate_batch(prompts, greedy(30)), strict=True):
             tiny_reference.assert_same(tokens, completion)
     assert 20 in {call[-1] for call in runs}

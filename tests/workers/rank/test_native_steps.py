@@ -1,13 +1,17 @@
 """How much of a replayed decode on the `cpu` backend is left to Python."""
 
+import logging
+
 import pytest
 import torch
 
 from spillover.kernels.cpu.backend import CpuKernels
 from spillover.kernels.cpu.runtime.launch import Program
+from spillover.kernels.reference import TorchKernels
 from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.plans import Chunk, StepPlan
 from spillover.workers.rank.warmup import start_runner
+from tests.engines import greedy, start
 from tests.models import tiny_model
 from tests.workers.models.vision.cases import record_calls
 from tests.workers.rank.test_warmup import model_of, resolve
@@ -37,3 +41,12 @@ def test_a_decode_returns_to_python_only_for_its_torch_operations(tmp_path, monk
     _, hidden = runner.graphs.run(plan, None)
     assert len(programs) <= 2 + per_layer * layers  # One may look up the embedding.
     assert torch.equal(hidden, runner.graphs.decodes.run_eagerly(plan.chunks, 9))
+
+
+def test_a_step_that_cannot_be_recorded_runs_eagerly_and_says_why_once(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(CpuKernels, "silu_mul", TorchKernels.silu_mul)
+    with caplog.at_level(logging.INFO, "spillover"), start(tiny, skip_tokenizer_init=True) as engine:
+        assert len(engine.generate([1, 2, 3], greedy(3)).token_ids) == 3
+    assert [message for message in caplog.messages if "eagerly" in message] == [
+        f"{kind} run eagerly, because the torch call `silu` cannot be recorded" for kind in ("decodes", "prefills")
+    ]

@@ -5,7 +5,7 @@ integers that it saw, and reuses the memory of tensors that have gone.
 """
 
 import gc
-import time
+import threading
 import weakref
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -17,6 +17,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from spillover.errors import ConfigError
+from spillover.hicache.memory.copier import LayerGate
 from spillover.kernels.cpu.backend import CpuKernels
 from spillover.kernels.cpu.runtime import recording
 from spillover.kernels.cpu.runtime.launch import deferring_calls
@@ -79,9 +80,36 @@ def mixed_step(num_tokens):
     return StepPlan(0, [Chunk(0, 0, [1], 0, [2], None), Chunk(1, 0, prompt("mixed", num_tokens - 1), 0, [5], None)])
 
 
-def late(copy, *args):
-    time.sleep(0.02)
-    copy(*args)
+def hold_loads(monkeypatch):
+    """A load copies each range of layers only once a step waits at its gate, for a layer that is not yet open.
+
+    That begins when the returned event is set, since the start-up check copies with no step.
+    """
+    is_awaited, wait, open_layers = threading.Event(), LayerGate.wait, LayerGate.open
+    lock, is_holding, awaited = threading.Lock(), threading.Event(), []
+
+    def announced_wait(gate, layer):
+        with lock:
+            awaited[:] = [gate._issued[layer]]
+            if not awaited[0].is_set():
+                is_awaited.set()
+        wait(gate, layer)
+
+    def held(copy, *args):
+        assert not is_holding.is_set() or is_awaited.wait(30), "no step waited for the load"
+        copy(*args)
+
+    def open_and_hold(gate, *args):
+        with lock:
+            open_layers(gate, *args)
+            if all(layer.is_set() for layer in awaited):
+                is_awaited.clear()
+
+    monkeypatch.setattr(LayerGate, "wait", announced_wait)
+    monkeypatch.setattr(LayerGate, "open", open_and_hold)
+    for copy in ("load_pages", "clone_pages"):
+        break_kernel(monkeypatch, copy, held)
+    return is_holding
 
 
 def test_buckets_are_few_and_pad_little():
@@ -131,14 +159,14 @@ def test_each_piece_waits_for_its_layer_of_a_late_load(tiny, tiny_reference, mon
     """The hit ends within a page, so a write that did not wait would be lost. Another prompt overwrites the pool."""
     if is_padded:
         request.getfixturevalue("pools")
-    for copy in ("load_pages", "clone_pages"):
-        break_kernel(monkeypatch, copy, late)
+    is_holding = hold_loads(monkeypatch)
     cached = prompt("gate", 2 * PAGE + 3)
     with start(tiny, max_total_tokens=5 * PAGE, hicache_ratio=8, **OPTIONS) as engine:
         ask(engine, tiny_reference, cached, 1)
         ask(engine, tiny_reference, prompt("other", 5 * PAGE - 6))
         engine.flush_cache("device")
         runs = record_calls(monkeypatch, PiecewiseGraphs, "run")
+        is_holding.set()
         assert ask(engine, tiny_reference, cached + prompt("new", num_new)) == {"host": len(cached)}
         assert_clean(engine)
     _, plan, _ = runs[0]

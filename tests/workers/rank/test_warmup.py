@@ -46,7 +46,7 @@ def test_the_rehearsal_opens_with_the_largest_step_and_keeps_to_the_limits(tiny,
     assert [len(chunk.scoring.targets) for chunk in largest.chunks] == lengths
     for plan in others:
         assert len(plan.chunks) <= rows
-        assert sum(len(chunk.tokens) for chunk in plan.chunks) <= budget
+        assert plan.num_tokens <= budget
 
 
 @pytest.mark.parametrize(("rows", "context"), [(2, 2048), (20, 2048), (300, 2048), (20, 5)])
@@ -66,7 +66,7 @@ def card(tiny, monkeypatch):
     card = SimpleNamespace(held=0, cached={})
 
     def taking_a_page_a_token(self, plan, gate):
-        card.cached[self.model] = max(card.cached.get(self.model, 0), sum(len(chunk.tokens) for chunk in plan.chunks))
+        card.cached[self.model] = max(card.cached.get(self.model, 0), plan.num_tokens)
         return start(self, plan, gate)
 
     def mem_get_info(device):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from spillover.workers.rank import rank
-from spillover.workers.rank.graphs import DecodeGraphs
+from spillover.workers.rank.graphs.decode import DecodeGraphs
 
 
 def break_kernel(monkeypatch, name, fault):

@@ -16,7 +16,6 @@ from spillover.kernels.reference import AttentionBatch, Linear, TorchKernels
 from spillover.workers.adapters.layers import BaseWeight, LayerKind, LoraLayer, LoraLayers, Target
 from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.loading.weights import CheckpointWeights, RandomWeights
-from spillover.workers.models.layers.torch_compile import TorchCompiler
 from spillover.workers.models.spec import Architecture
 from spillover.workers.plans import Chunk
 
@@ -51,7 +50,6 @@ class Shard:
     weights: CheckpointWeights | RandomWeights
     kernels: TorchKernels
     group: TPGroup
-    compiler: TorchCompiler = field(default_factory=TorchCompiler)
     adapters: LoraLayers = field(default_factory=LoraLayers)
 
     def float32(self, name: str, *shape: int) -> Tensor:

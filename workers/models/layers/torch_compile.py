@@ -1,4 +1,4 @@
-"""Applies torch.compile to the parts of a step that are plain torch. Each compiles once, for any number of tokens.
+"""Applies torch.compile to a backend's plain-torch row-wise kernels. Each compiles once, for any number of tokens.
 
 `freeze` ends compilation after the warm-up. A later call that matches no compiled graph runs eagerly, so no request
 waits for the compiler and the number of graphs is bounded.

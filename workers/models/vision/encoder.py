@@ -15,13 +15,13 @@ from PIL import ImageFile
 from PIL.Image import Image as Picture
 from torch import Tensor
 
+from spillover.kernels.upload import upload
 from spillover.workers.images.decode import decode
 from spillover.workers.images.formats import ImageFormat
 from spillover.workers.messages import Image
 from spillover.workers.models.layers.basic import Shard
 from spillover.workers.models.layers.decoder import ImageInput
 from spillover.workers.models.vision.layers import vision_of
-from spillover.workers.models.vision.patches import upload
 from spillover.workers.models.vision.tower import Tower
 from spillover.workers.plans import Chunk
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spillover.kernels.upload import upload
 from spillover.workers.models.vision_spec import VisionConfig
 
 Windows = list[tuple[int, int]]  # for each size in turn, how many windows there are, and the patches in each
@@ -40,9 +41,3 @@ def arrange(vision: VisionConfig, tile_grid: tuple[int, int], device: torch.devi
         windows=[(total // size, size * merge**2) for size, total in zip(sizes, totals, strict=True)],
         token_places=upload(order.argsort(), device),
     )
-
-
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """A copy from pageable memory would wait for all the work that the GPU has been given."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -7,9 +7,10 @@ import torch
 from PIL.Image import Image as Picture
 from torch import Tensor
 
+from spillover.kernels.upload import upload
 from spillover.workers.models.layers.basic import Shard
 from spillover.workers.models.vision.layers import Layer, PatchEmbedding, Rotate, VisionBlock, vision_of
-from spillover.workers.models.vision.patches import Patches, arrange, upload
+from spillover.workers.models.vision.patches import Patches, arrange
 
 
 class Tower:

@@ -2,11 +2,10 @@
 
 Each call's activations are replaced with noise, and the reference gets the same noise in float32. An error therefore
 does not carry from one kernel to the next, and neither a near-tie between experts nor a NaN in the checkpoint matters.
+`steps.py` runs the steps that make these calls.
 """
 
-import copy
-import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -26,28 +25,12 @@ from spillover.kernels.reference import (
     TorchKernels,
 )
 from spillover.kernels.sampling import RowSampling
-from spillover.workers.messages import Image
-from spillover.workers.models.layers.basic import StepInput
-from spillover.workers.models.layers.decoder import Decoder
-from spillover.workers.plans import Chunk, StepPlan
-from spillover.workers.rank import graphs
 from spillover.workers.rank.check.compare import OTHER_BACKEND, compare, fill_with_noise
-from spillover.workers.rank.check.sampling import check_sampler
-from spillover.workers.rank.metadata import StepMetadata
-from spillover.workers.rank.warmup_image import warmup_image
-from spillover.workers.scheduler.scheduler import SchedulerLimits
 from spillover.workers.setup import Setup
 
-# A GPU's kernels tile and split by size, so it gets larger steps.
-_PREFILL_TOKENS = {"cpu": 19, "cuda": 300}
-_CACHED_TOKENS = {"cpu": 139, "cuda": 1500}
-_MAX_DECODES = {"cpu": 2, "cuda": 96}
-_MAX_WINDOW = 8192  # The cached tokens reach past a sliding window of up to this size.
-_IMAGE_TOKENS = 6  # two rows of three, so that M-RoPE's axes all differ
+PREFILL_TOKENS = {"cpu": 19, "cuda": 300}  # A GPU's kernels choose their tiles by size, so it gets more.
 _OUTPUTS_COMPARED = 1024  # of a linear layer, whose whole matrix may take gigabytes in float32
 _NUDGE, _NUM_NUDGES = 1e-3, 4  # of a router's logits
-
-_Span = tuple[int, int]  # a sequence's cached tokens and its new ones
 
 
 class CheckedKernels(TorchKernels):
@@ -56,6 +39,7 @@ class CheckedKernels(TorchKernels):
     def __init__(self, backend: TorchKernels, setup: Setup) -> None:
         super().__init__(backend.device, backend.dtype)
         self.can_be_graphed = backend.can_be_graphed
+        self.can_be_recorded = backend.can_be_recorded
         self.expands_latents = backend.expands_latents
         self.is_batch_invariant = backend.is_batch_invariant
         self.case: str | None = None  # the kind of step that is being checked
@@ -83,7 +67,7 @@ class CheckedKernels(TorchKernels):
         layer = self.backend.head_map(matrices)
         if self._is_new("head map", matrices.shape, matrices.dtype):
             plain, (num_heads, depth, _) = self._reference.head_map(self._round(matrices)), matrices.shape
-            for num_tokens in (1, _PREFILL_TOKENS[self.device.type]):
+            for num_tokens in (1, PREFILL_TOKENS[self.device.type]):
                 # The model's input is a part of each head too.
                 x = torch.empty(num_tokens, num_heads, 2 * depth, dtype=self.dtype, device=self.device)[..., :depth]
                 expected = plain(fill_with_noise(x, self._noise))
@@ -94,7 +78,7 @@ class CheckedKernels(TorchKernels):
         layer = self.backend.router(weight, bias, spec)
         if self._is_new("router", weight.shape, weight.dtype):
             plain = self._reference.router(weight, bias, spec)
-            for num_tokens in (1, _PREFILL_TOKENS[self.device.type]):
+            for num_tokens in (1, PREFILL_TOKENS[self.device.type]):
                 x = torch.empty(num_tokens, weight.shape[1], dtype=self.dtype, device=self.device)
                 self._check_choices(layer, plain, x, len(weight))
         return layer
@@ -102,7 +86,7 @@ class CheckedKernels(TorchKernels):
     def activation(self, name: str) -> Callable[[Tensor], Tensor]:
         layer = self.backend.activation(name)
         if self._is_new("activation", name):
-            x = torch.empty(_PREFILL_TOKENS[self.device.type], _OUTPUTS_COMPARED, dtype=self.dtype, device=self.device)
+            x = torch.empty(PREFILL_TOKENS[self.device.type], _OUTPUTS_COMPARED, dtype=self.dtype, device=self.device)
             expected = self._reference.activation(name)(fill_with_noise(x, self._noise, 3))
             self.compare(f"activation {name}", layer(x), expected)
         return layer
@@ -111,7 +95,7 @@ class CheckedKernels(TorchKernels):
         if self._is_new(weight.shape, weight.dtype, bias is None):
             some = _some_rows(weight)
             plain = self._reference.linear(self._round(weight[some]), None if bias is None else self._round(bias[some]))
-            for num_tokens in (1, _PREFILL_TOKENS[self.device.type]):
+            for num_tokens in (1, PREFILL_TOKENS[self.device.type]):
                 x = torch.empty(num_tokens, weight.shape[1], dtype=self.dtype, device=self.device)
                 expected = plain(fill_with_noise(x, self._noise))
                 self.compare(f"linear layer of {list(weight.shape)}", layer(x)[:, some], expected)
@@ -271,7 +255,7 @@ class CheckedKernels(TorchKernels):
     def _expert_batches(self, num_experts: int, k: int) -> list[int]:
         """A GPU picks its tiles by the tokens for each expert."""
         loads = [40, 80] if self.device.type == "cuda" else []
-        return [1, _PREFILL_TOKENS["cpu"], *(load * num_experts // k for load in loads)]
+        return [1, PREFILL_TOKENS["cpu"], *(load * num_experts // k for load in loads)]
 
     def _is_new(self, *kind: object) -> bool:
         is_new = kind not in self._prepared
@@ -296,61 +280,3 @@ class CheckedKernels(TorchKernels):
 def _some_rows(weight: Tensor) -> slice:
     step = len(weight) // _OUTPUTS_COMPARED | 1  # An odd stride reaches every SIMD lane.
     return slice((len(weight) - 1) % step, None, step)
-
-
-def check_kernels(setup: Setup, model: Decoder, kernels: CheckedKernels, rank: int) -> None:
-    """Runs one layer of each kind through each kind of step, on a pool of its own."""
-    architecture = setup.spec.architecture
-    windows = architecture.windows or [0] * architecture.num_layers
-    with_experts = architecture.mixture.layers if architecture.mixture else ()
-    sample = copy.copy(model)
-    sample.blocks = list({(windows[i], i in with_experts): block for i, block in enumerate(model.blocks)}.values())
-    for case, spans, is_graphed in _cases(setup, max(windows)):
-        kernels.case = case
-        sample(_step(setup, kernels, rank, spans, is_graphed))
-    if architecture.mrope_axes and (image_format := setup.spec.image_format):
-        kernels.case = "a prefill with an image"
-        spans = [(0, min(_PREFILL_TOKENS[setup.device.type], setup.context_length))]
-        sample(_step(setup, kernels, rank, spans, False, [warmup_image(image_format, _IMAGE_TOKENS)]))
-    if cap := architecture.logit_soft_cap:
-        kernels.case = "a decode"
-        kernels.soft_cap(torch.empty(2, architecture.vocab_size, dtype=kernels.dtype, device=kernels.device), cap)
-    kernels.case = None
-    check_sampler(kernels.backend, architecture.vocab_size)
-
-
-def _cases(setup: Setup, window: int) -> Iterator[tuple[str, list[_Span], bool]]:
-    device, page_size = setup.device.type, setup.kv_shape.page_size
-    new = min(_PREFILL_TOKENS[device], setup.context_length)
-    cached = _CACHED_TOKENS[device] + (window if device == "cuda" and window <= _MAX_WINDOW else 0)
-    cached = min(cached, setup.context_length - new)
-    num_decodes = max(size for size in graphs.buckets(setup.limits) if size <= _MAX_DECODES[device])
-    decodes = [(cached + new - 1, 1), *((index % min(page_size, new), 1) for index in range(1, num_decodes))]
-    yield "a prefill", [(0, new)], False
-    yield "a decode", decodes, setup.config.cuda_graphs and device == "cuda"
-    mixed = [(min(page_size, cached), 1), (cached, new), (min(3, cached), min(2, new))]
-    yield "a prefill after cached pages", mixed, False
-    if device == "cuda":  # Its attention splits the keys of such a step.
-        yield "a short prompt after a long hit", [(cached, min(_PREFILL_TOKENS["cpu"], new))], False
-
-
-def _step(
-    setup: Setup, kernels: TorchKernels, rank: int, spans: list[_Span], is_graphed: bool, images: Sequence[Image] = ()
-) -> StepInput:
-    """A step on shuffled pages. Cached tokens hold noise, and all other slots hold NaN, as a recycled page may."""
-    layers, planes, page_size, dim = setup.kv_shape.dims
-    counts = [-(-(cached + new) // page_size) for cached, new in spans]
-    free = random.Random(0).sample(range(1, sum(counts) + 1), sum(counts))
-    is_cached = torch.zeros(len(free) + 1, page_size, dtype=torch.bool)
-    chunks = []
-    for row, ((cached, new), count) in enumerate(zip(spans, counts, strict=True)):
-        pages = [free.pop() for _ in range(count)]
-        is_cached[pages] = torch.arange(count * page_size).view(count, page_size) < cached
-        chunks.append(Chunk(len(spans) - 1 - row, cached, [0] * new, 0, pages, None, images=[*images]))
-    shape = (len(is_cached), planes, len(setup.kv_heads(rank)), page_size, dim)
-    noise = torch.randn(shape, generator=torch.Generator(setup.device).manual_seed(0), device=setup.device)
-    pool = noise.where(is_cached.to(setup.device)[:, None, None, :, None], torch.nan).to(setup.kv_shape.dtype)
-
-    limits = SchedulerLimits(step_tokens=sum(new for _, new in spans), running_requests=len(spans), plans_in_flight=1)
-    metadata = StepMetadata(limits, setup.context_length, kernels, pool.expand(layers, *shape))
-    return metadata.prepare(StepPlan(0, chunks), is_graphed=is_graphed)

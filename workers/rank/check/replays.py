@@ -1,7 +1,6 @@
 """Checks that replaying a graph or a recording gives what running its kernels does. `kernels.py` checks the kernels."""
 
 import random
-from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -31,10 +30,14 @@ def check_replays(setup: Setup, model: Decoder, graphs: StepGraphs, device_kv: T
     check = _ReplayCheck(setup, model, device_kv)
     if graphs.is_lazy:
         # A step costs a CPU too much to try every size, and two tokens make the same calls as more.
-        with suppress(CannotRecordError):
+        try:
             check.decodes(graphs.decodes, 1)
-        with suppress(CannotRecordError):
+        except CannotRecordError as error:
+            graphs.give_up(graphs.decodes, error)
+        try:
             check.prefill(graphs.pieces, graphs.pieces.sizes[:2][-1])
+        except CannotRecordError as error:
+            graphs.give_up(graphs.pieces, error)
     else:
         for size in graphs.decodes.sizes:
             check.decodes(graphs.decodes, size)

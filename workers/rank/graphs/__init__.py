@@ -4,8 +4,3 @@ A step of decodes is one graph. A step with a prefill or a load is a chain of gr
 Either is padded to its *bucket* with tokens on a scratch page, which the scheduler does not know. Padding changes the
 size of every collective, so all ranks must agree on how to run a step. That therefore depends on the plan alone.
 """
-
-from spillover.workers.rank.graphs.decode import DecodeGraphs
-from spillover.workers.rank.graphs.sizes import buckets
-
-__all__ = ["DecodeGraphs", "buckets"]

@@ -48,11 +48,11 @@ class PiecewiseGraphs:
 
     def covers(self, plan: StepPlan) -> bool:
         has_images = any(chunk.images for chunk in plan.chunks)
-        return _num_tokens(plan) <= self.sizes[-1] and not has_images and not has_adapters(plan)
+        return plan.num_tokens <= self.sizes[-1] and not has_images and not has_adapters(plan)
 
     def run(self, plan: StepPlan, gate: LayerGate | None) -> tuple[StepInput, Tensor]:
         """The padded step and its hidden states, which the next replay of any graph may overwrite."""
-        return self._run(plan, gate, bucket_for(_num_tokens(plan), self.sizes))
+        return self._run(plan, gate, bucket_for(plan.num_tokens, self.sizes))
 
     def replay(self, chunks: list[Chunk], size: int) -> Tensor:
         """The hidden states from one bucket. The start-up check compares them with those of `run_eagerly`."""
@@ -61,7 +61,7 @@ class PiecewiseGraphs:
     def run_eagerly(self, chunks: list[Chunk], size: int) -> Tensor:
         """It is padded too, since a matmul of another size may round differently, and so choose other experts."""
         plan = StepPlan(0, chunks)
-        step, num_tokens = self._metadata.prepare(plan, padded_tokens=size), _num_tokens(plan)
+        step, num_tokens = self._metadata.prepare(plan, padded_tokens=size), plan.num_tokens
 
         def attend_at_once(attend: _Attend, layer: int, q: Tensor) -> Tensor:
             return torch.nn.functional.pad(attend(q[:num_tokens], step), (0, 0, 0, 0, 0, size - num_tokens))
@@ -71,7 +71,7 @@ class PiecewiseGraphs:
     def _run(self, plan: StepPlan, gate: LayerGate | None, size: int) -> tuple[StepInput, Tensor]:
         replay = self.captured(size)
         step = self._metadata.prepare(plan, gate, padded_tokens=size)
-        self._gaps.begin(step, _num_tokens(plan))
+        self._gaps.begin(step, plan.num_tokens)
         return step, replay()
 
 
@@ -123,7 +123,3 @@ def _attention_buffers(model: Decoder, step: StepInput, num_tokens: int) -> list
 
     model(replace(step, defer_attention=attend_at_once))
     return buffers
-
-
-def _num_tokens(plan: StepPlan) -> int:
-    return sum(len(chunk.tokens) for chunk in plan.chunks)

@@ -12,8 +12,7 @@ _PIECEWISE_BUCKETS = (1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, 1
 _MAX_CPU_BUCKET = 32
 
 
-def buckets(limits: SchedulerLimits) -> list[int]:
-    """For steps of decodes."""
+def decode_buckets(limits: SchedulerLimits) -> list[int]:
     return _up_to(limits.max_samples, _DECODE_BUCKETS)
 
 

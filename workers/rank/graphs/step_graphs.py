@@ -4,6 +4,8 @@ A GPU captures every bucket at the start, so that their memory is counted and no
 when a step first needs it, since that takes about as long as the step, and most buckets are never needed.
 """
 
+import logging
+
 import torch
 from torch import Tensor
 
@@ -15,8 +17,10 @@ from spillover.workers.plans import StepPlan
 from spillover.workers.rank.graphs import capture
 from spillover.workers.rank.graphs.decode import DecodeGraphs
 from spillover.workers.rank.graphs.piecewise import PiecewiseGraphs
-from spillover.workers.rank.graphs.sizes import buckets, cpu_buckets, piecewise_buckets
+from spillover.workers.rank.graphs.sizes import cpu_buckets, decode_buckets, piecewise_buckets
 from spillover.workers.rank.metadata import StepMetadata, has_adapters
+
+logger = logging.getLogger("spillover")
 
 
 class StepGraphs:
@@ -35,10 +39,10 @@ class StepGraphs:
         """None if the model's kernels have no way to be replayed."""
         kernels, limits = model.kernels, metadata.limits
         if kernels.can_be_graphed and (graph := capture.capturer(kernels.device)):
-            decodes = DecodeGraphs(model, metadata, graph, buckets(limits))
+            decodes = DecodeGraphs(model, metadata, graph, decode_buckets(limits))
             pieces = PiecewiseGraphs(model, metadata, graph, piecewise_buckets(limits))
             return cls(decodes, pieces, kernels.device, is_lazy=False)
-        if kernels.device.type == "cpu":
+        if kernels.can_be_recorded:
             decodes = DecodeGraphs(model, metadata, kernels.record, cpu_buckets(limits.max_samples))
             pieces = PiecewiseGraphs(model, metadata, kernels.record, cpu_buckets(limits.step_tokens))
             return cls(decodes, pieces, kernels.device, is_lazy=True)
@@ -58,9 +62,15 @@ class StepGraphs:
             if graphs is not None and graphs not in self._unrecordable and graphs.covers(plan):
                 try:
                     return graphs.run(plan) if isinstance(graphs, DecodeGraphs) else graphs.run(plan, gate)
-                except CannotRecordError:  # A recording runs no kernel, so the step has not begun.
-                    self._unrecordable.add(graphs)
+                except CannotRecordError as error:  # A recording runs no kernel, so the step has not begun.
+                    self.give_up(graphs, error)
         return None
+
+    def give_up(self, graphs: DecodeGraphs | PiecewiseGraphs, error: CannotRecordError) -> None:
+        """No later step tries `graphs`, so this logs once for each set."""
+        self._unrecordable.add(graphs)
+        kinds = {self.decodes: "decodes", self._adapter_decodes: "decodes with adapters", self.pieces: "prefills"}
+        logger.info("%s run eagerly, because the torch call `%s` cannot be recorded", kinds[graphs], error)
 
     def _capture_all(self, graphs: DecodeGraphs | PiecewiseGraphs) -> None:
         if not self.is_lazy:

@@ -11,7 +11,7 @@ from safetensors import safe_open
 
 from spillover.workers.models.load import read_spec
 from spillover.workers.models.vision import encoder
-from spillover.workers.rank.graphs import DecodeGraphs
+from spillover.workers.rank.graphs.decode import DecodeGraphs
 from tests.engines import PAGE, assert_clean, greedy, start
 from tests.pictures import picture, user_turn
 from tests.vision_models import VISION_FAMILIES, VisionReference, tiny_vision_model
