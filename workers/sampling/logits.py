@@ -90,7 +90,7 @@ class LogitsProcessor:
         penalties = upload(amounts, logits.device, torch.float32).view(-1, 3)
         # Few tokens have been seen, so a CPU finds them and changes only those. A GPU changes whole rows, because
         # finding them would make the host wait for the stream.
-        if logits.is_cuda:
+        if not logits.is_cpu:
             logits[index] = _with_penalties(logits[index], seen, penalties.unsqueeze(1))
         else:
             rows, tokens = map(torch.from_numpy, np.divmod(np.flatnonzero(seen.numpy() > 0), seen.shape[1]))
