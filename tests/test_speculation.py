@@ -137,7 +137,10 @@ def test_a_draft_model_may_be_of_another_family_with_another_padding_and_a_short
     model = tiny_model(tmp_path / "model", vocab_size=288)
     draft = tiny_model(tmp_path / "draft", "qwen2", vocab_size=vocab_size, max_position_embeddings=2 * PAGE)
     params = SamplingParams(max_tokens=3 * PAGE, seed=0, temperature=50, logprobs=0, ignore_eos=True)
-    with start(model, speculative_draft_model_path=str(draft)) as engine, start(model) as other:
+    with (
+        start(model, speculative_draft_model_path=str(draft)) as engine,
+        start(model, speculative_algorithm="none") as other,
+    ):
         assert answer(engine.generate([280, 1], params)) == answer(other.generate([280, 1], params))
         assert engine.status().num_accepted_tokens  # At this temperature the shared noise decides most draws.
 

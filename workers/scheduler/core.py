@@ -201,7 +201,7 @@ class Core:
         if len(answers) == len(self._info.pids):
             del self._step_answers[done.id]
             first_rank = max(answers, key=lambda answer: answer != StepDone(done.id))  # Only rank 0's has content.
-            if not self._speculator.take_drafts(first_rank):
+            if not self._speculator.receive_draft_result(first_rank):
                 self._masks.time_step()
                 self._speculator.measure(first_rank)
                 self._emit(self.scheduler.finish_step(first_rank))

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from spillover.workers.messages import Generate
 
 _PRIOR_TRIALS = 4  # A prior counts as this many trials.
-_REQUEST_MEMORY = 24  # trials
-_REPLICA_MEMORY = 400
+_REQUEST_WINDOW = 24
+_REPLICA_WINDOW = 400
 
 
 @dataclass(slots=True)
 class _Tally:
-    memory: int
+    window: int  # about how many of the latest trials count
     hits: float = 0.0
     trials: float = 0.0
 
     def add(self, hits: int, trials: int) -> None:
         """Each call makes all earlier trials count for less."""
-        kept = 1 - 1 / self.memory
+        kept = 1 - 1 / self.window
         self.hits, self.trials = self.hits * kept + hits, self.trials * kept + trials
 
     def rate(self, prior: float) -> float:
@@ -32,7 +32,7 @@ class Acceptance:
     def __init__(self, replica: _Tally, prior: float) -> None:
         self._prior = prior
         self._replica = replica
-        self._tally = _Tally(_REQUEST_MEMORY)
+        self._tally = _Tally(_REQUEST_WINDOW)
 
     @property
     def rate(self) -> float:
@@ -54,9 +54,9 @@ class ReplicaAcceptance:
     def __init__(self, priors: Sequence[float]) -> None:
         self._priors = priors
         self._by_kind: defaultdict[object, list[_Tally]] = defaultdict(
-            lambda: [_Tally(_REPLICA_MEMORY) for _ in priors]
+            lambda: [_Tally(_REPLICA_WINDOW) for _ in priors]
         )
 
     def for_request(self, command: Generate) -> list[Acceptance]:
-        is_steered = bool(command.constraint or command.logit_bias or command.namespace.adapter or command.images)
-        return list(map(Acceptance, self._by_kind[not command.sampling.temperature, is_steered], self._priors))
+        has_extras = bool(command.constraint or command.logit_bias or command.namespace.adapter or command.images)
+        return list(map(Acceptance, self._by_kind[not command.sampling.temperature, has_extras], self._priors))

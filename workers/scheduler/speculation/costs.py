@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 from spillover.workers.scheduler.request import Request
 
-_UNMEASURED_COST = 0.12
+_UNMEASURED_COST = 0.12  # low enough that a likely draft is tried, and so measured
 _TRIAL_TOKENS = 3
-_LEAST_COST = 0.02
+_LEAST_COST = 0.02  # Noise can make a draft look free.
 _MIN_SAMPLES, _MAX_SAMPLES = 3, 9
 _COMPARABLE_STEPS = 32  # A plain step is the yardstick for this many steps after it.
 _FORGET_AFTER_STEPS = 512  # without a sample, so that a cost that stopped all drafts is measured again
@@ -35,7 +35,7 @@ class Choice(NamedTuple):
 NO_DRAFTS = Choice({}, 1.0, 0)
 
 
-class Load(NamedTuple):
+class DecodeBatch(NamedTuple):
     """A decode step before any draft is added."""
 
     num_requests: int
@@ -43,6 +43,7 @@ class Load(NamedTuple):
 
     @property
     def bucket(self) -> tuple[int, int]:
+        """Batches share their costs if their sizes, and their mean contexts in 1,024s, are within a power of two."""
         return self.num_requests.bit_length(), (self.context_tokens // self.num_requests >> 10).bit_length()
 
 
@@ -60,33 +61,33 @@ class DraftCosts:
         self._steps_since_plain = 0
         self._sizes_seen: set[int] = set()
 
-    def cost(self, load: Load) -> float | None:
+    def cost(self, batch: DecodeBatch) -> float | None:
         """None if the next step must be plain, to have something to compare with."""
-        samples = self._samples[load.bucket]
+        samples = self._samples[batch.bucket]
         is_known = len(samples.costs) >= _MIN_SAMPLES
-        if not self._has_plain_step(load) and not (is_known and samples.steps_since_last < _COMPARABLE_STEPS):
+        if not self._has_plain_step(batch) and not (is_known and samples.steps_since_last < _COMPARABLE_STEPS):
             return None
         return max(_LEAST_COST, median(samples.costs)) if is_known else _UNMEASURED_COST
 
-    def budget(self, load: Load, room: int) -> int:
+    def budget(self, batch: DecodeBatch, room: int) -> int:
         """How many tokens a step may draft. Only a few while their cost is a guess, since it may be far too low."""
-        is_known = len(self._samples[load.bucket].costs) >= _MIN_SAMPLES
-        return room if is_known else min(room, max(_TRIAL_TOKENS, load.num_requests // 2))
+        is_known = len(self._samples[batch.bucket].costs) >= _MIN_SAMPLES
+        return room if is_known else min(room, max(_TRIAL_TOKENS, batch.num_requests // 2))
 
-    def record(self, load: Load, num_drafted: int, seconds: float) -> None:
-        samples = self._samples[load.bucket]
+    def record(self, batch: DecodeBatch, num_drafted: int, seconds: float) -> None:
+        samples = self._samples[batch.bucket]
         samples.steps_since_last += 1
         if samples.steps_since_last == _FORGET_AFTER_STEPS:
             samples.costs.clear()
-        if (size := load.num_requests + num_drafted) not in self._sizes_seen:
+        if (size := batch.num_requests + num_drafted) not in self._sizes_seen:
             self._sizes_seen.add(size)  # The first step of a size may compile or record something.
         elif not num_drafted:
-            if not self._has_plain_step(load):
+            if not self._has_plain_step(batch):
                 self._plain_s.clear()
             self._plain_s.append(seconds)
-            self._plain_requests, self._steps_since_plain = load.num_requests, 0
-        elif self._has_plain_step(load) and (plain_s := median(self._plain_s)):
-            samples.costs.append((seconds / plain_s - 1) * load.num_requests / num_drafted)
+            self._plain_requests, self._steps_since_plain = batch.num_requests, 0
+        elif self._has_plain_step(batch) and (plain_s := median(self._plain_s)):
+            samples.costs.append((seconds / plain_s - 1) * batch.num_requests / num_drafted)
             samples.steps_since_last = 0
         self._steps_since_plain += 1
 
@@ -94,12 +95,16 @@ class DraftCosts:
         """Other requests have joined the batch, so earlier plain steps say nothing of the next."""
         self._plain_requests = 0
 
-    def _has_plain_step(self, load: Load) -> bool:
-        return self._plain_requests == load.num_requests and self._steps_since_plain <= _COMPARABLE_STEPS
+    def _has_plain_step(self, batch: DecodeBatch) -> bool:
+        return self._plain_requests == batch.num_requests and self._steps_since_plain <= _COMPARABLE_STEPS
 
 
 def choose(chances: Mapping[Request, Sequence[float]], num_requests: int, cost: float, budget: int) -> Choice:
-    """A request's `chances` say how likely each token of its draft is to be accepted, so they never rise."""
+    """Takes the likeliest tokens for as long as each raises the expected tokens a second.
+
+    A request's `chances` say how likely each token of its draft is to be accepted, so they never rise. Time is counted
+    in one request's share of a plain step.
+    """
     offers = [(chance, request) for request, each in chances.items() for chance in each]
     sizes: dict[Request, int] = {}
     tokens = time = float(num_requests)

@@ -85,7 +85,8 @@ class ModelDrafter:
             if not (tokens := drawn.get(request.row)) or request not in self._scheduler.running:
                 continue
             level = draft.by_confidence[_confidence(done.packed_logprobs[request.row][0])]
-            if draft.tokens and draft.chance * level.rate < least / 2:  # Drawing it was about half of its cost.
+            # The draft model has already run for this token, so only verifying it, about half its cost, is left to pay.
+            if draft.tokens and draft.chance * level.rate < least / 2:
                 continue
             draft.tokens += tokens
             draft.levels.append(level)

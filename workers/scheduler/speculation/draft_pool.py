@@ -5,7 +5,7 @@ never offloaded or stored, so after a hit the draft model must catch up on the p
 from an earlier request. A mistake here can only make a draft wrong, and never an answer.
 
 Catching up stalls the whole batch, and the request may be about to end. So it waits until drafts would have saved as
-much time as catching up takes, which is never more than twice as costly as knowing the future.
+much time as catching up takes. This ski-rental rule costs at most twice the best choice in hindsight.
 """
 
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _FREE_TOKENS = 8  # A request that is this far behind is caught up for about the
 
 @dataclass(slots=True)
 class _Progress:
-    """It holds for as long as the request keeps its lease."""
+    """One request's progress, which is discarded when the request gets a new lease."""
 
     lease: Lease
     caught_up_at: float
@@ -41,7 +41,7 @@ class DraftPool:
         self._largest_catch_up = 0  # in tokens
 
     def is_worth_catching_up(self, request: Request, share_saved: float) -> bool:
-        """`share_saved` is of the replica's time, by drafting for this request."""
+        """`share_saved` is the fraction of the replica's time that drafting for this request would save."""
         progress = self._progress_of(request)
         num_behind = len(request.tokens) - progress.num_computed_tokens - _FREE_TOKENS
         return (self._clock.now - progress.caught_up_at) * share_saved >= num_behind * self._catch_up_token_s

@@ -1,7 +1,7 @@
 """Drafts by n-gram lookup: finds where a request's last tokens occurred before, and proposes what followed them.
 
-It reads only the request's own tokens, so nothing of one request shows in another's timing. A guess is free until the
-model verifies it, so every guess is scored against the token that came, whether or not it was drafted.
+It reads only the request's own tokens, so no request can probe another's text through its drafts. A guess is free until
+the model verifies it, so every guess is scored against the token that came, whether or not it was drafted.
 """
 
 from bisect import bisect_right
@@ -59,8 +59,11 @@ class _Lookup:
             if not self._length:
                 break
             self._acceptance(self._length).record(is_hit := token == self._tokens[self._next])
-            self._length, self._next = self._length + 1 if is_hit else 0, self._next + 1
-        self._text += "".join([chr(token & 0xFFFFF) for token in new])
+            self._length = self._length + 1 if is_hit else 0
+            self._next += 1
+        self._text += "".join(
+            [chr(token & 0xFFFFF) for token in new]
+        )  # `chr` has a limit; a clash only spoils a draft.
         if (excess := len(self._text) - _WINDOW_TOKENS) > 0:
             self._text, self._first = self._text[excess:], self._first + excess
         if not self._length:

@@ -1,6 +1,7 @@
 """Adds drafts to the steps that the scheduler plans, when they are likely to save time.
 
-A drafted token is accepted only if it is the token that the request draws there, so a draft never changes an answer.
+A drafted token is accepted only if it is the token that the request draws there, so to the request a draft is only
+a change of batch.
 
 Only a step of decodes takes drafts. A draft follows the request's last token, so such a step is *held* until the steps
 before it have finished, and until the draft model, if there is one, has run. No step is planned behind it, since it may
@@ -14,7 +15,7 @@ from spillover.workers.messages import Output
 from spillover.workers.plans import DraftPlan, StepDone
 from spillover.workers.scheduler.request import Request
 from spillover.workers.scheduler.scheduler import Scheduler, SchedulerLimits, Step
-from spillover.workers.scheduler.speculation.costs import NO_DRAFTS, Choice, DraftCosts, Load, choose
+from spillover.workers.scheduler.speculation.costs import NO_DRAFTS, Choice, DraftCosts, DecodeBatch, choose
 from spillover.workers.scheduler.speculation.draft_model import ModelDrafter
 from spillover.workers.scheduler.speculation.ngram import NgramDrafter
 
@@ -36,12 +37,12 @@ class Speculator:
         self.num_drafted = self.num_accepted = 0
         self._scheduler = scheduler
         self._limits = limits
-        self._model = ModelDrafter(scheduler, limits, page_size, clock)
-        self._drafter: Drafter = self._model if limits.draft_model_context else NgramDrafter()
+        self._model = ModelDrafter(scheduler, limits, page_size, clock) if limits.draft_model_context else None
+        self._drafter: Drafter = self._model or NgramDrafter()
         self._costs = DraftCosts()
         self._held: Step | None = None
         self._draft_plan: DraftPlan | None = None  # that the ranks are running for the held step
-        self._is_drafted = False  # Drafting for the held step has begun.
+        self._has_begun_drafting = False  # for the held step
         self._has_caught_up = False  # The oldest step waited for the draft model to catch up, so it is not timed.
         self._outbox: list[DraftPlan] = []
 
@@ -53,11 +54,11 @@ class Speculator:
                 return None
             if step is not steps[0] and not self._choose(step).sizes:
                 return step
-            self._held, self._is_drafted = step, False
+            self._held, self._has_begun_drafting = step, False
         if self._held is not steps[0]:
             return None
-        if not self._is_drafted:
-            self._is_drafted = True
+        if not self._has_begun_drafting:
+            self._has_begun_drafting = True
             self._draft(self._held)
         if self._draft_plan is not None:
             return None
@@ -68,12 +69,12 @@ class Speculator:
         outbox, self._outbox = self._outbox, []
         return outbox
 
-    def take_drafts(self, done: StepDone) -> bool:
+    def receive_draft_result(self, done: StepDone) -> bool:
         """Takes the result if it is the draft model's, and returns whether it was."""
-        if (plan := self._draft_plan) is None:
+        if self._model is None or (plan := self._draft_plan) is None:
             return False
         self._has_caught_up |= self._model.pool.time_plan(plan, self._scheduler.step_age_s)
-        self._take(self._model.resume(plan, done))
+        self._advance_draft(self._model.resume(plan, done))
         return True
 
     def measure(self, done: StepDone) -> None:
@@ -83,7 +84,7 @@ class Speculator:
             self._costs.change_requests()
             return
         if not has_caught_up:
-            self._costs.record(_load(step), step.num_drafted, self._scheduler.step_age_s)
+            self._costs.record(_batch_of(step), step.num_drafted, self._scheduler.step_age_s)
         if step.num_drafted:
             for request, chunk, tokens in zip(step.requests, step.plan.chunks, done.committed, strict=True):
                 if chunk.draft and not request.is_finished:
@@ -106,21 +107,21 @@ class Speculator:
         num_requests = len(step.requests)
         if (room := self._limits.max_samples - num_requests) <= 0 or not self._takes_drafts(step):
             return NO_DRAFTS
-        if (cost := self._costs.cost(load := _load(step))) is None or cost >= 1:
+        if (cost := self._costs.cost(batch := _batch_of(step))) is None or cost >= 1:
             return NO_DRAFTS
         chances = {
             request: self._drafter.chances(request, min(max_size, self._limits.draft_tokens), cost, num_requests)
             for request in step.requests
             if self._is_live(request) and (max_size := request.max_draft_size) > 0
         }
-        return choose(chances, num_requests, cost, self._costs.budget(load, room))
+        return choose(chances, num_requests, cost, self._costs.budget(batch, room))
 
     def _draft(self, step: Step) -> None:
         choice, reserve = self._choose(step), self._scheduler.reserve_draft
         if sizes := {request: fits for request, size in choice.sizes.items() if (fits := reserve(request, size))}:
-            self._take(self._drafter.draft(step.plan.id, choice._replace(sizes=sizes)))
+            self._advance_draft(self._drafter.draft(step.plan.id, choice._replace(sizes=sizes)))
 
-    def _take(self, drafts: dict[Request, list[int]] | DraftPlan) -> None:
+    def _advance_draft(self, drafts: dict[Request, list[int]] | DraftPlan) -> None:
         """Sends the draft model its next plan, or adds the finished drafts to the held step."""
         if isinstance(drafts, DraftPlan):
             self._draft_plan = drafts
@@ -136,5 +137,5 @@ class Speculator:
         return request in self._scheduler.running and not request.num_stale_steps
 
 
-def _load(step: Step) -> Load:
-    return Load(len(step.requests), sum([chunk.start for chunk in step.plan.chunks]))
+def _batch_of(step: Step) -> DecodeBatch:
+    return DecodeBatch(len(step.requests), sum([chunk.start for chunk in step.plan.chunks]))
