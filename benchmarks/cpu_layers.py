@@ -13,7 +13,8 @@ from functools import partial
 import torch
 
 from spillover.kernels.cpu.backend import CpuKernels
-from spillover.kernels.reference import RouterSpec, TorchKernels
+from spillover.kernels.reference import TorchKernels
+from spillover.kernels.types import RouterSpec
 
 ROUNDS = 7
 

@@ -100,6 +100,11 @@ class Setup:
         return folder
 
     @property
+    def models(self) -> list["Setup"]:
+        """The model's setup, and then its draft model's if it has one."""
+        return [self] if self.draft is None else [self, self.draft]
+
+    @property
     def kv_shape(self) -> KVShape:
         architecture = self.spec.architecture
         num_planes = 1 if architecture.latent else 2
@@ -147,18 +152,20 @@ class Setup:
         architecture = self.spec.architecture
         return split_heads(architecture.num_heads, architecture.num_kv_heads, self.config.tp_size, rank)[1]
 
+    def pool_shape(self, rank: int, num_pages: int) -> tuple[int, ...]:
+        """A rank's device pool: [layer, page, K/V, head, token, dim]."""
+        layers, planes, tokens, dim = self.kv_shape.dims
+        return layers, num_pages, planes, len(self.kv_heads(rank)), tokens, dim
+
     def pool_sizes(self, gpu_pages: int | None) -> PoolSizes:
-        models = [self] if self.draft is None else [self, self.draft]
-        memory = host_memory()
         return size_pools(
             self.config,
-            device_page_bytes=sum(each.device_page_bytes for each in models),
+            device_page_bytes=sum(each.device_page_bytes for each in self.models),
             host_page_bytes=self.host_page_bytes,
-            weight_bytes=sum(each.weight_bytes for each in models),
+            weight_bytes=sum(each.weight_bytes for each in self.models),
             context_length=self.context_length,
             gpu_pages=gpu_pages,
-            memory_bytes=memory.limit_bytes,
-            now=memory,
+            memory=host_memory(),
         )
 
     def open_weights(self) -> WeightFiles:

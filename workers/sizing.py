@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from spillover.errors import ConfigError
 from spillover.hicache.config import CacheConfig
-from spillover.hicache.memory.machine import HostMemory, host_memory
+from spillover.hicache.memory.machine import HostMemory
 from spillover.units import format_size
 from spillover.workers.config import ReplicaConfig
 
@@ -34,21 +34,16 @@ def size_pools(
     weight_bytes: int,
     context_length: int,
     gpu_pages: int | None,
-    memory_bytes: int,
-    now: HostMemory | None = None,
+    memory: HostMemory,
 ) -> PoolSizes:
-    """Byte sizes are summed over ranks. `gpu_pages` is how many pages fit on the fullest GPU, or None on a CPU.
-
-    `memory_bytes` is the machine's limit, and `now` is how much of it is free. Without `now`, the machine is idle.
-    """
-    now = now or HostMemory(memory_bytes, memory_bytes, memory_bytes)
+    """Byte sizes are summed over ranks. `gpu_pages` is how many pages fit on the fullest GPU, or None on a CPU."""
     page_size, replicas = config.cache.page_size, config.replicas_on_machine
     if config.max_total_tokens is not None:
         device_pages = config.max_total_tokens // page_size
         if device_pages < 1:
             raise ConfigError(f"--max-total-tokens {config.max_total_tokens} is less than a page of {page_size} tokens")
     elif gpu_pages is None:
-        affordable = int(_CPU_POOL_SHARE * memory_bytes / replicas / device_page_bytes)
+        affordable = int(_CPU_POOL_SHARE * memory.limit_bytes / replicas / device_page_bytes)
         device_pages = max(1, min(affordable, -(-_CPU_POOL_CONTEXTS * context_length // page_size)))
     else:
         device_pages = max(1, gpu_pages)
@@ -61,13 +56,13 @@ def size_pools(
 
     host_pages = _host_pages(config, device_pages, host_page_bytes)
     if gpu_pages is not None and _is_all_fitted(config):
-        host_pages = _fit_to_machine(host_pages, host_page_bytes, now, replicas)
+        host_pages = _fit_to_machine(host_pages, host_page_bytes, memory, replicas)
     needs = {"host pool": host_pages * host_page_bytes}
     if gpu_pages is None:
         needs |= {"device pool": device_pages * device_page_bytes, "weights": weight_bytes}
-    check_memory(config, needs, memory_bytes)
+    check_memory(config, needs, memory.limit_bytes)
     if gpu_pages is not None:
-        _check_pinned(needs["host pool"], now, replicas)
+        _check_pinned(needs["host pool"], memory, replicas)
     return PoolSizes(device_pages, host_pages)
 
 
@@ -127,8 +122,3 @@ def _check_pinned(pool_bytes: int, memory: HostMemory, replicas: int) -> None:
             f"processes leave {format_size(memory.poolable_bytes)} of this machine's "
             f"{format_size(memory.limit_bytes)}; lower --hicache-size or --hicache-ratio"
         )
-
-
-def memory_limit_bytes() -> int:
-    """The machine's memory, or the tightest limit of a cgroup that we are in."""
-    return host_memory().limit_bytes

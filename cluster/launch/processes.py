@@ -17,11 +17,12 @@ from spillover.cluster.launch.standby import Standby
 from spillover.cluster.tasks import in_daemon_thread
 from spillover.cluster.transport import wire
 from spillover.hicache.config import StoreConfig
+from spillover.hicache.memory.machine import host_memory
 from spillover.process import children
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.distributed.rendezvous import spawn_rank
 from spillover.workers.loading.checkpoint import with_folders
-from spillover.workers.sizing import check_memory, memory_limit_bytes
+from spillover.workers.sizing import check_memory
 
 _POLL_S = 0.1
 
@@ -37,7 +38,7 @@ class ProcessLauncher:
         self.router_is_imported = asyncio.Event()
 
     async def check(self, count: int) -> None:
-        check_memory(replace(self.config.replica, replicas_on_machine=count), {}, memory_limit_bytes())
+        check_memory(replace(self.config.replica, replicas_on_machine=count), {}, host_memory().limit_bytes)
 
     async def place(self, replica_id: int, count: int) -> "_ProcessPlacement":
         return _ProcessPlacement(self, replica_id, count)

@@ -15,6 +15,10 @@ class HostMemory(NamedTuple):
     # What would be free without shared memory, such as host pools. It stays the same while replicas fill theirs.
     poolable_bytes: int
 
+    @classmethod
+    def idle(cls, limit_bytes: int) -> "HostMemory":
+        return cls(limit_bytes, limit_bytes, limit_bytes)
+
 
 class _CgroupFiles(NamedTuple):
     folder: str

@@ -1,7 +1,7 @@
 """Kernels see only addresses, so a wrapper checks every dtype, shape and stride here first.
 
-A step makes some 300 calls, each on a few kilobytes, so the checks avoid torch's slow dispatcher. They
-also hide from a recording, which would take longer to watch them than to record all the rest.
+A step makes some 300 calls, each on a few kilobytes, so the checks only read attributes, and run no torch operation.
+They turn off `__torch_function__`, or a recording would intercept every read, which would more than double its time.
 """
 
 import torch

@@ -6,7 +6,7 @@ from torch import Tensor
 from spillover.kernels.cpu.addresses import address, address_and_stride
 from spillover.kernels.cpu.runtime.launch import helpers_for, kernel
 from spillover.kernels.cpu.sizes import MAX_HEAD_DIM, SEGMENT_KEYS, WIDTH
-from spillover.kernels.reference import AttentionBatch, AttentionSpec
+from spillover.kernels.types import AttentionBatch, AttentionSpec
 
 WORKSPACE_FLOATS_PER_THREAD = 1 << 18  # A sequence whose segments' results do not fit is not split among threads.
 

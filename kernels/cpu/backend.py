@@ -9,7 +9,9 @@ from torch import Tensor
 from spillover.kernels.cpu import attention, experts, lora, matmul, pages, rowwise, sampling
 from spillover.kernels.cpu.runtime import recording
 from spillover.kernels.cpu.runtime.launch import helpers_for, preload
-from spillover.kernels.reference import (
+from spillover.kernels.reference import TorchKernels
+from spillover.kernels.sampling import RowSampling
+from spillover.kernels.types import (
     AttentionBatch,
     AttentionSpec,
     Cut,
@@ -21,9 +23,7 @@ from spillover.kernels.reference import (
     Router,
     RouterSpec,
     RowGroups,
-    TorchKernels,
 )
-from spillover.kernels.sampling import RowSampling
 
 # Every model needs these, and the slowest to compile is first. Any other file is loaded by the check of its kernels,
 # which comes before any step that uses them.
@@ -103,7 +103,9 @@ class CpuKernels(TorchKernels):
         return rowwise.activate(self._helpers, "gelu_pytorch_tanh", gate_up, is_gated=True)
 
     def activation(self, name: str) -> Callable[[Tensor], Tensor]:
-        if name not in rowwise.SIGMOID_FACTORS:  # Only for these does torch round the end of a thread's share apart.
+        # torch computes the last few values of each thread's share without vectors. For the activations in this table
+        # that rounds differently, so the result would depend on the batch. For the others torch's own will do.
+        if name not in rowwise.SIGMOID_FACTORS:
             return super().activation(name)
         return partial(rowwise.activate, self._helpers, name)
 

@@ -11,7 +11,7 @@ from spillover.kernels.cpu.addresses import address, mismatch
 from spillover.kernels.cpu.matmul import Packer
 from spillover.kernels.cpu.runtime.launch import Helpers, helpers_for, kernel
 from spillover.kernels.cpu.sizes import WIDTH
-from spillover.kernels.reference import Experts, HeadMap, RouterSpec, Update
+from spillover.kernels.types import Experts, HeadMap, RouterSpec, Update
 
 TASKS_PER_THREAD = 8  # Members have unequal numbers of rows, so this is more than a linear layer needs.
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from spillover.kernels.cpu.addresses import address, mismatch
 from spillover.kernels.cpu.runtime.launch import Helpers, kernel
 from spillover.kernels.cpu.sizes import LORA_ENTRY_SIZE, LORA_TASK_ROWS, WIDTH
-from spillover.kernels.reference import LoraWeights, RowGroups
+from spillover.kernels.types import LoraWeights, RowGroups
 
 
 def packed_size(rank: int, depth: int, width: int) -> int:

@@ -19,7 +19,9 @@ from spillover.kernels.cuda.mrope import mrope
 from spillover.kernels.cuda.page_copy import copy_pages, in_host_order
 from spillover.kernels.cuda.sampling.draw import sample
 from spillover.kernels.cuda.sampling.logprobs import logprobs
-from spillover.kernels.reference import (
+from spillover.kernels.reference import TorchKernels
+from spillover.kernels.sampling import RowSampling
+from spillover.kernels.types import (
     AttentionBatch,
     AttentionSpec,
     Experts,
@@ -29,10 +31,8 @@ from spillover.kernels.reference import (
     Router,
     RouterSpec,
     RowGroups,
-    TorchKernels,
     Update,
 )
-from spillover.kernels.sampling import RowSampling
 
 # Triton's interpreter keeps the running program's index in a global, and page copies come from other threads.
 _INTERPRETER_LOCK = threading.RLock()

@@ -20,7 +20,7 @@ from torch import Tensor
 from spillover.kernels.cuda.card import Card
 from spillover.kernels.cuda.matmul import PLAIN, TILES_PER_GROUP, Tiling, is_tensor_friendly, multiply_tile
 from spillover.kernels.cuda.rowwise import silu_mul
-from spillover.kernels.reference import Update
+from spillover.kernels.types import Update
 
 # For each load on an expert, the tilings to try, of which the first that fits the card is used. A column is an output
 # feature, counting gate and up separately. A light load is bound by reading weights, so narrow tiles spread that over

@@ -20,7 +20,7 @@ from torch import Tensor
 from spillover.errors import ConfigError
 from spillover.kernels.cuda.attention.tilings import LayerKind
 from spillover.kernels.cuda.backend import TritonKernels
-from spillover.kernels.reference import AttentionBatch, AttentionSpec
+from spillover.kernels.types import AttentionBatch, AttentionSpec
 
 _HEAD_DIMS = (64, 128, 256)
 _LATENT_DIM, _ROPE_DIM = 512, 64

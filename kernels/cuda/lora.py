@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from spillover.kernels.cuda.experts import sort_pairs
-from spillover.kernels.reference import LORA_ALIGNMENT, LORA_ENTRY_SIZE, LoraWeights, RowGroups
+from spillover.kernels.types import LORA_ALIGNMENT, LORA_ENTRY_SIZE, LoraWeights, RowGroups
 
 
 class LoraTiling(NamedTuple):

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from spillover.kernels.cuda.matmul import Tiling, fixed_tiling, is_tensor_friendly, matmul
-from spillover.kernels.reference import RouterSpec
+from spillover.kernels.types import RouterSpec
 
 # A router has few outputs, so only narrow tiles spread a small batch over several SMs.
 SMALL_BATCH, SMALL_PLAIN_BATCH = Tiling(16, 16, 256, 4, 4), Tiling(16, 16, 64, 4, 3, max_registers=255)

@@ -15,6 +15,7 @@ from spillover.cluster.config import RouterPolicy
 from spillover.cluster.router.routing import Routing
 from spillover.errors import ConfigError
 from spillover.hicache.config import CacheConfig, EvictionPolicy, StoreConfig, WritePolicy
+from spillover.hicache.memory.machine import HostMemory
 from spillover.hicache.status import CachedTokens
 from spillover.hicache.transfers import Copy, Done, Fetch, Lookup, Put, Transfer
 from spillover.plan.trace import Trace, TraceRequest
@@ -117,7 +118,7 @@ class Miniature:
             weight_bytes=0,
             context_length=0,
             gpu_pages=None,
-            memory_bytes=_AMPLE_BYTES,
+            memory=HostMemory.idle(_AMPLE_BYTES),
         )
         self.cache = replace(cache, page_size=page_size // self.scale)
         self.info = ReplicaInfo(

@@ -36,7 +36,7 @@ SOURCES = [
     "workers/loading/*.py",
     *(f"spillover/bench/{folder}/*.py" for folder in (".", "kernels", "latency")),
     "tests/gpu/*.py",
-    "tests/kernels/*cases.py",
+    "tests/kernels/**/*cases.py",
     "tests/exactness.py",
     "tests/workers/models/vision/cases.py",
 ]

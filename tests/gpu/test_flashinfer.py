@@ -9,7 +9,7 @@ import torch
 
 from spillover.kernels.backends import select_kernels
 from tests.engines import PAGE, greedy, prompt, start
-from tests.kernels.triton_cases import REFERENCE, TOLERANCE, Step, attend, build_inputs
+from tests.kernels.cuda.triton_cases import REFERENCE, TOLERANCE, Step, attend, build_inputs
 from tests.models import tiny_model
 
 pytestmark = [

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.kernels import attention_cases, copy_cases
-from tests.kernels import triton_cases as cases
+from tests.kernels.cuda import attention_cases, copy_cases
+from tests.kernels.cuda import triton_cases as cases
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from tests.kernels import invariance_cases, sampling_cases
-from tests.kernels import layer_cases as cases
-from tests.kernels.layer_cases import run_experts
+from tests.kernels import sampling_cases
+from tests.kernels.cuda import invariance_cases
+from tests.kernels.cuda import layer_cases as cases
+from tests.kernels.cuda.layer_cases import run_experts
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)

@@ -12,8 +12,8 @@ from spillover.workers.loading.weights import RandomWeights
 from spillover.workers.models.layers.basic import Shard, VocabEmbedding
 from spillover.workers.models.layers.moe import mlp_of_layer
 from spillover.workers.models.load import read_spec
-from tests.kernels import test_triton_interpreted
-from tests.kernels import triton_cases as cases
+from tests.kernels.cuda import test_triton_interpreted
+from tests.kernels.cuda import triton_cases as cases
 from tests.models import tiny_model
 
 interpret = test_triton_interpreted.interpret

@@ -22,8 +22,7 @@ def sizes(gpu_pages=None, memory_bytes=64 * GIB, cache=None, now=None, **options
         weight_bytes=GIB,
         context_length=8192,
         gpu_pages=gpu_pages,
-        memory_bytes=memory_bytes,
-        now=now,
+        memory=now or HostMemory.idle(memory_bytes),
     )
 
 

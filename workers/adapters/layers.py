@@ -13,7 +13,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from spillover.kernels.reference import Linear, LoraWeights, RowGroups, TorchKernels
+from spillover.kernels.reference import TorchKernels
+from spillover.kernels.types import Linear, LoraWeights, RowGroups
 from spillover.workers.plans import NO_ADAPTER
 
 LayerKind = Literal["linear", "embedding", "heads", "experts"]

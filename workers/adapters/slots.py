@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 
 from spillover.errors import ConfigError
-from spillover.kernels.reference import LORA_ENTRY_SIZE, LoraWeights, TorchKernels
+from spillover.kernels.reference import TorchKernels
+from spillover.kernels.types import LORA_ENTRY_SIZE, LoraWeights
 from spillover.units import format_size
 from spillover.workers.adapters.layers import LoraLayer, LoraLayers
 from spillover.workers.adapters.peft_config import quoted

@@ -5,6 +5,7 @@ begins with a checksum, so one that is damaged or half written counts as missing
 """
 
 import hashlib
+import logging
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib.metadata import version
@@ -15,6 +16,8 @@ from spillover.workers.loading.checkpoint import SMALL_FILES
 
 _FILES = [*SMALL_FILES, "additional_chat_templates/*"]
 _LIBRARIES = ["transformers", "tokenizers"]
+
+logger = logging.getLogger("spillover")
 
 
 class Memo:
@@ -35,10 +38,12 @@ class Memo:
     def write(self, value: bytes) -> None:
         """Does nothing if the model's files changed during the work, since the value may describe either version."""
         if _digest_model(self._folder) == self._files:
-            with suppress(OSError):  # Without the memo, the next start only takes longer.
+            try:
                 cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
                 self._path.parent.mkdir(exist_ok=True)
                 self._path.write_bytes(self._checksum(value) + b"\n" + value)
+            except OSError as error:
+                logger.warning("cannot keep what was read of the model, so the next start reads it again: %s", error)
 
     def _checksum(self, value: bytes) -> bytes:
         return hashlib.sha256(self._path.name.encode() + value).hexdigest().encode()

@@ -18,16 +18,14 @@ class DraftRunner:
         """`setup` is the served model's, and `model` is the draft model."""
         draft = setup.draft
         assert draft is not None
-        layers, planes, tokens, dim = draft.kv_shape.dims
-        shape = (layers, num_pages, planes, len(draft.kv_heads(group.rank)), tokens, dim)
-        pool = new_device_pool(shape, draft.kv_shape.dtype, draft.device)
+        pool = new_device_pool(draft.pool_shape(group.rank, num_pages), draft.kv_shape.dtype, draft.device)
         if pool.is_cpu:
             fault_in(pool)
         self.runner = start_runner(draft, model, pool, group)
         if self.runner.graphs is not None:
             check_replays(draft, model, self.runner.graphs, pool)
         # Models that share a tokenizer may pad their vocabularies differently.
-        self._vocab_size = min(each.spec.architecture.vocab_size for each in (setup, draft))
+        self._vocab_size = min(each.spec.architecture.vocab_size for each in setup.models)
 
     def start(self, plan: DraftPlan) -> Callable[[], StepDone]:
         chunks = [replace(chunk, tokens=[min(t, self._vocab_size - 1) for t in chunk.tokens]) for chunk in plan.chunks]

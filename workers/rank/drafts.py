@@ -1,7 +1,8 @@
 """Verifies drafts. A chunk with a draft runs as one decode for each of its tokens, all on the same row.
 
 Every token's KV is written before attention reads any, and each decode sees only the tokens up to its own. So a drafted
-token goes through the same kernels and graphs as it would alone, and gets the same logits.
+token goes through the same kernels and graphs as it would alone. With batch-invariant kernels, it gets the same
+logits.
 """
 
 from collections.abc import Iterable, Iterator

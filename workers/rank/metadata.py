@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from spillover.hicache.memory.copier import LayerGate
-from spillover.kernels.reference import AttentionBatch, HostBatch, TorchKernels
+from spillover.kernels.reference import TorchKernels
+from spillover.kernels.types import AttentionBatch, HostBatch
 from spillover.workers.models.layers.basic import StepInput
 from spillover.workers.plans import LAST_SAMPLED, NO_ADAPTER, StepPlan
 from spillover.workers.scheduler.scheduler import SchedulerLimits

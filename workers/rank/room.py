@@ -24,17 +24,15 @@ _SPARE_SHARE = 0.01
 
 def page_bytes(setup: Setup, rank: int) -> int:
     """What a page id takes on this rank, in the model's pool and the draft model's."""
-    return sum(each.kv_shape.size_bytes * len(each.kv_heads(rank)) for each in _setups(setup))
+    return sum(each.kv_shape.size_bytes * len(each.kv_heads(rank)) for each in setup.models)
 
 
 def measure_room(setup: Setup, models: Sequence[Decoder], group: TPGroup) -> int:
     """How many pages fit beside all else that serving needs. `models` are the model, and the draft model if any."""
     _release_memory()
     runners = []
-    for each, model in zip(_setups(setup), models, strict=True):
-        layers, planes, tokens, dim = each.kv_shape.dims
-        shape = (layers, 2, planes, len(each.kv_heads(group.rank)), tokens, dim)
-        pool = torch.zeros(shape, dtype=each.kv_shape.dtype, device=each.device)
+    for each, model in zip(setup.models, models, strict=True):
+        pool = torch.zeros(each.pool_shape(group.rank, 2), dtype=each.kv_shape.dtype, device=each.device)
         runners.append(start_runner(each, model, pool, group, is_rehearsal=True))
     spare_bytes, total_bytes = _spare_at_peak(setup, runners)
     del runners
@@ -58,14 +56,10 @@ def verify_room(setup: Setup, runners: Sequence[Runner], rank: int, num_pages: i
 def _spare_at_peak(setup: Setup, runners: Sequence[Runner]) -> tuple[float, int]:
     """The bytes of the fraction that the largest steps leave unused, and the bytes of the card."""
     _release_memory()
-    for each, runner in zip(_setups(setup), runners, strict=True):
+    for each, runner in zip(setup.models, runners, strict=True):
         run_largest_steps(each, runner)
     free_bytes, total_bytes = torch.cuda.mem_get_info(setup.device)
     return free_bytes - (1 - setup.config.mem_fraction_static) * total_bytes, total_bytes
-
-
-def _setups(setup: Setup) -> list[Setup]:
-    return [setup] if setup.draft is None else [setup, setup.draft]
 
 
 def _release_memory() -> None:

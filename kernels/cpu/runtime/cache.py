@@ -116,9 +116,9 @@ def _writable(paths: list[Path]) -> Iterator[Path | None]:
 def _write(path: Path, entry: bytes) -> None:
     try:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_bytes(entry)
-            draft.replace(path)
+            temporary = Path(folder, path.name)
+            temporary.write_bytes(entry)
+            temporary.replace(path)
     except OSError as error:
         logger.warning("cannot keep the compiled CPU kernels for the next start: %s", error)
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from spillover.kernels.cpu.runtime.launch import Program, deferring_calls
-from spillover.kernels.reference import CannotRecordError, Cut
+from spillover.kernels.types import CannotRecordError, Cut
 
 Step = Callable[[], object]
 
@@ -50,9 +50,9 @@ class Pool:
         free = self._free[size_bytes]
         block = free.pop() if free else torch.empty(size_bytes, dtype=torch.uint8, device="cpu")
         self._blocks[block.data_ptr()] = block
-        lease = block.numpy()
-        weakref.finalize(lease, free.append, block)
-        return torch.frombuffer(lease, dtype=dtype).resize_(tuple(shape))
+        view = block.numpy()
+        weakref.finalize(view, free.append, block)
+        return torch.frombuffer(view, dtype=dtype).resize_(tuple(shape))
 
     def alias(self, value: Any) -> Any:
         """A torch call's argument, with any tensor of the pool replaced by a view that leaves its block free."""

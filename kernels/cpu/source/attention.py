@@ -1,15 +1,15 @@
 """Causal paged attention, which reads the pool in place. This file cuts a step into tasks; `segments.py` computes them.
 
-A *span* is adjacent sequences of which each continues the last on the same row, as a draft does. It runs as one, so its
-keys are read once. A task is a block of a span's queries for one KV head. If that is too much of the step for one
-thread, the block's segments are split into *parts*, whose records wait in the workspace until the last task ends.
+A *run* is adjacent sequences of which each continues the last on the same row, as a draft does. Its keys are read
+once for them all. A task is a block of a run's queries for one KV head. If that is too much of the step for one
+thread, the block's segments are split into *parts*, whose softmax states wait in the workspace for the last task.
 """
 
 from typing import NamedTuple
 
 from spillover.kernels.cpu.sizes import SEGMENT_KEYS, WIDTH
 from spillover.kernels.cpu.source.jit import Floats, Ints, ceil_div, jit, kernel
-from spillover.kernels.cpu.source.segments import BLOCK_QUERIES, Block, Layer, attend, fold, seen_by, write_out
+from spillover.kernels.cpu.source.segments import BLOCK_QUERIES, Block, Layer, attend, merge, seen_by, write_out
 from spillover.kernels.cpu.source.simd import scratch
 from spillover.kernels.cpu.source.team import Team, finish_task, reject, tasks
 
@@ -27,12 +27,12 @@ class _Step(NamedTuple):
     rows: Ints
     page_table: Ints
     max_pages: int
-    workspace: Floats  # for each span that is split, [KV head, query, segment, record]
+    workspace: Floats  # for each run that is split, [KV head, query, segment, state]
     capacity: int
 
 
-class _Span(NamedTuple):
-    """Its sequences, tasks and share of the workspace begin where those of the span before it end."""
+class _Run(NamedTuple):
+    """Its sequences, tasks and share of the workspace begin where those of the run before it end."""
 
     end_seq: int
     end_task: int
@@ -48,12 +48,12 @@ class _Span(NamedTuple):
 
 
 @jit
-def _no_span() -> _Span:
-    return _Span(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1)
+def _no_run() -> _Run:
+    return _Run(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1)
 
 
 @jit
-def _next_span(step: _Step, layer: Layer, last: _Span, part_segments: int) -> _Span:
+def _next_run(step: _Step, layer: Layer, last: _Run, part_segments: int) -> _Run:
     starts, lengths, end = step.query_starts, step.seq_lens, last.end_seq + 1
     while end < step.num_seqs and step.rows[end] == step.rows[end - 1]:
         if lengths[end] - lengths[end - 1] != starts[end + 1] - starts[end]:
@@ -64,10 +64,10 @@ def _next_span(step: _Step, layer: Layer, last: _Span, part_segments: int) -> _S
     first_segment = max(0, context + 1 - layer.window) // SEGMENT_KEYS
     num_segments = ceil_div(lengths[end - 1], SEGMENT_KEYS) - first_segment
     num_blocks, num_floats = ceil_div(num_queries, BLOCK_QUERIES), step.kv_heads * num_queries * num_segments
-    num_floats *= layer.record_size
+    num_floats *= layer.state_size
     is_split = 0 < part_segments < num_segments and last.end_floats + num_floats <= step.capacity
     num_parts = ceil_div(num_segments, part_segments) if is_split else 1
-    return _Span(
+    return _Run(
         end_seq=end,
         end_task=last.end_task + step.kv_heads * num_blocks * num_parts,
         end_floats=last.end_floats + (num_floats if is_split else 0),
@@ -83,79 +83,79 @@ def _next_span(step: _Step, layer: Layer, last: _Span, part_segments: int) -> _S
 
 
 @jit
-def _block(step: _Step, layer: Layer, span: _Span, number: int) -> tuple[Block, Floats]:
-    """One of the span's blocks, and where its records are if the span is split."""
-    kv_head, index = divmod(number, span.num_blocks)
+def _block(step: _Step, layer: Layer, run: _Run, number: int) -> tuple[Block, Floats]:
+    """One of the run's blocks, and where its states are if the run is split."""
+    kv_head, index = divmod(number, run.num_blocks)
     first, head = index * BLOCK_QUERIES, kv_head * layer.group
     block = Block(
-        q=step.q + (span.first_token * layer.q_stride + head * layer.dim),
-        out=step.out + (span.first_token * layer.out_stride + head * layer.value_dim),
-        context=span.context,
+        q=step.q + (run.first_token * layer.q_stride + head * layer.dim),
+        out=step.out + (run.first_token * layer.out_stride + head * layer.value_dim),
+        context=run.context,
         first=first,
-        num_queries=min(BLOCK_QUERIES, span.num_queries - first),
+        num_queries=min(BLOCK_QUERIES, run.num_queries - first),
         keys=step.kv + kv_head * layer.page_size * layer.dim,
-        pages=step.page_table + step.rows[span.end_seq - 1] * step.max_pages,
+        pages=step.page_table + step.rows[run.end_seq - 1] * step.max_pages,
     )
-    first_record = (kv_head * span.num_queries + first) * span.num_segments
-    return block, step.workspace + (span.first_float + first_record * layer.record_size)
+    first_state = (kv_head * run.num_queries + first) * run.num_segments
+    return block, step.workspace + (run.first_float + first_state * layer.state_size)
 
 
 @jit
-def _part_start(span: _Span, part: int) -> int:
-    return span.first_segment + ceil_div(span.num_segments * part, span.num_parts)
+def _part_start(run: _Run, part: int) -> int:
+    return run.first_segment + ceil_div(run.num_segments * part, run.num_parts)
 
 
 @jit
-def _run_task(step: _Step, layer: Layer, span: _Span, countdown: int, own_records: Floats) -> None:
-    """The first part folds its records as it goes, into the place of the first."""
-    number, part = divmod(countdown, span.num_parts)
-    block, records = _block(step, layer, span, number)
-    first, size = _part_start(span, part), layer.record_size
-    in_workspace = records + (first - span.first_segment) * size, span.num_segments * size
-    is_whole = span.num_parts == 1
-    attend(
-        layer, block, first, _part_start(span, part + 1), (own_records, size) if is_whole else in_workspace, not part
-    )
-    for row in range(block.num_queries if is_whole else 0):
-        write_out(layer, block, row, own_records + row * size)
-
-
-@jit
-def _join_parts(step: _Step, layer: Layer, span: _Span) -> None:
-    second_part = _part_start(span, 1)
-    for number in range(step.kv_heads * span.num_blocks):
-        block, records = _block(step, layer, span, number)
+def _run_task(step: _Step, layer: Layer, run: _Run, countdown: int, own_states: Floats) -> None:
+    """The first part merges its states as it goes, into the place of the first. Later parts keep theirs apart."""
+    number, part = divmod(countdown, run.num_parts)
+    block, states = _block(step, layer, run, number)
+    first, size = _part_start(run, part), layer.state_size
+    is_whole, is_first_part = run.num_parts == 1, part == 0
+    in_workspace = states + (first - run.first_segment) * size, run.num_segments * size
+    target = (own_states, size) if is_whole else in_workspace
+    attend(layer, block, first, _part_start(run, part + 1), target, is_first_part)
+    if is_whole:
         for row in range(block.num_queries):
-            record, (start, end) = records + row * span.num_segments * layer.record_size, seen_by(layer, block, row)
-            for segment in range(max(second_part, start // SEGMENT_KEYS), ceil_div(end, SEGMENT_KEYS)):
-                fold(layer, record, record + (segment - span.first_segment) * layer.record_size)
-            write_out(layer, block, row, record)
+            write_out(layer, block, row, own_states + row * size)
 
 
 @jit
-def _run(team: Team, step: _Step, layer: Layer, num_threads: int) -> None:
-    span, work = _no_span(), 0
-    while span.end_seq < step.num_seqs:
-        span = _next_span(step, layer, span, 0)
-        work += step.kv_heads * span.num_blocks * span.num_segments
-    part_segments = ceil_div(work, TASKS_PER_THREAD * num_threads) if num_threads > 1 else 0
-    span = _no_span()
-    while span.end_seq < step.num_seqs:
-        span = _next_span(step, layer, span, part_segments)
-    num_tasks, has_parts = span.end_task, span.end_floats > 0
+def _join_parts(step: _Step, layer: Layer, run: _Run) -> None:
+    second_part = _part_start(run, 1)
+    for number in range(step.kv_heads * run.num_blocks):
+        block, states = _block(step, layer, run, number)
+        for row in range(block.num_queries):
+            state, (start, end) = states + row * run.num_segments * layer.state_size, seen_by(layer, block, row)
+            for segment in range(max(second_part, start // SEGMENT_KEYS), ceil_div(end, SEGMENT_KEYS)):
+                merge(layer, state, state + (segment - run.first_segment) * layer.state_size)
+            write_out(layer, block, row, state)
 
-    span, own_records, is_last = _no_span(), scratch(BLOCK_QUERIES * layer.record_size), False
+
+@jit
+def _run_step(team: Team, step: _Step, layer: Layer, num_threads: int) -> None:
+    run, work = _no_run(), 0
+    while run.end_seq < step.num_seqs:
+        run = _next_run(step, layer, run, 0)
+        work += step.kv_heads * run.num_blocks * run.num_segments
+    part_segments = ceil_div(work, TASKS_PER_THREAD * num_threads) if num_threads > 1 else 0
+    run = _no_run()
+    while run.end_seq < step.num_seqs:
+        run = _next_run(step, layer, run, part_segments)
+    num_tasks, has_parts = run.end_task, run.end_floats > 0
+
+    run, own_states, is_last = _no_run(), scratch(BLOCK_QUERIES * layer.state_size), False
     for task in tasks(team, num_tasks):
-        while task >= span.end_task:
-            span = _next_span(step, layer, span, part_segments)
-        _run_task(step, layer, span, span.end_task - 1 - task, own_records)  # The last queries see the most keys.
+        while task >= run.end_task:
+            run = _next_run(step, layer, run, part_segments)
+        _run_task(step, layer, run, run.end_task - 1 - task, own_states)  # The last queries see the most keys.
         is_last = has_parts and finish_task(team) == num_tasks
 
-    span = _no_span()
-    while is_last and span.end_seq < step.num_seqs:
-        span = _next_span(step, layer, span, part_segments)
-        if span.num_parts > 1:
-            _join_parts(step, layer, span)
+    run = _no_run()
+    while is_last and run.end_seq < step.num_seqs:
+        run = _next_run(step, layer, run, part_segments)
+        if run.num_parts > 1:
+            _join_parts(step, layer, run)
 
 
 @jit
@@ -218,9 +218,9 @@ def attention(
         values_offset=(planes - 1) * plane_size,
         page_size=page_size,
         page_stride=planes * plane_size,
-        record_size=(ceil_div(value_dim, WIDTH) + 1) * WIDTH,
+        state_size=(ceil_div(value_dim, WIDTH) + 1) * WIDTH,
     )
     step = _Step(
         out, q, kv, kv_heads, num_seqs, query_starts, seq_lens, rows, page_table, max_pages, workspace, capacity
     )
-    _run(team, step, layer, num_threads)
+    _run_step(team, step, layer, num_threads)

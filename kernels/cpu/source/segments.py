@@ -4,11 +4,11 @@ A *query* is one head of one token. A *segment* is SEGMENT_KEYS positions, count
 whatever the page size. For each segment in which a query sees a key:
 
     1. a score is one chain of multiply-adds along the head's dimension
-    2. a weight is exp(score - the segment's peak score), and the weights are totalled by a fixed tree
+    2. a weight is exp(score - the segment's max score), and the weights are totalled by a fixed tree
     3. each weighted sum of values is one chain of multiply-adds along the keys that the query sees
 
-That makes a *record*: the sums, their total and the peak. A query's records are folded together in order of position.
-No step depends on the other queries, or on the thread that made a record, and no query touches a value that it does not
+That makes a softmax *state*: the sums, their total and the max. A query's states are merged in order of position.
+No step depends on the other queries, or on the thread that made a state, and no query touches a value that it does not
 see. So a query's bits depend on nothing else, and a NaN reaches only the queries that attend to it.
 """
 
@@ -39,7 +39,7 @@ from spillover.kernels.cpu.source.tile import NUM_STREAMS, Rows, product
 
 BLOCK_QUERIES = 8 * TILE_ROWS  # the most that share one transposition of the keys
 SCORES_STRIDE = SEGMENT_KEYS + WIDTH  # A power of two would put the rows in few of the cache's sets.
-TOTAL, PEAK = -2, -1  # from the end of a record
+TOTAL, MAX = -2, -1  # from the end of a state
 
 
 class Layer(NamedTuple):
@@ -56,7 +56,7 @@ class Layer(NamedTuple):
     values_offset: int  # from a key to its value
     page_size: int
     page_stride: int
-    record_size: int  # the sums, padded to whole vectors, and a vector that ends with TOTAL and PEAK
+    state_size: int  # the sums, padded to whole vectors, and a vector that ends with TOTAL and MAX
 
 
 class Block(NamedTuple):
@@ -92,9 +92,9 @@ def seen_by(layer: Layer, block: Block, row: int) -> tuple[int, int]:
 
 
 @jit
-def attend(layer: Layer, block: Block, first_segment: int, end_segment: int, records: Rows, is_folded: bool) -> None:
-    """Makes the block's records for some segments. A query's row of `records` has one for each, or else their fold."""
-    count, size = block.num_queries, layer.record_size
+def attend(layer: Layer, block: Block, first_segment: int, end_segment: int, states: Rows, is_merged: bool) -> None:
+    """Makes the block's states for some segments. A query's row of `states` has one for each, or one for them all."""
+    count, size = block.num_queries, layer.state_size
     work = _Work(
         queries=scratch(count * layer.dim),
         starts=scratch_longs(count),
@@ -105,7 +105,7 @@ def attend(layer: Layer, block: Block, first_segment: int, end_segment: int, rec
         tails=scratch(SEGMENT_KEYS * WIDTH),
         zeros=scratch(WIDTH),
     )
-    unfolded = scratch(TILE_ROWS * size)
+    unmerged = scratch(TILE_ROWS * size)
     store(work.zeros, splat(0.0))
     for row in range(count):
         work.starts[row], work.ends[row] = seen_by(layer, block, row)
@@ -113,9 +113,9 @@ def attend(layer: Layer, block: Block, first_segment: int, end_segment: int, rec
         q, scaled = block.q + (token * layer.q_stride + head * layer.dim), work.queries + row * layer.dim
         for i in range(layer.dim):
             scaled[i] = q[i] * float32(layer.scale)
-        if is_folded:
-            fill(records[0] + row * records[1], size, 0.0)
-            records[0][row * records[1] + size + PEAK] = -math.inf
+        if is_merged:
+            fill(states[0] + row * states[1], size, 0.0)
+            states[0][row * states[1] + size + MAX] = -math.inf
 
     top = bottom = 0  # the rows that see the segment
     for segment in range(first_segment, end_segment):
@@ -130,13 +130,14 @@ def attend(layer: Layer, block: Block, first_segment: int, end_segment: int, rec
         _score(layer, block, work, base, top, bottom)
         for first in range(top, bottom, TILE_ROWS):
             end = min(first + TILE_ROWS, bottom)
-            ours = records[0] + first * records[1]
-            made = (unfolded, size) if is_folded else (ours + (segment - first_segment) * size, records[1])
+            ours = states[0] + first * states[1]
+            made = (unmerged, size) if is_merged else (ours + (segment - first_segment) * size, states[1])
             for row in range(first, end):
                 _weigh(layer, work, base, row, made[0] + (row - first) * made[1])
             _sum_values(layer, block, work, base, first, end, made)
-            for row in range(end - first if is_folded else 0):
-                fold(layer, ours + row * records[1], unfolded + row * size)
+            if is_merged:
+                for row in range(end - first):
+                    merge(layer, ours + row * states[1], unmerged + row * size)
 
 
 @jit
@@ -191,8 +192,8 @@ def _score(layer: Layer, block: Block, work: _Work, base: int, top: int, bottom:
 
 
 @jit
-def _weigh(layer: Layer, work: _Work, base: int, row: int, record: Floats) -> None:
-    """Turns a row's scores into weights, and starts its record."""
+def _weigh(layer: Layer, work: _Work, base: int, row: int, state: Floats) -> None:
+    """Turns a row's scores into weights, and starts its state."""
     scores = work.scores + row * SCORES_STRIDE
     start, end = max(work.starts[row] - base, 0), min(work.ends[row] - base, SEGMENT_KEYS)
     if layer.soft_cap:  # tanh(x) = (exp(2x) - 1) / (exp(2x) + 1)
@@ -203,21 +204,21 @@ def _weigh(layer: Layer, work: _Work, base: int, row: int, record: Floats) -> No
         scores[i] = -math.inf
     for i in range(end, ceil_div(end, WIDTH) * WIDTH):
         scores[i] = -math.inf
-    peaks, totals = splat(-math.inf), splat(0.0)
+    maxes, totals = splat(-math.inf), splat(0.0)
     for i in range(0, end, WIDTH):
-        peaks = where_less(peaks, load(scores + i), load(scores + i), peaks)
-    peak = lane_max(peaks)
+        maxes = where_less(maxes, load(scores + i), load(scores + i), maxes)
+    row_max = lane_max(maxes)
     for i in range(0, end, WIDTH):
-        weights = exp(load(scores + i) - peak)
+        weights = exp(load(scores + i) - row_max)
         store(scores + i, weights)
         totals = totals + weights
-    fill(record, layer.record_size, 0.0)
-    record[layer.record_size + TOTAL], record[layer.record_size + PEAK] = lane_sum(totals), peak
+    fill(state, layer.state_size, 0.0)
+    state[layer.state_size + TOTAL], state[layer.state_size + MAX] = lane_sum(totals), row_max
 
 
 @jit
-def _sum_values(layer: Layer, block: Block, work: _Work, base: int, first: int, end: int, records: Rows) -> None:
-    """Adds up the values by runs of keys that share a page and are seen by the same rows. It prefetches the next keys.
+def _sum_values(layer: Layer, block: Block, work: _Work, base: int, first: int, end: int, states: Rows) -> None:
+    """Sums the values by ranges of keys that share a page and are seen by the same rows. It prefetches the next keys.
 
     A weight of zero would not do for a key that a row does not see, since its value may be NaN.
     """
@@ -233,7 +234,7 @@ def _sum_values(layer: Layer, block: Block, work: _Work, base: int, first: int, 
             page_end += layer.page_size
         until = min(min(stop, page_end), min(work.ends[top], work.starts[bottom] if bottom < end else stop))
         key, count = position - base, until - position
-        sums = records[0] + (top - first) * records[1], records[1]
+        sums = states[0] + (top - first) * states[1], states[1]
         weights = work.scores + (top * SCORES_STRIDE + key), SCORES_STRIDE
         values = block.keys + (work.offsets[key] + layer.values_offset), layer.dim, WIDTH
         ahead = _quarters(block.keys, work.offsets + SEGMENT_KEYS, key, SEGMENT_KEYS), layer.dim // NUM_STREAMS
@@ -245,21 +246,21 @@ def _sum_values(layer: Layer, block: Block, work: _Work, base: int, first: int, 
 
 
 @jit
-def fold(layer: Layer, record: Floats, later: Floats) -> None:
-    """Adds the next segment's record to that of all the earlier ones. The one with the lower peak is scaled down."""
-    size = layer.record_size
-    peak, later_peak = record[size + PEAK], later[size + PEAK]
-    decay = exp(splat(-abs(peak - later_peak)))
-    lower, higher = (record, later) if peak < later_peak else (later, record)
+def merge(layer: Layer, state: Floats, later: Floats) -> None:
+    """Adds the next segment's state to that of all the earlier ones. The one with the lower max is scaled down."""
+    size = layer.state_size
+    row_max, later_max = state[size + MAX], later[size + MAX]
+    decay = exp(splat(-abs(row_max - later_max)))
+    lower, higher = (state, later) if row_max < later_max else (later, state)
     for i in range(0, size, WIDTH):
-        store(record + i, fma(load(lower + i), decay, load(higher + i)))
-    record[size + PEAK] = max(peak, later_peak)
+        store(state + i, fma(load(lower + i), decay, load(higher + i)))
+    state[size + MAX] = max(row_max, later_max)
 
 
 @jit
-def write_out(layer: Layer, block: Block, row: int, record: Floats) -> None:
+def write_out(layer: Layer, block: Block, row: int, state: Floats) -> None:
     token, head = divmod(block.first + row, layer.group)
     out = block.out + (token * layer.out_stride + head * layer.value_dim)
-    total = record[layer.record_size + TOTAL]
+    total = state[layer.state_size + TOTAL]
     for i in range(layer.value_dim):
-        out[i] = record[i] / total
+        out[i] = state[i] / total

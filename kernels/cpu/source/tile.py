@@ -29,7 +29,7 @@ from spillover.kernels.cpu.source.simd import (
 Rows: TypeAlias = tuple[Any, int]  # pointer, row stride; a row is contiguous
 Panels: TypeAlias = tuple[Any, int, int]  # pointer, row stride, and the stride between a row's vectors
 # What the caller reads next: NUM_STREAMS pointers, and how far each moves for a step of depth. A core reads memory
-# half as fast again from several places as from one.
+# 1.5 times as fast from several places as from one.
 Ahead: TypeAlias = tuple[tuple[Any, Any, Any, Any], int]
 NUM_STREAMS = 4
 ROUND_STEPS = 4  # between prefetches

@@ -21,7 +21,8 @@ from spillover.kernels.cuda.attention.paged import Launch, Launcher, TritonAtten
 from spillover.kernels.cuda.attention.plan import Runs, spread
 from spillover.kernels.cuda.attention.tilings import MAX_HEAD_DIM, LayerKind, choose_tilings
 from spillover.kernels.cuda.fp8 import load_widened
-from spillover.kernels.reference import AttentionBatch, AttentionSpec, attend_absorbed
+from spillover.kernels.reference import attend_absorbed
+from spillover.kernels.types import AttentionBatch, AttentionSpec
 from spillover.kernels.upload import upload
 
 EXPANDED_BYTES = 256 << 20  # holds one of DeepSeek's heads for 349k tokens, or sixteen for 21k

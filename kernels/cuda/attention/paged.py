@@ -17,7 +17,7 @@ from spillover.kernels.cuda.attention.tiles import attend_tiles, merge_parts
 from spillover.kernels.cuda.attention.tilings import LayerKind, Tiling, choose_tilings
 from spillover.kernels.cuda.card import Card
 from spillover.kernels.cuda.fp8 import as_bits
-from spillover.kernels.reference import AttentionBatch, AttentionSpec
+from spillover.kernels.types import AttentionBatch, AttentionSpec
 from spillover.kernels.upload import staged, upload
 
 INVARIANT_SCRATCH_BYTES = 256 << 20  # Fixed splits give every token parts, so a large step fills this several times.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spillover.kernels.cuda.attention.tilings import Tiling
-from spillover.kernels.reference import HostBatch
+from spillover.kernels.types import HostBatch
 
 ITEM_SIZE, MERGE_SIZE = 8, 4
 WAVES = (1, 2, 4, 8)  # how many times over the splits may fill the card

@@ -15,7 +15,7 @@ import triton
 from torch import Tensor
 
 from spillover.kernels.cuda.card import A100, Card
-from spillover.kernels.reference import AttentionSpec
+from spillover.kernels.types import AttentionSpec
 
 MAX_HEAD_DIM = 256  # Wider tilings have room for MLA's one latent, but not for both K and V.
 

@@ -13,7 +13,8 @@ from torch.nn.attention.bias import causal_lower_right
 
 from spillover.bench.kernels.case import Inputs, KernelCase, Run, Work
 from spillover.bench.kernels.shapes import PAGE_SIZE
-from spillover.kernels.reference import AttentionBatch, AttentionSpec, HostBatch, TorchKernels
+from spillover.kernels.reference import TorchKernels
+from spillover.kernels.types import AttentionBatch, AttentionSpec, HostBatch
 
 _LATENT_DIM, _ROPE_DIM, _MLA_HEAD_DIM = 512, 64, 128
 _SHORT_PROMPT = 32

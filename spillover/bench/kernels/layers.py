@@ -11,7 +11,8 @@ from spillover.bench.kernels.case import Inputs, KernelCase, Run, Work, method
 from spillover.bench.kernels.shapes import PAGE_SIZE
 from spillover.hicache.memory.kv_memory import KVMemory, KVShape
 from spillover.hicache.memory.layout import HeadShare
-from spillover.kernels.reference import RouterSpec, TorchKernels
+from spillover.kernels.reference import TorchKernels
+from spillover.kernels.types import RouterSpec
 from spillover.workers.rank.check.lora import lora_weights
 
 _NUM_ADAPTERS, _LORA_RANK = 8, 16

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from spillover.kernels.reference import RouterSpec
+from spillover.kernels.types import RouterSpec
 
 PAGE_SIZE = 64
 

@@ -18,6 +18,7 @@ from spillover.bench.store.advice import recommend
 from spillover.bench.store.sweep import StoreCase, StoreSweep, can_remove, is_private
 from spillover.errors import ConfigError
 from spillover.hicache.config import StoreConfig
+from spillover.hicache.memory.machine import host_memory
 from spillover.hicache.store.attach import public_settings
 from spillover.options import config_file
 from spillover.options.flag_types import listed, whole_number
@@ -25,7 +26,6 @@ from spillover.options.flags import add_flag, as_flag, command_parser
 from spillover.options.table import ServeOptions
 from spillover.terminal import formatted, printable, table
 from spillover.units import format_size, parse_size
-from spillover.workers.sizing import memory_limit_bytes
 
 _OPTIONS = (
     *("hicache_storage_backend", "hicache_storage_backend_extra_config"),
@@ -63,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if store.backend != "file" and store.capacity_bytes:  # A store may start to evict well before it is full.
         max_bytes = min(max_bytes, store.capacity_bytes // 2)
     sweep = StoreSweep(store, cases, max_bytes, arguments.duration)
-    if 2 * sweep.pool_bytes > memory_limit_bytes():
+    if 2 * sweep.pool_bytes > host_memory().limit_bytes:
         raise ConfigError(f"{format_size(sweep.pool_bytes)} is over half of this machine's memory; lower --max-bytes")
 
     print(_warning(store, max_bytes), file=sys.stderr)

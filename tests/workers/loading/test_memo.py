@@ -59,9 +59,10 @@ def test_a_damaged_memo_is_replaced(folder, damage):
     assert path.read_bytes() == saved
 
 
-def test_a_cache_folder_that_cannot_be_written_costs_only_time(folder, tmp_path):
+def test_a_cache_folder_that_cannot_be_written_costs_only_time(folder, tmp_path, caplog):
     (tmp_path / "cache").write_text("a file in its place")
     assert recall_spec(folder) == read_spec(folder)
+    assert "the next start reads it again" in caplog.text
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma2", "deepseek_v3", "qwen2_vl"])

@@ -12,7 +12,7 @@ from spillover.workers.loading.weights import CheckpointWeights
 from spillover.workers.models.load import read_spec
 from tests.adapters import AdapterReference, tiny_adapter
 from tests.engines import PAGE, ask, assert_clean, assert_every_tier_is_same, greedy, prompt, start
-from tests.kernels.interpreter import patch_once_a_launch
+from tests.kernels.cuda.interpreter import patch_once_a_launch
 from tests.models import FAMILIES, YARN, Reference, tiny_model
 from tests.workers.models.test_chatglm import TINY, save_as_chatglm
 

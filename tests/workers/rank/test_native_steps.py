@@ -33,13 +33,12 @@ LATENT = {"n_routed_experts": 32, "q_lora_rank": 32, "kv_lora_rank": 48, "qk_nop
 def test_a_decode_returns_to_python_only_for_its_torch_operations(tmp_path, monkeypatch, family, sizes, per_layer):
     """DeepSeek joins the parts of its queries and of its keys, and adds its shared experts."""
     setup = resolve(tiny_model(tmp_path, family, **WHOLE_VECTORS, **sizes), max_running_requests=4)
-    layers, planes, tokens, dim = setup.kv_shape.dims
-    pool = torch.zeros(layers, 3, planes, len(setup.kv_heads(0)), tokens, dim)
+    pool = torch.zeros(setup.pool_shape(0, 3))
     runner = start_runner(setup, model_of(setup, CpuKernels(setup.device, setup.dtype)), pool, TPGroup())
     plan = StepPlan(0, [Chunk(0, start, [start], 0, [1], None) for start in range(9)])  # as a draft is verified
     programs = record_calls(monkeypatch, Program, "__call__")
     _, hidden = runner.graphs.run(plan, None)
-    assert len(programs) <= 2 + per_layer * layers  # One may look up the embedding.
+    assert len(programs) <= 2 + per_layer * len(pool)  # One may look up the embedding.
     assert torch.equal(hidden, runner.graphs.decodes.run_eagerly(plan.chunks, 9))
 
 

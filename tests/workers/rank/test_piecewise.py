@@ -71,8 +71,7 @@ def pools(monkeypatch):
 def runner_of(folder, **options):
     """With a pool of 8 pages of NaN, and the scratch page."""
     setup = resolve(folder, max_running_requests=4, speculative_algorithm="none", **options)
-    layers, planes, tokens, dim = setup.kv_shape.dims
-    pool = torch.full((layers, 9, planes, len(setup.kv_heads(0)), tokens, dim), torch.nan)
+    pool = torch.full(setup.pool_shape(0, 9), torch.nan)
     return start_runner(setup, model_of(setup, CpuKernels(setup.device, setup.dtype)), pool, TPGroup()), pool
 
 

@@ -7,7 +7,8 @@ import torch
 from msgspec.structs import replace
 
 from spillover.errors import ConfigError
-from spillover.kernels.reference import RowGroups, TorchKernels
+from spillover.kernels.reference import TorchKernels
+from spillover.kernels.types import RowGroups
 from spillover.workers.adapters.slots import AdapterSlots
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.distributed.parallel import TPGroup
@@ -93,14 +94,15 @@ def test_the_pools_get_what_the_peak_leaves_of_the_fraction(tiny, card, num_mode
 
 def test_a_peak_beyond_the_fraction_with_the_pool_in_place_is_refused(tiny, card):
     setup = resolve(tiny, mem_fraction_static=0.75, chunked_prefill_size=40, max_running_requests=4)
-    layers, planes, tokens, dim = setup.kv_shape.dims
-    pool = torch.zeros(layers, 2, planes, len(setup.kv_heads(0)), tokens, dim)
+    pool = torch.zeros(setup.pool_shape(0, 2))
     runner = warmup.start_runner(setup, model_of(setup, TorchKernels(setup.device, setup.dtype)), pool, TPGroup())
     card.held = 750 - 40
     room.verify_room(setup, [runner], 0, 400)
     assert card.cached == {runner.model: 40}
     card.held += 3
-    with pytest.raises(ConfigError, match=rf"passes --mem-fraction-static 0\.75 by .*below {397 * tokens:,}"):
+    with pytest.raises(
+        ConfigError, match=rf"passes --mem-fraction-static 0\.75 by .*below {397 * setup.kv_shape.page_size:,}"
+    ):
         room.verify_room(setup, [runner], 0, 400)
 
 
@@ -132,8 +134,7 @@ def test_issuing_a_step_reads_no_value_from_the_device(tmp_path, monkeypatch, fa
             return torch.zeros(tensor.shape, dtype=tensor.dtype)
         return to(tensor, *args, **kwargs)
 
-    layers, planes, tokens, dim = setup.kv_shape.dims
-    pool = torch.empty(layers, 1, planes, len(setup.kv_heads(0)), tokens, dim, device=meta)
+    pool = torch.empty(setup.pool_shape(0, 1), device=meta)
     kernels = ShapesOnly(meta, setup.dtype)
     metadata = StepMetadata(setup.limits, setup.context_length, kernels, pool)
     model = model_of(setup, kernels)

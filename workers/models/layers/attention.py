@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from spillover.kernels.reference import AttentionBatch, AttentionSpec
+from spillover.kernels.types import AttentionBatch, AttentionSpec
 from spillover.workers.distributed.parallel import split_heads
 from spillover.workers.models.layers.basic import Projection, Shard, StepInput
 from spillover.workers.models.layers.norm import RMSNorm

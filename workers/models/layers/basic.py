@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from spillover.hicache.memory.copier import LayerGate
-from spillover.kernels.reference import AttentionBatch, Linear, TorchKernels
+from spillover.kernels.reference import TorchKernels
+from spillover.kernels.types import AttentionBatch, Linear
 from spillover.workers.adapters.layers import BaseWeight, LayerKind, LoraLayer, LoraLayers, Target
 from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.loading.weights import CheckpointWeights, RandomWeights

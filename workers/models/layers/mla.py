@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from spillover.kernels.reference import Linear
+from spillover.kernels.types import Linear
 from spillover.workers.adapters.layers import Target
 from spillover.workers.models.layers.attention import PagedAttention
 from spillover.workers.models.layers.basic import Shard, StepInput

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from spillover.kernels.reference import Router, RouterSpec, Update
+from spillover.kernels.types import Router, RouterSpec, Update
 from spillover.workers.adapters.layers import LoraLayer, Target
 from spillover.workers.adapters.weights import FUSED_EXPERTS
 from spillover.workers.models.layers.basic import GatedMLP, Shard

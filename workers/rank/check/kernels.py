@@ -10,7 +10,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from spillover.kernels.reference import (
+from spillover.kernels.reference import TorchKernels
+from spillover.kernels.sampling import RowSampling
+from spillover.kernels.types import (
     AttentionBatch,
     AttentionSpec,
     Cut,
@@ -22,9 +24,7 @@ from spillover.kernels.reference import (
     Router,
     RouterSpec,
     RowGroups,
-    TorchKernels,
 )
-from spillover.kernels.sampling import RowSampling
 from spillover.workers.rank.check.compare import OTHER_BACKEND, compare, fill_with_noise
 from spillover.workers.setup import Setup
 

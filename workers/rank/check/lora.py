@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from spillover.kernels.reference import LORA_ENTRY_SIZE, LoraWeights, TorchKernels
+from spillover.kernels.reference import TorchKernels
+from spillover.kernels.types import LORA_ENTRY_SIZE, LoraWeights
 from spillover.workers.adapters.layers import LoraLayer
 from spillover.workers.rank.check.compare import fill_with_noise
 from spillover.workers.rank.check.kernels import CheckedKernels

@@ -5,7 +5,7 @@ import random
 import torch
 from torch import Tensor
 
-from spillover.kernels.reference import CannotRecordError
+from spillover.kernels.types import CannotRecordError
 from spillover.workers.models.layers.decoder import Decoder
 from spillover.workers.plans import Chunk
 from spillover.workers.rank.check.compare import compare

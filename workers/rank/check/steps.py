@@ -6,9 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from spillover.kernels.reference import (
-    TorchKernels,
-)
+from spillover.kernels.reference import TorchKernels
 from spillover.workers.messages import Image
 from spillover.workers.models.layers.basic import StepInput
 from spillover.workers.models.layers.decoder import Decoder
@@ -70,7 +68,7 @@ def _step(
     setup: Setup, kernels: TorchKernels, rank: int, spans: list[_Span], is_graphed: bool, images: Sequence[Image] = ()
 ) -> StepInput:
     """A step on shuffled pages. Cached tokens hold noise, and all other slots hold NaN, as a recycled page may."""
-    layers, planes, page_size, dim = setup.kv_shape.dims
+    page_size = setup.kv_shape.page_size
     counts = [-(-(cached + new) // page_size) for cached, new in spans]
     free = random.Random(0).sample(range(1, sum(counts) + 1), sum(counts))
     is_cached = torch.zeros(len(free) + 1, page_size, dtype=torch.bool)
@@ -79,10 +77,10 @@ def _step(
         pages = [free.pop() for _ in range(count)]
         is_cached[pages] = torch.arange(count * page_size).view(count, page_size) < cached
         chunks.append(Chunk(len(spans) - 1 - row, cached, [0] * new, 0, pages, None, images=[*images]))
-    shape = (len(is_cached), planes, len(setup.kv_heads(rank)), page_size, dim)
-    noise = torch.randn(shape, generator=torch.Generator(setup.device).manual_seed(0), device=setup.device)
+    shape = setup.pool_shape(rank, len(is_cached))
+    noise = torch.randn(shape[1:], generator=torch.Generator(setup.device).manual_seed(0), device=setup.device)
     pool = noise.where(is_cached.to(setup.device)[:, None, None, :, None], torch.nan).to(setup.kv_shape.dtype)
 
     limits = SchedulerLimits(step_tokens=sum(new for _, new in spans), running_requests=len(spans), plans_in_flight=1)
-    metadata = StepMetadata(limits, setup.context_length, kernels, pool.expand(layers, *shape))
+    metadata = StepMetadata(limits, setup.context_length, kernels, pool.expand(shape))
     return metadata.prepare(StepPlan(0, chunks), is_graphed=is_graphed)

@@ -13,7 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from spillover.kernels.reference import Cut
+from spillover.kernels.types import Cut
 
 Replay = Callable[[], Tensor]  # It runs the kernels again, on the same inputs and into the same output tensor.
 Capture = Callable[[Callable[[Cut], Tensor]], Replay]

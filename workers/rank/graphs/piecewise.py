@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from spillover.hicache.memory.copier import LayerGate
-from spillover.kernels.reference import Cut
+from spillover.kernels.types import Cut
 from spillover.workers.models.layers.basic import StepInput
 from spillover.workers.models.layers.decoder import Decoder
 from spillover.workers.plans import Chunk, StepPlan

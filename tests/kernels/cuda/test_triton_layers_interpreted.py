@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from tests.kernels import invariance_cases, lora_cases, sampling_cases, test_triton_interpreted
-from tests.kernels import layer_cases as cases
+from tests.kernels import lora_cases, sampling_cases
+from tests.kernels.cuda import invariance_cases, test_triton_interpreted
+from tests.kernels.cuda import layer_cases as cases
 from tests.models import tiny_model
 
 interpret = test_triton_interpreted.interpret

@@ -14,9 +14,9 @@ from spillover.kernels.cuda.attention import paged
 from spillover.kernels.cuda.attention.latent import EXPANDED_BYTES, LatentShape
 from spillover.kernels.cuda.attention.plan import ITEM_SIZE, MERGE_SIZE, Planner, find_runs
 from spillover.kernels.cuda.backend import TritonKernels
-from tests.kernels.cards import H100
-from tests.kernels.test_triton_compiled import DEEPSEEK, GEMMA, LLAMA, MODELS, device_pool
-from tests.kernels.triton_cases import make_batch
+from tests.kernels.cuda.cards import H100
+from tests.kernels.cuda.test_triton_compiled import DEEPSEEK, GEMMA, LLAMA, MODELS, device_pool
+from tests.kernels.cuda.triton_cases import make_batch
 
 HIT = 32768
 MIB = 1 << 20

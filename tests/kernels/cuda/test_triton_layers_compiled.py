@@ -16,10 +16,11 @@ from spillover.kernels.cuda import experts, lora, rowwise
 from spillover.kernels.cuda.backend import TritonKernels
 from spillover.kernels.cuda.card import A100
 from spillover.kernels.cuda.mrope import mrope
-from spillover.kernels.reference import LORA_ENTRY_SIZE, LoraWeights, RouterSpec, TorchKernels
+from spillover.kernels.reference import TorchKernels
 from spillover.kernels.sampling import RowSampling
-from tests.kernels import test_triton_compiled as compiled
-from tests.kernels.cards import H100, L40S
+from spillover.kernels.types import LORA_ENTRY_SIZE, LoraWeights, RouterSpec
+from tests.kernels.cuda import test_triton_compiled as compiled
+from tests.kernels.cuda.cards import H100, L40S
 
 card = compiled.card
 on_hopper = pytest.mark.parametrize("card", [90], indirect=True, ids="sm_{}".format)

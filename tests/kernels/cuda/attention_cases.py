@@ -9,7 +9,7 @@ import torch
 from triton.runtime import interpreter
 
 from spillover.kernels.cuda.attention import latent, paged, plan
-from tests.kernels.triton_cases import (
+from tests.kernels.cuda.triton_cases import (
     REFERENCE,
     TOLERANCE,
     Step,

@@ -12,7 +12,8 @@ from torch.testing import assert_close
 
 from spillover.kernels.cpu import attention, matmul
 from spillover.kernels.cpu.backend import CpuKernels
-from spillover.kernels.reference import AttentionBatch, AttentionSpec, TorchKernels
+from spillover.kernels.reference import TorchKernels
+from spillover.kernels.types import AttentionBatch, AttentionSpec
 
 pytestmark = pytest.mark.quick
 

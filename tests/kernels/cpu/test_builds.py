@@ -29,7 +29,7 @@ def test_the_kernels_are_right_with_the_sizes_of_the_other_x86_build():
     """Those files cover this host's own. Sizes follow the first mention of AVX-512, and instructions the last."""
     require(HAS_AVX2, "needs an x86 host with AVX2")
     features = AVX2 if HAS_AVX512 else f"{AVX2},+avx512f,-avx512f"
-    tests = [Path(__file__).with_name(name) for name in ("test_cpu.py", "test_cpu_layers.py")]
+    tests = [Path(__file__).with_name(name) for name in ("test_kernels.py", "test_layers.py")]
     assert " passed" in python("-m", "pytest", "-q", *tests, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=features)
 
 

@@ -15,9 +15,9 @@ import torch
 
 from spillover.errors import ConfigError
 from spillover.kernels.cuda.flashinfer_backend import FlashInferKernels
-from spillover.kernels.reference import HostBatch
-from tests.kernels.cards import H100
-from tests.kernels.triton_cases import REFERENCE, TOLERANCE, Step, build_inputs
+from spillover.kernels.types import HostBatch
+from tests.kernels.cuda.cards import H100
+from tests.kernels.cuda.triton_cases import REFERENCE, TOLERANCE, Step, build_inputs
 from tests.servers import require
 
 CPU, DTYPE = torch.device("cpu"), torch.float16

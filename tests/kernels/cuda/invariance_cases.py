@@ -14,10 +14,10 @@ import torch
 from spillover import SamplingParams
 from spillover.kernels.cuda import lora as lora_kernels
 from spillover.kernels.cuda import routing
-from spillover.kernels.reference import RouterSpec
+from spillover.kernels.types import RouterSpec
 from spillover.workers.rank.check.lora import lora_weights
 from tests.engines import PAGE, prompt, start, tiers
-from tests.kernels.layer_cases import backend, random
+from tests.kernels.cuda.layer_cases import backend, random
 
 WIDTH = 40
 

@@ -10,8 +10,9 @@ import torch
 from spillover.kernels.cuda import rowwise
 from spillover.kernels.cuda.backend import TritonKernels
 from spillover.kernels.cuda.mrope import mrope
-from spillover.kernels.reference import RouterSpec, TorchKernels
-from tests.kernels.cards import H100
+from spillover.kernels.reference import TorchKernels
+from spillover.kernels.types import RouterSpec
+from tests.kernels.cuda.cards import H100
 
 # TF32 errs by about 1e-3, so float32's bound also shows that the products are true float32.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}

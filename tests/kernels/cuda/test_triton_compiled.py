@@ -18,9 +18,9 @@ from triton.backends.compiler import GPUTarget
 from spillover.kernels.cuda.attention.tilings import LayerKind, choose_tilings
 from spillover.kernels.cuda.backend import TritonKernels
 from spillover.kernels.cuda.card import A100, KIB
-from spillover.kernels.reference import AttentionSpec
-from tests.kernels.cards import H100, L40S
-from tests.kernels.triton_cases import make_batch
+from spillover.kernels.types import AttentionSpec
+from tests.kernels.cuda.cards import H100, L40S
+from tests.kernels.cuda.triton_cases import make_batch
 from tests.servers import require
 
 # For kernels whose tiles do not depend on the card. An A100 allows 163 KiB, but sm_86 and sm_89 allow 99.

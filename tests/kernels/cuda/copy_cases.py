@@ -7,7 +7,15 @@ from dataclasses import dataclass
 
 import torch
 
-from tests.kernels.triton_cases import REFERENCE, STEPS, assert_same_bits, check_step, ids, sparse_empty, triton_kernels
+from tests.kernels.cuda.triton_cases import (
+    REFERENCE,
+    STEPS,
+    assert_same_bits,
+    check_step,
+    ids,
+    sparse_empty,
+    triton_kernels,
+)
 
 
 @dataclass(frozen=True)

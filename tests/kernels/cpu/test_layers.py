@@ -9,7 +9,8 @@ import torch
 from spillover.kernels.cpu.backend import CpuKernels
 from spillover.kernels.cpu.rowwise import SIGMOID_FACTORS
 from spillover.kernels.cpu.runtime.launch import deferring_calls
-from spillover.kernels.reference import RouterSpec, TorchKernels
+from spillover.kernels.reference import TorchKernels
+from spillover.kernels.types import RouterSpec
 
 CPU = torch.device("cpu")
 REFERENCE = TorchKernels(CPU, torch.float32)

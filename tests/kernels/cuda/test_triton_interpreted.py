@@ -11,9 +11,9 @@ from spillover.errors import ConfigError
 from spillover.kernels.cuda.attention.latent import LatentAttention
 from tests.adapters import AdapterReference, tiny_adapter
 from tests.engines import greedy, prompt, start
-from tests.kernels import attention_cases, copy_cases
-from tests.kernels import triton_cases as cases
-from tests.kernels.interpreter import patch_once_a_launch
+from tests.kernels.cuda import attention_cases, copy_cases
+from tests.kernels.cuda import triton_cases as cases
+from tests.kernels.cuda.interpreter import patch_once_a_launch
 from tests.models import Reference, tiny_model
 
 pytestmark = pytest.mark.slow

@@ -14,8 +14,9 @@ import torch
 from spillover.kernels.backends import select_kernels
 from spillover.kernels.cuda.backend import TritonKernels
 from spillover.kernels.cuda.card import A100, Card, read_card
-from spillover.kernels.reference import AttentionBatch, AttentionSpec, HostBatch, TorchKernels
-from tests.kernels.cards import H100
+from spillover.kernels.reference import TorchKernels
+from spillover.kernels.types import AttentionBatch, AttentionSpec, HostBatch
+from tests.kernels.cuda.cards import H100
 
 REFERENCE = TorchKernels(torch.device("cpu"), torch.float64)
 FP8 = torch.float8_e4m3fn

@@ -5,7 +5,7 @@ import torch
 
 from spillover.kernels.cpu.backend import CpuKernels
 from spillover.kernels.cpu.runtime import recording
-from spillover.kernels.reference import CannotRecordError
+from spillover.kernels.types import CannotRecordError
 
 
 @pytest.fixture(scope="module")
