@@ -68,7 +68,7 @@ def test_logits_are_checked_too(tiny, tmp_path, value):
 
 def test_spoilt_pages_in_the_store_are_recomputed_and_replaced(model, tiny_reference, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(runner, "_non_finite_rows", lambda *_: [])
+        patch.setattr(runner, "_non_finite_chunks", lambda *_: set())
         with start(model, tmp_path, attention_backend="torch") as engine:
             engine.generate([*SYSTEM, BAD], greedy(1))
             engine.flush_cache("all")

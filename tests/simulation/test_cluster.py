@@ -1,5 +1,3 @@
-from statistics import median
-
 import pytest
 from msgspec.structs import replace
 
@@ -40,10 +38,14 @@ def test_a_quick_set_of_cluster_seeds_passes_and_reaches_every_path():
     for tier in ("device", "host", "storage"):
         assert any(stream.predicted and getattr(stream.predicted, tier) for stream in streams)
 
-    def wait_s(priority):
-        return median(each.first_token_s for each in streams if each.tokens and each.command.priority == priority)
 
-    assert wait_s(1) < wait_s(0) < wait_s(-1)
+def test_queued_requests_are_served_by_priority():
+    cluster = SimulatedCluster(num_replicas=1, running_requests=1)
+    router = cluster.routers[0]
+    router.submit([1], 20)
+    low, plain, high = (router.submit([2, 3 + priority], 5, priority=priority) for priority in (-1, 0, 1))
+    cluster.settle()
+    assert high.first_token_s < plain.first_token_s < low.first_token_s
 
 
 @pytest.mark.parametrize(("stop", "num_lost"), [("drain", 8), ("kill", 16)])

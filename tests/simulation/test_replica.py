@@ -10,6 +10,7 @@ from spillover.workers.scheduler.request import Request
 from spillover.workers.scheduler.scheduler import Scheduler
 from tests.simulation.machine import Sabotage
 from tests.simulation.model import WrongKVError
+from tests.simulation.replica import SimulatedReplica
 from tests.simulation.replica_seeds import simulate
 
 pytestmark = pytest.mark.quick
@@ -97,16 +98,24 @@ def test_if_a_chunk_that_is_not_finite_is_published_a_step_reads_wrong_kv(monkey
     assert_wrong_kv_is_noticed()
 
 
-def test_if_a_rejected_token_is_published_a_step_reads_wrong_kv(monkeypatch):
+def test_a_rejected_token_that_is_published_is_noticed(monkeypatch):
     commit = Scheduler._commit
+
+    def read_an_answer_back_from_the_store():
+        replica = SimulatedReplica(device_pages=64, host_pages=64, draft_tokens=4, draft_model_context=999)
+        output = replica.generate([1], 100).tokens
+        replica.flush()
+        assert replica.generate([1, *output], 1).cached.storage == 100
 
     def confirm_the_whole_draft(scheduler, request, chunk, *rest):
         commit(scheduler, request, chunk, *rest)
         if chunk.draft:
             scheduler._cache.confirm(request.lease, min(chunk.start + 1 + len(chunk.draft), len(request.tokens)))
 
+    read_an_answer_back_from_the_store()
     monkeypatch.setattr(Scheduler, "_commit", confirm_the_whole_draft)
-    assert_wrong_kv_is_noticed()
+    with pytest.raises(AssertionError, match=r"wrong KV|writes a published page"):
+        read_an_answer_back_from_the_store()
 
 
 def test_a_draft_model_that_trusts_an_overwritten_page_reads_wrong_kv(monkeypatch):

@@ -69,7 +69,7 @@ class DraftPool:
 
     def time_plan(self, plan: DraftPlan, seconds: float) -> bool:
         """Returns whether the plan had to catch up, so that its time is not what a draft usually costs."""
-        num_tokens = sum(len(chunk.tokens) for chunk in plan.chunks)
+        num_tokens = plan.num_tokens
         if num_tokens <= _FREE_TOKENS * len(plan.chunks):
             return False
         self._largest_catch_up = max(self._largest_catch_up, num_tokens)
