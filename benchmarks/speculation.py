@@ -1,7 +1,7 @@
 """What speculation gains and costs: an engine with it beside one without, taking turns on the same requests.
 
     python -m benchmarks.speculation chat QUESTIONS.jsonl [--model M] [--draft-model M] [--every 5] [--max-tokens 128]
-    python -m benchmarks.speculation useless [--model M] [--rounds 15]
+    python -m benchmarks.speculation useless [--model M] [--rounds 30]
 
 `chat` asks the first turn of MT-bench's questions (lm-sys/FastChat, fastchat/llm_judge/data/mt_bench/question.jsonl),
 greedily and one at a time. Its times include the prompt. `useless` has the cases in which a draft cannot help: n-gram
@@ -80,7 +80,7 @@ def main() -> None:
     chat_parser.add_argument("--draft-model", help="without one, drafts are by n-gram lookup")
     chat_parser.add_argument("--every", type=int, default=5, help="ask one question in this many")
     chat_parser.add_argument("--max-tokens", type=int, default=128)
-    useless_parser.add_argument("--rounds", type=int, default=15)
+    useless_parser.add_argument("--rounds", type=int, default=30)
     args = parser.parse_args()
     with Engine(args.model, speculative_algorithm="none", **OPTIONS) as plain:
         args.run(args, plain)

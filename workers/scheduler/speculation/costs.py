@@ -21,6 +21,7 @@ _LEAST_COST = 0.02  # Noise can make a draft look free.
 _MIN_SAMPLES, _MAX_SAMPLES = 3, 9
 _COMPARABLE_STEPS = 32  # A plain step is the yardstick for this many steps after it.
 _FORGET_AFTER_STEPS = 512  # without a sample, so that a cost that stopped all drafts is measured again
+_MAX_FORGET_AFTER_STEPS = 8192  # The wait doubles for as long as each new measurement stops them again.
 _LEAST_SPEED_UP = 1.03
 
 
@@ -51,6 +52,7 @@ class DecodeBatch(NamedTuple):
 class _Samples:
     costs: deque[float] = field(default_factory=lambda: deque(maxlen=_MAX_SAMPLES))
     steps_since_last: int = 0
+    forget_after_steps: int = _FORGET_AFTER_STEPS
 
 
 class DraftCosts:
@@ -77,8 +79,9 @@ class DraftCosts:
     def record(self, batch: DecodeBatch, num_drafted: int, seconds: float) -> None:
         samples = self._samples[batch.bucket]
         samples.steps_since_last += 1
-        if samples.steps_since_last == _FORGET_AFTER_STEPS:
+        if samples.steps_since_last == samples.forget_after_steps:
             samples.costs.clear()
+            samples.forget_after_steps = min(2 * samples.forget_after_steps, _MAX_FORGET_AFTER_STEPS)
         if (size := batch.num_requests + num_drafted) not in self._sizes_seen:
             self._sizes_seen.add(size)  # The first step of a size may compile or record something.
         elif not num_drafted:
@@ -89,6 +92,8 @@ class DraftCosts:
         elif self._has_plain_step(batch) and (plain_s := median(self._plain_s)):
             samples.costs.append((seconds / plain_s - 1) * batch.num_requests / num_drafted)
             samples.steps_since_last = 0
+            if len(samples.costs) > _MIN_SAMPLES:
+                samples.forget_after_steps = _FORGET_AFTER_STEPS
         self._steps_since_plain += 1
 
     def change_requests(self) -> None:

@@ -109,12 +109,15 @@ class Speculator:
             return NO_DRAFTS
         if (cost := self._costs.cost(batch := _batch_of(step))) is None or cost >= 1:
             return NO_DRAFTS
+        budget = self._costs.budget(batch, room)
+        # A trial keeps to the same few requests, or a draft model would catch up on every request for it.
+        candidates = step.requests[:budget] if budget < room else step.requests
         chances = {
             request: self._drafter.chances(request, min(max_size, self._limits.draft_tokens), cost, num_requests)
-            for request in step.requests
+            for request in candidates
             if self._is_live(request) and (max_size := request.max_draft_size) > 0
         }
-        return choose(chances, num_requests, cost, self._costs.budget(batch, room))
+        return choose(chances, num_requests, cost, budget)
 
     def _draft(self, step: Step) -> None:
         choice, reserve = self._choose(step), self._scheduler.reserve_draft

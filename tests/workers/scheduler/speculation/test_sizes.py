@@ -84,6 +84,17 @@ def test_where_drafts_cannot_help_they_cost_under_three_percent(options, case):
     assert speed_up(options, **case) > 0.97
 
 
+def test_a_useless_draft_model_is_tried_on_few_requests_and_ever_less_often():
+    sim = replica(1, token_s=0.05, device_pages=600, **DRAFT_MODEL)
+    sim.machine.speeds.draft_model = 1
+    tried = []
+    for _ in range(4):
+        sim.draft_plans.clear()
+        duration_s(sim, num_requests=8, max_tokens=550)
+        tried.append({chunk.row for plan in sim.draft_plans for chunk in plan.chunks})
+    assert list(map(len, tried)) == [4, 4, 0, 4]  # after about 0, 500 and 1,600 steps
+
+
 def test_without_a_draft_a_step_still_overlaps_the_one_before():
     duration_s(sim := replica(token_s=0.05, **NGRAM), max_tokens=100)
     assert sum(plan.chunks[0].tokens == [LAST_SAMPLED] and not plan.chunks[0].draft for plan in sim.plans) > 85
