@@ -1,7 +1,7 @@
 """Linear layers. A weight is packed once into panels [panel, in, WIDTH], which the product reads front to back.
 
-A small batch is bound by reading the weights, so bfloat16 stays bfloat16 in memory; the arithmetic is float32. A few
-adjacent panels are read side by side, as the product's streams, a *piece* of their depth at a time.
+A small batch is bound by reading the weights, so bfloat16 stays bfloat16 in memory; the arithmetic is float32. A
+*group* of adjacent panels is read side by side, as the product's streams, a *piece* of their depth at a time.
 """
 
 from typing import Any
@@ -9,25 +9,34 @@ from typing import Any
 from spillover.kernels.cpu.sizes import TILE_ROWS, WIDTH
 from spillover.kernels.cpu.source.jit import Bfloats, Floats, ceil_div, jit, kernel
 from spillover.kernels.cpu.source.team import Team, tasks
-from spillover.kernels.cpu.source.tile import WIDE_VECTORS, product, spaced
+from spillover.kernels.cpu.source.tile import WIDE_ROWS, WIDE_VECTORS, Ahead, product, spaced
 
 BLOCK_ROWS = 8 * TILE_ROWS  # enough arithmetic per weight to hide the time it takes to read
 PACK_DEPTH = 192  # This much of a panel stays in the L1 cache while its columns are written.
 
 
 @jit
-def _pace(num_rows: int, depth: int) -> tuple[int, int]:
-    """The depth of a piece, and how far ahead it prefetches.
+def _pace(num_rows: int, depth: int) -> tuple[int, int, int]:
+    """The most panels in a group, the depth of a piece, and how far ahead it prefetches.
 
     Memory is fastest when the prefetches stay close to the reads. But every tile of rows must pass over a piece before
     the next begins, and a short piece costs time to load and store the sums, so the more rows, the longer the piece.
     """
     if num_rows == 1:  # One tile takes it all, so only the prefetch of the next panels needs a piece of its own.
         lead = 256 // WIDTH
-        return max(depth - lead, lead), lead
+        return WIDE_VECTORS, max(depth - lead, lead), lead
+    if not 0 < num_rows % TILE_ROWS <= WIDE_ROWS:  # Every tile is one panel wide.
+        return 1, depth, depth
     weights = 512 if num_rows == 2 else 1024 if num_rows < TILE_ROWS else 3072  # of each panel
     piece = weights // WIDTH if num_rows <= 2 * TILE_ROWS else depth
-    return piece, piece
+    return WIDE_VECTORS, piece, piece
+
+
+@jit
+def _halves(panel: Any, size: int) -> Ahead:
+    """Reads a panel as two streams, which under this much arithmetic is faster than four."""
+    back = panel + size // 2
+    return (panel, back, panel, back), WIDTH // 2
 
 
 @jit
@@ -44,23 +53,15 @@ def multiply(
 ) -> None:
     """out = x [rows, depth] @ panels + bias, in the columns of a span of panels."""
     size, end = depth * WIDTH, first_panel
-    piece, lead = _pace(num_rows, depth)
-    for groups_left in range(ceil_div(end_panel - first_panel, WIDE_VECTORS), 0, -1):
+    group, piece, lead = _pace(num_rows, depth)
+    for groups_left in range(ceil_div(end_panel - first_panel, group), 0, -1):
         first, end = end, end + ceil_div(end_panel - end, groups_left)
         sums, start = (out + first * WIDTH, out_stride), (bias + first * WIDTH, 0)
         for done in range(0, depth, piece):
             b, count = panels + (first * size + done * WIDTH), min(piece, depth - done)
             ahead = b + lead * WIDTH if done + count < depth else panels + end * size
-            product(
-                sums,
-                start,
-                (x + done, depth),
-                (b, WIDTH, size),
-                spaced(ahead, size, WIDTH),
-                num_rows,
-                end - first,
-                count,
-            )
+            streams = spaced(ahead, size, WIDTH) if group > 1 else _halves(ahead, size)
+            product(sums, start, (x + done, depth), (b, WIDTH, size), streams, num_rows, end - first, count)
             start = sums
 
 

@@ -37,14 +37,22 @@ ROUND_STEPS = 4  # between prefetches
 # but soon evicts them, so it suits only a product of one row, which prefetches little. Intel's skips L2 as well.
 _DROPS_WEIGHTS = CPU_NAME.startswith("znver")
 
-# A tile of one or two rows is several vectors wide, since each of its few sums waits for its own last addition.
+# A tile of few rows is several vectors wide, since each of its few sums waits for its own last addition.
 WIDE_VECTORS = 4
-_SHAPES = [(rows, n + 1) for rows in range(1, TILE_ROWS + 1) for n in range(max(WIDE_VECTORS // rows, 1))]
+WIDE_ROWS = TILE_ROWS // 2  # the most rows that leave registers for a second vector
+
+
+@jit
+def _widest(rows: int) -> int:
+    return WIDE_VECTORS if rows == 1 else 2 if rows <= WIDE_ROWS else 1
+
+
+_SHAPES = [(rows, n + 1) for rows in range(1, TILE_ROWS + 1) for n in range(_widest(rows))]
 
 
 def _emit_opaque(builder: Any, value: Any) -> Any:
     """The same value in a register of its own, about which the compiler knows nothing."""
-    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=False)
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=True)
 
 
 def _emit_load_bfloats(builder: Any, pointer: Any, top_half: Any) -> Any:
@@ -70,7 +78,11 @@ def _emit_tile(builder: Any, args: Any, num_rows: int, num_vectors: int, is_bflo
         for vector in range(num_vectors)
     }
     # Left to itself, LLVM derives each row's address from the last at every step, and masks with a slower blend.
-    a_rows = [_emit_opaque(builder, address(a, index(row))) for row in range(num_rows)]
+    a_rows: dict[tuple[int, int], Any] = {}
+    for row, vector in sums:
+        # A full tile has no registers to keep the factors in, so each vector loads them again, through its own pointer.
+        is_shared = vector and len(sums) < TILE_ROWS
+        a_rows[row, vector] = a_rows[row, 0] if is_shared else _emit_opaque(builder, address(a, index(row)))
     top_half = _emit_opaque(builder, I32(-1 << 16))
 
     def emit_step(step: Any) -> None:
@@ -78,7 +90,7 @@ def _emit_tile(builder: Any, args: Any, num_rows: int, num_vectors: int, is_bflo
             pointer = address(b, step, vector)
             b_row = _emit_load_bfloats(builder, pointer, top_half) if is_bfloat else emit_load(builder, pointer)
             for row in range(num_rows):
-                factor, total = emit_splat(builder, builder.load(builder.gep(a_rows[row], [step]))), sums[row, vector]
+                factor, total = emit_splat(builder, builder.load(builder.gep(a_rows[row, vector], [step]))), sums[row, vector]
                 builder.store(emit_multiply_add(builder, factor, b_row, builder.load(total)), total)
 
     streams, fetched, pace, is_only_row = cgutils.unpack_tuple(builder, ahead)
@@ -130,12 +142,9 @@ def product(
     row, fetched, share = 0, 0, (ahead[1] * ROUND_STEPS << 8) // max(num_rows * num_vectors, 1)  # in 256ths
     while row < num_rows:
         rows = min(TILE_ROWS, num_rows - row)
-        if rows == 3 and num_vectors > 1:  # Two wide tiles take less time than a narrow one.
-            rows = 2
-        widest = WIDE_VECTORS if rows == 1 else WIDE_VECTORS // 2 if rows == 2 else 1
         vector = 0
         while vector < num_vectors:
-            vectors = min(widest, num_vectors - vector)
+            vectors = min(_widest(rows), num_vectors - vector)
             pace = (share * rows * vectors + 255) >> 8
             _tile(
                 (out[0] + (row * out[1] + vector * WIDTH), out[1]),
