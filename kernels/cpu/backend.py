@@ -131,13 +131,14 @@ class CpuKernels(TorchKernels):
         return sampling.logprobs(self._helpers, logits, tokens, num_top)
 
     def offload_pages(self, device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
-        pages.copy(device_kv, device_pages, pages.in_device_order(host_kv), host_pages)
+        """No request waits for it, so it leaves the helpers to the steps."""
+        pages.copy(None, device_kv, device_pages, pages.in_device_order(host_kv), host_pages)
 
     def load_pages(self, device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
-        pages.copy(pages.in_device_order(host_kv), host_pages, device_kv, device_pages)
+        pages.copy(self._helpers, pages.in_device_order(host_kv), host_pages, device_kv, device_pages)
 
     def clone_pages(self, device_kv: Tensor, source_pages: Tensor, target_pages: Tensor) -> None:
         if set(source_pages.tolist()).isdisjoint(target_pages.tolist()):
-            pages.copy(device_kv, source_pages, device_kv, target_pages)
+            pages.copy(None, device_kv, source_pages, device_kv, target_pages)
         else:  # every source must be read before any target is written
             super().clone_pages(device_kv, source_pages, target_pages)

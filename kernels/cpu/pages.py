@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from spillover.kernels.cpu.addresses import address, address_and_stride, mismatch
-from spillover.kernels.cpu.runtime.launch import kernel
+from spillover.kernels.cpu.runtime.launch import Helpers, kernel
 
 
 def write_kv(k: Tensor, v: Tensor | None, kv: Tensor, slots: Tensor) -> None:
@@ -25,11 +25,11 @@ def in_device_order(host_kv: Tensor) -> Tensor:
     return host_kv.permute(2, 1, 3, 0, 4, 5)
 
 
-def copy(source: Tensor, source_pages: Tensor, target: Tensor, target_pages: Tensor) -> None:
+def copy(helpers: Helpers | None, source: Tensor, source_pages: Tensor, target: Tensor, target_pages: Tensor) -> None:
     layers, _, planes, heads, page_size, dim = source.shape
     count = len(source_pages)
     kernel("pages.copy_pages")(
-        None,
+        helpers,
         *(count, layers, planes, heads, page_size * dim * source.element_size()),
         *_pool_arguments(source, source_pages, count, like=source),
         *_pool_arguments(target, target_pages, count, like=source),

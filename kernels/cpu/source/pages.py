@@ -1,4 +1,4 @@
-"""The KV write and the page copies. They only move bytes, and each runs on one thread."""
+"""The KV write and the page copies. They only move bytes."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from numba import types
 from numba.core import cgutils
 
 from spillover.kernels.cpu.source.jit import Bytes, Floats, Ints, kernel, primitive
-from spillover.kernels.cpu.source.team import Team, reject
+from spillover.kernels.cpu.source.team import Team, reject, tasks
 
 
 @primitive
@@ -73,11 +73,11 @@ def copy_pages(
         if not (0 <= source_pages[i] < source_capacity and 0 <= target_pages[i] < target_capacity):
             reject(team)
             return
-    for i in range(count):
-        for head in range(heads):
-            read = source + (source_pages[i] * source_page_stride + head * source_head_stride)
-            write = target + (target_pages[i] * target_page_stride + head * target_head_stride)
-            for _ in range(layers):
-                for plane in range(planes):
-                    _copy(write + plane * target_kv_stride, read + plane * source_kv_stride, run_bytes)
-                read, write = read + source_layer_stride, write + target_layer_stride
+    for task in tasks(team, count * heads):
+        i, head = task // heads, task % heads
+        read = source + (source_pages[i] * source_page_stride + head * source_head_stride)
+        write = target + (target_pages[i] * target_page_stride + head * target_head_stride)
+        for _ in range(layers):
+            for plane in range(planes):
+                _copy(write + plane * target_kv_stride, read + plane * source_kv_stride, run_bytes)
+            read, write = read + source_layer_stride, write + target_layer_stride
