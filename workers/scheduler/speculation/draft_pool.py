@@ -5,11 +5,14 @@ never offloaded or stored, so after a hit the draft model must catch up on the p
 from an earlier request. A mistake here can only make a draft wrong, and never an answer.
 
 Catching up stalls the whole batch, and the request may be about to end. So it waits until drafts would have saved as
-much time as catching up takes. This ski-rental rule costs at most twice the best choice in hindsight.
+much time as catching up takes. This ski-rental rule costs at most twice the best choice in hindsight. There is no wait
+if catching up would have paid for most of the latest requests.
 """
 
+from collections import deque
 from dataclasses import dataclass
 from itertools import takewhile
+from statistics import median_low
 
 from spillover.clock import Clock
 from spillover.hicache.cache import Lease
@@ -17,13 +20,17 @@ from spillover.workers.plans import Chunk, DraftPlan
 from spillover.workers.scheduler.request import Request
 
 _FREE_TOKENS = 8  # A request that is this far behind is caught up for about the price of one token.
+_RECENT_REQUESTS = 9
 
 
 @dataclass(slots=True)
 class _Progress:
     """One request's progress, which is discarded when the request gets a new lease."""
 
+    request: Request
     lease: Lease
+    began_at: float
+    began_with_tokens: int
     caught_up_at: float
     num_computed_tokens: int  # of the request's own; a draft's are counted once they are accepted
     num_pages_named: int
@@ -39,12 +46,17 @@ class DraftPool:
         self._page_names: dict[int, bytes] = {}  # by id, of the whole pages in the pool
         self._catch_up_token_s = 0.0
         self._largest_catch_up = 0  # in tokens
+        self._recent = deque([(0.0, 1)], _RECENT_REQUESTS)  # the seconds and tokens for which requests decoded
 
     def is_worth_catching_up(self, request: Request, share_saved: float) -> bool:
         """`share_saved` is the fraction of the replica's time that drafting for this request would save."""
         progress = self._progress_of(request)
-        num_behind = len(request.tokens) - progress.num_computed_tokens - _FREE_TOKENS
-        return (self._clock.now - progress.caught_up_at) * share_saved >= num_behind * self._catch_up_token_s
+        if (num_behind := len(request.tokens) - progress.num_computed_tokens - _FREE_TOKENS) <= 0:
+            return True
+        num_left = request.max_num_tokens - len(request.tokens)
+        likely_left_s = median_low(seconds * min(1, num_left / num_tokens) for seconds, num_tokens in self._recent)
+        saved_s = max(self._clock.now - progress.caught_up_at, likely_left_s) * share_saved
+        return saved_s >= num_behind * self._catch_up_token_s
 
     def catch_up(self, request: Request, max_tokens: int) -> Chunk:
         """The chunk that takes the draft model to the request's last token, or as near to it as it may go."""
@@ -79,14 +91,17 @@ class DraftPool:
         return True
 
     def forget(self, request_id: str) -> None:
-        self._progress.pop(request_id, None)
+        if progress := self._progress.pop(request_id, None):
+            num_tokens = len(progress.request.tokens) - progress.began_with_tokens
+            self._recent.append((self._clock.now - progress.began_at, max(1, num_tokens)))
 
     def _progress_of(self, request: Request) -> _Progress:
         request_id, lease = request.command.request_id, request.lease
         if (progress := self._progress.get(request_id)) is None or progress.lease is not lease:
             pages = zip(lease.page_ids(0), lease.page_names(0), strict=False)
             num_pages = len(list(takewhile(lambda page: self._page_names.get(page[0]) == page[1], pages)))
-            progress = _Progress(lease, self._clock.now, num_pages * self._page_size, num_pages)
+            now = self._clock.now
+            progress = _Progress(request, lease, now, len(request.tokens), now, num_pages * self._page_size, num_pages)
             self._progress[request_id] = progress
         return progress
 

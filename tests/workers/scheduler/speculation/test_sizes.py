@@ -120,6 +120,20 @@ def test_a_short_answer_does_not_wait_for_the_draft_model_to_read_a_long_prompt(
     assert sim.draft_plans
 
 
+def test_where_answers_are_long_the_draft_model_reads_a_prompt_at_once_unless_max_tokens_is_low():
+    def steps_before_a_draft(max_tokens):
+        sim.plans.clear()
+        duration_s(sim, prompt_length=2000, max_tokens=max_tokens)
+        decodes = [plan.chunks[0] for plan in sim.plans if len(plan.chunks[0].tokens) == 1]
+        return next((index for index, chunk in enumerate(decodes) if chunk.draft), None)
+
+    sim = replica(**DRAFT_MODEL)
+    duration_s(sim, prompt_length=300, max_tokens=20)
+    waits = [steps_before_a_draft(200) for _ in range(4)]
+    assert waits[0] > 30 > 10 > waits[-1]  # Reading the prompt takes eight steps.
+    assert steps_before_a_draft(10) is None
+
+
 def test_the_draft_model_does_not_read_a_cached_prompt_again():
     sim, prompt = replica(**DRAFT_MODEL), random_tokens(random.Random(0), 200)
     sim.generate(prompt, 30)
