@@ -110,14 +110,15 @@ def compare(backend: str, pool_fd: int, pool: memoryview) -> None:
     start_server, connect_bare = STORES[backend]
     speeds: dict[str, list[list[float]]] = {"put": [], "fetch": []}
     with start_server() as server, closing(StoreClient(LAYOUT, pool_fd)) as rank:
-        rank.run([Connect(store_config(backend, server.settings | {"timeout_s": 60}))])
+        rank.run([Connect(config := store_config(backend, server.settings | {"timeout_s": 60}))])
+        in_flight = {"put": NUM_THREADS, "fetch": config.max_fetches}  # as the scheduler has them
         bare_put, bare_get = connect_bare(server, pool)
         for round_number in range(NUM_ROUNDS):
             names = [[os.urandom(32) for _ in batch] for batch in BATCHES]
             puts = [Put(*batch, overwrite=False) for batch in zip(names, BATCHES, strict=True)]
             fetches = [Fetch(put.names, put.host_pages) for put in puts]
             for direction, calls, bare in [("put", puts, bare_put), ("fetch", fetches, bare_get)]:
-                turns = [partial(rank.run, calls, NUM_THREADS), partial(through_client, bare, names)]
+                turns = [partial(rank.run, calls, in_flight[direction]), partial(through_client, bare, names)]
                 order = -1 if round_number % 2 else 1  # Whoever goes first meets the other's unfinished writes.
                 speeds[direction].append([mib_per_s(turn) for turn in turns[::order]][::order])
         rank.run([Clear()])

@@ -46,6 +46,11 @@ class StoreConfig(Struct, frozen=True, kw_only=True):
         """Whether other machines may be unable to see this store. A folder counts as local even on a network mount."""
         return self.backend == "file"
 
+    @property
+    def max_fetches(self) -> int:
+        """That a rank is given at once. Files read so quickly that each thread needs its next fetch to be waiting."""
+        return self.tuning.threads * (2 if self.is_local else 1)
+
 
 class CacheConfig(Struct, frozen=True, kw_only=True):
     enabled: bool = True  # False turns every tier off

@@ -45,6 +45,10 @@ class StoreConnection:
         return self.config.tuning if self.config else StoreTuning()
 
     @property
+    def max_fetches(self) -> int:
+        return self.config.max_fetches if self.config else 0
+
+    @property
     def is_connecting(self) -> bool:
         return not self.up and self._retry_at == math.inf
 

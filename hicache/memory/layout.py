@@ -18,6 +18,7 @@ from spillover.hicache.names import FORMAT_VERSION
 MAGIC = b"SPKV"
 _TRAILER = struct.Struct("<4sIQ16s32x")
 TRAILER_BYTES = _TRAILER.size
+_NO_TRAILER = bytes(TRAILER_BYTES)
 
 
 class HeadShare(Struct, frozen=True):
@@ -33,7 +34,7 @@ class HeadShare(Struct, frozen=True):
 
     def stores(self, name: bytes) -> bool:
         """Whether this rank is the one to look the page up, fetch it and put it."""
-        return int.from_bytes(name[:4]) % self.num_holders == self.holder
+        return self.num_holders == 1 or int.from_bytes(name[:4]) % self.num_holders == self.holder
 
     def offloads(self, host_page: int) -> bool:
         return host_page % self.num_holders == self.holder
@@ -56,8 +57,9 @@ class HostLayout(Struct, frozen=True, kw_only=True):
         return (len(self.heads) * self.num_pages + self.heads[0].num_holders) * self.object_bytes
 
     def object(self, pool: memoryview, local_head: int, page: int) -> memoryview:
-        start = (local_head * self.num_pages + page) * self.object_bytes
-        return pool[start : start + self.object_bytes]
+        size_bytes = self.object_bytes
+        start = (local_head * self.num_pages + page) * size_bytes
+        return pool[start : start + size_bytes]
 
     def zero_after(self, stored: memoryview, num_tokens: int) -> None:
         """Zeroes an object's slots after its first `num_tokens`."""
@@ -97,7 +99,7 @@ def seal(key: str, stored: memoryview) -> None:
 
 
 def unseal(stored: memoryview) -> None:
-    stored[-TRAILER_BYTES:] = bytes(TRAILER_BYTES)
+    stored[-TRAILER_BYTES:] = _NO_TRAILER
 
 
 def is_intact(key: str, stored: memoryview) -> bool:

@@ -11,6 +11,7 @@ Stored pages are found by these keys, so any change here makes them unreachable.
 import json
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 
 from blake3 import blake3
 
@@ -20,6 +21,7 @@ from spillover.hicache.names import page_key
 MarkerGenerations = tuple[int, ...]  # of the store, the model and the tenant; 0 where there is no marker
 
 STORE_MARKER = "erased/generation"
+_RECENT_TENANTS = 256
 
 
 def is_format_1(page: str) -> bool:
@@ -34,8 +36,9 @@ class Keys:
         self._key = root if secret is None else blake3(b"names " + root, key=secret.key).digest()
         self.model = (self._digest(b"model") if self.is_secret else root)[:16].hex()
         self.model_marker = f"erased/{self.model}/generation"
+        self.tenant = lru_cache(_RECENT_TENANTS)(self._tenant)
 
-    def tenant(self, tenant: str) -> str:
+    def _tenant(self, tenant: str) -> str:
         return self._digest(b"tenant " + json.dumps(tenant).encode())[:16].hex()
 
     def tenant_marker(self, tenant: str) -> str:

@@ -9,6 +9,7 @@ import ctypes
 import math
 import mmap
 import os
+import queue
 import socket
 import sys
 import threading
@@ -49,8 +50,7 @@ def serve(connection: socket.socket, pool_fd: int) -> None:
 
     if os.fstat(pool_fd).st_blocks * 512 >= layout.size_bytes:  # Mapping a sparse pool would allocate it.
         threading.Thread(target=_map_ahead, args=(mapping, layout.size_bytes), daemon=True).start()
-    # The scheduler limits the lookups, fetches and puts in flight. With 3 more for clears and checks, no call queues.
-    server.run(Channel(connection, _Call), num_threads=3 * config.tuning.threads + 3)
+    server.run(Channel(connection, _Call), config.tuning.threads)
     backend.close()
 
 
@@ -85,26 +85,30 @@ class _Server:
         self._measured_at = -math.inf
 
     def run(self, channel: Channel[_Call], num_threads: int) -> None:
-        """Answers calls until the channel ends. The thread that reads a call answers it, which saves a wake-up."""
-        calls, reading = iter(channel), threading.Lock()
+        """Answers calls until the channel ends. Fetches run `num_threads` at a time, in the order in which they came.
 
-        def next_call() -> _Call | None:
-            with reading:
-                call = next(calls, None)
-                if isinstance(call, Put) and call.parents:  # Done here, since the threads may run puts out of order.
-                    self._store.note_order(call.names, call.parents, call.tenants, call.page_bytes)
-                return call
+        No other call queues. The scheduler limits lookups and puts to that number, and 3 more serve clears and checks.
+        """
 
-        def answer_calls() -> None:
+        def answer(calls: queue.SimpleQueue[_Call | None]) -> None:
             try:
-                for call in iter(next_call, None):
+                for call in iter(calls.get, None):
                     channel.send(self._answer(call))
             finally:
+                calls.put(None)  # This ends the next thread.
                 channel.hang_up()  # After a failure outside a call, the rank replaces this process.
 
-        threads = [threading.Thread(target=answer_calls) for _ in range(num_threads)]
+        fetches, others = queue.SimpleQueue[_Call | None](), queue.SimpleQueue[_Call | None]()
+        queues = [fetches] * num_threads + [others] * (2 * num_threads + 3)
+        threads = [threading.Thread(target=answer, args=(each,), daemon=True) for each in queues]
         for thread in threads:
             thread.start()
+        for call in channel:
+            if isinstance(call, Put) and call.parents:  # Done here, since the threads may run puts out of order.
+                self._store.note_order(call.names, call.parents, call.tenants, call.page_bytes)
+            (fetches if isinstance(call, Fetch) else others).put(call)
+        fetches.put(None)
+        others.put(None)
         for thread in threads:
             thread.join()
 

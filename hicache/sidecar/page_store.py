@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import compress, groupby
 from operator import itemgetter
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from spillover.hicache.config import ProtectionKind, Secret
 from spillover.hicache.memory.layout import TRAILER_BYTES, HostLayout, seal, unseal
@@ -26,7 +27,7 @@ class SelfTestError(Exception):
     pass
 
 
-class _Object(NamedTuple):
+class _Object(Struct):
     page_index: int  # the page's position in the call
     local_head: int
     key: str
@@ -198,10 +199,11 @@ class PageStore:
 
     def _objects(self, page_keys: list[str], names: Sequence[bytes]) -> list[_Object]:
         """The objects of these pages that this rank is responsible for. Other holders of a head handle the rest."""
+        heads = list(enumerate(self._layout.heads))
         return [
             _Object(index, local_head, f"{page_keys[index]}/{share.head}")
             for index, name in enumerate(names)
-            for local_head, share in enumerate(self._layout.heads)
+            for local_head, share in heads
             if share.stores(name)
         ]
 

@@ -1,7 +1,7 @@
 """Runs a rank's sidecar and forwards calls to it. Each call is answered exactly once, even if the process dies.
 
 If a call misses its deadline, the sidecar is killed. The failure is reported only once the process is gone, because
-until then it could still write to the host pool.
+until then it could still write to the host pool. A fetch's time begins when the sidecar has a thread free for it.
 """
 
 import math
@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 
 from spillover.hicache.memory.layout import HostLayout
-from spillover.hicache.transfers import Clear, Connect, Done, Failure, Remove, StoreCall
+from spillover.hicache.transfers import Clear, Connect, Done, Failure, Fetch, Remove, StoreCall
 from spillover.process import children
 from spillover.process.channel import Channel
 
@@ -69,6 +69,8 @@ class _Sidecar:
     def __init__(self, connect: Connect, layout: HostLayout, pool_fd: int, report: Callable[[Done], None]) -> None:
         assert connect.store is not None
         self._timeout_s = connect.store.tuning.timeout_s
+        self._num_threads = connect.store.tuning.threads
+        self._fetches: list[int] = []  # the ids of those that are running, and then of those that are queued
         self._report = report
         self._changed = threading.Condition()
         start_s = _START_S + _START_S_PER_GIB * layout.size_bytes / 2**30
@@ -88,19 +90,32 @@ class _Sidecar:
         self._channel.send((layout, connect))
 
     def call(self, call: StoreCall | Remove) -> None:
-        deadline = time.monotonic() + (_CLEAR_S if isinstance(call, Clear) else self._timeout_s)
         with self._changed:
             if self._is_gone:
                 self._report(Done(call.id, 0, *self._fate))
                 return
-            self._deadlines[call.id] = deadline
-            if deadline < self._wake_at:
-                self._changed.notify()
+            timeout_s = _CLEAR_S if isinstance(call, Clear) else self._timeout_s
+            if isinstance(call, Fetch):
+                self._fetches.append(call.id)
+                timeout_s = math.inf if len(self._fetches) > self._num_threads else timeout_s
+            self._set_deadline(call.id, timeout_s)
         self._channel.send(call)
 
     def stop(self) -> None:
         self._kill("superseded", "the store was detached or reconnected")
         self._relay.join()
+
+    def _set_deadline(self, call_id: int, timeout_s: float) -> None:
+        self._deadlines[call_id] = deadline = time.monotonic() + timeout_s
+        if deadline < self._wake_at:
+            self._changed.notify()
+
+    def _forget(self, call_id: int) -> None:
+        del self._deadlines[call_id]
+        if call_id in self._fetches:
+            self._fetches.remove(call_id)
+            if len(self._fetches) >= self._num_threads:
+                self._set_deadline(self._fetches[self._num_threads - 1], self._timeout_s)
 
     def _kill(self, failure: Failure, detail: str) -> None:
         self._fate = (failure, detail)
@@ -110,7 +125,7 @@ class _Sidecar:
     def _relay_answers(self) -> None:
         for done in self._channel:
             with self._changed:
-                del self._deadlines[done.id]
+                self._forget(done.id)
             self._report(done)
         self._process.kill()
         self._process.wait()

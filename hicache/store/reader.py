@@ -47,11 +47,12 @@ class Search:
         return bool(self.fetched) or self.nodes[0].ends_span
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class _Batch:
     search: Search
     start: int
     pages: list[Page]
+    started_at: float = 0.0  # when the sidecars had a thread free for it
 
 
 class Reader:
@@ -67,13 +68,14 @@ class Reader:
         self._clock = clock
         self._lookups: deque[Search] = deque()
         self._batches: deque[_Batch] = deque()
-        self._num_lookups = self._num_fetches = 0  # under way
+        self._fetches: list[_Batch] = []  # that the ranks have been given, oldest first
+        self._num_lookups = 0  # under way
         self._num_pages_coming = 0
         self._timed_until = 0.0
 
     @property
     def num_pending(self) -> int:
-        return len(self._lookups) + len(self._batches) + self._num_lookups + self._num_fetches
+        return len(self._lookups) + len(self._batches) + self._num_lookups + len(self._fetches)
 
     @property
     def has_queued_fetches(self) -> bool:
@@ -152,7 +154,7 @@ class Reader:
                 self._start_lookup(search)
             else:
                 search.asking = False
-        while self._batches and (self._num_fetches < threads or not self._store.up):
+        while self._batches and (len(self._fetches) < self._store.max_fetches or not self._store.up):
             batch = self._batches.popleft()
             if self._store.up:
                 self._start_fetch(batch)
@@ -242,13 +244,15 @@ class Reader:
         return bool(pages)
 
     def _start_fetch(self, batch: _Batch) -> None:
-        started_at = self._clock.now
-        if not self._num_fetches:
-            self._timed_until = started_at
+        batch.started_at = self._clock.now
+        if not self._fetches:
+            self._timed_until = batch.started_at
 
         def finish(done: Done) -> None:
-            self._num_fetches -= 1
-            self._ledger.record("fetch", done.num_pages, self._clock.now - started_at)
+            self._fetches.remove(batch)
+            if len(self._fetches) >= (threads := self._store.tuning.threads):
+                self._fetches[threads - 1].started_at = self._clock.now
+            self._ledger.record("fetch", done.num_pages, self._clock.now - batch.started_at)
             # Fetches overlap, so each is charged only the time since the last one ended.
             if num_pages := done.num_pages or int(done.failure == "timeout"):
                 self.advisor.time_fetch(self._clock.now - self._timed_until, num_pages)
@@ -256,7 +260,7 @@ class Reader:
             self._land(batch, done)
 
         nodes = batch.search.nodes[batch.start : batch.start + len(batch.pages)]
-        self._num_fetches += 1
+        self._fetches.append(batch)
         self._store.call(
             Fetch([node.name for node in nodes], [page.id for page in batch.pages], nodes[0].tenant), finish
         )

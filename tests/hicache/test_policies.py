@@ -57,6 +57,15 @@ def test_under_write_back_the_capacities_of_device_and_host_add_up(policy, all_h
     assert (rounds[-1] == [4 * PAGE] * 37) == all_hit
 
 
+@pytest.mark.parametrize(("backend", "num_at_once"), [("simulated", 2), ("file", 4)])
+def test_only_a_file_store_is_given_its_next_fetches_early(backend, num_at_once):
+    replica = with_stored([0], store=StoreConfig(backend=backend, tuning=StoreTuning(batch_size=1)))
+    replica.machine.speeds.store_call, replica.machine.speeds.jitter = 0.001, False
+    reply, counts = replica.submit(document(0), cache_salt="0"), []
+    replica.run_until(lambda: counts.append(len(replica.ranks[0].calls)) or reply.finish_reason)
+    assert (max(counts), reply.cached.storage) == (num_at_once, 8 * PAGE)
+
+
 def test_eviction_takes_the_tail_of_the_coldest_prefix_first():
     replica = SimulatedReplica(device_pages=20, host_pages=0, store=None)
     for name, num_pages in [(0, 8), (1, 8), (0, 8), (2, 4)]:

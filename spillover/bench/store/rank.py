@@ -49,7 +49,7 @@ class StoreClient:
         self._supervisor = Supervisor(layout, pool_fd, lambda done: self._answers.put((done, time.perf_counter())))
 
     def run(self, calls: Iterable[StoreCall | Remove], threads: int = 1) -> CallTimes:
-        """Keeps `threads` calls under way, as the scheduler does. A failure is raised once all have been answered."""
+        """Keeps `threads` calls under way. A failure is raised once all have been answered."""
         waiting = iter(calls)
         under_way: dict[int, tuple[StoreCall | Remove, float]] = {}
         failure = None
