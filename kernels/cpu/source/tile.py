@@ -90,7 +90,8 @@ def _emit_tile(builder: Any, args: Any, num_rows: int, num_vectors: int, is_bflo
             pointer = address(b, step, vector)
             b_row = _emit_load_bfloats(builder, pointer, top_half) if is_bfloat else emit_load(builder, pointer)
             for row in range(num_rows):
-                factor, total = emit_splat(builder, builder.load(builder.gep(a_rows[row, vector], [step]))), sums[row, vector]
+                factor = emit_splat(builder, builder.load(builder.gep(a_rows[row, vector], [step])))
+                total = sums[row, vector]
                 builder.store(emit_multiply_add(builder, factor, b_row, builder.load(total)), total)
 
     streams, fetched, pace, is_only_row = cgutils.unpack_tuple(builder, ahead)
