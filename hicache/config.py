@@ -23,7 +23,7 @@ class StoreTuning(Struct, frozen=True, kw_only=True):
     """The keys of the extra config that every backend shares."""
 
     batch_size: int = 16  # pages in one fetch or put
-    threads: int = 2  # lookups, fetches and puts that a rank has under way at once, of each kind
+    threads: int = 2  # lookups, fetches and puts that a rank runs at once, of each kind
     timeout_s: float = 5.0  # a call that takes longer has its sidecar killed
     max_queued_reads: int = 1024  # lookups and fetches waiting for a thread; further requests skip the store
     max_queued_writes: int = 65536  # pages waiting to be put; further ones are dropped
@@ -48,8 +48,8 @@ class StoreConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def max_fetches(self) -> int:
-        """That a rank is given at once. Files read so quickly that each thread needs its next fetch to be waiting."""
-        return self.tuning.threads * (2 if self.is_local else 1)
+        """The most that a rank is given at once. Files read so fast that each thread needs its next fetch queued."""
+        return self.tuning.threads * (2 if self.backend == "file" else 1)
 
 
 class CacheConfig(Struct, frozen=True, kw_only=True):

@@ -87,7 +87,7 @@ class _Server:
     def run(self, channel: Channel[_Call], num_threads: int) -> None:
         """Answers calls until the channel ends. Fetches run `num_threads` at a time, in the order in which they came.
 
-        No other call queues. The scheduler limits lookups and puts to that number, and 3 more serve clears and checks.
+        Other calls never wait: the scheduler sends that many lookups and puts, and 3 threads serve clears and checks.
         """
 
         def answer(calls: queue.SimpleQueue[_Call | None]) -> None:

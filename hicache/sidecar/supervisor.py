@@ -114,7 +114,7 @@ class _Sidecar:
         del self._deadlines[call_id]
         if call_id in self._fetches:
             self._fetches.remove(call_id)
-            if len(self._fetches) >= self._num_threads:
+            if len(self._fetches) >= self._num_threads:  # The oldest queued fetch takes the freed thread.
                 self._set_deadline(self._fetches[self._num_threads - 1], self._timeout_s)
 
     def _kill(self, failure: Failure, detail: str) -> None:

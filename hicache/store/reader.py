@@ -67,19 +67,19 @@ class Reader:
         self._ledger = ledger
         self._clock = clock
         self._lookups: deque[Search] = deque()
-        self._batches: deque[_Batch] = deque()
-        self._fetches: list[_Batch] = []  # that the ranks have been given, oldest first
+        self._unsent: deque[_Batch] = deque()
+        self._in_flight: list[_Batch] = []  # that the ranks have been given, oldest first
         self._num_lookups = 0  # under way
         self._num_pages_coming = 0
         self._timed_until = 0.0
 
     @property
     def num_pending(self) -> int:
-        return len(self._lookups) + len(self._batches) + self._num_lookups + len(self._fetches)
+        return len(self._lookups) + len(self._unsent) + self._num_lookups + len(self._in_flight)
 
     @property
     def has_queued_fetches(self) -> bool:
-        return bool(self._batches)
+        return bool(self._unsent)
 
     def begin(self, nodes: list[Node], tails: dict[int, Search]) -> Search:
         search = Search(nodes, tails=tails)
@@ -142,8 +142,8 @@ class Reader:
             self._tiers.host.release(page)
             self._tiers.settle(page)
         search.fetched.clear()
-        for batch in [batch for batch in self._batches if batch.search is search]:
-            self._batches.remove(batch)
+        for batch in [batch for batch in self._unsent if batch.search is search]:
+            self._unsent.remove(batch)
             self._land(batch, Done(0))
 
     def tick(self) -> None:
@@ -154,8 +154,8 @@ class Reader:
                 self._start_lookup(search)
             else:
                 search.asking = False
-        while self._batches and (len(self._fetches) < self._store.max_fetches or not self._store.up):
-            batch = self._batches.popleft()
+        while self._unsent and (len(self._in_flight) < self._store.max_fetches or not self._store.up):
+            batch = self._unsent.popleft()
             if self._store.up:
                 self._start_fetch(batch)
             else:
@@ -164,7 +164,7 @@ class Reader:
     def _ask(self, search: Search, index: int) -> None:
         if self._is_below_threshold(search, len(search.nodes) - index):
             self._give_up(search, "below_threshold")
-        elif len(self._lookups) + len(self._batches) >= self._store.tuning.max_queued_reads:
+        elif len(self._lookups) + len(self._unsent) >= self._store.tuning.max_queued_reads:
             self._give_up(search, "queue_full")
         else:
             search.start, search.end, search.asking = index, index, True
@@ -239,19 +239,19 @@ class Reader:
                 search.fetched[page.node] = page
         tuning = self._store.tuning
         size = max(1, min(tuning.batch_size, math.ceil(len(pages) / tuning.threads)))
-        self._batches.extend(_Batch(search, start + i, pages[i : i + size]) for i in range(0, len(pages), size))
+        self._unsent.extend(_Batch(search, start + i, pages[i : i + size]) for i in range(0, len(pages), size))
         self._num_pages_coming += len(pages)
         return bool(pages)
 
     def _start_fetch(self, batch: _Batch) -> None:
         batch.started_at = self._clock.now
-        if not self._fetches:
+        if not self._in_flight:
             self._timed_until = batch.started_at
 
         def finish(done: Done) -> None:
-            self._fetches.remove(batch)
-            if len(self._fetches) >= (threads := self._store.tuning.threads):
-                self._fetches[threads - 1].started_at = self._clock.now
+            self._in_flight.remove(batch)
+            if len(self._in_flight) >= (threads := self._store.tuning.threads):
+                self._in_flight[threads - 1].started_at = self._clock.now  # The oldest queued one takes the thread.
             self._ledger.record("fetch", done.num_pages, self._clock.now - batch.started_at)
             # Fetches overlap, so each is charged only the time since the last one ended.
             if num_pages := done.num_pages or int(done.failure == "timeout"):
@@ -260,7 +260,7 @@ class Reader:
             self._land(batch, done)
 
         nodes = batch.search.nodes[batch.start : batch.start + len(batch.pages)]
-        self._fetches.append(batch)
+        self._in_flight.append(batch)
         self._store.call(
             Fetch([node.name for node in nodes], [page.id for page in batch.pages], nodes[0].tenant), finish
         )

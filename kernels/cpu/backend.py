@@ -131,10 +131,11 @@ class CpuKernels(TorchKernels):
         return sampling.logprobs(self._helpers, logits, tokens, num_top)
 
     def offload_pages(self, device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
-        """No request waits for it, so it leaves the helpers to the steps."""
+        """No request waits for an offload, so it copies on one thread and leaves the helpers to the steps."""
         pages.copy(None, device_kv, device_pages, pages.in_device_order(host_kv), host_pages)
 
     def load_pages(self, device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
+        """A request waits for a load, so it takes the helpers if they are free."""
         pages.copy(self._helpers, pages.in_device_order(host_kv), host_pages, device_kv, device_pages)
 
     def clone_pages(self, device_kv: Tensor, source_pages: Tensor, target_pages: Tensor) -> None:

@@ -16,16 +16,17 @@ PACK_DEPTH = 192  # This much of a panel stays in the L1 cache while its columns
 
 
 @jit
-def _pace(num_rows: int, depth: int) -> tuple[int, int, int]:
+def _blocking(num_rows: int, depth: int) -> tuple[int, int, int]:
     """The most panels in a group, the depth of a piece, and how far ahead it prefetches.
 
     Memory is fastest when the prefetches stay close to the reads. But every tile of rows must pass over a piece before
-    the next begins, and a short piece costs time to load and store the sums, so the more rows, the longer the piece.
+    the next begins, and a short piece costs time to load and store the sums, so more rows take a longer piece. A group
+    of one panel needs no pieces.
     """
     if num_rows == 1:  # One tile takes it all, so only the prefetch of the next panels needs a piece of its own.
         lead = 256 // WIDTH
         return WIDE_VECTORS, max(depth - lead, lead), lead
-    if not 0 < num_rows % TILE_ROWS <= WIDE_ROWS:  # Every tile is one panel wide.
+    if (num_rows % TILE_ROWS or TILE_ROWS) > WIDE_ROWS:  # Even the last tile is too tall to span two panels.
         return 1, depth, depth
     weights = 512 if num_rows == 2 else 1024 if num_rows < TILE_ROWS else 3072  # of each panel
     piece = weights // WIDTH if num_rows <= 2 * TILE_ROWS else depth
@@ -34,7 +35,7 @@ def _pace(num_rows: int, depth: int) -> tuple[int, int, int]:
 
 @jit
 def _halves(panel: Any, size: int) -> Ahead:
-    """Reads a panel as two streams, which under this much arithmetic is faster than four."""
+    """Prefetches a panel as two streams, each listed twice. For tall tiles, that is faster than four."""
     back = panel + size // 2
     return (panel, back, panel, back), WIDTH // 2
 
@@ -53,7 +54,7 @@ def multiply(
 ) -> None:
     """out = x [rows, depth] @ panels + bias, in the columns of a span of panels."""
     size, end = depth * WIDTH, first_panel
-    group, piece, lead = _pace(num_rows, depth)
+    group, piece, lead = _blocking(num_rows, depth)
     for groups_left in range(ceil_div(end_panel - first_panel, group), 0, -1):
         first, end = end, end + ceil_div(end_panel - end, groups_left)
         sums, start = (out + first * WIDTH, out_stride), (bias + first * WIDTH, 0)

@@ -43,15 +43,15 @@ WIDE_ROWS = TILE_ROWS // 2  # the most rows that leave registers for a second ve
 
 
 @jit
-def _widest(rows: int) -> int:
+def _max_vectors(rows: int) -> int:
     return WIDE_VECTORS if rows == 1 else 2 if rows <= WIDE_ROWS else 1
 
 
-_SHAPES = [(rows, n + 1) for rows in range(1, TILE_ROWS + 1) for n in range(_widest(rows))]
+_SHAPES = [(rows, n + 1) for rows in range(1, TILE_ROWS + 1) for n in range(_max_vectors(rows))]
 
 
 def _emit_opaque(builder: Any, value: Any) -> Any:
-    """The same value in a register of its own, about which the compiler knows nothing."""
+    """The same value in a register of its own, which the compiler can neither see through nor merge with a copy."""
     return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=True)
 
 
@@ -80,8 +80,8 @@ def _emit_tile(builder: Any, args: Any, num_rows: int, num_vectors: int, is_bflo
     # Left to itself, LLVM derives each row's address from the last at every step, and masks with a slower blend.
     a_rows: dict[tuple[int, int], Any] = {}
     for row, vector in sums:
-        # A full tile has no registers to keep the factors in, so each vector loads them again, through its own pointer.
-        is_shared = vector and len(sums) < TILE_ROWS
+        # TILE_ROWS sums leave no register for elements of `a`, so each vector loads them anew, through its own pointer.
+        is_shared = vector > 0 and len(sums) < TILE_ROWS
         a_rows[row, vector] = a_rows[row, 0] if is_shared else _emit_opaque(builder, address(a, index(row)))
     top_half = _emit_opaque(builder, I32(-1 << 16))
 
@@ -145,7 +145,7 @@ def product(
         rows = min(TILE_ROWS, num_rows - row)
         vector = 0
         while vector < num_vectors:
-            vectors = min(_widest(rows), num_vectors - vector)
+            vectors = min(_max_vectors(rows), num_vectors - vector)
             pace = (share * rows * vectors + 255) >> 8
             _tile(
                 (out[0] + (row * out[1] + vector * WIDTH), out[1]),

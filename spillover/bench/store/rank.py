@@ -48,15 +48,15 @@ class StoreClient:
         self._answers: queue.SimpleQueue[tuple[Done, float]] = queue.SimpleQueue()
         self._supervisor = Supervisor(layout, pool_fd, lambda done: self._answers.put((done, time.perf_counter())))
 
-    def run(self, calls: Iterable[StoreCall | Remove], threads: int = 1) -> CallTimes:
-        """Keeps `threads` calls under way. A failure is raised once all have been answered."""
+    def run(self, calls: Iterable[StoreCall | Remove], max_in_flight: int = 1) -> CallTimes:
+        """Keeps that many calls in flight. A failure is raised once all have been answered."""
         waiting = iter(calls)
         under_way: dict[int, tuple[StoreCall | Remove, float]] = {}
         failure = None
         calls_s = []
         started_at = ended_at = time.perf_counter()
         while True:
-            while failure is None and len(under_way) < threads and (call := next(waiting, None)) is not None:
+            while failure is None and len(under_way) < max_in_flight and (call := next(waiting, None)) is not None:
                 call.id = next(self._ids)
                 under_way[call.id] = call, time.perf_counter()
                 self._supervisor.submit(call)

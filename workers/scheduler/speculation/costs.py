@@ -96,7 +96,7 @@ class DraftCosts:
                 samples.forget_after_steps = _FORGET_AFTER_STEPS
         self._steps_since_plain += 1
 
-    def change_requests(self) -> None:
+    def forget_plain_steps(self) -> None:
         """Other requests have joined the batch, so earlier plain steps say nothing of the next."""
         self._plain_requests = 0
 

@@ -5,12 +5,12 @@ never offloaded or stored, so after a hit the draft model must catch up on the p
 from an earlier request. A mistake here can only make a draft wrong, and never an answer.
 
 Catching up stalls the whole batch, and the request may be about to end. So it waits until drafts would have saved as
-much time as catching up takes. This ski-rental rule costs at most twice the best choice in hindsight. There is no wait
-if catching up would have paid for most of the latest requests.
+much time as catching up takes, which is the ski-rental rule. It starts at once if the median recent request, cut off at
+this one's `max_tokens`, decoded for long enough to repay it.
 """
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 from statistics import median_low
 
@@ -29,12 +29,15 @@ class _Progress:
 
     request: Request
     lease: Lease
-    began_at: float
-    began_with_tokens: int
     caught_up_at: float
     num_computed_tokens: int  # of the request's own; a draft's are counted once they are accepted
     num_pages_named: int
     num_pages_sent: int = 0
+    began_at: float = field(init=False)
+    num_tokens_at_start: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.began_at, self.num_tokens_at_start = self.caught_up_at, len(self.request.tokens)
 
 
 class DraftPool:
@@ -46,7 +49,8 @@ class DraftPool:
         self._page_names: dict[int, bytes] = {}  # by id, of the whole pages in the pool
         self._catch_up_token_s = 0.0
         self._largest_catch_up = 0  # in tokens
-        self._recent = deque([(0.0, 1)], _RECENT_REQUESTS)  # the seconds and tokens for which requests decoded
+        # (seconds, tokens) of the latest requests to finish. With the zero, one long answer cannot end the wait.
+        self._recent_decodes = deque([(0.0, 1)], _RECENT_REQUESTS)
 
     def is_worth_catching_up(self, request: Request, share_saved: float) -> bool:
         """`share_saved` is the fraction of the replica's time that drafting for this request would save."""
@@ -54,7 +58,7 @@ class DraftPool:
         if (num_behind := len(request.tokens) - progress.num_computed_tokens - _FREE_TOKENS) <= 0:
             return True
         num_left = request.max_num_tokens - len(request.tokens)
-        likely_left_s = median_low(seconds * min(1, num_left / num_tokens) for seconds, num_tokens in self._recent)
+        likely_left_s = median_low(seconds * min(1, num_left / tokens) for seconds, tokens in self._recent_decodes)
         saved_s = max(self._clock.now - progress.caught_up_at, likely_left_s) * share_saved
         return saved_s >= num_behind * self._catch_up_token_s
 
@@ -92,16 +96,15 @@ class DraftPool:
 
     def forget(self, request_id: str) -> None:
         if progress := self._progress.pop(request_id, None):
-            num_tokens = len(progress.request.tokens) - progress.began_with_tokens
-            self._recent.append((self._clock.now - progress.began_at, max(1, num_tokens)))
+            num_tokens = len(progress.request.tokens) - progress.num_tokens_at_start
+            self._recent_decodes.append((self._clock.now - progress.began_at, max(1, num_tokens)))
 
     def _progress_of(self, request: Request) -> _Progress:
         request_id, lease = request.command.request_id, request.lease
         if (progress := self._progress.get(request_id)) is None or progress.lease is not lease:
             pages = zip(lease.page_ids(0), lease.page_names(0), strict=False)
             num_pages = len(list(takewhile(lambda page: self._page_names.get(page[0]) == page[1], pages)))
-            now = self._clock.now
-            progress = _Progress(request, lease, now, len(request.tokens), now, num_pages * self._page_size, num_pages)
+            progress = _Progress(request, lease, self._clock.now, num_pages * self._page_size, num_pages)
             self._progress[request_id] = progress
         return progress
 

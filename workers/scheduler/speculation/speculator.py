@@ -81,7 +81,7 @@ class Speculator:
         """Called when the oldest step has finished, before the scheduler takes its result."""
         step, has_caught_up, self._has_caught_up = self._scheduler.steps[0], self._has_caught_up, False
         if not self._takes_drafts(step):
-            self._costs.change_requests()
+            self._costs.forget_plain_steps()
             return
         if not has_caught_up:
             self._costs.record(_batch_of(step), step.num_drafted, self._scheduler.step_age_s)
