@@ -103,12 +103,14 @@ class _Server:
         threads = [threading.Thread(target=answer, args=(each,), daemon=True) for each in queues]
         for thread in threads:
             thread.start()
-        for call in channel:
-            if isinstance(call, Put) and call.parents:  # Done here, since the threads may run puts out of order.
-                self._store.note_order(call.names, call.parents, call.tenants, call.page_bytes)
-            (fetches if isinstance(call, Fetch) else others).put(call)
-        fetches.put(None)
-        others.put(None)
+        try:
+            for call in channel:
+                if isinstance(call, Put) and call.parents:  # Done here, since the threads may run puts out of order.
+                    self._store.note_order(call.names, call.parents, call.tenants, call.page_bytes)
+                (fetches if isinstance(call, Fetch) else others).put(call)
+        finally:
+            fetches.put(None)
+            others.put(None)
         for thread in threads:
             thread.join()
 

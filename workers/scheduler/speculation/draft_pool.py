@@ -5,14 +5,14 @@ never offloaded or stored, so after a hit the draft model must catch up on the p
 from an earlier request. A mistake here can only make a draft wrong, and never an answer.
 
 Catching up stalls the whole batch, and the request may be about to end. So it waits until drafts would have saved as
-much time as catching up takes, which is the ski-rental rule. It starts at once if the median recent request, cut off at
-this one's `max_tokens`, decoded for long enough to repay it.
+much time as catching up takes, which is the ski-rental rule. It starts at once if that would have paid for each of the
+last few requests that were about as far behind, had they been cut off at this one's `max_tokens`.
 """
 
-from collections import deque
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
+from dataclasses import dataclass
 from itertools import takewhile
-from statistics import median_low
+from typing import NamedTuple
 
 from spillover.clock import Clock
 from spillover.hicache.cache import Lease
@@ -20,7 +20,14 @@ from spillover.workers.plans import Chunk, DraftPlan
 from spillover.workers.scheduler.request import Request
 
 _FREE_TOKENS = 8  # A request that is this far behind is caught up for about the price of one token.
-_RECENT_REQUESTS = 9
+_RECENT_REQUESTS = 3
+
+
+class _Decode(NamedTuple):
+    """How long a request went on, from when it could first have had a draft."""
+
+    seconds: float
+    num_tokens: int
 
 
 @dataclass(slots=True)
@@ -29,15 +36,13 @@ class _Progress:
 
     request: Request
     lease: Lease
+    peers: deque[_Decode]  # the latest of the finished requests that began about as far behind
+    began_at: float
+    num_tokens_at_start: int
     caught_up_at: float
     num_computed_tokens: int  # of the request's own; a draft's are counted once they are accepted
     num_pages_named: int
     num_pages_sent: int = 0
-    began_at: float = field(init=False)
-    num_tokens_at_start: int = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.began_at, self.num_tokens_at_start = self.caught_up_at, len(self.request.tokens)
 
 
 class DraftPool:
@@ -49,8 +54,9 @@ class DraftPool:
         self._page_names: dict[int, bytes] = {}  # by id, of the whole pages in the pool
         self._catch_up_token_s = 0.0
         self._largest_catch_up = 0  # in tokens
-        # (seconds, tokens) of the latest requests to finish. With the zero, one long answer cannot end the wait.
-        self._recent_decodes = deque([(0.0, 1)], _RECENT_REQUESTS)
+        self._peers: defaultdict[int, deque[_Decode]] = defaultdict(  # by tokens behind, within a factor of four
+            lambda: deque([_Decode(0.0, 1)], _RECENT_REQUESTS)
+        )
 
     def is_worth_catching_up(self, request: Request, share_saved: float) -> bool:
         """`share_saved` is the fraction of the replica's time that drafting for this request would save."""
@@ -58,7 +64,7 @@ class DraftPool:
         if (num_behind := len(request.tokens) - progress.num_computed_tokens - _FREE_TOKENS) <= 0:
             return True
         num_left = request.max_num_tokens - len(request.tokens)
-        likely_left_s = median_low(seconds * min(1, num_left / tokens) for seconds, tokens in self._recent_decodes)
+        likely_left_s = min(peer.seconds * min(1, num_left / peer.num_tokens) for peer in progress.peers)
         saved_s = max(self._clock.now - progress.caught_up_at, likely_left_s) * share_saved
         return saved_s >= num_behind * self._catch_up_token_s
 
@@ -97,15 +103,24 @@ class DraftPool:
     def forget(self, request_id: str) -> None:
         if progress := self._progress.pop(request_id, None):
             num_tokens = len(progress.request.tokens) - progress.num_tokens_at_start
-            self._recent_decodes.append((self._clock.now - progress.began_at, max(1, num_tokens)))
+            progress.peers.append(_Decode(self._clock.now - progress.began_at, max(1, num_tokens)))
 
     def _progress_of(self, request: Request) -> _Progress:
         request_id, lease = request.command.request_id, request.lease
         if (progress := self._progress.get(request_id)) is None or progress.lease is not lease:
             pages = zip(lease.page_ids(0), lease.page_names(0), strict=False)
             num_pages = len(list(takewhile(lambda page: self._page_names.get(page[0]) == page[1], pages)))
-            progress = _Progress(request, lease, self._clock.now, num_pages * self._page_size, num_pages)
-            self._progress[request_id] = progress
+            num_computed = num_pages * self._page_size
+            progress = self._progress[request_id] = _Progress(
+                request,
+                lease,
+                peers=self._peers[(len(request.tokens) - num_computed).bit_length() // 2],
+                began_at=self._clock.now,
+                num_tokens_at_start=len(request.tokens),
+                caught_up_at=self._clock.now,
+                num_computed_tokens=num_computed,
+                num_pages_named=num_pages,
+            )
         return progress
 
     def _name_pages(self, progress: _Progress) -> None:

@@ -134,6 +134,16 @@ def test_where_answers_are_long_the_draft_model_reads_a_prompt_at_once_unless_ma
     assert steps_before_a_draft(10) is None
 
 
+def test_long_answers_to_short_prompts_do_not_make_the_draft_model_read_a_long_one():
+    sim = replica(**DRAFT_MODEL)
+    for _ in range(5):
+        duration_s(sim, prompt_length=300, max_tokens=300)
+    sim.draft_plans.clear()
+    reply = sim.submit(random_tokens(random.Random(0), 3000), 300)
+    sim.run_until(lambda: len(reply.token_times) >= 12)
+    assert not sim.draft_plans
+
+
 def test_the_draft_model_does_not_read_a_cached_prompt_again():
     sim, prompt = replica(**DRAFT_MODEL), random_tokens(random.Random(0), 200)
     sim.generate(prompt, 30)
