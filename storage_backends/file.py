@@ -36,6 +36,7 @@ _T = TypeVar("_T")
 _INCOMING_NAME = re.compile(r"(?P<claim>[0-9a-f]{16}-(?P<size>\d+))(\.\d+)?")  # a claim, or a part written under it
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _BLOCK_BYTES = 1 << 20  # It stays in a core's caches. With smaller blocks, the calls cost more than the cache saves.
+_SPARE_BYTE = bytearray(1)  # Only a file that is too long fills it.
 
 
 class _Write(NamedTuple):
@@ -261,7 +262,7 @@ def _read(path: str, buffer: memoryview, used_ns: int, on_block: OnBlock | None 
                 break
             size_bytes += read_bytes
             on_block(size_bytes)
-        size_bytes += os.readv(fd, [buffer[size_bytes:], bytearray(1)])  # A file that is too long fills the spare byte.
+        size_bytes += os.readv(fd, [buffer[size_bytes:], _SPARE_BYTE])
         os.utime(fd, ns=(used_ns, used_ns))
     except OSError:
         pass

@@ -77,7 +77,7 @@ class RunningChecksum:
     """An object's checksum, which can take in each block as it arrives, while the CPU still caches it."""
 
     def __init__(self, key: str, stored: memoryview) -> None:
-        self._stored, self._payload = stored, stored[:-TRAILER_BYTES]
+        self._payload, self._trailer = stored[:-TRAILER_BYTES], stored[-TRAILER_BYTES:]
         self._hash = xxhash.xxh3_128(key.encode())
         self._hashed_bytes = 0
 
@@ -86,16 +86,13 @@ class RunningChecksum:
         self._hash.update(self._payload[self._hashed_bytes : size_bytes])
         self._hashed_bytes = size_bytes
 
-    def trailer(self) -> bytes:
-        self.advance(len(self._payload))
-        return _TRAILER.pack(MAGIC, FORMAT_VERSION, len(self._payload), self._hash.digest())
-
     def is_intact(self) -> bool:
-        return self.trailer() == bytes(self._stored[-TRAILER_BYTES:])
+        self.advance(len(self._payload))
+        return _TRAILER.pack(MAGIC, FORMAT_VERSION, len(self._payload), self._hash.digest()) == bytes(self._trailer)
 
 
 def seal(key: str, stored: memoryview) -> None:
-    stored[-TRAILER_BYTES:] = RunningChecksum(key, stored).trailer()
+    stored[-TRAILER_BYTES:] = _trailer(key, stored[:-TRAILER_BYTES])
 
 
 def unseal(stored: memoryview) -> None:
@@ -103,4 +100,10 @@ def unseal(stored: memoryview) -> None:
 
 
 def is_intact(key: str, stored: memoryview) -> bool:
-    return RunningChecksum(key, stored).is_intact()
+    return _trailer(key, stored[:-TRAILER_BYTES]) == bytes(stored[-TRAILER_BYTES:])
+
+
+def _trailer(key: str, payload: memoryview) -> bytes:
+    checksum = xxhash.xxh3_128(key.encode())
+    checksum.update(payload)
+    return _TRAILER.pack(MAGIC, FORMAT_VERSION, len(payload), checksum.digest())

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from spillover.hicache.memory.layout import RunningChecksum, is_intact, seal
 from spillover.storage_backends.interface import StorageBackend
 
+_WHOLE_BYTES = 3 << 19  # An object of up to this size is still in the CPU's caches once all of it has been read.
+
 
 class Protection(ABC):
     needs_staging = False  # whether `seal` writes the object to `staging`
@@ -37,6 +39,12 @@ class Checksum(Protection):
         return is_intact(key, page)
 
     def fetch(self, backend: StorageBackend, keys: list[str], pages: list[memoryview]) -> Iterator[bool | None]:
+        is_small = all(len(page) <= _WHOLE_BYTES for page in pages[:1])  # All have one size.
+        return (super().fetch if is_small else self._fetch_by_blocks)(backend, keys, pages)
+
+    def _fetch_by_blocks(
+        self, backend: StorageBackend, keys: list[str], pages: list[memoryview]
+    ) -> Iterator[bool | None]:
         checksums = list(map(RunningChecksum, keys, pages))
         sizes = backend.batch_get_by_blocks(keys, pages, [checksum.advance for checksum in checksums])
         for checksum, page, size in zip(checksums, pages, sizes, strict=True):

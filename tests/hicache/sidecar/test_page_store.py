@@ -105,6 +105,7 @@ def test_a_get_that_claims_success_and_writes_nothing_is_not_believed(tmp_path):
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(file, "_BLOCK_BYTES", 128)
+    monkeypatch.setattr("spillover.hicache.sidecar.protection._WHOLE_BYTES", 192)
 
 
 def test_a_file_is_checked_block_by_block_as_it_is_read(tmp_path, monkeypatch, small_blocks):
@@ -154,7 +155,7 @@ class ByParent(ByMixin, Generic[AnyStr]):
 
 
 @pytest.mark.parametrize("backend", [ByOverride, ByMixin, ByParent[str]])
-def test_a_plug_in_that_changes_how_files_are_read_is_not_bypassed_by_blocks(tmp_path, backend):
+def test_a_plug_in_that_changes_how_files_are_read_is_not_bypassed_by_blocks(tmp_path, backend, small_blocks):
     rank = Rank(tmp_path, 1, backend=backend)
     rank.store.batch_set(NAMES[:2], [0, 1])
     assert rank.store.batch_get(NAMES[:2], [2, 3]) == (2, False)
