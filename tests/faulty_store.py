@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -17,6 +18,7 @@ class FaultyStore:
     fail      gets raise
     crash     gets end the process
     corrupt   gets return zeros
+    no_order  `note_order` raises, and leaves a thread that keeps the process from ending
     """
 
     backend = "faulty"
@@ -43,6 +45,12 @@ class FaultyBackend(FileBackend):
     def __init__(self, settings, memory):
         super().__init__(settings, memory)
         self._faults = Path(settings["path"], "faults.json")
+
+    def note_order(self, parents, page_bytes):
+        if json.loads(self._faults.read_text()).get("no_order"):
+            threading.Thread(target=time.sleep, args=(600,), daemon=False).start()
+            raise ConnectionError("injected")
+        super().note_order(parents, page_bytes)
 
     def batch_get(self, keys, buffers):
         faults = json.loads(self._faults.read_text())

@@ -53,3 +53,9 @@ def test_a_fetch_that_hangs_after_it_queued_times_out_with_all_that_are_behind_i
     faulty.set(delay_s=600, heads=[0])
     failures = {done.id: done.failure for done in answers(needs_no_read, *FETCHES)}
     assert failures == {99: None} | dict.fromkeys(PAGES, "timeout")
+
+
+def test_a_failure_while_a_call_is_read_is_a_crash_and_not_a_timeout(faulty, answers):
+    faulty.set(no_order=True)
+    put = Put(NAMES[:1], [0], overwrite=False, parents=[b""], tenants=[""], page_bytes=512)
+    assert answers(put)[0].failure == "crashed"
