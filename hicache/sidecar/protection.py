@@ -39,7 +39,7 @@ class Checksum(Protection):
         return is_intact(key, page)
 
     def fetch(self, backend: StorageBackend, keys: list[str], pages: list[memoryview]) -> Iterator[bool | None]:
-        is_small = all(len(page) <= _WHOLE_BYTES for page in pages[:1])  # All have one size.
+        is_small = not pages or len(pages[0]) <= _WHOLE_BYTES  # All have one size.
         return (super().fetch if is_small else self._fetch_by_blocks)(backend, keys, pages)
 
     def _fetch_by_blocks(
