@@ -9,6 +9,7 @@ a secret has the trailer in hicache/sidecar/ciphers.py.
 """
 
 import struct
+from functools import partial
 
 import xxhash
 from msgspec import Struct
@@ -19,6 +20,7 @@ MAGIC = b"SPKV"
 _TRAILER = struct.Struct("<4sIQ16s32x")
 TRAILER_BYTES = _TRAILER.size
 _NO_TRAILER = bytes(TRAILER_BYTES)
+_pack_trailer = partial(_TRAILER.pack, MAGIC, FORMAT_VERSION)  # takes the payload's size and checksum
 
 
 class HeadShare(Struct, frozen=True):
@@ -88,7 +90,7 @@ class RunningChecksum:
 
     def is_intact(self) -> bool:
         self.advance(len(self._payload))
-        return _TRAILER.pack(MAGIC, FORMAT_VERSION, len(self._payload), self._hash.digest()) == bytes(self._trailer)
+        return _pack_trailer(len(self._payload), self._hash.digest()) == bytes(self._trailer)
 
 
 def seal(key: str, stored: memoryview) -> None:
@@ -106,4 +108,4 @@ def is_intact(key: str, stored: memoryview) -> bool:
 def _trailer(key: str, payload: memoryview) -> bytes:
     checksum = xxhash.xxh3_128(key.encode())
     checksum.update(payload)
-    return _TRAILER.pack(MAGIC, FORMAT_VERSION, len(payload), checksum.digest())
+    return _pack_trailer(len(payload), checksum.digest())
