@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spillover.kernels import sampling
+from spillover.kernels.quantized import QuantizedWeight, Weight
 from spillover.kernels.sampling import RowSampling
 from spillover.kernels.types import (
     LORA_ALIGNMENT,
@@ -59,28 +60,38 @@ class TorchKernels:
         self.device = device
         self.dtype = dtype
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """Prepares a layer from `weight` [out, in], which may be in the checkpoint's dtype and on the CPU."""
-        weight = weight.to(self.device, self.dtype).contiguous()
+    def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+        """Prepares a layer from `weight` [out, in], which may be in the checkpoint's dtype and on the CPU.
+
+        Every backend keeps a quantised weight packed. This one widens the whole matrix for each call.
+        """
         bias = None if bias is None else bias.to(self.device, self.dtype)
-        return lambda x: F.linear(x, weight, bias)
+        if isinstance(weight, QuantizedWeight):
+            packed = weight.to(self.device)
+            return lambda x: F.linear(x, packed.dequantize().to(self.dtype), bias)
+        plain = weight.to(self.device, self.dtype).contiguous()
+        return lambda x: F.linear(x, plain, bias)
 
     def head_map(self, matrices: Tensor) -> HeadMap:
         """Prepares MLA's product of each head by its own matrix, from `matrices` [heads, in, out]."""
         matrices = matrices.to(self.device, self.dtype).contiguous()
         return lambda x: torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)
 
-    def embedding(self, table: Tensor) -> Lookup:
+    def embedding(self, table: Weight) -> Lookup:
         """Prepares `table` [vocabulary, hidden]. A narrower dtype is kept, and only the rows looked up are widened."""
-        table = self._no_wider(table)
-        return lambda tokens: table.index_select(0, tokens).to(self.dtype)
+        kept = self._no_wider(table)
+        if isinstance(kept, QuantizedWeight):
+            return lambda tokens: kept[tokens].dequantize().to(self.dtype)
+        return lambda tokens: kept.index_select(0, tokens).to(self.dtype)
 
-    def tied_embedding(self, table: Tensor) -> tuple[Lookup, Linear]:
+    def tied_embedding(self, table: Weight) -> tuple[Lookup, Linear]:
         """`embedding` and `linear` of one table, which a backend may then hold only once."""
         table = self._no_wider(table)
         return self.embedding(table), self.linear(table)
 
-    def _no_wider(self, table: Tensor) -> Tensor:
+    def _no_wider(self, table: Weight) -> Weight:
+        if isinstance(table, QuantizedWeight):
+            return table.to(self.device)
         return table.to(self.device, min(self.dtype, table.dtype, key=lambda dtype: dtype.itemsize))
 
     def router(self, weight: Tensor, bias: Tensor | None, spec: RouterSpec) -> Router:
@@ -117,9 +128,12 @@ class TorchKernels:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         return chosen.int(), weights if spec.scale == 1 else weights * spec.scale
 
-    def experts(self, gate_up: Tensor, down: Tensor) -> Experts:
-        """Prepares SiLU-gated experts from `gate_up` [experts, 2 * width, hidden], `down` [experts, hidden, width]."""
-        layers = [(self.linear(first), self.linear(second)) for first, second in zip(gate_up, down, strict=True)]
+    def experts(self, gate_up: Weight, down: Weight) -> Experts:
+        """Prepares SiLU-gated experts from `gate_up` [experts, 2 * width, hidden], `down` [experts, hidden, width].
+
+        Either may be quantised, and each in its own way.
+        """
+        layers = [(self.linear(gate_up[expert]), self.linear(down[expert])) for expert in range(len(down))]
 
         def forward(x: Tensor, chosen: Tensor, weights: Tensor, updates: Sequence[Update] = ()) -> Tensor:
             k, experts = chosen.shape[1], chosen.flatten()

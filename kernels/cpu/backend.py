@@ -9,6 +9,7 @@ from torch import Tensor
 from spillover.kernels.cpu import attention, experts, lora, matmul, pages, rowwise, sampling
 from spillover.kernels.cpu.runtime import recording
 from spillover.kernels.cpu.runtime.launch import helpers_for, preload
+from spillover.kernels.quantized import QuantizedWeight, Weight
 from spillover.kernels.reference import TorchKernels
 from spillover.kernels.sampling import RowSampling
 from spillover.kernels.types import (
@@ -47,12 +48,14 @@ class CpuKernels(TorchKernels):
     def record(self, forward: Callable[[Cut], Tensor]) -> Callable[[], Tensor]:
         return recording.record(forward, self._pool)
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        if not weight.numel():
+    def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+        if isinstance(weight, QuantizedWeight) or not weight.numel():
             return super().linear(weight, bias)
         return matmul.PackedLinear(self._packer.pack(weight.detach().cpu()), len(weight), bias, self._num_threads)
 
-    def tied_embedding(self, table: Tensor) -> tuple[Lookup, Linear]:
+    def tied_embedding(self, table: Weight) -> tuple[Lookup, Linear]:
+        if isinstance(table, QuantizedWeight):
+            return super().tied_embedding(table)
         panels = self._packer.pack(table.detach().cpu())
         head = matmul.PackedLinear(panels, len(table), None, self._num_threads)
         return partial(rowwise.look_up, self._helpers, panels, len(table)), head
@@ -66,7 +69,9 @@ class CpuKernels(TorchKernels):
     def route(self, logits: Tensor, bias: Tensor | None, spec: RouterSpec) -> tuple[Tensor, Tensor]:
         return experts.route(self._helpers, logits, bias, spec)
 
-    def experts(self, gate_up: Tensor, down: Tensor) -> Experts:
+    def experts(self, gate_up: Weight, down: Weight) -> Experts:
+        if isinstance(gate_up, QuantizedWeight) or isinstance(down, QuantizedWeight):
+            return super().experts(gate_up, down)
         if not down.numel():
             return super().experts(gate_up, down)
         first, second = (experts.PackedStack(self._packer, each, self._num_threads) for each in (gate_up, down))

@@ -19,6 +19,7 @@ from spillover.kernels.cuda.mrope import mrope
 from spillover.kernels.cuda.page_copy import copy_pages, in_host_order
 from spillover.kernels.cuda.sampling.draw import sample
 from spillover.kernels.cuda.sampling.logprobs import logprobs
+from spillover.kernels.quantized import QuantizedWeight, Weight
 from spillover.kernels.reference import TorchKernels
 from spillover.kernels.sampling import RowSampling
 from spillover.kernels.types import (
@@ -55,8 +56,8 @@ class TritonKernels(TorchKernels):
         self._attention = TritonAttention(device, dtype, self.card, is_batch_invariant)
         self._latent_attentions: dict[tuple[LatentShape, AttentionSpec], LatentAttention] = {}
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        if not self.is_batch_invariant:
+    def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+        if isinstance(weight, QuantizedWeight) or not self.is_batch_invariant:
             return super().linear(weight, bias)
         one_head = self._invariant_matmul(weight.unsqueeze(0), bias)
         return lambda x: one_head(x.unsqueeze(1)).squeeze(1)
@@ -89,7 +90,9 @@ class TritonKernels(TorchKernels):
         with self._launching():
             return routing.route(logits, bias, spec)
 
-    def experts(self, gate_up: Tensor, down: Tensor) -> Experts:
+    def experts(self, gate_up: Weight, down: Weight) -> Experts:
+        if isinstance(gate_up, QuantizedWeight) or isinstance(down, QuantizedWeight):
+            return super().experts(gate_up, down)
         gate_up, down = (weight.to(self.device, self.dtype).contiguous() for weight in (gate_up, down))
 
         def forward(x: Tensor, chosen: Tensor, weights: Tensor, updates: Sequence[Update] = ()) -> Tensor:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from spillover.kernels.quantized import QuantizedWeight, Weight
 from spillover.kernels.reference import TorchKernels
 from spillover.kernels.sampling import RowSampling
 from spillover.kernels.types import (
@@ -54,13 +55,13 @@ class CheckedKernels(TorchKernels):
 
     # A backend may repack its weights, so what it prepares is checked as it is built, once for each shape.
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+    def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         return self._check_linear(self.backend.linear(weight, bias), weight, bias)
 
-    def embedding(self, table: Tensor) -> Lookup:
+    def embedding(self, table: Weight) -> Lookup:
         return self._check_lookup(self.backend.embedding(table), table)
 
-    def tied_embedding(self, table: Tensor) -> tuple[Lookup, Linear]:
+    def tied_embedding(self, table: Weight) -> tuple[Lookup, Linear]:
         look_up, head = self.backend.tied_embedding(table)
         return self._check_lookup(look_up, table), self._check_linear(head, table, None)
 
@@ -92,8 +93,8 @@ class CheckedKernels(TorchKernels):
             self.compare(f"activation {name}", layer(x), expected)
         return layer
 
-    def _check_linear(self, layer: Linear, weight: Tensor, bias: Tensor | None) -> Linear:
-        if self._is_new(weight.shape, weight.dtype, bias is None):
+    def _check_linear(self, layer: Linear, weight: Weight, bias: Tensor | None) -> Linear:
+        if self._is_new(_kind(weight), bias is None):
             some = _some_rows(weight)
             plain = self._reference.linear(self._round(weight[some]), None if bias is None else self._round(bias[some]))
             for num_tokens in (1, PREFILL_TOKENS[self.device.type]):
@@ -105,7 +106,7 @@ class CheckedKernels(TorchKernels):
                 raise check_failed(finding, "leave out --enable-deterministic-inference")
         return layer
 
-    def _check_lookup(self, look_up: Lookup, table: Tensor) -> Lookup:
+    def _check_lookup(self, look_up: Lookup, table: Weight) -> Lookup:
         some = _some_rows(table)
         tokens = torch.arange(some.start, len(table), some.step, dtype=torch.int32, device=self.device)
         self.compare("embedding", look_up(tokens), self._round(table[some]))
@@ -125,9 +126,9 @@ class CheckedKernels(TorchKernels):
         is_clear &= weights.isfinite().all(1)
         self.compare("choice of experts", by_expert(*layer(x))[is_clear], by_expert(chosen, weights)[is_clear])
 
-    def experts(self, gate_up: Tensor, down: Tensor) -> Experts:
+    def experts(self, gate_up: Weight, down: Weight) -> Experts:
         layer = self.backend.experts(gate_up, down)
-        if self._moe and self._is_new(down.shape, down.dtype):
+        if self._moe and self._is_new(_kind(gate_up), _kind(down)):
             num_experts, k = len(down), self._moe.num_chosen
             some = torch.linspace(0, num_experts - 1, min(num_experts, k + 1)).round().long()
             plain = self._reference.experts(self._round(gate_up[some]), self._round(down[some]))
@@ -266,7 +267,9 @@ class CheckedKernels(TorchKernels):
         self._prepared.add(kind)
         return is_new
 
-    def _round(self, weight: Tensor) -> Tensor:
+    def _round(self, weight: Weight) -> Tensor:
+        if isinstance(weight, QuantizedWeight):
+            return weight.to(self.device).dequantize()
         return weight.to(self.device, self.dtype)
 
     def _fill_for_norm(self, x: Tensor) -> Tensor:
@@ -287,6 +290,10 @@ def _depends_on_batch(layer: Linear, x: Tensor) -> bool:
     return not torch.equal(as_words(layer(x)[: len(few)]), as_words(layer(few)))
 
 
-def _some_rows(weight: Tensor) -> slice:
+def _kind(weight: Weight) -> tuple[object, ...]:
+    return weight.shape, weight.kind if isinstance(weight, QuantizedWeight) else weight.dtype
+
+
+def _some_rows(weight: Weight) -> slice:
     step = len(weight) // _OUTPUTS_COMPARED | 1  # An odd stride reaches every SIMD lane.
     return slice((len(weight) - 1) % step, None, step)

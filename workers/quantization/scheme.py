@@ -1,0 +1,34 @@
+"""What is known of a model's quantisation before any weight is read. It imports no torch."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+
+@dataclass(frozen=True, slots=True)
+class LayerFormat:
+    """How one layer is held in memory. The fields mean what `QuantizedWeight`'s do."""
+
+    element: Literal["int8", "int4", "fp8", "fp4"]
+    group_size: int = 0  # 0 is one scale for a whole row
+    has_zeros: bool = False
+    scale_bytes: int = 2
+    fp8_inputs: bool = False
+
+    def size_bytes(self, num_outputs: int, num_inputs: int) -> int:
+        num_groups = -(-num_inputs // (self.group_size or num_inputs))
+        code_bytes = num_inputs // 2 if self.element in ("int4", "fp4") else num_inputs
+        return num_outputs * (code_bytes + num_groups * (self.scale_bytes + self.has_zeros))
+
+
+class Scheme(Protocol):
+    """A checkpoint's quantisation as its config describes it, or one that `--quantization` applies."""
+
+    @property
+    def method(self) -> str:
+        """Its name, as in a config's `quant_method`."""
+
+    def format_of(self, layer: str) -> LayerFormat | None:
+        """None for a layer that is skipped. `layer` is named as the model reads it: `model.layers.0.mlp.up_proj`."""
+
+    def identity(self) -> dict[str, object]:
+        """What page names hash: every setting on which the weights' values depend, as JSON's types."""
