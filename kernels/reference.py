@@ -6,9 +6,10 @@ Layouts, for one rank:
     host pool     [head, page, layer, K/V, token, dim]    contiguous from `layer` on; a trailer follows each page
 
 Under MLA there is one head, and the K/V axis has one entry: the latent and then the RoPE part. The whole is the key,
-and the latent is the value. The pools are in the activations' dtype or in float8_e4m3fn. FP8 has no scale: finite
-values round and saturate, and an infinity is written as NaN, so that it never reads back as finite. A slot is `page *
-page_size + token`. Slots past a sequence's length may hold anything, NaN included.
+and the latent is the value. The pools are in the activations' dtype or in float8_e4m3fn. An FP8 pool holds values
+divided by their layer's `KVScales`, if it has any. Finite values round and saturate, and an infinity is written as NaN,
+so that it never reads back as finite. A slot is `page * page_size + token`. Slots past a sequence's length may hold
+anything, NaN included.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,6 +28,7 @@ from spillover.kernels.types import (
     Cut,
     Experts,
     HeadMap,
+    KVScales,
     Linear,
     Lookup,
     LoraWeights,
@@ -254,11 +256,21 @@ class TorchKernels:
             _bits(kv)[pages, plane, :, offsets] = _bits(values)
 
     def rope_and_write_kv(
-        self, q: Tensor, k: Tensor, v: Tensor | None, positions: Tensor, cos_sin: Tensor, kv: Tensor, slots: Tensor
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor | None,
+        positions: Tensor,
+        cos_sin: Tensor,
+        kv: Tensor,
+        slots: Tensor,
+        scales: KVScales | None = None,
     ) -> None:
         """Rotates `q` in place, and writes `v` and the rotated `k`. A backend may also rotate `k` in place."""
         self.rope(q, positions, cos_sin)
         self.rope(k, positions, cos_sin)
+        if scales is not None:
+            k, v = k.float() / scales.k, None if v is None else v.float() / scales.v
         self.write_kv(k, v, kv, slots)
 
     def record(self, forward: Callable[[Cut], Tensor]) -> Callable[[], Tensor]:
@@ -276,19 +288,20 @@ class TorchKernels:
         _, _, num_kv_heads, page_size, dim = kv.shape
         value_dim = spec.value_dim or dim
         out = q.new_empty(*q.shape[:2], value_dim)
-        starts = batch.query_starts.tolist()
+        starts, (k_scale, v_scale) = batch.query_starts.tolist(), spec.kv_scales or (1.0, 1.0)
         for i, (row, seq_len) in enumerate(zip(batch.rows.tolist(), batch.seq_lens.tolist(), strict=True)):
             span = slice(starts[i], starts[i + 1])
             pages = _bits(kv)[batch.page_table[row, : -(-seq_len // page_size)]].view(kv.dtype).float()
             planes = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :seq_len]  # [K/V, kv heads, seq_len, dim]
             query = q[span].float().unflatten(1, (num_kv_heads, -1))  # [tokens, kv heads, group, dim]
-            scores = torch.einsum("thgd,hsd->hgts", query, planes[0]) * spec.scale
+            scores = torch.einsum("thgd,hsd->hgts", query, planes[0]) * (spec.scale * k_scale)
             if spec.soft_cap:
                 scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
             positions = torch.arange(seq_len, device=q.device)
             distance = positions[seq_len - len(query) :, None] - positions
             scores.masked_fill_((distance < 0) | (distance >= (spec.window or seq_len)), -torch.inf)
-            out[span] = torch.einsum("hgts,hsd->thgd", scores.softmax(-1), planes[-1, ..., :value_dim]).flatten(1, 2)
+            values = torch.einsum("hgts,hsd->thgd", scores.softmax(-1), planes[-1, ..., :value_dim])
+            out[span] = values.flatten(1, 2) * v_scale
         return out
 
     def latent_attention(

@@ -2,10 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
+
+
+class KVScales(NamedTuple):
+    """One layer of an FP8 pool holds K / k and V / v. Under MLA the two are equal, since the latent is both."""
+
+    k: float
+    v: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +21,12 @@ class AttentionSpec:
     window: int = 0  # a token sees this many keys, its own included; 0 is all
     soft_cap: float = 0.0  # scaled scores become `cap * tanh(score / cap)`; 0 is off
     value_dim: int = 0  # MLA only: the size of the latent, which is the leading part of a key
+    kv_scales: KVScales | None = None
+
+    @property
+    def unscaled(self) -> "AttentionSpec":
+        """What layers must agree in to share a kernel and a plan. Their KV scales are only arguments of a launch."""
+        return self if self.kv_scales is None else AttentionSpec(self.scale, self.window, self.soft_cap, self.value_dim)
 
 
 @dataclass(frozen=True, slots=True)

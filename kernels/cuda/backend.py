@@ -27,6 +27,7 @@ from spillover.kernels.types import (
     AttentionSpec,
     Experts,
     HeadMap,
+    KVScales,
     Linear,
     LoraWeights,
     Router,
@@ -147,10 +148,18 @@ class TritonKernels(TorchKernels):
             rope_and_write_kv(None, k, v, None, None, kv, slots)
 
     def rope_and_write_kv(
-        self, q: Tensor, k: Tensor, v: Tensor | None, positions: Tensor, cos_sin: Tensor, kv: Tensor, slots: Tensor
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor | None,
+        positions: Tensor,
+        cos_sin: Tensor,
+        kv: Tensor,
+        slots: Tensor,
+        scales: KVScales | None = None,
     ) -> None:
         with self._launching():
-            rope_and_write_kv(q, k, v, positions, cos_sin, kv, slots)
+            rope_and_write_kv(q, k, v, positions, cos_sin, kv, slots, scales)
 
     def plan_attention(self, batch: AttentionBatch) -> None:
         with self._launching():
@@ -166,10 +175,10 @@ class TritonKernels(TorchKernels):
         shape = LatentShape.of(q, values, kv)
         if not (self.expands_latents and shape.can_expand):
             return super().latent_attention(q, kv, batch, spec, keys, values)
-        if (shape, spec) not in self._latent_attentions:
-            self._latent_attentions[shape, spec] = LatentAttention(self._attention, shape, spec, q)
+        if (key := (shape, spec.unscaled)) not in self._latent_attentions:
+            self._latent_attentions[key] = LatentAttention(self._attention, *key, q)
         with self._launching():
-            return self._latent_attentions[shape, spec](q, kv, batch, keys, values)
+            return self._latent_attentions[key](q, kv, batch, spec, keys, values)
 
     def offload_pages(self, device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
         with self._launching():

@@ -78,6 +78,7 @@ class FlashInferKernels(TritonKernels):
     def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec) -> Tensor:
         kind = LayerKind.of(q, kv, spec)
         out = q.new_empty(*q.shape[:2], spec.value_dim or kind.dim)
+        k_scale, v_scale = spec.kv_scales or (None, None)
         with self._launching():
             if kind not in self._plans:
                 self._check(kind)
@@ -86,10 +87,10 @@ class FlashInferKernels(TritonKernels):
                 if spec.value_dim:
                     q_nope, q_pe = q.split_with_sizes([_LATENT_DIM, _ROPE_DIM], 2)
                     latent, k_pe = kv[:, 0, 0].split_with_sizes([_LATENT_DIM, _ROPE_DIM], 2)
-                    scales = {} if kv.dtype == q.dtype else {"ckv_scale": 1.0, "kpe_scale": 1.0}
+                    scales = {} if kv.dtype == q.dtype else dict.fromkeys(["ckv_scale", "kpe_scale"], k_scale or 1.0)
                     wrapper.run(q_nope=q_nope, q_pe=q_pe, ckv_cache=latent, kpe_cache=k_pe, out=out, **scales)
                 else:
-                    wrapper.run(q[tokens], kv, out=out[tokens])
+                    wrapper.run(q[tokens], kv, k_scale=k_scale, v_scale=v_scale, out=out[tokens])
         return out
 
     def _check(self, kind: LayerKind) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from spillover.kernels.backends import select_kernels
 from tests.engines import PAGE, greedy, prompt, start
-from tests.kernels.cuda.triton_cases import REFERENCE, TOLERANCE, Step, attend, build_inputs
+from tests.kernels.cuda.triton_cases import REFERENCE, SCALED, TOLERANCE, Step, attend, build_inputs
 from tests.models import tiny_model
 
 pytestmark = [
@@ -22,6 +22,7 @@ GQA = Step(decodes=(1, 64, 700, 4097), prefills=((0, 300), (1000, 1), (1001, 129
 STEPS = {
     "Llama-3-8B": GQA,
     "window, soft cap and FP8": replace(GQA, kv_heads=2, group=7, window=100, soft_cap=2.0, fp8=True),
+    "KV scales": replace(GQA, kv_heads=2, group=7, window=100, soft_cap=2.0, **SCALED),
     "MLA": replace(GQA, kv_heads=1, group=16, dim=576, value_dim=512),
 }
 
@@ -43,7 +44,7 @@ def assert_close(actual, expected):
 
 @pytest.fixture(scope="module", autouse=True)
 def compiled_side_by_side():
-    steps = [replace(GQA, prefills=()), replace(GQA, decodes=()), *list(STEPS.values())[1:]]
+    steps = [replace(GQA, prefills=()), replace(GQA, decodes=()), STEPS["KV scales"], STEPS["MLA"]]
     calls = [(backend("flashinfer"), *arguments(step)) for step in steps]
     with ThreadPoolExecutor(len(calls)) as threads:
         list(threads.map(lambda call: attend(*call), calls))

@@ -20,6 +20,7 @@ STEPS = cases.STEPS | {
     "drafts on long contexts": replace(LLAMA, drafts=((9000, 4), (4090, 9)), prefills=()),
     "Gemma-2-9B": GEMMA,
     "DeepSeek-V2-Lite": DEEPSEEK,
+    "KV scales": replace(LLAMA, **cases.SCALED),
 }
 # Compiling is most of a case's time, so the other dtypes get only a few.
 STEP_DTYPES = [(name, torch.bfloat16) for name in STEPS] + [
@@ -58,7 +59,7 @@ def test_a_graphs_padding_rows_disturb_nothing(name, num_sms):
 
 
 @pytest.mark.parametrize("is_batch_invariant", [False, True], ids=["balanced splits", "fixed splits"])
-@pytest.mark.parametrize("name", ["Llama-3-8B", "Gemma-2-9B", "DeepSeek-V2-Lite"])
+@pytest.mark.parametrize("name", ["Llama-3-8B", "Gemma-2-9B", "DeepSeek-V2-Lite", "KV scales"])
 def test_a_captured_decode_follows_later_plans(name, is_batch_invariant):
     attention_cases.check_replays_follow_their_plans("cuda", torch.bfloat16, STEPS[name], is_batch_invariant)
 
@@ -69,9 +70,11 @@ def test_deterministic_attention_gives_a_token_the_same_bits_in_any_batch(name):
     assert not attention_cases.tokens_that_depend_on_their_batch("cuda", torch.bfloat16, step, True)
 
 
-@pytest.mark.parametrize(("fp8", "heads_at_once"), [(False, 16), (False, 1), (True, 4)])
-def test_expanded_and_absorbed_prompts_of_one_step_match_the_reference(fp8, heads_at_once):
-    step = replace(DEEPSEEK, decodes=(40,), prefills=((0, 250), (0, 3), (130, 250), (3000, 9)), fp8=fp8)
+@pytest.mark.parametrize(
+    ("pool", "heads_at_once"), [({}, 16), ({}, 1), ({"fp8": True}, 4), (cases.SCALED_LATENT, 4)], ids=str
+)
+def test_expanded_and_absorbed_prompts_of_one_step_match_the_reference(pool, heads_at_once):
+    step = replace(DEEPSEEK, decodes=(40,), prefills=((0, 250), (0, 3), (130, 250), (3000, 9)), **pool)
     attention_cases.check_latent_attention("cuda", torch.bfloat16, step, (128, 128), heads_at_once)
 
 

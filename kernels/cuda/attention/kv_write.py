@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from spillover.kernels.cuda.fp8 import as_bits, store_rounded
+from spillover.kernels.types import KVScales
 
 MAX_BLOCK_HEADS = 8
 NUM_WARPS = 2  # gives each thread 16 bytes of a block of 8 half-heads, at a head dim of 128 in 16 bits
@@ -18,6 +19,7 @@ def rope_and_write_kv(
     cos_sin: Tensor | None,
     kv: Tensor,
     slots: Tensor,
+    scales: KVScales | None = None,
 ) -> None:
     """With None for `q`, `positions` and `cos_sin`, it only writes. `k` is left as it is."""
     _, _, num_kv_heads, page_size, dim = kv.shape
@@ -32,6 +34,7 @@ def rope_and_write_kv(
         as_bits(kv),
         slots,
         *(0 if x is None else x.stride(0) for x in (q, k, v)),
+        *(scales or (None, None)),
         NUM_HEADS=num_heads,
         NUM_KV_HEADS=num_kv_heads,
         PAGE_SIZE=page_size,
@@ -56,6 +59,8 @@ def _rope_and_write_kv(
     q_stride: tl.tensor,
     k_stride: tl.tensor,
     v_stride: tl.tensor,
+    k_scale: tl.tensor,
+    v_scale: tl.tensor,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
@@ -82,27 +87,29 @@ def _rope_and_write_kv(
         target = kv + slot // PAGE_SIZE * (NUM_PLANES * PLANE_SIZE) + (kv_heads * PAGE_SIZE + slot % PAGE_SIZE) * DIM
         keys = k + token * k_stride + kv_heads * DIM
         if PLAIN_DIM > 0:
-            _move(keys, target, real, PLAIN_DIM)
+            _move(keys, target, real, k_scale, PLAIN_DIM)
         if ROPE_DIM > 0:
-            _rotate(keys + PLAIN_DIM, target + PLAIN_DIM, real, angles, ROPE_DIM // 2)
+            _rotate(keys + PLAIN_DIM, target + PLAIN_DIM, real, k_scale, angles, ROPE_DIM // 2)
         if v is not None:
-            _move(v + token * v_stride + kv_heads * DIM, target + PLANE_SIZE, real, DIM)
+            _move(v + token * v_stride + kv_heads * DIM, target + PLANE_SIZE, real, v_scale, DIM)
     elif NUM_HEADS > 0:
         heads = ((block - KV_BLOCKS) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
         queries = q + token * q_stride + heads * Q_DIM + (Q_DIM - ROPE_DIM)
-        _rotate(queries, queries, heads < NUM_HEADS, angles, ROPE_DIM // 2)
+        _rotate(queries, queries, heads < NUM_HEADS, None, angles, ROPE_DIM // 2)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _move(source: tl.tensor, target: tl.tensor, real: tl.tensor, SIZE: tl.constexpr) -> None:
+def _move(source: tl.tensor, target: tl.tensor, real: tl.tensor, scale: tl.tensor, SIZE: tl.constexpr) -> None:
     """`source`, `target` and `real` are [heads, 1]."""
     dims = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
     mask = real & (dims < SIZE)
-    store_rounded(target + dims, tl.load(source + dims, mask=mask), mask)
+    store_rounded(target + dims, _divided(tl.load(source + dims, mask=mask), scale), mask)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _rotate(source: tl.tensor, target: tl.tensor, real: tl.tensor, angles: tl.tensor, HALF: tl.constexpr) -> None:
+def _rotate(
+    source: tl.tensor, target: tl.tensor, real: tl.tensor, scale: tl.tensor, angles: tl.tensor, HALF: tl.constexpr
+) -> None:
     """As `_move`, with RoPE. It rounds to the source's dtype first, so an FP8 pool gets what unfused kernels write."""
     dims = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     mask = real & (dims < HALF)
@@ -110,5 +117,13 @@ def _rotate(source: tl.tensor, target: tl.tensor, real: tl.tensor, angles: tl.te
     sin = tl.load(angles + HALF + dims, mask=dims < HALF)
     first = tl.load(source + dims, mask=mask)
     second = tl.load(source + HALF + dims, mask=mask)
-    store_rounded(target + dims, (first * cos - second * sin).to(first.dtype), mask)
-    store_rounded(target + HALF + dims, (second * cos + first * sin).to(first.dtype), mask)
+    store_rounded(target + dims, _divided((first * cos - second * sin).to(first.dtype), scale), mask)
+    store_rounded(target + HALF + dims, _divided((second * cos + first * sin).to(first.dtype), scale), mask)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _divided(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """With None for `scale` it compiles to nothing. Triton's own `/` is approximate, and would misplace FP8's ties."""
+    if scale is not None:
+        values = tl.math.div_rn(values.to(tl.float32), scale)
+    return values

@@ -4,7 +4,8 @@ The *absorbed* form maps each query into the latents' space and attends to the p
 each latent to every head's key and value. That is dear, but then a query meets a key in 320 products rather than 1,088
 (at DeepSeek's sizes). So a long prompt is expanded, while a decode or a short prompt after a long hit is not.
 
-Keys and values are expanded into a pool of a fixed size, for as many heads at a time as it holds.
+Keys and values are expanded into a pool of a fixed size, for as many heads at a time as it holds. The maps are linear,
+so those of a scaled latent are scaled alike, and attention undoes that in either form.
 """
 
 from dataclasses import replace
@@ -22,7 +23,7 @@ from spillover.kernels.cuda.attention.plan import Runs, spread
 from spillover.kernels.cuda.attention.tilings import MAX_HEAD_DIM, LayerKind, choose_tilings
 from spillover.kernels.cuda.fp8 import load_widened
 from spillover.kernels.reference import attend_absorbed
-from spillover.kernels.types import AttentionBatch, AttentionSpec
+from spillover.kernels.types import AttentionBatch, AttentionSpec, KVScales
 from spillover.kernels.upload import upload
 
 EXPANDED_BYTES = 256 << 20  # holds one of DeepSeek's heads for 349k tokens, or sixteen for 21k
@@ -75,7 +76,6 @@ class LatentAttention:
     def __init__(self, attention: TritonAttention, shape: LatentShape, spec: AttentionSpec, q: Tensor) -> None:
         self._attention = attention
         self._shape = shape
-        self._spec = spec
         self._kind = LayerKind(1, 2, 1, _PAGE_SIZE, shape.dim, q.dtype, replace(spec, value_dim=shape.value_dim))
         self._tiling = choose_tilings(attention.card, q.dtype, self._kind).prefill
         # A run's pages are adjacent, so a table whose row `i` counts up from `i` serves every step.
@@ -84,14 +84,16 @@ class LatentAttention:
         self._memory = q.new_empty(num_pages, 2, _PAGE_SIZE, shape.dim)
         self._plan: tuple[Runs, Runs, Expansion | None] | None = None  # a step's runs, its absorbed ones, the rest
 
-    def __call__(self, q: Tensor, kv: Tensor, batch: AttentionBatch, keys: Tensor, values: Tensor) -> Tensor:
+    def __call__(
+        self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec, keys: Tensor, values: Tensor
+    ) -> Tensor:
         runs = self._attention.runs
         if self._plan is None:
-            self._compile(q, kv, batch, keys, values)
+            self._compile(q, kv, batch, keys, values, spec.kv_scales)
         if self._plan is None or self._plan[0] is not runs:
             self._plan = (runs, runs, None) if batch.is_graphed else (runs, *self.divide(runs))
         _, absorbed, expansion = self._plan
-        attend = partial(self._attention.attend, kv=kv, batch=batch, spec=self._spec, runs=absorbed)
+        attend = partial(self._attention.attend, kv=kv, batch=batch, spec=spec, runs=absorbed)
         if expansion is None:
             return attend_absorbed(q, keys, values, attend)
         out = q.new_empty(*q.shape[:2], self._shape.value_dim)
@@ -102,7 +104,7 @@ class LatentAttention:
         for first in range(0, self._shape.num_heads, pool.shape[2]):
             heads = slice(first, first + pool.shape[2])
             self._expand(kv, batch, keys[heads], values[heads], sources, pool)
-            launcher.run(launches, q[:, heads], pool, out[:, heads], self._page_table)
+            launcher.run(launches, q[:, heads], pool, out[:, heads], self._page_table, spec.kv_scales)
         return out
 
     def divide(self, runs: Runs) -> tuple[Runs, Expansion | None]:
@@ -130,10 +132,12 @@ class LatentAttention:
         kind = self._kind._replace(num_heads=num_heads, num_kv_heads=num_heads)
         return pool, Launcher(kind, [self._tiling], self._attention.card, self._attention.scratch)
 
-    def _compile(self, q: Tensor, kv: Tensor, batch: AttentionBatch, keys: Tensor, values: Tensor) -> None:
+    def _compile(
+        self, q: Tensor, kv: Tensor, batch: AttentionBatch, keys: Tensor, values: Tensor, scales: KVScales | None
+    ) -> None:
         pool, launcher = self._pool(1, 1)
         self._expand(kv, batch, keys, values, self._page_table[:0], pool)
-        launcher.compile(q, pool, q.new_empty(1, q.shape[1], self._shape.value_dim), self._page_table)
+        launcher.compile(q, pool, q.new_empty(1, q.shape[1], self._shape.value_dim), self._page_table, scales)
 
     def _expand(
         self, kv: Tensor, batch: AttentionBatch, keys: Tensor, values: Tensor, sources: Tensor, pool: Tensor

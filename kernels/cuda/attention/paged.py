@@ -17,7 +17,7 @@ from spillover.kernels.cuda.attention.tiles import MIN_DOT_SIZE, attend_tiles, m
 from spillover.kernels.cuda.attention.tilings import LayerKind, Tiling, choose_tilings
 from spillover.kernels.cuda.card import Card
 from spillover.kernels.cuda.fp8 import as_bits
-from spillover.kernels.types import AttentionBatch, AttentionSpec
+from spillover.kernels.types import AttentionBatch, AttentionSpec, KVScales
 from spillover.kernels.upload import staged, upload
 
 INVARIANT_SCRATCH_BYTES = 256 << 20  # Fixed splits give every token parts, so a large step fills this several times.
@@ -73,11 +73,11 @@ class Launcher:
         self._can_be_graphed = can_be_graphed
         self._graphs: dict[tuple[int, int], tuple[Tensor, Launch]] = {}
 
-    def compile(self, q: Tensor, kv: Tensor, out: Tensor, page_table: Tensor) -> None:
+    def compile(self, q: Tensor, kv: Tensor, out: Tensor, page_table: Tensor, scales: KVScales | None) -> None:
         """Launches every kernel with no programs."""
         table, scratch = page_table.new_empty(1), self._take_scratch(0, 0)
         launches = [Launch(self._options(planner), 0, 0, table, table, *scratch) for planner in self.planners]
-        self.run(launches, q, kv, out, page_table)
+        self.run(launches, q, kv, out, page_table, scales)
 
     def plan(self, runs: Runs) -> list[Launch]:
         decode, prefill = self.planners[0], self.planners[-1]
@@ -115,9 +115,18 @@ class Launcher:
         tables[: len(values)].copy_(staged(values, tables.device, torch.int32), non_blocking=True)
         return [launch]
 
-    def run(self, launches: Sequence[Launch], q: Tensor, kv: Tensor, out: Tensor, page_table: Tensor) -> None:
+    def run(
+        self,
+        launches: Sequence[Launch],
+        q: Tensor,
+        kv: Tensor,
+        out: Tensor,
+        page_table: Tensor,
+        scales: KVScales | None,
+    ) -> None:
         kind, dim = self._kind, self._kind.value_dim
-        numbers = q.stride(0), out.stride(0), page_table.stride(0), kind.num_kv_heads, kind.spec.scale
+        factors = (kind.spec.scale, None) if scales is None else (kind.spec.scale * scales.k, scales.v)
+        numbers = q.stride(0), out.stride(0), page_table.stride(0), kind.num_kv_heads, *factors
         for options, num_programs, num_merges, items, merges, parts, lse in launches:
             attend_tiles[num_programs,](q, kv, out, parts, lse, items, page_table, *numbers, **options)
             if num_merges is not None:
@@ -183,11 +192,11 @@ class TritonAttention:
         """Only the tokens of `runs` are written in the result."""
         kind = LayerKind.of(q, kv, spec)
         out = q.new_empty(len(q), kind.num_heads, kind.value_dim)
-        tensors = q, self.readable(kv), out, batch.page_table
+        arguments = q, self.readable(kv), out, batch.page_table, spec.kv_scales
         if kind not in self._launchers:
             self._launchers[kind] = self._new_launcher(kind)
-            self._launchers[kind].compile(*tensors)
-        self._launchers[kind].run(self._launches(kind, batch, runs), *tensors)
+            self._launchers[kind].compile(*arguments)
+        self._launchers[kind].run(self._launches(kind, batch, runs), *arguments)
         return out
 
     def readable(self, kv: Tensor) -> Tensor:

@@ -36,7 +36,8 @@ def attend_tiles(
     out_stride: tl.tensor,
     table_stride: tl.tensor,
     num_kv_heads: tl.tensor,
-    scale: tl.tensor,
+    scale: tl.tensor,  # of the scores, with the keys' own scale in it
+    v_scale: tl.tensor,  # or None
     NUM_PLANES: tl.constexpr,
     GROUP: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
@@ -86,7 +87,7 @@ def attend_tiles(
         )  # fmt: skip
         total = tl.where(total == 0, 1.0, total)[:, None]
         total = tl.where((sound_end < end) & (position + tokens >= sound_end), float("nan"), total)
-        result *= 1 / total
+        result *= (1 if v_scale is None else v_scale) / total
 
         dims = columns(VALUE_DIM)
         if num_splits == 1:

@@ -15,9 +15,9 @@ import torch
 
 from spillover.errors import ConfigError
 from spillover.kernels.cuda.flashinfer_backend import FlashInferKernels
-from spillover.kernels.types import HostBatch
+from spillover.kernels.types import HostBatch, KVScales
 from tests.kernels.cuda.cards import H100
-from tests.kernels.cuda.triton_cases import REFERENCE, TOLERANCE, Step, build_inputs
+from tests.kernels.cuda.triton_cases import REFERENCE, SCALED, SCALED_LATENT, TOLERANCE, Step, build_inputs
 from tests.servers import require
 
 CPU, DTYPE = torch.device("cpu"), torch.float16
@@ -32,6 +32,7 @@ STEPS = {
     "window of one": replace(MIXED, window=1),
     "soft cap": replace(MIXED, soft_cap=0.5),
     "FP8": replace(MIXED, fp8=True),
+    "KV scales": replace(MIXED, soft_cap=2.0, **SCALED),
     "MLA": MLA,
 }
 
@@ -92,22 +93,24 @@ class Wrapper:
         if self.is_mla:
             q = torch.cat([given["q_nope"], given["q_pe"]], -1)
             v = self.pool = given["ckv_cache"]
-            k, v = torch.cat([v.float(), given["kpe_cache"].float()], -1)[:, None], v[:, None]
+            assert [given["ckv_scale"] is None, given["kpe_scale"] is None] == 2 * [v.itemsize > 1]
+            v = v.float() * (given["ckv_scale"] or 1)
+            k, v = torch.cat([v, given["kpe_cache"].float() * (given["kpe_scale"] or 1)], -1)[:, None], v[:, None]
             assert (plan["num_heads"], plan["head_dim_ckv"] + plan["head_dim_kpe"]) == q.shape[1:]
-            assert [given["ckv_scale"], given["kpe_scale"]] == 2 * [1.0 if v.itemsize == 1 else None]
         else:
             q, self.pool = given["q"], given["paged_kv_cache"]
-            k, v = self.pool.unbind(1)
+            k, v = (self.pool[:, i].float() * (given[f"{name}_scale"] or 1) for i, name in enumerate("kv"))
             lengths = (page_starts.diff() - 1) * plan["page_size"] + lengths
             assert self.options["kv_layout"] == "HND"
             assert (plan["num_qo_heads"], plan.get("head_dim") or plan["head_dim_qk"]) == q.shape[1:]
             assert plan["num_kv_heads"] == k.shape[1]
-        assert (plan["q_data_type"], plan["kv_data_type"], plan["page_size"]) == (q.dtype, v.dtype, k.shape[2])
+        assert (plan["q_data_type"], plan["kv_data_type"]) == (q.dtype, self.pool.dtype)
+        assert plan["page_size"] == k.shape[2]
         assert query_starts[-1] == len(q) == len(given["out"])
         assert torch.equal(page_starts.diff(), (lengths - 1) // plan["page_size"] + 1)
         for index, length in enumerate(lengths):
             ours, span = pages[page_starts[index] : page_starts[index + 1]], slice(*query_starts[index : index + 2])
-            keys, values = (each.float()[ours].transpose(0, 1).flatten(1, 2)[:, :length] for each in (k, v))
+            keys, values = (each[ours].transpose(0, 1).flatten(1, 2)[:, :length] for each in (k, v))
             given["out"][span] = self.attend(q[span].float().transpose(0, 1), keys, values).transpose(0, 1)
 
     def attend(self, q, k, v):
@@ -181,10 +184,19 @@ def test_attention_matches_the_reference_and_reads_the_pool_in_place(kernels, de
         assert device.plans[-1].pool.data_ptr() == kv.data_ptr()
 
 
-def test_mla_reads_an_fp8_pool_in_bfloat16(kernels):
+@pytest.mark.parametrize("pool", [{"fp8": True}, SCALED_LATENT], ids=["plain", "scaled"])
+def test_mla_reads_an_fp8_pool_in_bfloat16(kernels, pool):
     kernels.dtype = torch.bfloat16  # The Triton base refuses it on a CPU.
-    q, kv, ours, batch = planned(kernels, replace(MLA, fp8=True))
-    assert_close(kernels.attention(q, kv, ours, MLA.spec), q, kv, batch, MLA.spec)
+    q, kv, ours, batch = planned(kernels, step := replace(MLA, **pool))
+    assert_close(kernels.attention(q, kv, ours, step.spec), q, kv, batch, step.spec)
+
+
+def test_layers_with_other_kv_scales_share_their_plans(kernels, device):
+    q, kv, ours, batch = planned(kernels, STEPS["FP8"])
+    for scales in [KVScales(0.5, 1.25), KVScales(1.5, 0.25)]:
+        spec = replace(MIXED.spec, kv_scales=scales)
+        assert_close(kernels.attention(q, kv, ours, spec), q, kv, batch, spec)
+    assert len(device.plans) == 2  # one for the decodes, and one for the prefills
 
 
 def test_a_step_is_planned_once_for_each_kind_of_layer_and_before_its_first_layer(kernels, device):

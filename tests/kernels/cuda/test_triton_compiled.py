@@ -15,12 +15,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from spillover.kernels.cuda.attention.paged import Launcher
 from spillover.kernels.cuda.attention.tilings import LayerKind, choose_tilings
 from spillover.kernels.cuda.backend import TritonKernels
 from spillover.kernels.cuda.card import A100, KIB
-from spillover.kernels.types import AttentionSpec
+from spillover.kernels.types import AttentionSpec, KVScales
 from tests.kernels.cuda.cards import H100, L40S
-from tests.kernels.cuda.triton_cases import make_batch
+from tests.kernels.cuda.triton_cases import SCALED, SCALED_LATENT, make_batch
 from tests.servers import require
 
 # For kernels whose tiles do not depend on the card. An A100 allows 163 KiB, but sm_86 and sm_89 allow 99.
@@ -42,10 +43,11 @@ class Model:
     soft_cap: float = 0.0
     value_dim: int = 0  # makes it MLA
     fp8: bool = False
+    kv_scales: KVScales | None = None
 
     @property
     def spec(self):
-        return AttentionSpec(self.dim**-0.5, self.window, self.soft_cap, self.value_dim)
+        return AttentionSpec(self.dim**-0.5, self.window, self.soft_cap, self.value_dim, self.kv_scales)
 
 
 LLAMA = Model(torch.bfloat16, heads=32, kv_heads=8, dim=128)
@@ -57,11 +59,14 @@ MODELS = {
     "SmolLM2-135M": Model(torch.float32, heads=9, kv_heads=3, dim=64, layers=30),
     "Qwen2.5-0.5B": Model(torch.float16, heads=14, kv_heads=2, dim=64, layers=24),
     "Llama-3-8B, FP8": replace(LLAMA, fp8=True),
+    "Llama-3-8B, scaled FP8": replace(LLAMA, **SCALED),
     "Qwen3-30B-A3B": replace(LLAMA, kv_heads=4, layers=48),
     "Gemma-2-9B": GEMMA,
     "Gemma-2-9B, FP8": replace(GEMMA, fp8=True),
+    "Gemma-2-9B, scaled FP8": replace(GEMMA, **SCALED),
     "DeepSeek-V2-Lite, or V3 at TP 8": DEEPSEEK,
     "DeepSeek-V2-Lite, FP8": replace(DEEPSEEK, fp8=True),
+    "DeepSeek-V2-Lite, scaled FP8": replace(DEEPSEEK, **SCALED_LATENT),
     "DeepSeek-V3": replace(DEEPSEEK, heads=128),
 }
 # Compiling is slow, so the small card and the deterministic tiles get only the models that come near a limit.
@@ -121,11 +126,11 @@ def run_step(kernels, model, spans=((4000, 1), (9, 1), (0, 300), (9000, 32)), of
     kernels.plan_attention(batch)
     if model.value_dim:
         q = q.new_empty(num_tokens, model.heads, 128 + 64)
-        kernels.rope_and_write_kv(q, k, None, ids(num_tokens, offset), cos_sin, kv, batch.slots)
+        kernels.rope_and_write_kv(q, k, None, ids(num_tokens, offset), cos_sin, kv, batch.slots, spec.kv_scales)
         maps = q.new_empty(model.heads, 128, model.value_dim), q.new_empty(model.heads, model.value_dim, 128)
         kernels.latent_attention(q, kv, batch, spec, *maps)
     else:
-        kernels.rope_and_write_kv(q, k, v, ids(num_tokens, offset), cos_sin, kv, batch.slots)
+        kernels.rope_and_write_kv(q, k, v, ids(num_tokens, offset), cos_sin, kv, batch.slots, spec.kv_scales)
         kernels.attention(q, kv, batch, spec)
 
 
@@ -206,6 +211,19 @@ def test_after_one_token_no_batch_shape_or_transfer_size_compiles_again(card, mo
         run_step(kernels, model, [(0, count)] * count, offset)
         run_step(kernels, model, [(count, 1), (1000 * count, 32), (1000 * count, 500)], offset)
         run_copies(model, num_pages=count, layers=slice(offset, offset + count), offset=offset)
+    assert card.variants == first
+
+
+@pytest.mark.parametrize("card", [90], indirect=True)
+@pytest.mark.parametrize("name", ["Llama-3-8B, scaled FP8", "DeepSeek-V2-Lite, scaled FP8"])
+def test_a_layer_with_other_kv_scales_is_neither_compiled_nor_planned_again(card, name, monkeypatch):
+    kernels = new_kernels(card, model := MODELS[name])
+    run_step(kernels, model)
+    first = {name: set(variants) for name, variants in card.variants.items()}
+    monkeypatch.setattr(kernels, "plan_attention", lambda batch: None)
+    monkeypatch.setattr(Launcher, "plan", lambda *args: pytest.fail("the step was planned again"))
+    for scale in (1.0, 16.0):  # Triton would specialise on integers of these values.
+        run_step(kernels, replace(model, kv_scales=KVScales(scale, scale)))
     assert card.variants == first
 
 

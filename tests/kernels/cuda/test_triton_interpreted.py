@@ -52,12 +52,12 @@ def test_the_larger_cards_tilings_match_the_reference(interpret, name):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "fp8", "dims", "heads_at_once"),
-    [(torch.float32, False, (20, 12), 2), (torch.float16, True, (32, 32), 1)],
-    ids=["all heads, ragged", "a head at a time, in FP8"],
+    ("dtype", "pool", "dims", "heads_at_once"),
+    [(torch.float32, {}, (20, 12), 2), (torch.float16, cases.SCALED_LATENT, (32, 32), 1)],
+    ids=["all heads, ragged", "a head at a time, in scaled FP8"],
 )
-def test_expanded_and_absorbed_prompts_of_one_step_match_the_reference(interpret, dtype, fp8, dims, heads_at_once):
-    step = replace(attention_cases.LATENT, group=2, fp8=fp8)
+def test_expanded_and_absorbed_prompts_of_one_step_match_the_reference(interpret, dtype, pool, dims, heads_at_once):
+    step = replace(attention_cases.LATENT, group=2, **pool)
     interpret(attention_cases.check_latent_attention, dtype, step, dims, heads_at_once)
 
 
@@ -89,7 +89,7 @@ def test_a_spoilt_value_reaches_no_earlier_token_of_its_tile(interpret, name, po
 
 @pytest.mark.parametrize("is_batch_invariant", [False, True], ids=["balanced splits", "fixed splits"])
 def test_a_captured_launch_follows_later_plans(interpret, is_batch_invariant):
-    step = attention_cases.INVARIANT["plain"]
+    step = replace(attention_cases.INVARIANT["plain"], **cases.SCALED if is_batch_invariant else {})
     interpret(attention_cases.check_replays_follow_their_plans, torch.float16, step, is_batch_invariant)
 
 

@@ -15,7 +15,7 @@ from spillover.kernels.backends import select_kernels
 from spillover.kernels.cuda.backend import TritonKernels
 from spillover.kernels.cuda.card import A100, Card, read_card
 from spillover.kernels.reference import TorchKernels
-from spillover.kernels.types import AttentionBatch, AttentionSpec, HostBatch
+from spillover.kernels.types import AttentionBatch, AttentionSpec, HostBatch, KVScales
 from tests.kernels.cuda.cards import H100
 
 REFERENCE = TorchKernels(torch.device("cpu"), torch.float64)
@@ -40,12 +40,15 @@ class Step:
     soft_cap: float = 0.0
     value_dim: int = 0  # makes it MLA
     fp8: bool = False
+    kv_scales: KVScales | None = None
 
     @property
     def spec(self):
-        return AttentionSpec(self.dim**-0.5, self.window, self.soft_cap, self.value_dim)
+        return AttentionSpec(self.dim**-0.5, self.window, self.soft_cap, self.value_dim, self.kv_scales)
 
 
+SCALED = {"fp8": True, "kv_scales": KVScales(1.75, 0.375)}
+SCALED_LATENT = {"fp8": True, "kv_scales": KVScales(0.375, 0.375)}
 TINY_MLA = Step(decodes=(70, 3), prefills=((0, 20), (61, 9)), kv_heads=1, dim=48, value_dim=32)
 MLA = Step(decodes=(70,), prefills=((62, 5),), kv_heads=1, group=16, dim=576, value_dim=512, page_size=64)
 HIT = Step(decodes=(150,), prefills=((600, 20), (3, 12)), kv_heads=1, num_sms=8)
@@ -63,6 +66,7 @@ STEPS = {
     "a short prompt after a long hit": HIT,
     "a long hit with a window, soft cap and FP8": replace(HIT, window=530, soft_cap=1.5, fp8=True),
     "a long hit under MLA": replace(HIT, dim=48, value_dim=32),
+    "a long hit with a soft cap and KV scales": replace(HIT, soft_cap=1.5, **SCALED),
     "no grouping": Step(decodes=(40,), prefills=((5, 140),), group=1),
     "group of 3": Step(decodes=(90,), prefills=((23, 50),), kv_heads=3, group=3, page_size=64),
     "group of 7": Step(decodes=(33,), prefills=((9, 40),), group=7, dim=128),
@@ -85,6 +89,7 @@ STEPS = {
     "tiny MLA": TINY_MLA,
     "tiny MLA, ragged": replace(TINY_MLA, group=3, dim=26, value_dim=20, page_size=4),
     "tiny MLA, far, in FP8": replace(TINY_MLA, far=True, fp8=True),
+    "tiny MLA with a KV scale": replace(TINY_MLA, **SCALED_LATENT),
     "MLA": MLA,
     "MLA in FP8": replace(MLA, fp8=True),
     "MLA with 128 heads": replace(MLA, decodes=(40,), prefills=((30, 2),), group=128, num_sms=4),
@@ -105,6 +110,9 @@ ROPES = {  # a step, and its RoPE dim
     "tiny MLA": (replace(TINY_MLA, prefills=((13, 5),)), 16),
     "MLA": (MLA, 64),
     "MLA in FP8": (STEPS["MLA in FP8"], 64),
+    # The keys saturate, and many of the values are subnormal.
+    "KV scales": (Step(prefills=((13, 9),), fp8=True, kv_scales=KVScales(3 / 1024, 96.0)), 32),
+    "MLA with a KV scale": (replace(MLA, **SCALED_LATENT), 64),
 }
 
 
@@ -232,7 +240,8 @@ def check_rope_and_write(device, dtype, step, rope_dim):
     def run(kernels, device):
         q, k, v = replace(inputs, qkv=inputs.qkv.clone()).split(device, dtype)
         kv = inputs.kv.to(device, copy=True)
-        kernels.rope_and_write_kv(q, k, v, ids(positions, device), cos_sin.to(device), kv, ids(inputs.slots, device))
+        rope, slots = (ids(positions, device), cos_sin.to(device)), ids(inputs.slots, device)
+        kernels.rope_and_write_kv(q, k, v, *rope, kv, slots, step.kv_scales)
         return q, kv
 
     for actual, expected in zip(run(triton_kernels(device, dtype), device), run(REFERENCE, "cpu"), strict=True):

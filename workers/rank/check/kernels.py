@@ -6,6 +6,7 @@ does not carry from one kernel to the next, and neither a near-tie between exper
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from spillover.kernels.types import (
     Cut,
     Experts,
     HeadMap,
+    KVScales,
     Linear,
     Lookup,
     LoraWeights,
@@ -33,6 +35,7 @@ from spillover.workers.setup import Setup
 PREFILL_TOKENS = {"cpu": 19, "cuda": 300}  # A GPU's kernels choose their tiles by size, so it gets more.
 _OUTPUTS_COMPARED = 1024  # of a linear layer, whose whole matrix may take gigabytes in float32
 _NUDGE, _NUM_NUDGES = 1e-3, 4  # of a router's logits
+_KV_SCALES = KVScales(0.7, 1.6)  # They replace a layer's own, which may be 1, or may not suit the noise.
 
 
 class CheckedKernels(TorchKernels):
@@ -204,14 +207,23 @@ class CheckedKernels(TorchKernels):
         return self.compare("M-RoPE", table, self._reference.mrope(positions, axes, cos_sin))
 
     def rope_and_write_kv(
-        self, q: Tensor, k: Tensor, v: Tensor | None, positions: Tensor, cos_sin: Tensor, kv: Tensor, slots: Tensor
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor | None,
+        positions: Tensor,
+        cos_sin: Tensor,
+        kv: Tensor,
+        slots: Tensor,
+        scales: KVScales | None = None,
     ) -> None:
         if self.case is None:
-            return self.backend.rope_and_write_kv(q, k, v, positions, cos_sin, kv, slots)
+            return self.backend.rope_and_write_kv(q, k, v, positions, cos_sin, kv, slots, scales)
+        scales = _stand_in(scales, is_latent=v is None)
         wide_q, wide_k, wide_kv = fill_with_noise(q, self._noise), fill_with_noise(k, self._noise), kv.clone()
         wide_v = None if v is None else fill_with_noise(v, self._noise)
-        self._reference.rope_and_write_kv(wide_q, wide_k, wide_v, positions, cos_sin, wide_kv, slots)
-        self.backend.rope_and_write_kv(q, k, v, positions, cos_sin, kv, slots)
+        self._reference.rope_and_write_kv(wide_q, wide_k, wide_v, positions, cos_sin, wide_kv, slots, scales)
+        self.backend.rope_and_write_kv(q, k, v, positions, cos_sin, kv, slots, scales)
         self.compare("RoPE", q, wide_q)
         # Unwritten slots hold NaN, which `compare` skips. Turning it into zeros makes a stray write show.
         self.compare("KV write", kv.float().nan_to_num().to(kv.dtype), wide_kv.float().nan_to_num())
@@ -220,6 +232,7 @@ class CheckedKernels(TorchKernels):
     def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec) -> Tensor:
         if self.case is None:
             return self.backend.attention(q, kv, batch, spec)
+        spec = replace(spec, kv_scales=_stand_in(spec.kv_scales, is_latent=spec.value_dim > 0))
         spread = max(3, spec.soft_cap / 8)  # Scores this far apart let a single key matter, and reach the soft cap.
         wide_q = fill_with_noise(q, self._noise, spread / spec.scale / q.shape[2] ** 0.5)
         expected = self._reference.attention(wide_q, kv, batch, spec)
@@ -230,6 +243,7 @@ class CheckedKernels(TorchKernels):
     ) -> Tensor:
         if self.case is None:
             return self.backend.latent_attention(q, kv, batch, spec, keys, values)
+        spec = replace(spec, kv_scales=_stand_in(spec.kv_scales, is_latent=True))
         maps = torch.empty_like(keys), torch.empty_like(values)  # The model's own would leave the scores' size unknown.
         wide_maps = [fill_with_noise(each, self._noise, spec.value_dim**-0.5) for each in maps]
         wide_q = fill_with_noise(q, self._noise, 2 / spec.scale / q.shape[2] ** 0.5)
@@ -282,6 +296,10 @@ class CheckedKernels(TorchKernels):
         what = f"the {backend} backend's {kernel}" + (f", in {self.case}," if self.case else "")
         compare(what, actual, expected, self._remedy)
         return actual
+
+
+def _stand_in(scales: KVScales | None, is_latent: bool) -> KVScales | None:
+    return scales and (_KV_SCALES._replace(v=_KV_SCALES.k) if is_latent else _KV_SCALES)
 
 
 def _depends_on_batch(layer: Linear, x: Tensor) -> bool:
