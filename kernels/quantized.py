@@ -79,9 +79,12 @@ class QuantizedWeight:
         return (*self.codes.shape[:-1], self.num_inputs)
 
     @property
+    def tensors(self) -> list[Tensor]:
+        return [each for each in (self.codes, self.scales, self.zeros, self.row_scales, self.order) if each is not None]
+
+    @property
     def nbytes(self) -> int:
-        tensors = self.codes, self.scales, self.zeros, self.row_scales, self.order
-        return sum(each.nbytes for each in tensors if each is not None)
+        return sum(each.nbytes for each in self.tensors)
 
     @property
     def kind(self) -> tuple[object, ...]:
@@ -98,6 +101,12 @@ class QuantizedWeight:
 
     def to(self, device: torch.device) -> "QuantizedWeight":
         return self._map(lambda tensor: tensor.to(device))
+
+    def inputs_in(self, columns: slice) -> Part:
+        """The inputs that these of a matrix's stored columns multiply."""
+        if self.order is None:
+            return slice(*columns.indices(self.num_inputs)[:2])
+        return [index for index in self.order[columns].tolist() if index != PADDING]
 
     def columns(self, part: Part) -> "QuantizedWeight":
         """The matrix of these inputs. A part that cuts through groups gets smaller ones, with the same values."""
@@ -145,8 +154,12 @@ def dequantized(weight: Weight) -> Tensor:
     return weight if isinstance(weight, Tensor) else weight.dequantize()
 
 
+def shifted(part: Part, offset: int) -> Part:
+    return slice(part.start + offset, part.stop + offset) if isinstance(part, slice) else [i + offset for i in part]
+
+
 def columns_of(weight: Weight, part: Part) -> Weight:
-    """A copy of some inputs' columns. If there are none, it is a plain empty matrix, so that no kernel sees it."""
+    """The matrix of some inputs. If there are none, it is a plain empty matrix, so that no kernel sees it."""
     if isinstance(weight, Tensor):
         return weight[:, part].contiguous()
     return weight.columns(part) if torch.arange(weight.num_inputs)[part].numel() else torch.empty(len(weight), 0)

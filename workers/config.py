@@ -6,6 +6,9 @@ from msgspec import Struct
 
 from spillover.hicache.config import CacheConfig
 
+# The first three quantise while loading. The others, and fp8, may name the scheme that a checkpoint has anyway.
+Quantization = Literal["fp8", "int8", "int4", "awq", "gptq", "compressed-tensors", "fbgemm_fp8", "mxfp4"]
+
 
 class ReplicaConfig(Struct, frozen=True, kw_only=True):
     model: str  # a hub name or a folder
@@ -18,6 +21,7 @@ class ReplicaConfig(Struct, frozen=True, kw_only=True):
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    quantization: Quantization | None = None
     kv_cache_dtype: Literal["auto", "fp8_e4m3"] = "auto"
     attention_backend: Literal["auto", "triton", "flashinfer", "cpu", "torch"] = "auto"
     cuda_graphs: bool = True

@@ -25,6 +25,8 @@ from spillover.workers.loading.checkpoint import locate_model, locate_tokenizer,
 from spillover.workers.loading.weight_files import WeightFiles, changed_while_loading
 from spillover.workers.models.load import recall_spec
 from spillover.workers.models.spec import ModelSpec
+from spillover.workers.quantization.on_load import choose_scheme
+from spillover.workers.quantization.scheme import Scheme
 from spillover.workers.scheduler.scheduler import SchedulerLimits
 from spillover.workers.sizing import PoolSizes, size_pools
 
@@ -42,6 +44,7 @@ class Setup:
     dtype: torch.dtype
     context_length: int
     limits: SchedulerLimits
+    scheme: Scheme | None = None  # the checkpoint's quantisation, or the one that is applied on load
     draft: "Setup | None" = None  # the draft model's
 
     @classmethod
@@ -72,11 +75,13 @@ class Setup:
             adapter_slots=config.max_loras_per_batch,
             draft_tokens=0 if config.speculative_algorithm == "none" else config.speculative_num_draft_tokens,
         )
-        setup = cls(config, folder, spec, device, dtype, context_length, limits)
+        setup = cls(
+            config, folder, spec, device, dtype, context_length, limits, choose_scheme(None, config.quantization)
+        )
         return setup._with_draft_model(gpu) if config.speculative_algorithm == "standalone" else setup
 
     def _with_draft_model(self, gpu: int) -> "Setup":
-        """The draft model is sharded like the model, and has its dtype and limits, but none of its overrides."""
+        """The draft model is sharded like the model, and has its dtype and limits, but not its overrides or scheme."""
         config = structs.replace(
             self.config,
             model=self.config.speculative_draft_model_path,
@@ -85,6 +90,7 @@ class Setup:
             context_length=None,
             model_overrides={},
             dtype=self.dtype_name,
+            quantization=None,
             torch_compile=False,
             speculative_algorithm="none",
         )
@@ -126,7 +132,8 @@ class Setup:
     @property
     def description(self) -> str:
         """The values that every rank must have resolved alike, as text to compare."""
-        return repr((self.spec.architecture, self.spec.image_format, self.context_length, self.device.type, self.dtype))
+        model = self.spec.architecture, self.spec.image_format, self.scheme and self.scheme.identity()
+        return repr((*model, self.context_length, self.device.type, self.dtype))
 
     @property
     def host_page_bytes(self) -> int:
@@ -194,6 +201,8 @@ class Setup:
             "dtype": self.dtype_name,
             "kv_dtype": str(self.kv_shape.dtype).removeprefix("torch."),
         }
+        if self.scheme is not None:
+            model["quantization"] = self.scheme.identity()
         # Other kernels' pages differ in their last bits, so a hit on one would change a deterministic answer.
         if self.config.deterministic and self.device.type == "cuda":
             model["deterministic"] = True

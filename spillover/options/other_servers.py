@@ -49,6 +49,7 @@ def _speculative_config(value: object) -> dict[str, object]:
 NAMES: list[NameEntry] = [
     # The model
     Alias("--model-path", "model"),
+    Alias("-q", "quantization"),
     Alias("--tokenizer", "tokenizer_path"),
     Alias("--max-model-len", "context_length"),
     Alias("--hf-overrides", "json_model_override_args"),
@@ -67,8 +68,8 @@ NAMES: list[NameEntry] = [
     Refused("--hf-token", "set HF_TOKEN"),
     Refused("--model-loader-extra-config --weight-loader-* --safetensors-*", "the loader has no settings"),
     Refused(
-        "--quantization -q --quantization-* --torchao-config --modelopt-*",
-        "quantised weights are not supported; serve a 16-bit checkpoint",
+        "--quantization-* --torchao-config --modelopt-*",
+        "serve a quantised checkpoint as it is, or give --quantization fp8, int8 or int4",
     ),
     Refused("--calculate-kv-scales", "an FP8 cache is not scaled"),
     Refused("--cpu-offload-gb --offload-*", "weights stay on the device; raise --tp-size if they do not fit"),
@@ -268,6 +269,8 @@ NAMES: list[NameEntry] = [
 VALUES: list[ValueEntry] = [
     SameValue("dtype", "half", "float16"),
     SameValue("dtype", "float", "float32"),
+    SameValue("quantization", "awq_marlin", "awq"),
+    SameValue("quantization", "gptq_marlin", "gptq"),
     SameValue("kv_cache_dtype", "fp8", "fp8_e4m3"),
     SameValue("load_format", "safetensors hf", "auto"),
     SameValue("context_length", "auto -1", None),
@@ -276,6 +279,7 @@ VALUES: list[ValueEntry] = [
     SameValue("attention_backend", "torch_native", "torch"),
     SameValue("log_level", "warn WARNING", "warning"),
     *(SameValue("log_level", name.upper(), name) for name in ("debug", "info", "error")),
+    RefusedValue("quantization", "w8a8_fp8 w8a8_int8 moe_wna16", "compressed-tensors, awq or gptq, or leave it out"),
     RefusedValue("kv_cache_dtype", "fp8_e5m2 fp4_e2m1", "fp8_e4m3"),
     RefusedValue("kv_cache_dtype", "bf16 bfloat16 float16", "auto, which follows --dtype"),
     RefusedValue("attention_backend", "fa3 fa4 FLASH_ATTN flashmla cutlass_mla trtllm_mla trtllm_mha", "auto"),

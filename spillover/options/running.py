@@ -29,7 +29,7 @@ AT_ONCE = {
 STORE = {"hicache_storage_backend", "hicache_storage_backend_extra_config"}  # at once, on every replica or on none
 ROLLING = {
     *("model", "revision", "tokenizer_path", "load_format", "random_seed", "context_length"),
-    *("json_model_override_args", "dtype", "kv_cache_dtype", "attention_backend", "tp_size"),
+    *("json_model_override_args", "dtype", "quantization", "kv_cache_dtype", "attention_backend", "tp_size"),
     *("max_total_tokens", "mem_fraction_static", "page_size", "chunked_prefill_size", "max_running_requests"),
     *("disable_cuda_graph", "enable_torch_compile", "disable_overlap_schedule", "enable_deterministic_inference"),
     *("speculative_algorithm", "speculative_draft_model_path", "speculative_num_draft_tokens"),

@@ -58,7 +58,7 @@ from spillover.options.value_types import (
     Tokens,
     ToolCallParser,
 )
-from spillover.workers.config import ReplicaConfig
+from spillover.workers.config import Quantization, ReplicaConfig
 
 _EXTRA_CONFIG = "hicache_storage_backend_extra_config"
 
@@ -88,6 +88,9 @@ class ReplicaOptions(BaseModel):
     device: Literal["auto", "cpu", "cuda"] = _option("auto", "auto is cuda if there is a GPU")
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = _option(
         "auto", "auto is float32 on a CPU, the checkpoint's on a GPU"
+    )
+    quantization: Quantization | None = _option(
+        None, "fp8, int8 and int4 quantise a model while it loads; a quantised checkpoint needs none, or its own"
     )
     kv_cache_dtype: Literal["auto", "fp8_e4m3"] = _option(
         "auto", "auto is the model's dtype; fp8_e4m3 loses some accuracy"

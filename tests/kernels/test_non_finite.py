@@ -9,7 +9,8 @@ import torch
 from spillover.kernels.backends import select_kernels
 from spillover.workers.distributed.parallel import TPGroup, meeting_point
 from spillover.workers.loading.weights import RandomWeights
-from spillover.workers.models.layers.basic import Shard, VocabEmbedding
+from spillover.workers.models.layers.basic import Shard
+from spillover.workers.models.layers.embedding import VocabEmbedding
 from spillover.workers.models.layers.moe import mlp_of_layer
 from spillover.workers.models.load import read_spec
 from tests.kernels.cuda import test_triton_interpreted

@@ -13,6 +13,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from spillover.kernels.quantized import Part
 from spillover.kernels.reference import TorchKernels
 from spillover.kernels.types import Linear, LoraWeights, RowGroups
 from spillover.workers.plans import NO_ADAPTER
@@ -28,15 +29,15 @@ class Target:
 
     name: str  # of the linear layer
     shape: tuple[int, int]  # of its whole weight, [out, in]
-    rows: slice | list[int] | None = None  # None is all
-    columns: slice | None = None
+    rows: Part | None = None  # None is all
+    columns: Part | None = None
     member: int = 0
     part: int = 0
     is_transposed: bool = False  # The layer multiplies by the block's transpose.
 
     def cut(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         """This block's A and B, from the whole layer's."""
-        a, b = a[:, self.columns or _ALL], b[_ALL if self.rows is None else self.rows]
+        a, b = a[:, _ALL if self.columns is None else self.columns], b[_ALL if self.rows is None else self.rows]
         return (b.T, a.T) if self.is_transposed else (a, b)
 
 

@@ -207,7 +207,7 @@ class Rank:
         is_dummy = setup.config.load_format == "dummy"
         weights = RandomWeights(setup.config.random_seed, setup.device) if is_dummy else stored
         checked = CheckedKernels(kernels, setup)
-        shard = Shard(architecture, weights, checked, self._group)
+        shard = Shard(architecture, weights, checked, self._group, setup.scheme)
         model = build_model(shard, setup.context_length, setup.spec.image_format)
         if self._rank == 0:
             stored.refuse_unread(architecture.num_layers)

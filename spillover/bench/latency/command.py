@@ -39,7 +39,7 @@ _Results = list[tuple[Row, BatchCase, Any]]  # the row's first columns, its case
 
 _OPTIONS = (
     *("revision", "load_format", "random_seed", "context_length", "device", "dtype", "kv_cache_dtype", "tp_size"),
-    *("max_total_tokens", "mem_fraction_static", "page_size", "chunked_prefill_size"),
+    *("quantization", "max_total_tokens", "mem_fraction_static", "page_size", "chunked_prefill_size"),
     *("disable_cuda_graph", "enable_torch_compile", "disable_overlap_schedule", "enable_deterministic_inference"),
 )
 _SWEEPS: dict[str, tuple[list[Any], list[Any]]] = {  # the defaults on a GPU, and on a CPU or for correctness

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from spillover.errors import ConfigError
-from spillover.workers.loading.weights import CheckpointWeights
 from spillover.workers.models.load import read_spec
+from spillover.workers.rank.check.kernels import CheckedKernels
 from tests.adapters import AdapterReference, tiny_adapter
 from tests.engines import PAGE, ask, assert_clean, assert_every_tier_is_same, greedy, prompt, start
 from tests.kernels.cuda.interpreter import patch_once_a_launch
@@ -91,17 +91,21 @@ def host_pools(pid):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])
-def test_a_rank_reads_only_its_slice_of_the_checkpoint(tmp_path, monkeypatch, family):
-    read, sizes = CheckpointWeights.read, []
+def test_a_rank_holds_only_its_slice_of_the_checkpoint(tmp_path, monkeypatch, family):
+    sizes = []
 
-    def counting(*args, **kwargs):
-        sizes.append((tensor := read(*args, **kwargs)).numel())
-        return tensor
+    def counting(prepare):
+        def counted(kernels, *weights):
+            sizes.extend(each.numel() for each in weights if each is not None)
+            return prepare(kernels, *weights)
 
-    monkeypatch.setattr(CheckpointWeights, "read", counting)
+        return counted
+
+    for name in ("linear", "embedding", "head_map", "experts"):
+        monkeypatch.setattr(CheckedKernels, name, counting(getattr(CheckedKernels, name)))
     folder = tiny_model(tmp_path, family, max_shard_size="300KB", num_key_value_heads=6)
     start(folder, tp_size=2).close()
-    assert sum(sizes) < 0.56 * read_spec(folder).architecture.num_parameters
+    assert 0.5 < sum(sizes) / read_spec(folder).architecture.num_parameters < 0.56
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])

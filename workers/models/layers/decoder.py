@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from spillover.workers.models.layers.basic import Shard, StepInput, VocabEmbedding
+from spillover.workers.models.layers.basic import Shard, StepInput
+from spillover.workers.models.layers.embedding import VocabEmbedding
 from spillover.workers.models.layers.norm import RMSNorm, residual_norm
 from spillover.workers.models.rope import rope_table
 from spillover.workers.plans import Chunk
@@ -68,7 +69,7 @@ class Decoder:
         architecture = shard.architecture
         self.kernels = shard.kernels
         self.adapters = shard.adapters
-        self.embedding = VocabEmbedding(shard, "model.embed_tokens.weight", "lm_head.weight")
+        self.embedding = VocabEmbedding(shard, "model.embed_tokens", "lm_head")
         self.blocks = [block(shard, layer) for layer in range(architecture.num_layers)]
         self.image_encoder = image_encoder
         self._norm = residual_norm(shard, "model.norm")

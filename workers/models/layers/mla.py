@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from spillover.kernels.quantized import dequantized
 from spillover.kernels.types import Linear
 from spillover.workers.adapters.layers import Target
 from spillover.workers.models.layers.attention import PagedAttention
@@ -92,13 +93,16 @@ class _HeadMap:
 
 
 def _read_head_maps(shard: Shard, name: str, heads: range) -> tuple[_HeadMap, _HeadMap]:
-    """The maps of a query to the latent's space, which is the transpose of the key's, and of a latent to its value."""
+    """The maps of a query to the latent's space, which is the transpose of the key's, and of a latent to its value.
+
+    They are dequantised, since the first runs across the quantised groups. They are a small part of a layer.
+    """
     mla = shard.architecture.latent
     assert mla is not None
     dim = mla.nope_dim + mla.value_dim
     shape = (shard.architecture.num_heads * dim, mla.kv_rank)
-    weight = shard.weights.read(f"{name}.weight", shape, slice(heads.start * dim, heads.stop * dim))
-    keys, values = weight.view(len(heads), dim, -1).split([mla.nope_dim, mla.value_dim], dim=1)
+    weight = dequantized(shard.matrices.read(name, shape, slice(heads.start * dim, heads.stop * dim)))
+    keys, values = weight.reshape(len(heads), dim, -1).split([mla.nope_dim, mla.value_dim], dim=1)
 
     def targets(start: int, end: int, is_transposed: bool) -> list[Target]:
         blocks = enumerate(slice(head * dim + start, head * dim + end) for head in heads)

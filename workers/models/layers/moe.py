@@ -1,11 +1,23 @@
 """The MoE layer. Every rank runs the same router, and holds a slice of each expert's intermediate width."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from spillover.errors import ConfigError
+from spillover.kernels.quantized import (
+    Part,
+    Weight,
+    are_alike,
+    can_concatenate,
+    columns_of,
+    concatenate,
+    dequantized,
+    shifted,
+    stack,
+)
 from spillover.kernels.types import Router, RouterSpec, Update
 from spillover.workers.adapters.layers import LoraLayer, Target
 from spillover.workers.adapters.weights import FUSED_EXPERTS
@@ -13,6 +25,7 @@ from spillover.workers.models.layers.basic import GatedMLP, Shard
 from spillover.workers.models.spec import MoEConfig
 
 _Names = tuple[str, str, str]
+_ReadRows = Callable[[Part], list[Weight]]
 
 
 class MoE:
@@ -20,12 +33,13 @@ class MoE:
         """`matrices` names an expert's gate, up and down projections, for a checkpoint that stores them apart."""
         moe, hidden_size = shard.architecture.mixture, shard.architecture.hidden_size
         assert moe is not None
-        self._experts = shard.kernels.experts(*_read_experts(shard, moe, f"{name}.experts", matrices))
+        gate_up, down, parts = _read_experts(shard, moe, f"{name}.experts", matrices)
+        self._experts = shard.kernels.experts(gate_up, down)
         self._shared = GatedMLP(shard, f"{name}.shared_experts", width=moe.shared_width) if moe.shared_width else None
         self._router = _read_router(shard, moe, f"{name}.gate")
         router = Target(f"{name}.gate", (moe.num_experts, hidden_size))
         self._router_lora = shard.lora([router], hidden_size, [moe.num_experts])
-        self._expert_loras = _expert_loras(shard, moe, f"{name}.experts", matrices)
+        self._expert_loras = _expert_loras(shard, moe, f"{name}.experts", matrices, parts)
         self._num_experts = moe.num_experts
         self._group = shard.group
 
@@ -44,50 +58,74 @@ class MoE:
 
 
 def _read_router(shard: Shard, moe: MoEConfig, name: str) -> Router:
-    weight = shard.weights.read(f"{name}.weight", (moe.num_experts, shard.architecture.hidden_size))
+    weight = dequantized(shard.matrices.read(name, (moe.num_experts, shard.architecture.hidden_size)))
     bias = shard.float32(f"{name}.e_score_correction_bias", moe.num_experts) if moe.scoring == "sigmoid" else None
     spec = RouterSpec(moe.num_chosen, moe.num_groups, moe.num_chosen_groups, moe.normalises, moe.scale)
     return shard.kernels.router(weight, bias, spec)
 
 
-def _read_experts(shard: Shard, moe: MoEConfig, name: str, matrices: _Names) -> tuple[Tensor, Tensor]:
-    """This rank's gate and up, [experts, 2 * width, hidden], and its down, [experts, hidden, width]."""
-    weights, hidden_size, part = shard.weights, shard.architecture.hidden_size, shard.group.part(moe.width)
-    if weights.has(f"{name}.gate_up_proj"):  # The experts are stored fused, as transformers holds them in memory.
-        whole = weights.read(f"{name}.gate_up_proj", (moe.num_experts, 2 * moe.width, hidden_size))
-        down = weights.read(f"{name}.down_proj", (moe.num_experts, hidden_size, moe.width), part, dim=2)
-        return torch.cat([half[:, part] for half in whole.chunk(2, dim=1)], dim=1), down
-    if weights.has(f"{name}.{matrices[0]}"):  # Each matrix holds all experts, and down's are transposed, as in DBRX.
-        shape = (moe.num_experts * moe.width, hidden_size)
-        gate, up, down = (weights.read(f"{name}.{each}", shape).unflatten(0, (-1, moe.width)) for each in matrices)
-        return torch.cat([gate[:, part], up[:, part]], dim=1), down[:, part].mT.contiguous()
-
-    def stacked(matrix: str, shape: tuple[int, int], dim: int) -> Tensor:
-        names = (f"{name}.{expert}.{matrix}.weight" for expert in range(moe.num_experts))
-        return torch.stack([weights.read(each, shape, part, dim) for each in names])
-
-    gate_up = torch.cat([stacked(matrix, (moe.width, hidden_size), 0) for matrix in matrices[:2]], dim=1)
-    return gate_up, stacked(matrices[2], (hidden_size, moe.width), 1)
+def _read_experts(shard: Shard, moe: MoEConfig, name: str, matrices: _Names) -> tuple[Weight, Weight, list[Part]]:
+    """This rank's gate and up [experts, 2 * width, hidden], its down [experts, hidden, width], and each one's part."""
+    gate_ups, downs, parts = [], [], []
+    for expert, (down, read_gate_and_up) in enumerate(_stored_experts(shard, moe, name, matrices)):
+        parts.append(part := shard.inputs_of(down))
+        downs.append(columns_of(down, part))
+        if not can_concatenate(halves := read_gate_and_up(part)):
+            raise ConfigError(
+                f"{name}.{expert} has its gate and up quantised in different ways, which is not supported"
+            )
+        gate_ups.append(concatenate(halves))
+    if not (are_alike(gate_ups) and are_alike(downs)):
+        raise ConfigError(f"{name} are not all quantised in the same way, which is not supported")
+    return stack(gate_ups), stack(downs), parts
 
 
-def _expert_loras(shard: Shard, moe: MoEConfig, name: str, matrices: _Names) -> tuple[LoraLayer, LoraLayer]:
+def _stored_experts(shard: Shard, moe: MoEConfig, name: str, matrices: _Names) -> Iterator[tuple[Weight, _ReadRows]]:
+    """Each expert's whole down, and a function that reads some rows of its gate and of its up."""
+    stored, count, width, hidden_size = shard.matrices, moe.num_experts, moe.width, shard.architecture.hidden_size
+
+    def apart(expert: int) -> tuple[Weight, _ReadRows]:
+        gate, up, down = (f"{name}.{expert}.{matrix}" for matrix in matrices)
+        whole = stored.read(down, (hidden_size, width))
+        return whole, lambda rows: [shard.read_rows(layer, (width, hidden_size), rows) for layer in (gate, up)]
+
+    def fused(expert: int) -> tuple[Weight, _ReadRows]:
+        """As transformers holds them in memory."""
+        both = stored.read_expert(f"{name}.gate_up_proj", (count, 2 * width, hidden_size), expert)
+        down = stored.read_expert(f"{name}.down_proj", (count, hidden_size, width), expert)
+        return down, lambda rows: [both[rows], both[shifted(rows, width)]]
+
+    def end_to_end(expert: int) -> tuple[Weight, _ReadRows]:
+        """As in DBRX: each matrix holds all experts, and down's are transposed."""
+        layers, ours = [f"{name}.{matrix}" for matrix in matrices], slice(expert * width, (expert + 1) * width)
+        gate, up, down = (shard.weights.read(layer, (count * width, hidden_size), ours) for layer in layers)
+        whole = stored.convert(layers[2], down.T)
+        return whole, lambda rows: [stored.convert(layers[0], gate[rows]), stored.convert(layers[1], up[rows])]
+
+    read = fused if stored.has(f"{name}.gate_up_proj") else end_to_end if stored.has(f"{name}.{matrices[0]}") else apart
+    return map(read, range(count))
+
+
+def _expert_loras(
+    shard: Shard, moe: MoEConfig, name: str, matrices: _Names, parts: list[Part]
+) -> tuple[LoraLayer, LoraLayer]:
     """For gate and up, and for down. An adapter may have them apart or fused, however the checkpoint has them."""
-    hidden_size, part = shard.architecture.hidden_size, shard.group.part(moe.width)
+    hidden_size = shard.architecture.hidden_size
     fused_gate_up, fused_down = FUSED_EXPERTS
 
     def gate_up_targets() -> Iterator[Target]:
-        for expert in range(moe.num_experts):
+        for expert, part in enumerate(parts):
             for half, matrix in enumerate(matrices[:2]):
-                rows = slice(half * moe.width + part.start, half * moe.width + part.stop)
+                rows = shifted(part, half * moe.width)
                 yield Target(f"{name}.{expert}.{matrix}", (moe.width, hidden_size), part, None, expert, half)
                 yield Target(f"{name}.{expert}.{fused_gate_up}", (2 * moe.width, hidden_size), rows, None, expert, half)
 
     down_targets = (
         Target(f"{name}.{expert}.{matrix}", (hidden_size, moe.width), columns=part, member=expert)
-        for expert in range(moe.num_experts)
+        for expert, part in enumerate(parts)
         for matrix in {matrices[2], fused_down}
     )
-    width = part.stop - part.start
+    width = len(torch.arange(moe.width)[parts[0]])
     gate_up = shard.lora(gate_up_targets(), hidden_size, [width, width], "experts", moe.num_experts)
     return gate_up, shard.lora(down_targets, width, [hidden_size], "experts", moe.num_experts)
 

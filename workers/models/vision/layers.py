@@ -109,10 +109,9 @@ class VisionMLP:
     def __init__(self, shard: Shard, names: Sequence[str], sizes: tuple[int, int, int], activation: str) -> None:
         """`names` are the up and down projections, after any gate, which must be SiLU's. `sizes` run from in to out."""
         (*inputs, output), (input_size, width, output_size) = names, sizes
-        part = shard.group.part(width)
+        self._down, part = shard.split_by_groups(output, width, True, hidden_size=output_size)
         self._up = shard.split_by_output([(name, width, part) for name in inputs], True, hidden_size=input_size)
         self._activate = shard.kernels.silu_mul if len(inputs) == 2 else shard.kernels.activation(activation)
-        self._down = shard.split_by_input(output, width, part, True, hidden_size=output_size)
         self._group = shard.group
 
     def __call__(self, x: Tensor) -> Tensor:
