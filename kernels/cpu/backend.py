@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from spillover.kernels.cpu import attention, experts, lora, matmul, pages, rowwise, sampling
+from spillover.kernels.cpu import attention, experts, lora, matmul, pages, quantized, rowwise, sampling
 from spillover.kernels.cpu.runtime import recording
 from spillover.kernels.cpu.runtime.launch import helpers_for, preload
-from spillover.kernels.quantized import QuantizedWeight, Weight
+from spillover.kernels.quantized import Weight
 from spillover.kernels.reference import TorchKernels
 from spillover.kernels.sampling import RowSampling
 from spillover.kernels.types import (
@@ -49,19 +49,29 @@ class CpuKernels(TorchKernels):
         return recording.record(forward, self._pool)
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
-        if isinstance(weight, QuantizedWeight) or not weight.numel():
+        if 0 in weight.shape:
             return super().linear(weight, bias)
-        return matmul.PackedLinear(self._packer.pack(weight.detach().cpu()), len(weight), bias, self._num_threads)
+        return matmul.PackedLinear(self._pack(weight), bias, self._num_threads)
+
+    def embedding(self, table: Weight) -> Lookup:
+        if isinstance(table, Tensor):
+            return super().embedding(table)
+        return partial(self._pack(table).look_up, self._helpers)
 
     def tied_embedding(self, table: Weight) -> tuple[Lookup, Linear]:
-        if isinstance(table, QuantizedWeight):
-            return super().tied_embedding(table)
-        panels = self._packer.pack(table.detach().cpu())
-        head = matmul.PackedLinear(panels, len(table), None, self._num_threads)
-        return partial(rowwise.look_up, self._helpers, panels, len(table)), head
+        panels = self._pack(table)
+        return partial(panels.look_up, self._helpers), matmul.PackedLinear(panels, None, self._num_threads)
+
+    def _pack(self, weight: Weight) -> matmul.Panels:
+        if isinstance(weight, Tensor):
+            return matmul.FloatPanels(self._packer, weight)
+        return quantized.QuantizedPanels(self._packer, weight)
+
+    def _pack_stack(self, matrices: Weight) -> experts.PackedStack:
+        return experts.PackedStack(self._pack(matrices), len(matrices), self._num_threads)
 
     def head_map(self, matrices: Tensor) -> HeadMap:
-        return experts.head_map(experts.PackedStack(self._packer, matrices.mT, self._num_threads), len(matrices))
+        return experts.head_map(self._pack_stack(matrices.mT), len(matrices))
 
     def router(self, weight: Tensor, bias: Tensor | None, spec: RouterSpec) -> Router:
         return self._routing_by(self.linear(weight), bias, spec)
@@ -70,12 +80,9 @@ class CpuKernels(TorchKernels):
         return experts.route(self._helpers, logits, bias, spec)
 
     def experts(self, gate_up: Weight, down: Weight) -> Experts:
-        if isinstance(gate_up, QuantizedWeight) or isinstance(down, QuantizedWeight):
+        if 0 in down.shape:
             return super().experts(gate_up, down)
-        if not down.numel():
-            return super().experts(gate_up, down)
-        first, second = (experts.PackedStack(self._packer, each, self._num_threads) for each in (gate_up, down))
-        return experts.experts(self._helpers, first, second)
+        return experts.experts(self._helpers, self._pack_stack(gate_up), self._pack_stack(down))
 
     def empty_weights(self, *shape: int) -> Tensor:
         return matmul.empty_weights(*shape)

@@ -40,11 +40,12 @@ done:
 
 
 def compile_file(file: str) -> MachineCode:
-    source = importlib.import_module(f"spillover.kernels.cpu.source.{file}")
+    path, _, element = file.partition("@")
+    source = importlib.import_module(f"spillover.kernels.cpu.source.{path}")
     _refuse_unhashed(file)
     ours = (each for each in vars(source).values() if getattr(each, "__module__", None) == source.__name__)
     kernels = {each.__name__: each for each in ours if hasattr(each, "is_kernel")}
-    module, *others = (binding.parse_assembly(_lower(body)) for body in kernels.values())
+    module, *others = (binding.parse_assembly(_lower(body, element)) for body in kernels.values())
     for other in others:
         module.link_in(other)
     machine = target_machine()
@@ -66,10 +67,15 @@ def _hints(body: Callable[..., None]) -> list[Any]:
     return [parameter.annotation for parameter in inspect.signature(body).parameters.values()][1:]
 
 
-def _lower(body: Callable[..., None]) -> str:
+def _type(hint: Any, element: str) -> Any:
+    """A generic pointer's annotation holds a class, which takes the element that the file is compiled for."""
+    type_ = {int: types.int64, float: types.float64}.get(hint) or hint.__metadata__[0]
+    return type_(element) if isinstance(type_, type) else type_
+
+
+def _lower(body: Callable[..., None], element: str) -> str:
     """The LLVM IR of `body(team, *arguments)`, with all that it calls, and its entry."""
-    scalars = {int: types.int64, float: types.float64}
-    words = [types.int64] * HEADER_WORDS + [scalars.get(hint) or hint.__metadata__[0] for hint in _hints(body)]
+    words = [types.int64] * HEADER_WORDS + [_type(hint, element) for hint in _hints(body)]
 
     def unpack(team: Any) -> None:
         body(team, *team[0][HEADER_WORDS:])

@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from spillover.kernels.cpu import rowwise
 from spillover.kernels.cpu.addresses import address, mismatch
-from spillover.kernels.cpu.matmul import Packer
+from spillover.kernels.cpu.matmul import Panels
 from spillover.kernels.cpu.runtime.launch import Helpers, helpers_for, kernel
-from spillover.kernels.cpu.sizes import WIDTH
 from spillover.kernels.types import Experts, HeadMap, RouterSpec, Update
 
 TASKS_PER_THREAD = 8  # Members have unequal numbers of rows, so this is more than a linear layer needs.
@@ -19,11 +17,9 @@ TASKS_PER_THREAD = 8  # Members have unequal numbers of rows, so this is more th
 class PackedStack:
     """Matrices [members, out, in], each packed as a linear layer's is."""
 
-    def __init__(self, packer: Packer, matrices: Tensor, num_threads: int) -> None:
-        self._num_members, self._width, self._depth = matrices.shape
-        if padding := -self._width % WIDTH:
-            matrices = F.pad(matrices, (0, 0, 0, padding))
-        self._panels = packer.pack(matrices.detach().cpu().flatten(0, 1))
+    def __init__(self, panels: Panels, num_members: int, num_threads: int) -> None:
+        self._panels = panels
+        self._num_members = num_members
         self._helpers = helpers_for(num_threads)
         self._num_tasks = num_threads * TASKS_PER_THREAD
 
@@ -33,16 +29,11 @@ class PackedStack:
         Either may be expanded, since only their last strides must be 1.
         """
         tokens, places = members.shape
-        source, *source_strides = _address_and_strides(x, (tokens, places, self._depth), torch.float32)
-        out, panels = x.new_empty(tokens * places, self._width), self._panels
+        source = _address_and_strides(x, (tokens, places, self._panels.num_inputs), torch.float32)
+        out = x.new_empty(tokens * places, self._panels.width)
+        rows = out.data_ptr(), *source, *_address_and_strides(members, (tokens, places), torch.int32), tokens, places
         num_busy = max(1, min(tokens * places, self._num_members))
-        kernel("experts.product_by_member")(
-            self._helpers,
-            *(out.data_ptr(), source, *source_strides),
-            *(*_address_and_strides(members, (tokens, places), torch.int32), tokens, places),
-            *(panels.data_ptr(), panels.data_ptr(), panels.dtype is torch.bfloat16),
-            *(self._num_members, self._depth, self._width, -(-self._num_tasks // num_busy)),
-        )
+        self._panels.multiply_by_member(self._helpers, rows, self._num_members, -(-self._num_tasks // num_busy))
         return out
 
 

@@ -1,6 +1,7 @@
 """The linear layers' wrapper, and the packing of their weights."""
 
 import math
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from spillover.kernels.cpu import rowwise
 from spillover.kernels.cpu.addresses import address
 from spillover.kernels.cpu.runtime.launch import Helpers, helpers_for, kernel
 from spillover.kernels.cpu.sizes import CACHE_LINE_BYTES, WIDTH
@@ -25,7 +27,7 @@ class Packer:
     """
 
     def __init__(self, helpers: Helpers | None = None) -> None:
-        self._helpers = helpers
+        self.helpers = helpers
         self._free = np.empty(0, np.uint8)
 
     def pack(self, weight: Tensor) -> Tensor:
@@ -35,7 +37,7 @@ class Packer:
         panels = torch.from_numpy(self.take(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
         if dtype is torch.bfloat16:
             pack = kernel("matmul.pack_bfloat16")
-            pack(self._helpers, panels.data_ptr(), weight.data_ptr(), width, depth, *weight.stride())
+            pack(self.helpers, panels.data_ptr(), weight.data_ptr(), width, depth, *weight.stride())
             return panels
         if padding := -width % WIDTH:
             weight = F.pad(weight, (0, 0, 0, padding))
@@ -49,26 +51,64 @@ class Packer:
         return taken
 
 
+class Panels(Protocol):
+    """A packed matrix or stack, which calls the kernels of its form. Integers that name tensors are their addresses."""
+
+    width: int
+    num_inputs: int
+    num_panels: int  # of one matrix
+    nbytes: int
+
+    def multiply(self, helpers: Helpers | None, out: int, x: Tensor, bias: int, spans: int) -> None:
+        """`out` and `bias` are padded to whole panels."""
+
+    def multiply_by_member(self, helpers: Helpers | None, rows: tuple[int, ...], members: int, spans: int) -> None:
+        """`rows` are the arguments of `experts.product_by_member` from `out` to `places`."""
+
+    def look_up(self, helpers: Helpers | None, ids: Tensor) -> Tensor:
+        """Some rows of the matrix."""
+
+
+class FloatPanels:
+    def __init__(self, packer: Packer, weight: Tensor) -> None:
+        self.width, self.num_inputs = weight.shape[-2:]
+        self.num_panels = -(-self.width // WIDTH)
+        if weight.ndim == 3 and (padding := -self.width % WIDTH):
+            weight = F.pad(weight, (0, 0, 0, padding))
+        self._panels = packer.pack(weight.detach().cpu().flatten(0, -2))
+        self._address, self.nbytes = self._panels.data_ptr(), self._panels.nbytes
+        self._is_bfloat16 = self._panels.dtype is torch.bfloat16
+        self._matmul = kernel("matmul.matmul_bfloat16" if self._is_bfloat16 else "matmul.matmul_float32")
+
+    def multiply(self, helpers: Helpers | None, out: int, x: Tensor, bias: int, spans: int) -> None:
+        tokens, depth = x.shape[0], self.num_inputs
+        self._matmul(
+            helpers, out, address(x, (tokens, depth)), self._address, bias, tokens, depth, self.num_panels, spans
+        )
+
+    def multiply_by_member(self, helpers: Helpers | None, rows: tuple[int, ...], members: int, spans: int) -> None:
+        panels = self._address, self._address, self._is_bfloat16
+        kernel("experts.product_by_member")(helpers, *rows, *panels, members, self.num_inputs, self.width, spans)
+
+    def look_up(self, helpers: Helpers | None, ids: Tensor) -> Tensor:
+        return rowwise.look_up(helpers, self._panels, self.width, ids)
+
+
 class PackedLinear:
-    def __init__(self, panels: Tensor, width: int, bias: Tensor | None, num_threads: int) -> None:
-        self._kernel = kernel("matmul.matmul_bfloat16" if panels.dtype is torch.bfloat16 else "matmul.matmul_float32")
+    def __init__(self, panels: Panels, bias: Tensor | None, num_threads: int) -> None:
         self._helpers = helpers_for(num_threads)
         self._panels = panels
-        self._width = width
-        self._bias = torch.zeros(len(panels) * WIDTH, dtype=torch.float32, device="cpu")
+        self._bias = torch.zeros(panels.num_panels * WIDTH, dtype=torch.float32, device="cpu")
         if bias is not None:
-            self._bias[:width] = bias.detach()
+            self._bias[: panels.width] = bias.detach()
         rounds = min(max(panels.nbytes // (num_threads * SPAN_BYTES), 1), SPANS_PER_THREAD)
-        self._sizes = panels.shape[1], len(panels), min(len(panels), num_threads * rounds)
+        self._spans = min(panels.num_panels, num_threads * rounds)
 
     def __call__(self, x: Tensor) -> Tensor:
-        x, (depth, num_panels, _) = x.contiguous(), self._sizes
-        tokens, padded_width = x.shape[0], num_panels * WIDTH
-        source = address(x, (tokens, depth))
-        out = x.new_empty(tokens, padded_width)
-        weights, biases = self._panels.data_ptr(), self._bias.data_ptr()
-        self._kernel(self._helpers, out.data_ptr(), source, weights, biases, tokens, *self._sizes)
-        return out if self._width == padded_width else out[:, : self._width].contiguous()
+        x, width, padded_width = x.contiguous(), self._panels.width, self._panels.num_panels * WIDTH
+        out = x.new_empty(x.shape[0], padded_width)
+        self._panels.multiply(self._helpers, out.data_ptr(), x, self._bias.data_ptr(), self._spans)
+        return out if width == padded_width else out[:, :width].contiguous()
 
 
 def empty_weights(*shape: int) -> Tensor:

@@ -21,3 +21,7 @@ LORA_TASK_ROWS = 4 * TILE_ROWS
 LORA_ENTRY_SIZE = 4  # as in the reference, which kernels cannot import
 
 ROWWISE_TASK_TOKENS = 16
+
+# A quantised weight's *layout* is these words. source/quantized/codes.py describes the panels that they measure.
+DEPTH, GROUP_SIZE, SCALE_TYPE, HAS_ZEROS, HEADER_BYTES, PANEL_BYTES = range(6)
+FLOAT32, FLOAT16, BFLOAT16 = range(3)  # the values of SCALE_TYPE

@@ -35,7 +35,7 @@ class MachineCode(msgspec.Struct):
 
 
 def machine_code(file: str) -> MachineCode:
-    """`file` is a module of source/, such as "matmul"."""
+    """`file` is a module of source/, such as "matmul". A generic one names its element: "quantized.linear@int4"."""
     key = _key(file)
     paths = [folder / f"{file}-{key.hex()[:24]}.kernels" for folder in _folders()]
     if code := _read(paths, key):
@@ -63,7 +63,7 @@ def _unseal(entry: bytes, key: bytes) -> MachineCode | None:
 
 def sources(file: str) -> dict[str, bytes]:
     """The text of the file, of the compiler, and of each module of kernels/cpu that they import names from."""
-    texts, wanted = {}, [f"source.{file}", "compiler"]
+    texts, wanted = {}, [f"source.{file.partition('@')[0]}", "compiler"]
     for module in wanted:
         if module not in texts:
             texts[module] = (_ROOT / f"{module.replace('.', '/')}.py").read_bytes()

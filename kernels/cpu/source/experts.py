@@ -4,6 +4,8 @@ A task is one member times a span of its panels. It looks through all rows for i
 products and saves a sort. It multiplies copies of them, so a row's result depends on no other row.
 """
 
+from typing import Any
+
 from spillover.kernels.cpu.sizes import TILE_ROWS, WIDTH
 from spillover.kernels.cpu.source.jit import Bfloats, Floats, Ints, ceil_div, jit, kernel
 from spillover.kernels.cpu.source.matmul import multiply
@@ -34,11 +36,46 @@ def product_by_member(
     width: int,
     spans: int,
 ) -> None:
+    rows = x, token_stride, place_stride, members, members_stride, tokens, places
+    stack = panels, narrow_panels, is_bfloat16
+    by_member(team, out, rows, stack, _copy_input, _multiply, num_members, depth, width, spans)
+
+
+@jit
+def _copy_input(target: Floats, source: Floats, stack: Any, member: int, depth: int) -> None:
+    copy(target, source, depth)
+
+
+@jit
+def _multiply(
+    sums: Floats, x: Floats, stack: Any, zeros: Floats, rows: int, depth: int, first: int, count: int
+) -> None:
+    (panels, narrow_panels, is_bfloat16), start = stack, first * WIDTH * depth
+    if is_bfloat16:
+        multiply(sums, COLUMNS, x, narrow_panels + start, zeros, rows, depth, 0, count)
+    else:
+        multiply(sums, COLUMNS, x, panels + start, zeros, rows, depth, 0, count)
+
+
+@jit
+def by_member(
+    team: Team,
+    out: Floats,
+    inputs: Any,  # as in `product_by_member`, from `x` to `places`
+    stack: Any,  # the weights, in the form that the next two functions know
+    copy_input: Any,  # like `_copy_input`
+    multiply_panels: Any,  # like `_multiply`
+    num_members: int,
+    depth: int,
+    width: int,
+    spans: int,
+) -> None:
+    x, token_stride, place_stride, members, members_stride, tokens, places = inputs
     capacity = max(1, min(MAX_ROWS, COPY_BYTES // (4 * max(1, depth))))
     copies, sums, zeros = scratch(capacity * depth), scratch(capacity * COLUMNS), scratch(COLUMNS)
     rows = scratch_longs(capacity)
     fill(zeros, COLUMNS, 0.0)
-    member_size, num_blocks = ceil_div(width, WIDTH) * WIDTH * depth, ceil_div(width, COLUMNS)
+    num_panels, num_blocks = ceil_div(width, WIDTH), ceil_div(width, COLUMNS)
     for task in tasks(team, num_members * spans):
         member, span, token = task // spans, task % spans, 0
         while token < tokens:
@@ -46,7 +83,8 @@ def product_by_member(
             while token < tokens and num_rows < capacity:  # A token has each member at most once.
                 place = _find(team, members + token * members_stride, places, member, num_members)
                 if place >= 0:
-                    _copy(copies + num_rows * depth, x + (token * token_stride + place * place_stride), depth)
+                    source = x + (token * token_stride + place * place_stride)
+                    copy_input(copies + num_rows * depth, source, stack, member, depth)
                     rows[num_rows] = token * places + place
                     num_rows += 1
                 token += 1
@@ -54,14 +92,10 @@ def product_by_member(
                 break
             for block in range(num_blocks * span // spans, num_blocks * (span + 1) // spans):
                 column = block * COLUMNS
-                start, size = member * member_size + column * depth, min(COLUMNS, width - column)
-                end = ceil_div(size, WIDTH)
-                if is_bfloat16:
-                    multiply(sums, COLUMNS, copies, narrow_panels + start, zeros, num_rows, depth, 0, end)
-                else:
-                    multiply(sums, COLUMNS, copies, panels + start, zeros, num_rows, depth, 0, end)
+                first, size = member * num_panels + column // WIDTH, min(COLUMNS, width - column)
+                multiply_panels(sums, copies, stack, zeros, num_rows, depth, first, ceil_div(size, WIDTH))
                 for i in range(num_rows):
-                    _copy(out + (rows[i] * width + column), sums + i * COLUMNS, size)
+                    copy(out + (rows[i] * width + column), sums + i * COLUMNS, size)
 
 
 @jit
@@ -78,6 +112,6 @@ def _find(team: Team, members: Ints, places: int, member: int, num_members: int)
 
 
 @jit
-def _copy(target: Floats, source: Floats, size: int) -> None:
+def copy(target: Floats, source: Floats, size: int) -> None:
     for i in range(size):
         target[i] = source[i]

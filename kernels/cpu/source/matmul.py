@@ -67,17 +67,21 @@ def multiply(
 
 
 @jit
+def task_of(task: int, tokens: int, num_blocks: int, num_panels: int, spans: int) -> tuple[int, int, int, int]:
+    """A task is a block of rows times a span of panels. Returns its first row, its number of rows, and its span."""
+    block, span, num_tiles = task // spans, task % spans, ceil_div(tokens, TILE_ROWS)
+    row = num_tiles * block // num_blocks * TILE_ROWS
+    num_rows = min(num_tiles * (block + 1) // num_blocks * TILE_ROWS, tokens) - row
+    return row, num_rows, num_panels * span // spans, num_panels * (span + 1) // spans
+
+
+@jit
 def _matmul(
     team: Team, out: Floats, x: Floats, panels: Any, bias: Floats, tokens: int, depth: int, num_panels: int, spans: int
 ) -> None:
-    """A task is a block of rows times a span of panels."""
-    width = num_panels * WIDTH
-    num_tiles, num_blocks = ceil_div(tokens, TILE_ROWS), ceil_div(tokens, BLOCK_ROWS)
+    width, num_blocks = num_panels * WIDTH, ceil_div(tokens, BLOCK_ROWS)
     for task in tasks(team, num_blocks * spans):
-        block, span = task // spans, task % spans
-        row = num_tiles * block // num_blocks * TILE_ROWS
-        num_rows = min(num_tiles * (block + 1) // num_blocks * TILE_ROWS, tokens) - row
-        first, end = num_panels * span // spans, num_panels * (span + 1) // spans
+        row, num_rows, first, end = task_of(task, tokens, num_blocks, num_panels, spans)
         multiply(out + row * width, width, x + row * depth, panels, bias, num_rows, depth, first, end)
 
 

@@ -5,8 +5,11 @@ product's shape, and a caller may cut the depth anywhere if it starts each piece
 
 A *tile* is the sums that stay in registers. Each step loads a row of `b` and adds it to every row of sums, times an
 element of `a`. Since `a` is read an element at a time it is never packed, and nothing outside it is touched.
+A *reader* emits the loop over the steps and loads `b`. This file has the one for floats; quantised codes have theirs.
 """
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -31,11 +34,13 @@ Panels: TypeAlias = tuple[Any, int, int]  # pointer, row stride, and the stride 
 # What the caller reads next: NUM_STREAMS pointers, and how far each moves for a step of depth. A core reads memory
 # 1.5 times as fast from several places as from one.
 Ahead: TypeAlias = tuple[tuple[Any, Any, Any, Any], int]
+# A reader yields once for each step of a loop's body: the step's index, and what loads a vector of that row of `b`.
+Steps: TypeAlias = Iterator[tuple[Any, Callable[[int], Any]]]
 NUM_STREAMS = 4
 ROUND_STEPS = 4  # between prefetches
 # Weights pass through the caches once in a step, and would push out all else. AMD's prefetch can keep them out of L3,
 # but soon evicts them, so it suits only a product of one row, which prefetches little. Intel's skips L2 as well.
-_DROPS_WEIGHTS = CPU_NAME.startswith("znver")
+DROPS_WEIGHTS = CPU_NAME.startswith("znver")
 
 # A tile of few rows is several vectors wide, since each of its few sums waits for its own last addition.
 WIDE_VECTORS = 4
@@ -50,7 +55,7 @@ def _max_vectors(rows: int) -> int:
 _SHAPES = [(rows, n + 1) for rows in range(1, TILE_ROWS + 1) for n in range(_max_vectors(rows))]
 
 
-def _emit_opaque(builder: Any, value: Any) -> Any:
+def emit_opaque(builder: Any, value: Any) -> Any:
     """The same value in a register of its own, which the compiler can neither see through nor merge with a copy."""
     return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=True)
 
@@ -63,15 +68,41 @@ def _emit_load_bfloats(builder: Any, pointer: Any, top_half: Any) -> Any:
     return builder.bitcast(builder.shuffle_vector(*halves, ir.VectorType(I32, WIDTH)(list(range(WIDTH)))), VECTOR)
 
 
-def _emit_tile(builder: Any, args: Any, num_rows: int, num_vectors: int, is_bfloat: bool) -> None:
+def _emit_address(builder: Any, matrix: Any, row: Any, vector: int = 0) -> Any:
+    pointer, row_stride, *vector_stride = cgutils.unpack_tuple(builder, matrix)
+    column = builder.mul(row.type(vector), vector_stride[0] if vector_stride else row.type(WIDTH))
+    return builder.gep(pointer, [builder.add(builder.mul(row, row_stride), column)])
+
+
+def _read_floats(is_bfloat: bool, builder: Any, b: Any, ahead: Any, depth: Any, shape: tuple[int, int]) -> Steps:
+    (num_rows, num_vectors), index, add, mul = shape, depth.type, builder.add, builder.mul
+    top_half = emit_opaque(builder, I32(-1 << 16))
+
+    def load(step: Any, vector: int) -> Any:
+        pointer = _emit_address(builder, b, step, vector)
+        return _emit_load_bfloats(builder, pointer, top_half) if is_bfloat else emit_load(builder, pointer)
+
+    streams, fetched, pace, is_only_row = cgutils.unpack_tuple(builder, ahead)
+    num_rounds = builder.udiv(depth, index(ROUND_STEPS))
+    round_bytes = ROUND_STEPS * num_vectors * WIDTH * (2 if is_bfloat else 4) // NUM_STREAMS
+    may_drop = is_only_row if DROPS_WEIGHTS and is_bfloat and num_rows == 1 else cgutils.false_bit
+    with cgutils.for_range(builder, num_rounds) as loop:
+        offset = add(fetched, mul(loop.index, pace))
+        with builder.if_else(may_drop) as branches:
+            for branch, is_kept in zip(branches, (False, True), strict=True):
+                with branch:
+                    for stream in cgutils.unpack_tuple(builder, streams):
+                        emit_prefetch(builder, builder.gep(stream, [offset]), round_bytes, is_kept)
+        for place in range(ROUND_STEPS):
+            step = add(mul(loop.index, index(ROUND_STEPS)), index(place))
+            yield step, partial(load, step)
+    with cgutils.for_range(builder, depth, start=mul(num_rounds, index(ROUND_STEPS))) as loop:
+        yield loop.index, partial(load, loop.index)
+
+
+def _emit_tile(builder: Any, args: Any, num_rows: int, num_vectors: int, read: Callable[..., Steps]) -> None:
     out, start, a, b, ahead, depth, _ = args
-    index, add, mul = depth.type, builder.add, builder.mul
-
-    def address(matrix: Any, row: Any, vector: int = 0) -> Any:
-        pointer, row_stride, *vector_stride = cgutils.unpack_tuple(builder, matrix)
-        column = mul(index(vector), vector_stride[0] if vector_stride else index(WIDTH))
-        return builder.gep(pointer, [add(mul(row, row_stride), column)])
-
+    index, address = depth.type, partial(_emit_address, builder)
     sums = {
         (row, vector): cgutils.alloca_once_value(builder, emit_load(builder, address(start, index(row), vector)))
         for row in range(num_rows)
@@ -82,33 +113,14 @@ def _emit_tile(builder: Any, args: Any, num_rows: int, num_vectors: int, is_bflo
     for row, vector in sums:
         # TILE_ROWS sums leave no register for elements of `a`, so each vector loads them anew, through its own pointer.
         is_shared = vector > 0 and len(sums) < TILE_ROWS
-        a_rows[row, vector] = a_rows[row, 0] if is_shared else _emit_opaque(builder, address(a, index(row)))
-    top_half = _emit_opaque(builder, I32(-1 << 16))
-
-    def emit_step(step: Any) -> None:
+        a_rows[row, vector] = a_rows[row, 0] if is_shared else emit_opaque(builder, address(a, index(row)))
+    for step, load in read(builder, b, ahead, depth, (num_rows, num_vectors)):
         for vector in range(num_vectors):
-            pointer = address(b, step, vector)
-            b_row = _emit_load_bfloats(builder, pointer, top_half) if is_bfloat else emit_load(builder, pointer)
+            b_row = load(vector)
             for row in range(num_rows):
                 factor = emit_splat(builder, builder.load(builder.gep(a_rows[row, vector], [step])))
                 total = sums[row, vector]
                 builder.store(emit_multiply_add(builder, factor, b_row, builder.load(total)), total)
-
-    streams, fetched, pace, is_only_row = cgutils.unpack_tuple(builder, ahead)
-    num_rounds = builder.udiv(depth, index(ROUND_STEPS))
-    round_bytes = ROUND_STEPS * num_vectors * WIDTH * (2 if is_bfloat else 4) // NUM_STREAMS
-    may_drop = is_only_row if _DROPS_WEIGHTS and is_bfloat and num_rows == 1 else cgutils.false_bit
-    with cgutils.for_range(builder, num_rounds) as loop:
-        offset = add(fetched, mul(loop.index, pace))
-        with builder.if_else(may_drop) as branches:
-            for branch, is_kept in zip(branches, (False, True), strict=True):
-                with branch:
-                    for stream in cgutils.unpack_tuple(builder, streams):
-                        emit_prefetch(builder, builder.gep(stream, [offset]), round_bytes, is_kept)
-        for step in range(ROUND_STEPS):
-            emit_step(add(mul(loop.index, index(ROUND_STEPS)), index(step)))
-    with cgutils.for_range(builder, depth, start=mul(num_rounds, index(ROUND_STEPS))) as loop:
-        emit_step(loop.index)
     for (row, vector), total in sums.items():
         emit_store(builder, address(out, index(row), vector), builder.load(total))
 
@@ -116,7 +128,7 @@ def _emit_tile(builder: Any, args: Any, num_rows: int, num_vectors: int, is_bflo
 @primitive
 def _tile(typing: Any, out: Any, start: Any, a: Any, b: Any, ahead: Any, depth: Any, shape: Any) -> Any:
     """`shape` is the tile's rows and vectors. Registers cannot be indexed, so each shape has a loop of its own."""
-    is_bfloat = b[0].dtype == types.uint16
+    read = getattr(b[0], "read", partial(_read_floats, b[0].dtype == types.uint16))
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         rows, vectors = cgutils.unpack_tuple(builder, args[-1])
@@ -125,7 +137,7 @@ def _tile(typing: Any, out: Any, start: Any, a: Any, b: Any, ahead: Any, depth: 
         for num_rows, num_vectors in _SHAPES:
             builder.position_at_end(builder.append_basic_block())
             switch.add_case(num_rows * WIDE_VECTORS + num_vectors, builder.block)
-            _emit_tile(builder, args, num_rows, num_vectors, is_bfloat)
+            _emit_tile(builder, args, num_rows, num_vectors, read)
             builder.branch(end)
         builder.position_at_end(end)
 

@@ -1,0 +1,139 @@
+"""Linear layers and embeddings on the panels of codes.py. A product has the bits of the float32 one on their values.
+
+A few rows are bound by reading the weights, so their tiles widen the codes themselves. Many rows are bound by the
+arithmetic, so a piece of a panel is widened once for them all, into scratch space that stays in the cache.
+"""
+
+from typing import Any
+
+from spillover.kernels.cpu.sizes import DEPTH, GROUP_SIZE, HAS_ZEROS, HEADER_BYTES, PANEL_BYTES, TILE_ROWS, WIDTH
+from spillover.kernels.cpu.source.jit import Bytes, Floats, Ints, Longs, ceil_div, jit, kernel
+from spillover.kernels.cpu.source.matmul import task_of
+from spillover.kernels.cpu.source.quantized.codes import Codes, sizes_of, widen
+from spillover.kernels.cpu.source.simd import scratch
+from spillover.kernels.cpu.source.team import Team, reject, tasks
+from spillover.kernels.cpu.source.tile import WIDE_ROWS, product, spaced
+
+DIRECT_ROWS = 3 * TILE_ROWS  # the most rows whose tiles widen for themselves
+BLOCK_ROWS = 16 * TILE_ROWS
+PIECE_DEPTH = 512
+
+
+@jit
+def multiply(
+    out: Floats, out_stride: int, x: Floats, panels: Any, layout: Longs, bias: Floats, num_rows: int, num_panels: int
+) -> None:
+    """out = x [rows, depth] @ panels + bias."""
+    depth, size = layout[DEPTH], layout[PANEL_BYTES]
+    if num_rows > DIRECT_ROWS:
+        _multiply_widened(out, out_stride, x, panels, layout, bias, num_rows, num_panels)
+        return
+    group = 2 if num_rows <= WIDE_ROWS else 1
+    for first in range(0, num_panels, group):
+        sums, start, b = (out + first * WIDTH, out_stride), (bias + first * WIDTH, 0), panels + first * size
+        product(
+            sums, start, (x, depth), (b, layout, size), spaced(b, 0, 0), num_rows, min(group, num_panels - first), depth
+        )
+
+
+@jit
+def _multiply_widened(
+    out: Floats, out_stride: int, x: Floats, panels: Any, layout: Longs, bias: Floats, num_rows: int, num_panels: int
+) -> None:
+    depth, size, wide = layout[DEPTH], layout[PANEL_BYTES], scratch(PIECE_DEPTH * WIDTH)
+    piece = ceil_div(depth, 16 * ceil_div(depth, PIECE_DEPTH)) * 16
+    for done in range(0, depth, piece):
+        count = min(piece, depth - done)
+        for panel in range(num_panels):
+            widen(wide, panels + panel * size, layout, done, done + count)
+            sums = out + panel * WIDTH, out_stride
+            start = sums if done else (bias + panel * WIDTH, 0)
+            ahead = (
+                (panel + 1) * size + done * size // depth if panel + 1 < num_panels else (done + count) * size // depth
+            )
+            streams = spaced(panels + ahead, count * size // depth // 4, ceil_div(size, 4 * depth))
+            product(sums, start, (x + done, depth), (wide, WIDTH, 0), streams, num_rows, 1, count)
+
+
+@kernel
+def matmul(
+    team: Team, out: Floats, x: Floats, w: Codes, bias: Floats, tokens: int, layout: Longs, num_panels: int, spans: int
+) -> None:
+    width, num_blocks = num_panels * WIDTH, ceil_div(tokens, BLOCK_ROWS)
+    for task in tasks(team, num_blocks * spans):
+        row, num_rows, first, end = task_of(task, tokens, num_blocks, num_panels, spans)
+        sums, panels = out + (row * width + first * WIDTH), w + first * layout[PANEL_BYTES]
+        multiply(sums, width, x + row * layout[DEPTH], panels, layout, bias + first * WIDTH, num_rows, end - first)
+
+
+@jit
+def reorder_row(target: Floats, source: Floats, order: Ints, depth: int) -> None:
+    for i in range(depth):
+        target[i] = source[order[i]] if order[i] >= 0 else 0
+
+
+@kernel
+def reorder(team: Team, out: Floats, x: Floats, order: Ints, tokens: int, num_inputs: int, depth: int) -> None:
+    """Puts each token's inputs in the order of a weight's columns."""
+    for token in tasks(team, tokens):
+        reorder_row(out + token * depth, x + token * num_inputs, order, depth)
+
+
+@kernel
+def look_up(
+    team: Team,
+    out: Floats,
+    ids: Ints,
+    panels: Codes,
+    layout: Longs,
+    order: Ints,
+    has_order: int,
+    vocab_size: int,
+    tokens: int,
+    hidden: int,
+) -> None:
+    """A row shares its cache lines with its whole panel, so widening them all costs little more."""
+    depth, wide = layout[DEPTH], scratch(PIECE_DEPTH * WIDTH)
+    for token in tasks(team, tokens):
+        if not 0 <= ids[token] < vocab_size:
+            reject(team)
+            return
+        panel, lane = panels + ids[token] // WIDTH * layout[PANEL_BYTES], ids[token] % WIDTH
+        for first in range(0, depth, PIECE_DEPTH):
+            end = min(first + PIECE_DEPTH, depth)
+            widen(wide, panel, layout, first, end)
+            for column in range(first, end):
+                place = order[column] if has_order else column
+                if place >= 0:
+                    out[token * hidden + place] = wide[(column - first) * WIDTH + lane]
+
+
+@kernel
+def pack(
+    team: Team, panels: Codes, layout: Longs, codes: Bytes, scales: Bytes, zeros: Bytes, row_scales: Bytes, width: int
+) -> None:
+    """Lays out a matrix. The lanes past its last row repeat that row, and their products are dropped."""
+    (bits, word_bytes, first_group), depth, group_size = sizes_of(panels), layout[DEPTH], layout[GROUP_SIZE]
+    num_groups, scale_bytes = ceil_div(depth, group_size), layout[HEADER_BYTES] // WIDTH - layout[HAS_ZEROS]
+    for panel in tasks(team, ceil_div(width, WIDTH)):
+        start, row = panels + panel * layout[PANEL_BYTES], panel * WIDTH
+        if first_group:
+            _interleave(start, row_scales, row, width, 4, 4, 1)
+        for group in range(num_groups):
+            done, count = group * group_size * bits // 8, min(group_size, depth - group * group_size) * bits // 8
+            header = start + (first_group + group * layout[HEADER_BYTES] + done * WIDTH)
+            _interleave(header, scales + group * scale_bytes, row, width, num_groups * scale_bytes, scale_bytes, 1)
+            if layout[HAS_ZEROS]:
+                _interleave(header + WIDTH * scale_bytes, zeros + group, row, width, num_groups, 1, 1)
+            words = header + layout[HEADER_BYTES]
+            _interleave(words, codes + done, row, width, depth * bits // 8, word_bytes, count // word_bytes)
+
+
+@jit
+def _interleave(target: Any, source: Bytes, row: int, width: int, stride: int, item_bytes: int, count: int) -> None:
+    """Transposes `count` items of each of a panel's rows."""
+    for lane in range(WIDTH):
+        items = source + min(row + lane, width - 1) * stride
+        for item in range(count):
+            for byte in range(item_bytes):
+                target[(item * WIDTH + lane) * item_bytes + byte] = items[item * item_bytes + byte]
