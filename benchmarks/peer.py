@@ -18,7 +18,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -32,6 +32,7 @@ from spillover.storage_backends.mooncake_services import free_ports
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POOL_TOKENS = "4096"
+PEER_OPTIONS = ["-np", "8", "-kvu", "-c", POOL_TOKENS, "--offline", "--no-ui"]
 # llama-server's own default, and its n-gram lookup with about Spillover's lengths.
 PEER_SPECULATION = {
     "--spec-default": "--spec-default",
@@ -137,6 +138,16 @@ def one_round(model: str, peer: list[str]) -> Iterator[tuple[str, dict[str, floa
         yield f"llama-server, {name}", measure(peer + options.split(), model, [edit])
 
 
+def report_rounds(one_round: Callable[[], Iterator[tuple[str, dict[str, float]]]], num_rounds: int) -> None:
+    rounds: dict[str, list[dict[str, float]]] = defaultdict(list)
+    for _ in range(num_rounds):
+        for name, figures in one_round():
+            rounds[name].append(figures)
+            print(name, json.dumps({key: round(value, 3) for key, value in figures.items()}), file=sys.stderr)
+    for name, results in rounds.items():
+        print(name, json.dumps({key: round(median(each[key] for each in results), 3) for key in results[0]}))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("llama_server")
@@ -144,15 +155,8 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    peer = [args.llama_server, "-m", args.gguf, "-t", str(psutil.cpu_count(logical=False))]
-    peer += ["-np", "8", "-kvu", "-c", POOL_TOKENS, "--offline", "--no-ui"]
-    rounds: dict[str, list[dict[str, float]]] = defaultdict(list)
-    for _ in range(args.rounds):
-        for name, figures in one_round(args.model, peer):
-            rounds[name].append(figures)
-            print(name, json.dumps({key: round(value, 3) for key, value in figures.items()}), file=sys.stderr)
-    for name, results in rounds.items():
-        print(name, json.dumps({key: round(median(each[key] for each in results), 3) for key in results[0]}))
+    peer = [args.llama_server, "-m", args.gguf, "-t", str(psutil.cpu_count(logical=False)), *PEER_OPTIONS]
+    report_rounds(lambda: one_round(args.model, peer), args.rounds)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Quantises a matrix without calibration data, by rounding each weight to the nearest code.
 
 Replicas share pages by the scheme's name, so a row must get the same codes on every device, at every TP size and in
-every version of torch. So each step is an elementwise operation that IEEE 754 rounds exactly, a minimum or maximum, or
-a sum of small whole numbers. A tensor is never divided by a Python number, which CUDA turns into a product.
+every version of torch. So each step is an elementwise operation that IEEE 754 rounds exactly, a minimum or a maximum.
+There is no sum, whose order may vary, and a tensor is never divided by a Python number, which CUDA makes a product.
 """
 
 import torch
@@ -14,8 +14,6 @@ from spillover.workers.quantization.scheme import LayerFormat
 
 _BLOCK_WEIGHTS = {"cpu": 1 << 17, "cuda": 1 << 24}  # widened at a time: what fits in L2, or is worth a launch
 _LARGEST = {"int8": 127.0, "int4": 7.0, "fp8": 448.0, "fp4": 6.0}
-_SHRINKS = (1.0, 0.95, 0.9)  # Clipping a group's extremes gives its other weights finer steps.
-_ERROR_UNITS = 64  # in a step; a group's squared errors then add up exactly in float32
 
 _Rounded = tuple[Tensor, Tensor, Tensor | None]  # uint8 codes [rows, groups, size]; scales and zeros [rows, groups, 1]
 
@@ -55,20 +53,9 @@ def _round_symmetric(groups: Tensor, element: str, scale_dtype: torch.dtype) -> 
 
 
 def _round_to_range(groups: Tensor, element: str, scale_dtype: torch.dtype) -> _Rounded:
-    """Spreads the codes over each group's range, shrunk by whichever of `_SHRINKS` leaves the least squared error."""
+    """Spreads the codes over each group's range, which is widened to include zero."""
     top = 2 * MIDDLE_CODES[element] - 1
     low, high = groups.amin(2, keepdim=True).clamp_(max=0), groups.amax(2, keepdim=True).clamp_(min=0)
-
-    def attempt(shrink: float) -> Tensor:
-        """The error, the scale and the zero, stacked."""
-        scales = ((high - low) * (shrink / top)).to(scale_dtype).float()
-        zeros = (low * -shrink / scales).nan_to_num_(0).round_().clamp_(0, top)
-        steps = groups / scales
-        misses = steps.round().clamp_(-zeros, top - zeros).sub_(steps).mul_(_ERROR_UNITS).round_()
-        return torch.stack([misses.mul_(misses).sum(2, keepdim=True) * shrink**2, scales, zeros])
-
-    best = attempt(_SHRINKS[0])
-    for other in map(attempt, _SHRINKS[1:]):
-        best = torch.where(other[0] < best[0], other, best)
-    _, scales, zeros = best
+    scales = ((high - low) * (1 / top)).to(scale_dtype).float()
+    zeros = (-low / scales).nan_to_num_(0).round_().clamp_(0, top)
     return (groups / scales).nan_to_num_(0).round_().add_(zeros).clamp_(0, top).byte(), scales, zeros
