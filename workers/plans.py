@@ -132,6 +132,7 @@ class Loaded(Struct, tag=True):
     max_device_pages: int | None  # the most that fit the rank's GPU; None on a CPU
     model: str  # `Setup.description`, which must be equal on all ranks
     blocks: list[dict[int, bytes]]  # for each weight file, by offset, the digest of each block that it read
+    kv_scales: list[tuple[float, float]]  # of each layer's K and V, if an FP8 cache is scaled
 
 
 class Allocate(Struct, tag=True):

@@ -150,7 +150,7 @@ class Replica:
         loaded = self._gather(Loaded)
         if any(each.model != setup.description for each in loaded):
             raise changed_while_loading(setup.folder / "config.json")
-        root = setup.root(files.digests(each.blocks for each in loaded))
+        root = setup.root(files.digests(each.blocks for each in loaded), loaded[0].kv_scales)
         fits = [each.max_device_pages for each in loaded if each.max_device_pages is not None]
         sizes = setup.pool_sizes(min(fits, default=None))
 

@@ -4,6 +4,7 @@ Every rank resolves the same config to the same values, before anything large is
 """
 
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -188,7 +189,7 @@ class Setup:
             on_error.pop_all()
         return files
 
-    def root(self, weight_digests: list[str]) -> bytes:
+    def root(self, weight_digests: list[str], kv_scales: Sequence[tuple[float, float]] = ()) -> bytes:
         """The root of all page names. It hashes what the KV depends on, which excludes the model's path and TP size."""
         if self.config.load_format == "dummy":  # A seed gives other weights on another device or torch version.
             hardware = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
@@ -203,6 +204,8 @@ class Setup:
         }
         if self.scheme is not None:
             model["quantization"] = self.scheme.identity()
+        if kv_scales:
+            model["kv_scales"] = [[scale.hex() for scale in layer] for layer in kv_scales]
         # Other kernels' pages differ in their last bits, so a hit on one would change a deterministic answer.
         if self.config.deterministic and self.device.type == "cuda":
             model["deterministic"] = True

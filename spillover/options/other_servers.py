@@ -71,7 +71,7 @@ NAMES: list[NameEntry] = [
         "--quantization-* --torchao-config --modelopt-*",
         "serve a quantised checkpoint as it is, or give --quantization fp8, int8 or int4",
     ),
-    Refused("--calculate-kv-scales", "an FP8 cache is not scaled"),
+    Refused("--calculate-kv-scales", "an FP8 cache takes its scales only from the checkpoint"),
     Refused("--cpu-offload-gb --offload-*", "weights stay on the device; raise --tp-size if they do not fit"),
     Refused("--enable-sleep-mode --enable-memory-saver", "a replica keeps its memory until it is drained"),
     # Parallelism

@@ -19,6 +19,7 @@ from tests.engines import PAGE, always_draft, ask, assert_clean, assert_every_ti
 from tests.gpu.cards import make_room_for_ranks
 from tests.models import FAMILIES
 from tests.workers.models.vision.cases import record_calls
+from tests.workers.quantization.kv_scaled import add_kv_scales
 
 TOKENS = prompt("families", 5 * PAGE + 7)
 BATCH = [prompt(length, length) for length in (1, 19, 70)]
@@ -264,12 +265,13 @@ def test_two_ranks_match_transformers_with_nccl_in_their_graphs(
     assert bool(replayed) == (device == "cuda")
 
 
+@pytest.mark.parametrize("is_scaled", [False, True], ids=["plain", "scaled"])
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
-def test_an_fp8_cache_agrees_with_the_reference_kernels(start, tiny_of, family):
+def test_an_fp8_cache_agrees_with_the_reference_kernels(start, tiny_of, tmp_path, family, is_scaled):
     """A rounding error can move a cached value by a whole FP8 step, so only the first token is compared, loosely."""
-    chosen = []
+    folder, chosen = add_kv_scales(tiny_of(family)[0], tmp_path / "model") if is_scaled else tiny_of(family)[0], []
     for backend in ("auto", "torch"):
-        with start(tiny_of(family)[0], kv_cache_dtype="fp8_e4m3", attention_backend=backend) as engine:
+        with start(folder, kv_cache_dtype="fp8_e4m3", attention_backend=backend) as engine:
             chosen.append([each.logprobs[0].chosen for each in engine.generate_batch(BATCH, greedy())])
     assert chosen[0] == pytest.approx(chosen[1], abs=0.1)
 

@@ -4,7 +4,8 @@ import pytest
 
 from spillover.errors import ConfigError
 from spillover.workers.rank.graphs import piecewise
-from tests.workers.rank.wrong_kernels import FAULTS, break_kernel, freeze_replays
+from tests.workers.quantization.kv_scaled import add_kv_scales
+from tests.workers.rank.wrong_kernels import FAULTS, KV_SCALE_FAULTS, break_kernel, freeze_replays
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -13,6 +14,14 @@ def test_a_wrong_kernel_is_refused_by_name(start, tiny_of, monkeypatch, name):
     break_kernel(monkeypatch, kernel, fault)
     with pytest.raises(ConfigError, match=f"the start-up check failed: .*{finding}"):
         start(tiny_of(family)[0]).close()
+
+
+@pytest.mark.parametrize("name", KV_SCALE_FAULTS)
+def test_a_kernel_that_ignores_a_kv_scale_is_refused(start, tiny_of, tmp_path, monkeypatch, name):
+    kernel, fault, finding = KV_SCALE_FAULTS[name]
+    break_kernel(monkeypatch, kernel, fault)
+    with pytest.raises(ConfigError, match=f"the start-up check failed: .*{finding}"):
+        start(add_kv_scales(tiny_of("llama")[0], tmp_path / "model"), kv_cache_dtype="fp8_e4m3").close()
 
 
 def test_a_deterministic_matmul_whose_last_bit_follows_the_batch_is_refused(device, start, tiny_of, monkeypatch):

@@ -4,7 +4,7 @@ import logging
 import math
 import re
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -66,6 +66,21 @@ class CheckpointWeights:
         tensor = blocks[start - skipped : end - skipped].view(dtype).view(len(rows), *shape[1:])
         tensor = tensor[(_ALL,) * dim + (part,)] if dim else tensor
         return tensor if tensor.nbytes == blocks.nbytes else tensor.clone(memory_format=torch.contiguous_format)
+
+    def read_numbers(self, name: str) -> list[float]:
+        """Reads a few scales or zero points, whatever their shape, rounded to float32."""
+        file, stored = self._homes[self._key(name)]
+        entry = file.tensors[stored]
+        dtype = (_PLAIN_DTYPES | {"F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8}).get(entry.dtype)
+        if dtype is None or not 0 < entry.size_bytes == math.prod(entry.shape) * dtype.itemsize <= BLOCK_BYTES:
+            raise ConfigError(f"{stored} is {entry.dtype} {list(entry.shape)}, which is not a list of a few numbers")
+        data = torch.empty(entry.size_bytes, dtype=torch.uint8)
+        self._files.read(file, file.block_starts(entry), data.numpy().data)
+        return data.view(dtype).float().tolist()
+
+    def allow_unread(self, names: Iterable[str]) -> None:
+        """Exempts these tensors from `refuse_unread`."""
+        self._unread.difference_update(map(self._key, names))
 
     def refuse_unread(self, num_layers: int) -> None:
         """Checks for tensors that the model never read. Call it on rank 0, which reads a part of every tensor in use.

@@ -24,6 +24,7 @@ _NAMES = {
     "norm_attn_norm.norm_1": "input_layernorm",
     "norm_attn_norm.attn.Wqkv": "self_attn.qkv_proj",
     "norm_attn_norm.attn.out_proj": "self_attn.o_proj",
+    "norm_attn_norm.attn": "self_attn",
     "norm_attn_norm.norm_2": "post_attention_layernorm",
     "ffn.router.layer": "mlp.gate",
     "ffn.experts.mlp": "mlp.experts",

@@ -25,6 +25,7 @@ from spillover.hicache.sidecar.supervisor import Supervisor
 from spillover.hicache.transfers import Copy, Digest
 from spillover.kernels.backends import select_kernels
 from spillover.kernels.reference import TorchKernels
+from spillover.kernels.types import KVScales
 from spillover.process import heap, logs
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.distributed.collectives import LostRankError
@@ -53,6 +54,7 @@ from spillover.workers.plans import (
     StepPlan,
     ToRank,
 )
+from spillover.workers.quantization.kv_scales import read_kv_scales
 from spillover.workers.rank.adapters import RankAdapters
 from spillover.workers.rank.check.kernels import CheckedKernels
 from spillover.workers.rank.check.replays import check_replays
@@ -144,14 +146,14 @@ class Rank:
         if is_cuda := self._setup.device.type == "cuda":
             # If weights landed in a large block that this process had freed, the rest of it could not be given back.
             release_memory(self._setup.device)
-        model, checked = self._load(self._setup, self.weight_files, kernels)
+        model, checked, kv_scales = self._load(self._setup, self.weight_files, kernels)
         adapters = self._adapters = RankAdapters(self._setup, model.adapters, checked)
         draft_model = self._load_draft_model()
         if is_cuda and (max_lora_rank := self._setup.config.max_lora_rank):
             adapters.reserve(max_lora_rank)
         models = [model] if draft_model is None else [model, draft_model]
         max_device_pages = measure_room(self._setup, models, self._group) if is_cuda else None
-        self._report(Loaded(max_device_pages, self._setup.description, self.weight_files.blocks()))
+        self._report(Loaded(max_device_pages, self._setup.description, self.weight_files.blocks(), [*kv_scales]))
 
         if not isinstance(allocate := next(work, None), Allocate):
             return
@@ -201,18 +203,22 @@ class Rank:
         self._compiler.compile_kernels(kernels)
         return kernels
 
-    def _load(self, setup: Setup, files: WeightFiles, kernels: TorchKernels) -> tuple[Decoder, CheckedKernels]:
+    def _load(
+        self, setup: Setup, files: WeightFiles, kernels: TorchKernels
+    ) -> tuple[Decoder, CheckedKernels, list[KVScales]]:
         architecture = setup.spec.architecture
         stored = CheckpointWeights(files, renamer(architecture.family))
         is_dummy = setup.config.load_format == "dummy"
         weights = RandomWeights(setup.config.random_seed, setup.device) if is_dummy else stored
         checked = CheckedKernels(kernels, setup)
-        shard = Shard(architecture, weights, checked, self._group, setup.scheme)
+        is_latent, is_fp8 = architecture.latent is not None, setup.kv_shape.dtype == torch.float8_e4m3fn
+        kv_scales = read_kv_scales(stored, architecture.num_layers, is_latent=is_latent, is_cache_fp8=is_fp8)
+        shard = Shard(architecture, weights, checked, self._group, setup.scheme, kv_scales)
         model = build_model(shard, setup.context_length, setup.spec.image_format)
         if self._rank == 0:
             stored.refuse_unread(architecture.num_layers)
         check_kernels(setup, model, checked, self._rank)
-        return model, checked
+        return model, checked, kv_scales
 
     def _load_draft_model(self) -> Decoder | None:
         if (draft := self._setup.draft) is None:

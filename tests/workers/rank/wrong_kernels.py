@@ -84,6 +84,17 @@ def planes_swapped(kernel, q, k, v, *others):
     kernel(q, v.clone(), k.clone(), *others)
 
 
+def written_with_scales(**changes):
+    return lambda kernel, *args: kernel(*args[:-1], args[-1]._replace(**changes))
+
+
+def read_with_scales(**changes):
+    def fault(attention, q, kv, batch, spec):
+        return attention(q, kv, batch, replace(spec, kv_scales=spec.kv_scales._replace(**changes)))
+
+    return fault
+
+
 def last_bit_flipped(copy, device_kv, host_kv, device_pages, host_pages):
     copy(device_kv, host_kv, device_pages, host_pages)
     device_kv[-1, int(device_pages[-1])].view(torch.uint8).view(-1)[-1] ^= 1
@@ -117,4 +128,11 @@ FAULTS = {
     "offload": ("llama", "offload_pages", nothing, "an offload"),
     "load": ("llama", "load_pages", last_bit_flipped, "a load"),
     "clone": ("llama", "clone_pages", nothing, "within the device pool"),
+}
+# Likewise, for a model with KV scales.
+KV_SCALE_FAULTS = {
+    "K written": ("rope_and_write_kv", written_with_scales(k=1.0), "KV write"),
+    "V written": ("rope_and_write_kv", written_with_scales(v=1.0), "KV write"),
+    "K read": ("attention", read_with_scales(k=1.0), "attention"),
+    "V read": ("attention", read_with_scales(v=1.0), "attention"),
 }

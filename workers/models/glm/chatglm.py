@@ -26,6 +26,7 @@ _NAMES = {
     "transformer.output_layer": "lm_head",
     "self_attention.query_key_value": "self_attn.qkv_proj",
     "self_attention.dense": "self_attn.o_proj",
+    "self_attention": "self_attn",
     "dense_h_to_4h": "gate_up_proj",
     "dense_4h_to_h": "down_proj",
 }

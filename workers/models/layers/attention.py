@@ -27,12 +27,14 @@ class PagedAttention:
             window=architecture.windows[layer] if architecture.windows else 0,
             soft_cap=architecture.attention_soft_cap,
             value_dim=architecture.latent.kv_rank if architecture.latent else 0,
+            kv_scales=shard.kv_scales[layer] if shard.kv_scales else None,
         )
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor | None, cos_sin: Tensor, step: StepInput) -> Tensor:
         if step.gate is not None:  # Wait before writing: the load may be filling the page that these tokens extend.
             step.gate.wait(self._layer)
-        self._kernels.rope_and_write_kv(q, k, v, step.positions, cos_sin, step.kv[self._layer], step.batch.slots)
+        kv, scales = step.kv[self._layer], self._spec.kv_scales
+        self._kernels.rope_and_write_kv(q, k, v, step.positions, cos_sin, kv, step.batch.slots, scales)
         if step.defer_attention is not None:
             return step.defer_attention(self._attend, self._layer, q)
         return self._attend(q, step)

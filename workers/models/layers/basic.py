@@ -16,7 +16,7 @@ from torch import Tensor
 from spillover.hicache.memory.copier import LayerGate
 from spillover.kernels.quantized import COLUMN_UNIT, Part, Weight, can_concatenate, columns_of, concatenate, shifted
 from spillover.kernels.reference import TorchKernels
-from spillover.kernels.types import AttentionBatch, Linear
+from spillover.kernels.types import AttentionBatch, KVScales, Linear
 from spillover.workers.adapters.layers import LayerKind, LoraLayer, LoraLayers, Target
 from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.loading.weights import CheckpointWeights, RandomWeights
@@ -55,6 +55,7 @@ class Shard:
     kernels: TorchKernels
     group: TPGroup
     scheme: Scheme | None = None
+    kv_scales: Sequence[KVScales] = ()  # of each layer, if an FP8 cache is scaled
     adapters: LoraLayers = field(default_factory=LoraLayers)
 
     @cached_property

@@ -1,0 +1,55 @@
+"""Reads the scales that a checkpoint has for an FP8 cache: one for each layer's keys, and one for its values."""
+
+import math
+
+from spillover.errors import ConfigError
+from spillover.kernels.types import KVScales
+from spillover.workers.loading.weights import CheckpointWeights
+
+# Names within a layer's attention: compressed-tensors', ModelOpt's, that of its older versions, and AutoFP8's first.
+_KEYS, _VALUES = (
+    (f"{each}_scale", f"{each}_proj.{each}_scale", f"{each}_proj.output_scale", "kv_scale") for each in "kv"
+)
+_ZERO_POINTS = ("k_zero_point", "v_zero_point", "k_proj.output_zero_point", "v_proj.output_zero_point")
+# These serve kernels that round the queries and the softmax's weights to FP8 too, which ours never do.
+_NEVER_USED = ("q_scale", "q_zero_point", "q_proj.output_scale", "prob_scale", "prob_output_scale")
+_REMEDY = "leave out --kv-cache-dtype fp8_e4m3, and the KV scales are not needed"
+
+
+def read_kv_scales(
+    weights: CheckpointWeights, num_layers: int, *, is_latent: bool, is_cache_fp8: bool
+) -> list[KVScales]:
+    """Each layer's scales. The list is empty if the checkpoint has none, or if the cache is not FP8."""
+    layers = [f"model.layers.{layer}.self_attn" for layer in range(num_layers)]
+    for layer in layers:
+        weights.allow_unread(_stored(weights, layer, (*_KEYS, *_VALUES, *_ZERO_POINTS, *_NEVER_USED)))
+    if not (is_cache_fp8 and any(_stored(weights, layer, (*_KEYS, *_VALUES)) for layer in layers)):
+        return []
+    return [_scales_of(weights, layer, is_latent) for layer in layers]
+
+
+def _scales_of(weights: CheckpointWeights, layer: str, is_latent: bool) -> KVScales:
+    for name in _stored(weights, layer, _ZERO_POINTS):
+        if any(weights.read_numbers(name)):
+            raise ConfigError(f"{name} is not zero, and an FP8 cache has no zero points; {_REMEDY}")
+    k, v = (_scale(weights, layer, spellings) for spellings in (_KEYS, _VALUES))
+    # Calibration may have seen MLA's latent as the key and its RoPE part as the value. The cache holds them as one
+    # vector, and under the larger scale neither saturates.
+    return KVScales(max(k, v), max(k, v)) if is_latent else KVScales(k, v)
+
+
+def _scale(weights: CheckpointWeights, layer: str, spellings: tuple[str, ...]) -> float:
+    if not (names := _stored(weights, layer, spellings)):
+        raise ConfigError(f"the checkpoint has KV scales, but no {layer}.{spellings[0]}; {_REMEDY}")
+    scales, *others = map(weights.read_numbers, names)
+    if any(each != scales for each in others):
+        raise ConfigError(f"the checkpoint's {' and '.join(names)} give one KV scale different values; {_REMEDY}")
+    if len(scales) != 1:
+        raise ConfigError(f"{names[0]} has {len(scales)} scales, and an FP8 cache takes one for all heads; {_REMEDY}")
+    if not 0 < scales[0] < math.inf:
+        raise ConfigError(f"{names[0]} is {scales[0]:g}, and a KV scale must be positive and finite; {_REMEDY}")
+    return scales[0]
+
+
+def _stored(weights: CheckpointWeights, layer: str, spellings: tuple[str, ...]) -> list[str]:
+    return [name for each in spellings if weights.has(name := f"{layer}.{each}")]
