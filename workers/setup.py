@@ -25,6 +25,7 @@ from spillover.workers.grammar.tokenizer import check_draft_vocabulary, check_vo
 from spillover.workers.loading.checkpoint import locate_model, locate_tokenizer, weight_files
 from spillover.workers.loading.weight_files import WeightFiles, changed_while_loading
 from spillover.workers.models.load import recall_spec
+from spillover.workers.models.sizes import WeightSizer
 from spillover.workers.models.spec import ModelSpec
 from spillover.workers.quantization.on_load import choose_scheme
 from spillover.workers.quantization.scheme import Scheme
@@ -145,12 +146,10 @@ class Setup:
         """A page's size summed over all ranks, so a KV head that several ranks hold counts once for each."""
         return self.kv_shape.size_bytes * sum(len(self.kv_heads(rank)) for rank in range(self.config.tp_size))
 
-    @property
+    @cached_property
     def weight_bytes(self) -> int:
         stays_narrow = self.spec.dtype is torch.bfloat16 and self.config.attention_backend in ("auto", "cpu")
-        model = self.spec.architecture
-        num_parameters = model.num_parameters + (model.vision.num_parameters if model.vision else 0)
-        return num_parameters * (2 if stays_narrow else self.dtype.itemsize)
+        return sum(WeightSizer(self.scheme, 2 if stays_narrow else self.dtype.itemsize).sizes(self.spec.architecture))
 
     @property
     def num_threads(self) -> int:

@@ -56,7 +56,8 @@ def _of_model(replicas: Sequence["GpuReplica"], trace: Trace | None) -> Iterator
     setup = replicas[0].setup
     model, kv_dtype = setup.spec.architecture, str(setup.kv_shape.dtype).removeprefix("torch.")
     experts = f", and a token uses {moe.num_chosen} of {moe.num_experts} experts" if (moe := model.mixture) else ""
-    yield f"{setup.config.model} has {model.num_parameters / 1e9:.3g}B parameters in {setup.dtype_name}{experts}."
+    held = f"quantised by {setup.scheme.method}" if setup.scheme else f"in {setup.dtype_name}"
+    yield f"{setup.config.model} has {model.num_parameters / 1e9:.3g}B parameters {held}{experts}."
     yield f"A token's KV takes {format_size(replicas[0].host_token_bytes)} in {kv_dtype} (--kv-cache-dtype)."
     for each in replicas:
         if each.device_token_bytes > each.host_token_bytes:
@@ -93,6 +94,8 @@ def _of_speed(arguments: Namespace, replicas: Sequence["GpuReplica"]) -> Iterato
         f"{_speed(gpu.memory_bytes_per_s)}."
     )
     yield f"A layer adds {gpus.LAYER_S * 1e6:.0f} us. That and the shares come from one H100 with an 8B model."
+    if replicas[0].setup.scheme:
+        yield "Quantised weights are read as fast, and multiplied as in 16 bits. No run has checked that."
     if not arguments.host_speed:
         yield f"Each GPU loads {_speed(gpus.PCIE_SHARE * gpu.pcie_bytes_per_s)} from the host pool (--host-speed)."
     if any(each.tp_size > 1 for each in replicas):

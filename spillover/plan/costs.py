@@ -4,8 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from spillover.workers.config import Quantization, ReplicaConfig
+
 if TYPE_CHECKING:
     from spillover.workers.models.spec import Architecture
+    from spillover.workers.quantization.scheme import Scheme
 
 _REQUEST_S = 0.005
 _ENDLESS_BATCH = 1 << 20  # It uses every expert.
@@ -95,23 +98,25 @@ class ModelWork:
         )
 
 
-def read_model_work(model: str, length: int, is_fp8_kv: bool = False) -> ModelWork:
+def read_model_work(
+    model: str, length: int, is_fp8_kv: bool = False, quantization: Quantization | None = None
+) -> ModelWork:
     """Needs only the model's config. It imports torch."""
-    from spillover.workers.loading.checkpoint import locate
-    from spillover.workers.models.load import read_spec
+    from spillover.workers.setup import Setup
 
-    spec = read_spec(locate(model, weights=False))
-    return model_work(spec.architecture, length, spec.dtype.itemsize, 1 if is_fp8_kv else spec.dtype.itemsize)
+    setup = Setup.resolve(ReplicaConfig(model=model, device="cpu", load_format="dummy", quantization=quantization), 0)
+    itemsize = setup.spec.dtype.itemsize
+    return model_work(setup.spec.architecture, length, itemsize, 1 if is_fp8_kv else itemsize, setup.scheme)
 
 
-def model_work(net: "Architecture", length: int, itemsize: int, kv_itemsize: int) -> ModelWork:
+def model_work(net: "Architecture", length: int, itemsize: int, kv_itemsize: int, scheme: "Scheme | None") -> ModelWork:
     """Attention is priced as in a prompt of `length` tokens, which matters under a sliding window."""
     from spillover.plan.least_work import decode_bytes, prefill_flops
 
     length, moe, mla = max(2, length), net.mixture, net.latent
     head_flops = 2 * net.num_layers * net.num_heads
     none, one, whole = (prefill_flops(net, 1, num_tokens) for num_tokens in (0, 1, length))
-    alone, crowded = (decode_bytes(net, batch, 0, itemsize, kv_itemsize) for batch in (1, _ENDLESS_BATCH))
+    alone, crowded = (decode_bytes(net, batch, 0, itemsize, kv_itemsize, scheme) for batch in (1, _ENDLESS_BATCH))
     return ModelWork(
         token_flops=one - none,
         pair_flops=(whole - none - length * (one - none)) / (length * (length - 1) / 2),

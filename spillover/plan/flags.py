@@ -18,7 +18,7 @@ from spillover.plan.gpus import GPUS, Gpu
 from spillover.plan.miniature import Deployment
 from spillover.plan.trace import MOONCAKE_BLOCK_SIZE
 from spillover.units import parse_size
-from spillover.workers.config import ReplicaConfig
+from spillover.workers.config import Quantization, ReplicaConfig
 
 MAX_REPLICAS = 1024
 DEFAULT_PROMPT_TOKENS = 4096
@@ -39,7 +39,7 @@ _NEEDS = {
     **dict.fromkeys(["tflops", "memory_speed", "store_speed", "calibrate", "rate"], ("timed",)),
     **dict.fromkeys(["host_speed", "chunked_prefill_size", "max_running_requests"], ("timed", "gpu")),
     **dict.fromkeys(["tp_size", "dtype", "mem_fraction_static", "host_memory", "prompt_tokens"], ("gpu",)),
-    **dict.fromkeys(["gpu", "kv_cache_dtype"], ("model",)),
+    **dict.fromkeys(["gpu", "kv_cache_dtype", "quantization"], ("model",)),
     **dict.fromkeys(SIZES.values(), ("model", "calibrate")),
     "admin_api_key": ("calibrate",),
 }
@@ -70,6 +70,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     for flag, needed in _NEEDS.items():
         if flag in given and not set(needed) & set(given):
             parser.error(f"{_name(flag)} needs {' or '.join(map(_name, needed))}")
+    if arguments.quantization and not (arguments.gpu or arguments.timed):
+        parser.error("--quantization needs --timed or --gpu")
     for flag, (reason, others) in _EXCLUDES.items():
         if flag in given and (clashing := [each for each in others if each in given]):
             parser.error(f"{_name(flag)} {reason}, so it takes no {_name(clashing[0])}")
@@ -99,6 +101,8 @@ def _parser() -> Parser:
     add("--block-size", type=whole_number, metavar="N", help=text)
     add("--page-size", type=whole_number, metavar="N", help="tokens in a page (default: the block size, or serve's)")
     add("--model", help="a hub name or a folder, of which only config.json is needed")
+    text = "as for serve; a quantised checkpoint's scheme is read from its config"
+    add("--quantization", "-q", choices=get_args(Quantization), metavar="SCHEME", help=text)
     add("--kv-cache-dtype", choices=["auto", "fp8", "fp8_e4m3"], help="of that model's KV")
     add("--chart", type=chart_path, metavar="FILE", help="draw the results in a .png, .svg or .pdf file")
     _add_hardware(parser)

@@ -18,7 +18,7 @@ from spillover.plan.costs import DEFAULT_LIMITS, Costs, model_work
 from spillover.plan.gpus import GPUS, GPUS_IN_MACHINE, Gpu
 from spillover.units import format_size, format_tokens
 from spillover.workers.config import ReplicaConfig
-from spillover.workers.distributed.parallel import split, split_heads
+from spillover.workers.models.sizes import WeightSizer
 from spillover.workers.models.spec import Architecture
 from spillover.workers.rank.room import page_bytes
 from spillover.workers.setup import Setup
@@ -72,27 +72,16 @@ class GpuReplica:
             raise ConfigError(f"--tp-size {tp_size} is more than the model's {num_heads} heads")
         return replace(self, setup=replace(self.setup, config=structs.replace(self.setup.config, tp_size=tp_size)))
 
+    @cached_property
+    def _sizer(self) -> WeightSizer:
+        return WeightSizer(self.setup.scheme, self.setup.dtype.itemsize)
+
     def shard(self, rank: int) -> Architecture:
-        model = self.setup.spec.architecture
-        heads, kv_heads = split_heads(model.num_heads, model.num_kv_heads, self.tp_size, rank)
-
-        def part(size: int) -> int:
-            return len(split(size, self.tp_size, rank))
-
-        moe = model.mixture
-        return replace(
-            model,
-            num_heads=len(heads),
-            num_kv_heads=len(kv_heads),
-            mlp_size=part(model.mlp_size),
-            vocab_size=part(model.vocab_size),
-            mixture=moe and replace(moe, width=part(moe.width), shared_width=part(moe.shared_width)),
-        )
+        return self._sizer.shard(self.setup.spec.architecture, self.tp_size, rank)
 
     def weight_bytes(self, rank: int) -> int:
-        shard = self.shard(rank)
-        num_vision = shard.vision.num_parameters // self.tp_size if shard.vision else 0
-        return (shard.num_parameters + num_vision) * self.setup.dtype.itemsize
+        sizes = self._sizer.sizes(self.shard(rank))
+        return sum(sizes._replace(vision=sizes.vision // self.tp_size))
 
     def working_bytes(self, rank: int) -> int:
         """All that a rank takes beside its weights and its pool, at the peak of its largest step."""
@@ -137,7 +126,7 @@ class GpuReplica:
     def costs(self, length: int) -> Costs:
         """A step takes as long as its fullest rank, and the all-reduces. Attention is priced at `length` tokens."""
         setup, gpu, shard = self.setup, self.gpu, self.shard(self.fullest_rank)
-        work = model_work(shard, length, setup.dtype.itemsize, setup.kv_shape.dtype.itemsize)
+        work = model_work(shard, length, setup.dtype.itemsize, setup.kv_shape.dtype.itemsize, setup.scheme)
         flops, attention_flops = gpus.MATMUL_SHARE * gpu.flops, gpus.ATTENTION_SHARE * gpu.flops
         costs = work.costs(flops, gpus.BANDWIDTH_SHARE * gpu.memory_bytes_per_s, attention_flops)
         num_all_reduces = (2 * shard.num_layers + 1) * (self.tp_size > 1)

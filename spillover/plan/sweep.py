@@ -67,7 +67,7 @@ def _gpu_replicas(arguments: Namespace) -> list["GpuReplica"]:
     """One for each TP size. A size that the user chose must fit, and of the others at least one."""
     from spillover.plan.gpu_replica import GpuReplica
 
-    flags = ("dtype", "mem_fraction_static", "chunked_prefill_size", "max_running_requests")
+    flags = ("dtype", "quantization", "mem_fraction_static", "chunked_prefill_size", "max_running_requests")
     config = ReplicaConfig(
         model=arguments.model,
         kv_cache_dtype="fp8_e4m3" if _is_fp8(arguments) else "auto",
@@ -142,7 +142,8 @@ def _stated_costs(arguments: Namespace, length: int) -> Costs:
         from spillover.plan.calibrate import calibrate
 
         return calibrate(arguments.calibrate, arguments.admin_api_key, length)
-    work = read_model_work(arguments.model, length, _is_fp8(arguments)) if arguments.model else ModelWork()
+    formats = _is_fp8(arguments), arguments.quantization
+    work = read_model_work(arguments.model, length, *formats) if arguments.model else ModelWork()
     return work.costs((arguments.tflops or DEFAULT_TFLOPS) * 1e12, arguments.memory_speed or DEFAULT_MEMORY_BYTES_PER_S)
 
 

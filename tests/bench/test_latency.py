@@ -15,6 +15,7 @@ from spillover.kernels.reference import TorchKernels
 from spillover.plan.least_work import decode_bytes, prefill_flops
 from spillover.workers.models.load import read_spec
 from spillover.workers.models.spec import MoEConfig
+from spillover.workers.quantization.on_load import OnLoadScheme
 from spillover.workers.rank.runner import Runner
 
 SHORT = "--batch-size 3 --input-len 20 --output-len 5"
@@ -40,15 +41,19 @@ def test_each_case_has_a_row_for_each_backend(bench, tiny):
     assert [(row["batch_size"], row["input_len"], row["backend"]) for row in rows] == expected
 
 
-@pytest.mark.parametrize(("backend", "weight_itemsize"), [("cpu", 2), ("torch", 4)])
-def test_shares_are_the_least_work_over_the_time_and_the_limit(bench, tiny, monkeypatch, backend, weight_itemsize):
+@pytest.mark.parametrize(
+    ("backend", "itemsize", "method"), [("cpu", 2, None), ("torch", 4, None), ("torch", 4, "int4")]
+)
+def test_shares_are_the_least_work_over_the_time_and_the_limit(bench, tiny, monkeypatch, backend, itemsize, method):
     monkeypatch.setattr(Driver, "prefill_s", lambda *_: 2.0)
     monkeypatch.setattr(Driver, "decode_step_s", lambda *_: 0.5)
-    (row,) = json.loads(bench(f"{tiny} {SHORT} --load-format dummy --attention-backend {backend} --json")[1])["rows"]
+    flags = f"--load-format dummy --attention-backend {backend}" + (f" --quantization {method}" if method else "")
+    (row,) = json.loads(bench(f"{tiny} {SHORT} {flags} --json")[1])["rows"]
     model = read_spec(tiny).architecture
     assert (row["prefill_tokens_per_s"], row["decode_tokens_per_s"], row["decode_step_ms"]) == (30, 6, 500)
     assert row["prefill_share_of_matmul"] == pytest.approx(prefill_flops(model, 3, 20) / 2e12)
-    assert row["decode_share_of_bandwidth"] == pytest.approx(decode_bytes(model, 3, 22, weight_itemsize, 4) / 0.5e9)
+    size_bytes = decode_bytes(model, 3, 22, itemsize, 4, method and OnLoadScheme(method))
+    assert row["decode_share_of_bandwidth"] == pytest.approx(size_bytes / 0.5e9)
 
 
 @pytest.fixture

@@ -109,6 +109,7 @@ def test_each_timing_flag_has_its_effect(plan, trace, slower):
 
 
 def test_the_default_model_is_what_its_config_gives(llama):
+    assert read_model_work(llama, 10_000, quantization="fp8").step_bytes == pytest.approx(8.03e9, rel=2e-3)
     assert asdict(read_model_work(llama, 10_000)) == pytest.approx(asdict(ModelWork()), rel=1e-3)
 
 
@@ -191,6 +192,8 @@ def test_the_chart_draws_the_results_and_both_limits(plan, trace, tmp_path, monk
         ("--timed --host-speed fast", "is not a speed"),
         ("--timed --calibrate http://127.0.0.1:1 --model m", "takes no --model"),
         ("--kv-cache-dtype fp8_e4m3", "--kv-cache-dtype needs --model"),
+        ("--timed --quantization int8", "--quantization needs --model"),
+        ("--model m --quantization int8", "--quantization needs --timed or --gpu"),
         ("--model=", "--model is empty"),
         ("--timed --calibrate=", "--calibrate is empty"),
         ("--replicas 1,1024 --device-tokens 1T --host-tokens 1T --page-size 1", "the limit is 100,000,000"),

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from spillover.cli import main
-from spillover.kernels.reference import TorchKernels
 from spillover.options.flags import serve_options
 from spillover.plan import chart, gpu_replica
 from spillover.plan.gpu_replica import GpuReplica
@@ -20,6 +19,7 @@ from spillover.workers.models.layers.basic import Shard
 from spillover.workers.models.load import build_model
 from spillover.workers.rank import room
 from tests.checkout import ROOT
+from tests.kernels.counting import CountingKernels
 from tests.models import FAMILIES, TINY_DECODER
 from tests.plan.traces import conversations, save
 
@@ -91,21 +91,12 @@ def test_the_report_says_what_it_assumed_and_that_it_is_an_estimate(plan):
 
 @pytest.mark.parametrize("model", ["tiny-llama", "tiny-qwen3_moe", "tiny-deepseek_v3"])
 @pytest.mark.parametrize("tp_size", [1, 2, 5])
-def test_a_ranks_weights_are_the_matrices_that_it_would_read(models, model, tp_size):
-    class CountedWeights(RandomWeights):
-        size_bytes = 0
-
-        def read(self, name, shape, *part, **dim):
-            tensor = super().read(name, shape, *part, **dim)
-            is_router = name.endswith("mlp.gate.weight")
-            self.size_bytes += tensor.nbytes if tensor.ndim > 1 and not is_router else 0
-            return tensor
-
+def test_a_ranks_weights_are_the_matrices_that_it_would_hold(models, model, tp_size):
     replica, cpu = replica_of(models, model, tp_size), torch.device("cpu")
     for rank in range(tp_size):
-        weights, kernels = CountedWeights(0, cpu), TorchKernels(cpu, torch.float32)
+        weights, kernels = RandomWeights(0, cpu), CountingKernels(cpu, torch.float32)
         build_model(Shard(replica.setup.spec.architecture, weights, kernels, TPGroup(rank, tp_size)), 64)
-        assert replica.weight_bytes(rank) == weights.size_bytes
+        assert replica.weight_bytes(rank) == kernels.size_bytes
 
 
 @pytest.mark.parametrize(
@@ -121,6 +112,20 @@ def test_a_replicated_head_counts_once_on_the_host_and_for_each_gpu(plan, model,
     assert (result["kv_bytes_per_token"], result["device_bytes_per_token"]) == (host_bytes, copies * host_bytes)
     assert result["host_tokens"] == 10**11 // (64 * host_bytes) * 64
     assert result["device_tokens"] == 10**11 // (64 * copies * host_bytes) * 64
+
+
+def test_quantised_weights_leave_more_room_and_are_read_sooner_but_multiply_no_faster(plan):
+    assert "does not fit on H100 at --tp-size 1" in plan("70b", "--gpu H100", status=2)
+    [alone] = plan("70b", "--gpu H100 --quantization int4 --json")
+    assert "quantised by int4" in alone["assumed"][0]
+    assert any("No run has checked" in each for each in alone["assumed"])
+    [plain], [fp8] = (plan("70b", f"--gpu H100 --tp-size 4 {flag} --json") for flag in ("", "--quantization fp8"))
+    saved = plain["estimate"]["weight_bytes_per_gpu"] - fp8["estimate"]["weight_bytes_per_gpu"]
+    assert saved == pytest.approx(68.45e9 / 4, rel=2e-3)  # a byte for each weight of the layers
+    assert fp8["device_tokens"] - plain["device_tokens"] == pytest.approx(saved / (80 * KIB), abs=64)
+    sooner_s = plain["estimate"]["next_token_seconds"] - fp8["estimate"]["next_token_seconds"]
+    assert sooner_s == pytest.approx(saved / (0.91 * H100.memory_bytes_per_s))
+    assert fp8["estimate"]["first_token_seconds"] == plain["estimate"]["first_token_seconds"]
 
 
 def test_an_uneven_split_is_bound_by_the_rank_with_most_heads(plan):

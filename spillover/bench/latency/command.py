@@ -183,13 +183,13 @@ def _time(setups: list[Setup], cases: list[BatchCase], notes: list[str] | None) 
         step_s = driver.decode_step_s(case)  # First, so that its prefill warms up the timed ones.
         prefill_s = statistics.median(driver.prefill_s(case) for _ in range(_PREFILL_RUNS))
         model, size = setup.spec.architecture, case.batch_size
-        itemsizes = _weight_itemsize(setup), setup.kv_shape.dtype.itemsize
+        formats = _weight_itemsize(setup), setup.kv_shape.dtype.itemsize, setup.scheme
         flops = prefill_flops(model, size, case.prompt_len)
         if case.cached_len:
             flops -= prefill_flops(model, size, case.cached_len) - prefill_flops(model, size, 0)
         # A prefill reads at least what a decode would at its last token.
-        read_s = decode_bytes(model, size, case.prompt_len, *itemsizes) / limits.memory_bytes_per_s
-        size_bytes = decode_bytes(model, size, case.prompt_len + case.output_len // 2, *itemsizes)
+        read_s = decode_bytes(model, size, case.prompt_len, *formats) / limits.memory_bytes_per_s
+        size_bytes = decode_bytes(model, size, case.prompt_len + case.output_len // 2, *formats)
         return ({"mixed_step_ms": driver.mixed_step_s(case) * 1e3} if case.mixed_len else {}) | {
             "prefill_ms": prefill_s * 1e3,
             "prefill_tokens_per_s": size * case.input_len / prefill_s,
