@@ -22,12 +22,13 @@ from spillover.workers.config import ReplicaConfig
 from spillover.workers.distributed.parallel import split_heads
 from spillover.workers.gpus import has_gpu
 from spillover.workers.grammar.tokenizer import check_draft_vocabulary, check_vocabulary
-from spillover.workers.loading.checkpoint import locate_model, locate_tokenizer, weight_files
+from spillover.workers.loading.checkpoint import locate_model, locate_tokenizer, read_json, weight_files
 from spillover.workers.loading.weight_files import WeightFiles, changed_while_loading
 from spillover.workers.models.load import recall_spec
 from spillover.workers.models.sizes import WeightSizer
 from spillover.workers.models.spec import ModelSpec
 from spillover.workers.quantization.on_load import choose_scheme
+from spillover.workers.quantization.published.scheme import read_scheme
 from spillover.workers.quantization.scheme import Scheme
 from spillover.workers.scheduler.scheduler import SchedulerLimits
 from spillover.workers.sizing import PoolSizes, size_pools
@@ -56,6 +57,8 @@ class Setup:
             raise ConfigError(
                 "on a CPU, --enable-torch-compile needs --attention-backend torch: it cannot see into Numba's kernels"
             )
+        if config.quantization is not None:  # One that does not suit the model is refused before the download.
+            _scheme(config, locate_model(config, weights=False))
         folder = locate_model(config, weights=config.load_format != "dummy")
         spec = recall_spec(folder, config.model_overrides)
         if config.tp_size > spec.architecture.num_heads:
@@ -77,9 +80,7 @@ class Setup:
             adapter_slots=config.max_loras_per_batch,
             draft_tokens=0 if config.speculative_algorithm == "none" else config.speculative_num_draft_tokens,
         )
-        setup = cls(
-            config, folder, spec, device, dtype, context_length, limits, choose_scheme(None, config.quantization)
-        )
+        setup = cls(config, folder, spec, device, dtype, context_length, limits, _scheme(config, folder))
         return setup._with_draft_model(gpu) if config.speculative_algorithm == "standalone" else setup
 
     def _with_draft_model(self, gpu: int) -> "Setup":
@@ -183,7 +184,8 @@ class Setup:
         with ExitStack() as on_error:
             on_error.callback(files.close)
             # If the config has changed, it may not describe these weights.
-            if recall_spec(self.folder, self.config.model_overrides) != self.spec:
+            spec = recall_spec(self.folder, self.config.model_overrides)
+            if (spec, _scheme(self.config, self.folder)) != (self.spec, self.scheme):
                 raise changed_while_loading(self.folder / "config.json")
             on_error.pop_all()
         return files
@@ -209,6 +211,10 @@ class Setup:
         if self.config.deterministic and self.device.type == "cuda":
             model["deterministic"] = True
         return chain_root(model, self.config.cache.page_size)
+
+
+def _scheme(config: ReplicaConfig, folder: Path) -> Scheme | None:
+    return choose_scheme(read_scheme(read_json(folder / "config.json"), folder), config.quantization)
 
 
 def _device(config: ReplicaConfig, gpu: int) -> torch.device:

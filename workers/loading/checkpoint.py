@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from spillover.errors import ConfigError
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.loading.families import family_of
 from spillover.workers.loading.overrides import Overrides, overridden
+from spillover.workers.loading.schemes.methods import SETTINGS_FILES, parse_scheme
+from spillover.workers.loading.schemes.stored import StoredScheme
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]  # configs, chat templates, the tokenizer and the processor
 _ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
@@ -24,7 +27,8 @@ def locate(model: str, revision: str = "main", *, weights: bool, overrides: Over
     is_local = os.path.isdir(os.path.expanduser(model))
     folder = Path(model).expanduser() if is_local else _download(model, revision, SMALL_FILES)
     config = read_json(folder / "config.json")
-    family_of(overridden(config, overrides or {}), folder, model)
+    family_of(overridden(config, overrides or {}), model)
+    read_stored_scheme(config, folder)
     if (named := config.get("transformers_weights")) not in (None, _WHOLE, _INDEX):
         raise ConfigError(f"the model's transformers_weights {named!r} is not supported; name its file {_WHOLE}")
     if weights:
@@ -77,6 +81,11 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ConfigError(f"{path} is not a JSON object")
     return value
+
+
+def read_stored_scheme(config: Mapping[str, Any], folder: Path) -> StoredScheme | None:
+    """How the checkpoint is quantised, if it is. `config` is the content of its config.json."""
+    return parse_scheme(config, {name: read_json(folder / name) for name in SETTINGS_FILES if (folder / name).exists()})
 
 
 def weight_files(folder: Path) -> list[Path]:

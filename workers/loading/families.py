@@ -17,7 +17,6 @@ If it takes images, the decoder's settings are in `config.text_config`, and it a
 """
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from spillover.errors import ConfigError
@@ -44,7 +43,6 @@ FAMILIES = {
     "ChatGLMForConditionalGeneration": "chatglm",
     "DbrxForCausalLM": "dbrx",
 }
-SUPPORTED = f"supported, in 16 or 32 bits: {', '.join(FAMILIES)}"
 
 _MODULES = {  # for the families whose module is not simply their name
     **{name: f"qwen.{name}" for name in ("qwen2", "qwen3", "qwen3_moe", "qwen2_vl", "qwen2_5_vl", "qwen3_vl")},
@@ -59,32 +57,20 @@ _LOOKALIKES = {
         "vision_config": "GLM-4V",
     }
 }
-QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization", "quantization_bit")
-_QUANTIZATION_FILE = "hf_quant_config.json"  # NVIDIA's FP8 and FP4 checkpoints may be marked only by this file.
 
 
-def family_of(config: Mapping[str, Any], folder: Path, model: str) -> str:
+def family_of(config: Mapping[str, Any], model: str) -> str:
     names = config.get("architectures")
     name = str(names[0]) if isinstance(names, list) and names else f"of type {config.get('model_type')!r}"
     family = FAMILIES.get(name) if names else config.get("model_type")
     if family not in FAMILIES.values():
-        raise ConfigError(f"{model} is {name}, which is not supported; {SUPPORTED}")
+        raise ConfigError(f"{model} is {name}, which is not supported; supported: {', '.join(FAMILIES)}")
     for key, other in _LOOKALIKES.get(str(family), {}).items():
         if key in config:
             raise ConfigError(f"{model} is {other}, since its config has {key}, and that model is not supported")
-    if method := _quantization_method(config, folder):
-        raise ConfigError(f"{model} is quantised ({method}), which is not supported; {SUPPORTED}")
     return str(family)
 
 
 def module_name(family: str) -> str:
     """The family's module, within workers.models."""
     return _MODULES.get(family, family)
-
-
-def _quantization_method(config: Mapping[str, Any], folder: Path) -> str | None:
-    for key in QUANTIZATION_KEYS:
-        if settings := config.get(key):
-            method = settings.get("quant_method") if isinstance(settings, dict) else settings
-            return method if isinstance(method, str) else f"see its {key}"
-    return f"see its {_QUANTIZATION_FILE}" if (folder / _QUANTIZATION_FILE).exists() else None

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from spillover.errors import ConfigError
-from spillover.workers.loading.families import QUANTIZATION_KEYS
+from spillover.workers.loading.schemes.methods import QUANTIZATION_KEYS
 
 Overrides = Mapping[str, Any]
 
@@ -61,6 +61,8 @@ def _check_keys(config: Mapping[str, Any], overrides: Overrides) -> None:
             raise ConfigError(f"{OPTION}: leave out {key}, which says how the checkpoint's weights are stored")
         if key in _INNER_CONFIGS and not isinstance(value, Mapping):
             raise ConfigError(f"{OPTION}: {key} must be a JSON object")
+        if key == "text_config" and (inner := next((name for name in value if name in _OF_WEIGHTS), None)):
+            raise ConfigError(f"{OPTION}: leave out {inner}, which says how the checkpoint's weights are stored")
         if key in _INNER_CONFIGS and not config.get(key) and not (key == "text_config" and "vision_config" in config):
             raise ConfigError(f"{OPTION}: {key} would have no effect, as the model's config.json has none")
 

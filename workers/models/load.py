@@ -15,7 +15,7 @@ import torch
 from spillover.errors import ConfigError
 from spillover.workers.images.formats import ImageFormat
 from spillover.workers.loading.checkpoint import read_json
-from spillover.workers.loading.families import SUPPORTED, family_of, module_name
+from spillover.workers.loading.families import family_of, module_name
 from spillover.workers.loading.memo import Memo
 from spillover.workers.loading.overrides import OPTION, Overrides, each_left_out, is_scaling, overridden
 from spillover.workers.models.layers.basic import Shard
@@ -89,7 +89,7 @@ def _refuse_idle_overrides(raw: dict[str, Any], overrides: Overrides, spec: Mode
 
 def _spec_of(raw: dict[str, Any], folder: Path) -> ModelSpec:
     raw = deepcopy(raw)  # transformers changes what it parses.
-    family = family_of(raw, folder, str(folder))
+    family = family_of(raw, str(folder))
     module = _module(family)
     takes_images = hasattr(module, "image_format")
     try:
@@ -115,7 +115,8 @@ def _spec_of(raw: dict[str, Any], folder: Path) -> ModelSpec:
     if (path := folder / "generation_config.json").exists():
         eos_token_ids |= _end_tokens(read_json(path).get("eos_token_id"), path)
     if (dtype := config.dtype or text.dtype or torch.float32) not in (torch.float32, torch.float16, torch.bfloat16):
-        raise ConfigError(f"the model's dtype {str(dtype).removeprefix('torch.')} is not supported; {SUPPORTED}")
+        name = str(dtype).removeprefix("torch.")
+        raise ConfigError(f"the model's dtype {name} is not supported; supported: float32, float16, bfloat16")
     return ModelSpec(architecture, length, dtype, eos_token_ids, image_format)
 
 

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from spillover.kernels.quantized import Weight
 from spillover.workers.loading.weights import CheckpointWeights, RandomWeights
+from spillover.workers.quantization.published.scheme import PublishedScheme
+from spillover.workers.quantization.published.weight_format import PublishedFormat
 from spillover.workers.quantization.rounding import quantize
 from spillover.workers.quantization.scheme import Scheme
 from spillover.workers.quantization.weight_format import WeightFormat
@@ -15,6 +17,8 @@ def choose_format(
 ) -> WeightFormat:
     if scheme is None:
         return WeightFormat(weights)
+    if isinstance(scheme, PublishedScheme) and isinstance(weights, CheckpointWeights):
+        return PublishedFormat(weights, scheme.stored)
     return RoundingFormat(weights, scheme, device)
 
 

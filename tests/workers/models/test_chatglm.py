@@ -179,7 +179,7 @@ def test_a_setting_that_we_do_not_compute_is_refused(tmp_path, settings, message
     [
         ({"position_encoding_2d": True, "inner_hidden_size": 16384}, "is the first ChatGLM-6B"),
         ({"vision_config": {"image_size": 1120}}, "is GLM-4V"),
-        ({"quantization_bit": 4}, r"is quantised \(see its quantization_bit\)"),
+        ({"quantization_bit": 4}, r"is quantised \(by ChatGLM, see its quantization_bit\)"),
     ],
 )
 def test_another_model_of_the_same_name_is_refused_before_its_weights_are_sought(tmp_path, settings, message):

@@ -100,10 +100,10 @@ def test_a_dead_rank_fails_requests_rather_than_hanging_them(tiny, tiny_referenc
     ("config", "options", "message"),
     [
         ({"architectures": ["MambaForCausalLM"]}, {}, "MambaForCausalLM, which is not supported; .*Llama"),
-        ({"quantization_config": {"quant_method": "awq"}}, {}, r"quantised \(awq\).*Qwen3"),
+        ({"quantization_config": {"quant_method": "hqq"}}, {}, r"quantised \(hqq\).*gptq"),
         ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, {}, "'dynamic'"),
         ({"hidden_act": "gelu"}, {}, "'gelu'"),
-        ({"intermediate_size": 128}, {}, r"gate_proj.weight is \[131, 96\] in the checkpoint"),
+        ({"intermediate_size": 128}, {}, r"down_proj.weight is \[96, 131\] in the checkpoint"),
         ({"num_hidden_layers": 4}, {}, "no tensor model.layers.3"),
         ({}, {"context_length": 4096}, "4096 is more than the model's 2048"),
         ({}, {"tp_size": 7}, "more than the model's 6 heads"),

@@ -208,9 +208,7 @@ def test_the_architecture_names_the_family_whatever_the_model_type(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"quantization_config": {"quant_method": "fp8"}}, r"quantised \(fp8\)"),
-        ({"compression_config": {"quant_method": "compressed-tensors"}}, r"quantised \(compressed-tensors\)"),
-        ({"quantization": {"group_size": 64, "bits": 4}}, "quantised"),
+        ({"quantization": {"group_size": 64, "bits": 4}}, r"quantised \(by MLX"),
         ({"torch_dtype": "float8_e4m3fn"}, "dtype float8_e4m3fn is not supported"),
         ({"is_causal": False}, "is_causal False is not supported"),
     ],
@@ -222,7 +220,7 @@ def test_a_variant_that_we_would_compute_wrongly_is_refused(tmp_path, settings, 
 
 def test_quantisation_that_only_a_file_beside_the_config_names_is_refused(tmp_path):
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
-    with pytest.raises(ConfigError, match=r"quantised \(see its hf_quant_config.json\).*LlamaForCausalLM"):
+    with pytest.raises(ConfigError, match=r"quantised \(by ModelOpt, see its hf_quant_config.json\)"):
         spec_of(tmp_path, QWEN_7B)
 
 
@@ -238,7 +236,7 @@ def edited(source, folder, edit):
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8], ids=str)
-def test_a_quantised_tensor_is_refused_whatever_the_config_says(tied, tmp_path, dtype):
+def test_a_quantised_tensor_is_refused_if_the_config_has_no_scheme(tied, tmp_path, dtype):
     name = "model.layers.1.mlp.up_proj.weight"
     folder = edited(tied, tmp_path, lambda tensors: tensors | {name: tensors[name].to(dtype)})
     with pytest.raises(ConfigError, match=f"{name} is .*quantised"):

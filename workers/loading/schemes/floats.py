@@ -1,0 +1,37 @@
+"""The configs of `fp8`, `fbgemm_fp8` and `mxfp4`, each of which has one layout for the whole model."""
+
+from spillover.workers.loading.schemes.settings import Settings, Size
+from spillover.workers.loading.schemes.stored import EMBEDDINGS, EVERY_LAYER, HEAD, Layers, Layout, StoredScheme
+
+
+def read_fp8(settings: Settings) -> StoredScheme:
+    for key in ("fmt", "format"):
+        settings.choose(key, ["e4m3"], "e4m3")
+    settings.choose("activation_scheme", ["dynamic", "static"], "dynamic")
+    settings.choose("scale_fmt", ["float", "ue8m0"], "float")
+    settings.choose("expert_dtype", ["fp8"], "fp8")
+    settings.choose("kv_cache_scheme", ["static"], "static")
+    rows, columns = settings.get("weight_block_size", tuple[Size, Size], (1, 0))
+    layout = Layout("bytes", "fp8", columns, rows, fp8_inputs=True, scale_bytes=4)
+    has_embeddings = settings.get("modules_to_convert", list[str], [])
+    skipped = _skipped(settings) | Layers.matching(HEAD, *([] if has_embeddings else [EMBEDDINGS]))
+    settings.refuse_others("activation_dtype dequantize")
+    return StoredScheme("fp8", ((Layers.matching(EVERY_LAYER), layout),), skipped)
+
+
+def read_fbgemm_fp8(settings: Settings) -> StoredScheme:
+    layout = Layout("bytes", "fp8", fp8_inputs=True, scale_bytes=4)
+    skipped = _skipped(settings) | Layers.matching(HEAD, EMBEDDINGS)
+    settings.refuse_others("activation_scale_ub")
+    return StoredScheme("fbgemm_fp8", ((Layers.matching(EVERY_LAYER), layout),), skipped)
+
+
+def read_mxfp4(settings: Settings) -> StoredScheme:
+    skipped = _skipped(settings)
+    settings.refuse_others("dequantize")
+    return StoredScheme("mxfp4", ((Layers.listed(["experts"]), Layout("mxfp4", "fp4", 32)),), skipped)
+
+
+def _skipped(settings: Settings) -> Layers:
+    keys = "modules_to_not_convert", "ignored_layers"
+    return Layers.listed([entry for key in keys for entry in settings.get(key, list[str], [])])

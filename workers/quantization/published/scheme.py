@@ -1,0 +1,39 @@
+"""A checkpoint's own quantisation as a `Scheme`. It imports no torch."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from spillover.workers.loading.checkpoint import read_stored_scheme
+from spillover.workers.loading.schemes.stored import ROUTERS, StoredScheme
+from spillover.workers.quantization.scheme import LayerFormat
+
+_KEPT_WIDE = re.compile(rf"{ROUTERS}|.*\.kv_b_proj$")  # These are dequantised at load.
+
+
+@dataclass(frozen=True)
+class PublishedScheme:
+    stored: StoredScheme
+
+    @property
+    def method(self) -> str:
+        return self.stored.method
+
+    def format_of(self, layer: str) -> LayerFormat | None:
+        if _KEPT_WIDE.match(layer) or (layout := self.stored.expected_layout(layer)) is None:
+            return None
+        return LayerFormat(layout.element, layout.group_size, layout.has_zeros, layout.scale_bytes, layout.fp8_inputs)
+
+    def identity(self) -> dict[str, object]:
+        """The list of skipped layers is in it too, since it decides what dummy weights become."""
+        rules = [[sorted(layers.runs), list(layers.patterns), asdict(layout)] for layers, layout in self.stored.rules]
+        skipped = [sorted(self.stored.skipped.runs), list(self.stored.skipped.patterns)]
+        return {"method": self.method, "rules": rules, "skipped": skipped}
+
+
+def read_scheme(config: Mapping[str, Any], folder: Path) -> PublishedScheme | None:
+    """From the content of the config.json in `folder`. None if the checkpoint is not quantised."""
+    stored = read_stored_scheme(config, folder)
+    return None if stored is None else PublishedScheme(stored)
