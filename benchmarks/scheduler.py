@@ -17,7 +17,7 @@ from spillover.process import heap
 from spillover.workers.messages import Command, Generate, ReplicaInfo, Sampling, WatchPages
 from spillover.workers.plans import StepDone, StepPlan
 from spillover.workers.scheduler.core import Core
-from spillover.workers.scheduler.scheduler import SchedulerLimits
+from spillover.workers.scheduler.step import SchedulerLimits
 
 NUM_RUNNING = 256
 NUM_STEPS = 2000

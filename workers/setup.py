@@ -18,7 +18,7 @@ from spillover.hicache.memory.kv_memory import KVShape
 from spillover.hicache.memory.layout import HeadShare
 from spillover.hicache.memory.machine import host_memory
 from spillover.hicache.names import chain_root
-from spillover.workers.config import ReplicaConfig
+from spillover.workers.config import DEFAULT_LIMITS, ReplicaConfig
 from spillover.workers.distributed.parallel import split_heads
 from spillover.workers.gpus import has_gpu
 from spillover.workers.grammar.tokenizer import check_draft_vocabulary, check_vocabulary
@@ -30,11 +30,9 @@ from spillover.workers.models.spec import ModelSpec
 from spillover.workers.quantization.on_load import choose_scheme
 from spillover.workers.quantization.published.scheme import read_scheme
 from spillover.workers.quantization.scheme import Scheme
-from spillover.workers.scheduler.scheduler import SchedulerLimits
+from spillover.workers.scheduler.step import SchedulerLimits
 from spillover.workers.sizing import PoolSizes, size_pools
 
-_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
-_RUNNING_REQUESTS = {"cpu": 64, "cuda": 256}
 _SHARE_GPU = "_SPILLOVER_RANKS_SHARE_GPU"  # lets the tests run TP on one card, over "nccl" or "shared memory"
 
 
@@ -73,9 +71,10 @@ class Setup:
             )
         default_dtype = spec.dtype if device.type == "cuda" else torch.float32
         dtype = default_dtype if config.dtype == "auto" else getattr(torch, config.dtype)
+        step_tokens, running_requests = DEFAULT_LIMITS[device.type]
         limits = SchedulerLimits(
-            step_tokens=config.chunked_prefill_size or _STEP_TOKENS[device.type],
-            running_requests=config.max_running_requests or _RUNNING_REQUESTS[device.type],
+            step_tokens=config.chunked_prefill_size or step_tokens,
+            running_requests=config.max_running_requests or running_requests,
             plans_in_flight=config.plans_in_flight,
             adapter_slots=config.max_loras_per_batch,
             draft_tokens=0 if config.speculative_algorithm == "none" else config.speculative_num_draft_tokens,

@@ -16,7 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from spillover.client import Client, admin_client
 from spillover.errors import SpilloverError
-from spillover.plan.costs import DEFAULT_LIMITS, Costs
+from spillover.plan.costs import Costs
+from spillover.workers.config import DEFAULT_LIMITS
 
 _SHORT = 8  # tokens in a prompt that only starts decodes
 _OUTPUT = 33

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from spillover.workers.config import Quantization, ReplicaConfig
+from spillover.workers.config import DEFAULT_LIMITS, Quantization, ReplicaConfig
 
 if TYPE_CHECKING:
     from spillover.workers.models.spec import Architecture
@@ -16,8 +16,6 @@ _ENDLESS_BATCH = 1 << 20  # It uses every expert.
 # What a replica achieves over all its GPUs. These and the transfer speeds in `Costs` are round figures for a large GPU.
 DEFAULT_TFLOPS = 400
 DEFAULT_MEMORY_BYTES_PER_S = 2.5e12
-# The server's defaults for --chunked-prefill-size and --max-running-requests, by device.
-DEFAULT_LIMITS = {"cpu": (512, 64), "cuda": (8192, 256)}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,17 +14,15 @@ from msgspec import structs
 from spillover.errors import ConfigError
 from spillover.hicache.memory.machine import HostMemory
 from spillover.plan import gpus
-from spillover.plan.costs import DEFAULT_LIMITS, Costs, model_work
+from spillover.plan.costs import Costs, model_work
 from spillover.plan.gpus import GPUS, GPUS_IN_MACHINE, Gpu
 from spillover.units import format_size, format_tokens
-from spillover.workers.config import ReplicaConfig
+from spillover.workers.config import DEFAULT_LIMITS, ReplicaConfig
 from spillover.workers.models.sizes import WeightSizer
 from spillover.workers.models.spec import Architecture
-from spillover.workers.rank.room import page_bytes
+from spillover.workers.rank.room import SPARE_SHARE, page_bytes
 from spillover.workers.setup import Setup
 from spillover.workers.sizing import PoolSizes, size_pools
-
-SPARE_SHARE = 0.01  # of the card, which a rank keeps back
 
 _CUDA_BYTES = 1 << 30  # CUDA's context, the kernels and the graphs
 _NCCL_BYTES = 1 << 30

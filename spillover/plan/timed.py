@@ -25,7 +25,7 @@ from spillover.workers.config import ReplicaConfig
 from spillover.workers.messages import Command, Output, Outputs, TurnEnded, WatchPages
 from spillover.workers.plans import Chunk, StepDone, StepPlan
 from spillover.workers.scheduler.core import Core
-from spillover.workers.scheduler.scheduler import SchedulerLimits
+from spillover.workers.scheduler.step import SchedulerLimits
 
 _END_TOKEN = (1 << 31) - 1
 

@@ -34,7 +34,7 @@ from spillover.process import children
 from spillover.workers.messages import Outputs, ReplicaInfo, Stopped
 from spillover.workers.plans import NO_ADAPTER, AdapterRead, ReadAdapter, StepDone, StepPlan
 from spillover.workers.scheduler.core import Core
-from spillover.workers.scheduler.scheduler import SchedulerLimits
+from spillover.workers.scheduler.step import SchedulerLimits
 from tests.logprobs import packed
 
 RAISES = 250  # A step with this token fails, and the replica says so.

@@ -13,7 +13,7 @@ import pytest
 from spillover.cli import main
 from spillover.hicache.config import CacheConfig
 from spillover.plan import chart, progress
-from spillover.plan.costs import DEFAULT_LIMITS, ModelWork, read_model_work
+from spillover.plan.costs import ModelWork, read_model_work
 from spillover.units import format_seconds
 from tests.plan.traces import conversations, save, trace_of
 
@@ -146,12 +146,6 @@ def test_progress_counts_requests_on_standard_error(trace, capsys, monkeypatch, 
     assert "replaying configuration 2 of 2: 50 of 100 requests" in error
     assert error.endswith("\r\x1b[K" if is_terminal else "\n")
     assert ("\n" in error) != is_terminal
-
-
-def test_the_default_limits_are_the_servers():
-    from spillover.workers import setup
-
-    assert {name: (size, setup._RUNNING_REQUESTS[name]) for name, size in setup._STEP_TOKENS.items()} == DEFAULT_LIMITS
 
 
 def test_the_chart_draws_the_results_and_both_limits(plan, trace, tmp_path, monkeypatch):

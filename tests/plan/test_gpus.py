@@ -9,7 +9,7 @@ import torch
 
 from spillover.cli import main
 from spillover.options.flags import serve_options
-from spillover.plan import chart, gpu_replica
+from spillover.plan import chart
 from spillover.plan.gpu_replica import GpuReplica
 from spillover.plan.gpus import GPUS
 from spillover.workers.config import ReplicaConfig
@@ -17,7 +17,6 @@ from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.loading.weights import RandomWeights
 from spillover.workers.models.layers.basic import Shard
 from spillover.workers.models.load import build_model
-from spillover.workers.rank import room
 from tests.checkout import ROOT
 from tests.kernels.counting import CountingKernels
 from tests.models import FAMILIES, TINY_DECODER
@@ -146,10 +145,6 @@ def test_a_default_host_pool_shrinks_to_its_share_of_the_machine(plan):
 )
 def test_a_full_batch_is_bound_by_the_pool_and_by_each_limit_of_a_step(plan, flags, batch_size):
     assert plan("8b", f"--gpu H100 {flags} --json")[0]["estimate"]["full_batch_requests"] == batch_size
-
-
-def test_the_spare_share_is_the_servers():
-    assert gpu_replica.SPARE_SHARE == room._SPARE_SHARE
 
 
 def test_the_estimate_is_near_the_steps_that_were_measured_on_an_h100(models):

@@ -24,7 +24,7 @@ from spillover.workers.messages import (
 from spillover.workers.plans import DraftPlan, StepPlan
 from spillover.workers.scheduler.core import Core
 from spillover.workers.scheduler.masks import Close, DraftMasks, Mask, Open, Peek
-from spillover.workers.scheduler.scheduler import SchedulerLimits
+from spillover.workers.scheduler.step import SchedulerLimits
 from tests import commands
 from tests.simulation.holds import check_holds
 from tests.simulation.machine import FakeRank, Machine, Sabotage, Speeds, digest_of

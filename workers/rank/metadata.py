@@ -16,7 +16,7 @@ from spillover.kernels.reference import TorchKernels
 from spillover.kernels.types import AttentionBatch, HostBatch
 from spillover.workers.models.layers.basic import StepInput
 from spillover.workers.plans import LAST_SAMPLED, NO_ADAPTER, StepPlan
-from spillover.workers.scheduler.scheduler import SchedulerLimits
+from spillover.workers.scheduler.step import SchedulerLimits
 
 _ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
 _KEPT_VIEWS = 256

@@ -20,7 +20,7 @@ from spillover.workers.rank.warmup import run_largest_steps, start_runner
 from spillover.workers.setup import Setup
 
 # Of the card, for what comes only with the real pools: the copy kernels, and the GPU's page tables for the host pool.
-_SPARE_SHARE = 0.01
+SPARE_SHARE = 0.01
 
 
 def page_bytes(setup: Setup, rank: int) -> int:
@@ -38,7 +38,7 @@ def measure_room(setup: Setup, models: Sequence[Decoder], group: TPGroup) -> int
     spare_bytes, total_bytes = _spare_at_peak(setup, runners)
     del runners
     release_memory(setup.device)
-    num_more_pages = int((spare_bytes - _SPARE_SHARE * total_bytes) // page_bytes(setup, group.rank))
+    num_more_pages = int((spare_bytes - SPARE_SHARE * total_bytes) // page_bytes(setup, group.rank))
     return num_more_pages + 1  # The rehearsal had one page, and the scratch page.
 
 

@@ -43,8 +43,9 @@ from spillover.workers.scheduler.intake import Intake
 from spillover.workers.scheduler.masks import DraftMasks, Mask, Masks, MatcherWork
 from spillover.workers.scheduler.refusal import refusal
 from spillover.workers.scheduler.request import Request
-from spillover.workers.scheduler.scheduler import Scheduler, SchedulerLimits
+from spillover.workers.scheduler.scheduler import Scheduler
 from spillover.workers.scheduler.speculation.speculator import Speculator
+from spillover.workers.scheduler.step import SchedulerLimits
 
 Message = Command | StepDone | Done | AdapterRead | Mask | DraftMasks
 

@@ -23,7 +23,8 @@ from spillover.clock import Clock
 from spillover.workers.messages import Constraint, Output
 from spillover.workers.plans import StepMasks
 from spillover.workers.scheduler.request import Request
-from spillover.workers.scheduler.scheduler import Scheduler, Step
+from spillover.workers.scheduler.scheduler import Scheduler
+from spillover.workers.scheduler.step import Step
 
 # A step waits for its masks for as long as the quickest of this many recent steps took. Its forward pass hides that.
 _STEPS_TIMED = 16

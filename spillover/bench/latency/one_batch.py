@@ -136,8 +136,7 @@ class Driver:
     def _running(self, prompts: list[list[int]], sampling: Sampling) -> Iterator[list[str]]:
         """Submits the prompts and yields the list of unfinished ids. On exit, aborts those and drains the replica."""
         commands = _commands(prompts, sampling)
-        for command in commands:
-            self._replica.send(command)
+        self._replica.send_batch(commands)
         unfinished = [command.request_id for command in commands]
         yield unfinished
         if unfinished:

@@ -19,7 +19,7 @@ from spillover.workers.rank.graphs.decode import DecodeGraphs
 from spillover.workers.rank.graphs.piecewise import PiecewiseGraphs
 from spillover.workers.rank.graphs.sizes import decode_buckets
 from spillover.workers.rank.rank import run_rank
-from spillover.workers.scheduler.scheduler import SchedulerLimits
+from spillover.workers.scheduler.step import SchedulerLimits
 from tests.engines import PAGE, ask, assert_clean, assert_every_tier_is_same, greedy, prompt, start
 from tests.workers.models.vision.cases import record_calls
 

@@ -27,7 +27,7 @@ from spillover.workers.rank.graphs import capture, piecewise
 from spillover.workers.rank.graphs.piecewise import PiecewiseGraphs
 from spillover.workers.rank.graphs.sizes import piecewise_buckets
 from spillover.workers.rank.warmup import start_runner
-from spillover.workers.scheduler.scheduler import SchedulerLimits
+from spillover.workers.scheduler.step import SchedulerLimits
 from tests.engines import PAGE, ask, assert_clean, assert_every_tier_is_same, greedy, prompt, start
 from tests.models import tiny_model
 from tests.workers.models.vision.cases import record_calls

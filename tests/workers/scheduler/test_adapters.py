@@ -20,7 +20,7 @@ from spillover.workers.messages import (
 )
 from spillover.workers.plans import NO_ADAPTER, AdapterRead, DropAdapter, ReadAdapter, StepDone, StepPlan
 from spillover.workers.scheduler.core import Core
-from spillover.workers.scheduler.scheduler import SchedulerLimits
+from spillover.workers.scheduler.step import SchedulerLimits
 from tests.simulation.replica import SimulatedReplica
 
 pytestmark = pytest.mark.quick

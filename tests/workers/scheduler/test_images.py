@@ -8,7 +8,7 @@ from spillover.workers.images.formats import QwenFormat, SmolVLMFormat
 from spillover.workers.messages import Generate, Image, Sampling
 from spillover.workers.scheduler.core import Core
 from spillover.workers.scheduler.refusal import refusal
-from spillover.workers.scheduler.scheduler import SchedulerLimits
+from spillover.workers.scheduler.step import SchedulerLimits
 from tests.simulation.model import IMAGE_FORMAT, image_at
 from tests.simulation.replica import SimulatedReplica
 

@@ -16,7 +16,7 @@ from spillover.workers.rank.check.sampling import check_sampler
 from spillover.workers.rank.graphs.sizes import decode_buckets
 from spillover.workers.rank.metadata import StepMetadata
 from spillover.workers.rank.warmup_image import warmup_image
-from spillover.workers.scheduler.scheduler import SchedulerLimits
+from spillover.workers.scheduler.step import SchedulerLimits
 from spillover.workers.setup import Setup
 
 # A GPU's kernels tile and split by size, so it gets larger steps.

@@ -14,10 +14,11 @@ from spillover.clock import Clock
 from spillover.workers.logprobs import unpack_logprobs
 from spillover.workers.plans import Chunk, DraftPlan, StepDone
 from spillover.workers.scheduler.request import Request
-from spillover.workers.scheduler.scheduler import Scheduler, SchedulerLimits
+from spillover.workers.scheduler.scheduler import Scheduler
 from spillover.workers.scheduler.speculation.acceptance import Acceptance, ReplicaAcceptance
 from spillover.workers.scheduler.speculation.costs import NO_DRAFTS, Choice
 from spillover.workers.scheduler.speculation.draft_pool import DraftPool
+from spillover.workers.scheduler.step import SchedulerLimits
 
 # Where measuring starts: for a token that has yet to be drawn, and for one with each eighth of confidence.
 _PRIOR = 0.6

@@ -14,10 +14,11 @@ from spillover.clock import Clock
 from spillover.workers.messages import Output
 from spillover.workers.plans import DraftPlan, StepDone
 from spillover.workers.scheduler.request import Request
-from spillover.workers.scheduler.scheduler import Scheduler, SchedulerLimits, Step
+from spillover.workers.scheduler.scheduler import Scheduler
 from spillover.workers.scheduler.speculation.costs import NO_DRAFTS, Choice, DecodeBatch, DraftCosts, choose
 from spillover.workers.scheduler.speculation.draft_model import ModelDrafter
 from spillover.workers.scheduler.speculation.ngram import NgramDrafter
+from spillover.workers.scheduler.step import SchedulerLimits, Step
 
 
 class Drafter(Protocol):
