@@ -35,9 +35,12 @@ def _blocking(num_rows: int, depth: int) -> tuple[int, int, int]:
 
 @jit
 def _halves(panel: Any, size: int) -> Ahead:
-    """Prefetches a panel as two streams, each listed twice. For tall tiles, that is faster than four."""
+    """Prefetches a panel as two streams. For tall tiles, that is faster than four.
+
+    If there is only one tile, a stream must move twice as far in a round as a pointer fetches, so each has two.
+    """
     back = panel + size // 2
-    return (panel, back, panel, back), WIDTH // 2
+    return (panel, back, panel + WIDTH, back + WIDTH), WIDTH // 2
 
 
 @jit
