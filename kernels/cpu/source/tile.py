@@ -40,7 +40,7 @@ NUM_STREAMS = 4
 ROUND_STEPS = 4  # between prefetches
 # Weights pass through the caches once in a step, and would push out all else. AMD's prefetch can keep them out of L3,
 # but soon evicts them, so it suits only a product of one row, which prefetches little. Intel's skips L2 as well.
-DROPS_WEIGHTS = CPU_NAME.startswith("znver")
+_DROPS_WEIGHTS = CPU_NAME.startswith("znver")
 
 # A tile of few rows is several vectors wide, since each of its few sums waits for its own last addition.
 WIDE_VECTORS = 4
@@ -55,7 +55,7 @@ def _max_vectors(rows: int) -> int:
 _SHAPES = [(rows, n + 1) for rows in range(1, TILE_ROWS + 1) for n in range(_max_vectors(rows))]
 
 
-def emit_opaque(builder: Any, value: Any) -> Any:
+def _emit_opaque(builder: Any, value: Any) -> Any:
     """The same value in a register of its own, which the compiler can neither see through nor merge with a copy."""
     return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=True)
 
@@ -76,7 +76,7 @@ def _emit_address(builder: Any, matrix: Any, row: Any, vector: int = 0) -> Any:
 
 def _read_floats(is_bfloat: bool, builder: Any, b: Any, ahead: Any, depth: Any, shape: tuple[int, int]) -> Steps:
     (num_rows, num_vectors), index, add, mul = shape, depth.type, builder.add, builder.mul
-    top_half = emit_opaque(builder, I32(-1 << 16))
+    top_half = _emit_opaque(builder, I32(-1 << 16))
 
     def load(step: Any, vector: int) -> Any:
         pointer = _emit_address(builder, b, step, vector)
@@ -85,7 +85,7 @@ def _read_floats(is_bfloat: bool, builder: Any, b: Any, ahead: Any, depth: Any, 
     streams, fetched, pace, is_only_row = cgutils.unpack_tuple(builder, ahead)
     num_rounds = builder.udiv(depth, index(ROUND_STEPS))
     round_bytes = ROUND_STEPS * num_vectors * WIDTH * (2 if is_bfloat else 4) // NUM_STREAMS
-    may_drop = is_only_row if DROPS_WEIGHTS and is_bfloat and num_rows == 1 else cgutils.false_bit
+    may_drop = is_only_row if _DROPS_WEIGHTS and is_bfloat and num_rows == 1 else cgutils.false_bit
     with cgutils.for_range(builder, num_rounds) as loop:
         offset = add(fetched, mul(loop.index, pace))
         with builder.if_else(may_drop) as branches:
@@ -113,7 +113,7 @@ def _emit_tile(builder: Any, args: Any, num_rows: int, num_vectors: int, read: C
     for row, vector in sums:
         # TILE_ROWS sums leave no register for elements of `a`, so each vector loads them anew, through its own pointer.
         is_shared = vector > 0 and len(sums) < TILE_ROWS
-        a_rows[row, vector] = a_rows[row, 0] if is_shared else emit_opaque(builder, address(a, index(row)))
+        a_rows[row, vector] = a_rows[row, 0] if is_shared else _emit_opaque(builder, address(a, index(row)))
     for step, load in read(builder, b, ahead, depth, (num_rows, num_vectors)):
         for vector in range(num_vectors):
             b_row = load(vector)

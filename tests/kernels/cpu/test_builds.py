@@ -30,6 +30,8 @@ def test_the_kernels_are_right_with_the_sizes_of_the_other_x86_build():
     require(HAS_AVX2, "needs an x86 host with AVX2")
     features = AVX2 if HAS_AVX512 else f"{AVX2},+avx512f,-avx512f"
     tests = [Path(__file__).with_name(name) for name in ("test_kernels.py", "test_layers.py")]
+    # These features leave out F16C, so float16 is widened as on a CPU without it. Experts add no code of their own.
+    tests += [Path(__file__).with_name("test_quantized.py"), "-k", "not experts_of_two_kinds"]
     assert " passed" in python("-m", "pytest", "-q", *tests, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=features)
 
 

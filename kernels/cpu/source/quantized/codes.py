@@ -36,11 +36,10 @@ from spillover.kernels.cpu.source.simd import I32, VECTOR, emit_load, emit_prefe
 from spillover.kernels.cpu.source.tile import Steps
 
 ROUND_STEPS = 8  # the body of the reader's loop, which is a whole number of any element's words
-PREFETCH_BYTES = 2048
+PREFETCH_BYTES = 4096  # ahead in each panel; at half of this, 4-bit rows wait for memory
 
 _BYTES, _HALVES, _WORDS = (ir.VectorType(ir.IntType(bits), WIDTH) for bits in (8, 16, 32))
 _CONVERTS_HALVES = "+f16c" in CPU_FEATURES.split(",") or TRIPLE.startswith("aarch64")
-_TWO_TO_23 = 0x4B000000  # as a float32, whose last bit is then worth one
 
 
 class CodesPointer(Pointer):
@@ -62,7 +61,7 @@ class CodesPointer(Pointer):
         """`b` is the first panel, the layout and the stride between panels. A tile reads its panels from the start."""
         panel, layout, stride = cgutils.unpack_tuple(builder, b)
         panels = [builder.gep(panel, [builder.mul(stride, stride.type(vector))]) for vector in range(shape[1])]
-        return _Reader(self, builder, panels, layout).steps(depth.type(0), depth, is_prefetched=True)
+        return _Reader(self, builder, panels, layout, shape[0]).steps(depth.type(0), depth)
 
 
 register_model(CodesPointer)(models.PointerModel)
@@ -70,14 +69,14 @@ Codes: TypeAlias = Annotated[Any, CodesPointer]
 
 
 class _Reader:
-    """Emits a loop over some columns of adjacent panels."""
+    """Emits a loop over some columns of adjacent panels, for a tile of `num_rows`. With none, it does not prefetch."""
 
-    def __init__(self, element: CodesPointer, builder: Any, panels: list[Any], layout: Any) -> None:
-        self._element, self._builder, self._panels = element, builder, panels
+    def __init__(self, element: CodesPointer, builder: Any, panels: list[Any], layout: Any, num_rows: int) -> None:
+        self._element, self._builder, self._panels, self._num_rows = element, builder, panels, num_rows
         self._layout = [builder.load(builder.gep(layout, [I32(word)])) for word in range(PANEL_BYTES + 1)]
         self._column_bytes = WIDTH * element.bits // 8
 
-    def steps(self, first: Any, end: Any, is_prefetched: bool) -> Steps:
+    def steps(self, first: Any, end: Any) -> Steps:
         builder, index, add, mul = self._builder, first.type, self._builder.add, self._builder.mul
         size, header_bytes = self._layout[GROUP_SIZE], self._layout[HEADER_BYTES]
         end_group = builder.udiv(add(end, builder.sub(size, index(1))), size)
@@ -86,19 +85,19 @@ class _Reader:
             headers = add(index(self._element.first_group), mul(groups.index, header_bytes))
             header = add(headers, mul(column, index(self._column_bytes)))
             wideners = [self._open_group(panel, builder.gep(panel, [header])) for panel in self._panels]
-            if is_prefetched:
-                self._prefetch(header, 2 * WIDTH)
+            self._prefetch(header, 2 * WIDTH)
             start = builder.select(builder.icmp_signed("<", column, first), first, column)
             stop = builder.select(builder.icmp_signed("<", add(column, size), end), add(column, size), end)
             with cgutils.for_range_slice(builder, start, stop, index(ROUND_STEPS)) as (step, _):
                 offset = add(add(headers, header_bytes), mul(step, index(self._column_bytes)))
-                if is_prefetched:
-                    self._prefetch(offset, ROUND_STEPS * self._column_bytes)
+                self._prefetch(offset, ROUND_STEPS * self._column_bytes)
                 for place in range(ROUND_STEPS):
                     yield add(step, index(place)), partial(self._load, wideners, offset, place)
 
     def _prefetch(self, offset: Any, num_bytes: int) -> None:
         """Past the end of its panel, each stream goes on in the one that the next tile will read in its place."""
+        if not self._num_rows:
+            return
         builder, panel_bytes = self._builder, self._layout[PANEL_BYTES]
         ahead = builder.add(offset, offset.type(PREFETCH_BYTES))
         skipped = builder.add(ahead, builder.mul(panel_bytes, offset.type(len(self._panels) - 1)))
@@ -123,12 +122,18 @@ class _Reader:
             # The code is read as a float16, whose exponent has a larger bias.
             scales = builder.fmul(scales, VECTOR(2.0 ** (8 if element.bits == 8 else 14)))
             return lambda words, shift: builder.fmul(_emit_small_floats(builder, words, shift, element.bits), scales)
+        # A code is masked into the mantissa of a power of two, at which its last bit is worth one. That plus its zero
+        # is then subtracted. One row is bound by this work, and has the registers to let two codes share each shift.
         zeros = self._load_zeros(header)
+        places = (0, element.bits) if self._num_rows == 1 else (0,)
+        powers = {place: _WORDS(127 + 23 - place << 23) for place in places}
+        bases = {place: builder.or_(builder.shl(zeros, _WORDS(place)), powers[place]) for place in places}
 
         def widen(words: Any, shift: int) -> Any:
-            codes = builder.and_(builder.lshr(words, _WORDS(shift)), _WORDS((1 << element.bits) - 1))
-            values = builder.bitcast(builder.or_(codes, _WORDS(_TWO_TO_23)), VECTOR)
-            return builder.fmul(builder.fsub(values, zeros), scales)
+            place = shift % (len(places) * element.bits)
+            codes = builder.and_(builder.lshr(words, _WORDS(shift - place)), _WORDS((1 << element.bits) - 1 << place))
+            values, base = (builder.bitcast(each, VECTOR) for each in (builder.or_(codes, powers[place]), bases[place]))
+            return builder.fmul(builder.fsub(values, base), scales)
 
         return widen
 
@@ -147,14 +152,13 @@ class _Reader:
         return builder.load(scales)
 
     def _load_zeros(self, header: Any) -> Any:
-        """Each zero plus 2^23, as the codes are read."""
         builder, header_bytes, has_zeros = self._builder, self._layout[HEADER_BYTES], self._layout[HAS_ZEROS]
         zeros = cgutils.alloca_once(builder, _WORDS)
-        builder.store(_WORDS(_TWO_TO_23 | 1 << self._element.bits - 1), zeros)
+        builder.store(_WORDS(1 << self._element.bits - 1), zeros)
         with builder.if_then(cgutils.is_true(builder, has_zeros)):
             stored = emit_load(builder, builder.gep(header, [builder.sub(header_bytes, has_zeros.type(WIDTH))]), _BYTES)
-            builder.store(builder.or_(builder.zext(stored, _WORDS), _WORDS(_TWO_TO_23)), zeros)
-        return builder.bitcast(builder.load(zeros), VECTOR)
+            builder.store(builder.zext(stored, _WORDS), zeros)
+        return builder.load(zeros)
 
 
 def _emit_small_floats(builder: Any, words: Any, shift: int, bits: int) -> Any:
@@ -184,7 +188,7 @@ def widen(typing: Any, target: Any, panel: Any, layout: Any, first: Any, end: An
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         target, panel, layout, first, end = args
-        for step, load in _Reader(element, builder, [panel], layout).steps(first, end, is_prefetched=False):
+        for step, load in _Reader(element, builder, [panel], layout, 0).steps(first, end):
             emit_store(builder, builder.gep(target, [builder.mul(builder.sub(step, first), step.type(WIDTH))]), load(0))
 
     return types.none(target, panel, layout, types.int64, types.int64), emit

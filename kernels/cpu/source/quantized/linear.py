@@ -9,14 +9,14 @@ from typing import Any
 from spillover.kernels.cpu.sizes import DEPTH, GROUP_SIZE, HAS_ZEROS, HEADER_BYTES, PANEL_BYTES, TILE_ROWS, WIDTH
 from spillover.kernels.cpu.source.jit import Bytes, Floats, Ints, Longs, ceil_div, jit, kernel
 from spillover.kernels.cpu.source.matmul import task_of
-from spillover.kernels.cpu.source.quantized.codes import Codes, sizes_of, widen
+from spillover.kernels.cpu.source.quantized.codes import ROUND_STEPS, Codes, sizes_of, widen
 from spillover.kernels.cpu.source.simd import scratch
 from spillover.kernels.cpu.source.team import Team, reject, tasks
-from spillover.kernels.cpu.source.tile import WIDE_ROWS, product, spaced
+from spillover.kernels.cpu.source.tile import NUM_STREAMS, WIDE_ROWS, product, spaced
 
 DIRECT_ROWS = 3 * TILE_ROWS  # the most rows whose tiles widen for themselves
-BLOCK_ROWS = 16 * TILE_ROWS
-PIECE_DEPTH = 512
+BLOCK_ROWS = 32 * TILE_ROWS  # that share the cost of widening
+PIECE_DEPTH = 640  # This much of a block's inputs stays in the L2 cache, with the piece.
 
 
 @jit
@@ -24,34 +24,33 @@ def multiply(
     out: Floats, out_stride: int, x: Floats, panels: Any, layout: Longs, bias: Floats, num_rows: int, num_panels: int
 ) -> None:
     """out = x [rows, depth] @ panels + bias."""
-    depth, size = layout[DEPTH], layout[PANEL_BYTES]
     if num_rows > DIRECT_ROWS:
-        _multiply_widened(out, out_stride, x, panels, layout, bias, num_rows, num_panels)
+        _multiply_by_pieces(out, out_stride, x, panels, layout, bias, num_rows, num_panels)
         return
-    group = 2 if num_rows <= WIDE_ROWS else 1
-    for first in range(0, num_panels, group):
-        sums, start, b = (out + first * WIDTH, out_stride), (bias + first * WIDTH, 0), panels + first * size
-        product(
-            sums, start, (x, depth), (b, layout, size), spaced(b, 0, 0), num_rows, min(group, num_panels - first), depth
-        )
+    depth, size = layout[DEPTH], layout[PANEL_BYTES]
+    abreast = 2 if num_rows <= WIDE_ROWS else 1  # More panels would leave no registers for their scales.
+    no_streams = spaced(panels, 0, 0)  # The reader of codes prefetches for itself.
+    for first in range(0, num_panels, abreast):
+        sums, start = (out + first * WIDTH, out_stride), (bias + first * WIDTH, 0)
+        b, count = (panels + first * size, layout, size), min(abreast, num_panels - first)
+        product(sums, start, (x, depth), b, no_streams, num_rows, count, depth)
 
 
 @jit
-def _multiply_widened(
+def _multiply_by_pieces(
     out: Floats, out_stride: int, x: Floats, panels: Any, layout: Longs, bias: Floats, num_rows: int, num_panels: int
 ) -> None:
     depth, size, wide = layout[DEPTH], layout[PANEL_BYTES], scratch(PIECE_DEPTH * WIDTH)
-    piece = ceil_div(depth, 16 * ceil_div(depth, PIECE_DEPTH)) * 16
+    piece = ceil_div(depth, ROUND_STEPS * ceil_div(depth, PIECE_DEPTH)) * ROUND_STEPS
     for done in range(0, depth, piece):
         count = min(piece, depth - done)
+        offset, piece_bytes = done * size // depth, count * size // depth  # close enough for a prefetch
         for panel in range(num_panels):
             widen(wide, panels + panel * size, layout, done, done + count)
             sums = out + panel * WIDTH, out_stride
             start = sums if done else (bias + panel * WIDTH, 0)
-            ahead = (
-                (panel + 1) * size + done * size // depth if panel + 1 < num_panels else (done + count) * size // depth
-            )
-            streams = spaced(panels + ahead, count * size // depth // 4, ceil_div(size, 4 * depth))
+            next_piece = panels + (offset + ((panel + 1) * size if panel + 1 < num_panels else piece_bytes))
+            streams = spaced(next_piece, piece_bytes // NUM_STREAMS, ceil_div(size, NUM_STREAMS * depth))
             product(sums, start, (x + done, depth), (wide, WIDTH, 0), streams, num_rows, 1, count)
 
 
