@@ -27,6 +27,7 @@ from spillover.workers.loading.weight_files import WeightFiles, changed_while_lo
 from spillover.workers.models.load import recall_spec
 from spillover.workers.models.sizes import WeightSizer
 from spillover.workers.models.spec import ModelSpec
+from spillover.workers.quantization.kv_scales import check_kv_scheme
 from spillover.workers.quantization.on_load import choose_scheme
 from spillover.workers.quantization.published.scheme import read_scheme
 from spillover.workers.quantization.scheme import Scheme
@@ -55,7 +56,7 @@ class Setup:
             raise ConfigError(
                 "on a CPU, --enable-torch-compile needs --attention-backend torch: it cannot see into Numba's kernels"
             )
-        if config.quantization is not None:  # One that does not suit the model is refused before the download.
+        if config.quantization or config.kv_cache_dtype != "auto":  # What does not suit is refused before the download.
             _scheme(config, locate_model(config, weights=False))
         folder = locate_model(config, weights=config.load_format != "dummy")
         spec = recall_spec(folder, config.model_overrides)
@@ -213,7 +214,10 @@ class Setup:
 
 
 def _scheme(config: ReplicaConfig, folder: Path) -> Scheme | None:
-    return choose_scheme(read_scheme(read_json(folder / "config.json"), folder), config.quantization)
+    scheme = choose_scheme(read_scheme(read_json(folder / "config.json"), folder), config.quantization)
+    if config.kv_cache_dtype == "fp8_e4m3":
+        check_kv_scheme(scheme)
+    return scheme
 
 
 def _device(config: ReplicaConfig, gpu: int) -> torch.device:

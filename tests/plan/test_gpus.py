@@ -26,6 +26,7 @@ KIB, GIB = 1 << 10, 1 << 30
 [H100] = [gpu for gpu in GPUS if gpu.name == "H100"]
 
 LLAMA = {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072}
+FP8_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 CONFIGS = {
     "8b": LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32},
     "70b": LLAMA
@@ -33,6 +34,7 @@ CONFIGS = {
     "float32": LLAMA | {"dtype": "float32"},
     "mixtral": {"model_type": "mixtral"},  # transformers' defaults are Mixtral 8x7B and DeepSeek V3.
     "deepseek": {"model_type": "deepseek_v3"},
+    "deepseek-fp8": {"model_type": "deepseek_v3", "quantization_config": FP8_BLOCKS},
     **{
         f"tiny-{family}": TINY_DECODER | FAMILIES[family] | {"model_type": family, "vocab_size": 259}
         for family in ("llama", "qwen3_moe", "deepseek_v3")
@@ -125,6 +127,14 @@ def test_quantised_weights_leave_more_room_and_are_read_sooner_but_multiply_no_f
     sooner_s = plain["estimate"]["next_token_seconds"] - fp8["estimate"]["next_token_seconds"]
     assert sooner_s == pytest.approx(saved / (0.91 * H100.memory_bytes_per_s))
     assert fp8["estimate"]["first_token_seconds"] == plain["estimate"]["first_token_seconds"]
+
+
+def test_a_checkpoints_scheme_is_read_from_its_config_alone(plan):
+    assert "does not fit" in plan("deepseek", "--gpu H200 --tp-size 8", status=2)
+    [result] = plan("deepseek-fp8", "--gpu H200 --tp-size 8 --json")
+    # A weight takes a byte, and every 128 a scale of four. All GPUs hold the projections to MLA's latents.
+    assert result["estimate"]["weight_bytes_per_gpu"] == pytest.approx(671e9 * 132 / 128 / 8, rel=0.02)
+    assert "quantised already (fp8)" in plan("deepseek-fp8", "--gpu H200 --tp-size 8 --quantization int4", status=2)
 
 
 def test_an_uneven_split_is_bound_by_the_rank_with_most_heads(plan):

@@ -5,6 +5,8 @@ import math
 from spillover.errors import ConfigError
 from spillover.kernels.types import KVScales
 from spillover.workers.loading.weights import CheckpointWeights
+from spillover.workers.quantization.published.scheme import PublishedScheme
+from spillover.workers.quantization.scheme import Scheme
 
 # Names within a layer's attention: compressed-tensors', ModelOpt's, that of its older versions, and AutoFP8's first.
 _KEYS, _VALUES = (
@@ -16,16 +18,27 @@ _NEVER_USED = ("q_scale", "q_zero_point", "q_proj.output_scale", "prob_scale", "
 _REMEDY = "leave out --kv-cache-dtype fp8_e4m3, and the KV scales are not needed"
 
 
+def check_kv_scheme(scheme: Scheme | None) -> None:
+    """Refuses an FP8 cache where the config already shows that its scales cannot be used."""
+    if _strategy(scheme) == "attn_head":
+        raise ConfigError(f"the model's kv_cache_scheme has a scale for each head, which is not supported; {_REMEDY}")
+
+
 def read_kv_scales(
-    weights: CheckpointWeights, num_layers: int, *, is_latent: bool, is_cache_fp8: bool
+    weights: CheckpointWeights, scheme: Scheme | None, num_layers: int, *, is_latent: bool, is_cache_fp8: bool
 ) -> list[KVScales]:
     """Each layer's scales. The list is empty if the checkpoint has none, or if the cache is not FP8."""
     layers = [f"model.layers.{layer}.self_attn" for layer in range(num_layers)]
     for layer in layers:
         weights.allow_unread(_stored(weights, layer, (*_KEYS, *_VALUES, *_ZERO_POINTS, *_NEVER_USED)))
-    if not (is_cache_fp8 and any(_stored(weights, layer, (*_KEYS, *_VALUES)) for layer in layers)):
+    has_scales = _strategy(scheme) or any(_stored(weights, layer, (*_KEYS, *_VALUES)) for layer in layers)
+    if not (is_cache_fp8 and has_scales):
         return []
     return [_scales_of(weights, layer, is_latent) for layer in layers]
+
+
+def _strategy(scheme: Scheme | None) -> str | None:
+    return scheme.stored.kv_strategy if isinstance(scheme, PublishedScheme) else None
 
 
 def _scales_of(weights: CheckpointWeights, layer: str, is_latent: bool) -> KVScales:
@@ -40,7 +53,7 @@ def _scales_of(weights: CheckpointWeights, layer: str, is_latent: bool) -> KVSca
 
 def _scale(weights: CheckpointWeights, layer: str, spellings: tuple[str, ...]) -> float:
     if not (names := _stored(weights, layer, spellings)):
-        raise ConfigError(f"the checkpoint has KV scales, but no {layer}.{spellings[0]}; {_REMEDY}")
+        raise ConfigError(f"the checkpoint's KV scales lack {layer}.{spellings[0]}; {_REMEDY}")
     scales, *others = map(weights.read_numbers, names)
     if any(each != scales for each in others):
         raise ConfigError(f"the checkpoint's {' and '.join(names)} give one KV scale different values; {_REMEDY}")

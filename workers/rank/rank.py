@@ -211,8 +211,7 @@ class Rank:
         is_dummy = setup.config.load_format == "dummy"
         weights = RandomWeights(setup.config.random_seed, setup.device) if is_dummy else stored
         checked = CheckedKernels(kernels, setup)
-        is_latent, is_fp8 = architecture.latent is not None, setup.kv_shape.dtype == torch.float8_e4m3fn
-        kv_scales = read_kv_scales(stored, architecture.num_layers, is_latent=is_latent, is_cache_fp8=is_fp8)
+        kv_scales = [] if is_dummy else _read_kv_scales(setup, stored)
         shard = Shard(architecture, weights, checked, self._group, setup.scheme, kv_scales)
         model = build_model(shard, setup.context_length, setup.spec.image_format)
         if self._rank == 0:
@@ -256,6 +255,11 @@ class Rank:
         thread = threading.Thread(target=run, name=f"rank-{name}", daemon=True)
         self._threads.append(thread)
         thread.start()
+
+
+def _read_kv_scales(setup: Setup, weights: CheckpointWeights) -> list[KVScales]:
+    model, is_fp8 = setup.spec.architecture, setup.kv_shape.dtype == torch.float8_e4m3fn
+    return read_kv_scales(weights, setup.scheme, model.num_layers, is_latent=bool(model.latent), is_cache_fp8=is_fp8)
 
 
 def _select_kernels(setup: Setup) -> TorchKernels:

@@ -167,7 +167,7 @@ def test_the_settings_are_found_wherever_their_writer_put_them(tmp_path):
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config.format .* is not supported"),
         (compressed(transform_config={"config_groups": {"u": {"type": "hadamard"}}}), "transform_config.*hadamard"),
         (compressed(kv_cache_scheme=F8 | {"type": "int"}), 'kv_cache_scheme.type "int" is not supported'),
-        (compressed(kv_cache_scheme=F8 | {"strategy": "attn_head"}), "kv_cache_scheme.strategy .* is not supported"),
+        (compressed(kv_cache_scheme=F8 | {"strategy": "token"}), "kv_cache_scheme.strategy .* is not supported"),
         (compressed({"num_bits": 2}), "config_groups.group_0.weights.num_bits 2 is not supported"),
         (compressed({"type": "codebook"}), 'type "codebook" is not supported'),
         (compressed({"type": "float"}), "group_size 128 is not supported; supported: NVFP4"),

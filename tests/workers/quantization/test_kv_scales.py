@@ -1,6 +1,7 @@
 """A checkpoint's KV scales: compressed-tensors writes them, and its own rounding of the cache is the judge."""
 
 import math
+import shutil
 import statistics
 from contextlib import closing
 from functools import cache
@@ -23,6 +24,8 @@ from spillover.workers.setup import Setup
 from tests.engines import PAGE, ask, greedy, prompt, start, tiers
 from tests.models import Reference, tiny_model
 from tests.workers.quantization.kv_scaled import add_kv_scales
+from tests.workers.quantization.published.checkpoints import SIZES, tensors_of
+from tests.workers.quantization.published.compress import compress, group
 from tests.workers.rank.wrong_kernels import KV_SCALE_FAULTS, break_kernel
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
@@ -63,7 +66,7 @@ def calibrate(folder, family, strategy="tensor"):
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder)
-    # compressor.update_config(folder)
+    compressor.update_config(folder)
     for attention in attentions if family == "deepseek_v3" else ():
         attention.k_scale.data = attention.v_scale.data = max(attention.k_scale, attention.v_scale).data
     return model
@@ -106,12 +109,30 @@ def test_without_its_scales_that_checkpoint_would_be_far_off(calibrated, tmp_pat
         assert statistics.median(errors(model, engine.generate_batch(PROMPTS, greedy(3)))) > 0.5
 
 
+def test_scales_are_used_beside_quantised_weights(tmp_path):
+    source = tiny_model(tmp_path / "source", **SIZES)
+    pair, chosen = compress(tmp_path, tensors_of(source), [group("FP8")], source=source), []
+    for folder in pair.quantized, pair.plain:  # These scales saturate most values.
+        with start(add_kv_scales(folder, folder.with_suffix(".scaled"), 0.002, 0.001), **FP8) as engine:
+            chosen.append([each.logprobs[0].chosen for each in engine.generate_batch(PROMPTS, greedy(1))])
+    assert statistics.median(abs(ours - plain) for ours, plain in zip(*chosen, strict=True)) < 1e-3
+
+
 def test_any_other_cache_stays_unrounded_whatever_the_scales_are(tmp_path):
     calibrate(folder := tmp_path / "by head", "llama", strategy="attn_head")
     with start(folder, attention_backend="torch") as engine:
         assert ask(engine, Reference(tiny_model(tmp_path / "plain", num_hidden_layers=2)), PROMPTS[0]) == {}
-    with pytest.raises(ConfigError, match=r"layers.0.self_attn.k_scale has 3 scales.*leave out --kv-cache-dtype"):
+    (folder / "model.safetensors").unlink()  # The config is enough to refuse it.
+    with pytest.raises(ConfigError, match=r"kv_cache_scheme has a scale for each head.*leave out --kv-cache-dtype"):
         start(folder, **FP8).close()
+
+
+def test_scales_that_the_config_promises_must_be_there_unless_the_weights_are_dummies(calibrated, tmp_path):
+    folder = tiny_model(tmp_path, num_hidden_layers=2)
+    shutil.copy(calibrated("llama")[0] / "config.json", folder)
+    with pytest.raises(ConfigError, match=r"KV scales lack model.layers.0.self_attn.k_scale"):
+        start(folder, **FP8).close()
+    start(folder, load_format="dummy", **FP8).close()
 
 
 def test_page_names_hold_the_scales_that_were_applied(tiny, tmp_path, monkeypatch):
@@ -145,7 +166,7 @@ def read(tmp_path):
         save_file({name: torch.as_tensor(value).clone() for name, value in named.items()}, tmp_path / "scales")
         with closing(WeightFiles([tmp_path / "scales"])) as files:
             weights = CheckpointWeights(files, renamer(family))
-            scales = read_kv_scales(weights, 3, is_latent=False, is_cache_fp8=is_cache_fp8)
+            scales = read_kv_scales(weights, None, 3, is_latent=False, is_cache_fp8=is_cache_fp8)
             weights.refuse_unread(num_layers=3)
         return scales
 
@@ -183,8 +204,8 @@ def test_one_scale_serves_both_keys_and_values_under_any_familys_names(read, fam
 @pytest.mark.parametrize(
     ("tensors", "layers", "refusal"),
     [
-        ({"k_scale": 1.0, "v_scale": 1.0}, [0, 2], "no model.layers.1.self_attn.k_scale"),
-        ({"k_scale": 1.0}, range(3), "no model.layers.0.self_attn.v_scale"),
+        ({"k_scale": 1.0, "v_scale": 1.0}, [0, 2], "lack model.layers.1.self_attn.k_scale"),
+        ({"k_scale": 1.0}, range(3), "lack model.layers.0.self_attn.v_scale"),
         *(
             ({"k_scale": 1.0, "v_scale": bad}, range(3), f"v_scale is {bad:g}, ")
             for bad in (0.0, -1.0, math.inf, math.nan)
@@ -192,6 +213,7 @@ def test_one_scale_serves_both_keys_and_values_under_any_familys_names(read, fam
         ({"kv_scale": torch.tensor(1e-60, dtype=torch.float64)}, range(3), "kv_scale is 0, "),
         ({"kv_scale": 1.0, "v_scale": 2.0}, range(3), r"v_scale and \S*kv_scale give one KV scale different values"),
         ({"kv_scale": 1.0, "v_zero_point": torch.ones(1, dtype=torch.int8)}, range(3), "v_zero_point is not zero"),
+        ({"kv_scale": [1.0, 2.0]}, range(3), "kv_scale has 2 scales"),
         ({"kv_scale": True}, range(3), r"kv_scale is BOOL \[\]"),
     ],
 )

@@ -22,8 +22,7 @@ def read_compressed_tensors(settings: Settings) -> StoredScheme:
         sparsity.choose("format", ["dense"])  # Pruned weights that are stored whole are like any others.
     if (transforms := settings.inner("transform_config")) is not None:
         transforms.refuse_others()
-    if (cache := settings.inner("kv_cache_scheme")) is not None:
-        _check_kv_scheme(cache)
+    kv_strategy = None if (cache := settings.inner("kv_cache_scheme")) is None else _kv_strategy(cache)
 
     layouts: dict[str, Layout] = {}
     for group in settings.each_inner("config_groups").values():
@@ -36,7 +35,7 @@ def read_compressed_tensors(settings: Settings) -> StoredScheme:
 
     skipped = _layers(settings.get("ignore", list[str], []))
     settings.refuse_others("format global_compression_ratio quantization_status version")
-    return StoredScheme("compressed-tensors", _rules(layouts), skipped)
+    return StoredScheme("compressed-tensors", _rules(layouts), skipped, kv_strategy)
 
 
 def _layout(weights: Settings, fp8_inputs: bool) -> Layout:
@@ -73,12 +72,13 @@ def _bits(arguments: Settings) -> int:
     return int(arguments.get("num_bits", int, 8))
 
 
-def _check_kv_scheme(cache: Settings) -> None:
+def _kv_strategy(cache: Settings) -> str:
     cache.choose("type", ["float"])
     cache.choose("num_bits", [8], 8)
-    cache.choose("strategy", ["tensor"], "tensor")
+    strategy = cache.choose("strategy", ["tensor", "attn_head"], "tensor")
     cache.choose("symmetric", [True], True)
     cache.refuse_others(f"{_OF_CALIBRATION} scale_dtype zp_dtype")
+    return strategy
 
 
 def _rules(layouts: dict[str, Layout]) -> tuple[Rule, ...]:

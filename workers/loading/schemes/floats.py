@@ -10,13 +10,13 @@ def read_fp8(settings: Settings) -> StoredScheme:
     settings.choose("activation_scheme", ["dynamic", "static"], "dynamic")
     settings.choose("scale_fmt", ["float", "ue8m0"], "float")
     settings.choose("expert_dtype", ["fp8"], "fp8")
-    settings.choose("kv_cache_scheme", ["static"], "static")
+    kv_strategy = "tensor" if settings.choose("kv_cache_scheme", ["static", "none"], "none") == "static" else None
     rows, columns = settings.get("weight_block_size", tuple[Size, Size], (1, 0))
     layout = Layout("bytes", "fp8", columns, rows, fp8_inputs=True, scale_bytes=4)
     has_embeddings = settings.get("modules_to_convert", list[str], [])
     skipped = _skipped(settings) | Layers.matching(HEAD, *([] if has_embeddings else [EMBEDDINGS]))
     settings.refuse_others("activation_dtype dequantize")
-    return StoredScheme("fp8", ((Layers.matching(EVERY_LAYER), layout),), skipped)
+    return StoredScheme("fp8", ((Layers.matching(EVERY_LAYER), layout),), skipped, kv_strategy)
 
 
 def read_fbgemm_fp8(settings: Settings) -> StoredScheme:

@@ -90,6 +90,7 @@ class StoredScheme:
     method: str
     rules: tuple[Rule, ...]  # The first that has a layer gives its layout.
     skipped: Layers = Layers()
+    kv_strategy: str | None = None  # what each KV scale covers, if the config says that there are any
 
     def expected_layout(self, layer: str) -> Layout | None:
         """None for a layer that the config leaves unquantised."""
