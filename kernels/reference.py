@@ -57,6 +57,7 @@ class TorchKernels:
     can_be_recorded = False  # True if the backend has `record`
     is_batch_invariant = False  # True if a token's results are the same bits in any batch and any chunk
     expands_latents = False  # True if `latent_attention` has a cheaper form than the absorbed one for long prompts
+    multiplies_fp8 = False  # True if weights with `fp8_inputs` get FP8 matmuls, which `fp8_inputs.py` defines
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

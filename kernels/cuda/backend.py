@@ -1,8 +1,9 @@
 """The Triton backend: the page copies, and every kernel of a step. Dense matmuls are cuBLAS's, unless deterministic."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,10 +14,13 @@ from spillover.kernels.cuda.attention.kv_write import rope_and_write_kv
 from spillover.kernels.cuda.attention.latent import LatentAttention, LatentShape
 from spillover.kernels.cuda.attention.paged import TritonAttention
 from spillover.kernels.cuda.card import Card, read_card
-from spillover.kernels.cuda.experts import pick_tiling, run_experts
+from spillover.kernels.cuda.experts import Stack, pick_tiling, run_experts
 from spillover.kernels.cuda.matmul import invariant_tiling, matmul
 from spillover.kernels.cuda.mrope import mrope
 from spillover.kernels.cuda.page_copy import copy_pages, in_host_order
+from spillover.kernels.cuda.quantized.linear import PackedLinear
+from spillover.kernels.cuda.quantized.tiles import Packed
+from spillover.kernels.cuda.quantized.widen import MAX_SMALL_BATCH, look_up
 from spillover.kernels.cuda.sampling.draw import sample
 from spillover.kernels.cuda.sampling.logprobs import logprobs
 from spillover.kernels.quantized import QuantizedWeight, Weight
@@ -29,6 +33,7 @@ from spillover.kernels.types import (
     HeadMap,
     KVScales,
     Linear,
+    Lookup,
     LoraWeights,
     Router,
     RouterSpec,
@@ -54,14 +59,26 @@ class TritonKernels(TorchKernels):
         self.is_batch_invariant = is_batch_invariant
         self.expands_latents = not is_batch_invariant  # The two forms round differently.
         self.card = card or read_card(device)
+        self.multiplies_fp8 = self.card.multiplies_fp8(dtype)
         self._attention = TritonAttention(device, dtype, self.card, is_batch_invariant)
         self._latent_attentions: dict[tuple[LatentShape, AttentionSpec], LatentAttention] = {}
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
-        if isinstance(weight, QuantizedWeight) or not self.is_batch_invariant:
+        if isinstance(weight, QuantizedWeight):
+            bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)  # A copy is aligned.
+            return self._launched(PackedLinear(self._packed(weight), bias, self.is_batch_invariant))
+        if not self.is_batch_invariant:
             return super().linear(weight, bias)
         one_head = self._invariant_matmul(weight.unsqueeze(0), bias)
         return lambda x: one_head(x.unsqueeze(1)).squeeze(1)
+
+    def embedding(self, table: Weight) -> Lookup:
+        if isinstance(table, QuantizedWeight):
+            return self._launched(partial(look_up, self._packed(table)))
+        return super().embedding(table)
+
+    def _packed(self, weight: QuantizedWeight) -> Packed:
+        return Packed(weight.to(self.device), self.card, self.dtype)
 
     def head_map(self, matrices: Tensor) -> HeadMap:
         return self._invariant_matmul(matrices.mT, None) if self.is_batch_invariant else super().head_map(matrices)
@@ -92,16 +109,18 @@ class TritonKernels(TorchKernels):
             return routing.route(logits, bias, spec)
 
     def experts(self, gate_up: Weight, down: Weight) -> Experts:
-        if isinstance(gate_up, QuantizedWeight) or isinstance(down, QuantizedWeight):
-            return super().experts(gate_up, down)
-        gate_up, down = (weight.to(self.device, self.dtype).contiguous() for weight in (gate_up, down))
+        first, second = self._stack(gate_up), self._stack(down)
 
         def forward(x: Tensor, chosen: Tensor, weights: Tensor, updates: Sequence[Update] = ()) -> Tensor:
-            tiling = pick_tiling(gate_up, down, chosen.numel(), self.card, self.is_batch_invariant)
+            tiling = pick_tiling(first, second, chosen.numel(), self.card, self.is_batch_invariant)
+            widens = chosen.numel() > MAX_SMALL_BATCH * len(first) and not self.is_batch_invariant
             with self._launching():
-                return run_experts(x, gate_up, down, chosen, weights, tiling, updates)
+                return run_experts(x, first, second, chosen, weights, tiling, updates, widens)
 
         return forward
+
+    def _stack(self, weight: Weight) -> Stack:
+        return weight.to(self.device, self.dtype).contiguous() if isinstance(weight, Tensor) else self._packed(weight)
 
     def group_rows(self, groups: Tensor, num_groups: int) -> RowGroups:
         with self._launching():
@@ -193,6 +212,13 @@ class TritonKernels(TorchKernels):
         pool = in_host_order(device_kv)
         with self._launching():
             copy_pages(pool, pool, source_pages, target_pages, self.card.num_sms)
+
+    def _launched(self, layer: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        def forward(x: Tensor) -> Tensor:
+            with self._launching():
+                return layer(x)
+
+        return forward
 
     def _launching(self) -> AbstractContextManager[object]:
         # Triton launches on the thread's current device, wherever the tensors lie, and a new thread starts on device 0.

@@ -16,6 +16,10 @@ class Card(NamedTuple):
     def converts_fp8(self) -> bool:
         return self.arch >= 89
 
+    def multiplies_fp8(self, dtype: torch.dtype) -> bool:
+        """Whether weights with `fp8_inputs` get FP8 matmuls. Float32 is chosen for its accuracy, so it keeps that."""
+        return self.converts_fp8 and dtype.itemsize == 2
+
 
 A100 = Card(80, 108, 163 * KIB)
 INTERPRETER = Card(80, 2, 99 * KIB)  # It has two SMs, so that a small batch is split as a real one is on a GPU.

@@ -9,6 +9,8 @@ Grids depend on shapes alone. If `p` pairs belong to earlier experts, expert `e`
 tile for every expert, and the second keeps a prefill from launching one for every pair.
 
 A batch of a few tokens is not sorted. It has a tile for each pair, of which only each expert's first is used.
+
+Either stack may be quantised. Its product then takes the tiling of `quantized/tiles.py` that has as many rows.
 """
 
 from collections.abc import Sequence
@@ -19,6 +21,8 @@ from torch import Tensor
 
 from spillover.kernels.cuda.card import Card
 from spillover.kernels.cuda.matmul import PLAIN, TILES_PER_GROUP, Tiling, is_tensor_friendly, multiply_tile
+from spillover.kernels.cuda.quantized.tiles import NOT_PACKED, Packed, multiply_packed_tile
+from spillover.kernels.cuda.quantized.widen import widen
 from spillover.kernels.cuda.rowwise import silu_mul
 from spillover.kernels.types import Update
 
@@ -35,10 +39,14 @@ MAX_UNSORTED_TOKENS = 16  # No tiling has fewer rows, so an expert's pairs fit o
 SORT_BLOCK = 2048
 SUM_BLOCK = 1024
 
+Stack = Tensor | Packed
 
-def pick_tiling(gate_up: Tensor, down: Tensor, num_pairs: int, card: Card, is_batch_invariant: bool) -> Tiling:
+
+def pick_tiling(gate_up: Stack, down: Stack, num_pairs: int, card: Card, is_batch_invariant: bool) -> Tiling:
     tilings: Sequence[Tiling] = PLAIN_TILINGS
-    if is_tensor_friendly(gate_up) and is_tensor_friendly(down):
+    if all(
+        is_tensor_friendly(each) if isinstance(each, Tensor) else each.dtype.itemsize == 2 for each in (gate_up, down)
+    ):
         tilings = [next(each for each in choices if each.shared_bytes <= card.shared_bytes) for choices in TILINGS]
     if is_batch_invariant:
         return tilings[1]
@@ -46,35 +54,51 @@ def pick_tiling(gate_up: Tensor, down: Tensor, num_pairs: int, card: Card, is_ba
 
 
 def run_experts(
-    x: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor, weights: Tensor, tiling: Tiling, updates: Sequence[Update]
+    x: Tensor,
+    gate_up: Stack,
+    down: Stack,
+    chosen: Tensor,
+    weights: Tensor,
+    tiling: Tiling,
+    updates: Sequence[Update],
+    widens: bool,
 ) -> Tensor:
     """The weighted sum of each token's SiLU-gated experts, [tokens, hidden] like `x`.
 
-    `gate_up` [experts, 2 * width, hidden] and `down` [experts, hidden, width] are contiguous and in the dtype of `x`.
-    `chosen` is int32 [tokens, k] and `weights` is float32 [tokens, k].
+    `gate_up` [experts, 2 * width, hidden] and `down` [experts, hidden, width] are packed, or are contiguous and in the
+    dtype of `x`. `chosen` is int32 [tokens, k] and `weights` is float32 [tokens, k]. If it `widens`, a packed stack is
+    first written out, as `quantized/widen.py` explains.
     """
     (num_tokens, k), num_pairs, chosen = chosen.shape, chosen.numel(), chosen.contiguous()
     order, tiles = sort_pairs(chosen, len(down), tiling.rows) if num_tokens > MAX_UNSORTED_TOKENS else (None, None)
     num_tiles = num_pairs if tiles is None else len(tiles)
     tiles_per_group, num_groups = min(num_tiles, TILES_PER_GROUP), triton.cdiv(num_tiles, TILES_PER_GROUP)
 
-    def multiply(inputs: Tensor, matrices: Tensor, pairs_per_input: int, is_gated: bool = False) -> Tensor:
-        _, num_columns, depth = matrices.shape
+    def multiply(inputs: Tensor, stack: Stack, pairs_per_input: int, is_gated: bool = False) -> Tensor:
+        input_scales = None
+        if isinstance(stack, Packed):
+            inputs, input_scales = stack.inputs(inputs, chosen)
+            pairs_per_input = pairs_per_input if stack.weight.order is None else 1
+            stack = widen(stack) if widens and input_scales is None else stack
+        if isinstance(stack, Packed):
+            num_columns, arguments = stack.weight.shape[1], stack.arguments_for(stack.tiling(tiling.rows))
+        else:
+            num_columns, depth = stack.shape[1:]
+            arguments = NOT_PACKED | {"matrices": stack, "DEPTH": depth} | tiling.arguments
         out = x.new_empty(num_pairs, num_columns // 2 if is_gated else num_columns)
-        _grouped_matmul[tiles_per_group, triton.cdiv(num_columns, tiling.columns), num_groups](
+        _grouped_matmul[tiles_per_group, triton.cdiv(num_columns, arguments["BLOCK_COLUMNS"]), num_groups](
             inputs.contiguous(),
-            matrices,
-            out,
-            chosen,
-            order,
-            tiles,
-            num_tiles,
+            out=out,
+            chosen=chosen,
+            order=order,
+            tiles=tiles,
+            num_tiles=num_tiles,
+            input_scales=input_scales,
             K=k,
             PAIRS_PER_INPUT=pairs_per_input,
             NUM_COLUMNS=num_columns,
-            DEPTH=depth,
             IS_GATED=is_gated,
-            **tiling.arguments,
+            **arguments,
         )
         return out
 
@@ -147,6 +171,15 @@ def _grouped_matmul(
     order: tl.tensor,
     tiles: tl.tensor,
     num_tiles: tl.tensor,
+    input_scales: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    row_scales: tl.tensor,
+    span: tl.tensor,
+    ELEMENT: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    IS_WHOLE: tl.constexpr,
+    IS_WEIGHT_LEFT: tl.constexpr,
     K: tl.constexpr,
     PAIRS_PER_INPUT: tl.constexpr,
     NUM_COLUMNS: tl.constexpr,
@@ -175,15 +208,24 @@ def _grouped_matmul(
     if not is_used:
         return
 
-    columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
     real_columns = columns < NUM_COLUMNS
     if IS_GATED:
         # Interleave the gate and up columns, so that one product computes both and each pair lands in one thread.
         columns = columns // 2 + columns % 2 * (NUM_COLUMNS // 2)
-    left = x + (pairs // PAIRS_PER_INPUT).to(tl.int64)[:, None] * DEPTH
-    right = matrices + (expert.to(tl.int64) * NUM_COLUMNS + columns) * DEPTH
+    inputs = (pairs // PAIRS_PER_INPUT).to(tl.int64)
+    if scales is None:
+        left = x + inputs[:, None] * DEPTH
+        right = matrices + (expert.to(tl.int64) * NUM_COLUMNS + columns[None, :]) * DEPTH
+        product = multiply_tile(left, right, is_real[:, None], real_columns[None, :], DEPTH, BLOCK_DEPTH)
+    else:
+        read = expert.to(tl.int64) * NUM_COLUMNS + tl.minimum(columns, NUM_COLUMNS - 1)
+        product = multiply_packed_tile(
+            x, input_scales, matrices, scales, zeros, row_scales, inputs, read, is_real, 0, span,
+            ELEMENT, GROUP_SIZE, DEPTH, BLOCK_DEPTH, IS_WHOLE, IS_WEIGHT_LEFT,
+        )  # fmt: skip
     # It is rounded before the activation, so that a token gets the same bits beside one that has an adapter.
-    product = multiply_tile(left, right, is_real[:, None], real_columns, DEPTH, BLOCK_DEPTH).to(out.dtype.element_ty)
+    product = product.to(out.dtype.element_ty)
     if IS_GATED:
         gate, up = tl.split(tl.reshape(product.to(tl.float32), [BLOCK_ROWS, BLOCK_COLUMNS // 2, 2]))
         _store_columns(out, gate * tl.sigmoid(gate) * up, pairs, is_real, NUM_COLUMNS // 2)

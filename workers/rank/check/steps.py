@@ -11,7 +11,8 @@ from spillover.workers.messages import Image
 from spillover.workers.models.layers.basic import StepInput
 from spillover.workers.models.layers.decoder import Decoder
 from spillover.workers.plans import Chunk, StepPlan
-from spillover.workers.rank.check.kernels import PREFILL_TOKENS, CheckedKernels
+from spillover.workers.rank.check.kernels import CheckedKernels
+from spillover.workers.rank.check.layers import PREFILL_TOKENS
 from spillover.workers.rank.check.sampling import check_sampler
 from spillover.workers.rank.graphs.sizes import decode_buckets
 from spillover.workers.rank.metadata import StepMetadata
