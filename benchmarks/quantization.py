@@ -106,13 +106,15 @@ def peak_bytes(options: list[str]) -> int:
 
 
 def report_memory(args: argparse.Namespace, options: list[str]) -> None:
-    options = [args.model, "--port", "0", "--max-total-tokens", "64", "--disable-radix-cache", *options]
+    """The pool and its pages are tiny, so that neither they nor their start-up check count as the weights' cost."""
+    options = [args.model, "--port", "0", "--max-total-tokens", "32", "--page-size", "4", *options]
+    options += ["--disable-radix-cache"]
     empty = [*options, "--load-format", "dummy"]
     empty += ["--json-model-override-args", json.dumps(EMPTY | {"num_key_value_heads": 1})]
     for each in (options, empty):  # A first start fills the caches on disk, and imports transformers to do so.
         peak_bytes(each)
     setup = Setup.resolve(serve_options(["serve", *options]).replica_config(), 0)
-    beyond_bytes = peak_bytes(options) - peak_bytes(empty) - setup.device_page_bytes * 2  # A page is for scratch.
+    beyond_bytes = peak_bytes(options) - peak_bytes(empty) - setup.device_page_bytes * 8
     print(
         f"packed weights {setup.weight_bytes / MIB:.0f} MiB; peak beyond an empty replica {beyond_bytes / MIB:.0f} MiB"
     )
