@@ -1,4 +1,4 @@
-"""Tunes the garbage collector and malloc. Each call changes the whole process, so a library must not make it.
+"""Tunes the garbage collector and malloc. A library may call only `trim`, since the rest change the whole process.
 
 A collection stops every thread for a time that grows with the heap, which is mostly the radix tree or the router's
 index. Serving frees what it allocates by reference counts alone, so collections are needed only while the heap grows.
@@ -25,5 +25,10 @@ def settle() -> None:
     """Call it once a process has loaded. It returns the memory that loading has freed, which malloc would keep."""
     gc.freeze()  # Objects made by imports are never freed, and scanning them in each full collection would be a pause.
     collect_only_on_growth()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
-        trim(0)
+    trim()
+
+
+def trim() -> None:
+    """Returns freed memory to the system."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
+        malloc_trim(0)

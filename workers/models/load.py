@@ -13,13 +13,14 @@ import msgspec
 import torch
 
 from spillover.errors import ConfigError
+from spillover.process import heap
 from spillover.workers.images.formats import ImageFormat
 from spillover.workers.loading.checkpoint import read_json
 from spillover.workers.loading.families import family_of, module_name
 from spillover.workers.loading.memo import Memo
 from spillover.workers.loading.overrides import OPTION, Overrides, each_left_out, is_scaling, overridden
 from spillover.workers.models.layers.basic import Shard
-from spillover.workers.models.layers.decoder import Decoder
+from spillover.workers.models.layers.decoder import Block, Decoder
 from spillover.workers.models.rope import MROPE_KEYS, context_length, merge_rope_keys
 from spillover.workers.models.spec import ModelSpec, refuse_unapplied
 
@@ -123,7 +124,14 @@ def _spec_of(raw: dict[str, Any], folder: Path) -> ModelSpec:
 def build_model(shard: Shard, context_length: int, image_format: ImageFormat | None = None) -> Decoder:
     module = _module(shard.architecture.family)
     encoder = None if image_format is None else module.image_encoder(shard, image_format)
-    return Decoder(shard, context_length, module.block, encoder)
+
+    def block(shard: Shard, layer: int) -> Block:
+        if shard.scheme is not None:
+            heap.trim()  # Packing frees several times what it keeps, and malloc reuses the holes badly.
+        built: Block = module.block(shard, layer)
+        return built
+
+    return Decoder(shard, context_length, block, encoder)
 
 
 def renamer(family: str) -> Callable[[str], str]:
