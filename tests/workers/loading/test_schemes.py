@@ -5,11 +5,13 @@ import json
 import pytest
 
 from spillover.errors import ConfigError
+from spillover.workers.config import ReplicaConfig
 from spillover.workers.loading import checkpoint
 from spillover.workers.loading.checkpoint import SMALL_FILES, locate
 from spillover.workers.loading.overrides import overridden
 from spillover.workers.quantization.published.scheme import read_scheme
 from spillover.workers.quantization.scheme import LayerFormat
+from spillover.workers.setup import Setup
 
 LLAMA = {"architectures": ["LlamaForCausalLM"]}
 FP8 = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -60,6 +62,7 @@ def scheme_of(folder, settings):
 @pytest.mark.parametrize(
     ("settings", "expected", "quantized"),
     [
+        (FP8 | {"fmt": "float8_e4m3fn", "weight_per_tensor": False}, BLOCKS, f"{DECODER}, tower"),
         (FP8, BLOCKS, f"{DECODER}, tower"),
         (FP8 | {"modules_to_not_convert": ["lm_head", "model.layers.1.mlp.gate", "model.visual"]}, BLOCKS, DECODER),
         (FP8 | {"ignored_layers": ["model.language_model.layers.1", "visual"]}, BLOCKS, "layer 10"),
@@ -185,6 +188,24 @@ def test_what_cannot_be_read_is_refused_by_name_before_the_weights_download(tmp_
     with pytest.raises(ConfigError, match=message):
         locate("owner/model", weights=True)
     assert downloads == [SMALL_FILES]
+
+
+def test_the_option_may_repeat_the_checkpoints_method_and_any_other_is_refused_before_the_weights_are_sought(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"quantization_config": FP8}))
+    config = {"model": str(tmp_path), "device": "cpu"}
+    setup = Setup.resolve(ReplicaConfig(**config, quantization="fp8", load_format="dummy"), gpu=0)
+    assert setup.scheme == scheme_of(tmp_path, FP8)
+    with pytest.raises(ConfigError, match=r"--quantization int4: the model is quantised already \(fp8\)"):
+        Setup.resolve(ReplicaConfig(**config, quantization="int4"), gpu=0)
+
+
+def test_settings_that_change_while_a_replica_starts_fail_it(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"quantization_config": GPTQ}))
+    setup = Setup.resolve(ReplicaConfig(model=str(tmp_path), device="cpu", load_format="dummy"), gpu=0)
+    setup.open_weights().close()
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"quantization_config": GPTQ | {"format": "gptq_v2"}}))
+    with pytest.raises(ConfigError, match="changed while the model was loading"):
+        setup.open_weights()
 
 
 def test_the_settings_cannot_be_overridden_inside_the_text_config():

@@ -34,7 +34,7 @@ def read_compressed_tensors(settings: Settings) -> StoredScheme:
         group.refuse_others("format output_activations")
 
     skipped = _layers(settings.get("ignore", list[str], []))
-    settings.refuse_others("format global_compression_ratio quantization_status version")
+    settings.refuse_others("format global_compression_ratio provider quantization_status version")
     return StoredScheme("compressed-tensors", _rules(layouts), skipped, kv_strategy)
 
 

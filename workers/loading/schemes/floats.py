@@ -6,7 +6,7 @@ from spillover.workers.loading.schemes.stored import EMBEDDINGS, EVERY_LAYER, HE
 
 def read_fp8(settings: Settings) -> StoredScheme:
     for key in ("fmt", "format"):
-        settings.choose(key, ["e4m3"], "e4m3")
+        settings.choose(key, ["e4m3", "float8_e4m3fn"], "e4m3")
     settings.choose("activation_scheme", ["dynamic", "static"], "dynamic")
     settings.choose("scale_fmt", ["float", "ue8m0"], "float")
     settings.choose("expert_dtype", ["fp8"], "fp8")
@@ -15,7 +15,7 @@ def read_fp8(settings: Settings) -> StoredScheme:
     layout = Layout("bytes", "fp8", columns, rows, fp8_inputs=True, scale_bytes=4)
     has_embeddings = settings.get("modules_to_convert", list[str], [])
     skipped = _skipped(settings) | Layers.matching(HEAD, *([] if has_embeddings else [EMBEDDINGS]))
-    settings.refuse_others("activation_dtype dequantize")
+    settings.refuse_others("activation_dtype dequantize provider")
     return StoredScheme("fp8", ((Layers.matching(EVERY_LAYER), layout),), skipped, kv_strategy)
 
 

@@ -17,11 +17,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spillover.kernels.quantized import COLUMN_UNIT, MIDDLE_CODES, QuantizedWeight, pack_nibbles, unpack_nibbles
+from spillover.kernels.quantized import (
+    COLUMN_UNIT,
+    MIDDLE_CODES,
+    QuantizedWeight,
+    concatenate,
+    pack_nibbles,
+    unpack_nibbles,
+)
 from spillover.workers.loading.schemes.stored import Layout
 from spillover.workers.quantization.published.tensors import EXPONENTS, FLOATS, MatrixTensors
 
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where a word has each of its eight rows
+_CODES_AT_ONCE = 1 << 21  # are unpacked, which takes several bytes for each
 
 
 def _read_bytes(matrix: MatrixTensors, layout: Layout) -> QuantizedWeight:
@@ -69,8 +77,8 @@ def _read_mxfp4(matrix: MatrixTensors, layout: Layout) -> QuantizedWeight:
 
 def _read_gptq(matrix: MatrixTensors, layout: Layout) -> QuantizedWeight:
     (num_rows, num_inputs), num_groups = matrix.shape, _num_groups(matrix, layout)
-    words = matrix.read("qweight", ["I32"], (_num_words(num_inputs, layout), num_rows))
-    codes = _transposed(words[:, matrix.rows]).view(torch.uint8)
+    shape = _num_words(num_inputs, layout), num_rows
+    codes = _transposed(matrix.read("qweight", ["I32"], shape)[:, matrix.rows]).view(torch.uint8)
     zeros = _unpack(matrix.read("qzeros", ["I32"], (num_groups, _num_words(num_rows, layout))), layout)[:, :num_rows].T
     if layout.packing == "gptq":
         zeros = (zeros + 1) & (0xF if _is_4_bit(layout) else 0xFF)
@@ -84,8 +92,8 @@ def _read_awq(matrix: MatrixTensors, layout: Layout) -> QuantizedWeight:
     width, rows = _num_words(num_rows, layout), matrix.rows
     first, last = rows.start // 8, -(-rows.stop // 8)
     codes = _awq_rows(matrix.read("qweight", ["I32"], (num_inputs, width))[:, first:last])
-    codes = _pack(codes[rows.start - 8 * first : rows.stop - 8 * first])
-    zeros = _awq_rows(matrix.read("qzeros", ["I32"], (num_groups, width)))[:num_rows]
+    codes = codes[rows.start - 8 * first : rows.stop - 8 * first]
+    zeros = unpack_nibbles(_awq_rows(matrix.read("qzeros", ["I32"], (num_groups, width))))[:num_rows, :num_groups]
     scales = matrix.scales("scales", FLOATS, (num_groups, num_rows)).T[rows]
     return _weight(matrix, layout, codes, scales, _needed_zeros(matrix, layout, zeros))
 
@@ -110,14 +118,21 @@ def _weight(
     groups: Tensor | None = None,
 ) -> QuantizedWeight:
     """`codes` are packed as the kernels take them. They are unpacked only if the columns must be sorted or padded."""
-    element, num_inputs = layout.element, matrix.shape[1]
+    element, fp8_inputs, num_inputs = layout.element, layout.fp8_inputs, matrix.shape[1]
     size = min(layout.group_size or num_inputs, num_inputs)
     if groups is None and num_inputs % COLUMN_UNIT == size % COLUMN_UNIT == 0:
         codes, scales, zeros = codes.contiguous(), scales.contiguous(), None if zeros is None else zeros.contiguous()
-        return QuantizedWeight(element, codes, scales, size, num_inputs, zeros, fp8_inputs=layout.fp8_inputs)
-    codes = (unpack_nibbles(codes) if _is_4_bit(layout) else codes)[:, :num_inputs]
-    by = size if groups is None else groups
-    weight = QuantizedWeight.of_codes(element, codes, scales, by, zeros=zeros, fp8_inputs=layout.fp8_inputs)
+        return QuantizedWeight(element, codes, scales, size, num_inputs, zeros, fp8_inputs=fp8_inputs)
+
+    def laid_out(rows: slice) -> QuantizedWeight:
+        apart = (unpack_nibbles(codes[rows]) if _is_4_bit(layout) else codes[rows])[:, :num_inputs]
+        by, some_zeros = size if groups is None else groups, None if zeros is None else zeros[rows]
+        return QuantizedWeight.of_codes(element, apart, scales[rows], by, zeros=some_zeros, fp8_inputs=fp8_inputs)
+
+    step = -(-_CODES_AT_ONCE // num_inputs)
+    parts = [laid_out(slice(start, start + step)) for start in range(0, len(codes) or 1, step)]
+    weight = parts[0] if len(parts) == 1 else concatenate(parts)
+    assert isinstance(weight, QuantizedWeight)
     # An expert that calibration never chose keeps its columns in order, but must be of one kind with the others.
     if weight.order is None and layout.is_reordered and ".experts." in matrix.layer:
         return replace(weight, order=torch.arange(num_inputs, dtype=torch.int32))
@@ -197,11 +212,11 @@ def _unsigned(matrix: MatrixTensors, layout: Layout, part: str, signed: Tensor) 
 
 
 def _awq_rows(words: Tensor) -> Tensor:
-    """From int32 [columns, rows / 8] to uint8 [rows, columns]."""
+    """From int32 [columns, rows / 8] to uint8 [rows, columns / 2], packed as the kernels take them."""
     by_word = _transposed(words).view(torch.uint8).unflatten(1, (len(words), 4))
-    rows = torch.empty(len(by_word), 8, len(words), dtype=torch.uint8)
+    rows = torch.empty(len(by_word), 8, -(-len(words) // 2), dtype=torch.uint8)
     for row, nibble in enumerate(_AWQ_NIBBLES):
-        rows[:, row] = by_word[..., nibble // 2] >> nibble % 2 * 4 & 0xF
+        rows[:, row] = _pack(by_word[..., nibble // 2] >> nibble % 2 * 4 & 0xF)
     return rows.flatten(0, 1)
 
 

@@ -10,6 +10,8 @@ import pytest
 import torch
 
 from spillover.errors import ConfigError
+from spillover.workers.quantization.published import readers
+from tests.adapters import merged_adapter
 from tests.engines import ask, start
 from tests.models import Reference, tiny_model
 from tests.workers.quantization.published.checkpoints import (
@@ -57,6 +59,18 @@ def test_a_checkpoint_answers_as_its_dequantised_model_from_every_tier(written, 
 @pytest.mark.parametrize("name", ["awq", "gptq", "gptq_experts", "desc_act", "auto_round"])
 def test_each_matrix_has_the_librarys_values_in_the_format_that_the_config_predicts(written, name):
     assert_predicted(written(name), assert_same_matrices(written(name)))
+
+
+def test_a_large_matrix_is_sorted_a_few_rows_at_a_time(written, monkeypatch):
+    monkeypatch.setattr(readers, "_CODES_AT_ONCE", 5000)
+    assert assert_same_matrices(written("desc_act"))[UP].order is not None
+
+
+def test_an_adapter_adds_to_weights_whose_columns_are_sorted(written, tmp_path):
+    pair = written("desc_act")
+    adapter = merged_adapter(tmp_path / "a", (reference := Reference(pair.plain)).model, layers="_proj")
+    with start(pair.quantized, tp_size=2, lora_paths={"a": adapter}) as engine:
+        assert ask(engine, reference, TOKENS, lora_path="a") == {}
 
 
 def test_a_layer_has_its_own_bits_and_groups(written):
