@@ -3,7 +3,8 @@
 Each format's folder holds a small model, a file store with two pages of a prompt for each of two tenants, and the
 answer that transformers gave. Format 2 has those pages both encrypted and signed, and one tenant's keys follow from
 the marker of an erasure. `format-1-vision` has the pages and the span tail of an image, the pages of a text under an
-adapter, and those of the image under that adapter.
+adapter, and those of the image under that adapter. `format-1-quantized` has those of format 1's model under each
+`--quantization`, and of a checkpoint that compressed-tensors made of it. Its answer with a scaled FP8 cache is our own.
 """
 
 import json
@@ -46,3 +47,16 @@ def test_stored_pages_of_an_image_and_of_an_adapter_are_found_and_read(tmp_path)
             assert tiers(completion) == {"storage": request["stored"]}
             assert completion.token_ids == request["tokens"]
             assert [entry.chosen for entry in completion.logprobs] == pytest.approx(request["logprobs"], abs=1e-3)
+
+
+@pytest.mark.parametrize("case", ["fp8", "int8", "int4", "published", "kv scales"])
+def test_stored_pages_of_a_quantised_model_are_found_and_read(case, tmp_path):
+    fixture = FIXTURES / "format-1-quantized"
+    expected = json.loads((fixture / "expected.json").read_text())
+    store, answer = shutil.copytree(fixture / "store", tmp_path / "store"), expected["cases"][case]
+    options = {"skip_tokenizer_init": True, "page_size": expected["page_size"], **answer["options"]}
+    with start(FIXTURES / answer["model"], store, **options) as engine:
+        completion = engine.generate(expected["prompt"], greedy(len(answer["tokens"])))
+    assert tiers(completion) == {"storage": 2 * expected["page_size"]}
+    assert completion.token_ids == answer["tokens"]
+    assert [entry.chosen for entry in completion.logprobs] == pytest.approx(answer["logprobs"], abs=1e-3)

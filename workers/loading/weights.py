@@ -56,17 +56,13 @@ class CheckpointWeights:
     def stored_name(self, name: str) -> str:
         return self._home(name)[1]
 
-    def read(self, name: str, shape: tuple[int, ...], part: slice = _ALL, dim: int = 0) -> Tensor:
-        """Reads slice `part` along `dim` of a tensor whose full shape must be `shape`, in its stored dtype."""
+    def read(self, name: str, shape: tuple[int, ...], rows: slice = _ALL) -> Tensor:
+        """Reads some rows of a tensor whose full shape must be `shape`, in its stored dtype."""
         if (dtype := self.entry(name).dtype) not in PLAIN_DTYPES:  # Quantised values are wrong without their scales.
             raise ConfigError(
                 f"{self.stored_name(name)} is {dtype}, but the model's config does not say how it is quantised"
             )
-        if dim == 0:
-            return self.read_as(PLAIN_DTYPES, name, shape, part)
-        # Only a slice of the first dimension is contiguous in the file. For any other, read it all and then slice.
-        whole = self.read_as(PLAIN_DTYPES, name, shape)
-        return _apart(whole[(_ALL,) * dim + (part,)], whole)
+        return self.read_as(PLAIN_DTYPES, name, shape, rows)
 
     def read_as(self, dtypes: Collection[str], name: str, shape: tuple[int, ...], rows: slice = _ALL) -> Tensor:
         """Some rows of a tensor that must be stored in one of `dtypes`, which are spelled as in safetensors."""
@@ -145,11 +141,11 @@ class RandomWeights:
     def has(self, name: str) -> bool:
         return False
 
-    def read(self, name: str, shape: tuple[int, ...], part: slice = _ALL, dim: int = 0) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...], rows: slice = _ALL) -> Tensor:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(f"{self._seed}/{name}".encode()))
         noise = torch.randn(shape, generator=generator, device=self._device)
         tensor = 1 + noise / 10 if "norm" in name else noise * shape[-1] ** -0.5
-        return tensor[(_ALL,) * dim + (part,)].to(torch.bfloat16).contiguous()
+        return tensor[rows].to(torch.bfloat16).contiguous()
 
 
 def respell(name: str, spellings: Mapping[str, str]) -> str:

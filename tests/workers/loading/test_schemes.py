@@ -114,10 +114,14 @@ def test_a_name_comes_before_a_pattern_and_a_pattern_before_a_class(tmp_path):
     assert [scheme.format_of(LAYERS[kind]).group_size for kind in ("attention", "layer 10", "mlp")] == [32, 64, 128]
 
 
-def test_settings_that_change_the_values_change_the_identity_and_others_do_not(tmp_path):
+def test_settings_that_change_the_values_change_the_identity(tmp_path):
     changes = [{}, {"bits": 8}, {"group_size": 64}, {"checkpoint_format": "gptq_v2"}, {"sym": False}, {"lm_head": True}]
     assert len({json.dumps(scheme_of(tmp_path, GPTQ | each).identity()) for each in changes}) == len(changes)
-    assert scheme_of(tmp_path, GPTQ | BY_TRANSFORMERS | BY_GPTQMODEL).identity() == scheme_of(tmp_path, GPTQ).identity()
+
+
+def test_settings_that_say_how_a_checkpoint_was_made_change_no_layer(tmp_path):
+    wordy, plain = (scheme_of(tmp_path, each).stored for each in (GPTQ | BY_TRANSFORMERS | BY_GPTQMODEL, GPTQ))
+    assert (wordy.rules, wordy.skipped) == (plain.rules, plain.skipped)
 
 
 def test_the_settings_are_found_wherever_their_writer_put_them(tmp_path):

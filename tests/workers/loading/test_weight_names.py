@@ -90,16 +90,10 @@ def test_a_second_start_reads_each_byte_once_and_finds_the_same_name(tmp_path, m
 def test_any_part_of_a_tensor_of_many_blocks_is_read_exactly_and_few_others_are(tmp_path):
     whole = torch.randn(1000, 3, 301)
     save_file({"empty": torch.ones(0, 4), "odd": torch.ones(3).half(), "whole": whole}, tmp_path / WEIGHTS)
-    for part, dim, num_blocks in [
-        (slice(None), 0, 4),
-        (slice(300, 600), 0, 2),
-        (slice(999, 1000), 0, 1),
-        (slice(0, 0), 0, 0),
-        (slice(5, 99), 2, 4),
-    ]:
+    for part, num_blocks in [(slice(None), 4), (slice(300, 600), 2), (slice(999, 1000), 1), (slice(0, 0), 0)]:
         with closing(WeightFiles([tmp_path / WEIGHTS])) as files:
-            read = CheckpointWeights(files).read("whole", (1000, 3, 301), part, dim)
-            assert torch.equal(read, whole[(slice(None),) * dim + (part,)])
+            read = CheckpointWeights(files).read("whole", (1000, 3, 301), part)
+            assert torch.equal(read, whole[part])
             assert read.untyped_storage().nbytes() == read.nbytes
             assert len(files.blocks()[0]) == 1 + num_blocks
             assert files.digests([]) == [sha256(tmp_path / WEIGHTS)]

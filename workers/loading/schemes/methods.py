@@ -1,6 +1,8 @@
 """Finds a checkpoint's quantisation settings, wherever its writer put them, and hands them to their method's reader."""
 
+import json
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from spillover.errors import ConfigError
@@ -47,9 +49,10 @@ def parse_scheme(config: _Json, files: Mapping[str, _Json]) -> StoredScheme | No
     if (read := METHODS.get(method.lower())) is None:
         raise _unsupported(method)
     try:
-        return read(Settings({key: value for key, value in values.items() if key != "quant_method"}))
+        scheme = read(Settings({key: value for key, value in values.items() if key != "quant_method"}))
     except ConfigError as error:
         raise ConfigError(f"the model is quantised ({method}), but in its {place}, {error}") from None
+    return replace(scheme, source=json.dumps(values, separators=(",", ":")))
 
 
 def _find_settings(config: _Json, files: Mapping[str, _Json]) -> tuple[str, Any] | None:

@@ -6,7 +6,7 @@ predicts, for sizes and dummy weights. At load a layer's tensors show whether it
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import combinations
 from typing import Literal
@@ -91,6 +91,7 @@ class StoredScheme:
     rules: tuple[Rule, ...]  # The first that has a layer gives its layout.
     skipped: Layers = Layers()
     kv_strategy: str | None = None  # what each KV scale covers, if the config says that there are any
+    source: str = field(default="", compare=False)  # the settings that say all this, as JSON in their own order
 
     def expected_layout(self, layer: str) -> Layout | None:
         """None for a layer that the config leaves unquantised."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +27,8 @@ class PublishedScheme:
         return LayerFormat(layout.element, layout.group_size, layout.has_zeros, layout.scale_bytes, layout.fp8_inputs)
 
     def identity(self) -> dict[str, object]:
-        """The list of skipped layers is in it too, since it decides what dummy weights become."""
-        rules = [[sorted(layers.runs), list(layers.patterns), asdict(layout)] for layers, layout in self.stored.rules]
-        skipped = [sorted(self.stored.skipped.runs), list(self.stored.skipped.patterns)]
-        return {"method": self.method, "rules": rules, "skipped": skipped}
+        """The checkpoint's own words, and not our reading of them, so that a change to the readers renames no pages."""
+        return {"published": self.stored.source}
 
 
 def read_scheme(config: Mapping[str, Any], folder: Path) -> PublishedScheme | None:
