@@ -18,6 +18,7 @@ from spillover.hicache.memory.kv_memory import KVShape
 from spillover.hicache.memory.layout import HeadShare
 from spillover.hicache.memory.machine import host_memory
 from spillover.hicache.names import chain_root
+from spillover.kernels.cuda.card import read_card
 from spillover.workers.config import DEFAULT_LIMITS, ReplicaConfig
 from spillover.workers.distributed.parallel import split_heads
 from spillover.workers.gpus import has_gpu
@@ -129,6 +130,13 @@ class Setup:
         return self.device.type == "cuda" and os.environ.get(_SHARE_GPU, "nccl") == "nccl"
 
     @property
+    def multiplies_fp8(self) -> bool:
+        """Whether some layers round their inputs to FP8. That depends on the card, and changes the KV materially."""
+        if self.scheme is None or not self.scheme.has_fp8_inputs or self.config.attention_backend == "torch":
+            return False
+        return read_card(self.device).multiplies_fp8(self.dtype)
+
+    @property
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
@@ -136,7 +144,7 @@ class Setup:
     def description(self) -> str:
         """The values that every rank must have resolved alike, as text to compare."""
         model = self.spec.architecture, self.spec.image_format, self.scheme and self.scheme.identity()
-        return repr((*model, self.context_length, self.device.type, self.dtype))
+        return repr((*model, self.context_length, self.device.type, self.dtype, self.multiplies_fp8))
 
     @property
     def host_page_bytes(self) -> int:
@@ -205,6 +213,8 @@ class Setup:
         }
         if self.scheme is not None:
             model["quantization"] = self.scheme.identity()
+        if self.multiplies_fp8:
+            model["fp8_matmuls"] = True
         if kv_scales:
             model["kv_scales"] = [[scale.hex() for scale in layer] for layer in kv_scales]
         # Other kernels' pages differ in their last bits, so a hit on one would change a deterministic answer.

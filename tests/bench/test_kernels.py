@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from spillover.bench.kernels import attention, layers, sampling
+from spillover.bench.kernels import attention, layers, quantized, sampling
 from spillover.bench.kernels import command as bench
 from spillover.bench.kernels.case import Inputs
 from spillover.bench.kernels.shapes import SHAPES
@@ -56,6 +56,14 @@ def test_sdpa_computes_the_same_attention_and_flashinfers_absence_is_explained(r
         assert row["timings"]["sdpa"]["max_difference"] < 1e-4
     [note] = report["notes"]
     assert note.startswith("FlashInfer was left out: ")
+
+
+def test_each_quantised_format_is_timed_beside_the_weights_that_it_rounds(report):
+    rows = [row for row in report["rows"] if "unquantized" in row["timings"]]
+    assert {(row["kernel"], row["size"].partition(",")[0]) for row in rows} == {
+        (kernel, name) for kernel in ("quantized-matmul", "quantized-experts") for name in quantized.FORMATS
+    }
+    assert all(0 < row["timings"]["unquantized"]["max_difference"] < 1.5 for row in rows)
 
 
 def test_the_batch_invariant_kernels_are_timed_beside_the_others_and_agree(capsys, monkeypatch):

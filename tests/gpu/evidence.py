@@ -33,7 +33,8 @@ SOURCES = [
     *(f"workers/{folder}/**/*.py" for folder in ("adapters", "distributed", "models", "rank", "sampling")),
     *(f"workers/{name}.py" for name in ("gpus", "setup", "sizing")),
     "workers/images/*.py",
-    "workers/loading/*.py",
+    "workers/loading/**/*.py",
+    "workers/quantization/**/*.py",
     *(f"spillover/bench/{folder}/*.py" for folder in (".", "kernels", "latency")),
     "tests/gpu/*.py",
     "tests/kernels/**/*cases.py",
@@ -53,6 +54,9 @@ TIMINGS = {
     "steps": f"{_STEPS} triton",
     "a long hit": "latency --attention-backend triton --batch-size 1 --cached-len 32768 --input-len 32 --mixed-len 0",
     "other kernels": f"kernels --kernels {_OTHER_KERNELS} --beside torch deterministic",
+    "quantised kernels": "kernels --kernels quantized-matmul quantized-experts --beside unquantized",
+    "steps in FP8": f"{_STEPS} triton --sampling greedy --quantization fp8",
+    "steps in int4": f"{_STEPS} triton --sampling greedy --quantization int4",
     "beside FlashInfer": f"kernels --kernels {_ATTENTION} sample --beside flashinfer",
     "steps with no graphs": f"{_STEPS} triton --sampling greedy --disable-cuda-graph",
     "deterministic steps": f"{_STEPS} triton --sampling greedy --enable-deterministic-inference",
@@ -192,7 +196,7 @@ def gpu_stages(machine):
     timings = {name: Command(["-m", "spillover", "bench", *line.split()], 180) for name, line in TIMINGS.items()}
     compiling = {
         f"compiling for {name}": timings[name]._replace(limit_s=270, only_compiles=True)
-        for name in ("attention", "other kernels", "beside FlashInfer")
+        for name in ("attention", "other kernels", "quantised kernels", "beside FlashInfer")
         if machine["memory_gib"] >= 40  # A smaller card has no room for these beside the tests.
     }
     if not machine["flashinfer-python"]:  # This one would fail, whereas the others say what they left out.

@@ -13,7 +13,7 @@ from tests.gpu.test_engine import LLAMA_3_8B
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
-@pytest.mark.parametrize("extra", ["nothing", "slots", "a draft model"])
+@pytest.mark.parametrize("extra", ["nothing", "slots", "a draft model", "int4"])
 def test_the_busiest_traffic_fills_the_fraction_stays_within_it_and_compiles_nothing(
     tiny, tmp_path, monkeypatch, extra
 ):
@@ -26,6 +26,7 @@ def test_the_busiest_traffic_fills_the_fraction_stays_within_it_and_compiles_not
     extras = {
         "slots": {"max_lora_rank": 128, "max_loras_per_batch": 32},
         "a draft model": {"speculative_draft_model_path": str(tmp_path)},
+        "int4": {"quantization": "int4"},  # A long prompt widens its matrices into scratch memory.
     }
     options = {"load_format": "dummy", "skip_tokenizer_init": True, "page_size": 64, "hicache_size": "1GiB"}
     options |= extras.get(extra, {})

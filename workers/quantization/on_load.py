@@ -21,6 +21,10 @@ _KEPT_WIDE = (".gate", ".kv_b_proj")  # Kernels take a router and MLA's maps onl
 class OnLoadScheme:
     method: str
 
+    @property
+    def has_fp8_inputs(self) -> bool:
+        return _FORMATS[self.method][0].fp8_inputs
+
     def format_of(self, layer: str) -> LayerFormat | None:
         decoder, head = _FORMATS[self.method]
         if layer == "lm_head":

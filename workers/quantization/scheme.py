@@ -27,6 +27,10 @@ class Scheme(Protocol):
     def method(self) -> str:
         """Its name, as in a config's `quant_method`."""
 
+    @property
+    def has_fp8_inputs(self) -> bool:
+        """Whether any layer may have `fp8_inputs`."""
+
     def format_of(self, layer: str) -> LayerFormat | None:
         """None for a layer that is skipped. `layer` is named as the model reads it: `model.layers.0.mlp.up_proj`."""
 

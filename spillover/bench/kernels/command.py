@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from spillover.bench.kernels import attention, layers, sampling
+from spillover.bench.kernels import attention, layers, quantized, sampling
 from spillover.bench.kernels.all_reduce import time_all_reduces
 from spillover.bench.kernels.case import Inputs, KernelCase, Run, Work
 from spillover.bench.kernels.shapes import SHAPES
@@ -36,6 +36,8 @@ CASES: dict[str, Callable[[Inputs], Iterator[KernelCase]]] = {
     "matmul": layers.matmul,
     "routing": layers.routing,
     "experts": layers.experts,
+    "quantized-matmul": quantized.matmul,
+    "quantized-experts": quantized.experts,
     "lora": layers.lora,
     "sample": sampling.sample,
     "logprobs": sampling.logprobs,
@@ -50,6 +52,7 @@ OTHERS = {
     "torch": "torch",
     "nccl": "NCCL",
     "deterministic": "deterministic",
+    "unquantized": "unquantised",
 }
 
 

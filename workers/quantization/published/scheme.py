@@ -21,6 +21,10 @@ class PublishedScheme:
     def method(self) -> str:
         return self.stored.method
 
+    @property
+    def has_fp8_inputs(self) -> bool:
+        return any(layout.fp8_inputs for _, layout in self.stored.rules)
+
     def format_of(self, layer: str) -> LayerFormat | None:
         if _KEPT_WIDE.match(layer) or (layout := self.stored.expected_layout(layer)) is None:
             return None

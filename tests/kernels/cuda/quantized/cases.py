@@ -111,11 +111,15 @@ def uneven(device, dtype, num_tokens, size):
 @with_a_low_limit()
 def check_dense(device, dtype, case):
     weight = weight_of(case.kind, case.width, case.inputs, group_size=case.group_size)
-    weight = weight.columns(case.columns) if case.columns else weight
-    kernels, x = backend(device, dtype, case.card), uneven(device, dtype, case.tokens, weight.num_inputs)
-    bias = random(device, dtype, case.width, seed=1)
-    expected = reference_for(kernels).linear(weight, bias)(x.float())
-    assert_matches(kernels.linear(weight, bias)(strided(x)), expected, dtype)
+    check_layer(device, dtype, weight.columns(case.columns) if case.columns else weight, [case.tokens], case.card)
+
+
+def check_layer(device, dtype, weight, token_counts, card=H100):
+    kernels, bias = backend(device, dtype, card), random(device, dtype, len(weight), seed=1)
+    layer, plain = kernels.linear(weight, bias), reference_for(kernels).linear(weight, bias)
+    for count in token_counts:
+        x = uneven(device, dtype, count, weight.num_inputs)
+        assert_matches(layer(strided(x)), plain(x.float()), dtype)
 
 
 def check_exact_values(device, dtype, kind, card=H100):

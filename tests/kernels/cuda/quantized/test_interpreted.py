@@ -3,11 +3,13 @@
 import pytest
 import torch
 
+from tests.engines import ask, prompt, start
 from tests.kernels.cuda import test_triton_interpreted
 from tests.kernels.cuda.cards import L40S
 from tests.kernels.cuda.quantized import cases, check_cases
 from tests.kernels.cuda.quantized.cases import A100, FP8_KINDS, H100, KINDS, Dense
 from tests.models import tiny_model
+from tests.workers.quantization.test_on_load import RoundedReference
 
 interpret = test_triton_interpreted.interpret
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
@@ -74,3 +76,12 @@ def test_the_start_up_check_passes_fp8_matmuls(interpret, with_experts, kernel):
 @pytest.mark.parametrize("name", check_cases.FAULTS)
 def test_the_start_up_check_refuses_a_wrong_kernel(interpret, with_experts, name):
     interpret(check_cases.check_refusal, with_experts, name)
+
+
+def ask_an_engine(device, folder):
+    with start(folder, quantization="int4", attention_backend="triton", skip_tokenizer_init=True) as engine:
+        ask(engine, RoundedReference(folder, "int4"), prompt("packed", 5), 2)
+
+
+def test_a_quantised_model_matches_transformers(interpret, tmp_path):
+    interpret(ask_an_engine, tiny_model(tmp_path, "qwen3_moe", num_hidden_layers=1, tie_word_embeddings=True))
