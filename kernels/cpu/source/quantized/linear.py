@@ -12,11 +12,12 @@ from spillover.kernels.cpu.source.matmul import task_of
 from spillover.kernels.cpu.source.quantized.codes import ROUND_STEPS, Codes, sizes_of, widen
 from spillover.kernels.cpu.source.simd import scratch
 from spillover.kernels.cpu.source.team import Team, reject, tasks
-from spillover.kernels.cpu.source.tile import NUM_STREAMS, WIDE_ROWS, product, spaced
+from spillover.kernels.cpu.source.tile import NUM_STREAMS, WIDE_ROWS, Rows, product, spaced
 
 DIRECT_ROWS = 3 * TILE_ROWS  # the most rows whose tiles widen for themselves
 BLOCK_ROWS = 32 * TILE_ROWS  # that share the cost of widening
-PIECE_DEPTH = 640  # This much of a block's inputs stays in the L2 cache, with the piece.
+PIECE_DEPTH = 256  # A widened piece stays in the L1 cache.
+GROUP_PANELS = 8  # Their sums for a block of rows stay in the L2 cache, with a piece of its inputs.
 
 
 @jit
@@ -24,34 +25,35 @@ def multiply(
     out: Floats, out_stride: int, x: Floats, panels: Any, layout: Longs, bias: Floats, num_rows: int, num_panels: int
 ) -> None:
     """out = x [rows, depth] @ panels + bias."""
-    if num_rows > DIRECT_ROWS:
-        _multiply_by_pieces(out, out_stride, x, panels, layout, bias, num_rows, num_panels)
-        return
     depth, size = layout[DEPTH], layout[PANEL_BYTES]
-    abreast = 2 if num_rows <= WIDE_ROWS else 1  # More panels would leave no registers for their scales.
-    no_streams = spaced(panels, 0, 0)  # The reader of codes prefetches for itself.
-    for first in range(0, num_panels, abreast):
+    # A short tile spans two panels, since more would leave no registers for their scales.
+    group = GROUP_PANELS if num_rows > DIRECT_ROWS else 2 if num_rows <= WIDE_ROWS else 1
+    for first in range(0, num_panels, group):
         sums, start = (out + first * WIDTH, out_stride), (bias + first * WIDTH, 0)
-        b, count = (panels + first * size, layout, size), min(abreast, num_panels - first)
-        product(sums, start, (x, depth), b, no_streams, num_rows, count, depth)
+        b, count = (panels + first * size, layout, size), min(group, num_panels - first)
+        if num_rows > DIRECT_ROWS:
+            _product_by_pieces(sums, start, x, b, num_rows, count, depth)
+        else:  # The reader of codes prefetches for itself, and ignores these streams.
+            product(sums, start, (x, depth), b, spaced(panels, 0, 0), num_rows, count, depth)
 
 
 @jit
-def _multiply_by_pieces(
-    out: Floats, out_stride: int, x: Floats, panels: Any, layout: Longs, bias: Floats, num_rows: int, num_panels: int
-) -> None:
-    depth, size, wide = layout[DEPTH], layout[PANEL_BYTES], scratch(PIECE_DEPTH * WIDTH)
+def _product_by_pieces(out: Rows, start: Rows, x: Floats, b: Any, num_rows: int, num_panels: int, depth: int) -> None:
+    """Between pieces the sums lie side by side, because the rows of a wide `out` would evict each other."""
+    (panels, layout, size), wide = b, scratch(PIECE_DEPTH * WIDTH)
+    partial_sums = scratch(num_panels * num_rows * WIDTH)
     piece = ceil_div(depth, ROUND_STEPS * ceil_div(depth, PIECE_DEPTH)) * ROUND_STEPS
     for done in range(0, depth, piece):
         count = min(piece, depth - done)
         offset, piece_bytes = done * size // depth, count * size // depth  # close enough for a prefetch
         for panel in range(num_panels):
             widen(wide, panels + panel * size, layout, done, done + count)
-            sums = out + panel * WIDTH, out_stride
-            start = sums if done else (bias + panel * WIDTH, 0)
+            kept = partial_sums + panel * num_rows * WIDTH, WIDTH
+            before = kept if done else (start[0] + panel * WIDTH, start[1])
+            after = kept if done + count < depth else (out[0] + panel * WIDTH, out[1])
             next_piece = panels + (offset + ((panel + 1) * size if panel + 1 < num_panels else piece_bytes))
             streams = spaced(next_piece, piece_bytes // NUM_STREAMS, ceil_div(size, NUM_STREAMS * depth))
-            product(sums, start, (x + done, depth), (wide, WIDTH, 0), streams, num_rows, 1, count)
+            product(after, before, (x + done, depth), (wide, WIDTH, 0), streams, num_rows, 1, count)
 
 
 @kernel
@@ -59,6 +61,8 @@ def matmul(
     team: Team, out: Floats, x: Floats, w: Codes, bias: Floats, tokens: int, layout: Longs, num_panels: int, spans: int
 ) -> None:
     width, num_blocks = num_panels * WIDTH, ceil_div(tokens, BLOCK_ROWS)
+    if tokens > DIRECT_ROWS:  # A long span gains nothing now, and short ones balance the threads.
+        spans *= ceil_div(num_panels, spans * GROUP_PANELS)
     for task in tasks(team, num_blocks * spans):
         row, num_rows, first, end = task_of(task, tokens, num_blocks, num_panels, spans)
         sums, panels = out + (row * width + first * WIDTH), w + first * layout[PANEL_BYTES]
