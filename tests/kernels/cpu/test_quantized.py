@@ -34,7 +34,7 @@ def all_tokens(table):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("width", "num_inputs"), [(1, 16), (37, 75), (165, 1232)])
+@pytest.mark.parametrize(("width", "num_inputs"), [(1, 16), (37, 75), (293, 1232)])
 def test_a_product_has_the_bits_of_the_float32_one_in_any_batch(kernels, kind, width, num_inputs):
     weight, bias, x = random_weight(kind, width, num_inputs), noise(width), noise(300, num_inputs, seed=1)
     layer, expected = kernels.linear(weight, bias), float32_product(kernels, weight, bias, x)
