@@ -40,7 +40,7 @@ NUM_STREAMS = 4
 ROUND_STEPS = 4  # between prefetches
 # Weights pass through the caches once in a step, and would push out all else. AMD's prefetch can keep them out of L3,
 # but soon evicts them, so it suits only a product of one row, which prefetches little. Intel's skips L2 as well.
-_DROPS_WEIGHTS = CPU_NAME.startswith("znver")
+DROPS_WEIGHTS = CPU_NAME.startswith("znver")
 
 # A tile of few rows is several vectors wide, since each of its few sums waits for its own last addition.
 WIDE_VECTORS = 4
@@ -85,7 +85,7 @@ def _read_floats(is_bfloat: bool, builder: Any, b: Any, ahead: Any, depth: Any, 
     streams, fetched, pace, is_only_row = cgutils.unpack_tuple(builder, ahead)
     num_rounds = builder.udiv(depth, index(ROUND_STEPS))
     round_bytes = ROUND_STEPS * num_vectors * WIDTH * (2 if is_bfloat else 4) // NUM_STREAMS
-    may_drop = is_only_row if _DROPS_WEIGHTS and is_bfloat and num_rows == 1 else cgutils.false_bit
+    may_drop = is_only_row if DROPS_WEIGHTS and is_bfloat and num_rows == 1 else cgutils.false_bit
     with cgutils.for_range(builder, num_rounds) as loop:
         offset = add(fetched, mul(loop.index, pace))
         with builder.if_else(may_drop) as branches:

@@ -33,7 +33,7 @@ from spillover.kernels.cpu.sizes import (
 )
 from spillover.kernels.cpu.source.jit import Pointer, primitive
 from spillover.kernels.cpu.source.simd import I32, VECTOR, emit_load, emit_prefetch, emit_store
-from spillover.kernels.cpu.source.tile import Steps
+from spillover.kernels.cpu.source.tile import DROPS_WEIGHTS, Steps
 
 ROUND_STEPS = 8  # the body of the reader's loop, which is a whole number of any element's words
 PREFETCH_BYTES = 4096  # ahead in each panel; at half of this, 4-bit rows wait for memory
@@ -103,7 +103,7 @@ class _Reader:
         skipped = builder.add(ahead, builder.mul(panel_bytes, offset.type(len(self._panels) - 1)))
         ahead = builder.select(builder.icmp_signed("<", ahead, panel_bytes), ahead, skipped)
         for panel in self._panels:
-            emit_prefetch(builder, builder.gep(panel, [ahead]), num_bytes)
+            emit_prefetch(builder, builder.gep(panel, [ahead]), num_bytes, self._num_rows > 1 or not DROPS_WEIGHTS)
 
     def _load(self, wideners: list[Callable[[Any, int], Any]], offset: Any, place: int, vector: int) -> Any:
         builder, element = self._builder, self._element

@@ -17,7 +17,7 @@ from spillover.kernels.cpu.source.tile import NUM_STREAMS, WIDE_ROWS, Rows, prod
 DIRECT_ROWS = 3 * TILE_ROWS  # the most rows whose tiles widen for themselves
 BLOCK_ROWS = 32 * TILE_ROWS  # that share the cost of widening
 PIECE_DEPTH = 256  # A widened piece stays in the L1 cache.
-GROUP_PANELS = 8  # Their sums for a block of rows stay in the L2 cache, with a piece of its inputs.
+GROUP_PANELS = 16  # Their sums for a block of rows stay in the L2 cache, with a piece of its inputs.
 
 
 @jit
@@ -51,8 +51,11 @@ def _product_by_pieces(out: Rows, start: Rows, x: Floats, b: Any, num_rows: int,
             kept = partial_sums + panel * num_rows * WIDTH, WIDTH
             before = kept if done else (start[0] + panel * WIDTH, start[1])
             after = kept if done + count < depth else (out[0] + panel * WIDTH, out[1])
-            next_piece = panels + (offset + ((panel + 1) * size if panel + 1 < num_panels else piece_bytes))
-            streams = spaced(next_piece, piece_bytes // NUM_STREAMS, ceil_div(size, NUM_STREAMS * depth))
+            if panel + 1 < num_panels:
+                next_piece = (panel + 1) * size + offset
+            else:
+                next_piece = offset + piece_bytes if done + count < depth else num_panels * size
+            streams = spaced(panels + next_piece, piece_bytes // NUM_STREAMS, ceil_div(size, NUM_STREAMS * depth))
             product(after, before, (x + done, depth), (wide, WIDTH, 0), streams, num_rows, 1, count)
 
 
