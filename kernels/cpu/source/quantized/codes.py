@@ -72,7 +72,10 @@ class _Reader:
     """Emits a loop over some columns of adjacent panels, for a tile of `num_rows`. With none, it does not prefetch."""
 
     def __init__(self, element: CodesPointer, builder: Any, panels: list[Any], layout: Any, num_rows: int) -> None:
-        self._element, self._builder, self._panels, self._num_rows = element, builder, panels, num_rows
+        self._element = element
+        self._builder = builder
+        self._panels = panels
+        self._num_rows = num_rows
         self._layout = [builder.load(builder.gep(layout, [I32(word)])) for word in range(PANEL_BYTES + 1)]
         self._column_bytes = WIDTH * element.bits // 8
 
@@ -85,7 +88,7 @@ class _Reader:
             headers = add(index(self._element.first_group), mul(groups.index, header_bytes))
             header = add(headers, mul(column, index(self._column_bytes)))
             wideners = [self._open_group(panel, builder.gep(panel, [header])) for panel in self._panels]
-            self._prefetch(header, 2 * WIDTH)
+            self._prefetch(header, 2 * WIDTH)  # Rounds cover a group's codes, and this the gap between two groups.
             start = builder.select(builder.icmp_signed("<", column, first), first, column)
             stop = builder.select(builder.icmp_signed("<", add(column, size), end), add(column, size), end)
             with cgutils.for_range_slice(builder, start, stop, index(ROUND_STEPS)) as (step, _):
@@ -119,11 +122,11 @@ class _Reader:
         if element.is_float:
             if element.first_group:
                 scales = builder.fmul(scales, emit_load(builder, panel))
-            # The code is read as a float16, whose exponent has a larger bias.
+            # The code is read as a float16, whose exponent has a larger bias. This is exact for scales below 2^114.
             scales = builder.fmul(scales, VECTOR(2.0 ** (8 if element.bits == 8 else 14)))
             return lambda words, shift: builder.fmul(_emit_small_floats(builder, words, shift, element.bits), scales)
         # A code is masked into the mantissa of a power of two, at which its last bit is worth one. That plus its zero
-        # is then subtracted. One row is bound by this work, and has the registers to let two codes share each shift.
+        # is then subtracted. One row is bound by this work, so it spends registers to let two codes share each shift.
         zeros = self._load_zeros(header)
         places = (0, element.bits) if self._num_rows == 1 else (0,)
         powers = {place: _WORDS(127 + 23 - place << 23) for place in places}

@@ -6,6 +6,7 @@ arithmetic, so a piece of a panel is widened once for them all, into scratch spa
 
 from typing import Any
 
+from spillover.kernels.cpu.runtime.machine import CPU_FEATURES
 from spillover.kernels.cpu.sizes import DEPTH, GROUP_SIZE, HAS_ZEROS, HEADER_BYTES, PANEL_BYTES, TILE_ROWS, WIDTH
 from spillover.kernels.cpu.source.jit import Bytes, Floats, Ints, Longs, ceil_div, jit, kernel
 from spillover.kernels.cpu.source.matmul import task_of
@@ -14,6 +15,8 @@ from spillover.kernels.cpu.source.simd import scratch
 from spillover.kernels.cpu.source.team import Team, reject, tasks
 from spillover.kernels.cpu.source.tile import NUM_STREAMS, WIDE_ROWS, Rows, product, spaced
 
+# The most rows that leave registers for a second panel's scales. AVX-512's hold sixteen vectors, and the others' eight.
+PAIRED_ROWS = WIDE_ROWS if "+avx512f" in CPU_FEATURES else 1
 DIRECT_ROWS = 3 * TILE_ROWS  # the most rows whose tiles widen for themselves
 BLOCK_ROWS = 32 * TILE_ROWS  # that share the cost of widening
 PIECE_DEPTH = 256  # A widened piece stays in the L1 cache.
@@ -26,8 +29,7 @@ def multiply(
 ) -> None:
     """out = x [rows, depth] @ panels + bias."""
     depth, size = layout[DEPTH], layout[PANEL_BYTES]
-    # A short tile spans two panels, since more would leave no registers for their scales.
-    group = GROUP_PANELS if num_rows > DIRECT_ROWS else 2 if num_rows <= WIDE_ROWS else 1
+    group = GROUP_PANELS if num_rows > DIRECT_ROWS else 2 if num_rows <= PAIRED_ROWS else 1
     for first in range(0, num_panels, group):
         sums, start = (out + first * WIDTH, out_stride), (bias + first * WIDTH, 0)
         b, count = (panels + first * size, layout, size), min(group, num_panels - first)
