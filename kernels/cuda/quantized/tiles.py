@@ -25,7 +25,7 @@ from spillover.kernels.quantized import QuantizedWeight
 # These are chosen from the compiler's output, not from timings: no register spills, and 99 KiB of shared memory.
 TILINGS = (Tiling(16, 64, 128, 4, 4, 255), Tiling(64, 64, 64, 4, 4, 255), Tiling(128, 128, 64, 8, 3, 255))
 FP8_TILINGS = (Tiling(16, 64, 128, 4, 4, 255), Tiling(64, 64, 128, 4, 4, 255), Tiling(128, 128, 128, 8, 3, 255))
-ADA_FP8_TILINGS = (*FP8_TILINGS[:2], Tiling(128, 64, 128, 8, 3, 255))
+NARROW_FP8_TILINGS = (*FP8_TILINGS[:2], Tiling(128, 64, 128, 8, 3, 255))  # for any card but Hopper
 FLOAT32_TILINGS = (Tiling(16, 32, 32, 4, 2, 255), Tiling(64, 32, 16, 8, 2, 255))
 NARROW_COLUMNS = 64
 # What `Packed.arguments_for` adds to the arguments of a kernel that also takes plain weights.
@@ -63,7 +63,7 @@ class Packed:
         weight, is_fp8 = self.weight, self.is_multiplied_in_fp8
         tilings: Sequence[Tiling] = TILINGS if self.dtype.itemsize == 2 else FLOAT32_TILINGS
         if is_fp8:
-            tilings = FP8_TILINGS if self.card.arch == 90 else ADA_FP8_TILINGS
+            tilings = FP8_TILINGS if self.card.arch == 90 else NARROW_FP8_TILINGS
         tiling = next((each for each in tilings if num_rows <= each.rows), tilings[-1])
         if is_fp8 and weight.group_size < weight.depth:  # A step must lie within one group.
             tiling = tiling._replace(depth=math.gcd(tiling.depth, weight.group_size))
