@@ -34,6 +34,7 @@ from spillover.workers.setup import Setup
 MIB = 2**20
 CHUNK_TOKENS = 512
 THREADS = str(psutil.cpu_count(logical=False))
+SERVE = [sys.executable, "-m", "spillover", "serve"]
 EMPTY = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1}
 
 
@@ -45,8 +46,10 @@ def report_speed(args: argparse.Namespace) -> None:
             options = ["--quantization", method]
             yield method, peer.measure_spillover(args.model, options, workloads)
             yield name, peer.measure(server, args.model, workloads)
-            options += ["--speculative-algorithm", "none"]
-            yield f"{method}, no speculation", peer.measure_spillover(args.model, options, workloads)
+            plain = [*options, "--speculative-algorithm", "none"]
+            yield f"{method}, no speculation", peer.measure_spillover(args.model, plain, [peer.single])
+            unstored = [*SERVE, args.model, "--max-total-tokens", peer.POOL_TOKENS, "--hicache-storage-backend", "none"]
+            yield f"{method}, no store", peer.measure([*unstored, *options], args.model, [peer.fresh])
 
     peer.report_rounds(one_round, args.rounds)
 
@@ -99,7 +102,7 @@ def report_divergence(args: argparse.Namespace) -> None:
 
 
 def peak_bytes(options: list[str]) -> int:
-    with start.serving([sys.executable, "-m", "spillover", "serve", *options]) as (_, processes, _):
+    with start.serving([*SERVE, *options]) as (_, processes, _):
         ranks = [each for each in processes[1:] if "sidecar" not in " ".join(each.cmdline())]
         peaks = (re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{each.pid}/status").read_text()) for each in ranks)
         return sum(1024 * int(peak[1]) for peak in peaks if peak)
