@@ -13,8 +13,8 @@ from spillover.errors import ConfigError
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.loading.families import family_of
 from spillover.workers.loading.overrides import Overrides, overridden
-from spillover.workers.loading.schemes.methods import SETTINGS_FILES, parse_scheme
-from spillover.workers.loading.schemes.stored import StoredScheme
+from spillover.workers.loading.schemes.config import QuantizationConfig
+from spillover.workers.loading.schemes.methods import SETTINGS_FILES, parse_quantization_config
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]  # configs, chat templates, the tokenizer and the processor
 _ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
@@ -28,7 +28,7 @@ def locate(model: str, revision: str = "main", *, weights: bool, overrides: Over
     folder = Path(model).expanduser() if is_local else _download(model, revision, SMALL_FILES)
     config = read_json(folder / "config.json")
     family_of(overridden(config, overrides or {}), model)
-    read_stored_scheme(config, folder)
+    read_quantization_config(config, folder)
     if (named := config.get("transformers_weights")) not in (None, _WHOLE, _INDEX):
         raise ConfigError(f"the model's transformers_weights {named!r} is not supported; name its file {_WHOLE}")
     if weights:
@@ -83,9 +83,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_stored_scheme(config: Mapping[str, Any], folder: Path) -> StoredScheme | None:
+def read_quantization_config(config: Mapping[str, Any], folder: Path) -> QuantizationConfig | None:
     """How the checkpoint is quantised, if it is. `config` is the content of its config.json."""
-    return parse_scheme(config, {name: read_json(folder / name) for name in SETTINGS_FILES if (folder / name).exists()})
+    return parse_quantization_config(
+        config, {name: read_json(folder / name) for name in SETTINGS_FILES if (folder / name).exists()}
+    )
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -18,7 +18,7 @@ def choose_format(
     if scheme is None:
         return WeightFormat(weights)
     if isinstance(scheme, PublishedScheme) and isinstance(weights, CheckpointWeights):
-        return PublishedFormat(weights, scheme.stored)
+        return PublishedFormat(weights, scheme.config)
     return RoundingFormat(weights, scheme, device)
 
 

@@ -8,10 +8,9 @@ from spillover.workers.loading.weights import CheckpointWeights
 from spillover.workers.quantization.published.scheme import PublishedScheme
 from spillover.workers.quantization.scheme import Scheme
 
-# Names within a layer's attention: compressed-tensors', ModelOpt's, that of its older versions, and AutoFP8's first.
-_KEYS, _VALUES = (
-    (f"{each}_scale", f"{each}_proj.{each}_scale", f"{each}_proj.output_scale", "kv_scale") for each in "kv"
-)
+# A scale's name in a layer's attention, as written by compressed-tensors, ModelOpt, old compressed-tensors and AutoFP8.
+_K_SCALES = ("k_scale", "k_proj.k_scale", "k_proj.output_scale", "kv_scale")
+_V_SCALES = ("v_scale", "v_proj.v_scale", "v_proj.output_scale", "kv_scale")
 _ZERO_POINTS = ("k_zero_point", "v_zero_point", "k_proj.output_zero_point", "v_proj.output_zero_point")
 # These serve kernels that round the queries and the softmax's weights to FP8 too, which ours never do.
 _NEVER_USED = ("q_scale", "q_zero_point", "q_proj.output_scale", "prob_scale", "prob_output_scale")
@@ -30,29 +29,29 @@ def read_kv_scales(
     """Each layer's scales. The list is empty if the checkpoint has none, or if the cache is not FP8."""
     layers = [f"model.layers.{layer}.self_attn" for layer in range(num_layers)]
     for layer in layers:
-        weights.allow_unread(_stored(weights, layer, (*_KEYS, *_VALUES, *_ZERO_POINTS, *_NEVER_USED)))
-    has_scales = _strategy(scheme) or any(_stored(weights, layer, (*_KEYS, *_VALUES)) for layer in layers)
+        weights.allow_unread(_present(weights, layer, (*_K_SCALES, *_V_SCALES, *_ZERO_POINTS, *_NEVER_USED)))
+    has_scales = _strategy(scheme) or any(_present(weights, layer, (*_K_SCALES, *_V_SCALES)) for layer in layers)
     if not (is_cache_fp8 and has_scales):
         return []
     return [_scales_of(weights, layer, is_latent) for layer in layers]
 
 
 def _strategy(scheme: Scheme | None) -> str | None:
-    return scheme.stored.kv_strategy if isinstance(scheme, PublishedScheme) else None
+    return scheme.config.kv_strategy if isinstance(scheme, PublishedScheme) else None
 
 
 def _scales_of(weights: CheckpointWeights, layer: str, is_latent: bool) -> KVScales:
-    for name in _stored(weights, layer, _ZERO_POINTS):
+    for name in _present(weights, layer, _ZERO_POINTS):
         if any(weights.read_numbers(name)):
             raise ConfigError(f"{name} is not zero, and an FP8 cache has no zero points; {_REMEDY}")
-    k, v = (_scale(weights, layer, spellings) for spellings in (_KEYS, _VALUES))
+    k, v = (_scale(weights, layer, spellings) for spellings in (_K_SCALES, _V_SCALES))
     # Calibration may have seen MLA's latent as the key and its RoPE part as the value. The cache holds them as one
     # vector, and under the larger scale neither saturates.
     return KVScales(max(k, v), max(k, v)) if is_latent else KVScales(k, v)
 
 
 def _scale(weights: CheckpointWeights, layer: str, spellings: tuple[str, ...]) -> float:
-    if not (names := _stored(weights, layer, spellings)):
+    if not (names := _present(weights, layer, spellings)):
         raise ConfigError(f"the checkpoint's KV scales lack {layer}.{spellings[0]}; {_REMEDY}")
     scales, *others = map(weights.read_numbers, names)
     if any(each != scales for each in others):
@@ -64,5 +63,5 @@ def _scale(weights: CheckpointWeights, layer: str, spellings: tuple[str, ...]) -
     return scales[0]
 
 
-def _stored(weights: CheckpointWeights, layer: str, spellings: tuple[str, ...]) -> list[str]:
+def _present(weights: CheckpointWeights, layer: str, spellings: tuple[str, ...]) -> list[str]:
     return [name for each in spellings if weights.has(name := f"{layer}.{each}")]

@@ -31,8 +31,8 @@ def matmul(inputs: Inputs) -> Iterator[KernelCase]:
     hidden_size, mlp_width = inputs.shape.hidden_size, inputs.shape.mlp_width
     for width, depth in (2 * mlp_width, hidden_size), (hidden_size, mlp_width):
         plain = inputs.random(width, depth).mul_(depth**-0.5)
-        for name, layout in FORMATS.items():
-            packed = quantize(plain, layout, inputs.device).to(inputs.device)
+        for name, target in FORMATS.items():
+            packed = quantize(plain, target, inputs.device).to(inputs.device)
             for tokens in inputs.shape.token_counts:
                 x = inputs.random(tokens, depth)
                 work = Work(packed.nbytes + tokens * (width + depth) * x.itemsize, 2 * tokens * plain.numel())
@@ -47,9 +47,9 @@ def experts(inputs: Inputs) -> Iterator[KernelCase]:
     count, per_token, hidden_size, width = inputs.shape.experts
     gate_up = inputs.random(count, 2 * width, hidden_size).mul_(hidden_size**-0.5)
     down = inputs.random(count, hidden_size, width).mul_(width**-0.5)
-    for name, layout in FORMATS.items():
+    for name, target in FORMATS.items():
         first, second = (
-            stack([quantize(matrix, layout, inputs.device) for matrix in each]).to(inputs.device)
+            stack([quantize(matrix, target, inputs.device) for matrix in each]).to(inputs.device)
             for each in (gate_up, down)
         )
         for tokens in inputs.shape.token_counts:

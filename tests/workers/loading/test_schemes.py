@@ -120,7 +120,7 @@ def test_settings_that_change_the_values_change_the_identity(tmp_path):
 
 
 def test_settings_that_say_how_a_checkpoint_was_made_change_no_layer(tmp_path):
-    wordy, plain = (scheme_of(tmp_path, each).stored for each in (GPTQ | BY_TRANSFORMERS | BY_GPTQMODEL, GPTQ))
+    wordy, plain = (scheme_of(tmp_path, each).config for each in (GPTQ | BY_TRANSFORMERS | BY_GPTQMODEL, GPTQ))
     assert (wordy.rules, wordy.skipped) == (plain.rules, plain.skipped)
 
 

@@ -1,7 +1,7 @@
 """The config of compressed-tensors, in which each of several groups gives a layout to the layers that it targets."""
 
+from spillover.workers.loading.schemes.config import EMBEDDINGS, LayerSet, Layout, QuantizationConfig, Rule
 from spillover.workers.loading.schemes.settings import Settings, Size
-from spillover.workers.loading.schemes.stored import EMBEDDINGS, Layers, Layout, Rule, StoredScheme
 
 # The element and the stored tensors tell these apart, so a format is only checked.
 _FORMATS = (
@@ -17,7 +17,7 @@ _CLASSES = {"Linear": f"(?!{EMBEDDINGS})", "Embedding": EMBEDDINGS}
 _OF_CALIBRATION = "observer observer_kwargs"
 
 
-def read_compressed_tensors(settings: Settings) -> StoredScheme:
+def read_compressed_tensors(settings: Settings) -> QuantizationConfig:
     if (sparsity := settings.inner("sparsity_config")) is not None:
         sparsity.choose("format", ["dense"])  # Pruned weights that are stored whole are like any others.
     if (transforms := settings.inner("transform_config")) is not None:
@@ -35,7 +35,7 @@ def read_compressed_tensors(settings: Settings) -> StoredScheme:
 
     skipped = _layers(settings.get("ignore", list[str], []))
     settings.refuse_others("format global_compression_ratio provider quantization_status version")
-    return StoredScheme("compressed-tensors", _rules(layouts), skipped, kv_strategy)
+    return QuantizationConfig("compressed-tensors", _rules(layouts), skipped, kv_strategy)
 
 
 def _layout(weights: Settings, fp8_inputs: bool) -> Layout:
@@ -92,7 +92,7 @@ def _rules(layouts: dict[str, Layout]) -> tuple[Rule, ...]:
     return (*by_name, *((_layers([target]), layouts[target]) for target in patterns + classes))
 
 
-def _layers(targets: list[str]) -> Layers:
+def _layers(targets: list[str]) -> LayerSet:
     patterns = {each: each[3:] if each.startswith("re:") else _CLASSES.get(each) for each in targets}
     names = frozenset(target for target, pattern in patterns.items() if pattern is None)
-    return Layers(names) | Layers.matching(*(pattern for pattern in patterns.values() if pattern is not None))
+    return LayerSet(names) | LayerSet.matching(*(pattern for pattern in patterns.values() if pattern is not None))

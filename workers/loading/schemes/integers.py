@@ -4,17 +4,17 @@ import re
 from dataclasses import replace
 from typing import Literal
 
-from spillover.workers.loading.schemes.settings import Settings
-from spillover.workers.loading.schemes.stored import (
+from spillover.workers.loading.schemes.config import (
     EMBEDDINGS,
     EVERY_LAYER,
     HEAD,
     TOWERS,
-    Layers,
+    LayerSet,
     Layout,
+    QuantizationConfig,
     Rule,
-    StoredScheme,
 )
+from spillover.workers.loading.schemes.settings import Settings
 
 _Packing = Literal["gptq", "gptq_v2", "awq"]
 
@@ -38,39 +38,39 @@ _HARMLESS = """
 _OF_ACTIVATIONS = "act_bits act_data_type act_dynamic act_group_size act_sym"
 
 
-def read_gptq(settings: Settings) -> StoredScheme:
+def read_gptq(settings: Settings) -> QuantizationConfig:
     formats: list[_Packing] = ["gptq", "gptq_v2"]
     packing = settings.choose("checkpoint_format", formats, settings.choose("format", formats, "gptq"))
     settings.choose("format", [packing], packing)
-    return _scheme("gptq", settings, Layout(packing, "int4"))
+    return _config("gptq", settings, Layout(packing, "int4"))
 
 
-def read_awq(settings: Settings) -> StoredScheme:
+def read_awq(settings: Settings) -> QuantizationConfig:
     for key in ("version", "format", "checkpoint_format"):
         settings.choose(key, ["gemm"], "gemm")
     if settings.get("backend", str, "") == "llm-awq":
         raise settings.refusal("backend", "supported: AutoAWQ's gemm layout")
-    return _scheme("awq", settings, Layout("awq", "int4", has_zeros=settings.get("zero_point", bool, True)))
+    return _config("awq", settings, Layout("awq", "int4", has_zeros=settings.get("zero_point", bool, True)))
 
 
-def read_auto_round(settings: Settings) -> StoredScheme:
+def read_auto_round(settings: Settings) -> QuantizationConfig:
     packing = _AUTO_ROUND_PACKINGS[settings.choose("packing_format", _AUTO_ROUND_PACKINGS)]
-    return _scheme("auto-round", settings, Layout(packing, "int4"))
+    return _config("auto-round", settings, Layout(packing, "int4"))
 
 
-def _scheme(method: str, settings: Settings, base: Layout) -> StoredScheme:
+def _config(method: str, settings: Settings, base: Layout) -> QuantizationConfig:
     settings.choose("pack_dtype", ["int32"], "int32")
     settings.get("bits", int)
     base = _layout(settings, replace(base, group_size=settings.group_size("group_size")), method)
     rules: list[Rule] = []
-    skipped = Layers.listed(settings.get("modules_to_not_convert", list[str], []))
+    skipped = LayerSet.listed(settings.get("modules_to_not_convert", list[str], []))
     has_head = settings.get("lm_head", bool, False)
 
     for pattern, inner in settings.each_inner("dynamic").items():  # GPTQModel's exceptions
         if pattern.startswith("-:"):
-            skipped |= Layers.matching(pattern[2:])
+            skipped |= LayerSet.matching(pattern[2:])
         else:
-            rules.append((Layers.matching(pattern.removeprefix("+:")), _layout(inner, base, method)))
+            rules.append((LayerSet.matching(pattern.removeprefix("+:")), _layout(inner, base, method)))
             inner.refuse_others(_HARMLESS)
 
     names_by_layout: dict[Layout | None, list[str]] = {}
@@ -80,15 +80,15 @@ def _scheme(method: str, settings: Settings, base: Layout) -> StoredScheme:
             inner.refuse_others(f"{_HARMLESS} {_OF_ACTIVATIONS}")
             has_head |= name == "lm_head"
         names_by_layout.setdefault(layout, []).append(name)
-    skipped |= Layers.listed(names_by_layout.pop(None, []))
-    rules += [(Layers.listed(names), layout) for layout, names in names_by_layout.items() if layout]
+    skipped |= LayerSet.listed(names_by_layout.pop(None, []))
+    rules += [(LayerSet.listed(names), layout) for layout, names in names_by_layout.items() if layout]
 
     if blocks := settings.get("modules_in_block_to_quantize", list[list[str]], []):
         endings = "|".join(re.escape(name) for block in blocks for name in block)
-        skipped |= Layers.matching(rf"model\.layers\.(?!.*({endings})$)")
-    skipped |= Layers.matching(EMBEDDINGS, TOWERS, *([] if has_head else [HEAD]))
+        skipped |= LayerSet.matching(rf"model\.layers\.(?!.*({endings})$)")
+    skipped |= LayerSet.matching(EMBEDDINGS, TOWERS, *([] if has_head else [HEAD]))
     settings.refuse_others(f"{_HARMLESS} {_OF_ACTIVATIONS}")
-    return StoredScheme(method, (*rules, (Layers.matching(EVERY_LAYER), base)), skipped)
+    return QuantizationConfig(method, (*rules, (LayerSet.matching(EVERY_LAYER), base)), skipped)
 
 
 def _layout(settings: Settings, base: Layout, method: str) -> Layout:

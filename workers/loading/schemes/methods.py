@@ -7,14 +7,14 @@ from typing import Any
 
 from spillover.errors import ConfigError
 from spillover.workers.loading.schemes.compressed_tensors import read_compressed_tensors
+from spillover.workers.loading.schemes.config import QuantizationConfig
 from spillover.workers.loading.schemes.floats import read_fbgemm_fp8, read_fp8, read_mxfp4
 from spillover.workers.loading.schemes.integers import read_auto_round, read_awq, read_gptq
 from spillover.workers.loading.schemes.settings import Settings
-from spillover.workers.loading.schemes.stored import StoredScheme
 
 _Json = Mapping[str, Any]
 
-METHODS: dict[str, Callable[[Settings], StoredScheme]] = {
+METHODS: dict[str, Callable[[Settings], QuantizationConfig]] = {
     "fp8": read_fp8,
     "fbgemm_fp8": read_fbgemm_fp8,
     "compressed-tensors": read_compressed_tensors,
@@ -24,8 +24,8 @@ METHODS: dict[str, Callable[[Settings], StoredScheme]] = {
     "mxfp4": read_mxfp4,
 }
 _KEYS = ("quantization_config", "compression_config")
-_OTHERS_KEYS = {"quantization": "MLX", "quantization_bit": "ChatGLM"}
-QUANTIZATION_KEYS = (*_KEYS, *_OTHERS_KEYS)
+_UNSUPPORTED_KEYS = {"quantization": "MLX", "quantization_bit": "ChatGLM"}
+QUANTIZATION_KEYS = (*_KEYS, *_UNSUPPORTED_KEYS)
 
 _MODELOPT_FILE = "hf_quant_config.json"
 _OLD_FILES = ("quantize_config.json", "quant_config.json")  # AutoGPTQ's and AutoAWQ's
@@ -33,9 +33,9 @@ SETTINGS_FILES = (_MODELOPT_FILE, *_OLD_FILES)
 _OLD_AWQ_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
-def parse_scheme(config: _Json, files: Mapping[str, _Json]) -> StoredScheme | None:
+def parse_quantization_config(config: _Json, files: Mapping[str, _Json]) -> QuantizationConfig | None:
     """`files` has the content of each of `SETTINGS_FILES` that the checkpoint has."""
-    for key, maker in _OTHERS_KEYS.items():
+    for key, maker in _UNSUPPORTED_KEYS.items():
         if config.get(key):
             raise _unsupported(f"by {maker}, see its {key}")
     if _MODELOPT_FILE in files:
@@ -49,10 +49,10 @@ def parse_scheme(config: _Json, files: Mapping[str, _Json]) -> StoredScheme | No
     if (read := METHODS.get(method.lower())) is None:
         raise _unsupported(method)
     try:
-        scheme = read(Settings({key: value for key, value in values.items() if key != "quant_method"}))
+        parsed = read(Settings({key: value for key, value in values.items() if key != "quant_method"}))
     except ConfigError as error:
         raise ConfigError(f"the model is quantised ({method}), but in its {place}, {error}") from None
-    return replace(scheme, source=json.dumps(values, separators=(",", ":")))
+    return replace(parsed, source=json.dumps(values, separators=(",", ":")))
 
 
 def _find_settings(config: _Json, files: Mapping[str, _Json]) -> tuple[str, Any] | None:

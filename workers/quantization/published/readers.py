@@ -25,7 +25,7 @@ from spillover.kernels.quantized import (
     pack_nibbles,
     unpack_nibbles,
 )
-from spillover.workers.loading.schemes.stored import Layout
+from spillover.workers.loading.schemes.config import Layout
 from spillover.workers.quantization.published.tensors import EXPONENTS, FLOATS, MatrixTensors
 
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where a word has each of its eight rows

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from spillover.workers.loading.checkpoint import read_stored_scheme
-from spillover.workers.loading.schemes.stored import ROUTERS, StoredScheme
+from spillover.workers.loading.checkpoint import read_quantization_config
+from spillover.workers.loading.schemes.config import ROUTERS, QuantizationConfig
 from spillover.workers.quantization.scheme import LayerFormat
 
 _KEPT_WIDE = re.compile(rf"{ROUTERS}|.*\.kv_b_proj$")  # These are dequantised at load.
@@ -15,27 +15,27 @@ _KEPT_WIDE = re.compile(rf"{ROUTERS}|.*\.kv_b_proj$")  # These are dequantised a
 
 @dataclass(frozen=True)
 class PublishedScheme:
-    stored: StoredScheme
+    config: QuantizationConfig
 
     @property
     def method(self) -> str:
-        return self.stored.method
+        return self.config.method
 
     @property
     def has_fp8_inputs(self) -> bool:
-        return any(layout.fp8_inputs for _, layout in self.stored.rules)
+        return any(layout.fp8_inputs for _, layout in self.config.rules)
 
     def format_of(self, layer: str) -> LayerFormat | None:
-        if _KEPT_WIDE.match(layer) or (layout := self.stored.expected_layout(layer)) is None:
+        if _KEPT_WIDE.match(layer) or (layout := self.config.expected_layout(layer)) is None:
             return None
         return LayerFormat(layout.element, layout.group_size, layout.has_zeros, layout.scale_bytes, layout.fp8_inputs)
 
     def identity(self) -> dict[str, object]:
         """The checkpoint's own words, and not our reading of them, so that a change to the readers renames no pages."""
-        return {"published": self.stored.source}
+        return {"published": self.config.source}
 
 
 def read_scheme(config: Mapping[str, Any], folder: Path) -> PublishedScheme | None:
     """From the content of the config.json in `folder`. None if the checkpoint is not quantised."""
-    stored = read_stored_scheme(config, folder)
-    return None if stored is None else PublishedScheme(stored)
+    quantization = read_quantization_config(config, folder)
+    return None if quantization is None else PublishedScheme(quantization)

@@ -1,7 +1,7 @@
 """Reads the matrices of a quantised checkpoint. A layer's tensors show whether it is quantised, and the config how."""
 
 from spillover.kernels.quantized import Weight
-from spillover.workers.loading.schemes.stored import StoredScheme
+from spillover.workers.loading.schemes.config import QuantizationConfig
 from spillover.workers.loading.weights import PLAIN_DTYPES, CheckpointWeights
 from spillover.workers.quantization.published.readers import READERS
 from spillover.workers.quantization.published.tensors import MatrixTensors
@@ -25,35 +25,35 @@ _UNUSED_IF_ZERO = ("bias", "weight_zero_point")
 
 
 class PublishedFormat(WeightFormat):
-    def __init__(self, weights: CheckpointWeights, scheme: StoredScheme) -> None:
+    def __init__(self, weights: CheckpointWeights, config: QuantizationConfig) -> None:
         super().__init__(weights)
-        self._stored = weights
-        self._scheme = scheme
+        self._checkpoint = weights
+        self._config = config
 
     def has(self, name: str) -> bool:
         layer = name.removesuffix(".weight")
         names = name, f"{name}_blocks", *(f"{layer}.{part}" for part in _CODES)
-        return any(map(self._stored.has, names))
+        return any(map(self._checkpoint.has, names))
 
     def read(self, layer: str, shape: tuple[int, int], rows: slice = ALL) -> Weight:
-        matrix = MatrixTensors(self._stored, layer, shape, slice(*rows.indices(shape[0])[:2]))
+        matrix = MatrixTensors(self._checkpoint, layer, shape, slice(*rows.indices(shape[0])[:2]))
         weight = self._read_quantized(matrix)
         return super().read(layer, shape, rows) if weight is None else weight
 
     def read_expert(self, name: str, shape: tuple[int, int, int], expert: int) -> Weight:
-        matrix = MatrixTensors(self._stored, name, shape[1:], slice(0, shape[1]), (expert, shape[0]))
+        matrix = MatrixTensors(self._checkpoint, name, shape[1:], slice(0, shape[1]), (expert, shape[0]))
         weight = self._read_quantized(matrix)
         return super().read_expert(name, shape, expert) if weight is None else weight
 
     def _read_quantized(self, matrix: MatrixTensors) -> Weight | None:
         """None if the layer is stored in 16 or 32 bits. A scale beside it then stays unread, and so is refused."""
-        self._stored.allow_unread(map(matrix.name, _UNUSED))
+        self._checkpoint.allow_unread(map(matrix.name, _UNUSED))
         codes = next((part for part in _CODES if matrix.has(part)), None)
         if codes is None or (codes == "weight" and matrix.dtype_of(codes) in PLAIN_DTYPES):
             return None
-        stored_as = self._stored.stored_name(matrix.name(codes)).removesuffix(f".{codes}")
-        if (layout := self._scheme.layout_if_quantized(matrix.layer, stored_as)) is None:
+        stored_as = self._checkpoint.stored_name(matrix.name(codes)).removesuffix(f".{codes}")
+        if (layout := self._config.layout_if_quantized(matrix.layer, stored_as)) is None:
             raise matrix.refusal(codes, "is quantised, but no group of the model's quantization_config targets it")
         for part in _UNUSED_IF_ZERO:
-            self._stored.allow_unread_if_zero(matrix.name(part))
+            self._checkpoint.allow_unread_if_zero(matrix.name(part))
         return READERS[layout.packing](matrix, layout)

@@ -1,4 +1,4 @@
-"""How a quantised checkpoint stores each of its layers, as far as its config says.
+"""A checkpoint's `quantization_config`, in one form for every method: the layout of each layer's tensors.
 
 Each library matches its list of skipped layers in its own way, and some lists are incomplete. So the list only
 predicts, for sizes and dummy weights. At load a layer's tensors show whether it is quantised, and the config says how.
@@ -34,9 +34,9 @@ _compile = cache(re.compile)  # A config may have more patterns than `re` keeps.
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    """How one layer's tensors give its values."""
+    """How a checkpoint's tensors hold one layer. `workers/quantization/published/readers.py` reads them."""
 
-    packing: Literal["bytes", "words", "nvfp4", "mxfp4", "gptq", "gptq_v2", "awq"]  # See published/readers.py.
+    packing: Literal["bytes", "words", "nvfp4", "mxfp4", "gptq", "gptq_v2", "awq"]  # Each has a reader.
     element: Literal["int8", "int4", "fp8", "fp4"]
     group_size: int = 0  # the columns that share a scale; 0 is all of them
     block_rows: int = 1  # the rows that share it
@@ -47,14 +47,14 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Layers:
-    """A set of layers: those whose names have one of `runs` as whole components, or begin with a pattern's match."""
+class LayerSet:
+    """A layer is in it if a pattern matches the start of its name, or its name has one of `names` between dots."""
 
-    runs: frozenset[str] = frozenset()
+    names: frozenset[str] = frozenset()
     patterns: tuple[str, ...] = ()
 
     @classmethod
-    def matching(cls, *patterns: str) -> "Layers":
+    def matching(cls, *patterns: str) -> "LayerSet":
         for pattern in patterns:
             try:
                 _compile(pattern)
@@ -63,14 +63,14 @@ class Layers:
         return cls(patterns=patterns)
 
     @classmethod
-    def listed(cls, entries: Iterable[str]) -> "Layers":
+    def listed(cls, entries: Iterable[str]) -> "LayerSet":
         """From a list such as `modules_to_not_convert`, which mixes names, parts of names and patterns."""
         names = {entry.removesuffix(".weight").strip(".") for entry in entries if re.fullmatch(r"[\w.]+", entry)}
         patterns = (entry for entry in entries if not re.fullmatch(r"[\w.]*", entry))
         return cls(frozenset(names)) | cls.matching(*(re.sub(r"^\*", ".*", each) for each in patterns))
 
-    def __or__(self, other: "Layers") -> "Layers":
-        return Layers(self.runs | other.runs, self.patterns + other.patterns)
+    def __or__(self, other: "LayerSet") -> "LayerSet":
+        return LayerSet(self.names | other.names, self.patterns + other.patterns)
 
     def has_any(self, names: Iterable[str]) -> bool:
         return any(map(self._has, names))
@@ -78,20 +78,20 @@ class Layers:
     def _has(self, name: str) -> bool:
         parts = name.split(".")
         runs = (".".join(parts[start:end]) for start, end in combinations(range(len(parts) + 1), 2))
-        is_listed = bool(self.runs) and not self.runs.isdisjoint(runs)
+        is_listed = bool(self.names) and not self.names.isdisjoint(runs)
         return is_listed or any(_compile(pattern).match(name) for pattern in self.patterns)
 
 
-Rule = tuple[Layers, Layout]
+Rule = tuple[LayerSet, Layout]
 
 
 @dataclass(frozen=True)
-class StoredScheme:
+class QuantizationConfig:
     method: str
-    rules: tuple[Rule, ...]  # The first that has a layer gives its layout.
-    skipped: Layers = Layers()
+    rules: tuple[Rule, ...]  # A layer takes the layout of the first rule that includes it.
+    skipped: LayerSet = LayerSet()
     kv_strategy: str | None = None  # what each KV scale covers, if the config says that there are any
-    source: str = field(default="", compare=False)  # the settings that say all this, as JSON in their own order
+    source: str = field(default="", compare=False)  # the checkpoint's settings as JSON, which page names hash
 
     def expected_layout(self, layer: str) -> Layout | None:
         """None for a layer that the config leaves unquantised."""
