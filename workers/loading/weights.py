@@ -12,6 +12,7 @@ from torch import Tensor
 from spillover.errors import ConfigError
 from spillover.workers.loading.weight_files import BLOCK_BYTES, Entry, WeightFile, WeightFiles
 
+ALL = slice(None)
 PLAIN_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
 
 _DTYPES = PLAIN_DTYPES | {
@@ -22,7 +23,6 @@ _DTYPES = PLAIN_DTYPES | {
     "I64": torch.int64,
     "U8": torch.uint8,
 }
-_ALL = slice(None)
 _PART = re.compile(r"(?:model\.)?(layers\.\d+|[^.]*)")  # a layer, an embedding, a norm, a head or a vision tower
 _ROPE_TABLE = re.compile(r"rotary(_pos)?_emb\.")
 
@@ -56,7 +56,7 @@ class CheckpointWeights:
     def stored_name(self, name: str) -> str:
         return self._home(name)[1]
 
-    def read(self, name: str, shape: tuple[int, ...], rows: slice = _ALL) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...], rows: slice = ALL) -> Tensor:
         """Reads some rows of a tensor whose full shape must be `shape`, in its stored dtype."""
         if (dtype := self.entry(name).dtype) not in PLAIN_DTYPES:  # Quantised values are wrong without their scales.
             raise ConfigError(
@@ -64,7 +64,7 @@ class CheckpointWeights:
             )
         return self.read_as(PLAIN_DTYPES, name, shape, rows)
 
-    def read_as(self, dtypes: Collection[str], name: str, shape: tuple[int, ...], rows: slice = _ALL) -> Tensor:
+    def read_as(self, dtypes: Collection[str], name: str, shape: tuple[int, ...], rows: slice = ALL) -> Tensor:
         """Some rows of a tensor that must be stored in one of `dtypes`, which are spelled as in safetensors."""
         entry, stored = self.entry(name), self.stored_name(name)
         if entry.dtype not in dtypes:
@@ -106,7 +106,7 @@ class CheckpointWeights:
         if unread:
             logger.warning("the model leaves out the checkpoint's %s", _listed(list(unread)))
 
-    def _load(self, name: str, part: slice = _ALL) -> Tensor:
+    def _load(self, name: str, part: slice = ALL) -> Tensor:
         file, stored = self._home(name)
         entry = file.tensors[stored]
         dtype, (num_rows, *row_shape) = _DTYPES[entry.dtype], entry.shape or (1,)
@@ -141,7 +141,7 @@ class RandomWeights:
     def has(self, name: str) -> bool:
         return False
 
-    def read(self, name: str, shape: tuple[int, ...], rows: slice = _ALL) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...], rows: slice = ALL) -> Tensor:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(f"{self._seed}/{name}".encode()))
         noise = torch.randn(shape, generator=generator, device=self._device)
         tensor = 1 + noise / 10 if "norm" in name else noise * shape[-1] ** -0.5

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 
 from spillover.errors import ConfigError
-from spillover.workers.quantization.scheme import LayerFormat, Scheme
+from spillover.workers.quantization.scheme import NEVER_PACKED, LayerFormat, Scheme
 
 # Raise this whenever `rounding.py` gives other codes, or a scheme takes other layers, so that old pages do not hit.
 _VERSION = 1
@@ -14,7 +14,6 @@ _FORMATS = {
     "int8": (_INT8, _INT8),
     "int4": (LayerFormat("int4", group_size=32, has_zeros=True), _INT8),
 }
-_KEPT_WIDE = (".gate", ".kv_b_proj")  # Kernels take a router and MLA's maps only unquantised.
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class OnLoadScheme:
         decoder, head = _FORMATS[self.method]
         if layer == "lm_head":
             return head
-        return decoder if layer.startswith("model.layers.") and not layer.endswith(_KEPT_WIDE) else None
+        return decoder if layer.startswith("model.layers.") and not layer.endswith(NEVER_PACKED) else None
 
     def identity(self) -> dict[str, object]:
         formats = [each and asdict(each) for each in _FORMATS[self.method]]

@@ -1,14 +1,19 @@
 """What is known of a model's quantisation before any weight is read. It imports no torch."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
+
+from spillover.workers.loading.schemes.config import Element
+
+# The endings of MoE routers and of MLA's maps, which kernels take only unquantised, whatever the scheme.
+NEVER_PACKED = (".gate", ".kv_b_proj")
 
 
 @dataclass(frozen=True, slots=True)
 class LayerFormat:
     """How one layer is held in memory. The fields mean what `QuantizedWeight`'s do."""
 
-    element: Literal["int8", "int4", "fp8", "fp4"]
+    element: Element
     group_size: int = 0  # 0 is one scale for a whole row
     has_zeros: bool = False
     scale_bytes: int = 2

@@ -3,9 +3,7 @@
 from torch import Tensor
 
 from spillover.kernels.quantized import Weight
-from spillover.workers.loading.weights import CheckpointWeights, RandomWeights
-
-ALL = slice(None)
+from spillover.workers.loading.weights import ALL, CheckpointWeights, RandomWeights
 
 
 class WeightFormat:

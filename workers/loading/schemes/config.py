@@ -13,12 +13,14 @@ from typing import Literal
 
 from spillover.errors import ConfigError
 
+# As in kernels/quantized.py, which the router must not import.
+Element = Literal["int8", "int4", "fp8", "fp4"]
+
 # Patterns for the kinds of layer, by the names that our models read.
 EVERY_LAYER = ""
 HEAD = r"lm_head$"
 EMBEDDINGS = r".*(embed_tokens|position_embedding|pos_embed)$"
 TOWERS = r"visual\.|model\.(vision_model|connector)\."
-ROUTERS = r".*\.gate$"
 
 # A config names layers as its writer's version of transformers did.
 _SPELLINGS = (
@@ -37,7 +39,7 @@ class Layout:
     """How a checkpoint's tensors hold one layer. `workers/quantization/published/readers.py` reads them."""
 
     packing: Literal["bytes", "words", "nvfp4", "mxfp4", "gptq", "gptq_v2", "awq"]  # Each has a reader.
-    element: Literal["int8", "int4", "fp8", "fp4"]
+    element: Element
     group_size: int = 0  # the columns that share a scale; 0 is all of them
     block_rows: int = 1  # the rows that share it
     has_zeros: bool = False

@@ -1,16 +1,13 @@
 """A checkpoint's own quantisation as a `Scheme`. It imports no torch."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from spillover.workers.loading.checkpoint import read_quantization_config
-from spillover.workers.loading.schemes.config import ROUTERS, QuantizationConfig
-from spillover.workers.quantization.scheme import LayerFormat
-
-_KEPT_WIDE = re.compile(rf"{ROUTERS}|.*\.kv_b_proj$")  # These are dequantised at load.
+from spillover.workers.loading.schemes.config import QuantizationConfig
+from spillover.workers.quantization.scheme import NEVER_PACKED, LayerFormat
 
 
 @dataclass(frozen=True)
@@ -26,7 +23,7 @@ class PublishedScheme:
         return any(layout.fp8_inputs for _, layout in self.config.rules)
 
     def format_of(self, layer: str) -> LayerFormat | None:
-        if _KEPT_WIDE.match(layer) or (layout := self.config.expected_layout(layer)) is None:
+        if layer.endswith(NEVER_PACKED) or (layout := self.config.expected_layout(layer)) is None:
             return None
         return LayerFormat(layout.element, layout.group_size, layout.has_zeros, layout.scale_bytes, layout.fp8_inputs)
 

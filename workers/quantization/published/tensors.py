@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from spillover.errors import ConfigError
-from spillover.workers.loading.weights import CheckpointWeights
+from spillover.workers.loading.weights import ALL, CheckpointWeights
 
-ALL = slice(None)
 FLOATS = ("F32", "F16", "BF16")
 EXPONENTS = ("U8", "F8_E8M0")  # A byte is a power of two.
 

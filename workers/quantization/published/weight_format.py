@@ -2,10 +2,10 @@
 
 from spillover.kernels.quantized import Weight
 from spillover.workers.loading.schemes.config import QuantizationConfig
-from spillover.workers.loading.weights import PLAIN_DTYPES, CheckpointWeights
+from spillover.workers.loading.weights import ALL, PLAIN_DTYPES, CheckpointWeights
 from spillover.workers.quantization.published.readers import READERS
 from spillover.workers.quantization.published.tensors import MatrixTensors
-from spillover.workers.quantization.weight_format import ALL, WeightFormat
+from spillover.workers.quantization.weight_format import WeightFormat
 
 _CODES = ("qweight", "weight_packed", "weight_blocks", "weight")
 # Activations stay unrounded on a CPU and are scaled as they come on a card, so their stored scales go unused.
