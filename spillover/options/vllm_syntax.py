@@ -8,11 +8,15 @@ from typing import Any
 
 from spillover.errors import ConfigError
 from spillover.options.advice import dashed
+from spillover.options.entry_kinds import Alias
 from spillover.options.other_servers import NAMES
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)((?:\.[\w-]+)*)(?:=(.*))?", re.DOTALL)
 _LONG_FORMS = {
-    name: entry.names.split()[0] for entry in NAMES for name in entry.names.split() if re.fullmatch(r"-[a-z]+", name)
+    name: f"--{dashed(entry.option)}" if isinstance(entry, Alias) else entry.names.split()[0]
+    for entry in NAMES
+    for name in entry.names.split()
+    if re.fullmatch(r"-[a-z]+", name)
 }
 
 

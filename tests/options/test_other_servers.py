@@ -142,6 +142,7 @@ def refusal(line):
         ("--enable-trace --otlp-traces-endpoint otel:4317", "--otlp-traces-endpoint otel:4317"),
         ("--runner auto --convert embed", "--is-embedding"),
         ("--kv-offloading-size 1.5", "--hicache-size 1536MiB"),
+        ("-q awq_marlin -tp 2", "--quantization awq --tp-size 2"),
         ("--generation-config vllm --language-model-only", "--sampling-defaults openai --limit-mm-per-prompt 0"),
         ("--attention-backend TRITON_ATTN --log-level DEBUG", "--attention-backend triton --log-level debug"),
         ("--limit-mm-per-prompt.image 2 --limit-mm-per-prompt.video=0", "--limit-mm-per-prompt 2"),
