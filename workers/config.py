@@ -7,7 +7,7 @@ from msgspec import Struct
 from spillover.hicache.config import CacheConfig
 
 # The first three quantise while loading. The others, and fp8, may name the scheme that a checkpoint has anyway.
-Quantization = Literal["fp8", "int8", "int4", "awq", "gptq", "compressed-tensors", "fbgemm_fp8", "mxfp4"]
+Quantization = Literal["fp8", "int8", "int4", "awq", "gptq", "auto-round", "compressed-tensors", "fbgemm_fp8", "mxfp4"]
 # The defaults of --chunked-prefill-size and --max-running-requests, by device.
 DEFAULT_LIMITS = {"cpu": (512, 64), "cuda": (8192, 256)}
 

@@ -280,6 +280,7 @@ VALUES: list[ValueEntry] = [
     SameValue("log_level", "warn WARNING", "warning"),
     *(SameValue("log_level", name.upper(), name) for name in ("debug", "info", "error")),
     RefusedValue("quantization", "w8a8_fp8 w8a8_int8 moe_wna16", "compressed-tensors, awq or gptq, or leave it out"),
+    RefusedValue("quantization", "bitsandbytes gguf torchao", "fp8, int8 or int4, with an unquantised checkpoint"),
     RefusedValue("kv_cache_dtype", "fp8_e5m2 fp4_e2m1", "fp8_e4m3"),
     RefusedValue("kv_cache_dtype", "bf16 bfloat16 float16", "auto, which follows --dtype"),
     RefusedValue("attention_backend", "fa3 fa4 FLASH_ATTN flashmla cutlass_mla trtllm_mla trtllm_mha", "auto"),

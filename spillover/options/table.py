@@ -90,7 +90,7 @@ class ReplicaOptions(BaseModel):
         "auto", "auto is float32 on a CPU, the checkpoint's on a GPU"
     )
     quantization: Quantization | None = _option(
-        None, "fp8, int8 and int4 quantise a model while it loads; a quantised checkpoint needs none, or its own"
+        None, "fp8, int8 or int4 quantises a model while it loads; leave it out for a quantised checkpoint"
     )
     kv_cache_dtype: Literal["auto", "fp8_e4m3"] = _option(
         "auto", "auto is the model's dtype; fp8_e4m3 loses some accuracy"

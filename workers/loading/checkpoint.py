@@ -85,9 +85,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_quantization_config(config: Mapping[str, Any], folder: Path) -> QuantizationConfig | None:
     """How the checkpoint is quantised, if it is. `config` is the content of its config.json."""
-    return parse_quantization_config(
-        config, {name: read_json(folder / name) for name in SETTINGS_FILES if (folder / name).exists()}
-    )
+    files = {name: read_json(folder / name) for name in SETTINGS_FILES if (folder / name).exists()}
+    return parse_quantization_config(config, files)
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -43,7 +43,7 @@ def choose_scheme(published: Scheme | None, option: str | None) -> Scheme | None
         raise ConfigError(f"--quantization {option}: the model is quantised already ({published.method}); leave it out")
     if option not in _FORMATS:
         raise ConfigError(
-            f"--quantization {option}: the model's config has no such scheme; name a checkpoint that was published "
-            f"in it, or quantise this one while loading with {', '.join(_FORMATS)}"
+            f"--quantization {option}: the model is not quantised; serve a checkpoint that was published in {option}, "
+            f"or quantise this one while it loads with one of {', '.join(_FORMATS)}"
         )
     return OnLoadScheme(option)

@@ -1,14 +1,16 @@
 """What quantisation configs say, as their publishers wrote them, and which are refused before a download."""
 
 import json
+from typing import get_args
 
 import pytest
 
 from spillover.errors import ConfigError
-from spillover.workers.config import ReplicaConfig
+from spillover.workers.config import Quantization, ReplicaConfig
 from spillover.workers.loading import checkpoint
 from spillover.workers.loading.checkpoint import SMALL_FILES, locate
 from spillover.workers.loading.overrides import overridden
+from spillover.workers.loading.schemes.methods import METHODS
 from spillover.workers.quantization.published.scheme import read_scheme
 from spillover.workers.quantization.scheme import LayerFormat
 from spillover.workers.setup import Setup
@@ -192,6 +194,10 @@ def test_what_cannot_be_read_is_refused_by_name_before_the_weights_download(tmp_
     with pytest.raises(ConfigError, match=message):
         locate("owner/model", weights=True)
     assert downloads == [SMALL_FILES]
+
+
+def test_the_option_can_name_every_method_that_is_read():
+    assert set(METHODS) <= set(get_args(Quantization))
 
 
 def test_the_option_may_repeat_the_checkpoints_method_and_any_other_is_refused_before_the_weights_are_sought(tmp_path):

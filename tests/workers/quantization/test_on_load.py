@@ -106,5 +106,5 @@ def test_an_adapters_copy_of_a_rounded_head_is_accepted_only_if_it_was_not_train
 
 
 def test_a_scheme_that_needs_calibration_is_refused_for_a_plain_model(tiny):
-    with pytest.raises(ConfigError, match=r"--quantization awq: .* no such scheme.*fp8, int8, int4"):
+    with pytest.raises(ConfigError, match=r"--quantization awq: .* is not quantised.*fp8, int8, int4"):
         start(tiny, quantization="awq")
