@@ -51,6 +51,7 @@ EFFECTS = [
     ("dtype", "bfloat16", "replica.dtype", "bfloat16"),
     ("attention_backend", "torch", "replica.attention_backend", "torch"),
     ("attention_backend", "flashinfer", "replica.attention_backend", "flashinfer"),
+    ("quantization", "int4", "replica.quantization", "int4"),
     ("kv_cache_dtype", "fp8_e4m3", "replica.kv_cache_dtype", "fp8_e4m3"),
     ("disable_cuda_graph", "true", "replica.cuda_graphs", False),
     ("enable_torch_compile", "true", "replica.torch_compile", True),
