@@ -1,7 +1,7 @@
 """What every backend's kernels take and return. `reference.py` defines the kernels, and the layouts of the pools."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -24,9 +24,9 @@ class AttentionSpec:
     kv_scales: KVScales | None = None
 
     @property
-    def unscaled(self) -> "AttentionSpec":
-        """What layers must agree in to share a kernel and a plan. Their KV scales are only arguments of a launch."""
-        return self if self.kv_scales is None else AttentionSpec(self.scale, self.window, self.soft_cap, self.value_dim)
+    def without_kv_scales(self) -> "AttentionSpec":
+        """Layers that differ only in their KV scales share a kernel and a plan, since a launch is given the scales."""
+        return self if self.kv_scales is None else replace(self, kv_scales=None)
 
 
 @dataclass(frozen=True, slots=True)

@@ -194,7 +194,7 @@ class TritonKernels(TorchKernels):
         shape = LatentShape.of(q, values, kv)
         if not (self.expands_latents and shape.can_expand):
             return super().latent_attention(q, kv, batch, spec, keys, values)
-        if (key := (shape, spec.unscaled)) not in self._latent_attentions:
+        if (key := (shape, spec.without_kv_scales)) not in self._latent_attentions:
             self._latent_attentions[key] = LatentAttention(self._attention, *key, q)
         with self._launching():
             return self._latent_attentions[key](q, kv, batch, spec, keys, values)

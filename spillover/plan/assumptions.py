@@ -95,7 +95,7 @@ def _of_speed(arguments: Namespace, replicas: Sequence["GpuReplica"]) -> Iterato
     )
     yield f"A layer adds {gpus.LAYER_S * 1e6:.0f} us. That and the shares come from one H100 with an 8B model."
     if replicas[0].setup.scheme:
-        yield "Quantised weights are read as fast, and multiplied as in 16 bits. No run has checked that."
+        yield "Quantised weights get the bytes/s and FLOP/s of 16-bit ones, even in FP8. No run has checked that."
     if not arguments.host_speed:
         yield f"Each GPU loads {_speed(gpus.PCIE_SHARE * gpu.pcie_bytes_per_s)} from the host pool (--host-speed)."
     if any(each.tp_size > 1 for each in replicas):

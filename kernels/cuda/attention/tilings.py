@@ -35,7 +35,7 @@ class LayerKind(NamedTuple):
     @classmethod
     def of(cls, q: Tensor, kv: Tensor, spec: AttentionSpec) -> "LayerKind":
         _, num_planes, num_kv_heads, page_size, dim = kv.shape
-        return cls(q.shape[1], num_planes, num_kv_heads, page_size, dim, kv.dtype, spec.unscaled)
+        return cls(q.shape[1], num_planes, num_kv_heads, page_size, dim, kv.dtype, spec.without_kv_scales)
 
     @property
     def value_dim(self) -> int:
