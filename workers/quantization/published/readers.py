@@ -79,9 +79,10 @@ def _read_gptq(matrix: MatrixTensors, layout: Layout) -> QuantizedWeight:
     (num_rows, num_inputs), num_groups = matrix.shape, _num_groups(matrix, layout)
     shape = _num_words(num_inputs, layout), num_rows
     codes = _transposed(matrix.read("qweight", ["I32"], shape)[:, matrix.rows]).view(torch.uint8)
-    zeros = _unpack(matrix.read("qzeros", ["I32"], (num_groups, _num_words(num_rows, layout))), layout)[:, :num_rows].T
-    if layout.packing == "gptq":
-        zeros = (zeros + 1) & (0xF if _is_4_bit(layout) else 0xFF)
+    words = matrix.read("qzeros", ["I32"], (num_groups, _num_words(num_rows, layout)))
+    if layout.packing == "gptq":  # The ones were taken from whole words, so a zero of 0 borrowed from its neighbour.
+        words = words + (0x11111111 if _is_4_bit(layout) else 0x01010101)
+    zeros = _unpack(words, layout)[:, :num_rows].T
     scales = matrix.scales("scales", FLOATS, (num_groups, num_rows)).T[matrix.rows]
     groups = _groups(matrix, layout, "g_idx")
     return _weight(matrix, layout, codes, scales, _needed_zeros(matrix, layout, zeros), groups)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from spillover.errors import ConfigError
+from spillover.kernels.quantized import pack_nibbles
 from spillover.workers.quantization.published import readers
 from tests.adapters import merged_adapter
 from tests.engines import ask, start
@@ -87,6 +88,21 @@ def test_gptq_v2_stores_its_zeros_as_they_are(written, tmp_path):
     dynamic = {pattern: each | {"sym": False} if each else each for pattern, each in settings["dynamic"].items()}
     settings |= {"checkpoint_format": "gptq_v2", "sym": False, "dynamic": dynamic}
     assert assert_same_matrices(Pair(tmp_path).save(None, settings, tensors_of(pair.quantized), tensors_of(pair.plain)))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_zero_point_of_zero_has_borrowed_from_the_next_row(tmp_path, bits):
+    """GPTQModel makes the first format from the second by one subtraction from each whole word."""
+    zeros = torch.tensor([0, 5, 0, 0, 9, 0, 15, 0, 3, 0, 1, 0, 7, 2, 0, 6], dtype=torch.uint8)
+    packed = pack_nibbles(zeros) if bits == 4 else zeros
+    tensors = {
+        f"{UP}.qweight": torch.zeros(bits, 16, dtype=torch.int32),
+        f"{UP}.qzeros": packed.view(torch.int32).view(1, -1) - (0x11111111 if bits == 4 else 0x01010101),
+        f"{UP}.scales": torch.ones(1, 16),
+    }
+    settings = {"quant_method": "gptq", "bits": bits, "group_size": 32, "sym": False}
+    plain = {f"{UP}.weight": -zeros.float().view(16, 1).expand(16, 32)}
+    assert assert_same_matrices(Pair(tmp_path).save(None, settings, tensors, plain))
 
 
 def test_zeros_that_vary_count_although_the_config_says_symmetric(written, tmp_path):
