@@ -31,9 +31,10 @@ def banner(service: Service, listener: socket.socket) -> str:
     count = service.router.replicas.roster.count
     num_loading = count - len(service.router.replicas.ready())
     replicas = "1 replica" if count == 1 else f"{count} replicas"
+    dtype = f"{info.dtype} with {info.quantization} weights" if info.quantization else info.dtype
     lines = [
         "",
-        f"{config.served_model_name}: {replicas} at TP {config.replica.tp_size} on {info.device}, {info.dtype}, "
+        f"{config.served_model_name}: {replicas} at TP {config.replica.tp_size} on {info.device}, {dtype}, "
         f"context length {info.context_length:,}",
         *(f"  {tier:<8}{size}" for tier, size in _tiers(service)),
         *_adapters(list(service.router.replicas.roster.adapters)),

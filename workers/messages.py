@@ -258,6 +258,7 @@ class ReplicaInfo(Struct, frozen=True, kw_only=True):
     pids: list[int]  # one per rank
     device: str
     dtype: str
+    quantization: str | None = None  # the method, whether the checkpoint's or that of `--quantization`
     vocab_size: int
     hidden_size: int = 0
     context_length: int  # prompt and output together: the model's limit, or the device pool's if that is less

@@ -296,6 +296,7 @@ def _describe(setup: Setup, sizes: PoolSizes, root: bytes, pids: list[int]) -> R
         pids=pids,
         device=setup.device.type,
         dtype=setup.dtype_name,
+        quantization=None if setup.scheme is None else setup.scheme.method,
         vocab_size=architecture.vocab_size,
         hidden_size=architecture.hidden_size,
         context_length=min(setup.context_length, sizes.device_pages * cache.page_size),

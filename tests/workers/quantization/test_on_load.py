@@ -65,6 +65,7 @@ def test_each_scheme_has_pages_of_its_own_which_any_tp_size_shares(tiny, tmp_pat
         with start(tiny, tmp_path, **options) as engine:
             completion = engine.generate(TOKENS, greedy(1))
             engine.flush_cache("all")
+            assert engine.info.quantization == options["quantization"]
         return tiers(completion)
 
     assert [cached(quantization=method) for method in (None, "fp8", "int8", "int4")] == [{}] * 4
