@@ -4,6 +4,7 @@ from torch._inductor import config as inductor
 
 from spillover import SamplingParams
 from spillover.errors import ConfigError
+from spillover.kernels.reference import TorchKernels
 from spillover.workers.models.layers.torch_compile import TorchCompiler
 from tests.engines import prompt, start
 from tests.models import tiny_model
@@ -59,6 +60,13 @@ def test_nothing_is_compiled_after_the_warm_up(graphs_run):
     for x in (torch.ones(9), torch.ones(2, 2), torch.ones(3, dtype=torch.int64)):
         assert torch.equal(double(x), x + x)
     assert graphs_run == [2]
+
+
+def test_a_rank_that_has_none_of_an_mlp_compiles_nothing_for_it(graphs_run):
+    kernels = TorchKernels(torch.device("cpu"), torch.float32)
+    TorchCompiler(is_enabled=True).compile_kernels(kernels)
+    assert kernels.silu_mul(torch.empty(5, 0)).shape == (5, 0)
+    assert graphs_run == []
 
 
 def test_a_missing_compiler_is_an_error():

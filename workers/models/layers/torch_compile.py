@@ -34,6 +34,9 @@ class TorchCompiler:
         def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
             if torch.compiler.is_dynamo_compiling():  # One compiled function is calling another.
                 return function(*args, **kwargs)
+            # A rank may have none of a quantised MLP, and torch cannot trace a size of 0 as one that may vary.
+            if any(isinstance(each, torch.Tensor) and not each.numel() for each in args):
+                return function(*args, **kwargs)
             if self._is_frozen:
                 return compiled(*args, **kwargs)
             try:
