@@ -19,6 +19,7 @@ from spillover.kernels.quantized import (
     stack,
 )
 from spillover.kernels.types import Router, RouterSpec, Update
+from spillover.process import heap
 from spillover.workers.adapters.layers import LoraLayer, Target
 from spillover.workers.adapters.weights import FUSED_EXPERTS
 from spillover.workers.models.layers.basic import GatedMLP, Shard
@@ -34,6 +35,8 @@ class MoE:
         moe, hidden_size = shard.architecture.mixture, shard.architecture.hidden_size
         assert moe is not None
         gate_up, down, parts = _read_experts(shard, moe, f"{name}.experts", matrices)
+        if shard.scheme is not None:
+            heap.trim()  # Or the experts' separate matrices stay resident beside their stacks and the backend's copy.
         self._experts = shard.kernels.experts(gate_up, down)
         self._shared = GatedMLP(shard, f"{name}.shared_experts", width=moe.shared_width) if moe.shared_width else None
         self._router = _read_router(shard, moe, f"{name}.gate")
