@@ -157,7 +157,7 @@ class Setup:
 
     @cached_property
     def weight_bytes(self) -> int:
-        stays_narrow = self.spec.dtype is torch.bfloat16 and self.config.attention_backend in ("auto", "cpu")
+        stays_narrow = self.spec.dtype.itemsize == 2 and self.config.attention_backend in ("auto", "cpu")
         return sum(WeightSizer(self.scheme, 2 if stays_narrow else self.dtype.itemsize).sizes(self.spec.architecture))
 
     @property

@@ -64,7 +64,8 @@ class CpuKernels(TorchKernels):
 
     def _pack(self, weight: Weight) -> matmul.Panels:
         if isinstance(weight, Tensor):
-            return matmul.FloatPanels(self._packer, weight)
+            kind = matmul.Float16Panels if weight.dtype is torch.float16 else matmul.FloatPanels
+            return kind(self._packer, weight)
         return quantized.QuantizedPanels(self._packer, weight)
 
     def _pack_stack(self, matrices: Weight) -> experts.PackedStack:

@@ -19,6 +19,12 @@ BUFFER_BYTES = 64 << 20
 SPAN_BYTES = 1 << 20
 SPANS_PER_THREAD = 4
 
+_MATMULS = {
+    torch.float32: "matmul.matmul_float32",
+    torch.bfloat16: "matmul.matmul_bfloat16",
+    torch.float16: "float16.matmul",
+}
+
 
 class Packer:
     """Packs weights back to back in large buffers, for which NumPy asks Linux for huge pages.
@@ -32,7 +38,7 @@ class Packer:
 
     def pack(self, weight: Tensor) -> Tensor:
         """[out, in] -> [panel, in, WIDTH], padded with zeros."""
-        (width, depth), dtype = weight.shape, torch.bfloat16 if weight.dtype is torch.bfloat16 else torch.float32
+        (width, depth), dtype = weight.shape, weight.dtype if weight.itemsize == 2 else torch.float32
         weight, shape = weight.cpu(), (-(-width // WIDTH), depth, WIDTH)
         panels = torch.from_numpy(self.take(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
         if dtype is torch.bfloat16:
@@ -78,7 +84,7 @@ class FloatPanels:
         self._panels = packer.pack(weight.detach().cpu().flatten(0, -2))
         self._address, self.nbytes = self._panels.data_ptr(), self._panels.nbytes
         self._is_bfloat16 = self._panels.dtype is torch.bfloat16
-        self._matmul = kernel("matmul.matmul_bfloat16" if self._is_bfloat16 else "matmul.matmul_float32")
+        self._matmul = kernel(_MATMULS[self._panels.dtype])
 
     def multiply(self, helpers: Helpers | None, out: int, x: Tensor, bias: int, spans: int) -> None:
         tokens, depth = x.shape[0], self.num_inputs
@@ -92,6 +98,18 @@ class FloatPanels:
 
     def look_up(self, helpers: Helpers | None, ids: Tensor) -> Tensor:
         return rowwise.look_up(helpers, self._panels, self.width, ids)
+
+
+class Float16Panels(FloatPanels):
+    def multiply_by_member(self, helpers: Helpers | None, rows: tuple[int, ...], members: int, spans: int) -> None:
+        kernel("float16.product_by_member")(helpers, *rows, self._address, members, self.num_inputs, self.width, spans)
+
+    def look_up(self, helpers: Helpers | None, ids: Tensor) -> Tensor:
+        ids, tokens = ids.contiguous(), len(ids)
+        out = ids.new_empty(tokens, self.num_inputs, dtype=torch.float32)
+        tensors = out.data_ptr(), address(ids, (tokens,), torch.int32), self._address
+        kernel("float16.look_up")(rowwise.if_worthwhile(helpers, tokens), *tensors, self.width, tokens, self.num_inputs)
+        return out
 
 
 class PackedLinear:

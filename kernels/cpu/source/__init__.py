@@ -6,6 +6,7 @@ segments.py   attention's arithmetic
 tile.py       the register-blocked product under `matmul` and `attention`
 simd.py       a vector type, sized for the host
 team.py       shares a kernel's tasks among threads
+float16.py    the kernels for weights in float16
 quantized/    the kernels for quantised weights
 jit.py        the decorators and pointer types in which kernels are written
 """

@@ -38,11 +38,11 @@ def product_by_member(
 ) -> None:
     rows = x, token_stride, place_stride, members, members_stride, tokens, places
     stack = panels, narrow_panels, is_bfloat16
-    by_member(team, out, rows, stack, _copy_input, _multiply, num_members, depth, width, spans)
+    by_member(team, out, rows, stack, copy_as_is, _multiply, num_members, depth, width, spans)
 
 
 @jit
-def _copy_input(target: Floats, source: Floats, stack: Any, member: int, depth: int) -> None:
+def copy_as_is(target: Floats, source: Floats, stack: Any, member: int, depth: int) -> None:
     copy(target, source, depth)
 
 
@@ -63,7 +63,7 @@ def by_member(
     out: Floats,
     inputs: Any,  # as in `product_by_member`, from `x` to `places`
     stack: Any,  # the weights, in the form that the next two functions know
-    copy_input: Any,  # like `_copy_input`
+    copy_input: Any,  # like `copy_as_is`
     multiply_panels: Any,  # like `_multiply`
     num_members: int,
     depth: int,

@@ -61,6 +61,7 @@ Ints: TypeAlias = Annotated[Any, Pointer(types.int32)]
 Longs: TypeAlias = Annotated[Any, Pointer(types.int64)]
 Floats: TypeAlias = Annotated[Any, Pointer(types.float32)]
 Bfloats: TypeAlias = Annotated[Any, Pointer(types.uint16)]
+Halves: TypeAlias = Annotated[Any, Pointer(types.int16)]  # float16; only the sign of the type tells it from Bfloats
 
 
 @jit

@@ -79,7 +79,7 @@ def task_of(task: int, tokens: int, num_blocks: int, num_panels: int, spans: int
 
 
 @jit
-def _matmul(
+def multiply_all(
     team: Team, out: Floats, x: Floats, panels: Any, bias: Floats, tokens: int, depth: int, num_panels: int, spans: int
 ) -> None:
     width, num_blocks = num_panels * WIDTH, ceil_div(tokens, BLOCK_ROWS)
@@ -92,14 +92,14 @@ def _matmul(
 def matmul_float32(
     team: Team, out: Floats, x: Floats, w: Floats, bias: Floats, tokens: int, depth: int, num_panels: int, spans: int
 ) -> None:
-    _matmul(team, out, x, w, bias, tokens, depth, num_panels, spans)
+    multiply_all(team, out, x, w, bias, tokens, depth, num_panels, spans)
 
 
 @kernel
 def matmul_bfloat16(
     team: Team, out: Floats, x: Floats, w: Bfloats, bias: Floats, tokens: int, depth: int, num_panels: int, spans: int
 ) -> None:
-    _matmul(team, out, x, w, bias, tokens, depth, num_panels, spans)
+    multiply_all(team, out, x, w, bias, tokens, depth, num_panels, spans)
 
 
 @kernel

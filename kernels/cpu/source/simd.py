@@ -22,6 +22,7 @@ from spillover.kernels.cpu.source.jit import Floats, Pointer, emit_call, jit, pr
 I32, F32 = ir.IntType(32), ir.FloatType()
 VECTOR = ir.VectorType(F32, WIDTH)
 HAS_FMA = "+fma" in CPU_FEATURES.split(",") or TRIPLE.startswith("aarch64")
+_CONVERTS_HALVES = "+f16c" in CPU_FEATURES.split(",") or TRIPLE.startswith("aarch64")
 TRANSPOSED_ROWS, TRANSPOSED_COLUMNS = 8, 4
 
 
@@ -53,6 +54,21 @@ def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     if not HAS_FMA:
         return builder.fadd(builder.fmul(a, b), c)
     return emit_call(builder, f"llvm.fma.v{WIDTH}f32" if a.type == VECTOR else "llvm.fma.f32", a.type, a, b, c)
+
+
+def emit_widen_halves(builder: Any, halves: Any) -> Any:
+    """Widens the bits of float16s. For a CPU that cannot, LLVM would call a library that kernels do not have."""
+    if _CONVERTS_HALVES:
+        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), WIDTH)), VECTOR)
+    words = ir.VectorType(I32, WIDTH)
+    moved = builder.and_(builder.shl(builder.sext(halves, words), words(13)), words(0x8FFFE000))
+    is_special = builder.icmp_unsigned("==", builder.and_(moved, words(0x0F800000)), words(0x0F800000))
+    moved = builder.select(is_special, builder.or_(moved, words(0x7F800000)), moved)
+    return builder.fmul(builder.bitcast(moved, VECTOR), VECTOR(2.0**112))
+
+
+def emit_load_halves(builder: Any, pointer: Any) -> Any:
+    return emit_widen_halves(builder, emit_load(builder, pointer, ir.VectorType(ir.IntType(16), WIDTH)))
 
 
 def emit_prefetch(builder: Any, pointer: Any, num_bytes: int, is_kept: bool = True) -> None:
@@ -113,6 +129,11 @@ _define_operator(operator.truediv, "fdiv")
 @primitive
 def load(typing: Any, pointer: Any) -> Any:
     return vector(pointer), lambda context, builder, signature, args: emit_load(builder, *args)
+
+
+@primitive
+def load_halves(typing: Any, pointer: Any) -> Any:
+    return vector(pointer), lambda context, builder, signature, args: emit_load_halves(builder, *args)
 
 
 @primitive

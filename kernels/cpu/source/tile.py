@@ -23,6 +23,7 @@ from spillover.kernels.cpu.source.simd import (
     I32,
     VECTOR,
     emit_load,
+    emit_load_halves,
     emit_multiply_add,
     emit_prefetch,
     emit_splat,
@@ -74,18 +75,20 @@ def _emit_address(builder: Any, matrix: Any, row: Any, vector: int = 0) -> Any:
     return builder.gep(pointer, [builder.add(builder.mul(row, row_stride), column)])
 
 
-def _read_floats(is_bfloat: bool, builder: Any, b: Any, ahead: Any, depth: Any, shape: tuple[int, int]) -> Steps:
+def _read_floats(dtype: Any, builder: Any, b: Any, ahead: Any, depth: Any, shape: tuple[int, int]) -> Steps:
     (num_rows, num_vectors), index, add, mul = shape, depth.type, builder.add, builder.mul
-    top_half = _emit_opaque(builder, I32(-1 << 16))
+    top_half, is_narrow = _emit_opaque(builder, I32(-1 << 16)), dtype.bitwidth == 16
 
     def load(step: Any, vector: int) -> Any:
         pointer = _emit_address(builder, b, step, vector)
-        return _emit_load_bfloats(builder, pointer, top_half) if is_bfloat else emit_load(builder, pointer)
+        if dtype == types.uint16:
+            return _emit_load_bfloats(builder, pointer, top_half)
+        return emit_load_halves(builder, pointer) if is_narrow else emit_load(builder, pointer)
 
     streams, fetched, pace, is_only_row = cgutils.unpack_tuple(builder, ahead)
     num_rounds = builder.udiv(depth, index(ROUND_STEPS))
-    round_bytes = ROUND_STEPS * num_vectors * WIDTH * (2 if is_bfloat else 4) // NUM_STREAMS
-    may_drop = is_only_row if DROPS_WEIGHTS and is_bfloat and num_rows == 1 else cgutils.false_bit
+    round_bytes = ROUND_STEPS * num_vectors * WIDTH * (2 if is_narrow else 4) // NUM_STREAMS
+    may_drop = is_only_row if DROPS_WEIGHTS and is_narrow and num_rows == 1 else cgutils.false_bit
     with cgutils.for_range(builder, num_rounds) as loop:
         offset = add(fetched, mul(loop.index, pace))
         with builder.if_else(may_drop) as branches:
@@ -128,7 +131,7 @@ def _emit_tile(builder: Any, args: Any, num_rows: int, num_vectors: int, read: C
 @primitive
 def _tile(typing: Any, out: Any, start: Any, a: Any, b: Any, ahead: Any, depth: Any, shape: Any) -> Any:
     """`shape` is the tile's rows and vectors. Registers cannot be indexed, so each shape has a loop of its own."""
-    read = getattr(b[0], "read", partial(_read_floats, b[0].dtype == types.uint16))
+    read = getattr(b[0], "read", partial(_read_floats, b[0].dtype))
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         rows, vectors = cgutils.unpack_tuple(builder, args[-1])

@@ -67,12 +67,16 @@ def test_linear_accepts_an_empty_shard(kernels, shape):
     assert_identical(kernels.linear(torch.ones(shape))(torch.ones(3, shape[1])), torch.zeros(3, shape[0]))
 
 
-def test_linear_widens_bfloat16_exactly(kernels):
-    weight = torch.randn(70, 40).bfloat16()
-    assert_identical(kernels.linear(weight)(torch.eye(40)), weight.float().T)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_weight_of_16_bits_stays_so_and_is_widened_exactly(kernels, dtype):
+    weight = (torch.randn(64, 40) * torch.logspace(-8, 4, 40)).to(dtype)  # Some are subnormal in float16.
+    look_up, layer = kernels.tied_embedding(weight)
+    assert layer._panels.nbytes == weight.nbytes
+    assert torch.equal(layer(torch.eye(40)), weight.float().T)
+    assert_identical(look_up(ints(range(64))), weight.float())
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize(("width", "depth"), [(96, 9), (700, 200), (330, 1301)])
 def test_linear_gives_a_token_the_same_bits_in_any_batch_on_any_threads(kernels, dtype, width, depth):
     weight, bias, x = torch.randn(width, depth).to(dtype), torch.randn(width), torch.randn(150, depth)

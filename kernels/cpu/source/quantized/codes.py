@@ -20,7 +20,6 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from spillover.kernels.cpu.runtime.machine import CPU_FEATURES, TRIPLE
 from spillover.kernels.cpu.sizes import (
     BFLOAT16,
     FLOAT16,
@@ -32,14 +31,13 @@ from spillover.kernels.cpu.sizes import (
     WIDTH,
 )
 from spillover.kernels.cpu.source.jit import Pointer, primitive
-from spillover.kernels.cpu.source.simd import I32, VECTOR, emit_load, emit_prefetch, emit_store
+from spillover.kernels.cpu.source.simd import I32, VECTOR, emit_load, emit_prefetch, emit_store, emit_widen_halves
 from spillover.kernels.cpu.source.tile import DROPS_WEIGHTS, Steps
 
 ROUND_STEPS = 8  # the body of the reader's loop, which is a whole number of any element's words
 PREFETCH_BYTES = 4096  # ahead in each panel; at half of this, 4-bit rows wait for memory
 
 _BYTES, _HALVES, _WORDS = (ir.VectorType(ir.IntType(bits), WIDTH) for bits in (8, 16, 32))
-_CONVERTS_HALVES = "+f16c" in CPU_FEATURES.split(",") or TRIPLE.startswith("aarch64")
 
 
 class CodesPointer(Pointer):
@@ -145,7 +143,7 @@ class _Reader:
         scales = cgutils.alloca_once(builder, VECTOR)
         with builder.if_else(builder.icmp_signed("==", scale_type, scale_type.type(FLOAT16))) as (half, other):
             with half:
-                builder.store(_emit_halves(builder, emit_load(builder, header, _HALVES)), scales)
+                builder.store(emit_widen_halves(builder, emit_load(builder, header, _HALVES)), scales)
             with other, builder.if_else(builder.icmp_signed("==", scale_type, scale_type.type(BFLOAT16))) as cases:
                 with cases[0]:
                     bits = builder.shl(builder.zext(emit_load(builder, header, _HALVES), _WORDS), _WORDS(16))
@@ -171,17 +169,7 @@ def _emit_small_floats(builder: Any, words: Any, shift: int, bits: int) -> Any:
     halves = builder.and_(spread, _HALVES(0x8000 | (1 << bits - 1) - 1 << 16 - bits - gap))
     if bits == 8:  # Only NaN's code carries into the exponent's top bit, which makes a NaN of the float16.
         halves = builder.or_(halves, builder.and_(builder.add(halves, _HALVES(0x80)), _HALVES(0x4000)))
-    return _emit_halves(builder, halves)
-
-
-def _emit_halves(builder: Any, halves: Any) -> Any:
-    """Widens the bits of float16s. For a CPU that cannot, LLVM would call a library that kernels do not have."""
-    if _CONVERTS_HALVES:
-        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), WIDTH)), VECTOR)
-    moved = builder.and_(builder.shl(builder.sext(halves, _WORDS), _WORDS(13)), _WORDS(0x8FFFE000))
-    is_special = builder.icmp_unsigned("==", builder.and_(moved, _WORDS(0x0F800000)), _WORDS(0x0F800000))
-    moved = builder.select(is_special, builder.or_(moved, _WORDS(0x7F800000)), moved)
-    return builder.fmul(builder.bitcast(moved, VECTOR), VECTOR(2.0**112))
+    return emit_widen_halves(builder, halves)
 
 
 @primitive
