@@ -90,7 +90,8 @@ def test_a_pool_of_a_given_size_must_be_free_to_be_pinned():
 
 
 @pytest.mark.parametrize(
-    ("stored", "backend", "size"), [("bfloat16", "auto", 2), ("bfloat16", "torch", 4), ("float16", "auto", 4)]
+    ("stored", "backend", "size"),
+    [("bfloat16", "auto", 2), ("bfloat16", "torch", 4), ("float16", "auto", 2), ("float32", "auto", 4)],
 )
 def test_a_cpus_weights_count_as_widened_unless_the_kernels_read_them_as_stored(
     tiny, monkeypatch, stored, backend, size
