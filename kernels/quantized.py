@@ -154,6 +154,11 @@ def dequantized(weight: Weight) -> Tensor:
     return weight if isinstance(weight, Tensor) else weight.dequantize()
 
 
+def split_unit(group_size: int, depth: int) -> int:
+    """TP gives a rank a multiple of this many columns: whole groups, unless one group spans the whole row."""
+    return group_size if 0 < group_size < depth else COLUMN_UNIT
+
+
 def shifted(part: Part, offset: int) -> Part:
     return slice(part.start + offset, part.stop + offset) if isinstance(part, slice) else [i + offset for i in part]
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from spillover.kernels.quantized import COLUMN_UNIT
+from spillover.kernels.quantized import split_unit
 from spillover.workers.distributed.parallel import split, split_heads
 from spillover.workers.models.spec import Architecture
 from spillover.workers.quantization.scheme import Scheme
@@ -59,7 +59,7 @@ class WeightSizer:
 
         def part(width: int, matrices: list[_Matrix]) -> int:
             down = self._format_of(matrices[-1][0]) if width and matrices else None
-            unit = 1 if down is None else down.group_size if 0 < down.group_size < width else COLUMN_UNIT
+            unit = 1 if down is None else split_unit(down.group_size, width)
             units = split(-(-width // unit), num_ranks, rank)
             return len(range(width)[units.start * unit : units.stop * unit])
 

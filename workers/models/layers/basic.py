@@ -14,7 +14,15 @@ import torch
 from torch import Tensor
 
 from spillover.hicache.memory.copier import LayerGate
-from spillover.kernels.quantized import COLUMN_UNIT, Part, Weight, can_concatenate, columns_of, concatenate, shifted
+from spillover.kernels.quantized import (
+    Part,
+    Weight,
+    can_concatenate,
+    columns_of,
+    concatenate,
+    shifted,
+    split_unit,
+)
 from spillover.kernels.reference import TorchKernels
 from spillover.kernels.types import AttentionBatch, KVScales, Linear
 from spillover.workers.adapters.layers import LayerKind, LoraLayer, LoraLayers, Target
@@ -97,7 +105,7 @@ class Shard:
         """This rank's share of a matrix's inputs: whole groups, in the order that spares its kernel a gather."""
         if isinstance(weight, Tensor):
             return self.group.part(weight.shape[1])
-        unit = weight.group_size if weight.group_size < weight.depth else COLUMN_UNIT
+        unit = split_unit(weight.group_size, weight.depth)
         units = self.group.part(-(-weight.depth // unit))
         return weight.inputs_in(slice(units.start * unit, units.stop * unit))
 
