@@ -35,9 +35,11 @@ class VocabEmbedding:
         self._table_lora = shard.lora([Target(input_layer, (shape[1], shape[0]))], shape[0], [shape[1]], "embedding")
         round_as_head = partial(shard.matrices.convert, output_layer)
         is_table = self._is_table if isinstance(table, Tensor) else self._rounds_to(_digest(table), round_as_head)
-        is_head = self._is_head if isinstance(head, Tensor) else self._rounds_to(_digest(head), round_as_head)
+        is_head = is_table
+        if head is not table:
+            is_head = self._is_head if isinstance(head, Tensor) else self._rounds_to(_digest(head), round_as_head)
         shard.adapters.base_weights[input_layer] = BaseWeight(shape, is_table)
-        shard.adapters.base_weights[output_layer] = BaseWeight(shape, is_table if head is table else is_head)
+        shard.adapters.base_weights[output_layer] = BaseWeight(shape, is_head)
 
     def embed(self, tokens: Tensor) -> Tensor:
         rows = self._table_lora.add(self._look_up(tokens), tokens)
