@@ -30,6 +30,7 @@ class Copy(Operation):
     kind: Literal["offload", "load", "clone"]
     sources: list[int]
     targets: list[int]
+    state_parts: dict[int, int] = {}  # for an offload: by index, which part of a state a page is; one holder has each
 
 
 class Digest(Operation):

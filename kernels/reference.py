@@ -18,8 +18,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spillover.kernels import sampling
+from spillover.kernels import recurrent, sampling
 from spillover.kernels.quantized import QuantizedWeight, Weight
+from spillover.kernels.recurrent import Decay, StateArray, StateBatch
 from spillover.kernels.sampling import RowSampling
 from spillover.kernels.types import (
     LORA_ALIGNMENT,
@@ -313,6 +314,39 @@ class TorchKernels:
         `keys` [heads, nope dim, rank] and `values` [heads, rank, dim] are contiguous, and in `dtype`.
         """
         return attend_absorbed(q, keys, values, lambda absorbed: self.attention(absorbed, kv, batch, spec))
+
+    # `recurrent.py` defines these three. Their arguments may have any token stride, and their results are contiguous.
+
+    def short_conv(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, state: StateArray, batch: StateBatch
+    ) -> Tensor:
+        return recurrent.short_conv(x, weight, bias, state, batch)
+
+    def gated_delta_rule(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dt: Tensor,
+        beta: Tensor,
+        decay: Decay,
+        state: StateArray,
+        batch: StateBatch,
+    ) -> Tensor:
+        return recurrent.gated_delta_rule(q, k, v, dt, beta, decay, state, batch)
+
+    def mamba2(
+        self,
+        x: Tensor,
+        dt: Tensor,
+        b: Tensor,
+        c: Tensor,
+        decay: Decay,
+        skip: Tensor,
+        state: StateArray,
+        batch: StateBatch,
+    ) -> Tensor:
+        return recurrent.mamba2(x, dt, b, c, decay, skip, state, batch)
 
     # The page copies run beside the forward pass, on other threads and streams. Page ids are int32 [pages] on the
     # device. Both pools may be sliced to the same range of layers.

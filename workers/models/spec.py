@@ -58,6 +58,22 @@ class MLAConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RecurrentConfig:
+    """The layers that keep a state and no KV. Its field names are hashed into page names.
+
+    Each has a short convolution over its queries, keys and values, and a [value dim, key dim] state for each head. In
+    Mamba's words, those are C, B and x, and the key dim is the state size.
+    """
+
+    layers: tuple[int, ...]
+    num_groups: int  # of heads that share a query and a key; ranks split the layer by these
+    num_heads: int
+    key_dim: int
+    value_dim: int
+    conv_taps: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
     """All of the config that the forward pass depends on. Its field names are hashed into page names."""
 
@@ -90,6 +106,11 @@ class Architecture:
     interleaved_rope_dim: int = 0  # If set, RoPE pairs neighbours, and only in this many leading values of a head.
     mrope_axes: tuple[int, ...] = ()  # under M-RoPE, the position that each frequency follows: time, row or column
     vision: VisionConfig | None = None
+    frees_windows: bool = (
+        False  # Its window layers are a group of their own. Otherwise they share the full ones' pages.
+    )
+    recurrent: RecurrentConfig | None = None
+    mlp_only_layers: tuple[int, ...] = ()  # They keep neither KV nor a state.
 
     def identity(self) -> dict[str, Any]:
         """What page names hash. Fields at their defaults are left out, so that a new field renames no stored pages."""
