@@ -104,6 +104,7 @@ class Architecture:
     qkv_bias: bool = False  # `attention_bias` gives the output one as well
     qkv_clip: float = 0.0  # bounds the size of queries, keys and values; 0 is off
     interleaved_rope_dim: int = 0  # If set, RoPE pairs neighbours, and only in this many leading values of a head.
+    partial_rope_dim: int = 0  # If set, RoPE pairs halves as usual, but only in this many leading values of a head.
     mrope_axes: tuple[int, ...] = ()  # under M-RoPE, the position that each frequency follows: time, row or column
     vision: VisionConfig | None = None
     frees_windows: bool = (
@@ -119,7 +120,9 @@ class Architecture:
 
     @property
     def rope_dim(self) -> int:
-        return self.latent.rope_dim if self.latent else self.interleaved_rope_dim or self.head_dim
+        return (
+            self.latent.rope_dim if self.latent else self.interleaved_rope_dim or self.partial_rope_dim or self.head_dim
+        )
 
     @property
     def num_parameters(self) -> int:
@@ -151,6 +154,7 @@ def describe_decoder(
     *,
     mrope: Literal["sectioned", "interleaved"] | None = None,
     is_rope_interleaved: bool = False,
+    is_rope_partial: bool = False,
     **particulars: Any,
 ) -> Architecture:
     """Reads the fields that all of transformers' configs share. `particulars` adds or overrides a family's own."""
@@ -159,12 +163,14 @@ def describe_decoder(
         raise ConfigError("the model's num_attention_heads is not a multiple of its num_key_value_heads")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     rope = config.rope_parameters
-    if mrope:
-        particulars["mrope_axes"] = read_mrope_axes(rope, head_dim, is_interleaved=mrope == "interleaved")
-        rope = rope | dict.fromkeys(MROPE_KEYS)
-    if is_rope_interleaved:
-        particulars["interleaved_rope_dim"] = read_rope_dim(rope, head_dim)
+    rope_dim = head_dim
+    if is_rope_interleaved or is_rope_partial:
+        rope_dim = read_rope_dim(rope, head_dim)
+        particulars["interleaved_rope_dim" if is_rope_interleaved else "partial_rope_dim"] = rope_dim
         rope = rope | {"partial_rotary_factor": None}
+    if mrope:
+        particulars["mrope_axes"] = read_mrope_axes(rope, rope_dim, is_interleaved=mrope == "interleaved")
+        rope = rope | dict.fromkeys(MROPE_KEYS)
     common = {
         "family": config.model_type,
         "num_layers": config.num_hidden_layers,
@@ -199,7 +205,7 @@ def refuse_unapplied(raw: Mapping[str, Any], model: Architecture, context_length
         "attn_logit_softcapping": model.attention_soft_cap,
         "final_logit_softcapping": model.logit_soft_cap,
         "rope_interleave": bool(model.interleaved_rope_dim or (model.latent and model.latent.is_interleaved)),
-        "rotary_dim": model.interleaved_rope_dim or model.head_dim,
+        "rotary_dim": model.interleaved_rope_dim or model.partial_rope_dim or model.head_dim,
     }
     dropped = [key for key, value in (_NEUTRAL | applied).items() if raw.get(key) not in (None, value)]
     if set(raw.get("layer_types") or []) - {"full_attention", "sliding_attention"}:

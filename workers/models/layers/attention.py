@@ -52,7 +52,8 @@ class Attention:
         projections = _qkv_projections(architecture, name, heads, range(kv_heads[0].head, kv_heads[-1].head + 1))
         self._qkv = shard.split_by_output(projections, qkv_bias or architecture.qkv_bias or architecture.attention_bias)
         self._clip = architecture.qkv_clip
-        self._norms = [RMSNorm(shard, f"{name}.{each}_norm", size=dim) for each in "qk" if qk_norm]
+        order = rope_order(architecture)
+        self._norms = [RMSNorm(shard, f"{name}.{each}_norm", size=dim, order=order) for each in "qk" if qk_norm]
         self._attend = PagedAttention(shard, layer)
         self._out = shard.split_by_input(f"{name}.o_proj", *q, architecture.attention_bias)
         self._head_counts = [len(heads), len(kv_heads), len(kv_heads)]
@@ -67,12 +68,21 @@ class Attention:
         return self._group.sum(self._out(self._attend(q, k, v, cos_sin, step).flatten(1)))
 
 
+def rope_order(architecture: Architecture) -> list[int]:
+    """Where the checkpoint has each value of a query's or a key's head.
+
+    The kernels rotate a head's last values, in halves. Reordering queries and keys alike changes no score.
+    """
+    dim, rope_dim = architecture.head_dim, architecture.rope_dim
+    if architecture.interleaved_rope_dim:
+        return [*range(rope_dim, dim), *range(0, rope_dim, 2), *range(1, rope_dim, 2)]
+    return [*range(rope_dim, dim), *range(rope_dim)]
+
+
 def _qkv_projections(architecture: Architecture, name: str, heads: range, kv_heads: range) -> list[Projection]:
     """Where the checkpoint has the queries, keys and values of these heads."""
-    dim, layout, rope_dim = architecture.head_dim, architecture.qkv_layout, architecture.interleaved_rope_dim
+    dim, layout = architecture.head_dim, architecture.qkv_layout
     counts = [architecture.num_heads, architecture.num_kv_heads, architecture.num_kv_heads]
-    # The kernels rotate a head's last values, in halves. Reordering queries and keys alike changes no score.
-    rope_order = [*range(rope_dim, dim), *range(0, rope_dim, 2), *range(1, rope_dim, 2)]
 
     def projection(index: int, ours: range) -> Projection:
         """`index` is 0 for queries, 1 for keys and 2 for values. `width`, `first` and `stride` count heads."""
@@ -82,10 +92,9 @@ def _qkv_projections(architecture: Architecture, name: str, heads: range, kv_hea
             first, stride = (sum(counts[:index]), 1) if layout == "fused" else (index, 3)
             layer, width = f"{name}.qkv_proj", sum(counts)
         starts = [(first + head * stride) * dim for head in ours]
-        is_reordered = rope_dim > 0 and index < 2
-        if stride == 1 and not is_reordered:
+        order = rope_order(architecture) if index < 2 else [*range(dim)]
+        if stride == 1 and order == sorted(order):
             return layer, width * dim, slice(starts[0], starts[-1] + dim)
-        order = rope_order if is_reordered else range(dim)
         return layer, width * dim, [start + row for start in starts for row in order]
 
     return [projection(index, ours) for index, ours in enumerate([heads, kv_heads, kv_heads])]

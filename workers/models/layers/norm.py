@@ -2,13 +2,16 @@
 
 from torch import Tensor
 
+from spillover.kernels.quantized import Part
 from spillover.workers.models.layers.basic import Shard
 
 
 class RMSNorm:
-    def __init__(self, shard: Shard, name: str, *, size: int = 0, eps: float = 0.0) -> None:
+    def __init__(self, shard: Shard, name: str, *, size: int = 0, eps: float = 0.0, order: Part = slice(None)) -> None:
+        """`order` is that of the input's values, if the layer before it has reordered them."""
         architecture = shard.architecture
-        self._weight = shard.float32(f"{name}.weight", size or architecture.hidden_size) + architecture.norm_offset
+        stored = shard.float32(f"{name}.weight", size or architecture.hidden_size)
+        self._weight = stored[order] + architecture.norm_offset
         self._eps = eps or architecture.norm_eps
         self._kernels = shard.kernels
 
