@@ -37,6 +37,7 @@ class Digest(Operation):
     """Hashes the rank's share of each of these device pages."""
 
     pages: list[int]
+    state_parts: dict[int, int] = {}  # as in `Copy`
 
 
 class Connect(Operation):

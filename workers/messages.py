@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spillover.hicache.config import Allowance, Ending, Hold, StoreConfig
+from spillover.hicache.groups import CacheLayout
 from spillover.hicache.journal import PageEvents
 from spillover.hicache.names import Namespace, Span
 from spillover.hicache.status import CachedTokens, CacheStatus, Shortfall
@@ -269,5 +270,6 @@ class ReplicaInfo(Struct, frozen=True, kw_only=True):
     host_tokens: int
     host_bytes: int
     host_is_staging: bool  # The host pool is used only for transfers to and from the store.
+    layout: CacheLayout = CacheLayout()  # The sizes in tokens above are those of its full group.
     pooling: PoolingConfig = PoolingConfig()
     image_format: ImageFormat | None = None  # None if the model takes no images
