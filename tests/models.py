@@ -54,6 +54,15 @@ FAMILIES = {
         "final_logit_softcapping": 6.0,
         "tie_word_embeddings": False,  # Tied, a random Gemma only repeats its last token.
     },
+    "gemma3_text": {
+        "head_dim": 24,
+        "sliding_window": 21,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 40,
+        "rope_local_base_freq": 100.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "tie_word_embeddings": False,
+    },
     "deepseek_v2": DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "num_experts_per_tok": 3},
     "deepseek_v3": DEEPSEEK | {"q_lora_rank": 24, "rope_parameters": YARN | {"mscale": 0.8, "mscale_all_dim": 0.6}},
     "glm": {"head_dim": 32},

@@ -21,6 +21,7 @@ from spillover.errors import ConfigError
 from spillover.workers.adapters.layers import LoraLayers
 from spillover.workers.adapters.peft_config import PeftConfig, quoted
 from spillover.workers.loading.weight_files import WeightFiles
+from spillover.workers.loading.wrappers import UNUSED_TOWER
 
 MAX_RANK = 512  # when --max-lora-rank sets no limit
 FUSED_EXPERTS = ("gate_up_proj", "down_proj")  # transformers' parameters, in the order in which peft wraps them
@@ -64,6 +65,8 @@ class AdapterReader:
         """By peft's key: whether the pair is of fused experts, and the stored names of A and B."""
         found: dict[str, tuple[bool, dict[str, str]]] = {}
         for stored in file.entries:
+            if self.rename(stored.removeprefix(_PREFIX)).startswith(UNUSED_TOWER):  # Text never passes through it.
+                continue
             if (match := _MATRIX.fullmatch(stored.removeprefix(_PREFIX))) is None:
                 self._check_copy(file, stored)
                 continue

@@ -14,6 +14,8 @@ If it takes images, the decoder's settings are in `config.text_config`, and it a
 
     image_format(config, folder) -> ImageFormat
     image_encoder(shard, image_format) -> ImageEncoder
+
+A multimodal model whose towers we lack needs only a line in `TEXT_ONLY`. Its decoder's family never sees the wrapper.
 """
 
 from collections.abc import Mapping
@@ -21,6 +23,10 @@ from typing import Any
 
 from spillover.errors import ConfigError
 
+# The multimodal wrappers that are served as text, each with the family of its decoder.
+TEXT_ONLY = {
+    "Gemma3ForConditionalGeneration": "gemma3_text",
+}
 # Maps config.json's `architectures` entry to the family, whose name is also the config's `model_type`.
 FAMILIES = {
     "LlamaForCausalLM": "llama",
@@ -35,6 +41,7 @@ FAMILIES = {
     "Idefics3ForConditionalGeneration": "idefics3",
     "SmolVLMForConditionalGeneration": "smolvlm",
     "Gemma2ForCausalLM": "gemma2",
+    "Gemma3ForCausalLM": "gemma3_text",
     "DeepseekV2ForCausalLM": "deepseek_v2",
     "DeepseekV3ForCausalLM": "deepseek_v3",
     "GlmForCausalLM": "glm",
@@ -42,12 +49,15 @@ FAMILIES = {
     "ChatGLMModel": "chatglm",
     "ChatGLMForConditionalGeneration": "chatglm",
     "DbrxForCausalLM": "dbrx",
+    **TEXT_ONLY,
 }
 
 _MODULES = {  # for the families whose module is not simply their name
     **{name: f"qwen.{name}" for name in ("qwen2", "qwen3", "qwen3_moe", "qwen2_vl", "qwen2_5_vl", "qwen3_vl")},
     **{name: f"deepseek.{name}" for name in ("deepseek_v2", "deepseek_v3")},
     **{name: f"glm.{name}" for name in ("glm", "glm4", "chatglm")},
+    "gemma2": "gemma.gemma2",
+    "gemma3_text": "gemma.gemma3",
     "idefics3": "smolvlm",
 }
 # Other models that are published under a family's architecture, by the config keys that only they have.
@@ -69,6 +79,12 @@ def family_of(config: Mapping[str, Any], model: str) -> str:
         if key in config:
             raise ConfigError(f"{model} is {other}, since its config has {key}, and that model is not supported")
     return str(family)
+
+
+def is_text_only(config: Mapping[str, Any]) -> bool:
+    """Whether the model is a multimodal wrapper, of which only the decoder is served."""
+    names = config.get("architectures")
+    return isinstance(names, list) and bool(names) and str(names[0]) in TEXT_ONLY
 
 
 def module_name(family: str) -> str:

@@ -20,6 +20,7 @@ _INNER_CONFIGS = (*_DECODER_CONFIGS, "ffn_config", "vision_config")
 _SCALING_KEYS = ("rope_scaling", "rope_parameters")
 _NOT_OF_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 _SHARED_KEYS = (*_NOT_OF_SCALING, "original_max_position_embeddings")  # They stand inside a scaling or beside it.
+_FULL_LAYERS = "full_attention"  # Some configs give RoPE's settings by the kind of layer.
 _OF_WEIGHTS = (*QUANTIZATION_KEYS, "transformers_weights")
 
 
@@ -74,9 +75,15 @@ def _without_rope(config: Mapping[str, Any], given: set[str], has_scaling: bool)
         if key in _DECODER_CONFIGS and isinstance(value, Mapping):
             kept[key] = _without_rope(value, given, has_scaling)
         elif key in _SCALING_KEYS and isinstance(value, Mapping):
-            names = [name for name in value if name not in given and (name in _NOT_OF_SCALING or not has_scaling)]
-            kept[key] = {name: value[name] for name in names}
+            kept[key] = _rest_of_scaling(value, given, has_scaling)
     return kept
+
+
+def _rest_of_scaling(scaling: Mapping[str, Any], given: set[str], has_scaling: bool) -> dict[str, Any]:
+    if isinstance(full := scaling.get(_FULL_LAYERS), Mapping):  # The window layers' settings stay as they are.
+        return {**scaling, _FULL_LAYERS: _rest_of_scaling(full, given, has_scaling)}
+    names = [name for name in scaling if name not in given and (name in _NOT_OF_SCALING or not has_scaling)]
+    return {name: scaling[name] for name in names}
 
 
 def _merged(config: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:

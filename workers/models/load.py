@@ -16,9 +16,10 @@ from spillover.errors import ConfigError
 from spillover.process import heap
 from spillover.workers.images.formats import ImageFormat
 from spillover.workers.loading.checkpoint import read_json
-from spillover.workers.loading.families import family_of, module_name
+from spillover.workers.loading.families import TEXT_ONLY, family_of, is_text_only, module_name
 from spillover.workers.loading.memo import Memo
 from spillover.workers.loading.overrides import OPTION, Overrides, each_left_out, is_scaling, overridden
+from spillover.workers.loading.wrappers import decoder_config, decoder_name
 from spillover.workers.models.layers.basic import Shard
 from spillover.workers.models.layers.decoder import Block, Decoder
 from spillover.workers.models.rope import MROPE_KEYS, context_length, merge_rope_keys
@@ -95,15 +96,18 @@ def _spec_of(raw: dict[str, Any], folder: Path) -> ModelSpec:
     takes_images = hasattr(module, "image_format")
     try:
         raw |= {"model_type": family}
+        wrapper = {}
+        if is_text_only(raw):
+            wrapper, raw = raw, merge_rope_keys(decoder_config(raw), raw)
         if hasattr(module, "adapt"):
             raw = module.adapt(raw)
         config = _parse(_nested(raw) if takes_images else merge_rope_keys(raw) | _QUIET)
         text = config.text_config if takes_images else config
         architecture = replace(module.describe(config), family=family)
-        length = context_length(architecture.rope, text.max_position_embeddings)
+        length = context_length(architecture.rope, text.max_position_embeddings, architecture.window_rope)
         # Qwen's 1M models go past this by dual chunk attention, which we do not have.
         length = min(length, (raw.get("dual_chunk_attention_config") or {}).get(_TRAINED_LENGTH, length))
-        for level in (raw, raw.get("text_config") or {}):
+        for level in (wrapper, raw, raw.get("text_config") or {}):
             refuse_unapplied(level, architecture, length)
         image_format = module.image_format(config, folder) if takes_images else None
     except ConfigError:
@@ -136,7 +140,8 @@ def build_model(shard: Shard, context_length: int, image_format: ImageFormat | N
 
 def renamer(family: str) -> Callable[[str], str]:
     """The function that turns the name of a checkpoint's tensor, or an adapter's, into the one that the model reads."""
-    return getattr(_module(family), "rename", lambda name: name)
+    rename: Callable[[str], str] = getattr(_module(family), "rename", lambda name: name)
+    return (lambda name: rename(decoder_name(name))) if family in TEXT_ONLY.values() else rename
 
 
 def _module(family: str) -> Any:

@@ -121,9 +121,12 @@ def portable(value: float) -> float:
     return float(f"{value:.10g}")
 
 
-def context_length(rope: Rope, max_positions: int) -> int:
-    """The scaled context. `max_positions` is already scaled for llama3, is not for linear, and varies for YaRN."""
-    if rope["type"] == "linear":
+def context_length(rope: Rope, max_positions: int, window_rope: Rope | None = None) -> int:
+    """The scaled context. `max_positions` is already scaled for llama3, is not for linear, and varies for YaRN.
+
+    Where the window layers have a RoPE of their own, as in Gemma 3, it is already scaled for linear too.
+    """
+    if rope["type"] == "linear" and window_rope is None:
         return int(max_positions * rope["factor"])
     if rope["type"] == "yarn":
         return int(rope["original_max_position_embeddings"] * rope["factor"])

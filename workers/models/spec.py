@@ -110,6 +110,7 @@ class Architecture:
     frees_windows: bool = (
         False  # Its window layers are a group of their own. Otherwise they share the full ones' pages.
     )
+    window_rope: Rope | None = None  # of the window layers, if they have one of their own
     recurrent: RecurrentConfig | None = None
     mlp_only_layers: tuple[int, ...] = ()  # They keep neither KV nor a state.
 

@@ -217,7 +217,7 @@ def test_rope_scaling_reads_alike_in_every_spelling(tmp_path, max_positions, sca
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"architectures": ["Gemma3ForCausalLM"]}, "Gemma3ForCausalLM, which is not supported; .*Gemma2ForCausalLM"),
+        ({"architectures": ["GemmaForCausalLM"]}, "GemmaForCausalLM, which is not supported; .*Gemma2ForCausalLM"),
         ({"architectures": None, "model_type": "mamba"}, "of type 'mamba', which is not supported"),
         ({"architectures": ["DeepseekV2ForCausalLM"], "moe_layer_freq": 2}, "moe_layer_freq 2 is not supported"),
         ({"architectures": ["DeepseekV3ForCausalLM"], "scoring_func": "softmax"}, "scoring_func 'softmax'"),

@@ -26,6 +26,7 @@ TOWERS = r"visual\.|model\.(vision_model|connector)\."
 _SPELLINGS = (
     (r"^model\.(?=layers|embed_tokens)", "model.language_model."),
     (r"^model\.(?=layers|embed_tokens)", "model.text_model."),
+    (r"^(?=model\.(layers|embed_tokens)|lm_head)", "language_model."),
     (r"^visual\.", "model.visual."),
     (r"\.block_sparse_moe\.", ".mlp."),
     (r"^lm_head$", "transformer.output_layer"),

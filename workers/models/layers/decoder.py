@@ -75,6 +75,11 @@ class Decoder:
         self._norm = residual_norm(shard, "model.norm")
         self._mrope_axes = torch.tensor(architecture.mrope_axes, dtype=torch.int32, device=shard.kernels.device)
         self._cos_sin = rope_table(architecture.rope, architecture.rope_dim, context_length).to(shard.kernels.device)
+        if architecture.window_rope is not None:
+            table = rope_table(architecture.window_rope, architecture.head_dim, context_length).to(shard.kernels.device)
+            for layer, window in enumerate(architecture.windows):
+                if window:
+                    self.blocks[layer] = _with_rope_table(self.blocks[layer], table)
 
     def __call__(self, step: StepInput) -> Tensor:
         """The final hidden states, [tokens, hidden]."""
@@ -103,3 +108,7 @@ class Decoder:
             if layer < len(deep_stack):
                 x.index_add_(0, images.indexes, deep_stack[layer])
         return x
+
+
+def _with_rope_table(block: Block, cos_sin: Tensor) -> Block:
+    return lambda x, residual, _, step: block(x, residual, cos_sin, step)

@@ -23,7 +23,7 @@ def describe(config: Any) -> Architecture:
     )
 
 
-def block(shard: Shard, layer: int) -> Block:
+def block(shard: Shard, layer: int, *, qk_norm: bool = False) -> Block:
     mlp = GatedMLP(shard, f"model.layers.{layer}.mlp", gelu=True)
     norms = ("input", "post_attention", "pre_feedforward", "post_feedforward")
-    return SandwichBlock(shard, layer, Attention(shard, layer), mlp, norms)
+    return SandwichBlock(shard, layer, Attention(shard, layer, qk_norm=qk_norm), mlp, norms)
