@@ -6,10 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from spillover.kernels.cpu import attention, experts, lora, matmul, pages, quantized, rowwise, sampling
+from spillover.kernels.cpu import attention, experts, lora, matmul, pages, quantized, recurrent, rowwise, sampling
 from spillover.kernels.cpu.runtime import recording
 from spillover.kernels.cpu.runtime.launch import helpers_for, preload
 from spillover.kernels.quantized import Weight
+from spillover.kernels.recurrent import Decay, StateArray, StateBatch
 from spillover.kernels.reference import TorchKernels
 from spillover.kernels.sampling import RowSampling
 from spillover.kernels.types import (
@@ -136,6 +137,37 @@ class CpuKernels(TorchKernels):
 
     def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec) -> Tensor:
         return attention.attention(self._num_threads, q, kv, batch, spec)
+
+    def short_conv(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, state: StateArray, batch: StateBatch
+    ) -> Tensor:
+        return recurrent.short_conv(self._helpers, x, weight, bias, state, batch)
+
+    def gated_delta_rule(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dt: Tensor,
+        beta: Tensor,
+        decay: Decay,
+        state: StateArray,
+        batch: StateBatch,
+    ) -> Tensor:
+        return recurrent.scan(self._helpers, q, k, v, dt, beta, decay, state, batch, is_delta_rule=True)
+
+    def mamba2(
+        self,
+        x: Tensor,
+        dt: Tensor,
+        b: Tensor,
+        c: Tensor,
+        decay: Decay,
+        skip: Tensor,
+        state: StateArray,
+        batch: StateBatch,
+    ) -> Tensor:
+        return recurrent.scan(self._helpers, c, b, x, dt, skip, decay, state, batch, is_delta_rule=False)
 
     def sample(self, logits: Tensor, rows: Sequence[RowSampling]) -> Tensor:
         return sampling.sample(self._helpers, logits, rows)

@@ -11,11 +11,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from spillover.kernels.recurrent import Decay, StateArray, StateBatch
 from spillover.kernels.reference import TorchKernels
 from spillover.kernels.sampling import RowSampling
 from spillover.kernels.types import AttentionBatch, AttentionSpec, Cut, KVScales, LoraWeights, RowGroups
 from spillover.workers.rank.check.compare import fill_with_noise
 from spillover.workers.rank.check.layers import CheckedLayers
+from spillover.workers.rank.check.recurrent import Recurrence, run_on_noise
 from spillover.workers.setup import Setup
 
 _KV_SCALES = KVScales(0.7, 1.6)  # They replace a layer's own, which may be 1, or may not suit the noise.
@@ -122,6 +124,48 @@ class CheckedKernels(CheckedLayers):
         expected = self._reference.latent_attention(wide_q, kv, batch, spec, *wide_maps)
         return self.compare("latent attention", self.backend.latent_attention(q, kv, batch, spec, *maps), expected)
 
+    def short_conv(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, state: StateArray, batch: StateBatch
+    ) -> Tensor:
+        def run(kernels: TorchKernels, inputs: Sequence[Tensor], state: StateArray, batch: StateBatch) -> Tensor:
+            return kernels.short_conv(inputs[0], weight, bias, state, batch)
+
+        return self._check_recurrence("short convolution", run, [x], state, batch)
+
+    def gated_delta_rule(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dt: Tensor,
+        beta: Tensor,
+        decay: Decay,
+        state: StateArray,
+        batch: StateBatch,
+    ) -> Tensor:
+        def run(kernels: TorchKernels, inputs: Sequence[Tensor], state: StateArray, batch: StateBatch) -> Tensor:
+            q, k, v, dt, beta = inputs
+            return kernels.gated_delta_rule(q, k, v, dt, beta, decay, state, batch)
+
+        return self._check_recurrence("gated delta rule", run, [q, k, v, dt, beta], state, batch)
+
+    def mamba2(
+        self,
+        x: Tensor,
+        dt: Tensor,
+        b: Tensor,
+        c: Tensor,
+        decay: Decay,
+        skip: Tensor,
+        state: StateArray,
+        batch: StateBatch,
+    ) -> Tensor:
+        def run(kernels: TorchKernels, inputs: Sequence[Tensor], state: StateArray, batch: StateBatch) -> Tensor:
+            x, dt, b, c = inputs
+            return kernels.mamba2(x, dt, b, c, decay, skip, state, batch)
+
+        return self._check_recurrence("Mamba 2 scan", run, [x, dt, b, c], state, batch)
+
     # `sampling.py` checks these two.
 
     def sample(self, logits: Tensor, rows: Sequence[RowSampling]) -> Tensor:
@@ -135,6 +179,16 @@ class CheckedKernels(CheckedLayers):
 
     def record(self, forward: Callable[[Cut], Tensor]) -> Callable[[], Tensor]:
         return self.backend.record(forward)
+
+    def _check_recurrence(
+        self, kernel: str, run: Recurrence, inputs: Sequence[Tensor], state: StateArray, batch: StateBatch
+    ) -> Tensor:
+        if self.case is None:
+            return run(self.backend, inputs, state, batch)
+        out, pairs = run_on_noise(run, inputs, state, batch, self.backend, self._noise)
+        for what, actual, expected in pairs:
+            self.compare(f"{kernel}'s {what}", actual, expected)
+        return out
 
     def _check_sum_and_norm(self, kernel: str, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         total = self._fill_for_norm(residual)
