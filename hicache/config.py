@@ -73,6 +73,7 @@ class Allowance(Struct, frozen=True):
 class CacheConfig(Struct, frozen=True, kw_only=True):
     enabled: bool = True  # False turns every tier off
     page_size: int = 64
+    checkpoint_interval: int = 4096  # tokens; windows and states are kept at least this often
     host_ratio: float = 2.0  # the host pool's size over the device pool's; 0 keeps only a staging area for the store
     host_size_bytes: int | None = None  # for the whole replica; overrides the ratio
     eviction_policy: EvictionPolicy = "learned"

@@ -4,6 +4,9 @@ A match goes through the prompt's pages in order. It shares those on the device,
 waits for those that a transfer or another request is about to supply. The page after the match is private to the
 request, and starts as a copy of the cached page that shares the most tokens with it. If a span ends in that page, the
 match first waits for the span's tail, as it would for a page.
+
+If the model has windows or a state, the match then gets the last checkpoint within those pages in the same way. It
+gives back the pages after that checkpoint, and its first private page starts empty.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +15,10 @@ from enum import Enum, auto
 from functools import partial
 from itertools import takewhile
 
+from spillover.hicache.checkpoints.entries import Entries
+from spillover.hicache.checkpoints.finder import Attempt, Finder
 from spillover.hicache.config import Hold
+from spillover.hicache.groups import Entry
 from spillover.hicache.names import Span, pack_tokens
 from spillover.hicache.pools.reuse import Visit
 from spillover.hicache.pools.tiers import Tiers
@@ -21,6 +27,8 @@ from spillover.hicache.span_tails import SpanTails
 from spillover.hicache.status import CachedTokens, Shortfall
 from spillover.hicache.store.reader import Reader, Search
 
+_Take = Callable[[Node, Page, bool], None]  # is given a node, its acquired device page, and whether that is a new load
+
 
 class MatchStatus(Enum):
     DONE = auto()
@@ -28,9 +36,17 @@ class MatchStatus(Enum):
     NO_ROOM = auto()  # in the device pool
 
 
+@dataclass(slots=True)
+class Checkpoints:
+    entries: Entries
+    finder: Finder
+    num_paged: int | None = None  # the pages that the lease matched, once it can match no more
+    is_resumed: bool = False
+
+
 @dataclass(eq=False, slots=True)
 class Lease:
-    """Code outside hicache reads only `cached`, `is_matched`, `num_pages`, `page_*` and `shortfall`."""
+    """Code outside hicache uses only `cached`, `is_matched`, `num_*pages`, `page_*`, `take_entries` and `shortfall`."""
 
     tokens: list[int]  # the request's own list, which grows as it generates
     spans: Sequence[Span]
@@ -42,7 +58,8 @@ class Lease:
     publishes: bool
     replaces: bool  # The pages that it publishes replace the cached ones, in every tier.
     holds: Sequence[Hold]  # that it asks for or renews, which begin when it closes
-    pages: list[Page] = field(default_factory=list)  # on the device, all acquired
+    checkpoints: Checkpoints | None = None  # set if the model has windows or a state
+    pages: list[Page] = field(default_factory=list)  # the full group's, on the device, all acquired
     cached: CachedTokens = field(default_factory=CachedTokens)  # matched so far
     cloned_from: Node | None = None  # the node that its first private page was copied from
     is_matched: bool = False
@@ -56,6 +73,14 @@ class Lease:
     def num_pages(self) -> int:
         return len(self.pages)
 
+    @property
+    def num_bounded_pages(self) -> int:
+        return self.checkpoints.entries.num_pages if self.checkpoints else 0
+
+    def take_entries(self, start: int, end: int) -> list[Entry]:
+        """The entries that the ranks must be told of for a chunk."""
+        return self.checkpoints.entries.take_unsent(start, end) if self.checkpoints else []
+
     def page_ids(self, first: int) -> list[int]:
         return [page.id for page in self.pages[first:]]
 
@@ -65,10 +90,13 @@ class Lease:
 
     def shortfall(self, page_size: int) -> Shortfall | None:
         """For a lease that is matched. None if it took all that the pools and the store had."""
-        search = self.search
-        if search.unfetched is None and self.max_cached == self.num_initial - 1:
+        search, unfetched, num_paged = self.search, self.search.unfetched, 0
+        if self.checkpoints and (self.checkpoints.num_paged or 0) * page_size > self.cached.total:
+            unfetched, num_paged = unfetched or self.checkpoints.finder.unfetched, self.checkpoints.num_paged or 0
+        if unfetched is None and not num_paged and self.max_cached == self.num_initial - 1:
             return None
-        return Shortfall(self.max_cached, search.unfetched, search.num_found * page_size, search.is_answered)
+        stored = search.num_found * page_size, search.is_answered
+        return Shortfall(self.max_cached, unfetched, *stored, num_paged * page_size)
 
     def pack(self, start: int, end: int) -> bytes:
         return pack_tokens(self.tokens[start:end], self.spans, start)
@@ -82,31 +110,86 @@ class PrefixMatcher:
 
     def match(self, lease: Lease) -> MatchStatus:
         """Extends the lease over as many cached pages as it can for now."""
-        while not lease.is_matched:
-            if nodes := self.next_nodes(lease, lambda node: node.device is not None):
-                self._share(lease, nodes)
-            elif nodes := self.next_nodes(lease, lambda node: node.is_readable and node.device is None):
-                if not self._load(lease, nodes):
-                    return MatchStatus.NO_ROOM
-            elif self._should_wait(lease):
-                return MatchStatus.WAITING
-            elif not self._finish(lease):
-                return MatchStatus.NO_ROOM
-        return MatchStatus.DONE
+        if lease.is_matched:
+            return MatchStatus.DONE
+        checkpoints, status = lease.checkpoints, MatchStatus.DONE
+        if checkpoints is None or checkpoints.num_paged is None:
+            status = self._match_pages(lease)
+        if checkpoints and not checkpoints.is_resumed and status is MatchStatus.DONE:
+            status = self._match_checkpoint(lease, checkpoints)
+        return MatchStatus.NO_ROOM if status is MatchStatus.DONE and not self._finish(lease) else status
 
     def next_nodes(self, lease: Lease, condition: Callable[[Node], bool]) -> list[Node]:
         """The nodes that the lease could match next, up to the first that fails the condition."""
         return list(takewhile(condition, lease.path[len(lease.pages) + 1 : lease.max_cached // self._page_size + 1]))
 
-    def _share(self, lease: Lease, nodes: list[Node]) -> None:
+    def _match_pages(self, lease: Lease) -> MatchStatus:
+        take = partial(self._take, lease)
+        while True:
+            if nodes := self.next_nodes(lease, lambda node: node.device is not None):
+                self._share(lease, nodes, take)
+            elif nodes := self.next_nodes(lease, lambda node: node.is_readable and node.device is None):
+                if not self._load(lease, nodes, take):
+                    return MatchStatus.NO_ROOM
+            else:
+                return MatchStatus.WAITING if self._should_wait(lease) else MatchStatus.DONE
+
+    def _match_checkpoint(self, lease: Lease, checkpoints: Checkpoints) -> MatchStatus:
+        end, finder = len(lease.pages), checkpoints.finder
+        if checkpoints.num_paged is None:
+            checkpoints.num_paged = end
+            self._reader.end(lease.search)
+        while attempt := finder.attempt(end):
+            search, take = attempt.search, partial(self._take_part, attempt)
+            rest = [node for node in search.nodes if node not in attempt.pages]
+            if attempt.boundary < end and lease.path[end].computed_by and not attempt.pages:
+                break  # Another request is computing these pages again, and will keep a checkpoint at the fork.
+            if not rest:
+                self._resume(lease, checkpoints, attempt)
+                return MatchStatus.DONE
+            if nodes := [node for node in rest if node.device is not None]:
+                self._share(lease, nodes, take)
+            elif nodes := [node for node in rest if node.is_readable]:
+                if not self._load(lease, nodes, take):
+                    return MatchStatus.NO_ROOM
+            elif self._is_coming(search, search.nodes.index(rest[0])):
+                break
+            else:
+                finder.give_up()
+        return MatchStatus.WAITING
+
+    def _resume(self, lease: Lease, checkpoints: Checkpoints, attempt: Attempt) -> None:
+        """Ends the hit at the checkpoint. The lease will keep one wherever it found pages or a store without one."""
+        entries, boundary = checkpoints.entries, attempt.boundary
+        entries.resume(boundary, attempt.pages)
+        entries.wanted |= {len(lease.pages), *checkpoints.finder.failed}
+        checkpoints.finder.finish()
+        checkpoints.is_resumed = True
+        if lease.publishes:
+            entries.keep(boundary)
+        while len(lease.pages) > boundary:
+            self._tiers.device.release(lease.pages.pop())
+        lease.num_published = boundary
+        lease.cached = lease.cached.first(boundary * self._page_size)
+        if attempt.tier != "device" and not getattr(lease.cached, attempt.tier):  # It stands for the last page.
+            lease.cached = lease.cached.after(CachedTokens(**{attempt.tier: self._page_size}))
+
+    def _take_part(self, attempt: Attempt, node: Node, page: Page, from_host: bool) -> None:
+        attempt.pages[node] = page
+        if from_host and node.host is not None:
+            attempt.tier = "storage" if node.host.is_fetched or attempt.tier == "storage" else "host"
+            node.host.is_fetched = False
+        self._reader.release(attempt.search, node)
+
+    def _share(self, lease: Lease, nodes: list[Node], take: _Take) -> None:
         for node in nodes:
             assert node.device is not None
             self._tiers.device.acquire(node.device)
-            self._take(lease, node, node.device, from_host=False)
+            take(node, node.device, False)
             if node.device.arriving:
                 lease.load_id = next(reversed(self._tiers.loads))
 
-    def _load(self, lease: Lease, nodes: list[Node]) -> bool:
+    def _load(self, lease: Lease, nodes: list[Node], take: _Take) -> bool:
         sources = [node.host for node in nodes if node.host is not None]
         for page in sources:  # Making room on the device may evict from the host pool, but not these.
             self._tiers.host.acquire(page)
@@ -115,7 +198,7 @@ class PrefixMatcher:
             lease.load_id = self._tiers.load("load", sources, targets)
             for node, page in zip(nodes, targets, strict=True):
                 self._tiers.place_on_device(node, page)
-                self._take(lease, node, page, from_host=True)
+                take(node, page, True)
         for page in reversed(sources):
             self._tiers.host.release(page)
         return targets is not None
@@ -139,6 +222,8 @@ class PrefixMatcher:
 
     def _should_wait(self, lease: Lease) -> bool:
         index = len(lease.pages)
+        if lease.checkpoints and index == lease.max_cached // self._page_size:  # It can use no part of a page.
+            return False
         if index + 1 < len(lease.path) and self._is_coming(lease.search, index):
             return True
         tail = self._reader.missing_tail(lease.search, index)
@@ -154,7 +239,8 @@ class PrefixMatcher:
     def _finish(self, lease: Lease) -> bool:
         """Gives the lease its first private page, and claims the pages left to compute. False if there is no room."""
         index = len(lease.pages)
-        rest = lease.pack(index * self._page_size, min((index + 1) * self._page_size, lease.max_cached))
+        end = min((index + 1) * self._page_size, lease.max_cached)
+        rest = b"" if lease.checkpoints else lease.pack(index * self._page_size, end)
         closest = partial(self._tiers.tree.closest_child, lease.path[index], rest)
         with self._tiers.sparing(closest()[0]):
             pages = self._tiers.allocate(1)

@@ -80,6 +80,11 @@ def split_pages(packed: bytes, spans: Sequence[Span], page_size: int) -> list[by
     return pages
 
 
+def pack_part(number: int) -> bytes:
+    """Stands for tokens in the name of a part of an entry. It holds no token, and sorts after any page, by `number`."""
+    return b"\xff\xff\xff\xff" + number.to_bytes(3) + b"\x80"
+
+
 def count_tokens(packed: bytes) -> int:
     """The whole words that are tokens, and not part of a digest."""
     top_bytes = packed[TOKEN_BYTES - 1 :: TOKEN_BYTES]

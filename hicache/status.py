@@ -18,6 +18,12 @@ class CachedTokens(Struct):
     def total(self) -> int:
         return self.device + self.host + self.storage
 
+    def first(self, num_tokens: int) -> "CachedTokens":
+        """Those of a shorter hit. The slower tiers usually supply a hit's end, so they are the ones to lose."""
+        device = min(self.device, num_tokens)
+        host = min(self.host, num_tokens - device)
+        return CachedTokens(device, host, num_tokens - device - host)
+
     def after(self, earlier: "CachedTokens") -> "CachedTokens":
         """Credits these hits to the slower tiers from which an earlier match had already brought them."""
         storage = min(self.total, self.storage + earlier.storage)
@@ -45,6 +51,7 @@ class Shortfall(Struct, frozen=True, array_like=True):
     unfetched: str | None = None  # why it went on without the store, as the metrics label it
     stored_tokens: int = 0  # The store was found to have the prompt this far.
     has_store_answered: bool = False  # It was also found to have no more.
+    paged_tokens: int = 0  # It had pages this far, but its hit ended sooner, at the last checkpoint. Otherwise 0.
 
     @property
     def is_store_at_fault(self) -> bool:
@@ -59,6 +66,7 @@ class PoolStatus(Struct, frozen=True):
     cached: int
     in_use: int
     held: int = 0  # of the cached pages, those that a hold keeps
+    bounded: int = 0  # of the published pages, cached or in use, those of windows and states
 
 
 class StoreStatus(Struct, frozen=True):
@@ -88,6 +96,7 @@ class Counters(Struct):
     storage_errors: dict[str, int] = {}  # by reason
     dropped_writes: dict[str, int] = {}  # pages, by reason
     skipped_fetches: dict[str, int] = {}  # requests, by reason
+    unresumed_tokens: int = 0  # that were computed although their pages were cached, for want of a checkpoint
 
 
 class CacheStatus(Struct, frozen=True, kw_only=True):

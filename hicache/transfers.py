@@ -54,6 +54,7 @@ class Lookup(Operation):
     parent: bytes = b""  # the name of the page before the first, if there is one
     page_bytes: int = 0  # over all ranks
     runs_self_test: bool = False  # With no names, it also shows whether puts and fetches work.
+    is_scan: bool = False  # The names are unrelated, and `Done.absent` answers for each.
 
 
 class Fetch(Operation):
@@ -107,6 +108,7 @@ class Done(Struct, tag=True):
     digests: list[list[int]] = []  # for a `Digest`: by page, one digest for each rank that has answered
     used_bytes: int | None = None  # how full the store is, if this call measured it
     hold_terms: HoldTerms | None = None  # for a `Keep`, unless the store cannot be steered
+    absent: set[int] = set()  # for a scan: the indexes of the names that the store lacks
 
 
 class Ledger:
@@ -139,7 +141,9 @@ class Ledger:
             digests = [list(chain(*page)) for page in zip(*(answer.digests for answer in answers), strict=True)]
             fills = [answer.used_bytes for answer in answers if answer.used_bytes is not None]
             terms = next((answer.hold_terms for answer in answers if answer.hold_terms is not None), None)
-            on_done(Done(done.id, num_pages, worst.failure, worst.detail, digests, max(fills, default=None), terms))
+            absent = set(chain.from_iterable(answer.absent for answer in answers))
+            used_bytes = max(fills, default=None)
+            on_done(Done(done.id, num_pages, worst.failure, worst.detail, digests, used_bytes, terms, absent))
 
     def record(self, direction: str, num_pages: int, seconds: float) -> None:
         totals = self.counters.transfers.get(direction)

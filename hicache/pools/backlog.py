@@ -61,7 +61,7 @@ class Backlog(OrderedDict[Node, None]):
 
     def can_store(self, node: Node) -> bool:
         """No lookup could name a tail, unless it ends a span."""
-        return node.ends_span or node.num_tokens == self._page_size
+        return node.ends_span or node.num_tokens == self._page_size or (node.part is not None and not node.is_spare)
 
     def _is_wanted(self, node: Node) -> bool:
         if not self.can_store(node):

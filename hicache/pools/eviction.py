@@ -58,8 +58,8 @@ class LeastWorth:
     def add(self, page: Page) -> None:
         node = page.node
         assert node is not None
-        # A span tail is used whenever the page before it is.
-        self._file(page, self._reuse.cohort_of(node.previous_name if node.ends_span else node.name))
+        # A span tail or a part is used whenever its parent is.
+        self._file(page, self._reuse.cohort_of(node.previous_name if node.ends_span or node.part else node.name))
 
     def remove(self, page: Page) -> None:
         self._unfile(page, self._cohorts.pop(page))

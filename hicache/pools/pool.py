@@ -16,6 +16,7 @@ class Pool:
     def __init__(self, num_pages: int, order: HeldLast, occupancy: Occupancy) -> None:
         self.num_pages = num_pages
         self.num_draining = 0  # pages that will be free when their transfers end
+        self._num_parts = 0  # pages that the parts of entries own
         self._free = list(reversed(range(num_pages)))
         self._idle = order
         self._occupancy = occupancy
@@ -48,15 +49,19 @@ class Pool:
             return
         if page.node is None:
             self._retire(page)
+        elif page.node.is_spare:
+            self._idle.add_first(page)
         else:
             self._idle.add(page)
 
     def own(self, page: Page, node: Node) -> None:
         page.node = node
+        self._num_parts += node.part is not None
         self._occupancy.change(node.tenant, 1)
 
     def disown(self, page: Page) -> None:
         assert page.node is not None
+        self._num_parts -= page.node.part is not None
         self._occupancy.change(page.node.tenant, -1)
         page.node = None
         if not page.users:
@@ -95,7 +100,8 @@ class Pool:
 
     def status(self) -> PoolStatus:
         free, cached = len(self._free), len(self._idle)
-        return PoolStatus(self.num_pages, free, cached, self.num_pages - free - cached, self._idle.num_held)
+        in_use = self.num_pages - free - cached
+        return PoolStatus(self.num_pages, free, cached, in_use, self._idle.num_held, self._num_parts)
 
     def _retire(self, page: Page) -> None:
         if page.transfers:

@@ -9,7 +9,7 @@ A page that is offloaded also joins the store's backlog. A page here is only an 
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
@@ -59,7 +59,7 @@ class Tiers:
         self._clock = clock
         self._host_is_staging = config.host_is_staging
         self._uses_to_keep = 2 if config.write_policy == "write_through_selective" else 0
-        self._offloads: list[tuple[Page, Page]] = []  # gathered into one copy by `tick`
+        self._offloads: list[tuple[Page, Page, Node]] = []  # gathered into one copy by `tick`
 
     @property
     def num_pending(self) -> int:
@@ -72,10 +72,10 @@ class Tiers:
     def tick(self) -> None:
         self.holds.expire()
         # A span tail's page may still be being cloned. Offloads are not ordered with clones, so its offload waits here.
-        if self._offloads and (ready := [pair for pair in self._offloads if not pair[0].arriving]):
-            sources, targets = zip(*ready, strict=True)
-            self._offloads = [pair for pair in self._offloads if pair[0].arriving]
-            self._copy("offload", sources, targets)
+        if self._offloads and (ready := [each for each in self._offloads if not each[0].arriving]):
+            sources, targets, nodes = zip(*ready, strict=True)
+            self._offloads = [each for each in self._offloads if each[0].arriving]
+            self._copy("offload", sources, targets, _state_parts(nodes))
 
     def allocate(self, num_pages: int) -> list[Page] | None:
         """Private device pages, or None if there are too few. `is_making_room` then says whether more are coming."""
@@ -161,7 +161,7 @@ class Tiers:
 
         for page in pages:
             self.device.begin_transfer(page)
-        self._ledger.start(Digest([page.id for page in pages]), finish)
+        self._ledger.start(Digest([page.id for page in pages], _state_parts(page.node for page in pages)), finish)
 
     def place_on_device(self, node: Node, page: Page) -> None:
         node.device = page
@@ -194,7 +194,7 @@ class Tiers:
         self.reuse.end(visit, [node.name for node in nodes], device.cached + num_host_only)
 
     def touch(self, node: Node) -> None:
-        if node.device is not None:
+        if node.device is not None and not node.is_spare:
             self.device.touch(node.device)
         if node.host is not None and not (self._writes_back and node.device is not None):
             self.host.touch(node.host)
@@ -215,10 +215,10 @@ class Tiers:
 
     def offload(self, node: Node) -> None:
         """Starts copying the node to the host pool, unless it is there or there is no room."""
-        if node.host is None and node.device is not None and (target := self.reserve_host(node, "offload")):
+        if node.host is None and node.device and not node.is_spare and (target := self.reserve_host(node, "offload")):
             self.host.release(target)
             self.device.begin_transfer(node.device)
-            self._offloads.append((node.device, target))
+            self._offloads.append((node.device, target, node))
             self._num_offloading += 1
 
     def load(self, kind: Literal["load", "clone"], sources: Sequence[Page], targets: Sequence[Page]) -> int:
@@ -227,7 +227,7 @@ class Tiers:
             (self.host if kind == "load" else self.device).begin_transfer(source)
             self.device.begin_transfer(target)
             target.arriving = "load"
-        load_id = self._copy(kind, sources, targets)
+        load_id = self._copy(kind, sources, targets, {})
         self.loads[load_id] = len(targets)
         return load_id
 
@@ -281,7 +281,7 @@ class Tiers:
 
     def _write_out(self, node: Node) -> bool:
         """Starts the writes that must precede the node's eviction. False if the host pool has no room for it."""
-        if node.uses < self._uses_to_keep and not node.hold_s:
+        if node.is_spare or (node.uses < self._uses_to_keep and not node.hold_s):
             return True
         if self._writes_back:
             self.backlog.add(node)
@@ -301,7 +301,7 @@ class Tiers:
             self.discard_host(page)
 
     def _discard_device(self, node: Node, page: Page) -> None:
-        node.device = None
+        node.device, node.is_spare = None, False
         self.device.disown(page)
         self._on_moved(node)
         self._forget_if_gone(node)
@@ -312,7 +312,13 @@ class Tiers:
             self.holds.forget(node)
             self.tree.prune(node)
 
-    def _copy(self, kind: Literal["offload", "load", "clone"], sources: Sequence[Page], targets: Sequence[Page]) -> int:
+    def _copy(
+        self,
+        kind: Literal["offload", "load", "clone"],
+        sources: Sequence[Page],
+        targets: Sequence[Page],
+        state_parts: dict[int, int],
+    ) -> int:
         source_pool = self.host if kind == "load" else self.device
         target_pool = self.host if kind == "offload" else self.device
         started_at = self._clock.now
@@ -329,4 +335,9 @@ class Tiers:
             if kind != "clone":
                 self._ledger.record(kind, len(targets), self._clock.now - started_at)
 
-        return self._ledger.start(Copy(kind, [page.id for page in sources], [page.id for page in targets]), finish)
+        copy = Copy(kind, [page.id for page in sources], [page.id for page in targets], state_parts)
+        return self._ledger.start(copy, finish)
+
+
+def _state_parts(nodes: Iterable[Node | None]) -> dict[int, int]:
+    return {index: node.part.number for index, node in enumerate(nodes) if node and node.part and node.part.is_state}

@@ -3,15 +3,16 @@
 A node with KV in neither pool is a *hole*, which a fetch or a prefill may fill. A hole stays in the tree only while it
 has descendants or a request's path runs through it. A node with less than a page of tokens is a *tail*, and has no
 children. The tail of a finished request never goes to the store; one that ends a span does (see span_tails.py).
+A page's last children may be the *parts* of its entries in other groups of layers (see checkpoints/parts.py).
 """
 
 from __future__ import annotations
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from spillover.hicache.names import count_tokens, page_name
 from spillover.hicache.routing_keys import first_key, next_key
@@ -32,6 +33,12 @@ class Page:
         self.is_fetched = False  # Fetched and not yet loaded, so the first request to load it counts a store hit.
 
 
+class Part(NamedTuple):
+    tokens: bytes  # what stands for them in its name
+    number: int  # within its entry
+    is_state: bool
+
+
 @dataclass(eq=False, repr=False, slots=True)
 class Node:
     parent: Node | None
@@ -49,6 +56,8 @@ class Node:
     overwrite: bool = False  # The store's copy may be damaged, so the next put replaces it.
     hold_s: float = 0.0  # the length of its hold, while it has one (see holds.py)
     ends_span: bool = False  # It is a span tail.
+    part: Part | None = None
+    is_spare: bool = False  # It is a part that no checkpoint needs, so it is evicted first and goes to no other tier.
 
     @property
     def previous_name(self) -> bytes:
@@ -68,6 +77,22 @@ class Node:
         """A device page is readable even while it loads, since a step can wait for a load."""
         return self.device is not None or (self.host is not None and self.host.arriving is None)
 
+    @property
+    def is_being_fetched(self) -> bool:
+        return self.device is None and self.host is not None and self.host.arriving == "fetch"
+
+    @property
+    def is_fork(self) -> bool:
+        return len(self.children) > 1 and self.children[1].part is None
+
+    @property
+    def has_parts(self) -> bool:
+        return bool(self.children) and self.children[-1].part is not None
+
+    def children_between(self, first: bytes, last: bytes) -> list[Node]:
+        start = bisect_left(self.children, first, key=_by_tokens)
+        return self.children[start : bisect_right(self.children, last, start, key=_by_tokens)]
+
 
 class RadixTree:
     def __init__(self) -> None:
@@ -78,12 +103,12 @@ class RadixTree:
             self.roots[seed] = Node(None, b"", seed, first_key(seed), tenant)
         return self.roots[seed]
 
-    def child(self, parent: Node, tokens: bytes) -> Node:
+    def child(self, parent: Node, tokens: bytes, part: Part | None = None) -> Node:
         """Finds the child, or adds it as a hole, which the caller must pin or fill."""
         index = bisect_left(parent.children, tokens, key=_by_tokens)
         if index == len(parent.children) or parent.children[index].tokens != tokens:
             name, key = page_name(parent.name, tokens), next_key(parent.routing_key, tokens)
-            parent.children.insert(index, Node(parent, tokens, name, key, parent.tenant))
+            parent.children.insert(index, Node(parent, tokens, name, key, parent.tenant, part=part))
         return parent.children[index]
 
     def closest_child(self, parent: Node, tokens: bytes) -> tuple[Node | None, int]:

@@ -120,6 +120,8 @@ class _Server:
             match call:
                 case Lookup(runs_self_test=True):
                     return self.test(call.id)
+                case Lookup(is_scan=True):
+                    return Done(call.id, absent=self._store.absent(call.names, call.tenant))
                 case Lookup():
                     return self._look_up(call)
                 case Fetch():

@@ -79,6 +79,14 @@ class PageStore:
             start, size, markers = start + size, min(8 * size, 256), []
         return len(names)
 
+    def absent(self, names: Sequence[bytes], tenant: str = "") -> set[int]:
+        """Returns the indexes of the names that lack any of this rank's objects."""
+        markers = self._keys.markers(tenant)
+        self._markers.catch_up(markers, self.backend.exists(markers))
+        objects = self._objects(self._pages(names, tenant), names)
+        found = self.backend.exists(_keys(objects)) if objects else []
+        return {each.page_index for each, exists in zip(objects, found, strict=True) if not exists}
+
     def batch_get(self, names: Sequence[bytes], pages: Sequence[int], tenant: str = "") -> tuple[int, bool]:
         """Returns how many leading pages arrived intact, and whether the next one was damaged rather than missing."""
         objects = self._objects(self._pages(names, tenant), names)

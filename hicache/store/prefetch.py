@@ -58,8 +58,8 @@ class PrefetchAdvisor:
         unshared_s = self.lookup_s.value(0.0) * max(0.0, 1 - num_pages / self._store.tuning.batch_size)
         self._fetch_s_per_page.add(max(seconds - unshared_s, seconds / self._store.tuning.batch_size), num_pages)
 
-    def awaits_lookup(self, num_pages: int, num_saved: int) -> bool:
-        """`num_saved` is the pages of prefill that these pages would save, which for a span tail is more than one."""
+    def awaits_lookup(self, num_pages: int, num_saved: float) -> bool:
+        """`num_saved` is the pages of prefill that these pages would save, which only for whole pages is as many."""
         compute_s = self._compute_s(num_saved)
         if self._policy != "auto" or compute_s == math.inf:
             return True
@@ -67,7 +67,7 @@ class PrefetchAdvisor:
         saving_s = self.lookup_hit_share.value(1.0) * max(0.0, compute_s - fetch_s)
         return self.lookup_s.value(0.0) <= _NEGLIGIBLE_S + _LOOKUP_SHARE * compute_s + saving_s
 
-    def awaits_fetch(self, num_pages: int, num_saved: int, num_pages_ahead: int) -> bool:
+    def awaits_fetch(self, num_pages: int, num_saved: float, num_pages_ahead: int) -> bool:
         fetch_s = self._fetch_s(num_pages + num_pages_ahead)
         return self._policy != "auto" or fetch_s <= max(_NEGLIGIBLE_S, self._compute_s(num_saved))
 
@@ -90,7 +90,7 @@ class PrefetchAdvisor:
             return 0
         return max(1, min(self._store.tuning.batch_size, int(_TRIAL_S / max(self._fetch_s(1), 1e-9))))
 
-    def patience_s(self, num_pages: int) -> float:
+    def patience_s(self, num_pages: float) -> float:
         if self._policy == "best_effort":
             return 0.0
         if self._policy == "wait_complete":
@@ -100,7 +100,7 @@ class PrefetchAdvisor:
         tuning = self._store.tuning
         return tuning.prefetch_timeout_base + tuning.prefetch_timeout_per_ki_token * num_pages * self._page_size / 1024
 
-    def _compute_s(self, num_pages: int) -> float:
+    def _compute_s(self, num_pages: float) -> float:
         return self.prefill_s_per_token.value(math.inf) * max(1, num_pages) * self._page_size
 
     def _fetch_s(self, num_pages: int) -> float:

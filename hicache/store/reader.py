@@ -6,13 +6,15 @@ until every rank has answered, and the pages that it brings are cached like any 
 A queue may be long enough for another request to compute a missing page, and for the pools to evict it again. If this
 replica has stored the page since the lookup, the request asks again when it is admitted.
 
-Where the store's run of pages ends in a page in which a span ends, a second search asks for that span's tail.
+Where the store's run of pages ends in a page in which a span ends, a second search asks for that span's tail. Other
+searches scan for a checkpoint and fetch it (see checkpoints/finder.py).
 
 Tenants take turns at the store, and share the room in its queue and in the host pool.
 """
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from spillover.clock import Clock
@@ -42,7 +44,10 @@ class Search:
     fetched: dict[Node, Page] = field(default_factory=dict)  # It has acquired these host pages, until they are loaded.
     insists: bool = False  # It waits for all that the store has, whatever the prefetch policy says.
     tails: dict[int, "Search"] = field(default_factory=dict)  # for the span tails, by the index of their page
-    saves_pages: int = 1  # the pages of prefill that each of `nodes` saves
+    saves_pages: float = 1  # the pages of prefill that each of `nodes` saves
+    is_accompanied: bool = False  # Its request also has a search for a checkpoint.
+    on_found: Callable[[int], None] | None = None  # is told how many of `nodes` the pools and the store have
+    on_scanned: Callable[[set[int]], None] | None = None  # Set for a scan, which only finds which `nodes` are absent.
     # These say why the request went without pages that the store may have:
     unfetched: str | None = None  # the first reason to give up, or the first failure of a fetch
     num_found: int = 0  # The lookups reached this far into `nodes`, whatever the fetches then brought.
@@ -58,8 +63,8 @@ class Search:
 
     @property
     def may_hold_host_pages(self) -> bool:
-        """Whether its request may hold any. A tail's search cannot see those of the main search, so it assumes so."""
-        return bool(self.fetched) or self.nodes[0].ends_span
+        """Whether its request may hold any. A search cannot see those of the request's others, so it assumes so."""
+        return bool(self.fetched) or self.nodes[0].ends_span or self.is_accompanied
 
 
 @dataclass(eq=False, slots=True)
@@ -98,14 +103,33 @@ class Reader:
     def has_queued_fetches(self) -> bool:
         return bool(self._unsent)
 
-    def begin(self, nodes: list[Node], tails: dict[int, Search]) -> Search:
-        search = Search(nodes, tails=tails)
-        first_hole = next((index for index, node in enumerate(nodes) if node.is_hole), None)
+    @property
+    def has_store(self) -> bool:
+        return self._store.config is not None
+
+    @property
+    def names_per_lookup(self) -> int:
+        return BATCHES_PER_LOOKUP * self._store.tuning.batch_size
+
+    def begin(self, search: Search) -> None:
+        first_hole = next((index for index, node in enumerate(search.nodes) if node.is_hole), None)
         if first_hole is not None and self._store.up:
             self._ask(search, first_hole)
         elif self._store.up:
-            self._ask_for_tail(search, len(nodes))
-        return search
+            self._note_found(search, len(search.nodes))
+
+    def scan(self, search: Search, on_scanned: Callable[[set[int]], None]) -> None:
+        """Asks which of the nodes the store lacks. The answer comes only if the search is not over by then."""
+        search.on_scanned = on_scanned
+        if self._store.up:
+            self._ask(search, 0)
+        else:
+            self._give_up(search, "store_down")
+
+    def fetch(self, search: Search) -> None:
+        """Starts on nodes that the store is thought to have, with no lookup."""
+        search.start, search.end, search.asked_at = 0, len(search.nodes), math.inf
+        self._decide(search, 0)
 
     def missing_tail(self, search: Search, index: int) -> Search | None:
         """The search for the span tail in page `index`, if there is one and no readable page has its tokens."""
@@ -168,10 +192,12 @@ class Reader:
         threads = self._store.tuning.threads
         while self._lookups and (self._num_lookups < threads or not self._store.up):
             search = self._lookups.pop()
-            if self._store.up:
-                self._start_lookup(search)
-            else:
+            if not self._store.up:
                 search.asking = False
+            elif search.on_scanned:
+                self._start_scan(search, search.on_scanned)
+            else:
+                self._start_lookup(search)
         while self._unsent and (len(self._in_flight) < self._store.max_fetches or not self._store.up):
             batch = self._unsent.pop()
             if self._store.up:
@@ -194,8 +220,10 @@ class Reader:
         limit, num_own = self._store.tuning.max_queued_reads, self._lookups.count(tenant) + self._unsent.count(tenant)
         return len(self._lookups) + len(self._unsent) >= (2 * limit if num_own < limit / 4 else limit)
 
-    def _ask_for_tail(self, search: Search, index: int) -> None:
-        """Asks as soon as the match is expected to end in page `index`, so that the tail arrives with the pages."""
+    def _note_found(self, search: Search, index: int) -> None:
+        """The match is expected to end in page `index`. What it needs there should come with the pages."""
+        if search.on_found:
+            search.on_found(index)
         tail = self.missing_tail(search, index)
         if tail is not None and tail.start == math.inf and not tail.over and tail.nodes[0].is_hole:
             self._ask(tail, 0)
@@ -207,7 +235,7 @@ class Reader:
     def _start_lookup(self, search: Search) -> None:
         """A long prompt takes several lookups, so that each can meet the deadline of one call."""
         first, started_at = search.end, self._clock.now
-        names = [node.name for node in search.nodes[first : first + BATCHES_PER_LOOKUP * self._store.tuning.batch_size]]
+        names = [node.name for node in search.nodes[first : first + self.names_per_lookup]]
 
         def finish(done: Done) -> None:
             self._num_lookups -= 1
@@ -224,11 +252,23 @@ class Reader:
             elif search.end > search.start and not search.over:
                 self._decide(search, int(search.start))
             if not search.asking and not search.over:
-                self._ask_for_tail(search, search.end)
+                self._note_found(search, search.end)
 
         self._num_lookups += 1
         node = search.nodes[first]
         self._store.call(Lookup(names, node.tenant, node.previous_name, self._ledger.page_bytes), finish)
+
+    def _start_scan(self, search: Search, on_scanned: Callable[[set[int]], None]) -> None:
+        def finish(done: Done) -> None:
+            self._num_lookups -= 1
+            search.asking = False
+            if done.failure:
+                self._give_up(search, done.failure)
+            elif not search.over:
+                on_scanned(done.absent)
+
+        self._num_lookups += 1
+        self._store.call(Lookup([node.name for node in search.nodes], search.tenant, is_scan=True), finish)
 
     def _decide(self, search: Search, start: int) -> None:
         num_pages = search.end - start

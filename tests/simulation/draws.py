@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from spillover.hicache.config import Allowance, Hold, StoreConfig, StoreTuning
 from tests.simulation.adapters import digest_of_folder
+from tests.simulation.groups import LAYOUTS
 from tests.simulation.machine import Faults, Speeds
 from tests.simulation.model import PLACEHOLDER, VOCAB_SIZE, image_at
 
@@ -62,6 +63,19 @@ def random_options(rng, store):
         "prefetch_policy": rng.choice(["auto", "best_effort", "wait_complete", "timeout"]),
         "eviction_policy": rng.choice(["learned", "learned", "lru"]),
         "max_held_share": rng.choice([0, 0.25, 0.25, 1]),
+    }
+
+
+def with_groups(rng, options):
+    """The same options, for a model with windows or a state."""
+    layout, size = rng.choice(LAYOUTS), 4
+    num_pages = options["device_pages"]
+    return options | {
+        "layout": layout,
+        "device_pages": layout.num_pages(num_pages * size, size) + rng.choice([0, 0, num_pages]),
+        "host_pages": options["host_pages"] * rng.choice([1, 3]),
+        "checkpoint_interval": rng.choice([4, 12, 1000]),
+        "draft_tokens": 0 if layout.has_state else options["draft_tokens"],
     }
 
 

@@ -13,6 +13,7 @@ from spillover.hicache.transfers import Clear, Connect, Copy, Digest, Done, Fetc
 from spillover.storage_backends.interface import HoldTerms
 from spillover.workers.plans import DraftPlan, StepMasks, StepPlan
 from tests.simulation.adapters import FakeAdapters
+from tests.simulation.groups import FakeGroups, holder_of
 from tests.simulation.model import JUNK, NUM_LAYERS, SPOILT
 from tests.simulation.runners import FakeDraftRunner, FakeRunner
 
@@ -124,7 +125,7 @@ class Machine:
 
 
 class FakeRank:
-    def __init__(self, machine, rank, share, host, page_size, deliver):
+    def __init__(self, machine, rank, share, host, page_size, layout, deliver):
         self.machine = machine
         self.timeline = machine.timeline
         self.rank = rank
@@ -135,6 +136,7 @@ class FakeRank:
         self.device = [{} for _ in range(NUM_LAYERS)]  # page -> slots
         self.host = host  # page -> layers; one for all the holders of a head
         self.adapters = FakeAdapters(machine, deliver)
+        self.groups = FakeGroups(self, layout)
         self.runner = FakeRunner(self)
         self.draft_runner = FakeDraftRunner(self)
         self.busy_until = {"step": 0.0, "load": 0.0, "offload": 0.0}
@@ -196,9 +198,10 @@ class FakeRank:
         self.timeline.at(reported_at, lambda: self.deliver(Done(copy.id, len(copy.sources))))
 
     def _copy_layer(self, copy, layer):
-        for source, target in zip(copy.sources, copy.targets, strict=True):
+        for index, (source, target) in enumerate(zip(copy.sources, copy.targets, strict=True)):
             if copy.kind == "offload":
-                if self.share.offloads(target):
+                part = copy.state_parts.get(index)
+                if self.share.offloads(target) if part is None else holder_of(part, self.share) == self.share.holder:
                     self.host.setdefault(target, self._junk())[layer] = list(self.slots(layer, source))
             elif copy.kind == "load":
                 self.device[layer][target] = list(self.host.get(source, self._junk())[layer])
@@ -279,6 +282,11 @@ class FakeRank:
             for page in ((call.tenant, name) for name in call.names if (call.tenant, name, 0) in machine.objects):
                 machine.held_until[page] = max(machine.held_until.get(page, 0), self.timeline.now + call.ttl_s)
             return Done(call.id, hold_terms=machine.hold_terms)
+        if isinstance(call, Lookup) and call.is_scan:
+            ours = ((index, name) for index, name in enumerate(call.names) if self.share.stores(name))
+            return Done(
+                call.id, absent={i for i, name in ours if (call.tenant, name, self.head) not in machine.objects}
+            )
         for index, name in enumerate(call.names):
             key = (call.tenants[index] if isinstance(call, Put) else call.tenant, name, self.head)
             if not self.share.stores(name):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from spillover.hicache.config import CacheConfig, StoreConfig
+from spillover.hicache.groups import CacheLayout
 from spillover.hicache.journal import PageEvents
 from spillover.hicache.memory.layout import HeadShare
 from spillover.hicache.names import chain_seed, page_names, tail_name
@@ -85,6 +86,7 @@ class SimulatedReplica:
         adapters=(),
         draft_tokens=0,
         draft_model_context=0,
+        layout=None,
         **cache,
     ):
         """`adapters` are the folders of those that it starts with."""
@@ -92,13 +94,14 @@ class SimulatedReplica:
         self.timeline = self.machine.timeline
         config = CacheConfig(**{"page_size": 4, "store": STORE, "prefetch_policy": "wait_complete"} | cache)
         size, self._max_held_share = config.page_size, config.max_held_share
+        layout = layout or CacheLayout()
         self.info = ReplicaInfo(
             root=bytes(32),
             pids=[0] * tp_size,
             device="simulated",
             dtype="simulated",
             vocab_size=VOCAB_SIZE,
-            context_length=device_pages * size,
+            context_length=layout.max_tokens(device_pages, size),
             page_size=size,
             bytes_per_token=page_bytes // size,
             device_tokens=device_pages * size,
@@ -106,6 +109,7 @@ class SimulatedReplica:
             host_tokens=host_pages * size,
             host_bytes=host_pages * page_bytes,
             host_is_staging=config.host_is_staging,
+            layout=layout,
             image_format=IMAGE_FORMAT,
         )
         self.limits = limits = SchedulerLimits(
@@ -121,7 +125,8 @@ class SimulatedReplica:
         shares = [HeadShare(0, rank, tp_size) if one_head else HeadShare(rank) for rank in range(tp_size)]
         hosts = {share.head: {} for share in shares}
         self.ranks = [
-            FakeRank(self.machine, rank, share, hosts[share.head], size, self.send) for rank, share in enumerate(shares)
+            FakeRank(self.machine, rank, share, hosts[share.head], size, layout, self.send)
+            for rank, share in enumerate(shares)
         ]
         self.replies = {}
         self.answers = {}
@@ -323,6 +328,7 @@ class SimulatedReplica:
             request = requests[chunk.row]
             self.tokens_by_tenant[request.tenant] += len(chunk.tokens)
             assert request.lease.pages[chunk.start // self.info.page_size].node is None, "writes a published page"
+            self._check_entries(request, chunk)
             if chunk.is_masked:
                 self._masked.setdefault(plan.id, {})[chunk.row] = request, chunk.start + len(chunk.tokens), chunk.draft
             if chunk.first_new_page == 0:
@@ -331,6 +337,13 @@ class SimulatedReplica:
             if machine.faults.non_finite and machine.happens(machine.faults.non_finite):
                 machine.non_finite_rows[plan.id].append(chunk.row)
                 self.made_non_finite.add(request.command.request_id)
+
+    def _check_entries(self, request, chunk):
+        size, end = self.info.page_size, chunk.start + len(chunk.tokens) + len(chunk.draft)
+        for index, group in enumerate(self.info.layout.bounded):
+            for written in group.written_by(chunk.start, end, size):
+                pages = request.lease.checkpoints.entries._pages[index][written]
+                assert not any(page.node for page in pages), "writes a published entry"
 
     def _check_probed(self, command, probed):
         size, first = self.info.page_size, command.sampling.prompt_logprobs_from

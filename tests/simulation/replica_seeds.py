@@ -12,6 +12,7 @@ from tests.simulation.draws import (
     random_speeds,
     random_store,
     random_tokens,
+    with_groups,
 )
 from tests.simulation.machine import Faults, Machine, Sabotage
 from tests.simulation.policy import check_policy, hurry_policy
@@ -22,14 +23,15 @@ NUM_ACTIONS = 80
 HOLD_TERMS = [HoldTerms(), HoldTerms(300 << 20, is_remembered=False), None]
 
 
-def simulate(seed, sabotage=None):
+def simulate(seed, sabotage=None, has_groups=False):
     rng = random.Random(seed)
     machine = Machine(seed, random_speeds(rng), sabotage or Sabotage())
     machine.speeds.mask = rng.choice([0.001, 0.01, 0.1])
     machine.hold_terms = HOLD_TERMS[seed % len(HOLD_TERMS)]
     store = random_store(rng)
     folders = rng.choice([[], FOLDERS])
-    replica = SimulatedReplica(machine=machine, adapters=folders[:3], **random_options(rng, store))
+    options = with_groups(rng, random_options(rng, store)) if has_groups else random_options(rng, store)
+    replica = SimulatedReplica(machine=machine, adapters=folders[:3], **options)
     traffic = Traffic(rng, rng.choice([0, 0.3]), folders)
     pause_s = rng.choice([0.002, 0.02, 0.2])
     for number in range(NUM_ACTIONS):

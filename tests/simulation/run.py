@@ -19,6 +19,7 @@ from tests.simulation.tenant_seeds import simulate_tenants
 def failure_of(seed):
     try:
         simulate(seed)
+        simulate(seed, has_groups=True)
         simulate_cluster(seed)
         simulate_tenants(seed)
         simulate_updates(seed)

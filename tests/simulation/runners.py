@@ -62,7 +62,8 @@ class FakeRunner:
         for chunk in plan.chunks:
             pages, expected = self.rows[chunk.row]
             found = [slot for page in pages for slot in rank.slots(layer, page)][: len(expected)]
-            if chunk.row in self.junk_rows or SPOILT in found:
+            is_spoilt = rank.groups.run(chunk, layer, expected, chunk.row in self.junk_rows)
+            if chunk.row in self.junk_rows or SPOILT in found or is_spoilt:
                 non_finite_rows.append(chunk.row)
             elif [slot - rank.head for slot in found] != expected:
                 raise WrongKVError(f"step {plan.id} read wrong KV for row {chunk.row} in layer {layer}")
@@ -117,12 +118,14 @@ class FakeRunner:
         row, tokens = chunk.row, chunk.tokens + chunk.draft
         pages, expected = self.rows.setdefault(row, ([], []))
         pages[chunk.first_new_page :] = chunk.new_pages
+        self.rank.groups.follow(chunk)
         if chunk.first_new_page == 0:
             self.commands[row], (self.roots[row], *expected[:]) = self.machine.first_chunks[plan.id, row]
             self.junk_rows.discard(row)
             self.resume_at.pop(row, None)
         elif row in self.resume_at and chunk.tokens != [LAST_SAMPLED]:
-            del expected[self.resume_at.pop(row) :]
+            resume_at = self.resume_at.pop(row)
+            del expected[resume_at - resume_at % self.rank.page_size * self.rank.groups.has_state :]
             self.junk_rows.discard(row)
         assert len(expected) == chunk.start, "a chunk skips or repeats tokens"
         fingerprint = expected[-1] if expected else self.roots[row]

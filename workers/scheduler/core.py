@@ -75,6 +75,7 @@ class Core:
             host_pages=info.host_tokens // info.page_size,
             page_bytes=info.bytes_per_token * info.page_size,
             num_ranks=len(info.pids),
+            layout=info.layout,
         )
         self.scheduler = Scheduler(self.cache, limits, eos_token_ids, info.pooling.mode, self._clock)
         self._speculator = Speculator(self.scheduler, limits, info.page_size, self._clock)

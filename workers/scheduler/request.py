@@ -33,6 +33,7 @@ class Request:
     has_begun: bool = False  # This replica has given it a token.
     is_finished: bool = False
     bypasses_cache: bool = False  # It got NaN after a hit, so it computes its own pages, which replace the cached ones.
+    distrusted_at: int = 0  # where that hit ended
     num_expected_tokens: int = field(init=False)  # its tokens, and those that the steps in flight should commit
     max_num_tokens: int = field(init=False)
     rope_shift: int = field(init=False)  # of the tokens after its last image

@@ -138,6 +138,7 @@ class Scheduler:
         """Extends the request's decode in the only step in flight, which the ranks have yet to be sent."""
         chunk.draft = draft
         chunk.new_pages += request.lease.page_ids(request.num_pages_sent)
+        chunk.entries += request.lease.take_entries(chunk.start, chunk.start + 1 + len(draft))
         step.num_drafted += len(draft)
         request.num_pages_sent = request.lease.num_pages
         request.num_expected_tokens += len(draft)
@@ -185,7 +186,7 @@ class Scheduler:
             num_tokens = len(request.tokens) + len(tokens)
             if num_tokens != num_valid + 1:
                 # The request's last token must be computed by a later chunk, which samples from its logits.
-                num_valid = min(num_valid, num_tokens - 1)
+                num_valid = self._cache.rewind(min(num_valid, num_tokens - 1))
                 request.roll_back(num_valid, num_tokens)
             if chunk.draft and request.command.sampling.is_penalised:
                 request.uncounted = tokens[1:]
@@ -208,6 +209,7 @@ class Scheduler:
             return [replace(failure, is_fault=True, is_non_finite=True)]
         self.num_healed += 1
         request.bypasses_cache, request.cached, request.shortfall = True, CachedTokens(), Shortfall(max_cached=0)
+        request.distrusted_at = request.lease.cached.total
         self._cache.distrust(request.lease)
         if request in self.running:
             self._stop(request)
@@ -311,7 +313,9 @@ class Scheduler:
     def _victim_for(self, claim: Request, num_short: int) -> Request | None:
         """None if all victims together would free too few pages, since preempting them would then gain nothing."""
         victim, claimable = self.tenants.victim(claim), self.tenants.claimable(claim)
-        freed = (each.lease.num_pages + self._num_pages_lacking(each) for each in claimable)
+        freed = (
+            each.lease.num_pages + each.lease.num_bounded_pages + self._num_pages_lacking(each) for each in claimable
+        )
         return victim if victim and sum(freed) >= num_short else None
 
     def _num_pages_promised(self) -> int:
@@ -319,7 +323,7 @@ class Scheduler:
         return sum(map(self._num_pages_lacking, self.running))
 
     def _num_pages_lacking(self, request: Request) -> int:
-        return max(0, -(-request.num_expected_tokens // self._cache.page_size) - request.lease.num_pages)
+        return self._cache.num_pages_lacking(request.lease, request.num_expected_tokens)
 
     def _schedule(self, request: Request, step: Step) -> None:
         """Adds as many of the request's uncomputed tokens to the step as the budget and the pool allow."""
@@ -337,6 +341,7 @@ class Scheduler:
         end = min(request.num_expected_tokens, start + step.max_tokens - step.num_tokens)
         if end == start or request.is_blocked or request.num_expected_tokens == request.max_num_tokens:
             return
+        end = self._cache.fit(lease, start, end)
         is_full_of_images = step.image_bytes >= _STEP_IMAGE_BYTES or step.tile_tokens >= self._limits.step_tokens
         if is_full_of_images and request.images_between(start, end):
             return
@@ -353,7 +358,7 @@ class Scheduler:
         new_pages = lease.page_ids(request.num_pages_sent)
         chunk = Chunk(request.row, start, tokens, request.num_pages_sent, new_pages, None, pooling=request.pooling)
         chunk.images, chunk.rope_shift = request.images_between(start, end), request.rope_shift_at(start)
-        chunk.adapter_slot = self.adapter_slots.fill(request, step.plan)
+        chunk.adapter_slot, chunk.entries = self.adapter_slots.fill(request, step.plan), lease.take_entries(start, end)
         if request.prompt_logprobs is not None:
             chunk.scoring = request.scoring(start, end)
         if end == request.num_expected_tokens:
@@ -373,7 +378,9 @@ class Scheduler:
     def _preempt_for(self, request: Request, step: Step) -> bool:
         """Preempts a request, unless pages will soon be free. Returns whether to try again at once."""
         step.is_short_of_pages = True
-        if self.leaving or self._cache.is_making_room:
+        stepping = (each for each in self.running if each.num_steps)
+        will_release = (self._cache.will_release(each.lease, each.num_computed_tokens or 0) for each in stepping)
+        if self.leaving or self._cache.is_making_room or any(will_release):
             return False
         self._preempt(victim := self.tenants.victim() or next(reversed(self.running)))
         return victim is not request
@@ -417,6 +424,7 @@ class Scheduler:
             spans=command.images,
             max_cached=request.max_cached,
             replaces=request.bypasses_cache,
+            distrusted_at=request.distrusted_at,
             holds=command.holds,
             allowance=self.tenants[request].allowance,
         )
