@@ -302,7 +302,10 @@ class TorchKernels:
             positions = torch.arange(seq_len, device=q.device)
             distance = positions[seq_len - len(query) :, None] - positions
             scores.masked_fill_((distance < 0) | (distance >= (spec.window or seq_len)), -torch.inf)
-            values = torch.einsum("hgts,hsd->thgd", scores.softmax(-1), planes[-1, ..., :value_dim])
+            weights = scores.softmax(-1)
+            if spec.sinks is not None:  # The keys keep their share of the larger total.
+                weights *= (scores.logsumexp(-1, keepdim=True) - spec.sinks.view(num_kv_heads, -1, 1, 1)).sigmoid()
+            values = torch.einsum("hgts,hsd->thgd", weights, planes[-1, ..., :value_dim])
             out[span] = values.flatten(1, 2) * v_scale
         return out
 

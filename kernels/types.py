@@ -1,7 +1,7 @@
 """What every backend's kernels take and return. `reference.py` defines the kernels, and the layouts of the pools."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -22,6 +22,9 @@ class AttentionSpec:
     soft_cap: float = 0.0  # scaled scores become `cap * tanh(score / cap)`; 0 is off
     value_dim: int = 0  # MLA only: the size of the latent, which is the leading part of a key
     kv_scales: KVScales | None = None
+    # Float32 [heads]: one more scaled score in each head's softmax, whose value is zero. Layers that differ only in
+    # these are equal, so they share a kernel and a plan.
+    sinks: Tensor | None = field(default=None, compare=False)
 
     @property
     def without_kv_scales(self) -> "AttentionSpec":

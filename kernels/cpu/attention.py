@@ -28,6 +28,7 @@ def attention(num_threads: int, q: Tensor, kv: Tensor, batch: AttentionBatch, sp
         out.data_ptr(),
         *address_and_stride(q, (tokens, group * kv_heads, dim)),
         *(tokens, group, spec.scale, max(spec.window, 0), spec.soft_cap),
+        *(0 if spec.sinks is None else address(spec.sinks, (heads,)), spec.sinks is not None),
         address(kv, (num_pages, planes, kv_heads, page_size, dim)),
         *(num_pages, planes, kv_heads, page_size, dim, value_dim, num_seqs),
         address(batch.query_starts, (num_seqs + 1,), torch.int32),

@@ -47,7 +47,10 @@ class _Sequences:
 
 
 class FlashInferKernels(TritonKernels):
-    """Overrides only Triton's attention. Call it from one stream at a time, since the wrappers share a workspace."""
+    """Overrides only Triton's attention, and leaves Triton the layers that have sinks.
+
+    Call it from one stream at a time, since the wrappers share a workspace.
+    """
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         if dtype not in (torch.float16, torch.bfloat16):
@@ -64,11 +67,14 @@ class FlashInferKernels(TritonKernels):
         self._plans_read = torch.cuda.Event()
         self._wrappers: dict[tuple[LayerKind, bool, tuple[int, int] | None], Any] = {}
         self._plans: dict[LayerKind, list[tuple[Any, slice]]] = {}  # this step's wrappers, each with its tokens
+        self._has_sinks = False
 
     def plan_attention(self, batch: AttentionBatch) -> None:
         """Plans each known kind of layer. `attention` finds new kinds, so a capture needs an eager step first."""
         host = batch.host
         assert host is not None
+        if self._has_sinks or not self._plans:  # Before the first step, the kinds of layer are unknown.
+            super().plan_attention(batch)
         width = -(-int(host.seq_lens.max()) // next((kind.page_size for kind in self._plans), 1))
         self._sequences = _Sequences(host.query_starts.copy(), host.seq_lens.copy(), host.page_table[host.rows, :width])
         self._plans_read.synchronize()
@@ -76,6 +82,9 @@ class FlashInferKernels(TritonKernels):
             self._plans = {kind: self._plan(kind, batch) for kind in self._plans}
 
     def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec) -> Tensor:
+        if spec.sinks is not None:
+            self._has_sinks = True
+            return super().attention(q, kv, batch, spec)
         kind = LayerKind.of(q, kv, spec)
         out = q.new_empty(*q.shape[:2], spec.value_dim or kind.dim)
         k_scale, v_scale = spec.kv_scales or (None, None)

@@ -23,6 +23,7 @@ STEPS = {
     "Llama-3-8B": GQA,
     "window, soft cap and FP8": replace(GQA, kv_heads=2, group=7, window=100, soft_cap=2.0, fp8=True),
     "KV scales": replace(GQA, kv_heads=2, group=7, window=100, soft_cap=2.0, **SCALED),
+    "sinks": replace(GQA, kv_heads=2, group=2, dim=64, window=128, sinks=(6.0, -2.0, 4.0, 1.5)),
     "MLA": replace(GQA, kv_heads=1, group=16, dim=576, value_dim=512),
 }
 
@@ -35,7 +36,7 @@ def arguments(step):
     inputs = build_inputs(step, DTYPE)
     (_, k, v), on_host = inputs.split("cpu", DTYPE), inputs.batch("cpu")
     REFERENCE.write_kv(k, v, inputs.kv, on_host.slots)
-    return inputs.split("cuda", DTYPE)[0], inputs.kv.cuda(), inputs.batch("cuda"), step.spec
+    return inputs.split("cuda", DTYPE)[0], inputs.kv.cuda(), inputs.batch("cuda"), step.spec_on("cuda")
 
 
 def assert_close(actual, expected):

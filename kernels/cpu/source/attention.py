@@ -19,6 +19,7 @@ TASKS_PER_THREAD = 3  # Segments are split only to reach this many.
 class _Step(NamedTuple):
     out: Floats
     q: Floats
+    sinks: Floats
     kv: Floats
     kv_heads: int
     num_seqs: int
@@ -90,6 +91,7 @@ def _block(step: _Step, layer: Layer, run: _Run, number: int) -> tuple[Block, Fl
     block = Block(
         q=step.q + (run.first_token * layer.q_stride + head * layer.dim),
         out=step.out + (run.first_token * layer.out_stride + head * layer.value_dim),
+        sinks=step.sinks + head,
         context=run.context,
         first=first,
         num_queries=min(BLOCK_QUERIES, run.num_queries - first),
@@ -177,6 +179,8 @@ def attention(
     scale: float,
     window: int,
     soft_cap: float,
+    sinks: Floats,
+    has_sinks: int,
     kv: Floats,
     num_pages: int,
     planes: int,
@@ -215,12 +219,13 @@ def attention(
         scale=scale,
         window=window or max_pages * page_size,
         soft_cap=soft_cap,
+        has_sinks=has_sinks,
         values_offset=(planes - 1) * plane_size,
         page_size=page_size,
         page_stride=planes * plane_size,
         state_size=(ceil_div(value_dim, WIDTH) + 1) * WIDTH,
     )
     step = _Step(
-        out, q, kv, kv_heads, num_seqs, query_starts, seq_lens, rows, page_table, max_pages, workspace, capacity
+        out, q, sinks, kv, kv_heads, num_seqs, query_starts, seq_lens, rows, page_table, max_pages, workspace, capacity
     )
     _run_step(team, step, layer, num_threads)

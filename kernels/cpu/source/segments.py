@@ -53,6 +53,7 @@ class Layer(NamedTuple):
     scale: float
     window: int  # a token sees this many keys, its own included
     soft_cap: float
+    has_sinks: int
     values_offset: int  # from a key to its value
     page_size: int
     page_stride: int
@@ -64,6 +65,7 @@ class Block(NamedTuple):
 
     q: Floats  # of query 0
     out: Floats  # of query 0
+    sinks: Floats  # of its KV head's query heads, if the layer has any
     context: int  # the position of query 0
     first: int
     num_queries: int
@@ -262,5 +264,7 @@ def write_out(layer: Layer, block: Block, row: int, state: Floats) -> None:
     token, head = divmod(block.first + row, layer.group)
     out = block.out + (token * layer.out_stride + head * layer.value_dim)
     total = state[layer.state_size + TOTAL]
+    if layer.has_sinks:
+        total += exp(block.sinks[head] - state[layer.state_size + MAX])
     for i in range(layer.value_dim):
         out[i] = state[i] / total

@@ -73,11 +73,19 @@ class Launcher:
         self._can_be_graphed = can_be_graphed
         self._graphs: dict[tuple[int, int], tuple[Tensor, Launch]] = {}
 
-    def compile(self, q: Tensor, kv: Tensor, out: Tensor, page_table: Tensor, scales: KVScales | None) -> None:
+    def compile(
+        self,
+        q: Tensor,
+        kv: Tensor,
+        out: Tensor,
+        page_table: Tensor,
+        scales: KVScales | None,
+        sinks: Tensor | None = None,
+    ) -> None:
         """Launches every kernel with no programs."""
         table, scratch = page_table.new_empty(1), self._take_scratch(0, 0)
         launches = [Launch(self._options(planner), 0, 0, table, table, *scratch) for planner in self.planners]
-        self.run(launches, q, kv, out, page_table, scales)
+        self.run(launches, q, kv, out, page_table, scales, sinks)
 
     def plan(self, runs: Runs) -> list[Launch]:
         decode, prefill = self.planners[0], self.planners[-1]
@@ -123,12 +131,13 @@ class Launcher:
         out: Tensor,
         page_table: Tensor,
         scales: KVScales | None,
+        sinks: Tensor | None = None,
     ) -> None:
         kind, dim = self._kind, self._kind.value_dim
         factors = (kind.spec.scale, None) if scales is None else (kind.spec.scale * scales.k, scales.v)
         numbers = q.stride(0), out.stride(0), page_table.stride(0), kind.num_kv_heads, *factors
         for options, num_programs, num_merges, items, merges, parts, lse in launches:
-            attend_tiles[num_programs,](q, kv, out, parts, lse, items, page_table, *numbers, **options)
+            attend_tiles[num_programs,](q, kv, out, parts, lse, items, page_table, *numbers, sinks, **options)
             if num_merges is not None:
                 merge = _MERGE_OF_SMALL_TILES if options["BLOCK_ROWS"] <= MIN_DOT_SIZE else _MERGE_OF_LARGE_TILES
                 merge_parts[num_merges, kind.num_heads, -(-dim // _MERGE_BLOCK_DIM)](
@@ -192,7 +201,7 @@ class TritonAttention:
         """Only the tokens of `runs` are written in the result."""
         kind = LayerKind.of(q, kv, spec)
         out = q.new_empty(len(q), kind.num_heads, kind.value_dim)
-        arguments = q, self.readable(kv), out, batch.page_table, spec.kv_scales
+        arguments = q, self.readable(kv), out, batch.page_table, spec.kv_scales, spec.sinks
         if kind not in self._launchers:
             self._launchers[kind] = self._new_launcher(kind)
             self._launchers[kind].compile(*arguments)

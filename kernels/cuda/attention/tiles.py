@@ -22,7 +22,7 @@ _ITEM_SIZE, _MERGE_SIZE = tl.constexpr(ITEM_SIZE), tl.constexpr(MERGE_SIZE)
 
 @triton.jit(  # type: ignore[untyped-decorator]
     do_not_specialize=["table_stride", "num_kv_heads"],
-    do_not_specialize_on_alignment=["lse", "items", "page_table"],
+    do_not_specialize_on_alignment=["lse", "items", "page_table", "sinks"],
 )
 def attend_tiles(
     q: tl.tensor,
@@ -38,6 +38,7 @@ def attend_tiles(
     num_kv_heads: tl.tensor,
     scale: tl.tensor,  # of the scores, with the keys' own scale in it
     v_scale: tl.tensor,  # or None
+    sinks: tl.tensor,  # [heads], or None
     NUM_PLANES: tl.constexpr,
     GROUP: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
@@ -85,9 +86,16 @@ def attend_tiles(
             head, plane_size, page_ids, start, sound_end, scale,
             NUM_PLANES, PAGE_SIZE, DIM, VALUE_DIM, WINDOW, SOFT_CAP, BLOCK_KEYS, SKIPS_MASKS,
         )  # fmt: skip
-        total = tl.where(total == 0, 1.0, total)[:, None]
+        row_max, total, factor = row_max[:, None], total[:, None], 1 if v_scale is None else v_scale
+        if sinks is not None:  # A row's sink counts once: in the split that has the row's own key.
+            is_own = real & (start <= position + tokens) & (position + tokens < end)
+            sink = tl.load(sinks + heads, mask=is_own, other=float("-inf")) * LOG2_E
+            new_max = tl.maximum(row_max, sink)
+            decay = tl.exp2(row_max - new_max)
+            row_max, total, factor = new_max, total * decay + tl.exp2(sink - new_max), factor * decay
+        total = tl.where(total == 0, 1.0, total)
         total = tl.where((sound_end < end) & (position + tokens >= sound_end), float("nan"), total)
-        result *= (1 if v_scale is None else v_scale) / total
+        result *= factor / total
 
         dims = columns(VALUE_DIM)
         if num_splits == 1:
@@ -96,7 +104,7 @@ def attend_tiles(
         else:
             index = (first_part + tokens * num_splits) * (num_kv_heads * GROUP) + heads
             tl.store(parts + index * VALUE_DIM + dims, result, mask=real & (dims < VALUE_DIM))
-            tl.store(lse + index, row_max[:, None] + tl.log2(total), mask=real)
+            tl.store(lse + index, row_max + tl.log2(total), mask=real)
 
 
 @triton.jit  # type: ignore[untyped-decorator]

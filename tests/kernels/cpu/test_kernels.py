@@ -191,6 +191,7 @@ LAYERS = {  # heads, KV heads, dim, spec
     "a short window": (4, 2, 32, AttentionSpec(0.3, window=3)),
     "a long window": (2, 1, 8, AttentionSpec(0.3, window=290)),
     "a soft cap": (4, 2, 32, AttentionSpec(2.0, window=128, soft_cap=5.0)),
+    "sinks": (4, 2, 32, AttentionSpec(0.3, window=290, sinks=torch.tensor([6.0, -200, 200, 1.5]))),
     "MLA": (3, 1, 576, AttentionSpec(0.1, value_dim=512)),
     "MLA with many heads": (70, 1, 24, AttentionSpec(0.3, value_dim=20)),
 }

@@ -26,6 +26,7 @@ INVARIANT = {
     "plain": Step(kv_heads=1, dim=16, group=3, page_size=64),
     "window, soft cap and FP8": Step(kv_heads=1, dim=16, page_size=64, window=1020, soft_cap=1.5, fp8=True),
     "MLA": Step(kv_heads=1, dim=48, value_dim=32, page_size=64),
+    "sinks": Step(kv_heads=1, dim=16, group=2, page_size=64, sinks=(7.0, 2.0)),
 }
 
 
@@ -129,7 +130,8 @@ def tokens_that_depend_on_their_batch(device, dtype, step, is_batch_invariant):
         ]
         tokens = [token for span in spans for token in range(*span)]
         batch = make_batch(seqs, inputs.page_table, device, is_graphed=is_graphed)
-        return tokens, attend(kernels, q[[*range(count, count + before), *tokens]], kv, batch, step.spec)[before:].cpu()
+        queries = q[[*range(count, count + before), *tokens]]
+        return tokens, attend(kernels, queries, kv, batch, step.spec_on(device))[before:].cpu()
 
     with _ordered_products(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan, "FIXED_STARTS", starts)

@@ -199,6 +199,15 @@ def test_layers_with_other_kv_scales_share_their_plans(kernels, device):
     assert len(device.plans) == 2  # one for the decodes, and one for the prefills
 
 
+def test_layers_with_sinks_go_to_triton_with_each_steps_own_plan(kernels, device, monkeypatch):
+    monkeypatch.setattr(kernels._attention, "attend", lambda q, kv, batch, spec, runs: runs)
+    for num_decodes in (1, 2, 3):
+        q, kv, ours, _ = planned(kernels, Step(decodes=(5,) * num_decodes))
+        kernels.attention(q, kv, ours, MIXED.spec)
+        assert len(kernels.attention(q, kv, ours, replace(MIXED, sinks=(1.0,) * 8).spec).lengths) == num_decodes
+    assert len(device.plans) == 3
+
+
 def test_a_step_is_planned_once_for_each_kind_of_layer_and_before_its_first_layer(kernels, device):
     specs = 3 * [MIXED.spec, STEPS["window"].spec]
     for num_steps in (1, 2, 3):

@@ -44,10 +44,12 @@ class Model:
     value_dim: int = 0  # makes it MLA
     fp8: bool = False
     kv_scales: KVScales | None = None
+    has_sinks: bool = False
 
     @property
     def spec(self):
-        return AttentionSpec(self.dim**-0.5, self.window, self.soft_cap, self.value_dim, self.kv_scales)
+        sinks = torch.empty(self.heads, device="meta") if self.has_sinks else None
+        return AttentionSpec(self.dim**-0.5, self.window, self.soft_cap, self.value_dim, self.kv_scales, sinks)
 
 
 LLAMA = Model(torch.bfloat16, heads=32, kv_heads=8, dim=128)
@@ -64,6 +66,8 @@ MODELS = {
     "Gemma-2-9B": GEMMA,
     "Gemma-2-9B, FP8": replace(GEMMA, fp8=True),
     "Gemma-2-9B, scaled FP8": replace(GEMMA, **SCALED),
+    "gpt-oss": Model(torch.bfloat16, heads=64, kv_heads=8, dim=64, layers=18, has_sinks=True),
+    "gpt-oss, a window": Model(torch.bfloat16, heads=64, kv_heads=8, dim=64, layers=18, window=128, has_sinks=True),
     "DeepSeek-V2-Lite, or V3 at TP 8": DEEPSEEK,
     "DeepSeek-V2-Lite, FP8": replace(DEEPSEEK, fp8=True),
     "DeepSeek-V2-Lite, scaled FP8": replace(DEEPSEEK, **SCALED_LATENT),

@@ -41,10 +41,15 @@ class Step:
     value_dim: int = 0  # makes it MLA
     fp8: bool = False
     kv_scales: KVScales | None = None
+    sinks: tuple = ()  # of each head
 
     @property
     def spec(self):
-        return AttentionSpec(self.dim**-0.5, self.window, self.soft_cap, self.value_dim, self.kv_scales)
+        return self.spec_on("cpu")
+
+    def spec_on(self, device):
+        sinks = torch.tensor(self.sinks, device=device) if self.sinks else None
+        return AttentionSpec(self.dim**-0.5, self.window, self.soft_cap, self.value_dim, self.kv_scales, sinks)
 
 
 SCALED = {"fp8": True, "kv_scales": KVScales(1.75, 0.375)}
@@ -52,6 +57,7 @@ SCALED_LATENT = {"fp8": True, "kv_scales": KVScales(0.375, 0.375)}
 TINY_MLA = Step(decodes=(70, 3), prefills=((0, 20), (61, 9)), kv_heads=1, dim=48, value_dim=32)
 MLA = Step(decodes=(70,), prefills=((62, 5),), kv_heads=1, group=16, dim=576, value_dim=512, page_size=64)
 HIT = Step(decodes=(150,), prefills=((600, 20), (3, 12)), kv_heads=1, num_sms=8)
+SINKS = (6.0, -200.0, 200.0, 1.5)  # The exponential of either large one is out of float32's range.
 STEPS = {
     "one token": Step(decodes=(1,), prefills=((0, 1),)),
     "mixed": Step(decodes=(70, 3), prefills=((0, 37), (50, 1), (61, 9))),
@@ -83,6 +89,8 @@ STEPS = {
     "window in split decode": Step(decodes=(600, 150, 1), kv_heads=1, window=150, num_sms=4),
     "window in prefill": Step(prefills=((0, 140), (102, 2), (200, 40)), kv_heads=1, window=40),
     "window of 1": Step(decodes=(65,), prefills=((60, 9),), window=1),
+    "sinks": Step(decodes=(70, 1), prefills=((0, 20),), window=40, sinks=(*SINKS, -1.0, 3.0, 0.5, 2.5)),
+    "sinks after a long hit, with KV scales": replace(HIT, drafts=((254, 4),), sinks=SINKS, **SCALED),
     "soft cap": Step(decodes=(70,), prefills=((20, 20),), soft_cap=1.5),
     "window, soft cap and FP8": Step(decodes=(170,), prefills=((130, 9),), window=40, soft_cap=1.5, fp8=True),
     "FP8": Step(decodes=(70, 3), prefills=((0, 37), (61, 9)), dim=128, page_size=64, fp8=True),
@@ -218,7 +226,7 @@ def check_step(device, dtype, step):
         for row, seq_len, query_len in zip(inputs.rows, inputs.seq_lens, inputs.query_lens, strict=True):
             num_skipped = max(0, seq_len - query_len + 1 - step.window) // 64 * 64
             batch.page_table[row, : num_skipped // step.page_size] = first_page
-    out = attend(kernels, q, kv, batch, step.spec)
+    out = attend(kernels, q, kv, batch, step.spec_on(device))
 
     q, k, v = inputs.split("cpu", dtype)
     batch = inputs.batch("cpu")
