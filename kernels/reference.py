@@ -45,6 +45,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "quick_gelu": lambda x: x.mul_((1.702 * x).sigmoid_()),
     "gelu": F.gelu,
     "silu": lambda x: F.silu(x, inplace=True),
+    "relu2": lambda x: x.relu_().square_(),
 }
 
 
@@ -202,6 +203,19 @@ class TorchKernels:
     def add_layer_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """As `add_rms_norm`, but subtracts each token's mean first. There is no bias."""
         return F.layer_norm(residual.add_(x).float(), weight.shape, weight, eps=eps).to(x.dtype)
+
+    def gated_rms_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, gates_first: bool) -> Tensor:
+        """Normalises each group of `x` [tokens, groups, dim], and multiplies by the SiLU of `gate`, before or after.
+
+        `x` is contiguous, and `weight` is [groups, dim].
+        """
+        wide, gates = x.float(), F.silu(gate.float())
+        measured = wide * gates if gates_first else wide
+        return (wide * gates * torch.rsqrt(measured.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """Contiguous `x` [tokens, width] times the sigmoid of `gate` [tokens, width or 1], of any token stride."""
+        return (x * gate.float().sigmoid()).to(x.dtype)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """[tokens, 2 * width] -> [tokens, width]"""

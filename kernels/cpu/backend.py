@@ -6,7 +6,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from spillover.kernels.cpu import attention, experts, lora, matmul, pages, quantized, recurrent, rowwise, sampling
+from spillover.kernels.cpu import (
+    attention,
+    experts,
+    gates,
+    lora,
+    matmul,
+    pages,
+    quantized,
+    recurrent,
+    rowwise,
+    sampling,
+)
 from spillover.kernels.cpu.runtime import recording
 from spillover.kernels.cpu.runtime.launch import helpers_for, preload
 from spillover.kernels.quantized import Weight
@@ -110,6 +121,12 @@ class CpuKernels(TorchKernels):
     def add_layer_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rowwise.add_norm(self._helpers, x, residual, weight, eps, subtracts_mean=True)
 
+    def gated_rms_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, gates_first: bool) -> Tensor:
+        return gates.gated_rms_norm(self._helpers, x, gate, weight, eps, gates_first)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return gates.sigmoid_gate(self._helpers, x, gate)
+
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         return rowwise.activate(self._helpers, "silu", gate_up, is_gated=True)
 
@@ -117,6 +134,8 @@ class CpuKernels(TorchKernels):
         return rowwise.activate(self._helpers, "gelu_pytorch_tanh", gate_up, is_gated=True)
 
     def activation(self, name: str) -> Callable[[Tensor], Tensor]:
+        if name == "relu2":
+            return partial(gates.squared_relu, self._helpers)
         # torch computes the last few values of each thread's share without vectors. For the activations in this table
         # that rounds differently, so the result would depend on the batch. For the others torch's own will do.
         if name not in rowwise.SIGMOID_FACTORS:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from spillover.errors import ConfigError
-from spillover.kernels.cuda import lora, page_copy, routing, rowwise
+from spillover.kernels.cuda import gates, lora, page_copy, routing, rowwise
 from spillover.kernels.cuda.attention.kv_write import rope_and_write_kv
 from spillover.kernels.cuda.attention.latent import LatentAttention, LatentShape
 from spillover.kernels.cuda.attention.paged import TritonAttention
@@ -141,6 +141,17 @@ class TritonKernels(TorchKernels):
     def add_layer_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         with self._launching():
             return rowwise.add_layer_norm(x, residual, weight, eps)
+
+    def gated_rms_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, gates_first: bool) -> Tensor:
+        with self._launching():
+            return gates.gated_rms_norm(x, gate, weight, eps, gates_first)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        with self._launching():
+            return gates.sigmoid_gate(x, gate)
+
+    def activation(self, name: str) -> Callable[[Tensor], Tensor]:
+        return self._launched(gates.squared_relu) if name == "relu2" else super().activation(name)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         with self._launching():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.kernels import sampling_cases
+from tests.kernels import gate_cases, sampling_cases
 from tests.kernels.cuda import invariance_cases
 from tests.kernels.cuda import layer_cases as cases
 from tests.kernels.cuda.layer_cases import run_experts
@@ -48,6 +48,12 @@ def test_mrope_matches_the_reference(shape):
 @pytest.mark.parametrize("name", GATES)
 def test_a_gated_activation_matches_the_reference(name, activation, dtype):
     cases.check_gate("cuda", dtype, activation, GATES[name])
+
+
+@each_dtype
+@pytest.mark.parametrize("shape", [*gate_cases.SHAPES.values(), (2000, 64, 128)], ids=str)
+def test_the_gates_of_hybrid_models_match_the_reference(shape, dtype):
+    gate_cases.check("cuda", "triton", dtype, shape)
 
 
 @each_dtype

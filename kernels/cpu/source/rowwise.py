@@ -53,7 +53,7 @@ def rms_norm(
         for token in range(task * TASK_TOKENS, min((task + 1) * TASK_TOKENS, tokens)):
             for head in range(heads):
                 row = x + (token * token_stride + head * dim)
-                _normalise(out + (token * heads + head) * dim, row, float32(0), weight, dim, eps)
+                normalise(out + (token * heads + head) * dim, row, float32(0), weight, dim, eps)
 
 
 @kernel
@@ -74,7 +74,7 @@ def add_norm(
             for i in range(hidden):
                 row[i] += addend[i]
             mean = float32(_sum(row, hidden) / hidden) if subtracts_mean else float32(0)
-            _normalise(out + token * hidden, row, mean, weight, hidden, eps)
+            normalise(out + token * hidden, row, mean, weight, hidden, eps)
 
 
 @jit
@@ -89,7 +89,7 @@ def _sum(x: Floats, size: int) -> float32:
 
 
 @jit
-def _normalise(out: Floats, x: Floats, mean: float32, weight: Floats, size: int, eps: float) -> None:
+def normalise(out: Floats, x: Floats, mean: float32, weight: Floats, size: int, eps: float) -> None:
     sums, whole = splat(0.0), size - size % WIDTH
     for i in range(0, whole, WIDTH):
         centred = load(x + i) - mean

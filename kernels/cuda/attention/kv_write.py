@@ -22,6 +22,8 @@ def rope_and_write_kv(
     scales: KVScales | None = None,
 ) -> None:
     """With None for `q`, `positions` and `cos_sin`, it only writes. `k` is left as it is."""
+    if cos_sin is not None and cos_sin.shape[1] == 0:  # The model has no RoPE.
+        q = positions = cos_sin = None
     _, _, num_kv_heads, page_size, dim = kv.shape
     num_heads = 0 if q is None else q.shape[1]
     block_heads = min(MAX_BLOCK_HEADS, triton.next_power_of_2(num_kv_heads))

@@ -11,6 +11,7 @@ from spillover.kernels.cpu.rowwise import SIGMOID_FACTORS
 from spillover.kernels.cpu.runtime.launch import deferring_calls
 from spillover.kernels.reference import TorchKernels
 from spillover.kernels.types import RouterSpec
+from tests.kernels import gate_cases
 
 CPU = torch.device("cpu")
 REFERENCE = TorchKernels(CPU, torch.float32)
@@ -75,6 +76,12 @@ def test_activations_and_the_soft_cap(teams, width):
     for name in SIGMOID_FACTORS:
         assert_right_in_any_batch(teams, lambda k, name=name: lambda x: k.activation(name)(x.clone()), x)
     assert_right_in_any_batch(teams, lambda k: lambda x: k.soft_cap(x, 30.0), 10 * x)
+
+
+@pytest.mark.parametrize("name", gate_cases.SHAPES)
+def test_the_gates_of_hybrid_models(name):
+    with threads(3):
+        gate_cases.check("cpu", "cpu", torch.float32, gate_cases.SHAPES[name])
 
 
 def test_nan_passes_through_gelu_and_the_soft_cap_where_it_is(kernels):

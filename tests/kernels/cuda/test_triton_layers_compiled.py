@@ -12,7 +12,7 @@ import torch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from spillover.kernels.cuda import experts, lora, rowwise
+from spillover.kernels.cuda import experts, gates, lora, rowwise
 from spillover.kernels.cuda.backend import TritonKernels
 from spillover.kernels.cuda.card import A100
 from spillover.kernels.cuda.mrope import mrope
@@ -112,6 +112,19 @@ def test_row_kernels_fit_the_card_and_compile_once_a_shape(card, tmp_path):
     for num_tokens in [1, 3, 16, 8192]:
         run_rows(num_tokens)
     assert {name: len(variants) for name, variants in card.variants.items()} == {"_norm": 7, "_gate": 2, "_mrope": 1}
+    assert_fits(card, tmp_path)
+
+
+def test_the_gates_of_hybrid_models_fit_the_card_and_compile_once_a_shape(card, tmp_path):
+    for count in [1, 3, 8192]:
+        for groups, dim, gates_first in [(32, 128, False), (8, 1280, True), (8, 2048, True)]:  # Qwen3-Next, Nemotrons
+            x, gate = empty(count, groups, dim), empty(count, 3 * groups, dim)[:, :groups]
+            gates.gated_rms_norm(x, gate, empty(groups, dim, dtype=torch.float32), 1e-6, gates_first)
+        gates.sigmoid_gate(empty(count, 4096), empty(count, 9216)[:, -4096:])
+        gates.sigmoid_gate(empty(count, 2048), empty(count, 1))
+        gates.squared_relu(empty(count, 15680))
+    counts = {name: len(variants) for name, variants in card.variants.items()}
+    assert counts == {"_gated_norm": 3, "_sigmoid_gate": 2, "_squared_relu": 1}
     assert_fits(card, tmp_path)
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.kernels import lora_cases, sampling_cases
+from tests.kernels import gate_cases, lora_cases, sampling_cases
 from tests.kernels.cuda import invariance_cases, test_triton_interpreted
 from tests.kernels.cuda import layer_cases as cases
 from tests.models import tiny_model
@@ -40,6 +40,12 @@ def test_mrope_matches_the_reference(interpret, name):
 @pytest.mark.parametrize("name", cases.GATES)
 def test_a_gated_activation_matches_the_reference(interpret, name, activation, dtype):
     interpret(cases.check_gate, dtype, activation, cases.GATES[name])
+
+
+@each_dtype
+@pytest.mark.parametrize("name", gate_cases.SHAPES)
+def test_the_gates_of_hybrid_models_match_the_reference(interpret, name, dtype):
+    interpret(gate_cases.check, "triton", dtype, gate_cases.SHAPES[name])
 
 
 def test_rows_reach_past_32_bit_offsets(interpret):

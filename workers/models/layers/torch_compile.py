@@ -13,7 +13,8 @@ import torch
 from spillover.errors import ConfigError
 from spillover.kernels.reference import TorchKernels
 
-_ROW_KERNELS = ("rms_norm", "add_rms_norm", "add_layer_norm", "silu_mul", "gelu_mul", "rope", "route")
+_ROW_KERNELS = ["rms_norm", "add_rms_norm", "add_layer_norm", "silu_mul", "gelu_mul", "rope", "route"]
+_ROW_KERNELS += ["gated_rms_norm", "sigmoid_gate"]
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -56,6 +56,19 @@ class CheckedKernels(CheckedLayers):
             return self.backend.add_layer_norm(x, residual, weight, eps)
         return self._check_sum_and_norm("add_layer_norm", x, residual, weight, eps)
 
+    def gated_rms_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, gates_first: bool) -> Tensor:
+        if self.case is None:
+            return self.backend.gated_rms_norm(x, gate, weight, eps, gates_first)
+        wide = self._fill_for_norm(x), fill_with_noise(gate, self._noise, 3)
+        expected = self._reference.gated_rms_norm(*wide, weight, eps, gates_first)
+        return self.compare("gated norm", self.backend.gated_rms_norm(x, gate, weight, eps, gates_first), expected)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        if self.case is None:
+            return self.backend.sigmoid_gate(x, gate)
+        expected = self._reference.sigmoid_gate(fill_with_noise(x, self._noise), fill_with_noise(gate, self._noise))
+        return self.compare("sigmoid gate", self.backend.sigmoid_gate(x, gate), expected)
+
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         if self.case is None:
             return self.backend.silu_mul(gate_up)
