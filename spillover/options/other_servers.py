@@ -176,6 +176,17 @@ NAMES: list[NameEntry] = [
         "the router knows what each replica holds, and replicas share the store",
     ),
     Refused("--prefix-caching-hash-algo pre_caching_hash_algorithm", "pages are always named by a cryptographic hash"),
+    Refused(
+        "--swa-full-tokens-ratio --mamba-full-memory-ratio --max-mamba-cache-size --disable-hybrid-*",
+        "windows, states and full layers share one pool, as the traffic needs",
+    ),
+    Refused(
+        "--mamba-track-interval --mamba-block-size --mamba-cache-mode --mamba-*-strategy",
+        "states are always cached, and --checkpoint-interval bounds the gap between them",
+    ),
+    Accepted(
+        "--mamba-ssm-dtype --mamba-ssm-cache-dtype --mamba-cache-dtype", "a state is always float32", "auto float32"
+    ),
     Refused("--store-secret", "anyone can read a command line, so set SPILLOVER_STORE_SECRET or use the config file"),
     # Speculation
     Alias("--speculative-algo", "speculative_algorithm"),

@@ -34,7 +34,8 @@ ROLLING = {
     *("disable_cuda_graph", "enable_torch_compile", "disable_overlap_schedule", "enable_deterministic_inference"),
     *("speculative_algorithm", "speculative_draft_model_path", "speculative_num_draft_tokens"),
     *("radix_eviction_policy", "max_held_share", "hicache_ratio", "hicache_size", "hicache_write_policy"),
-    *("hicache_storage_prefetch_policy", "max_loras_per_batch", "max_lora_rank", "replica_timeout", "watchdog_timeout"),
+    *("hicache_storage_prefetch_policy", "checkpoint_interval"),
+    *("max_loras_per_batch", "max_lora_rank", "replica_timeout", "watchdog_timeout"),
     # Only routers read these, so the replicas stay.
     *("skip_tokenizer_init", "chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser"),
     *("sampling_defaults", "override_generation_config", "limit_mm_per_prompt", "allowed_media_domains"),

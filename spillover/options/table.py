@@ -133,6 +133,9 @@ class ReplicaOptions(BaseModel):
     max_held_share: Share = _option(
         _DEFAULT.cache.max_held_share, "share of each pool, and of the store, that holds may take; 0 ignores them"
     )
+    checkpoint_interval: Count = _option(
+        _DEFAULT.cache.checkpoint_interval, "most tokens between the cached checkpoints of a model's windows or state"
+    )
     hicache_ratio: Ratio = _option(
         _DEFAULT.cache.host_ratio, "host pool size over device pool size; 0 keeps only a buffer for the store"
     )
@@ -204,6 +207,7 @@ class ReplicaOptions(BaseModel):
                 eviction_policy=self.radix_eviction_policy,
                 write_policy=self.hicache_write_policy,
                 prefetch_policy=self.hicache_storage_prefetch_policy,
+                checkpoint_interval=self.checkpoint_interval,
                 max_held_share=self.max_held_share,
                 max_replicas=max_replicas,
                 store=self.store_config(),

@@ -70,6 +70,7 @@ EFFECTS = [
     ("disable_radix_cache", "yes", "replica.cache.enabled", False),
     ("disable_radix_cache", "True", "replica.cache.store", None),
     ("radix_eviction_policy", "lru", "replica.cache.eviction_policy", "lru"),
+    ("checkpoint_interval", "512", "replica.cache.checkpoint_interval", 512),
     ("max_held_share", "0", "replica.cache.max_held_share", 0),
     ("hicache_ratio", "0", "replica.cache.host_ratio", 0),
     ("hicache_size", "512MiB", "replica.cache.host_size_bytes", 512 << 20),

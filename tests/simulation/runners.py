@@ -125,7 +125,7 @@ class FakeRunner:
             self.resume_at.pop(row, None)
         elif row in self.resume_at and chunk.tokens != [LAST_SAMPLED]:
             resume_at = self.resume_at.pop(row)
-            del expected[resume_at - resume_at % self.rank.page_size * self.rank.groups.has_state :]
+            del expected[min(resume_at, chunk.start) if self.rank.groups.has_state else resume_at :]
             self.junk_rows.discard(row)
         assert len(expected) == chunk.start, "a chunk skips or repeats tokens"
         fingerprint = expected[-1] if expected else self.roots[row]
