@@ -16,9 +16,12 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 from blake3 import blake3
-from msgspec import Struct
+from msgspec import Struct, to_builtins
+
+from spillover.hicache.groups import CacheLayout
 
 FORMAT_VERSION = 1
+GROUPED_FORMAT_VERSION = 3  # of a model with window or state groups
 NUMERICS_EPOCH = 1  # Raise this when fixing a bug that made KV wrong, so that the wrong pages are never read.
 TOKEN_BYTES = 4
 
@@ -42,9 +45,11 @@ class Span(Struct, frozen=True):
     digest: bytes  # 32 bytes, of all else that the KV depends on
 
 
-def chain_root(model: Mapping[str, object], page_size: int) -> bytes:
+def chain_root(model: Mapping[str, object], page_size: int, layout: CacheLayout | None = None) -> bytes:
     """`model` is all that determines KV, as JSON values: digests of the weights, configuration and dtypes."""
     identity = {"format": FORMAT_VERSION, "epoch": NUMERICS_EPOCH, "page_size": page_size, "model": model}
+    if layout is not None and layout.bounded:
+        identity |= {"format": GROUPED_FORMAT_VERSION, "layout": to_builtins(layout)}
     return blake3(json.dumps(identity, sort_keys=True, separators=(",", ":")).encode()).digest()
 
 

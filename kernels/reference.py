@@ -307,14 +307,16 @@ class TorchKernels:
         starts, (k_scale, v_scale) = batch.query_starts.tolist(), spec.kv_scales or (1.0, 1.0)
         for i, (row, seq_len) in enumerate(zip(batch.rows.tolist(), batch.seq_lens.tolist(), strict=True)):
             span = slice(starts[i], starts[i + 1])
-            pages = _bits(kv)[batch.page_table[row, : -(-seq_len // page_size)]].view(kv.dtype).float()
-            planes = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :seq_len]  # [K/V, kv heads, seq_len, dim]
+            first = max(0, seq_len - (span.stop - span.start) + 1 - (spec.window or seq_len)) // page_size
+            pages = _bits(kv)[batch.page_table[row, first : -(-seq_len // page_size)]].view(kv.dtype).float()
+            num_keys = seq_len - first * page_size  # The pages wholly behind the window may hold anything.
+            planes = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :num_keys]  # [K/V, kv heads, keys, dim]
             query = q[span].float().unflatten(1, (num_kv_heads, -1))  # [tokens, kv heads, group, dim]
             scores = torch.einsum("thgd,hsd->hgts", query, planes[0]) * (spec.scale * k_scale)
             if spec.soft_cap:
                 scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
-            positions = torch.arange(seq_len, device=q.device)
-            distance = positions[seq_len - len(query) :, None] - positions
+            positions = torch.arange(num_keys, device=q.device)
+            distance = positions[num_keys - len(query) :, None] - positions
             scores.masked_fill_((distance < 0) | (distance >= (spec.window or seq_len)), -torch.inf)
             weights = scores.softmax(-1)
             if spec.sinks is not None:  # The keys keep their share of the larger total.

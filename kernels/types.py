@@ -40,6 +40,7 @@ class HostBatch:
     seq_lens: np.ndarray
     rows: np.ndarray
     page_table: np.ndarray
+    window_tables: Sequence[np.ndarray] = field(default=(), kw_only=True)  # those of the step's other batches
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +49,9 @@ class AttentionBatch:
 
     A draft is verified as adjacent one-token sequences on one row, each a token longer than the last. So there may be
     more sequences than `page_table` has rows.
+
+    Layers that free their pages behind a window have batches of their own, which differ only in `page_table`, `slots`
+    and `table`. There, a page wholly behind the window of a sequence's first token may be any page of the pool.
     """
 
     query_starts: Tensor  # [seqs + 1] each sequence's span of the step's tokens
@@ -60,6 +64,7 @@ class AttentionBatch:
     max_seq_len: int
     host: HostBatch | None = None
     is_graphed: bool = False  # the batch is decodes padded to a bucket, for a graph to capture or replay
+    table: int = 0  # which of the step's page tables this is; `plan_attention` is given only the first
 
 
 @dataclass(frozen=True, slots=True)

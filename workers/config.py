@@ -32,7 +32,7 @@ class ReplicaConfig(Struct, frozen=True, kw_only=True):
     tp_size: int = 1
     replicas_on_machine: int = 1  # the replicas that share this machine's memory and cores
 
-    speculative_algorithm: Literal["none", "ngram", "standalone"] = "ngram"
+    speculative_algorithm: Literal["auto", "none", "ngram", "standalone"] = "auto"  # auto is ngram, where it can work
     speculative_draft_model_path: str | None = None  # a hub name or a folder, for "standalone"
     speculative_num_draft_tokens: int = 15  # the most for a request in a step
 

@@ -132,7 +132,12 @@ class Replica:
         if setup.device.type == "cpu":
             setup.pool_sizes(None)
         elif config.max_total_tokens or config.cache.host_size_bytes:
-            setup.pool_sizes(max(1, (config.max_total_tokens or 0) // config.cache.page_size))
+            setup.pool_sizes(setup.layout.num_pages(config.max_total_tokens or 1, config.cache.page_size))
+
+        if config.speculative_algorithm == "auto" and setup.layout.has_state:
+            logger.info(
+                "speculative decoding is off, because a rejected draft would advance this model's recurrent state"
+            )
 
         self._first_rank = Rank(setup, 0, self._inbox.put)
         self._ranks.append(self._first_rank)
@@ -299,7 +304,7 @@ def _describe(setup: Setup, sizes: PoolSizes, root: bytes, pids: list[int]) -> R
         quantization=None if setup.scheme is None else setup.scheme.method,
         vocab_size=architecture.vocab_size,
         hidden_size=architecture.hidden_size,
-        context_length=min(setup.context_length, sizes.device_pages * cache.page_size),
+        context_length=min(setup.context_length, setup.layout.max_tokens(sizes.device_pages, cache.page_size)),
         page_size=cache.page_size,
         bytes_per_token=setup.host_page_bytes // cache.page_size,
         device_tokens=sizes.device_pages * cache.page_size,
@@ -309,4 +314,5 @@ def _describe(setup: Setup, sizes: PoolSizes, root: bytes, pids: list[int]) -> R
         host_is_staging=cache.host_is_staging,
         pooling=read_pooling(setup.folder),
         image_format=setup.spec.image_format,
+        layout=setup.layout,
     )

@@ -14,6 +14,7 @@ import torch
 from msgspec import structs
 
 from spillover.errors import ConfigError
+from spillover.hicache.groups import CacheLayout
 from spillover.hicache.memory.kv_memory import KVShape
 from spillover.hicache.memory.layout import HeadShare
 from spillover.hicache.memory.machine import host_memory
@@ -26,6 +27,7 @@ from spillover.workers.grammar.tokenizer import check_draft_vocabulary, check_vo
 from spillover.workers.loading.checkpoint import locate_model, locate_tokenizer, read_json, weight_files
 from spillover.workers.loading.weight_files import WeightFiles, changed_while_loading
 from spillover.workers.models.load import recall_spec
+from spillover.workers.models.placement import CacheMap, map_cache
 from spillover.workers.models.sizes import WeightSizer
 from spillover.workers.models.spec import ModelSpec
 from spillover.workers.quantization.kv_scales import check_kv_scheme
@@ -49,6 +51,7 @@ class Setup:
     limits: SchedulerLimits
     scheme: Scheme | None = None  # the checkpoint's quantisation, or the one that is applied on load
     draft: "Setup | None" = None  # the draft model's
+    is_draft: bool = False
 
     @classmethod
     def resolve(cls, config: ReplicaConfig, gpu: int) -> "Setup":
@@ -82,7 +85,18 @@ class Setup:
             draft_tokens=0 if config.speculative_algorithm == "none" else config.speculative_num_draft_tokens,
         )
         setup = cls(config, folder, spec, device, dtype, context_length, limits, _scheme(config, folder))
+        if setup.layout.has_state:
+            return setup._without_speculation()
         return setup._with_draft_model(gpu) if config.speculative_algorithm == "standalone" else setup
+
+    def _without_speculation(self) -> "Setup":
+        if (algorithm := self.config.speculative_algorithm) not in ("auto", "none"):
+            raise ConfigError(
+                f"speculative decoding (--speculative-algorithm {algorithm}) does not work with a model that has "
+                f"recurrent layers, as {self.spec.architecture.family} does: a rejected draft would have advanced "
+                "their state; leave out the --speculative options"
+            )
+        return replace(self, limits=replace(self.limits, draft_tokens=0))
 
     def _with_draft_model(self, gpu: int) -> "Setup":
         """The draft model is sharded like the model, and has its dtype and limits, but not its overrides or scheme."""
@@ -99,7 +113,12 @@ class Setup:
             speculative_algorithm="none",
         )
         try:
-            draft = Setup.resolve(config, gpu)
+            draft = replace(Setup.resolve(config, gpu), is_draft=True)
+            if draft.layout.bounded:
+                raise ConfigError(
+                    f"a {draft.spec.architecture.family} model cannot draft, because its layers do not all keep pages "
+                    "of KV of one shape"
+                )
             check_draft_vocabulary(draft.folder, self.tokenizer_folder)
         except ConfigError as error:
             raise ConfigError(f"--speculative-draft-model-path: {error}") from None
@@ -118,12 +137,21 @@ class Setup:
         """The model's setup, and then its draft model's if it has one."""
         return [self] if self.draft is None else [self, self.draft]
 
+    @cached_property
+    def cache_map(self) -> CacheMap:
+        architecture = self.spec.architecture
+        if self.is_draft:  # Its KV follows the page ids of the model's full group, so it frees no windows.
+            architecture = replace(architecture, frees_windows=False)
+        dtype = torch.float8_e4m3fn if self.config.kv_cache_dtype == "fp8_e4m3" else self.dtype
+        return map_cache(architecture, self.spec.context_length, self.config.cache.page_size, dtype)
+
+    @property
+    def layout(self) -> CacheLayout:
+        return self.cache_map.layout
+
     @property
     def kv_shape(self) -> KVShape:
-        architecture = self.spec.architecture
-        num_planes = 1 if architecture.latent else 2
-        dtype = torch.float8_e4m3fn if self.config.kv_cache_dtype == "fp8_e4m3" else self.dtype
-        return KVShape(architecture.num_layers, num_planes, self.config.cache.page_size, architecture.head_dim, dtype)
+        return self.cache_map.kv_shape
 
     @property
     def uses_nccl(self) -> bool:
@@ -172,7 +200,7 @@ class Setup:
         return split_heads(architecture.num_heads, architecture.num_kv_heads, self.config.tp_size, rank)[1]
 
     def pool_shape(self, rank: int, num_pages: int) -> tuple[int, ...]:
-        """A rank's device pool: [layer, page, K/V, head, token, dim]."""
+        """A rank's device pool: [slot, page, K/V, head, token, dim]."""
         layers, planes, tokens, dim = self.kv_shape.dims
         return layers, num_pages, planes, len(self.kv_heads(rank)), tokens, dim
 
@@ -185,6 +213,7 @@ class Setup:
             context_length=self.context_length,
             gpu_pages=gpu_pages,
             memory=host_memory(),
+            layout=self.layout,
         )
 
     def open_weights(self) -> WeightFiles:
@@ -220,7 +249,7 @@ class Setup:
         # Other kernels' pages differ in their last bits, so a hit on one would change a deterministic answer.
         if self.config.deterministic and self.device.type == "cuda":
             model["deterministic"] = True
-        return chain_root(model, self.config.cache.page_size)
+        return chain_root(model, self.config.cache.page_size, self.layout)
 
 
 def _scheme(config: ReplicaConfig, folder: Path) -> Scheme | None:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from spillover.errors import ConfigError
 from spillover.hicache.config import CacheConfig
+from spillover.hicache.groups import CacheLayout
 from spillover.hicache.memory.machine import HostMemory
 from spillover.units import format_size
-from spillover.workers.config import ReplicaConfig
+from spillover.workers.config import DEFAULT_LIMITS, ReplicaConfig
 
 _CPU_POOL_SHARE = 0.1  # of the machine's memory, for all replicas' device pools when no size is given
 _CPU_POOL_CONTEXTS = 2
@@ -15,6 +16,7 @@ _PINNED_SHARE = 2 / 3  # of the machine's memory, for all GPU replicas' host poo
 _PINNED_SHARE_OF_FREE = 0.8
 _STAGING_BYTES = 256 << 20
 _MIN_HOST_PAGES = 4
+_ONE_GROUP = CacheLayout()
 _RANK_BYTES = 512 << 20  # about what a process with torch takes before it has a model
 
 logger = logging.getLogger("spillover")
@@ -35,26 +37,28 @@ def size_pools(
     context_length: int,
     gpu_pages: int | None,
     memory: HostMemory,
+    layout: CacheLayout = _ONE_GROUP,
 ) -> PoolSizes:
     """Byte sizes are summed over ranks. `gpu_pages` is how many pages fit on the fullest GPU, or None on a CPU."""
     page_size, replicas = config.cache.page_size, config.replicas_on_machine
     if config.max_total_tokens is not None:
-        device_pages = config.max_total_tokens // page_size
+        device_pages = layout.num_pages(config.max_total_tokens // page_size * page_size, page_size)
         if device_pages < 1:
             raise ConfigError(f"--max-total-tokens {config.max_total_tokens} is less than a page of {page_size} tokens")
     elif gpu_pages is None:
         affordable = int(_CPU_POOL_SHARE * memory.limit_bytes / replicas / device_page_bytes)
-        device_pages = max(1, min(affordable, -(-_CPU_POOL_CONTEXTS * context_length // page_size)))
+        device_pages = _cpu_pages(config, layout, context_length, affordable)
     else:
-        device_pages = max(1, gpu_pages)
+        device_pages = max(layout.num_pages(page_size, page_size), gpu_pages)
     if gpu_pages is not None and device_pages > gpu_pages:
+        wanted, fitting = (layout.max_tokens(each, page_size) for each in (device_pages, gpu_pages))
         raise ConfigError(
-            f"a device pool of {device_pages * page_size:,} tokens does not fit: beside the weights and the largest "
+            f"a device pool of {wanted:,} tokens does not fit: beside the weights and the largest "
             f"step, --mem-fraction-static {config.mem_fraction_static} leaves room for "
-            f"{max(0, gpu_pages) * page_size:,}; raise it, or lower --chunked-prefill-size or --max-running-requests"
+            f"{fitting:,}; raise it, or lower --chunked-prefill-size or --max-running-requests"
         )
 
-    host_pages = _host_pages(config, device_pages, host_page_bytes)
+    host_pages = _host_pages(config, layout, device_pages, host_page_bytes)
     if gpu_pages is not None and _is_all_fitted(config):
         host_pages = _fit_to_machine(host_pages, host_page_bytes, memory, replicas)
     needs = {"host pool": host_pages * host_page_bytes}
@@ -80,17 +84,28 @@ def check_memory(config: ReplicaConfig, needs: dict[str, int], memory_bytes: int
         )
 
 
-def _host_pages(config: ReplicaConfig, device_pages: int, page_bytes: int) -> int:
+def _cpu_pages(config: ReplicaConfig, layout: CacheLayout, context_length: int, affordable: int) -> int:
+    """Room for a few whole contexts, and for the windows and state of every running request, however short it is."""
+    page_size, num_requests = config.cache.page_size, config.max_running_requests or DEFAULT_LIMITS["cpu"][1]
+    bounded = layout.num_bounded_pages(context_length, page_size)
+    wanted = -(-_CPU_POOL_CONTEXTS * context_length // page_size) + max(num_requests, _CPU_POOL_CONTEXTS) * bounded
+    return max(1 + 2 * bounded, min(affordable, wanted))
+
+
+def _host_pages(config: ReplicaConfig, layout: CacheLayout, device_pages: int, page_bytes: int) -> int:
+    """No hit can come through a host pool that is too small for a page and its checkpoint."""
     cache = config.cache
+    least = 1 + sum(group.num_parts * group.reach(cache.page_size) for group in layout.bounded)
     if not cache.enabled:
         return 0
     if cache.host_is_staging:
-        return max(_MIN_HOST_PAGES, min(device_pages, _STAGING_BYTES // page_bytes))
+        return max(_MIN_HOST_PAGES * least, min(device_pages, _STAGING_BYTES // page_bytes))
     if cache.host_size_bytes is None:
-        return max(1, int(cache.host_ratio * device_pages))
-    if cache.host_size_bytes < page_bytes:
-        size, page = format_size(cache.host_size_bytes), format_size(page_bytes)
-        raise ConfigError(f"--hicache-size {size} is less than one page, which takes {page}")
+        return max(least, int(cache.host_ratio * device_pages))
+    if cache.host_size_bytes < least * page_bytes:
+        size, needed = format_size(cache.host_size_bytes), format_size(least * page_bytes)
+        what = "one page with its checkpoint" if layout.bounded else "one page"
+        raise ConfigError(f"--hicache-size {size} is less than {what}, which takes {needed}")
     return cache.host_size_bytes // page_bytes
 
 

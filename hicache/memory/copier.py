@@ -14,6 +14,7 @@ import torch
 import xxhash
 
 from spillover.hicache.memory.kv_memory import KVMemory
+from spillover.hicache.memory.states import StateLayout
 from spillover.hicache.transfers import Copy, Digest, Done
 from spillover.kernels.reference import TorchKernels
 from spillover.kernels.upload import upload
@@ -47,8 +48,10 @@ class Copier:
         kernels: TorchKernels,
         report: Callable[[Done], None],
         start_thread: Callable[[str, Callable[[], None]], None],
+        states: StateLayout | None = None,
     ) -> None:
         self._memory = memory
+        self._states = states
         self._kernels = kernels
         self._report = report
         self._num_layers = len(memory.device_kv)
@@ -82,7 +85,7 @@ class Copier:
         with torch.cuda.stream(stream) if stream is not None else nullcontext():
             for copy in iter(copies.get, None):
                 if isinstance(copy, Digest):
-                    self._report(Done(copy.id, digests=[[self._digest(page)] for page in copy.pages]))
+                    self._report(Done(copy.id, digests=[[each] for each in self._digests(copy)]))
                     continue
                 if copy.kind == "offload":
                     self._offload(copy)
@@ -96,14 +99,28 @@ class Copier:
     def _page_ids(self, pages: Sequence[int]) -> torch.Tensor:
         return upload(pages, self._kernels.device, torch.int32)
 
+    def _holds(self, state_part: int) -> bool:
+        assert self._states is not None
+        return self._states.holds(self._memory.layout.heads[0], state_part)
+
+    def _digests(self, digest: Digest) -> list[int]:
+        """Another holder's part of a state counts as 0: here it is zeros if computed, but not if it was loaded."""
+        others = {index for index, part in digest.state_parts.items() if not self._holds(part)}
+        return [0 if index in others else self._digest(page) for index, page in enumerate(digest.pages)]
+
     def _digest(self, page: int) -> int:
         """Hashes a device page. It reads with plain torch, because the digest is used to check the copy kernels."""
         content = self._memory.device_kv[:, page].view(torch.uint8).contiguous().cpu().numpy()
         return xxhash.xxh3_64_intdigest(content.data, seed=self._memory.layout.heads[0].head)
 
     def _offload(self, copy: Copy) -> None:
-        share = self._memory.layout.heads[0]
-        if ours := [pair for pair in zip(copy.sources, copy.targets, strict=True) if share.offloads(pair[1])]:
+        share, parts = self._memory.layout.heads[0], copy.state_parts
+        ours = [
+            (source, target)
+            for index, (source, target) in enumerate(zip(copy.sources, copy.targets, strict=True))
+            if (self._holds(parts[index]) if index in parts else share.offloads(target))
+        ]
+        if ours:
             sources, targets = map(self._page_ids, zip(*ours, strict=True))
             self._kernels.offload_pages(self._memory.device_kv, self._memory.host_kv, sources, targets)
 

@@ -20,12 +20,14 @@ from spillover.hicache.memory.numa import prefer_node_of_gpu
 from spillover.hicache.memory.pinning import pin, unpin
 from spillover.hicache.memory.resident import populate
 
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
+
 
 @dataclass(frozen=True)
 class KVShape:
     """The shape of one KV head of one page."""
 
-    num_layers: int
+    num_layers: int  # of the full group; the pool has a slot for each
     num_planes: int  # K and V, or MLA's one latent
     page_size: int
     head_dim: int
@@ -52,6 +54,11 @@ def new_device_pool(dims: tuple[int, ...], dtype: torch.dtype, device: torch.dev
     with suppress(OSError):  # a kernel without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8).view(dtype).view(dims)
+
+
+def as_words(pool: torch.Tensor) -> torch.Tensor:
+    """The pool's bits, as the widest integers that divide a head. torch takes as long over a byte as over a word."""
+    return pool.view(_WORDS[math.gcd(8, pool.shape[-1] * pool.itemsize)])
 
 
 def fault_in(pool: torch.Tensor) -> threading.Thread:

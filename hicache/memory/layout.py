@@ -41,6 +41,12 @@ class HeadShare(Struct, frozen=True):
     def offloads(self, host_page: int) -> bool:
         return host_page % self.num_holders == self.holder
 
+    def part_of(self, size: int) -> range:
+        """This holder's share of what belongs to the head. If that is uneven, the first holders have one more."""
+        base, extra = divmod(size, self.num_holders)
+        start = self.holder * base + min(self.holder, extra)
+        return range(start, start + base + (self.holder < extra))
+
 
 class HostLayout(Struct, frozen=True, kw_only=True):
     root: bytes

@@ -215,10 +215,10 @@ class ReplicaOptions(BaseModel):
             ),
         )
 
-    def _speculative_algorithm(self) -> Literal["none", "ngram", "standalone"]:
+    def _speculative_algorithm(self) -> Literal["auto", "none", "ngram", "standalone"]:
         algorithm, has_draft_model = self.speculative_algorithm, self.speculative_draft_model_path is not None
         if algorithm == "auto":
-            return "standalone" if has_draft_model else "ngram"
+            return "standalone" if has_draft_model else "auto"
         if algorithm == "standalone" and not has_draft_model:
             raise ConfigError("speculative-algorithm standalone needs speculative-draft-model-path")
         if algorithm != "standalone" and has_draft_model:

@@ -29,7 +29,7 @@ def split(size: int, num_parts: int, index: int) -> range:
 
 
 def split_heads(num_heads: int, num_kv_heads: int, num_ranks: int, rank: int) -> tuple[range, list[HeadShare]]:
-    """A rank's query heads and KV heads."""
+    """A rank's query heads and KV heads. Groups of recurrent heads are split as query heads are."""
     group = num_heads // num_kv_heads
     if num_ranks <= num_kv_heads:
         kv_heads = split(num_kv_heads, num_ranks, rank)
@@ -37,7 +37,7 @@ def split_heads(num_heads: int, num_kv_heads: int, num_ranks: int, rank: int) ->
     head = next(head for head in range(num_kv_heads) if rank in split(num_ranks, num_kv_heads, head))
     holders = split(num_ranks, num_kv_heads, head)
     share = HeadShare(head, holders.index(rank), len(holders))
-    queries = split(group, share.num_holders, share.holder)
+    queries = share.part_of(group)
     return range(head * group + queries.start, head * group + queries.stop), [share]
 
 

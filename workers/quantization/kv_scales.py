@@ -1,6 +1,7 @@
 """Reads the scales that a checkpoint has for an FP8 cache: one for each layer's keys, and one for its values."""
 
 import math
+from collections.abc import Collection
 
 from spillover.errors import ConfigError
 from spillover.kernels.types import KVScales
@@ -24,16 +25,25 @@ def check_kv_scheme(scheme: Scheme | None) -> None:
 
 
 def read_kv_scales(
-    weights: CheckpointWeights, scheme: Scheme | None, num_layers: int, *, is_latent: bool, is_cache_fp8: bool
+    weights: CheckpointWeights,
+    scheme: Scheme | None,
+    num_layers: int,
+    *,
+    is_latent: bool,
+    is_cache_fp8: bool,
+    without_kv: Collection[int] = (),
 ) -> list[KVScales]:
-    """Each layer's scales. The list is empty if the checkpoint has none, or if the cache is not FP8."""
+    """Each layer's scales, or 1 if it writes no KV. It is empty if the checkpoint has none, or the cache is not FP8."""
     layers = [f"model.layers.{layer}.self_attn" for layer in range(num_layers)]
     for layer in layers:
         weights.allow_unread(_present(weights, layer, (*_K_SCALES, *_V_SCALES, *_ZERO_POINTS, *_NEVER_USED)))
     has_scales = _strategy(scheme) or any(_present(weights, layer, (*_K_SCALES, *_V_SCALES)) for layer in layers)
     if not (is_cache_fp8 and has_scales):
         return []
-    return [_scales_of(weights, layer, is_latent) for layer in layers]
+    return [
+        KVScales(1.0, 1.0) if index in without_kv else _scales_of(weights, layer, is_latent)
+        for index, layer in enumerate(layers)
+    ]
 
 
 def _strategy(scheme: Scheme | None) -> str | None:

@@ -4,6 +4,8 @@ The tensors are views of one fixed device buffer. Each plan in flight stages its
 since the device may not yet have read the previous one's.
 """
 
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate, cycle, takewhile
 
@@ -12,39 +14,63 @@ import torch
 from torch import Tensor
 
 from spillover.hicache.memory.copier import LayerGate
+from spillover.hicache.memory.layout import HeadShare
+from spillover.kernels.recurrent import StateBatch
 from spillover.kernels.reference import TorchKernels
 from spillover.kernels.types import AttentionBatch, HostBatch
 from spillover.workers.models.layers.basic import StepInput
+from spillover.workers.models.placement import CacheMap
 from spillover.workers.plans import LAST_SAMPLED, NO_ADAPTER, StepPlan
+from spillover.workers.rank.entries import RowEntries
 from spillover.workers.scheduler.step import SchedulerLimits
 
 _ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
 _KEPT_VIEWS = 256
 
+_Values = Mapping[str, list[int] | np.ndarray]
+
 
 class StepMetadata:
-    def __init__(self, limits: SchedulerLimits, context_length: int, kernels: TorchKernels, kv: Tensor) -> None:
-        """`kv` is the device pool."""
+    def __init__(
+        self,
+        limits: SchedulerLimits,
+        context_length: int,
+        kernels: TorchKernels,
+        kv: Tensor,
+        cache_map: CacheMap,
+        heads: list[HeadShare],
+    ) -> None:
+        """`kv` is the device pool, which holds `heads`."""
         device, page_size = kernels.device, kv.shape[4]
         num_rows, row_pages = limits.running_requests, -(-context_length // page_size)
         num_seqs = max(num_rows, limits.max_samples)  # Each token of a draft is a sequence.
         self.limits = limits
         self.scratch_row = num_rows  # an extra row, which the scheduler does not know, for a graph's padding
         self.scratch_page = kv.shape[1] - 1  # an extra page, likewise
-        self._kv = kv.unbind()
+        state_arrays = cache_map.states.arrays(kv, heads) if cache_map.states else {}
+        self._layers = cache_map.placements, cache_map.kv_views(kv), state_arrays
+        self._num_state_parts = cache_map.states.num_parts if cache_map.states else 0
         self._kernels = kernels
         self._context_length = context_length
         self._page_size = page_size
-        self._page_table = torch.zeros(num_rows + 1, row_pages, dtype=torch.int32, device=device)
-        self._host_page_table = np.zeros((num_rows + 1, row_pages), np.int32)
+        self._host_tables = np.zeros((cache_map.num_tables, num_rows + 1, row_pages), np.int32)
+        self._host_tables[1:, self.scratch_row] = self.scratch_page
+        self._host_page_table, *self._host_window_tables = self._host_tables
+        self._tables = torch.tensor(self._host_tables, device=device)
+        self._page_table, *window_tables = self._tables
+        self._window_tables = {f"slots {number}": table for number, table in enumerate(window_tables, 1)}
+        self._entries = RowEntries(cache_map, kv, self._host_tables)
         self.last_sampled = torch.zeros(num_rows, dtype=torch.int32, device=device)
 
         capacities = {
             **dict.fromkeys(["tokens", "positions", "slots", "adapter_slots"], limits.step_tokens),
             **dict.fromkeys(["query_starts", "seq_lens", "rows", "sampled_tokens", "sampled_rows"], num_seqs + 1),
             **dict.fromkeys(["fed_tokens", "fed_rows"], num_rows),
-            "page_updates": 2 * num_rows * row_pages,  # last, so that only the part in use is copied
         }
+        self._listed = [*capacities]
+        capacities |= dict.fromkeys(self._window_tables, limits.step_tokens)
+        capacities |= dict.fromkeys(["state_sources", "state_targets"], num_seqs * self._num_state_parts)
+        capacities["page_updates"] = 2 * self._host_tables.size  # last, so that only the part in use is copied
         starts = [0, *accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in capacities.values())]
         self._starts = dict(zip(capacities, starts, strict=False))
         buffer = torch.zeros(starts[-1], dtype=torch.int32, device=device)
@@ -61,10 +87,10 @@ class StepMetadata:
         padding = padded_tokens - len(values["tokens"])
         for name, filler in ("tokens", 0), ("positions", 0), ("slots", self.scratch_page * self._page_size):
             values[name] += [filler] * padding
-        host, views = self._upload(values)
+        host, views = self._upload(values | self._arrays(plan, len(values["tokens"])))
         if values["page_updates"]:
             entries, pages = views["page_updates"].chunk(2)
-            self._page_table.view(-1)[entries] = pages
+            self._tables.view(-1)[entries] = pages
         if values["fed_rows"]:
             views["tokens"][views["fed_tokens"]] = self.last_sampled[views["fed_rows"]]
         batch = AttentionBatch(
@@ -77,15 +103,27 @@ class StepMetadata:
             max_query_len=max(len(chunk.tokens) for chunk in plan.chunks),
             # A graph keeps the Python integers that it was captured with, so it needs the largest value.
             max_seq_len=self._context_length if is_graphed else max(values["seq_lens"]),
-            host=HostBatch(host["query_starts"], host["seq_lens"], host["rows"], self._host_page_table),
+            host=HostBatch(
+                host["query_starts"],
+                host["seq_lens"],
+                host["rows"],
+                self._host_page_table,
+                window_tables=self._host_window_tables,
+            ),
             is_graphed=is_graphed,
         )
         self._kernels.plan_attention(batch)
+        batches, states = [batch], None
+        for name, table in self._window_tables.items():
+            batches.append(replace(batch, page_table=table, slots=views[name], table=len(batches)))
+        if self._num_state_parts:
+            sources, targets = (views[name].view(len(plan.chunks), -1) for name in ("state_sources", "state_targets"))
+            states = StateBatch(batch.query_starts, sources, targets, batch.num_decodes, host["query_starts"])
         sampled = views["sampled_tokens"], views["sampled_rows"]
-        inputs = views["tokens"], views["positions"], batch, self._kv, gate
+        inputs = views["tokens"], views["positions"], batches, states, *self._layers, gate
         return StepInput(*inputs, *sampled, plan.chunks, views["adapter_slots"] if values["adapter_slots"] else None)
 
-    def _upload(self, values: dict[str, list[int]]) -> tuple[dict[str, np.ndarray], dict[str, Tensor]]:
+    def _upload(self, values: _Values) -> tuple[dict[str, np.ndarray], dict[str, Tensor]]:
         """Returns each list as it is staged on the host, and as it will be on the device."""
         staging, staged = next(self._staging)
         host, views = {}, {}
@@ -99,8 +137,8 @@ class StepMetadata:
 
     def _values(self, plan: StepPlan) -> dict[str, list[int]]:
         """Plain lists, since most steps are so small that one NumPy call would cost as much as all of this."""
-        values: dict[str, list[int]] = {name: [] for name in self._starts}
-        values["page_updates"] = self._update_page_table(plan)
+        values: dict[str, list[int]] = {name: [] for name in self._listed}
+        values["page_updates"] = self._update_page_tables(plan)
         values["query_starts"].append(0)
         tokens, positions, slots = values["tokens"], values["positions"], values["slots"]
         for chunk in plan.chunks:
@@ -121,17 +159,25 @@ class StepMetadata:
             values["adapter_slots"] = [chunk.adapter_slot for chunk in plan.chunks for _ in chunk.tokens]
         return values
 
-    def _update_page_table(self, plan: StepPlan) -> list[int]:
-        """Writes the plan's new pages to the host's table. Returns their flat indexes in it, and then the pages."""
-        entries: list[int] = []
-        pages: list[int] = []
+    def _arrays(self, plan: StepPlan, num_tokens: int) -> dict[str, np.ndarray]:
+        """The values for windows and states, of which there are several for each token or chunk."""
+        arrays: dict[str, np.ndarray] = {}
+        if self._window_tables:
+            arrays.update(zip(self._window_tables, self._entries.window_slots(plan.chunks, num_tokens), strict=True))
+        if self._num_state_parts:
+            arrays["state_sources"], arrays["state_targets"] = map(np.ravel, self._entries.advance_states(plan.chunks))
+        return arrays
+
+    def _update_page_tables(self, plan: StepPlan) -> list[int]:
+        """Writes the plan's new pages to the host's tables. Returns their flat indexes there, and then the pages."""
+        entries, pages = self._entries.update_windows(plan.chunks) if self._window_tables else ([], [])
         for chunk in plan.chunks:
             if chunk.new_pages:
                 first = chunk.row * self._host_page_table.shape[1] + chunk.first_new_page
                 entries += range(first, first + len(chunk.new_pages))
                 pages += chunk.new_pages
         if pages:
-            self._host_page_table.flat[entries] = pages
+            self._host_tables.flat[entries] = pages
         return entries + pages
 
     def _add_slots(self, slots: list[int], row: int, position: int, end: int) -> None:

@@ -236,7 +236,7 @@ class Rank:
         if runner.graphs is not None:
             check_replays(setup, model, runner.graphs, memory.device_kv)
         check_copies(memory, kernels)
-        self._copier = Copier(memory, kernels, self._report, self._start_thread)
+        self._copier = Copier(memory, kernels, self._report, self._start_thread, setup.cache_map.states)
         memory.wait_until_resident()  # The sidecar maps the host pool ahead only if all of it is resident.
         self._supervisor = Supervisor(memory.layout, memory.host_fd, self._report)
         return runner, self._copier
@@ -259,7 +259,15 @@ class Rank:
 
 def _read_kv_scales(setup: Setup, weights: CheckpointWeights) -> list[KVScales]:
     model, is_fp8 = setup.spec.architecture, setup.kv_shape.dtype == torch.float8_e4m3fn
-    return read_kv_scales(weights, setup.scheme, model.num_layers, is_latent=bool(model.latent), is_cache_fp8=is_fp8)
+    with_kv = set(setup.layout.full.layers).union(*(window.layers for window in setup.cache_map.windows))
+    return read_kv_scales(
+        weights,
+        setup.scheme,
+        model.num_layers,
+        is_latent=bool(model.latent),
+        is_cache_fp8=is_fp8,
+        without_kv=set(range(model.num_layers)) - with_kv,
+    )
 
 
 def _select_kernels(setup: Setup) -> TorchKernels:

@@ -46,7 +46,8 @@ def verify_room(setup: Setup, runners: Sequence[Runner], rank: int, num_pages: i
     """Call it last, once the pools of `num_pages` are in place."""
     spare_bytes, _ = _spare_at_peak(setup, runners)
     if spare_bytes < 0:
-        fitting_tokens = max(0, int(num_pages + spare_bytes // page_bytes(setup, rank))) * setup.kv_shape.page_size
+        fitting_pages = int(num_pages + spare_bytes // page_bytes(setup, rank))
+        fitting_tokens = setup.layout.max_tokens(fitting_pages, setup.kv_shape.page_size)
         raise ConfigError(
             f"with its pool in place, the largest step passes --mem-fraction-static {setup.config.mem_fraction_static} "
             f"by {format_size(int(-spare_bytes))}. Another process may have taken memory on the GPU; if not, pass a "

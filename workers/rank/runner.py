@@ -143,8 +143,8 @@ class Runner:
 
 
 def _non_finite_chunks(plan: StepPlan, checks: Tensor) -> set[tuple[int, int]]:
-    """The row and the start of each. `checks` is [tokens], and may end in a graph's padding."""
-    if (is_finite := np.isfinite(checks.numpy())).all():
+    """The row and the start of each. `checks` is [tokens], and may end in a graph's padding, whose state is garbage."""
+    if (is_finite := np.isfinite(checks.numpy())).all() or is_finite[: plan.num_tokens].all():
         return set()
     parts = np.split(is_finite, np.cumsum([len(chunk.tokens) for chunk in plan.chunks]))
     return {(chunk.row, chunk.start) for chunk, part in zip(plan.chunks, parts, strict=False) if not part.all()}

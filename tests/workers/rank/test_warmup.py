@@ -141,7 +141,7 @@ def test_issuing_a_step_reads_no_value_from_the_device(tmp_path, monkeypatch, fa
 
     pool = torch.empty(setup.pool_shape(0, 1), device=meta)
     kernels = ShapesOnly(meta, setup.dtype)
-    metadata = StepMetadata(setup.limits, setup.context_length, kernels, pool)
+    metadata = StepMetadata(setup.limits, setup.context_length, kernels, pool, setup.cache_map, setup.kv_heads(0))
     model = model_of(setup, kernels)
     slots, ranks = AdapterSlots(model.adapters, kernels, 2), dict.fromkeys(model.adapters.layers, 4)
     slots.make_room(ranks)

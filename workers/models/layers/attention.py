@@ -31,16 +31,19 @@ class PagedAttention:
         )
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor | None, cos_sin: Tensor, step: StepInput) -> Tensor:
-        if step.gate is not None:  # Wait before writing: the load may be filling the page that these tokens extend.
-            step.gate.wait(self._layer)
-        kv, scales = step.kv[self._layer], self._spec.kv_scales
-        self._kernels.rope_and_write_kv(q, k, v, step.positions, cos_sin, kv, step.batch.slots, scales)
+        step.wait_for_load(self._layer)
+        kv, slots = step.kv[self._layer], step.batch_of(self._layer).slots
+        self._kernels.rope_and_write_kv(q, k, v, step.positions, cos_sin, kv, slots, self._spec.kv_scales)
+        return self.attend(q, step)
+
+    def attend(self, q: Tensor, step: StepInput) -> Tensor:
+        """Writes nothing, and takes rotated queries. A layer that shares an earlier one's KV calls only this."""
         if step.defer_attention is not None:
             return step.defer_attention(self._attend, self._layer, q)
         return self._attend(q, step)
 
     def _attend(self, q: Tensor, step: StepInput) -> Tensor:
-        return self._attention(q, step.kv[self._layer], step.batch, self._spec)
+        return self._attention(q, step.kv[self._layer], step.batch_of(self._layer), self._spec)
 
 
 class Attention:

@@ -5,7 +5,7 @@ parallel), so that it computes a partial sum of all of them. Attention and the M
 second, and so need one all-reduce. Every layer that is built here takes LoRA adapters.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import zip_longest
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from spillover.hicache.memory.copier import LayerGate
+from spillover.hicache.memory.states import StateArrays
 from spillover.kernels.quantized import (
     Part,
     Weight,
@@ -23,11 +24,13 @@ from spillover.kernels.quantized import (
     shifted,
     split_unit,
 )
+from spillover.kernels.recurrent import StateBatch
 from spillover.kernels.reference import TorchKernels
 from spillover.kernels.types import AttentionBatch, KVScales, Linear
 from spillover.workers.adapters.layers import LayerKind, LoraLayer, LoraLayers, Target
 from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.loading.weights import CheckpointWeights, RandomWeights
+from spillover.workers.models.placement import Placement
 from spillover.workers.models.spec import Architecture
 from spillover.workers.plans import Chunk
 from spillover.workers.quantization.choice import choose_format
@@ -43,15 +46,32 @@ Projection = tuple[str, int, Part]
 class StepInput:
     tokens: Tensor  # int32 [tokens]
     positions: Tensor  # int32 [tokens], each a row of the RoPE table
-    batch: AttentionBatch
-    kv: Sequence[Tensor]  # the device pool, by layer
+    batches: Sequence[AttentionBatch]  # one for each page table
+    state_batch: StateBatch | None
+    placements: Mapping[int, Placement]  # by layer, as are the next two
+    kv: Mapping[int, Tensor]  # views of the device pool
+    state_arrays: Mapping[int, StateArrays]
     gate: LayerGate | None
     sampled_tokens: Tensor  # indexes of the tokens whose logits are needed
     sampled_rows: Tensor
     chunks: Sequence[Chunk]  # for what only an eager step does, such as encoding images
     adapter_slots: Tensor | None = None  # int32 [tokens]; None if no token has an adapter
-    # Set while a piecewise graph is captured. It is given a layer's attention, the layer's number and its queries.
+    # Set while a piecewise graph is captured. It is given a layer's attention or recurrence, the layer's number and
+    # that function's input.
     defer_attention: Callable[[Callable[[Tensor, "StepInput"], Tensor], int, Tensor], Tensor] | None = None
+
+    @property
+    def batch(self) -> AttentionBatch:
+        """The full group's."""
+        return self.batches[0]
+
+    def batch_of(self, layer: int) -> AttentionBatch:
+        return self.batches[self.placements[layer].table]
+
+    def wait_for_load(self, layer: int) -> None:
+        """Call it before the layer reads or writes the pool: a load may be filling the page that its tokens extend."""
+        if self.gate is not None:
+            self.gate.wait(self.placements[layer].slot)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from spillover.hicache.memory.kv_memory import as_words
 from spillover.kernels.fp8_inputs import Fp8InputKernels, takes_fp8_inputs
 from spillover.kernels.quantized import QuantizedWeight, Weight
 from spillover.kernels.reference import TorchKernels
@@ -22,7 +23,6 @@ from spillover.kernels.types import (
     Update,
 )
 from spillover.workers.rank.check.compare import OTHER_BACKEND, TOLERANCES, check_failed, compare, fill_with_noise
-from spillover.workers.rank.check.transfers import as_words
 from spillover.workers.setup import Setup
 
 PREFILL_TOKENS = {"cpu": 19, "cuda": 300}  # A GPU's kernels choose their tiles by size, so it gets more.

@@ -5,17 +5,19 @@ import random
 import torch
 from torch import Tensor
 
+from spillover.hicache.groups import Entry
+from spillover.hicache.memory.kv_memory import as_words
 from spillover.kernels.types import CannotRecordError
 from spillover.workers.models.layers.decoder import Decoder
 from spillover.workers.plans import Chunk
-from spillover.workers.rank.check.compare import compare
-from spillover.workers.rank.check.transfers import as_words
+from spillover.workers.rank.check.compare import TOLERANCES, compare
 from spillover.workers.rank.graphs.decode import DecodeGraphs
 from spillover.workers.rank.graphs.piecewise import PiecewiseGraphs
 from spillover.workers.rank.graphs.step_graphs import StepGraphs
 from spillover.workers.setup import Setup
 
 _NUM_PAGES = 4
+_NUM_STATES = 2
 _NUM_TOKENS = 64
 # Both runs use the same kernels and shapes, but a library may round differently in a graph, and every layer adds to it.
 _SLACK = 5
@@ -47,16 +49,31 @@ def check_replays(setup: Setup, model: Decoder, graphs: StepGraphs, device_kv: T
 
 
 class _ReplayCheck:
-    """Its steps compute the last tokens of one sequence, which fills the pages before the scratch page in reverse."""
+    """Its steps compute the last tokens of one sequence, which fills the pages before the scratch page in reverse.
+
+    Each page table has its own run of those pages, and any states follow them.
+    """
 
     def __init__(self, setup: Setup, model: Decoder, device_kv: Tensor) -> None:
-        page_size = setup.kv_shape.page_size
-        self.pages = range(device_kv.shape[1] - 1)[-min(_NUM_PAGES, -(-setup.context_length // page_size)) :]
-        self._length = min(len(self.pages) * page_size, setup.context_length)
-        self._num_rows = setup.limits.running_requests
+        self._map, self._page_size, self._num_rows = (
+            setup.cache_map,
+            setup.kv_shape.page_size,
+            setup.limits.running_requests,
+        )
+        room, num_tables = device_kv.shape[1] - 1, self._map.num_tables
+        num_parts = self._map.states.num_parts if self._map.states else 0
+        count = min(_NUM_PAGES, -(-setup.context_length // self._page_size), (room - num_parts) // num_tables)
+        self._num_kv_pages = count * num_tables
+        num_states = num_parts and min(_NUM_STATES, self._num_rows, (room - self._num_kv_pages) // num_parts)
+        self.pages = range(room - self._num_kv_pages - num_states * num_parts, room)
+        self._tables = [[*self.pages[table * count :][:count][::-1]] for table in range(num_tables)]
+        self._states = [[*self.pages[self._num_kv_pages + index :: num_states]] for index in range(num_states)]
+        self._length = min(count * self._page_size, setup.context_length)
         self._used = device_kv[:, self.pages.start : self.pages.stop]
         noise = torch.Generator(setup.device).manual_seed(0)
         self._cached = torch.randn(self._used.shape[1:], generator=noise, device=setup.device).to(device_kv.dtype)
+        if num_states:
+            self._as_states(self._cached[None]).normal_(generator=noise)
         self._rng = random.Random(0)
         self._tokens = _finite_tokens(setup, model, self._rng)
         self._kind = "CUDA graph" if setup.device.type == "cuda" else "recording"
@@ -64,16 +81,33 @@ class _ReplayCheck:
     def decodes(self, graphs: DecodeGraphs, size: int) -> None:
         """If there are more tokens than rows, neighbours share a row, as a draft's do."""
         start, tokens = self._last_tokens(size)
+        tokens = tokens[: len(self._states) or None]  # Each needs a state of its own, if the model has one.
         per_row = -(-len(tokens) // self._num_rows)
         chunks = [
-            Chunk(index // per_row, start + index, [token], 0, [] if index % per_row else [*self.pages[::-1]], None)
+            self._chunk(index // per_row, start + index, [token], is_first=index % per_row == 0)
             for index, token in enumerate(tokens)
         ]
         self._compare(graphs, chunks, size, f"the {self._kind} for a batch of {size}")
 
     def prefill(self, graphs: PiecewiseGraphs, size: int) -> None:
-        chunk = Chunk(0, *self._last_tokens(size), 0, [*self.pages[::-1]], None)
+        chunk = self._chunk(0, *self._last_tokens(size), is_first=True)
         self._compare(graphs, [chunk], size, f"the {self._kind}s for a prefill of {size}")
+
+    def _chunk(self, row: int, start: int, tokens: list[int], is_first: bool) -> Chunk:
+        """The first chunk of a row names its pages. It advances its state in place."""
+        if not is_first:
+            return Chunk(row, start, tokens, 0, [], None)
+        entries = []
+        for group, window in enumerate(self._map.windows):
+            tables = self._tables[self._map.first_table(group) :][: window.num_parts]
+            entries += [Entry(group, index, [*pages]) for index, pages in enumerate(zip(*tables, strict=True))]
+        if self._states:
+            indexes = start // self._page_size - 1, (start + len(tokens) - 1) // self._page_size
+            entries += [Entry(len(self._map.windows), index, self._states[row]) for index in indexes]
+        return Chunk(row, start, tokens, 0, self._tables[0], None, entries=entries)
+
+    def _as_states(self, used: Tensor) -> Tensor:
+        return used[:, self._num_kv_pages :].flatten(4).view(torch.float32)
 
     def _last_tokens(self, size: int) -> tuple[int, list[int]]:
         """Their first position, and their ids. A bucket above 2 is left with some padding."""
@@ -88,7 +122,11 @@ class _ReplayCheck:
         used.copy_(self._cached)
         compare(f"the output of {what}", hidden, graphs.run_eagerly(chunks, size)[:count].cpu(), _REMEDY, _SLACK)
         if not torch.equal(as_words(written), as_words(used)):
-            compare(f"the KV from {what}", written, used, _REMEDY, _SLACK)
+            kv = slice(self._num_kv_pages)
+            compare(f"the KV from {what}", written[:, kv], used[:, kv], _REMEDY, _SLACK)
+            if self._states:  # They are float32, but are computed from activations that may not be.
+                slack = _SLACK * TOLERANCES[hidden.dtype] / TOLERANCES[torch.float32]
+                compare(f"the state from {what}", self._as_states(written), self._as_states(used), _REMEDY, slack)
 
 
 def _finite_tokens(setup: Setup, model: Decoder, rng: random.Random) -> list[int]:

@@ -3,13 +3,17 @@
 import copy
 import random
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import count, islice
 
 import torch
 
+from spillover.hicache.groups import Entry
 from spillover.kernels.reference import TorchKernels
 from spillover.workers.messages import Image
 from spillover.workers.models.layers.basic import StepInput
 from spillover.workers.models.layers.decoder import Decoder
+from spillover.workers.models.placement import CacheMap
 from spillover.workers.plans import Chunk, StepPlan
 from spillover.workers.rank.check.kernels import CheckedKernels
 from spillover.workers.rank.check.layers import PREFILL_TOKENS
@@ -35,7 +39,12 @@ def check_kernels(setup: Setup, model: Decoder, kernels: CheckedKernels, rank: i
     windows = architecture.windows or [0] * architecture.num_layers
     with_experts = architecture.mixture.layers if architecture.mixture else ()
     sample = copy.copy(model)
-    sample.blocks = list({(windows[i], i in with_experts): block for i, block in enumerate(model.blocks)}.values())
+    recurrent = architecture.recurrent.layers if architecture.recurrent else ()
+    kinds = [
+        (window, layer in with_experts, layer in recurrent, layer in architecture.mlp_only_layers)
+        for layer, window in enumerate(windows)
+    ]
+    sample.blocks = list(dict(zip(kinds, model.blocks, strict=True)).values())
     for case, spans, is_graphed in _cases(setup, max(windows)):
         kernels.case = case
         sample(_step(setup, kernels, rank, spans, is_graphed))
@@ -68,20 +77,53 @@ def _cases(setup: Setup, window: int) -> Iterator[tuple[str, list[_Span], bool]]
 def _step(
     setup: Setup, kernels: TorchKernels, rank: int, spans: list[_Span], is_graphed: bool, images: Sequence[Image] = ()
 ) -> StepInput:
-    """A step on shuffled pages. Cached tokens hold noise, and all other slots hold NaN, as a recycled page may."""
-    page_size = setup.kv_shape.page_size
+    """A step on shuffled pages. Cached tokens and states hold noise, and all else holds NaN, as a recycled page may.
+
+    A window's table points to page 0, which is all NaN, wherever the scheduler would have freed its entry.
+    """
+    cache_map, page_size = _in_one_slot(setup.cache_map), setup.kv_shape.page_size
     counts = [-(-(cached + new) // page_size) for cached, new in spans]
     free = random.Random(0).sample(range(1, sum(counts) + 1), sum(counts))
     is_cached = torch.zeros(len(free) + 1, page_size, dtype=torch.bool)
+    state_pages = count(len(is_cached))
     chunks = []
-    for row, ((cached, new), count) in enumerate(zip(spans, counts, strict=True)):
-        pages = [free.pop() for _ in range(count)]
-        is_cached[pages] = torch.arange(count * page_size).view(count, page_size) < cached
-        chunks.append(Chunk(len(spans) - 1 - row, cached, [0] * new, 0, pages, None, images=[*images]))
-    shape = setup.pool_shape(rank, len(is_cached))
-    noise = torch.randn(shape[1:], generator=torch.Generator(setup.device).manual_seed(0), device=setup.device)
-    pool = noise.where(is_cached.to(setup.device)[:, None, None, :, None], torch.nan).to(setup.kv_shape.dtype)
+    for row, ((cached, new), num_pages) in enumerate(zip(spans, counts, strict=True)):
+        pages = [free.pop() for _ in range(num_pages)]
+        is_cached[pages] = torch.arange(num_pages * page_size).view(num_pages, page_size) < cached
+        entries = _entries(cache_map, cached, pages, state_pages)
+        chunks.append(Chunk(len(spans) - 1 - row, cached, [0] * new, 0, pages, None, images=[*images], entries=entries))
+    pool = torch.empty(
+        1, *setup.pool_shape(rank, next(state_pages))[1:], dtype=setup.kv_shape.dtype, device=setup.device
+    )
 
     limits = SchedulerLimits(step_tokens=sum(new for _, new in spans), running_requests=len(spans), plans_in_flight=1)
-    metadata = StepMetadata(limits, setup.context_length, kernels, pool.expand(shape))
-    return metadata.prepare(StepPlan(0, chunks), is_graphed=is_graphed)
+    metadata = StepMetadata(limits, setup.context_length, kernels, pool, cache_map, setup.kv_heads(rank))
+    step = metadata.prepare(StepPlan(0, chunks), is_graphed=is_graphed)  # It zeroes pages, so they are filled after it.
+    generator, (kv, states) = torch.Generator(setup.device).manual_seed(0), pool[0].tensor_split([len(is_cached)])
+    noise = torch.randn(kv.shape, generator=generator, device=setup.device)
+    kv.copy_(noise.where(is_cached.to(setup.device)[:, None, None, :, None], torch.nan))
+    if cache_map.states:
+        states.flatten().view(torch.float32).normal_(generator=generator)
+        [arrays] = step.state_arrays.values()
+        return replace(step, state_arrays=dict.fromkeys(step.placements, arrays))
+    return step
+
+
+def _in_one_slot(cache_map: CacheMap) -> CacheMap:
+    """Puts all layers' KV in one slot, and keeps only one layer's state, so that the check's pool is small."""
+    shape = replace(cache_map.kv_shape, num_layers=1)
+    placements = {layer: place._replace(slot=0) for layer, place in cache_map.placements.items()}
+    states = cache_map.states and replace(cache_map.states, shape=shape, layers=cache_map.states.layers[:1])
+    return replace(cache_map, kv_shape=shape, placements=placements, states=states)
+
+
+def _entries(cache_map: CacheMap, start: int, pages: list[int], state_pages: Iterator[int]) -> list[Entry]:
+    """Every part of a window lies in the full group's pages. A state is read from new pages, and written to others."""
+    entries, page_size = [], cache_map.kv_shape.page_size
+    for group, window in enumerate(cache_map.windows):
+        indexes = range(max(0, start + 1 - window.size) // page_size, len(pages))
+        entries += [Entry(group, index, [pages[index]] * window.num_parts) for index in indexes]
+    if states := cache_map.states:
+        for index in (start // page_size - 1, len(pages) - 1):
+            entries.append(Entry(len(cache_map.windows), index, [*islice(state_pages, states.num_parts)]))
+    return entries

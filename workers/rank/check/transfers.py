@@ -1,22 +1,14 @@
 """Checks what moves values without computing them: the page copies, on the real pools, and the collectives."""
 
-import math
-
 import torch
 from torch import Tensor
 
-from spillover.hicache.memory.kv_memory import KVMemory
+from spillover.hicache.memory.kv_memory import KVMemory, as_words
 from spillover.kernels.reference import TorchKernels
 from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.rank.check.compare import OTHER_BACKEND, check_failed
 
 _VALUES = 1 << 16
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
-
-
-def as_words(pool: Tensor) -> Tensor:
-    """The pool's bits, as the widest integers that divide a head. torch takes as long over a byte as over a word."""
-    return pool.view(_WORDS[math.gcd(8, pool.shape[-1] * pool.itemsize)])
 
 
 def check_copies(memory: KVMemory, kernels: TorchKernels) -> None:

@@ -1,5 +1,7 @@
 """A step with a prefill or a load as a chain of graphs, the *pieces*, which are cut at each layer's attention.
 
+A recurrent layer's kernels count as its attention here.
+
 Only attention depends on how the step's tokens fall into sequences. So the pieces need a bucket for the number of
 tokens alone, and attention runs eagerly between them, on the real tokens. A load's gate waits there too.
 
@@ -9,6 +11,7 @@ Steps with adapters or images are not covered. Each would need pieces of its own
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -23,6 +26,7 @@ from spillover.workers.rank.graphs.sizes import bucket_for
 from spillover.workers.rank.metadata import StepMetadata, has_adapters
 
 _Attend = Callable[[Tensor, StepInput], Tensor]
+_Gap = tuple[int, torch.Size]  # a layer, and the shape of one token's queries
 
 
 class PiecewiseGraphs:
@@ -33,7 +37,7 @@ class PiecewiseGraphs:
         self._metadata = metadata
         self._model = model
         self._captured_plan = StepPlan(0, [Chunk(metadata.scratch_row, 0, [0], 0, [metadata.scratch_page], None)])
-        self._gaps = _Gaps(*_attention_buffers(model, metadata.prepare(self._captured_plan), sizes[-1]))
+        self._gaps = _Gaps(_handovers(model, metadata.prepare(self._captured_plan), sizes[-1]))
         self._replays: dict[int, Replay] = {}
 
     def captured(self, size: int) -> Replay:
@@ -64,7 +68,8 @@ class PiecewiseGraphs:
         step, num_tokens = self._metadata.prepare(plan, padded_tokens=size), plan.num_tokens
 
         def attend_at_once(attend: _Attend, layer: int, q: Tensor) -> Tensor:
-            return torch.nn.functional.pad(attend(q[:num_tokens], step), (0, 0, 0, 0, 0, size - num_tokens))
+            result = attend(q[:num_tokens], step)
+            return torch.cat([result, result.new_zeros(size - num_tokens, *result.shape[1:])])
 
         return self._model(replace(step, defer_attention=attend_at_once))
 
@@ -75,51 +80,65 @@ class PiecewiseGraphs:
         return step, replay()
 
 
-class _Gaps:
-    """What runs between the pieces. All layers and buckets hand over their queries and results in the same two buffers.
+class _Handover:
+    """The two buffers in which all layers of one shape, in all buckets, hand over their queries and their results.
 
     Holding each piece's own tensors instead would keep the graphs' pool from reusing their memory.
     """
 
-    def __init__(self, queries: Tensor, results: Tensor) -> None:
-        self._queries, self._results = queries, results
+    def __init__(self, q: Tensor, result: Tensor, num_tokens: int) -> None:
+        self.queries, self.results = (each.new_zeros(num_tokens, *each.shape[1:]) for each in (q, result))
+
+    def begin(self, num_tokens: int, size: int) -> None:
+        self.real_queries, self.real_results = self.queries[:num_tokens], self.results[:num_tokens]
+        if num_tokens < size:  # All padding then computes one thing, and reads the weights of few experts.
+            self.results[num_tokens:size].zero_()
+
+
+class _Gaps:
+    """What runs between the pieces."""
+
+    def __init__(self, handovers: dict[_Gap, _Handover]) -> None:
+        self._handovers = handovers
+        self._distinct = [*dict.fromkeys(handovers.values())]
+        self._layers = [*dict.fromkeys(layer for layer, _ in handovers)]
+        self._next_layers = dict(pairwise(self._layers))
 
     def defer(self, cut: Cut, attend: _Attend, layer: int, q: Tensor) -> Tensor:
         """Stands for a layer's attention during a capture."""
-        self._queries[: len(q)].copy_(q)
-        cut(partial(self._attend, attend, layer))
-        return self._results[: len(q)]
+        handover = self._handovers[layer, q.shape[1:]]
+        handover.queries[: len(q)].copy_(q)
+        cut(partial(self._attend, partial(_hand_over, attend, handover), layer))
+        return handover.results[: len(q)]
 
     def begin(self, step: StepInput, num_tokens: int) -> None:
         """Call it before each replay."""
-        self._step, self._real_queries, self._real_results = (
-            step,
-            self._queries[:num_tokens],
-            self._results[:num_tokens],
-        )
-        if num_tokens < len(step.tokens):  # All padding then computes one thing, and reads the weights of few experts.
-            self._results[num_tokens : len(step.tokens)].zero_()
-        self._wait_for_load(0)
+        self._step = step
+        for handover in self._distinct:
+            handover.begin(num_tokens, len(step.tokens))
+        step.wait_for_load(self._layers[0])
 
-    def _attend(self, attend: _Attend, layer: int) -> None:
-        self._real_results.copy_(attend(self._real_queries, self._step))
-        self._wait_for_load(layer + 1)
-
-    def _wait_for_load(self, layer: int) -> None:
-        """The next piece ends by writing this layer's KV, perhaps to a page that the load fills."""
-        if self._step.gate is not None and layer < len(self._step.kv):
-            self._step.gate.wait(layer)
+    def _attend(self, attend: Callable[[StepInput], None], layer: int) -> None:
+        attend(self._step)
+        if layer in self._next_layers:  # The next piece ends by writing that layer's KV.
+            self._step.wait_for_load(self._next_layers[layer])
 
 
-def _attention_buffers(model: Decoder, step: StepInput, num_tokens: int) -> list[Tensor]:
-    """Room for the queries and for the results of `num_tokens`."""
-    buffers: list[Tensor] = []
+def _hand_over(attend: _Attend, handover: _Handover, step: StepInput) -> None:
+    handover.real_results.copy_(attend(handover.real_queries, step))
+
+
+def _handovers(model: Decoder, step: StepInput, num_tokens: int) -> dict[_Gap, _Handover]:
+    """Room for `num_tokens` at each gap, in the order of the gaps."""
+    by_shape: dict[object, _Handover] = {}
+    handovers = {}
 
     def attend_at_once(attend: _Attend, layer: int, q: Tensor) -> Tensor:
         result = attend(q, step)
-        if not buffers:
-            buffers.extend(each.new_zeros(num_tokens, *each.shape[1:]) for each in (q, result))
+        if (shapes := (q.shape, q.dtype, result.shape, result.dtype)) not in by_shape:
+            by_shape[shapes] = _Handover(q, result, num_tokens)
+        handovers[layer, q.shape[1:]] = by_shape[shapes]
         return result
 
     model(replace(step, defer_attention=attend_at_once))
-    return buffers
+    return handovers

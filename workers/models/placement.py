@@ -1,0 +1,109 @@
+"""Sorts a model's layers into the groups of its `CacheLayout`, and says where in a page each one's cache lies.
+
+The pool has a *slot* for each full layer. A window group's layers share those slots, in as many pages as they need: its
+*parts*. Each part has a page table of its own, so a window layer runs the same kernels as a full one. Slots rise with
+layers in every group, so that a step can begin while a load is still filling the later slots.
+
+Stored objects have this arrangement: a change here needs a new format version.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from spillover.errors import ConfigError
+from spillover.hicache.groups import CacheLayout, Full, State, Window
+from spillover.hicache.memory.kv_memory import KVShape
+from spillover.hicache.memory.states import StateLayout
+from spillover.workers.models.spec import Architecture
+
+
+class Placement(NamedTuple):
+    slot: int  # A state lies in all slots, and is placed in the last, which is the last that a load fills.
+    group: int | None = None  # its index in `CacheLayout.bounded`; None is the full group
+    part: int = 0
+    table: int = 0  # The full group's page table is the first, and those of the windows' parts follow in order.
+
+
+@dataclass(frozen=True)
+class CacheMap:
+    layout: CacheLayout
+    kv_shape: KVShape
+    placements: Mapping[int, Placement]  # by layer, for those that keep KV or a state
+    states: StateLayout | None = None
+
+    @property
+    def windows(self) -> list[Window]:
+        """They are the first of the bounded groups, so a window has the same index in both lists."""
+        return [group for group in self.layout.bounded if isinstance(group, Window)]
+
+    @property
+    def num_tables(self) -> int:
+        return self.first_table(len(self.windows))
+
+    def first_table(self, group: int) -> int:
+        return 1 + sum(each.num_parts for each in self.layout.bounded[:group])
+
+    def kv_views(self, pool: Tensor) -> dict[int, Tensor]:
+        """Each attention layer's [page, K/V, head, token, dim] of the device pool."""
+        recurrent = self.states.layers if self.states else ()
+        return {layer: pool[place.slot] for layer, place in self.placements.items() if layer not in recurrent}
+
+    def unused_slots(self, group: int) -> list[tuple[int, int]]:
+        """The part and slot of each place in a window's entry that no layer writes."""
+        used = {(place.part, place.slot) for place in self.placements.values() if place.group == group}
+        parts, slots = range(self.windows[group].num_parts), range(self.kv_shape.num_layers)
+        return [(part, slot) for part in parts for slot in slots if (part, slot) not in used]
+
+
+def map_cache(architecture: Architecture, context_length: int, page_size: int, kv_dtype: torch.dtype) -> CacheMap:
+    """`context_length` is the model's own, so that replicas which serve shorter contexts share their pages."""
+    by_window = _layers_by_window(architecture, context_length)
+    full = by_window.pop(0)
+    shape = KVShape(len(full), 1 if architecture.latent else 2, page_size, architecture.head_dim, kv_dtype)
+    placements = {layer: Placement(slot) for slot, layer in enumerate(full)}
+    bounded: list[Window | State] = []
+    for size, layers in sorted(by_window.items()):
+        num_parts, first_table = -(-len(layers) // len(full)), 1 + sum(each.num_parts for each in bounded)
+        for index, layer in enumerate(layers):
+            slot, part = divmod(index, num_parts)
+            placements[layer] = Placement(slot, len(bounded), part, first_table + part)
+        bounded.append(Window(layers, size, num_parts))
+    if states := _state_layout(architecture, shape):
+        placements |= dict.fromkeys(states.layers, Placement(len(full) - 1, len(bounded)))
+        bounded.append(State(states.layers, states.num_parts))
+    return CacheMap(CacheLayout(Full(full), tuple(bounded)), shape, dict(sorted(placements.items())), states)
+
+
+def _layers_by_window(architecture: Architecture, context_length: int) -> dict[int, tuple[int, ...]]:
+    """The attention layers, by the size of the window behind which their pages are freed. The full ones are under 0."""
+    without_kv = {*architecture.mlp_only_layers, *(architecture.recurrent.layers if architecture.recurrent else ())}
+    layers = tuple(layer for layer in range(architecture.num_layers) if layer not in without_kv)
+    if not layers:
+        raise ConfigError("a model with no attention layer is not supported, because its KV gives a page its size")
+    windows = architecture.windows if architecture.frees_windows else ()
+    sizes = {layer: windows[layer] if windows and windows[layer] < context_length else 0 for layer in layers}
+    if all(sizes.values()):  # The tree's pages are the full group's, so there must be one.
+        return {0: layers}
+    return {size: tuple(layer for layer in layers if sizes[layer] == size) for size in set(sizes.values())}
+
+
+def _state_layout(architecture: Architecture, shape: KVShape) -> StateLayout | None:
+    if (config := architecture.recurrent) is None or not config.layers:
+        return None
+    if config.num_groups % architecture.num_kv_heads:
+        raise ConfigError(
+            f"the model's {config.num_groups} groups of recurrent heads cannot be divided among its "
+            f"{architecture.num_kv_heads} KV heads, under which their state is stored"
+        )
+    return StateLayout(
+        shape,
+        config.layers,
+        groups_per_head=config.num_groups // architecture.num_kv_heads,
+        key_dim=config.key_dim,
+        num_values=config.num_heads // config.num_groups * config.value_dim,
+        conv_width=config.conv_taps - 1,
+    )
