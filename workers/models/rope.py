@@ -13,6 +13,7 @@ from spillover.errors import ConfigError
 # project's own rather than transformers', which change between versions.
 Rope = Mapping[str, Any]
 
+NO_ROPE: Rope = {"type": "default", "theta": 0.0}  # No config gives this theta, and its table has no columns.
 MROPE_KEYS = ("mrope_section", "mrope_interleaved")
 
 _KEYS = {

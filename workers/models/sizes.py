@@ -4,7 +4,7 @@ Like `Architecture.num_parameters`, it leaves out norms, biases and MoE routers.
 names here must be those that the families' blocks read.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -42,9 +42,7 @@ class WeightSizer:
         self._itemsize = itemsize
 
     def sizes(self, model: Architecture) -> WeightBytes:
-        layers = [
-            each for layer in range(model.num_layers) for each in (*_attention(model, layer), *_mlp(model, layer))
-        ]
+        layers = [each for layer in range(model.num_layers) for each in (*_mixer(model, layer), *_mlp(model, layer))]
         experts = 0
         if moe := model.mixture:
             experts = moe.num_experts * self._bytes(*(each for layer in moe.layers for each in _expert(model, layer)))
@@ -65,6 +63,10 @@ class WeightSizer:
 
         moe = model.mixture
         dense = [_mlp(model, layer) for layer in range(model.num_layers) if not (moe and layer in moe.layers)]
+        if recurrent := model.recurrent:
+            groups = len(split_heads(recurrent.num_groups, model.num_kv_heads, num_ranks, rank)[0]) or 1
+            per_group = recurrent.num_heads // recurrent.num_groups
+            recurrent = replace(recurrent, num_groups=groups, num_heads=groups * per_group)
         if moe and moe.layers:
             width = part(moe.width, _expert(model, moe.layers[-1]))
             moe = replace(moe, width=width, shared_width=part(moe.shared_width, _mlp(model, moe.layers[-1])))
@@ -72,9 +74,10 @@ class WeightSizer:
             model,
             num_heads=len(heads),
             num_kv_heads=len(kv_heads),
-            mlp_size=part(model.mlp_size, dense[-1] if dense else []),
+            mlp_size=part(model.mlp_size, next(filter(None, reversed(dense)), [])),
             vocab_size=len(split(model.vocab_size, num_ranks, rank)),
             mixture=moe,
+            recurrent=recurrent,
         )
 
     def _bytes(self, *matrices: _Matrix) -> int:
@@ -98,6 +101,21 @@ class WeightSizer:
         return vision.num_parameters * self._bytes((layer, 1, size)) // size
 
 
+def _mixer(model: Architecture, layer: int) -> Iterable[_Matrix]:
+    """A layer's attention, or its recurrent part."""
+    if (recurrent := model.recurrent) is None or layer not in recurrent.layers:
+        return [] if layer in model.mlp_only_layers else _attention(model, layer)
+    values, channels, heads = recurrent.value_size, recurrent.num_channels, recurrent.num_heads
+    name, inputs = "linear_attn", {"_z": values, "_qkv": channels, "_a": heads, "_b": heads}
+    if recurrent.kind == "mamba2":
+        name, inputs = "mixer", {"": recurrent.projection_size}
+    elif model.family == "qwen3_next":
+        inputs = {"_qkvz": channels + values, "_ba": 2 * heads}
+    name, hidden = f"model.layers.{layer}.{name}", model.hidden_size
+    projections = [(f"{name}.in_proj{part}", size, hidden) for part, size in inputs.items()]
+    return [*projections, (f"{name}.out_proj", hidden, values)]
+
+
 def _attention(model: Architecture, layer: int) -> Iterator[_Matrix]:
     name, hidden, heads = f"model.layers.{layer}.self_attn", model.hidden_size, model.num_heads
     if mla := model.latent:
@@ -106,24 +124,32 @@ def _attention(model: Architecture, layer: int) -> Iterator[_Matrix]:
         yield queries, heads * (mla.nope_dim + mla.rope_dim), mla.q_rank or hidden
         yield f"{name}.kv_a_proj_with_mqa", model.head_dim, hidden
     else:
-        for each, count in zip("qkv", [heads, model.num_kv_heads, model.num_kv_heads], strict=True):
+        num_queries = heads * (1 + model.has_attention_gate)
+        for each, count in zip("qkv", [num_queries, model.num_kv_heads, model.num_kv_heads], strict=True):
             yield f"{name}.{each if model.qkv_layout == 'apart' else 'qkv'}_proj", count * model.head_dim, hidden
     yield f"{name}.o_proj", hidden, heads * (mla.value_dim if mla else model.head_dim)
 
 
 def _mlp(model: Architecture, layer: int) -> list[_Matrix]:
-    """The MLP that every token uses: in an MoE layer, the shared experts."""
-    if (moe := model.mixture) and layer in moe.layers:
-        return _gated(f"model.layers.{layer}.mlp.shared_experts", _MLP, moe.shared_width, model.hidden_size)
-    return _gated(f"model.layers.{layer}.mlp", _FUSED_MLP.get(model.family, _MLP), model.mlp_size, model.hidden_size)
+    """The matrices that every token uses: in an MoE layer, the shared experts'. The last is the projection down."""
+    name, hidden, latent = f"model.layers.{layer}.mlp", model.hidden_size, model.moe_latent_size
+    if model.mlp_only_layers and layer not in model.mlp_only_layers:
+        return []
+    if (moe := model.mixture) is None or layer not in moe.layers:
+        return _matrices(model, name, _FUSED_MLP.get(model.family, _MLP), model.mlp_size, hidden)
+    others = [(f"{name}.fc1_latent_proj", latent, hidden), (f"{name}.fc2_latent_proj", hidden, latent)]
+    others.append((f"{name}.shared_expert_gate", int(model.has_shared_expert_gate), hidden))
+    shared = "shared_expert" if model.has_shared_expert_gate else "shared_experts"
+    return [*others, *_matrices(model, f"{name}.{shared}", _MLP, moe.shared_width, hidden)]
 
 
 def _expert(model: Architecture, layer: int) -> list[_Matrix]:
     assert model.mixture is not None
     name, matrices = _FIRST_EXPERT.get(model.family, ("mlp.experts.0", _MLP))
-    return _gated(f"model.layers.{layer}.{name}", matrices, model.mixture.width, model.hidden_size)
+    size = model.moe_latent_size or model.hidden_size
+    return _matrices(model, f"model.layers.{layer}.{name}", matrices, model.mixture.width, size)
 
 
-def _gated(name: str, matrices: tuple[str, ...], width: int, hidden: int) -> list[_Matrix]:
+def _matrices(model: Architecture, name: str, matrices: tuple[str, ...], width: int, size: int) -> list[_Matrix]:
     gate, up, down = (f"{name}.{each}" for each in matrices)
-    return [(gate, width, hidden), (up, width, hidden), (down, hidden, width)]
+    return [(gate, width * model.is_mlp_gated, size), (up, width, size), (down, size, width)]

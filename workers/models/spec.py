@@ -4,7 +4,7 @@ The field names of `Architecture`, `MoEConfig` and `MLAConfig`, like their value
 Renaming one, or adding one to the last two, makes the pages that users have stored unreachable.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ import torch
 
 from spillover.errors import ConfigError
 from spillover.workers.images.formats import ImageFormat
-from spillover.workers.models.rope import MROPE_KEYS, Rope, read_mrope_axes, read_rope, read_rope_dim
+from spillover.workers.models.rope import MROPE_KEYS, NO_ROPE, Rope, read_mrope_axes, read_rope, read_rope_dim
 from spillover.workers.models.vision_spec import VisionConfig
 
 # Config keys of related families and other engines that no family here applies, each with the value at which it has no
@@ -71,6 +71,29 @@ class RecurrentConfig:
     key_dim: int
     value_dim: int
     conv_taps: int
+    kind: Literal["gated_delta", "mamba2"] = "gated_delta"
+
+    def __post_init__(self) -> None:
+        if self.num_heads % self.num_groups:
+            raise ConfigError(
+                f"the model's {self.num_heads} recurrent heads do not make {self.num_groups} equal groups"
+            )
+        if self.conv_taps < 2:
+            raise ConfigError(f"the model's convolution must be at least 2 wide, not {self.conv_taps}")
+
+    @property
+    def value_size(self) -> int:
+        return self.num_heads * self.value_dim
+
+    @property
+    def num_channels(self) -> int:
+        """Of the convolution."""
+        return 2 * self.num_groups * self.key_dim + self.value_size
+
+    @property
+    def projection_size(self) -> int:
+        """The output's gate, the channels, and for each head a step, and in Gated DeltaNet a beta."""
+        return self.value_size + self.num_channels + self.num_heads * (2 if self.kind == "gated_delta" else 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +135,13 @@ class Architecture:
     )
     window_rope: Rope | None = None  # of the window layers, if they have one of their own
     recurrent: RecurrentConfig | None = None
-    mlp_only_layers: tuple[int, ...] = ()  # They keep neither KV nor a state.
+    mlp_only_layers: tuple[
+        int, ...
+    ] = ()  # They keep neither KV nor a state. If there are any, no other layer has an MLP.
+    has_attention_gate: bool = False  # Each head's query is followed by a gate for its output.
+    has_shared_expert_gate: bool = False
+    is_mlp_gated: bool = True  # as are the experts
+    moe_latent_size: int = 0  # If set, the routed experts' input and output have this size.
 
     def identity(self) -> dict[str, Any]:
         """What page names hash. Fields at their defaults are left out, so that a new field renames no stored pages."""
@@ -121,6 +150,8 @@ class Architecture:
 
     @property
     def rope_dim(self) -> int:
+        if self.rope == NO_ROPE:
+            return 0
         return (
             self.latent.rope_dim if self.latent else self.interleaved_rope_dim or self.partial_rope_dim or self.head_dim
         )
@@ -129,16 +160,27 @@ class Architecture:
     def num_parameters(self) -> int:
         """Counts the decoder's weight matrices only, not norms, biases, MoE routers or a vision tower."""
         hidden, heads = self.hidden_size, self.num_heads
-        attention = 2 * hidden * (heads + self.num_kv_heads) * self.head_dim
+        attention = hidden * ((2 + self.has_attention_gate) * heads + 2 * self.num_kv_heads) * self.head_dim
         if mla := self.latent:
             queries = hidden * mla.q_rank + (mla.q_rank or hidden) * heads * (mla.nope_dim + mla.rope_dim)
             keys_and_values = hidden * self.head_dim + mla.kv_rank * heads * (mla.nope_dim + mla.value_dim)
             attention = queries + keys_and_values + heads * mla.value_dim * hidden
-        mlp_widths = self.num_layers * self.mlp_size
+        mixers = (self.num_layers - len(self.mlp_only_layers)) * attention
+        if recurrent := self.recurrent:
+            mixers += len(recurrent.layers) * (hidden * (recurrent.projection_size + recurrent.value_size) - attention)
+        embeddings = (1 if self.tied_embeddings else 2) * self.vocab_size * hidden
+        return mixers + self._num_mlp_parameters + embeddings
+
+    @property
+    def _num_mlp_parameters(self) -> int:
+        hidden, latent, num_matrices = self.hidden_size, self.moe_latent_size, 2 + self.is_mlp_gated
+        dense = num_matrices * hidden * self.mlp_size
+        total = (len(self.mlp_only_layers) or self.num_layers) * dense
         if moe := self.mixture:
-            mlp_widths += len(moe.layers) * (moe.num_experts * moe.width + moe.shared_width - self.mlp_size)
-        embeddings = (1 if self.tied_embeddings else 2) * self.vocab_size
-        return self.num_layers * attention + hidden * (3 * mlp_widths + embeddings)
+            routed = num_matrices * (latent or hidden) * moe.num_experts * moe.width + 2 * hidden * latent
+            shared = hidden * (num_matrices * moe.shared_width + self.has_shared_expert_gate)
+            total += len(moe.layers) * (routed + shared - dense)
+        return total
 
 
 @dataclass(frozen=True)
@@ -176,7 +218,7 @@ def describe_decoder(
         "family": config.model_type,
         "num_layers": config.num_hidden_layers,
         "hidden_size": config.hidden_size,
-        "mlp_size": config.intermediate_size,
+        "mlp_size": getattr(config, "intermediate_size", 0),
         "num_heads": config.num_attention_heads,
         "num_kv_heads": config.num_key_value_heads,
         "head_dim": head_dim,
@@ -200,6 +242,13 @@ def read_windows(config: Any) -> tuple[int, ...]:
     return tuple(config.sliding_window if kind == "sliding_attention" else 0 for kind in kinds)
 
 
+def layers_of_kind(layer_types: Sequence[str], *kinds: str) -> list[tuple[int, ...]]:
+    """The layers of each of these kinds. A layer of any other is refused."""
+    if others := [each for each in layer_types if each not in kinds]:
+        raise ConfigError(f"the model's layers of type {others[0]!r} are not supported; supported: {', '.join(kinds)}")
+    return [tuple(layer for layer, each in enumerate(layer_types) if each == kind) for kind in kinds]
+
+
 def refuse_unapplied(raw: Mapping[str, Any], model: Architecture, context_length: int) -> None:
     """Refuses a key of config.json that changes the forward pass in other models, but that this family ignores."""
     applied = {
@@ -209,7 +258,7 @@ def refuse_unapplied(raw: Mapping[str, Any], model: Architecture, context_length
         "rotary_dim": model.interleaved_rope_dim or model.partial_rope_dim or model.head_dim,
     }
     dropped = [key for key, value in (_NEUTRAL | applied).items() if raw.get(key) not in (None, value)]
-    if set(raw.get("layer_types") or []) - {"full_attention", "sliding_attention"}:
+    if not model.recurrent and set(raw.get("layer_types") or []) - {"full_attention", "sliding_attention"}:
         dropped.append("layer_types")
     window = raw.get("sliding_window") if raw.get("use_sliding_window", model.family not in _OPT_IN_WINDOWS) else None
     if window and window < context_length and not model.windows:

@@ -59,16 +59,18 @@ class Attention:
         self._norms = [RMSNorm(shard, f"{name}.{each}_norm", size=dim, order=order) for each in "qk" if qk_norm]
         self._attend = PagedAttention(shard, layer)
         self._out = shard.split_by_input(f"{name}.o_proj", *q, architecture.attention_bias)
-        self._head_counts = [len(heads), len(kv_heads), len(kv_heads)]
+        self._head_counts = [len(heads), len(kv_heads), len(kv_heads)] + [len(heads)] * architecture.has_attention_gate
+        self._kernels = shard.kernels
         self._dim = dim
         self._group = group
 
     def __call__(self, x: Tensor, cos_sin: Tensor, step: StepInput) -> Tensor:
         qkv = self._qkv(x).clamp(-self._clip, self._clip) if self._clip else self._qkv(x)
-        q, k, v = qkv.view(x.shape[0], -1, self._dim).split_with_sizes(self._head_counts, 1)
+        q, k, v, *gates = qkv.view(x.shape[0], -1, self._dim).split_with_sizes(self._head_counts, 1)
         if self._norms:
             q, k = self._norms[0](q), self._norms[1](k)
-        return self._group.sum(self._out(self._attend(q, k, v, cos_sin, step).flatten(1)))
+        out = self._attend(q, k, v, cos_sin, step).flatten(1)
+        return self._group.sum(self._out(self._kernels.sigmoid_gate(out, gates[0].flatten(1)) if gates else out))
 
 
 def rope_order(architecture: Architecture) -> list[int]:
@@ -83,13 +85,15 @@ def rope_order(architecture: Architecture) -> list[int]:
 
 
 def _qkv_projections(architecture: Architecture, name: str, heads: range, kv_heads: range) -> list[Projection]:
-    """Where the checkpoint has the queries, keys and values of these heads."""
+    """Where the checkpoint has the queries, keys and values of these heads, and then any gates."""
     dim, layout = architecture.head_dim, architecture.qkv_layout
     counts = [architecture.num_heads, architecture.num_kv_heads, architecture.num_kv_heads]
 
     def projection(index: int, ours: range) -> Projection:
-        """`index` is 0 for queries, 1 for keys and 2 for values. `width`, `first` and `stride` count heads."""
-        if layout == "apart":
+        """`index` is 0 for queries, 1 for keys, 2 for values and 3 for gates. The sizes and offsets count heads."""
+        if architecture.has_attention_gate and index in (0, 3):
+            layer, width, first, stride = f"{name}.q_proj", 2 * counts[0], int(index == 3), 2
+        elif layout == "apart":
             layer, width, first, stride = f"{name}.{'qkv'[index]}_proj", counts[index], 0, 1
         else:
             first, stride = (sum(counts[:index]), 1) if layout == "fused" else (index, 3)
@@ -100,4 +104,5 @@ def _qkv_projections(architecture: Architecture, name: str, heads: range, kv_hea
             return layer, width * dim, slice(starts[0], starts[-1] + dim)
         return layer, width * dim, [start + row for start in starts for row in order]
 
-    return [projection(index, ours) for index, ours in enumerate([heads, kv_heads, kv_heads])]
+    parts = [heads, kv_heads, kv_heads] + [heads] * architecture.has_attention_gate
+    return [projection(index, ours) for index, ours in enumerate(parts)]

@@ -8,6 +8,10 @@ from spillover.workers.models.spec import Architecture, MoEConfig
 
 
 def describe(config: Any) -> Architecture:
+    return replace(qwen3.describe(config), mixture=describe_experts(config))
+
+
+def describe_experts(config: Any) -> MoEConfig | None:
     every_nth = range(config.decoder_sparse_step - 1, config.num_hidden_layers, config.decoder_sparse_step)
     moe = MoEConfig(
         layers=tuple(layer for layer in every_nth if layer not in config.mlp_only_layers),
@@ -16,7 +20,7 @@ def describe(config: Any) -> Architecture:
         width=config.moe_intermediate_size,
         normalises=config.norm_topk_prob,
     )
-    return replace(qwen3.describe(config), mixture=moe if config.num_experts else None)
+    return moe if config.num_experts else None
 
 
 block = qwen3.block

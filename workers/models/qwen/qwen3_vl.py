@@ -16,6 +16,7 @@ from spillover.workers.models.spec import Architecture, describe_decoder, requir
 from spillover.workers.models.vision.encoder import TileEncoder
 from spillover.workers.models.vision.layers import Layer, PatchEmbedding, VisionLayerNorm, vision_of
 from spillover.workers.models.vision.tower import Tower
+from spillover.workers.models.vision_spec import VisionConfig
 
 block, rename, image_format = qwen3.block, qwen2_vl.rename, qwen2_vl.image_format
 
@@ -26,14 +27,19 @@ def describe(config: Any) -> Architecture:
     deep_stack = list(tower.deepstack_visual_indexes)
     if deep_stack != [layer for layer in range(tower.depth) if layer in deep_stack]:
         raise ConfigError(f"the model's deepstack_visual_indexes {deep_stack} must be layers of its tower, in order")
-    vision = qwen2_vl.describe_tower(
+    vision = describe_tower(config, tuple(deep_stack))
+    return describe_decoder(text, mrope="interleaved", attention_bias=text.attention_bias, vision=vision)
+
+
+def describe_tower(config: Any, deep_stack: tuple[int, ...] = ()) -> VisionConfig:
+    tower = config.vision_config
+    return qwen2_vl.describe_tower(
         config,
         hidden_size=tower.hidden_size,
         mlp_size=tower.intermediate_size,
         position_table_side=math.isqrt(tower.num_position_embeddings),
-        deep_stack_layers=tuple(deep_stack),
+        deep_stack_layers=deep_stack,
     )
-    return describe_decoder(text, mrope="interleaved", attention_bias=text.attention_bias, vision=vision)
 
 
 def image_encoder(shard: Shard, image_format: ImageFormat) -> ImageEncoder:
