@@ -34,7 +34,7 @@ class AttentionSpec:
 
 @dataclass(frozen=True, slots=True)
 class HostBatch:
-    """A host copy of an `AttentionBatch`, for a backend that plans on the host. Valid only during `plan_attention`."""
+    """A host copy of an `AttentionBatch`, for a backend that plans on the host. Valid until the next is planned."""
 
     query_starts: np.ndarray
     seq_lens: np.ndarray

@@ -1,8 +1,8 @@
 """Attention by FlashInfer, which reads the device pool in place. It uses only the public API that 0.6 and 0.7 share.
 
-FlashInfer plans a step on the host, in a wrapper that then serves every layer of one kind. A wrapper stages its plan in
-one pinned buffer, so planning must wait until the device has read the previous step's plans. The device reads them as
-that step begins, so the host can still run a step ahead.
+FlashInfer plans a step on the host, in a wrapper that then serves every layer of one kind on one page table. A wrapper
+stages its plan in one pinned buffer, so planning must wait until the device has read the previous step's plans. The
+device reads them as that step begins, so the host can still run a step ahead.
 """
 
 import os
@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from spillover.errors import ConfigError
+from spillover.kernels.cuda.attention.plan import spread
 from spillover.kernels.cuda.attention.tilings import LayerKind
 from spillover.kernels.cuda.backend import TritonKernels
 from spillover.kernels.types import AttentionBatch, AttentionSpec
@@ -30,20 +31,34 @@ _DECODE_PLAN_BYTES = 1 << 20  # FlashInfer's default of 8 MiB would be allocated
 
 @dataclass(frozen=True, slots=True)
 class _Sequences:
-    """Consecutive sequences of a step, copied from its `HostBatch`."""
+    """Consecutive sequences of a step."""
 
     query_starts: np.ndarray  # [seqs + 1] among the step's tokens
     lengths: np.ndarray  # [seqs]
-    pages: np.ndarray  # [seqs, enough for the longest]
+    rows: np.ndarray  # [seqs]
+    table: np.ndarray
 
     def __getitem__(self, span: slice) -> "_Sequences":
-        return _Sequences(self.query_starts[span.start : span.stop + 1], self.lengths[span], self.pages[span])
+        return _Sequences(
+            self.query_starts[span.start : span.stop + 1], self.lengths[span], self.rows[span], self.table
+        )
 
-    def page_lists(self, page_size: int) -> tuple[Tensor, Tensor]:
-        """Returns FlashInfer's `kv_indptr` and `kv_indices`: each sequence's start in the page list, and that list."""
+    def page_lists(self, page_size: int, window: int) -> tuple[Tensor, Tensor]:
+        """Returns FlashInfer's `kv_indptr` and `kv_indices`: each sequence's start in the page list, and that list.
+
+        Pages wholly behind the window are left out, since they may hold NaN. FlashInfer counts its masks from a
+        sequence's end, so it sees only a shorter one.
+        """
         counts = -(-self.lengths // page_size)
-        in_use = np.arange(self.pages.shape[1]) < counts[:, None]
-        return _pinned(np.concatenate([[0], counts.cumsum()])), _pinned(self.pages[in_use])
+        if window:
+            firsts = np.maximum(self.lengths - np.diff(self.query_starts) + 1 - window, 0) // page_size
+            counts = counts - firsts
+            seqs, indexes = spread(counts)
+            pages = self.table[self.rows[seqs], firsts[seqs] + indexes]
+        else:
+            width = counts.max()
+            pages = self.table[self.rows, :width][np.arange(width) < counts[:, None]]
+        return _pinned(np.concatenate([[0], counts.cumsum()])), _pinned(pages)
 
 
 class FlashInferKernels(TritonKernels):
@@ -65,21 +80,18 @@ class FlashInferKernels(TritonKernels):
         self._is_hopper = torch.cuda.get_device_capability(device) == _HOPPER
         self._workspace = torch.empty(0, dtype=torch.uint8, device=device)
         self._plans_read = torch.cuda.Event()
-        self._wrappers: dict[tuple[LayerKind, bool, tuple[int, int] | None], Any] = {}
-        self._plans: dict[LayerKind, list[tuple[Any, slice]]] = {}  # this step's wrappers, each with its tokens
+        self._wrappers: dict[tuple[LayerKind, int, bool, tuple[int, int] | None], Any] = {}
+        # This step's wrappers, each with its tokens, by the kind of layer and its page table.
+        self._plans: dict[tuple[LayerKind, int], list[tuple[Any, slice]]] = {}
         self._has_sinks = False
 
     def plan_attention(self, batch: AttentionBatch) -> None:
         """Plans each known kind of layer. `attention` finds new kinds, so a capture needs an eager step first."""
-        host = batch.host
-        assert host is not None
         if self._has_sinks or not self._plans:  # Before the first step, the kinds of layer are unknown.
             super().plan_attention(batch)
-        width = -(-int(host.seq_lens.max()) // next((kind.page_size for kind in self._plans), 1))
-        self._sequences = _Sequences(host.query_starts.copy(), host.seq_lens.copy(), host.page_table[host.rows, :width])
         self._plans_read.synchronize()
         with self._launching():
-            self._plans = {kind: self._plan(kind, batch) for kind in self._plans}
+            self._plans = {key: self._plan(*key, batch) for key in self._plans}
 
     def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec) -> Tensor:
         if spec.sinks is not None:
@@ -89,10 +101,10 @@ class FlashInferKernels(TritonKernels):
         out = q.new_empty(*q.shape[:2], spec.value_dim or kind.dim)
         k_scale, v_scale = spec.kv_scales or (None, None)
         with self._launching():
-            if kind not in self._plans:
+            if (key := (kind, batch.table)) not in self._plans:
                 self._check(kind)
-                self._plans[kind] = self._plan(kind, batch)
-            for wrapper, tokens in self._plans[kind]:
+                self._plans[key] = self._plan(*key, batch)
+            for wrapper, tokens in self._plans[key]:
                 if spec.value_dim:
                     q_nope, q_pe = q.split_with_sizes([_LATENT_DIM, _ROPE_DIM], 2)
                     latent, k_pe = kv[:, 0, 0].split_with_sizes([_LATENT_DIM, _ROPE_DIM], 2)
@@ -118,16 +130,20 @@ class FlashInferKernels(TritonKernels):
         if kind.kv_dtype != self.dtype and not (self._is_hopper and self.dtype == torch.bfloat16):
             raise _refusal("its MLA reads an FP8 cache only in bfloat16 on a Hopper card")
 
-    def _plan(self, kind: LayerKind, batch: AttentionBatch) -> list[tuple[Any, slice]]:
-        num_seqs = len(self._sequences.lengths)
+    def _plan(self, kind: LayerKind, table: int, batch: AttentionBatch) -> list[tuple[Any, slice]]:
+        host, window = batch.host, kind.spec.window
+        assert host is not None
+        step = _Sequences(host.query_starts, host.seq_lens, host.rows, [host.page_table, *host.window_tables][table])
+        num_seqs, row_pages = len(step.lengths), step.table.shape[1]
+        most_pages = min(row_pages, -(-window // kind.page_size) + 1) if window else row_pages
         # A CUDA graph captures its wrapper's buffers, so each bucket gets a wrapper sized for the longest page list.
-        room = (num_seqs, num_seqs * batch.page_table.shape[1]) if batch.is_graphed else None
+        room = (num_seqs, num_seqs * most_pages) if batch.is_graphed else None
         num_decodes = 0 if kind.spec.value_dim else batch.num_decodes  # MLA has one kernel for both.
         plans = []
         for is_decode, span in [(True, slice(0, num_decodes)), (False, slice(num_decodes, num_seqs))]:
             if span.start == span.stop:
                 continue
-            key, sequences = (kind, is_decode, room), self._sequences[span]
+            key, sequences = (kind, table, is_decode, room), step[span]
             if key in self._wrappers:
                 self._plan_wrapper(self._wrappers[key], kind, is_decode, sequences)
             else:
@@ -187,7 +203,7 @@ class FlashInferKernels(TritonKernels):
     def _plan_wrapper(self, wrapper: Any, kind: LayerKind, is_decode: bool, sequences: _Sequences) -> None:
         """Puts each tensor where FlashInfer reads it, host or device. Otherwise FlashInfer would synchronise."""
         spec, query_starts = kind.spec, _pinned(sequences.query_starts - sequences.query_starts[0])
-        page_starts, pages = sequences.page_lists(kind.page_size)
+        page_starts, pages = sequences.page_lists(kind.page_size, spec.window)
         options: dict[str, Any] = {"sm_scale": spec.scale, "q_data_type": self.dtype, "kv_data_type": kind.kv_dtype}
         if spec.value_dim:
             wrapper.plan(

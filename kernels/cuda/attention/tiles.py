@@ -188,6 +188,8 @@ def _softmax(
             keys = first + lanes
             # Masking the scores is not enough: an unused slot may hold NaN, which a weight of zero does not remove.
             written = keys < end if IS_MASKED else tl.full([BLOCK_KEYS], True, tl.int1)
+            if WINDOW > 0 and PAGE_SIZE < BLOCK_KEYS:  # So may a page behind the window, which has been freed.
+                written &= keys > position - WINDOW
             if PAGE_SIZE >= BLOCK_KEYS:
                 page = tl.load(page_ids + first // PAGE_SIZE).to(tl.int64)
                 block = head + (page * (NUM_PLANES * plane_size) + first % PAGE_SIZE * DIM)
@@ -201,6 +203,8 @@ def _softmax(
             elif IS_FP8:
                 # Triton pipelines no FP8 load that feeds two products. This mask is spelt anew, so the loads stay two.
                 in_range = (lanes < end - first)[:, None]
+                if WINDOW > 0:
+                    in_range &= written[:, None]
                 v = load_widened(block + (in_block + dims), in_range & (dims < VALUE_DIM), query.dtype)
 
             # The default precision would round float32 to TF32's 10 bits. It has no effect on 16-bit operands.

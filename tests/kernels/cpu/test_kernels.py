@@ -184,6 +184,17 @@ def test_attention_matches_on_a_mixed_batch(kernels, heads, kv_heads, page_size,
     assert_close(kernels.attention(*inputs, spec), reference.attention(*inputs, spec), rtol=0, atol=1e-4 * scale)
 
 
+@pytest.mark.parametrize("window", [1, 9, 130])
+def test_attention_lets_no_page_behind_the_window_reach_its_result(kernels, window):
+    sequences, spec = [(1, 203), (1, 12), (8, 150), (40, 300)], AttentionSpec(0.3, window=window)
+    q, kv, batch = attention_inputs(sequences)
+    expected, poisoned = reference.attention(q, kv, batch, spec), kv.isnan().flatten(1).all(1).nonzero()[0]
+    for row, (new, length) in zip(batch.rows, sequences, strict=True):
+        batch.page_table[row, : max(0, length - new + 1 - window) // kv.shape[3]] = poisoned
+    for backend in (kernels, reference):
+        assert_close(backend.attention(q, kv, batch, spec), expected, rtol=0, atol=1e-4)
+
+
 LAYERS = {  # heads, KV heads, dim, spec
     "grouped": (9, 3, 64, AttentionSpec(0.3)),
     "one head each": (2, 2, 64, AttentionSpec(0.3)),

@@ -153,7 +153,7 @@ def kernels(device):
     return FlashInferKernels(CPU, DTYPE)
 
 
-def planned(kernels, step, is_graphed=False, row_pages=16):
+def planned(kernels, step, is_graphed=False, row_pages=16, plans=True):
     """The arguments of `attention`, but for the spec, and a batch that only the reference may read."""
     inputs = build_inputs(step, kernels.dtype)
     inputs.page_table = torch.nn.functional.pad(inputs.page_table, (0, row_pages - inputs.page_table.shape[1]))
@@ -163,9 +163,8 @@ def planned(kernels, step, is_graphed=False, row_pages=16):
     host = {name: np.array(getattr(batch, name).tolist()) for name in names}
     unreadable = {name: getattr(batch, name).to("meta") for name in names}
     ours = replace(batch, host=HostBatch(**host), is_graphed=is_graphed, **unreadable)
-    kernels.plan_attention(ours)
-    for values in host.values():  # They are valid only during the call.
-        values.fill(0)
+    if plans:
+        kernels.plan_attention(ours)
     return q, inputs.kv, ours, batch
 
 
@@ -217,6 +216,21 @@ def test_a_step_is_planned_once_for_each_kind_of_layer_and_before_its_first_laye
             assert_close(kernels.attention(q, kv, ours, spec), q, kv, batch, spec)
         assert len(device.plans) == 4 * num_steps
     assert len(set(device.plans)) == 4
+
+
+@pytest.mark.parametrize("is_graphed", [False, True], ids=["eager", "graphed"])
+def test_each_window_table_is_followed_and_its_freed_pages_are_not_read(kernels, is_graphed):
+    step = replace(STEPS["window"], decodes=(70, 37, 36, 1), prefills=() if is_graphed else ((55, 9),))
+    for _ in range(2):  # The first step shows the tables, and the second is planned ahead for them.
+        q, kv, ours, batch = planned(kernels, step, is_graphed, plans=False)
+        pool, tables = torch.cat([kv, 2 * kv]), [ours.host.page_table + first for first in (0, len(kv))]
+        for row, length, new in zip(batch.rows, batch.seq_lens, batch.query_starts.diff(), strict=True):
+            for table in tables:
+                table[row, : max(0, length - new + 1 - step.window) // step.page_size] = 0
+        kernels.plan_attention(ours := replace(ours, host=replace(ours.host, window_tables=tables)))
+        for table in (1, 2):
+            out = kernels.attention(q, pool, replace(ours, table=table), step.spec)
+            assert_close(out / table, q, torch.stack([table * kv[:, 0], kv[:, 1]], 1), batch, step.spec)
 
 
 @pytest.mark.parametrize("step", [MIXED, STEPS["window"], MLA], ids=["GQA", "window", "MLA"])

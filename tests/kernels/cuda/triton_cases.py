@@ -88,6 +88,8 @@ STEPS = {
     "window edges in decode": Step(decodes=(39, 40, 41, 103, 104, 105), kv_heads=1, window=40, num_sms=1),
     "window in split decode": Step(decodes=(600, 150, 1), kv_heads=1, window=150, num_sms=4),
     "window in prefill": Step(prefills=((0, 140), (102, 2), (200, 40)), kv_heads=1, window=40),
+    "window over pages of 4": Step(decodes=(43, 90), drafts=((70, 5),), prefills=((77, 9),), page_size=4, window=9),
+    "window under MLA, in FP8": replace(TINY_MLA, window=9, page_size=4, fp8=True),
     "window of 1": Step(decodes=(65,), prefills=((60, 9),), window=1),
     "sinks": Step(decodes=(70, 1), prefills=((0, 20),), window=40, sinks=(*SINKS, -1.0, 3.0, 0.5, 2.5)),
     "sinks after a long hit, with KV scales": replace(HIT, drafts=((254, 4),), sinks=SINKS, **SCALED),
@@ -222,9 +224,9 @@ def check_step(device, dtype, step):
     q, k, v = inputs.split(device, dtype)
     batch = inputs.batch(device, first_page)
     kernels.write_kv(k, v, kv, batch.slots)
-    if step.window:  # Blocks of keys before the window, at most 64 long, must be skipped and not just masked.
+    if step.window:  # A page wholly behind the window has been freed, and may hold NaN.
         for row, seq_len, query_len in zip(inputs.rows, inputs.seq_lens, inputs.query_lens, strict=True):
-            num_skipped = max(0, seq_len - query_len + 1 - step.window) // 64 * 64
+            num_skipped = max(0, seq_len - query_len + 1 - step.window)
             batch.page_table[row, : num_skipped // step.page_size] = first_page
     out = attend(kernels, q, kv, batch, step.spec_on(device))
 
