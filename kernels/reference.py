@@ -18,7 +18,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spillover.kernels import recurrent, sampling
+from spillover.kernels import moe, recurrent, sampling
+from spillover.kernels.moe import SWIGLU, ExpertBiases, ExpertSpec
 from spillover.kernels.quantized import QuantizedWeight, Weight
 from spillover.kernels.recurrent import Decay, StateArray, StateBatch
 from spillover.kernels.sampling import RowSampling
@@ -36,7 +37,6 @@ from spillover.kernels.types import (
     Router,
     RouterSpec,
     RowGroups,
-    Update,
 )
 
 # By transformers' names.
@@ -99,10 +99,11 @@ class TorchKernels:
             return table.to(self.device)
         return table.to(self.device, min(self.dtype, table.dtype, key=lambda dtype: dtype.itemsize))
 
-    def router(self, weight: Tensor, bias: Tensor | None, spec: RouterSpec) -> Router:
+    def router(self, weight: Tensor, bias: Tensor | None, spec: RouterSpec, logit_bias: Tensor | None = None) -> Router:
         """Prepares `weight` [experts, hidden]. The logits are float32, since rounding can flip a near-tie."""
         weight = weight.to(self.device, torch.float32)
-        return self._routing_by(lambda x: F.linear(x.float(), weight), bias, spec)
+        logit_bias = None if logit_bias is None else logit_bias.to(self.device, torch.float32)
+        return self._routing_by(lambda x: F.linear(x.float(), weight, logit_bias), bias, spec)
 
     def _routing_by(self, gate: Linear, bias: Tensor | None, spec: RouterSpec) -> Router:
         bias = None if bias is None else bias.to(self.device, torch.float32)
@@ -133,27 +134,18 @@ class TorchKernels:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         return chosen.int(), weights if spec.scale == 1 else weights * spec.scale
 
-    def experts(self, gate_up: Weight, down: Weight) -> Experts:
-        """Prepares SiLU-gated experts from `gate_up` [experts, 2 * width, hidden], `down` [experts, hidden, width].
+    def experts(
+        self, gate_up: Weight, down: Weight, spec: ExpertSpec = SWIGLU, biases: ExpertBiases | None = None
+    ) -> Experts:
+        """Prepares what `moe.py` defines, from `gate_up` [experts, 2 * width, hidden], `down` [experts, hidden, width].
 
-        Either may be quantised, and each in its own way.
+        With no gate, the first is [experts, width, hidden]. Either may be quantised, and each in its own way.
         """
-        layers = [(self.linear(gate_up[expert]), self.linear(down[expert])) for expert in range(len(down))]
-
-        def forward(x: Tensor, chosen: Tensor, weights: Tensor, updates: Sequence[Update] = ()) -> Tensor:
-            k, experts = chosen.shape[1], chosen.flatten()
-            pairs = {expert: (experts == expert).nonzero()[:, 0] for expert in experts.unique().tolist()}
-            unsorted = torch.cat(list(pairs.values())).argsort()
-            products = torch.cat([layers[expert][0](x[rows // k]) for expert, rows in pairs.items()])[unsorted]
-            if updates:
-                updates[0](products, x)
-            activations = self.silu_mul(products)
-            terms = torch.cat([layers[expert][1](activations[rows]) for expert, rows in pairs.items()])[unsorted]
-            if updates:
-                updates[1](terms, activations)
-            return (terms.view(*chosen.shape, -1) * weights.unsqueeze(2)).sum(1).to(x.dtype)
-
-        return forward
+        first, second = (
+            [self.linear(stack[expert], None if bias is None else bias[expert]) for expert in range(len(down))]
+            for stack, bias in zip((gate_up, down), biases or (None, None), strict=True)
+        )
+        return moe.experts(first, second, spec)
 
     def empty_weights(self, *shape: int) -> Tensor:
         """Uninitialised memory for weights that are written later."""

@@ -20,6 +20,7 @@ from spillover.kernels.cpu import (
 )
 from spillover.kernels.cpu.runtime import recording
 from spillover.kernels.cpu.runtime.launch import helpers_for, preload
+from spillover.kernels.moe import SWIGLU, ExpertBiases, ExpertSpec
 from spillover.kernels.quantized import Weight
 from spillover.kernels.recurrent import Decay, StateArray, StateBatch
 from spillover.kernels.reference import TorchKernels
@@ -86,16 +87,19 @@ class CpuKernels(TorchKernels):
     def head_map(self, matrices: Tensor) -> HeadMap:
         return experts.head_map(self._pack_stack(matrices.mT), len(matrices))
 
-    def router(self, weight: Tensor, bias: Tensor | None, spec: RouterSpec) -> Router:
-        return self._routing_by(self.linear(weight), bias, spec)
+    def router(self, weight: Tensor, bias: Tensor | None, spec: RouterSpec, logit_bias: Tensor | None = None) -> Router:
+        return self._routing_by(self.linear(weight, logit_bias), bias, spec)
 
     def route(self, logits: Tensor, bias: Tensor | None, spec: RouterSpec) -> tuple[Tensor, Tensor]:
         return experts.route(self._helpers, logits, bias, spec)
 
-    def experts(self, gate_up: Weight, down: Weight) -> Experts:
+    def experts(
+        self, gate_up: Weight, down: Weight, spec: ExpertSpec = SWIGLU, biases: ExpertBiases | None = None
+    ) -> Experts:
         if 0 in down.shape:
-            return super().experts(gate_up, down)
-        return experts.experts(self._helpers, self._pack_stack(gate_up), self._pack_stack(down))
+            return super().experts(gate_up, down, spec, biases)
+        biases = biases and biases.to(self.device, self.dtype)
+        return experts.experts(self._helpers, self._pack_stack(gate_up), self._pack_stack(down), spec, biases)
 
     def empty_weights(self, *shape: int) -> Tensor:
         return matmul.empty_weights(*shape)

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from spillover.kernels.cpu import rowwise
+from spillover.kernels.cpu import gates, rowwise
 from spillover.kernels.cpu.addresses import address, mismatch
 from spillover.kernels.cpu.matmul import Panels
 from spillover.kernels.cpu.runtime.launch import Helpers, helpers_for, kernel
+from spillover.kernels.moe import CLAMPED_SWIGLU_ALPHA, ExpertBiases, ExpertSpec
 from spillover.kernels.types import Experts, HeadMap, RouterSpec, Update
 
 TASKS_PER_THREAD = 8  # Members have unequal numbers of rows, so this is more than a linear layer needs.
@@ -37,14 +38,20 @@ class PackedStack:
         return out
 
 
-def experts(helpers: Helpers | None, gate_up: PackedStack, down: PackedStack) -> Experts:
+def experts(
+    helpers: Helpers | None, gate_up: PackedStack, down: PackedStack, spec: ExpertSpec, biases: ExpertBiases | None
+) -> Experts:
     def forward(x: Tensor, chosen: Tensor, weights: Tensor, updates: Sequence[Update] = ()) -> Tensor:
         x, (tokens, num_chosen) = x.contiguous(), chosen.shape
         products = gate_up(x.unsqueeze(1).expand(-1, num_chosen, -1), chosen)
+        if biases:
+            _add_biases(helpers, products, biases.gate_up, chosen)
         if updates:
             updates[0](products, x)
-        activations = rowwise.activate(helpers, "silu", products, is_gated=True)
+        activations = _activate(helpers, products, spec)
         terms = down(activations.unflatten(0, (tokens, num_chosen)), chosen)
+        if biases:
+            _add_biases(helpers, terms, biases.down, chosen)
         if updates:
             updates[1](terms, activations)
         out, hidden = torch.empty_like(x), x.shape[1]
@@ -55,6 +62,26 @@ def experts(helpers: Helpers | None, gate_up: PackedStack, down: PackedStack) ->
         return out
 
     return forward
+
+
+def _add_biases(helpers: Helpers | None, products: Tensor, biases: Tensor, chosen: Tensor) -> None:
+    chosen, (pairs, width) = chosen.contiguous(), products.shape
+    inputs = address(biases, (len(biases), width)), address(chosen, chosen.shape, torch.int32)
+    add = kernel("routing.add_biases")
+    add(rowwise.if_worthwhile(helpers, pairs), products.data_ptr(), *inputs, pairs, len(biases), width)
+
+
+def _activate(helpers: Helpers | None, products: Tensor, spec: ExpertSpec) -> Tensor:
+    if spec.activation == "relu2":
+        return gates.squared_relu(helpers, products)
+    if spec.activation != "clamped_swiglu":
+        return rowwise.activate(helpers, spec.activation, products, is_gated=True)
+    pairs, width = len(products), products.shape[1] // 2
+    source, out = address(products, (pairs, 2 * width)), products.new_empty(pairs, width)
+    kernel("routing.clamped_swiglu")(
+        rowwise.if_worthwhile(helpers, pairs), out.data_ptr(), source, pairs, width, CLAMPED_SWIGLU_ALPHA, spec.limit
+    )
+    return out
 
 
 def head_map(stack: PackedStack, num_heads: int) -> HeadMap:

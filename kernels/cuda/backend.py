@@ -23,6 +23,7 @@ from spillover.kernels.cuda.quantized.tiles import Packed
 from spillover.kernels.cuda.quantized.widen import MAX_SMALL_BATCH, look_up
 from spillover.kernels.cuda.sampling.draw import sample
 from spillover.kernels.cuda.sampling.logprobs import logprobs
+from spillover.kernels.moe import SWIGLU, ExpertBiases, ExpertSpec
 from spillover.kernels.quantized import QuantizedWeight, Weight
 from spillover.kernels.reference import TorchKernels
 from spillover.kernels.sampling import RowSampling
@@ -93,13 +94,15 @@ class TritonKernels(TorchKernels):
 
         return forward
 
-    def router(self, weight: Tensor, bias: Tensor | None, spec: RouterSpec) -> Router:
+    def router(self, weight: Tensor, bias: Tensor | None, spec: RouterSpec, logit_bias: Tensor | None = None) -> Router:
         weight = weight.to(self.device, self.dtype if weight.dtype == self.dtype else torch.float32).contiguous()
-        bias = None if bias is None else bias.to(self.device, torch.float32).contiguous()
+        bias, logit_bias = (
+            None if each is None else each.to(self.device, torch.float32).contiguous() for each in (bias, logit_bias)
+        )
 
         def forward(x: Tensor, shift: Tensor | None = None) -> tuple[Tensor, Tensor]:
             with self._launching():
-                logits = routing.router_logits(x, weight, self.is_batch_invariant)
+                logits = routing.router_logits(x, weight, logit_bias, self.is_batch_invariant)
             return self.route(logits if shift is None else logits + shift, bias, spec)
 
         return forward
@@ -108,14 +111,17 @@ class TritonKernels(TorchKernels):
         with self._launching():
             return routing.route(logits, bias, spec)
 
-    def experts(self, gate_up: Weight, down: Weight) -> Experts:
+    def experts(
+        self, gate_up: Weight, down: Weight, spec: ExpertSpec = SWIGLU, biases: ExpertBiases | None = None
+    ) -> Experts:
         first, second = self._stack(gate_up), self._stack(down)
+        biases = biases and biases.to(self.device, self.dtype)
 
         def forward(x: Tensor, chosen: Tensor, weights: Tensor, updates: Sequence[Update] = ()) -> Tensor:
             tiling = pick_tiling(first, second, chosen.numel(), self.card, self.is_batch_invariant)
             widens = chosen.numel() > MAX_SMALL_BATCH * len(first) and not self.is_batch_invariant
             with self._launching():
-                return run_experts(x, first, second, chosen, weights, tiling, updates, widens)
+                return run_experts(x, first, second, spec, biases, chosen, weights, tiling, updates, widens)
 
         return forward
 

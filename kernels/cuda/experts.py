@@ -20,10 +20,12 @@ import triton.language as tl
 from torch import Tensor
 
 from spillover.kernels.cuda.card import Card
+from spillover.kernels.cuda.gates import squared_relu
 from spillover.kernels.cuda.matmul import PLAIN, TILES_PER_GROUP, Tiling, is_tensor_friendly, multiply_tile
 from spillover.kernels.cuda.quantized.tiles import NOT_PACKED, Packed, multiply_packed_tile
 from spillover.kernels.cuda.quantized.widen import widen
-from spillover.kernels.cuda.rowwise import silu_mul
+from spillover.kernels.cuda.rowwise import apply_gate, gated
+from spillover.kernels.moe import ExpertBiases, ExpertSpec
 from spillover.kernels.types import Update
 
 # For each load on an expert, the tilings to try, of which the first that fits the card is used. A column is an output
@@ -57,13 +59,15 @@ def run_experts(
     x: Tensor,
     gate_up: Stack,
     down: Stack,
+    spec: ExpertSpec,
+    biases: ExpertBiases | None,
     chosen: Tensor,
     weights: Tensor,
     tiling: Tiling,
     updates: Sequence[Update],
     widens: bool,
 ) -> Tensor:
-    """The weighted sum of each token's SiLU-gated experts, [tokens, hidden] like `x`.
+    """The weighted sum of each token's experts, [tokens, hidden] like `x`.
 
     `gate_up` [experts, 2 * width, hidden] and `down` [experts, hidden, width] are packed, or are contiguous and in the
     dtype of `x`. `chosen` is int32 [tokens, k] and `weights` is float32 [tokens, k]. If it `widens`, a packed stack is
@@ -74,8 +78,8 @@ def run_experts(
     num_tiles = num_pairs if tiles is None else len(tiles)
     tiles_per_group, num_groups = min(num_tiles, TILES_PER_GROUP), triton.cdiv(num_tiles, TILES_PER_GROUP)
 
-    def multiply(inputs: Tensor, stack: Stack, pairs_per_input: int, is_gated: bool = False) -> Tensor:
-        input_scales = None
+    def multiply(inputs: Tensor, stack: Stack, bias: Tensor | None, pairs_per_input: int, activates: bool) -> Tensor:
+        input_scales, is_gated = None, activates and spec.is_gated
         if isinstance(stack, Packed):
             inputs, input_scales = stack.inputs(inputs, chosen)
             pairs_per_input = pairs_per_input if stack.weight.order is None else 1
@@ -94,20 +98,25 @@ def run_experts(
             tiles=tiles,
             num_tiles=num_tiles,
             input_scales=input_scales,
+            biases=bias,
             K=k,
             PAIRS_PER_INPUT=pairs_per_input,
             NUM_COLUMNS=num_columns,
             IS_GATED=is_gated,
+            ACTIVATION=spec.activation if activates else None,
+            LIMIT=spec.limit,
             **arguments,
         )
         return out
 
+    gate_up_bias, down_bias = biases or (None, None)
+    activations = multiply(x, gate_up, gate_up_bias, k, activates=not updates)
     if updates:  # Adapters add to the products before the activation, so it is not fused.
-        updates[0](both := multiply(x, gate_up, k), x)
-        activations = silu_mul(both)
-        updates[1](terms := multiply(activations, down, 1), activations)
-    else:
-        terms = multiply(multiply(x, gate_up, k, is_gated=True), down, 1)
+        updates[0](activations, x)
+        activations = apply_gate(activations, spec) if spec.is_gated else squared_relu(activations)
+    terms = multiply(activations, down, down_bias, 1, activates=False)
+    if updates:
+        updates[1](terms, activations)
     out, size = x.new_empty(x.shape), x.shape[1]
     _sum_terms[num_tokens, triton.cdiv(size, SUM_BLOCK)](terms, weights.contiguous(), out, k, size, SUM_BLOCK)
     return out
@@ -172,6 +181,7 @@ def _grouped_matmul(
     tiles: tl.tensor,
     num_tiles: tl.tensor,
     input_scales: tl.tensor,
+    biases: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
     row_scales: tl.tensor,
@@ -185,11 +195,13 @@ def _grouped_matmul(
     NUM_COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     IS_GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
 ) -> None:
-    """Writes each pair's product, or if it `IS_GATED`, SiLU(gate) * up."""
+    """Writes each pair's product, after its `ACTIVATION` unless that is None."""
     tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
     if tile >= num_tiles:
         return
@@ -224,11 +236,16 @@ def _grouped_matmul(
             x, input_scales, matrices, scales, zeros, row_scales, inputs, read, is_real, 0, span,
             ELEMENT, GROUP_SIZE, DEPTH, BLOCK_DEPTH, IS_WHOLE, IS_WEIGHT_LEFT,
         )  # fmt: skip
+    if biases is not None:
+        product += tl.load(biases + expert * NUM_COLUMNS + columns, mask=real_columns)[None, :]
     # It is rounded before the activation, so that a token gets the same bits beside one that has an adapter.
     product = product.to(out.dtype.element_ty)
     if IS_GATED:
         gate, up = tl.split(tl.reshape(product.to(tl.float32), [BLOCK_ROWS, BLOCK_COLUMNS // 2, 2]))
-        _store_columns(out, gate * tl.sigmoid(gate) * up, pairs, is_real, NUM_COLUMNS // 2)
+        _store_columns(out, gated(gate, up, ACTIVATION, LIMIT), pairs, is_real, NUM_COLUMNS // 2)
+    elif ACTIVATION == "relu2":
+        wide = product.to(tl.float32)
+        _store_columns(out, tl.where(wide < 0, 0.0, wide * wide), pairs, is_real, NUM_COLUMNS)
     else:
         _store_columns(out, product, pairs, is_real, NUM_COLUMNS)
 

@@ -14,11 +14,11 @@ MAX_SMALL_BATCH = 256  # tokens
 _INFINITY, _LOWEST = tl.constexpr(float("inf")), tl.constexpr(-(2.0**127))
 
 
-def router_logits(x: Tensor, weight: Tensor, is_batch_invariant: bool) -> Tensor:
+def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None, is_batch_invariant: bool) -> Tensor:
     """`weight` is in the dtype of `x` or in float32. Products of 16-bit numbers are exact in float32."""
     small = SMALL_BATCH if is_tensor_friendly(weight) else SMALL_PLAIN_BATCH
     tiling = fixed_tiling(weight) if is_batch_invariant or len(x) > MAX_SMALL_BATCH else small
-    return matmul(x.unsqueeze(1), weight.unsqueeze(0), None, tiling, torch.float32).squeeze(1)
+    return matmul(x.unsqueeze(1), weight.unsqueeze(0), bias, tiling, torch.float32).squeeze(1)
 
 
 def route(logits: Tensor, bias: Tensor | None, spec: RouterSpec) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from spillover.kernels.moe import CLAMPED_SWIGLU_ALPHA, SWIGLU, ExpertSpec
+
 BLOCK = 1024  # gives each thread of four warps 16 bytes, in a 16-bit dtype
+_ALPHA = tl.constexpr(CLAMPED_SWIGLU_ALPHA)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -20,11 +23,20 @@ def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> T
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:
-    return _launch_gate(gate_up, gelu=False)
+    return apply_gate(gate_up, SWIGLU)
 
 
 def gelu_mul(gate_up: Tensor) -> Tensor:
-    return _launch_gate(gate_up, gelu=True)
+    return apply_gate(gate_up, ExpertSpec("gelu_pytorch_tanh"))
+
+
+def apply_gate(gate_up: Tensor, spec: ExpertSpec) -> Tensor:
+    width = gate_up.shape[1] // 2
+    out = gate_up.new_empty(len(gate_up), width)
+    _gate[len(out), triton.cdiv(width, BLOCK)](
+        gate_up, out, gate_up.stride(0), WIDTH=width, ACTIVATION=spec.activation, LIMIT=spec.limit, BLOCK=BLOCK
+    )
+    return out
 
 
 def _launch_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, centres: bool = False) -> Tensor:
@@ -47,13 +59,6 @@ def _launch_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float,
         CENTRES=centres,
         num_warps=min(max(block_dim // 512, 4), 16),
     )
-    return out
-
-
-def _launch_gate(gate_up: Tensor, gelu: bool) -> Tensor:
-    width = gate_up.shape[1] // 2
-    out = gate_up.new_empty(len(gate_up), width)
-    _gate[len(out), triton.cdiv(width, BLOCK)](gate_up, out, gate_up.stride(0), WIDTH=width, GELU=gelu, BLOCK=BLOCK)
     return out
 
 
@@ -94,14 +99,30 @@ def _norm(
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _gate(
-    gate_up: tl.tensor, out: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, GELU: tl.constexpr, BLOCK: tl.constexpr
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     real = columns < WIDTH
     source = gate_up + token * stride + columns
-    gate = tl.load(source, mask=real, other=0.0).to(tl.float32)
-    up = tl.load(source + WIDTH, mask=real, other=0.0)
-    # (1 + tanh(z)) / 2 is sigmoid(2z), so GELU is SiLU with another argument. The factor is 2 * sqrt(2 / pi).
-    logit = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
-    tl.store(out + token * WIDTH + columns, (gate * tl.sigmoid(logit) * up).to(up.dtype), mask=real)
+    gate, up = tl.load(source, mask=real, other=0.0), tl.load(source + WIDTH, mask=real, other=0.0)
+    result = gated(gate.to(tl.float32), up.to(tl.float32), ACTIVATION, LIMIT)
+    tl.store(out + token * WIDTH + columns, result.to(up.dtype), mask=real)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
+    logit = gate
+    if ACTIVATION == "gelu_pytorch_tanh":
+        # (1 + tanh(z)) / 2 is sigmoid(2z), so GELU is SiLU with another argument. The factor is 2 * sqrt(2 / pi).
+        logit = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
+    elif ACTIVATION == "clamped_swiglu":  # `tl.minimum` and `tl.maximum` would drop a NaN.
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        logit, up = gate * _ALPHA, tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
+    return gate * tl.sigmoid(logit) * up

@@ -68,6 +68,13 @@ def test_experts_of_real_models_match_the_reference(name, num_tokens):
     cases.check_mixture("cuda", torch.bfloat16, cases.Mixture(num_tokens, *REAL_MIXTURES[name]))
 
 
+@pytest.mark.parametrize("num_tokens", [1, 2000])
+@pytest.mark.parametrize("options", [cases.CLAMPED, cases.RELU2], ids=["gpt-oss", "no gate"])
+def test_experts_with_other_activations_match_the_reference(options, num_tokens):
+    cases.check_mixture("cuda", torch.bfloat16, cases.Mixture(num_tokens, 8, 4, 2880, 720, **options))
+    cases.check_activation_keeps_nan("cuda", cases.Mixture(2, **options))
+
+
 def test_rows_and_experts_reach_past_32_bit_offsets():
     cases.check_far_rows("cuda")
     cases.check_far_expert("cuda")

@@ -40,7 +40,7 @@ def test_a_token_with_no_finite_scores_is_routed_to_real_experts_and_spoils_no_o
         shard = Shard(architecture, RandomWeights(0, CPU), select_kernels(backend, CPU, torch.float32), TPGroup())
         mixture, spoilt = mlp_of_layer(shard, 1), x.clone()
         spoilt[::2, 5] = poison
-        for chosen in mixture._router(spoilt, None)[0].tolist():
+        for chosen in mixture._router(spoilt)[0].tolist():
             assert len(set(chosen) & set(range(architecture.mixture.num_experts))) == len(chosen)
         out = mixture(spoilt)
         torch.testing.assert_close(out[1::2], mixture(x)[1::2])

@@ -1,4 +1,7 @@
-"""Chooses each token's experts from its router's logits, and later adds up what they gave. A task is a few tokens."""
+"""An MoE layer's kernels but for its products: from choosing experts to adding up what they gave.
+
+A task is a few tokens, or a few *pairs* of a token and one of its experts.
+"""
 
 import math
 
@@ -7,7 +10,7 @@ from numpy import float32
 from spillover.kernels.cpu.sizes import ROWWISE_TASK_TOKENS as TASK_TOKENS
 from spillover.kernels.cpu.source.jit import Floats, Ints, ceil_div, jit, kernel
 from spillover.kernels.cpu.source.simd import exp, scratch
-from spillover.kernels.cpu.source.team import Team, tasks
+from spillover.kernels.cpu.source.team import Team, reject, tasks
 
 
 @kernel
@@ -47,6 +50,33 @@ def route(
             divisor = total + float32(1e-20) if normalises else float32(1)
             for pair in range(token * num_chosen, (token + 1) * num_chosen):
                 weights[pair] = scores[chosen[pair]] / divisor * float32(scale)
+
+
+@kernel
+def add_biases(
+    team: Team, products: Floats, biases: Floats, chosen: Ints, pairs: int, num_experts: int, width: int
+) -> None:
+    for task in tasks(team, ceil_div(pairs, TASK_TOKENS)):
+        for pair in range(task * TASK_TOKENS, min((task + 1) * TASK_TOKENS, pairs)):
+            if not 0 <= chosen[pair] < num_experts:
+                reject(team)
+                return
+            row, bias = products + pair * width, biases + chosen[pair] * width
+            for i in range(width):
+                row[i] += bias[i]
+
+
+@kernel
+def clamped_swiglu(team: Team, out: Floats, x: Floats, pairs: int, width: int, alpha: float, limit: float) -> None:
+    """It clamps by comparisons, which keep a NaN."""
+    high, low = float32(limit), float32(-limit)
+    for task in tasks(team, ceil_div(pairs, TASK_TOKENS)):
+        for pair in range(task * TASK_TOKENS, min((task + 1) * TASK_TOKENS, pairs)):
+            source, target = x + 2 * pair * width, out + pair * width
+            for i in range(width):
+                gate, up = source[i], source[width + i]
+                gate, up = high if gate > high else gate, high if up > high else low if up < low else up
+                target[i] = gate / (float32(1) + exp(-gate * float32(alpha))) * (up + float32(1))
 
 
 @kernel

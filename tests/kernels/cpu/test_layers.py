@@ -9,6 +9,7 @@ import torch
 from spillover.kernels.cpu.backend import CpuKernels
 from spillover.kernels.cpu.rowwise import SIGMOID_FACTORS
 from spillover.kernels.cpu.runtime.launch import deferring_calls
+from spillover.kernels.moe import ExpertBiases, ExpertSpec
 from spillover.kernels.reference import TorchKernels
 from spillover.kernels.types import RouterSpec
 from tests.kernels import gate_cases
@@ -108,9 +109,10 @@ def test_a_tied_embedding_is_read_from_the_packed_head(kernels, dtype):
 def test_routing(teams, name):
     has_bias, spec = ROUTERS[name]
     weight, bias, x = noise(12, 40) / 4, noise(12, seed=1) / 4 if has_bias else None, noise(37, 40, seed=2)
+    options = weight, bias, spec, None if has_bias else noise(12, seed=4)
     for result in (0, 1):
         assert_right_in_any_batch(
-            teams, lambda k, i=result: lambda *args: k.router(weight, bias, spec)(*args)[i], x, noise(37, 12, seed=3)
+            teams, lambda k, i=result: lambda *args: k.router(*options)(*args)[i], x, noise(37, 12, seed=3)
         )
 
 
@@ -139,6 +141,21 @@ def test_experts_with_and_without_adapters(teams, dtype, tokens, hidden, width):
             return lambda *args: layer(*args, updates)
 
         assert_right_in_any_batch(teams, build, noise(tokens, hidden, seed=3), chosen.int(), weights)
+
+
+@pytest.mark.parametrize(
+    "spec", [ExpertSpec("gelu_pytorch_tanh"), ExpertSpec("clamped_swiglu", 1.25), ExpertSpec("relu2")], ids=str
+)
+def test_experts_with_biases_and_other_activations_match_and_keep_nan(teams, kernels, spec):
+    outputs = 25 * (1 + spec.is_gated)
+    gate_up, down = noise(5, outputs, 40) / 6, noise(5, 40, 25, seed=1) / 5
+    arguments = gate_up, down, spec, ExpertBiases(noise(5, outputs, seed=4), noise(5, 40, seed=5))
+    x, (weights, chosen) = noise(37, 40, seed=3), noise(37, 5, seed=2).softmax(1).topk(2)
+    assert_right_in_any_batch(teams, lambda k: k.experts(*arguments), x, chosen.int(), weights)
+    for column in (0, -1):
+        updates = (lambda products, _, column=column: products[0, column].fill_(math.nan), lambda *_: None)
+        out = kernels.experts(*arguments)(x, chosen.int(), weights, updates)
+        assert out.isnan().any(1).nonzero().tolist() == [[0]]
 
 
 @pytest.mark.parametrize("chosen", [[0, 3], [-1, 0], [1, 1]])

@@ -3,13 +3,14 @@
 Inputs are views between NaNs, and experts that no token chose hold NaN, so that a stray read shows in the result.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from spillover.kernels.cuda import rowwise
 from spillover.kernels.cuda.backend import TritonKernels
 from spillover.kernels.cuda.mrope import mrope
+from spillover.kernels.moe import SWIGLU, ExpertBiases, ExpertSpec
 from spillover.kernels.reference import TorchKernels
 from spillover.kernels.types import RouterSpec
 from tests.kernels.cuda.cards import H100
@@ -41,6 +42,28 @@ class Mixture:
     width: int = 24
     among: tuple = ()  # the only experts that are chosen
     loads: tuple = ()  # with k = 1, each expert's number of tokens
+    spec: ExpertSpec = SWIGLU
+    has_biases: bool = False
+
+    @property
+    def first_outputs(self):
+        return (1 + self.spec.is_gated) * self.width
+
+    def biases(self, device, dtype):
+        sizes = self.first_outputs, self.hidden
+        return (
+            ExpertBiases(*(random(device, dtype, self.experts, n, seed=5) for n in sizes)) if self.has_biases else None
+        )
+
+
+CLAMPED = {"spec": ExpertSpec("clamped_swiglu", 1.25), "has_biases": True}
+RELU2 = {"spec": ExpertSpec("relu2")}
+OTHER_ACTIVATIONS = {
+    "GELU": Mixture(3, spec=ExpertSpec("gelu_pytorch_tanh")),
+    "clamped, with biases": Mixture(3, **CLAMPED),
+    "clamped, with biases and many tokens": Mixture(70, experts=3, hidden=67, width=37, **CLAMPED),
+    "no gate": Mixture(20, hidden=67, width=37, **RELU2),
+}
 
 
 MIXTURES = {
@@ -61,6 +84,7 @@ MIXTURES = {
     "loads around tile edges": Mixture(113, experts=8, k=1, loads=(15, 16, 17, 0, 1, 31, 33, 0)),
     "256 experts": Mixture(2, experts=256, k=8, hidden=16, width=8),
     "more pairs than a sort block": Mixture(700, k=3, hidden=16, width=8),
+    **OTHER_ACTIVATIONS,
 }
 ROUTERS = {  # experts, whether there is a bias, the rest
     "Mixtral": (8, False, RouterSpec(2)),
@@ -90,8 +114,8 @@ def backend(device, dtype, is_batch_invariant=False):
     return TritonKernels(torch.device(device), dtype, is_batch_invariant)
 
 
-def run_experts(x, gate_up, down, chosen, weights):
-    return backend(x.device, x.dtype).experts(gate_up, down)(x, chosen, weights)
+def run_experts(x, gate_up, down, chosen, weights, *options):
+    return backend(x.device, x.dtype).experts(gate_up, down, *options)(x, chosen, weights)
 
 
 def random(device, dtype, *shape, seed=0):
@@ -170,7 +194,7 @@ def route(device, case, seed=0):
 
 def build_mixture(device, dtype, case):
     """The arguments of `run_experts`."""
-    gate_up = random(device, dtype, case.experts, 2 * case.width, case.hidden, seed=2) * case.hidden**-0.5
+    gate_up = random(device, dtype, case.experts, case.first_outputs, case.hidden, seed=2) * case.hidden**-0.5
     down = random(device, dtype, case.experts, case.hidden, case.width, seed=3) * case.width**-0.5
     return random(device, dtype, case.tokens, case.hidden, seed=4), gate_up, down, *route(device, case)
 
@@ -179,8 +203,17 @@ def check_mixture(device, dtype, case):
     x, gate_up, down, chosen, weights = build_mixture(device, dtype, case)
     idle = sorted(set(range(case.experts)) - set(chosen.flatten().tolist()))
     gate_up[idle] = down[idle] = torch.nan
-    out = run_experts(strided(x), gate_up, down, chosen.T.contiguous().T, strided(weights))
-    assert_matches(out, reference(device).experts(gate_up, down)(x.float(), chosen, weights), dtype)
+    options = case.spec, case.biases(device, dtype)
+    out = run_experts(strided(x), gate_up, down, chosen.T.contiguous().T, strided(weights), *options)
+    assert_matches(out, reference(device).experts(gate_up, down, *options)(x.float(), chosen, weights), dtype)
+
+
+def check_activation_keeps_nan(device, case):
+    """Only a row of gate or only one of up is spoilt, so that the other cannot bring the NaN back."""
+    for row in (0, -1):
+        x, gate_up, *rest = build_mixture(device, torch.float16, replace(case, tokens=2))
+        gate_up[:, row] = torch.nan
+        assert run_experts(x, gate_up, *rest, case.spec).isnan().all()
 
 
 def check_hopper_tiles(device, case):
@@ -217,9 +250,9 @@ def check_router(device, dtype, case, num_tokens=5, hidden=72):
     bias = random(device, torch.float32, num_experts, seed=2).round() / 64 if has_bias else None
     shift = random(device, dtype, num_tokens, num_experts, seed=3).round()
     x[0] = 0
-    for matrix, added in [(weight, None), (weight.float(), shift)]:
-        chosen, weights = backend(device, dtype).router(matrix, bias, spec)(strided(x), added)
-        expected = reference(device).router(matrix, bias, spec)(x, added)
+    for matrix, added, logit_bias in [(weight, None, None), (weight.float(), shift, shift[-1])]:
+        chosen, weights = backend(device, dtype).router(matrix, bias, spec, logit_bias)(strided(x), added)
+        expected = reference(device).router(matrix, bias, spec, logit_bias)(x, added)
         assert torch.equal(chosen, expected[0])
         assert_matches(weights, expected[1], torch.float32)
 

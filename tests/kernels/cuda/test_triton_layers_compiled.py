@@ -16,6 +16,7 @@ from spillover.kernels.cuda import experts, gates, lora, rowwise
 from spillover.kernels.cuda.backend import TritonKernels
 from spillover.kernels.cuda.card import A100
 from spillover.kernels.cuda.mrope import mrope
+from spillover.kernels.moe import ExpertSpec
 from spillover.kernels.reference import TorchKernels
 from spillover.kernels.sampling import RowSampling
 from spillover.kernels.types import LORA_ENTRY_SIZE, LoraWeights, RouterSpec
@@ -135,6 +136,15 @@ def test_experts_fit_the_card_and_compile_once_a_tiling(card, name, tmp_path):
     assert len(card.variants["_sort_pairs"]) == len(tilings)
     assert len(card.variants["_grouped_matmul"]) == 2 * (len(tilings) + 1)  # The first also serves with no sort.
     assert all(map(uses_tensor_cores, card.variants["_grouped_matmul"]))
+    assert_fits(card, tmp_path)
+
+
+def test_experts_with_no_gate_or_with_gelu_fit_the_card(card, tmp_path):
+    for activation, hidden, outputs, width in [("relu2", 2688, 1856, 1856), ("gelu_pytorch_tanh", 2816, 1408, 704)]:
+        stacks = empty(128, outputs, hidden), empty(128, hidden, width)  # Nemotron 3 Nano's, and Gemma 4's
+        layer = backend(card).experts(*stacks, ExpertSpec(activation))
+        for count in (1, 8192):
+            layer(empty(count, hidden), empty(count, 6, dtype=torch.int32), empty(count, 6, dtype=torch.float32))
     assert_fits(card, tmp_path)
 
 

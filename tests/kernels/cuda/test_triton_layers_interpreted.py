@@ -58,6 +58,11 @@ def test_experts_match_the_reference(interpret, name, dtype):
     interpret(cases.check_mixture, dtype, cases.MIXTURES[name])
 
 
+@pytest.mark.parametrize("name", cases.OTHER_ACTIVATIONS)
+def test_an_experts_activation_keeps_nan(interpret, name):
+    interpret(cases.check_activation_keeps_nan, cases.MIXTURES[name])
+
+
 def test_padding_never_reaches_a_real_token(interpret):
     interpret(cases.check_padding_stays_apart, torch.float16)
 

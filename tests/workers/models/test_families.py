@@ -96,7 +96,7 @@ def test_a_rank_holds_only_its_slice_of_the_checkpoint(tmp_path, monkeypatch, fa
 
     def counting(prepare):
         def counted(kernels, *weights):
-            sizes.extend(each.numel() for each in weights if each is not None)
+            sizes.extend(each.numel() for each in weights if isinstance(each, torch.Tensor))
             return prepare(kernels, *weights)
 
         return counted

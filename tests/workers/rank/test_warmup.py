@@ -123,7 +123,7 @@ class ShapesOnly(TorchKernels):
     def add_lora(self, out, x, rows, weights):
         assert out.shape == (len(rows.order), sum(weights.widths))
 
-    def experts(self, gate_up, down):
+    def experts(self, gate_up, down, spec, biases):
         return lambda x, chosen, weights, updates=(): torch.empty_like(x)
 
 

@@ -47,7 +47,7 @@ def prepared_too_large(prepare, *args):
 
 
 def prepared_with(**changes):
-    return lambda prepare, weight, bias, spec: prepare(weight, bias, replace(spec, **changes))
+    return lambda prepare, weight, bias, spec, *others: prepare(weight, bias, replace(spec, **changes), *others)
 
 
 def next_rows(prepare, table):

@@ -21,6 +21,7 @@ from spillover.workers.rank.check.recurrent import Recurrence, run_on_noise
 from spillover.workers.setup import Setup
 
 _KV_SCALES = KVScales(0.7, 1.6)  # They replace a layer's own, which may be 1, or may not suit the noise.
+_SINKS = (7.0, 3.0)  # of the first head and the last
 
 
 class CheckedKernels(CheckedLayers):
@@ -120,6 +121,8 @@ class CheckedKernels(CheckedLayers):
         if self.case is None:
             return self.backend.attention(q, kv, batch, spec)
         spec = replace(spec, kv_scales=_stand_in(spec.kv_scales, is_latent=spec.value_dim > 0))
+        if spec.sinks is not None:  # The model's own may be too small to matter beside the noise.
+            spec = replace(spec, sinks=torch.linspace(*_SINKS, q.shape[1], device=self.device))
         spread = max(3, spec.soft_cap / 8)  # Scores this far apart let a single key matter, and reach the soft cap.
         wide_q = fill_with_noise(q, self._noise, spread / spec.scale / q.shape[2] ** 0.5)
         expected = self._reference.attention(wide_q, kv, batch, spec)

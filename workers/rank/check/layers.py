@@ -11,6 +11,7 @@ from torch import Tensor
 
 from spillover.hicache.memory.kv_memory import as_words
 from spillover.kernels.fp8_inputs import Fp8InputKernels, takes_fp8_inputs
+from spillover.kernels.moe import SWIGLU, ExpertBiases, ExpertSpec, activate
 from spillover.kernels.quantized import QuantizedWeight, Weight
 from spillover.kernels.reference import TorchKernels
 from spillover.kernels.types import (
@@ -47,7 +48,7 @@ class CheckedLayers(TorchKernels):
         self._step_tokens = setup.limits.step_tokens
         self._remedy = "leave out --enable-torch-compile or " * setup.config.torch_compile + OTHER_BACKEND
         self._prepared: set[object] = set()
-        self._unchecked_experts: list[tuple[Experts, int, int]] = []  # a layer, its experts and its input size
+        self._unchecked_experts: list[tuple[Experts, ExpertSpec, int, int]] = []  # with their count and input size
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         return self._check_linear(self.backend.linear(weight, bias), weight, bias)
@@ -70,10 +71,10 @@ class CheckedLayers(TorchKernels):
                 self.compare("product by head", layer(x), expected)
         return layer
 
-    def router(self, weight: Tensor, bias: Tensor | None, spec: RouterSpec) -> Router:
-        layer = self.backend.router(weight, bias, spec)
+    def router(self, weight: Tensor, bias: Tensor | None, spec: RouterSpec, logit_bias: Tensor | None = None) -> Router:
+        layer = self.backend.router(weight, bias, spec, logit_bias)
         if self._is_new("router", weight.shape, weight.dtype):
-            plain = self._reference.router(weight, bias, spec)
+            plain = self._reference.router(weight, bias, spec, logit_bias)
             for num_tokens in (1, PREFILL_TOKENS[self.device.type]):
                 x = torch.empty(num_tokens, weight.shape[1], dtype=self.dtype, device=self.device)
                 self._check_choices(layer, plain, x, len(weight))
@@ -121,13 +122,16 @@ class CheckedLayers(TorchKernels):
         is_clear &= weights.isfinite().all(1)
         self.compare("choice of experts", by_expert(*layer(x))[is_clear], by_expert(chosen, weights)[is_clear])
 
-    def experts(self, gate_up: Weight, down: Weight) -> Experts:
-        layer = self.backend.experts(gate_up, down)
-        if self._moe and self._is_new(_kind(gate_up), _kind(down)):
+    def experts(
+        self, gate_up: Weight, down: Weight, spec: ExpertSpec = SWIGLU, biases: ExpertBiases | None = None
+    ) -> Experts:
+        layer = self.backend.experts(gate_up, down, spec, biases)
+        if self._moe and self._is_new(_kind(gate_up), _kind(down), spec, biases is None):
             num_experts, k = len(down), self._moe.num_chosen
             some = torch.linspace(0, num_experts - 1, min(num_experts, k + 1)).round().long()
-            plain = self._reference.experts(self._held(gate_up[some]), self._held(down[some]))
-            self._unchecked_experts.append((layer, num_experts, down.shape[1]))
+            some_biases = biases and ExpertBiases(*(self._round(each[some]) for each in biases))
+            plain = self._reference.experts(self._held(gate_up[some]), self._held(down[some]), spec, some_biases)
+            self._unchecked_experts.append((layer, spec, num_experts, down.shape[1]))
             is_packed = isinstance(gate_up, QuantizedWeight) or isinstance(down, QuantizedWeight)
             for num_tokens in self._expert_batches(num_experts, k, is_packed):
                 x = torch.empty(num_tokens, down.shape[1], dtype=self.dtype, device=self.device)
@@ -135,7 +139,7 @@ class CheckedLayers(TorchKernels):
                 theirs = partial(plain, fill_with_noise(x, self._noise), chosen.int(), weights)
                 ours = partial(layer, x, some.to(self.device)[chosen].int(), weights)
                 if self.multiplies_fp8 and takes_fp8_inputs(down):
-                    self._check_fp8_experts(ours, theirs, chosen.numel(), down.shape[2])
+                    self._check_fp8_experts(ours, theirs, spec, chosen.numel(), down.shape[2])
                 else:
                     self.compare("mixture of experts", ours(), theirs())
         return layer
@@ -145,17 +149,25 @@ class CheckedLayers(TorchKernels):
         assert self._moe is not None
         k, noise = self._moe.num_chosen, torch.Generator(self.device).manual_seed(0)
         while self._unchecked_experts:
-            layer, num_experts, hidden_size = self._unchecked_experts[-1]
+            layer, spec, num_experts, hidden_size = self._unchecked_experts[-1]
             for num_tokens in self._expert_batches(num_experts, k):
                 fill_with_noise(x := torch.empty(num_tokens, hidden_size, dtype=self.dtype, device=self.device), noise)
                 weights, chosen = torch.rand(num_tokens, num_experts, generator=noise, device=self.device).topk(k)
-                # Doubling up's products and then down's makes the result four times as large.
-                updates = (lambda both, _: both.chunk(2, dim=1)[1].mul_(2), lambda terms, _: terms.mul_(2))
-                expected = 4 * layer(x, chosen.int(), weights).float()
-                self.compare("mixture of experts with adapters", layer(x, chosen.int(), weights, updates), expected)
+                self._check_updates(partial(layer, x, chosen.int(), weights), spec, noise)
             self._unchecked_experts.pop()
 
-    def _check_fp8_experts(self, ours: _Bound, plain: _Bound, num_pairs: int, width: int) -> None:
+    def _check_updates(self, experts: _Bound, spec: ExpertSpec, noise: torch.Generator) -> None:
+        """The second update must reach the result, and the first the activations."""
+        what, products, spread = "mixture of experts with adapters", [], spec.limit or 3
+        self.compare(what, experts((lambda *_: None, lambda terms, _: terms.mul_(2))), 2 * experts(()).float())
+        experts(
+            (
+                lambda first, _: products.append(fill_with_noise(first, noise, spread)),
+                lambda _, activations: self.compare(what, activations, activate(products[0], spec)),
+            )
+        )
+
+    def _check_fp8_experts(self, ours: _Bound, plain: _Bound, spec: ExpertSpec, num_pairs: int, width: int) -> None:
         """One bit of an activation can round it to another FP8 value, so the whole layer can only be checked loosely.
 
         Each product is checked closely through the adapters' path, where an update records the first product, and
@@ -163,8 +175,11 @@ class CheckedLayers(TorchKernels):
         """
         slack = TOLERANCES[torch.float8_e4m3fn] / TOLERANCES[self.dtype]
         self.compare("mixture of experts", ours(()), plain(()), slack)
-        exact, products = torch.full((num_pairs, 2 * width), _OPEN_GATE, dtype=self.dtype, device=self.device), []
-        fill_with_noise(exact[:, width:], self._noise, 1 / _OPEN_GATE)
+        shape, products = (num_pairs, (1 + spec.is_gated) * width), []
+        exact = torch.full(shape, _OPEN_GATE, dtype=self.dtype, device=self.device)
+        fill_with_noise(up := exact[:, -width:], self._noise, 1 / _OPEN_GATE)
+        if spec.activation in ("clamped_swiglu", "relu2"):  # They do more than scale up, which would round it.
+            up.sign_()
 
         def swap(both: Tensor, _: Tensor) -> None:
             products.append(both.clone())

@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 
+from spillover.kernels import moe
 from spillover.kernels.cuda.backend import TritonKernels
 from spillover.kernels.cuda.card import A100, Card
 from spillover.kernels.cuda.quantized.inputs import to_fp8
@@ -17,7 +18,7 @@ from spillover.kernels.quantized import QuantizedWeight
 from spillover.kernels.reference import TorchKernels
 from tests.kernels.cuda.cards import H100, L40S
 from tests.kernels.cuda.invariance_cases import like_a_small_gpu
-from tests.kernels.cuda.layer_cases import Mixture, assert_matches, random, route, strided
+from tests.kernels.cuda.layer_cases import CLAMPED, RELU2, Mixture, assert_matches, random, route, strided
 from tests.kernels.quantized_cases import KINDS, random_stack, random_weight
 
 WITH_FP8_INPUTS = " with FP8 inputs"
@@ -62,6 +63,8 @@ DENSE = {
     "FP8 inputs that are padded": Dense(BY_ROW, inputs=75),
 }
 MIXTURES = {  # gate and up's kind, down's, and the batch
+    "gpt-oss": ("mxfp4", "mxfp4", Mixture(18, hidden=96, width=32, **CLAMPED)),
+    "no gate": ("int8 by row", "int4", Mixture(3, hidden=64, width=32, **RELU2)),
     "unsorted": ("int4 with zeros", "nvfp4", Mixture(3, hidden=144, width=48)),
     "an order for each expert": (SHUFFLED, SHUFFLED, Mixture(18, experts=5, hidden=75, width=40, among=(1, 3, 4))),
     "a plain down": ("mxfp4", None, Mixture(40, hidden=48, width=37)),
@@ -158,7 +161,7 @@ def check_non_finite_inputs(device, dtype, kind, num_tokens=4):
 def build_mixture(device, dtype, case):
     """Both stacks, and then the layer's arguments."""
     first, second, sizes = case
-    gate_up = weight_of(first, sizes.experts, 2 * sizes.width, sizes.hidden)
+    gate_up = weight_of(first, sizes.experts, sizes.first_outputs, sizes.hidden)
     down = weight_of(second, sizes.experts, sizes.hidden, sizes.width)
     return gate_up, down, uneven(device, dtype, sizes.tokens, sizes.hidden), *route(device, sizes)
 
@@ -170,7 +173,8 @@ def check_mixture(device, dtype, case, card=H100):
     kernels, idle = backend(device, dtype, card), sorted(set(range(len(down))) - set(chosen.flatten().tolist()))
     for stack in gate_up, down:
         (stack.scales if isinstance(stack, QuantizedWeight) else stack)[idle] = torch.nan
-    layer, plain = kernels.experts(gate_up, down), reference_for(kernels).experts(gate_up, down)
+    arguments = gate_up, down, case[2].spec, case[2].biases(device, dtype)
+    layer, plain = kernels.experts(*arguments), reference_for(kernels).experts(*arguments)
     updates = (
         lambda both, inputs: both.add_(inputs[:, -1:].repeat_interleave(chosen.shape[1], 0), alpha=0.1),
         lambda terms, activations: terms.add_(activations[:, -1:], alpha=0.1),
@@ -188,8 +192,8 @@ def check_fp8_mixture(device, dtype, case):
     out = layer(
         x, chosen, weights, [lambda both, _: seen.append(both), lambda _, activations: seen.append(activations)]
     )
-    reference.silu_mul = lambda both: (assert_matches(seen[0], both, dtype), seen[1].float())[1]
-    assert_matches(out, reference.experts(gate_up, down)(x.float(), chosen, weights), dtype)
+    with mock.patch.object(moe, "activate", lambda both, _: (assert_matches(seen[0], both, dtype), seen[1].float())[1]):
+        assert_matches(out, reference.experts(gate_up, down)(x.float(), chosen, weights), dtype)
     assert torch.equal(layer(x, chosen, weights), out)
 
 

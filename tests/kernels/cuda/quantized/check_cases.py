@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from spillover.errors import ConfigError
+from spillover.kernels.moe import SWIGLU
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.rank.check.layers import CheckedLayers
 from spillover.workers.setup import Setup
@@ -48,10 +49,12 @@ FAULTS = {
 }
 
 
-def finding(device, folder, dtype, kind, kernel, faults=()):
+def finding(device, folder, dtype, kind, kernel, faults=(), spec=SWIGLU):
     """What the check says of the kernel, or None if it passes. `folder` holds a model with experts."""
     kernels = backend(device, dtype)
-    shapes = [(3, 2 * WIDTH, HIDDEN), (3, HIDDEN, WIDTH)] if kernel == "experts" else [(WIDTH, HIDDEN)]
+    shapes = (
+        [(3, (1 + spec.is_gated) * WIDTH, HIDDEN), (3, HIDDEN, WIDTH)] if kernel == "experts" else [(WIDTH, HIDDEN)]
+    )
     if faults:
         prepare = getattr(kernels, kernel)
         setattr(
@@ -59,7 +62,7 @@ def finding(device, folder, dtype, kind, kernel, faults=()):
         )
     checked = CheckedLayers(kernels, Setup.resolve(ReplicaConfig(model=str(folder), device=device), 0))
     try:
-        getattr(checked, kernel)(*(weight_of(kind, *shape) for shape in shapes))
+        getattr(checked, kernel)(*(weight_of(kind, *shape) for shape in shapes), *[spec] * (kernel == "experts"))
     except ConfigError as error:
         return str(error)
     return None

@@ -73,6 +73,11 @@ def test_the_start_up_check_passes_fp8_matmuls(interpret, with_experts, kernel):
     assert interpret(check_cases.finding, with_experts, torch.float16, cases.BY_BLOCK, kernel) is None
 
 
+@pytest.mark.parametrize("spec", [cases.CLAMPED["spec"], cases.RELU2["spec"]], ids=lambda spec: spec.activation)
+def test_the_start_up_check_passes_fp8_experts_with_other_activations(interpret, with_experts, spec):
+    assert interpret(check_cases.finding, with_experts, torch.float16, cases.BY_BLOCK, "experts", (), spec) is None
+
+
 @pytest.mark.parametrize("name", check_cases.FAULTS)
 def test_the_start_up_check_refuses_a_wrong_kernel(interpret, with_experts, name):
     interpret(check_cases.check_refusal, with_experts, name)
