@@ -17,6 +17,7 @@ from spillover.cluster.transport.wire import authority
 from spillover.errors import RequestError
 from spillover.process.logs import escape
 from spillover.units import format_size
+from spillover.workers.messages import ReplicaInfo
 
 _PROTECTIONS = {"none": "not encrypted", "sign": "signed", "encrypt": "encrypted"}
 _MAX_LISTED_ADAPTERS = 8  # that it names
@@ -71,7 +72,7 @@ def _needs(access: AccessConfig) -> str:
 def _tiers(service: Service) -> Iterator[tuple[str, str]]:
     info = service.info
     each = " on each replica" if service.router.replicas.roster.count > 1 else ""
-    yield "device", _size(info.device_bytes, info.device_tokens) + each
+    yield "device", _size(info.device_bytes, _longest_request(info)) + each
     if not service.config.replica.cache.enabled:
         yield "cache", "off"
         return
@@ -89,6 +90,11 @@ def _tiers(service: Service) -> Iterator[tuple[str, str]]:
         yield "store", f"{size}, {store.backend}{place}, {_PROTECTIONS[store.protection]}"
 
 
+def _longest_request(info: ReplicaInfo) -> int:
+    """The tokens that the device pool holds, beside one request's windows and state."""
+    return info.layout.max_tokens(info.device_tokens // info.page_size, info.page_size)
+
+
 def _size(size_bytes: int, num_tokens: int) -> str:
     return f"{format_size(size_bytes):>10}  {num_tokens:>11,} tokens"
 
@@ -101,7 +107,7 @@ def _adapters(names: list[str]) -> Iterator[str]:
 
 def _warnings(service: Service) -> Iterator[str]:
     info = service.info
-    if info.context_length == info.device_tokens:
+    if info.context_length == _longest_request(info):
         yield "note: the context length is all that the device pool holds; --max-total-tokens sets that"
     if (attached := service.router.replicas.roster.store) and attached.backend == "mooncake":
         harm = "read and forge" if attached.protection == "none" else "delete"

@@ -5,15 +5,19 @@ import torch
 
 from spillover.errors import ConfigError
 from spillover.hicache.config import CacheConfig
+from spillover.hicache.groups import CacheLayout, State, Window
 from spillover.hicache.memory.machine import HostMemory
 from spillover.workers import setup
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.sizing import PoolSizes, size_pools
 
 MIB, GIB = 1 << 20, 1 << 30
+ONE_GROUP = CacheLayout()
+# A checkpoint has 2 x 2 + 10 pages, and a running request 3 x 2 + 2 x 10 beside its tokens'.
+GROUPS = CacheLayout(bounded=(Window((), 128, 2), State((), 10)))
 
 
-def sizes(gpu_pages=None, memory_bytes=64 * GIB, cache=None, now=None, **options):
+def sizes(gpu_pages=None, memory_bytes=64 * GIB, cache=None, now=None, layout=ONE_GROUP, **options):
     config = ReplicaConfig(model="m", cache=CacheConfig(**cache or {}), **options)
     return size_pools(
         config,
@@ -23,6 +27,7 @@ def sizes(gpu_pages=None, memory_bytes=64 * GIB, cache=None, now=None, **options
         context_length=8192,
         gpu_pages=gpu_pages,
         memory=now or HostMemory.idle(memory_bytes),
+        layout=layout,
     )
 
 
@@ -36,6 +41,10 @@ def sizes(gpu_pages=None, memory_bytes=64 * GIB, cache=None, now=None, **options
         ({"cache": {"host_size_bytes": GIB}}, (256, 256)),
         ({"cache": {"host_ratio": 0}}, (256, 64)),
         ({"cache": {"enabled": False}}, (256, 0)),
+        ({"layout": GROUPS, "max_running_requests": 8}, (256 + 8 * 26, 928)),
+        ({"layout": GROUPS, "memory_bytes": 3 * GIB, "cache": {"host_ratio": 0.01}}, (76, 15)),
+        ({"layout": GROUPS, "memory_bytes": 2 * GIB, "cache": {"host_ratio": 0}}, (53, 60)),
+        ({"layout": GROUPS, "max_total_tokens": 4100}, (64 + 26, 180)),
     ],
 )
 def test_pools_follow_the_options_and_the_machine(options, expected):
@@ -58,6 +67,9 @@ def test_with_no_size_given_a_large_cards_host_pool_is_fitted_to_the_machine(cap
         ({"max_total_tokens": 64 * 6000}, r"46.9 GiB host pool \+ 23.4 GiB device pool \+ 1.0 GiB weights.* = 71.8"),
         ({"replicas_on_machine": 50, "max_total_tokens": 64}, "50 replicas .* = 75.6 GiB"),
         ({"gpu_pages": 10, "max_total_tokens": 6400}, "6,400 tokens does not fit.*room for 640"),
+        ({"layout": GROUPS, "gpu_pages": 100, "max_total_tokens": 6400}, "6,400 tokens does not fit.*room for 4,736"),
+        ({"layout": GROUPS, "gpu_pages": 12}, "64 tokens does not fit.*room for 0"),
+        ({"layout": GROUPS, "cache": {"host_size_bytes": 59 * MIB}}, "page with its checkpoint, which takes 60.0 MiB"),
         ({"gpu_pages": 8000, "cache": {"host_ratio": 3}}, "93.8 GiB host pool"),
         ({"gpu_pages": 9000, "max_total_tokens": 64 * 9000}, "70.3 GiB host pool"),
         ({"gpu_pages": -3}, "room for 0"),

@@ -1,7 +1,7 @@
 """The steps that a rank runs before it serves: to compile kernels, and to make it take the most memory that it will.
 
 These steps depend on the setup alone, so all ranks run the same ones. They all write to page 0, which is still unused.
-They name no entries, since every window and state of a new `StepMetadata` lies there too.
+They name no entries, so windows and states lie there too, or in the unused pages of the start-up check.
 """
 
 from collections.abc import Iterator

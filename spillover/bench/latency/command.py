@@ -146,7 +146,7 @@ def _setup(options: dict[str, Any], backend: str, cases: list[BatchCase]) -> Set
         raise ConfigError(f"the prompt and the output make {length}, past the context of {setup.context_length}")
     if (size := max(case.batch_size + case.mixed_len for case in cases)) > (step_tokens := setup.limits.step_tokens):
         raise ConfigError(f"a batch of {size} does not fit a step of {step_tokens}; raise --chunked-prefill-size")
-    pool_tokens = max(case.pool_tokens(step_tokens, config.cache.page_size) for case in cases)
+    pool_tokens = max(case.pool_tokens(step_tokens, config.cache.page_size, setup.layout) for case in cases)
     return Setup.resolve(replace(config, max_total_tokens=config.max_total_tokens or pool_tokens), gpu=0)
 
 

@@ -13,6 +13,7 @@ from itertools import count
 from spillover.bench.samplings import SAMPLINGS
 from spillover.engine import local_replica
 from spillover.errors import ConfigError, ReplicaError
+from spillover.hicache.groups import CacheLayout, Window
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.messages import Abort, Event, Generate, Output, Outputs, Sampling, Stopped
 
@@ -46,11 +47,16 @@ class BatchCase:
         rng = random.Random("prefixes")
         return [rng.choices(range(vocab_size), k=self.cached_len) for _ in range(self.batch_size)]
 
-    def pool_tokens(self, step_tokens: int, page_size: int) -> int:
+    def pool_tokens(self, step_tokens: int, page_size: int, layout: CacheLayout) -> int:
         """The pool that the batch needs, including what early requests decode while later ones still prefill."""
         lead = -(-self.batch_size * self.input_len // max(1, step_tokens - self.batch_size)) + 4
         num_pages = -(-(self.prompt_len + self.num_decodes + lead) // page_size) + bool(self.cached_len)
-        return (self.batch_size * num_pages + 2 * -(-self.mixed_len // page_size)) * page_size
+        # A request has windows and a state of its own, and its prefix has a checkpoint. A step holds all its windows.
+        num_pages += layout.num_bounded_pages(num_pages * page_size, page_size) * (2 + bool(self.cached_len))
+        window_parts = sum(group.num_parts for group in layout.bounded if isinstance(group, Window))
+        chunk_pages = 2 * window_parts * -(-min(step_tokens, self.batch_size * self.prompt_len) // page_size)
+        mixed_pages = 2 * layout.num_pages(self.mixed_len, page_size)
+        return (self.batch_size * num_pages + chunk_pages + mixed_pages) * page_size
 
 
 class Driver:
@@ -66,7 +72,9 @@ class Driver:
         began = time.perf_counter()
         with self._running(prompts, _sampling(case, 1)) as unfinished:
             steps = list(self._steps(unfinished))
-        if any(output.cached and output.cached.total < case.cached_len for _, step in steps for output in step):
+        info = self._replica.info
+        least = case.cached_len - (case.cached_len % info.page_size if info.layout.bounded else 0)
+        if any(output.cached and output.cached.total < least for _, step in steps for output in step):
             raise ConfigError(f"{case.cached_len} tokens did not stay cached; raise --max-total-tokens")
         return steps[-1][0] - began
 

@@ -1,13 +1,10 @@
 """Window layers in a group of their own, with a page table for each of its parts."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 from spillover.hicache.groups import Entry
 from spillover.kernels.cpu.backend import CpuKernels
-from spillover.workers import setup as setups
 from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.plans import Chunk, StepPlan
 from spillover.workers.rank.warmup import start_runner
@@ -23,23 +20,14 @@ OPTIONS = {"max_running_requests": 4, "chunked_prefill_size": 40, "skip_tokenize
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tiny_model(tmp_path_factory.mktemp("windows"), "gemma2", num_hidden_layers=len(KINDS), layer_types=KINDS)
+    return tiny_model(
+        tmp_path_factory.mktemp("windows"), "gemma3_text", num_hidden_layers=len(KINDS), layer_types=KINDS
+    )
 
 
 @pytest.fixture(scope="module")
 def reference(folder):
     return Reference(folder)
-
-
-@pytest.fixture(autouse=True)
-def frees_windows(monkeypatch):
-    recall = setups.recall_spec
-
-    def recall_freeing(*args):
-        spec = recall(*args)
-        return replace(spec, architecture=replace(spec.architecture, frees_windows=True))
-
-    monkeypatch.setattr(setups, "recall_spec", recall_freeing)
 
 
 @pytest.mark.parametrize("how", ["cpu", "torch", "padded graphs"])
