@@ -32,6 +32,17 @@ class AttentionSpec:
         return self if self.kv_scales is None else replace(self, kv_scales=None)
 
 
+def pool_strides(kv: Tensor) -> tuple[int, int]:
+    """How far apart the planes and the heads are in `kv`: a layer of the device pool, or evenly spaced heads of one."""
+    _, num_planes, num_heads, page_size, dim = kv.shape
+    if kv.is_contiguous():  # A dimension of size 1 may have any stride.
+        return num_heads * page_size * dim, page_size * dim
+    page_stride, plane_stride, head_stride = kv.stride()[:3]
+    if page_stride != num_planes * plane_stride or kv.stride()[3:] != (dim, 1):
+        raise ValueError(f"expected some heads of a contiguous pool; got {list(kv.shape)} with strides {kv.stride()}")
+    return plane_stride, head_stride
+
+
 @dataclass(frozen=True, slots=True)
 class HostBatch:
     """A host copy of an `AttentionBatch`, for a backend that plans on the host. Valid until the next is planned."""

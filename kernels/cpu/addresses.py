@@ -7,6 +7,8 @@ They turn off `__torch_function__`, or a recording would intercept every read, w
 import torch
 from torch import Tensor
 
+from spillover.kernels.types import pool_strides
+
 
 def mismatch(tensor: Tensor, layout: str, dtype: torch.dtype, shape: tuple[int, ...]) -> ValueError:
     return ValueError(
@@ -30,3 +32,11 @@ def address_and_stride(tensor: Tensor, shape: tuple[int, int, int]) -> tuple[int
             if dim_stride == 1 and (head_stride == shape[2] or shape[1] == 1):
                 return tensor.data_ptr(), token_stride
     raise mismatch(tensor, "contiguous within a token", torch.float32, shape)
+
+
+def pool_address(kv: Tensor, shape: tuple[int, ...]) -> tuple[int, int, int]:
+    """Checks one layer of the pool, and returns its address, plane stride and head stride."""
+    with torch._C.DisableTorchFunction():
+        if kv.dtype is torch.float32 and kv.shape == shape and kv.is_cpu:
+            return kv.data_ptr(), *pool_strides(kv)
+    raise mismatch(kv, "as a layer of the pool", torch.float32, shape)

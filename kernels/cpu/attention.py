@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from spillover.kernels.cpu.addresses import address, address_and_stride
+from spillover.kernels.cpu.addresses import address, address_and_stride, pool_address
 from spillover.kernels.cpu.runtime.launch import helpers_for, kernel
 from spillover.kernels.cpu.sizes import MAX_HEAD_DIM, SEGMENT_KEYS, WIDTH
 from spillover.kernels.types import AttentionBatch, AttentionSpec
@@ -29,7 +29,7 @@ def attention(num_threads: int, q: Tensor, kv: Tensor, batch: AttentionBatch, sp
         *address_and_stride(q, (tokens, group * kv_heads, dim)),
         *(tokens, group, spec.scale, max(spec.window, 0), spec.soft_cap),
         *(0 if spec.sinks is None else address(spec.sinks, (heads,)), spec.sinks is not None),
-        address(kv, (num_pages, planes, kv_heads, page_size, dim)),
+        *pool_address(kv, (num_pages, planes, kv_heads, page_size, dim)),
         *(num_pages, planes, kv_heads, page_size, dim, value_dim, num_seqs),
         address(batch.query_starts, (num_seqs + 1,), torch.int32),
         address(batch.seq_lens, (num_seqs,), torch.int32),

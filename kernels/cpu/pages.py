@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from spillover.kernels.cpu.addresses import address, address_and_stride, mismatch
+from spillover.kernels.cpu.addresses import address, address_and_stride, mismatch, pool_address
 from spillover.kernels.cpu.runtime.launch import Helpers, kernel
 
 
@@ -16,7 +16,7 @@ def write_kv(k: Tensor, v: Tensor | None, kv: Tensor, slots: Tensor) -> None:
         *address_and_stride(k if v is None else v, (tokens, heads, dim)),
         address(slots, (tokens,), torch.int32),
         tokens,
-        address(kv, (num_pages, planes, heads, page_size, dim)),
+        *pool_address(kv, (num_pages, planes, heads, page_size, dim)),
         *(num_pages, planes, heads, page_size, dim),
     )
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from spillover.errors import ConfigError
 from spillover.kernels.cuda import gates, lora, page_copy, routing, rowwise
-from spillover.kernels.cuda.attention.kv_write import rope_and_write_kv
+from spillover.kernels.cuda.attention.kv_write import rope, rope_and_write_kv
 from spillover.kernels.cuda.attention.latent import LatentAttention, LatentShape
 from spillover.kernels.cuda.attention.paged import TritonAttention
 from spillover.kernels.cuda.card import Card, read_card
@@ -174,6 +174,10 @@ class TritonKernels(TorchKernels):
     def logprobs(self, logits: Tensor, tokens: Tensor, num_top: int) -> Tensor:
         with self._launching():
             return logprobs(logits, tokens, num_top)
+
+    def rope(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
+        with self._launching():
+            rope(x, positions, cos_sin)
 
     def mrope(self, positions: Tensor, axes: Tensor, cos_sin: Tensor) -> Tensor:
         with self._launching():

@@ -30,6 +30,7 @@ _INERT |= {"chunk", "expand", "split", "split_with_sizes", "transpose", "unflatt
 # Torch calls with no side effects and no data-dependent shape, which a replay repeats unless they return a view.
 _PURE = {"contiguous", "flatten", "float", "reshape", "to", "arange", "new_zeros", "zeros_like", "cat", "index_select"}
 _PURE |= {"add", "clamp", "mean", "mul", "rsqrt", "square"}
+_IN_PLACE = {"add_", "copy_", "mul_"}
 
 
 class Pool:
@@ -80,7 +81,7 @@ class _Recorder(TorchFunctionMode):
         if name in ("empty", "empty_like", "new_empty"):
             unpooled = func(*args, **keywords)
             return self._pool.empty(unpooled.shape, unpooled.dtype)
-        if name == "copy_":
+        if name in _IN_PLACE:
             self.cut(self._bind(func, args, keywords))
             return args[0]
         if name not in _PURE or "out" in keywords:

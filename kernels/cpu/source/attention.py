@@ -21,6 +21,7 @@ class _Step(NamedTuple):
     q: Floats
     sinks: Floats
     kv: Floats
+    head_stride: int
     kv_heads: int
     num_seqs: int
     query_starts: Ints
@@ -95,7 +96,7 @@ def _block(step: _Step, layer: Layer, run: _Run, number: int) -> tuple[Block, Fl
         context=run.context,
         first=first,
         num_queries=min(BLOCK_QUERIES, run.num_queries - first),
-        keys=step.kv + kv_head * layer.page_size * layer.dim,
+        keys=step.kv + kv_head * step.head_stride,
         pages=step.page_table + step.rows[run.end_seq - 1] * step.max_pages,
     )
     first_state = (kv_head * run.num_queries + first) * run.num_segments
@@ -182,6 +183,8 @@ def attention(
     sinks: Floats,
     has_sinks: int,
     kv: Floats,
+    plane_stride: int,
+    head_stride: int,
     num_pages: int,
     planes: int,
     kv_heads: int,
@@ -209,7 +212,6 @@ def attention(
         ):
             reject(team)
             return
-    plane_size = kv_heads * page_size * dim
     layer = Layer(
         q_stride=q_stride,
         out_stride=kv_heads * group * value_dim,
@@ -220,12 +222,25 @@ def attention(
         window=window or max_pages * page_size,
         soft_cap=soft_cap,
         has_sinks=has_sinks,
-        values_offset=(planes - 1) * plane_size,
+        values_offset=(planes - 1) * plane_stride,
         page_size=page_size,
-        page_stride=planes * plane_size,
+        page_stride=planes * plane_stride,
         state_size=(ceil_div(value_dim, WIDTH) + 1) * WIDTH,
     )
     step = _Step(
-        out, q, sinks, kv, kv_heads, num_seqs, query_starts, seq_lens, rows, page_table, max_pages, workspace, capacity
+        out,
+        q,
+        sinks,
+        kv,
+        head_stride,
+        kv_heads,
+        num_seqs,
+        query_starts,
+        seq_lens,
+        rows,
+        page_table,
+        max_pages,
+        workspace,
+        capacity,
     )
     _run_step(team, step, layer, num_threads)

@@ -27,6 +27,8 @@ def write_kv(
     slots: Ints,
     tokens: int,
     kv: Floats,
+    plane_stride: int,
+    head_stride: int,
     num_pages: int,
     planes: int,  # 1 under MLA, which has no `v`
     heads: int,
@@ -39,10 +41,10 @@ def write_kv(
             reject(team)
             return
         for head in range(heads):
-            key = kv + ((page * planes * heads + head) * page_size + offset) * dim
+            key = kv + (page * planes * plane_stride + head * head_stride + offset * dim)
             _copy(key, k + (token * k_stride + head * dim), dim)
             if planes == 2:
-                _copy(key + heads * page_size * dim, v + (token * v_stride + head * dim), dim)
+                _copy(key + plane_stride, v + (token * v_stride + head * dim), dim)
 
 
 @kernel

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from spillover.kernels.cuda.fp8 import as_bits, store_rounded
-from spillover.kernels.types import KVScales
+from spillover.kernels.types import KVScales, pool_strides
 
 MAX_BLOCK_HEADS = 8
 NUM_WARPS = 2  # gives each thread 16 bytes of a block of 8 half-heads, at a head dim of 128 in 16 bits
@@ -25,6 +25,7 @@ def rope_and_write_kv(
     if cos_sin is not None and cos_sin.shape[1] == 0:  # The model has no RoPE.
         q = positions = cos_sin = None
     _, _, num_kv_heads, page_size, dim = kv.shape
+    plane_stride, head_stride = pool_strides(kv)
     num_heads = 0 if q is None else q.shape[1]
     block_heads = min(MAX_BLOCK_HEADS, triton.next_power_of_2(num_kv_heads))
     _rope_and_write_kv[len(slots), triton.cdiv(num_kv_heads, block_heads) + triton.cdiv(num_heads, MAX_BLOCK_HEADS)](
@@ -40,6 +41,8 @@ def rope_and_write_kv(
         NUM_HEADS=num_heads,
         NUM_KV_HEADS=num_kv_heads,
         PAGE_SIZE=page_size,
+        PLANE_STRIDE=plane_stride,
+        HEAD_STRIDE=head_stride,
         DIM=dim,
         Q_DIM=0 if q is None else q.shape[2],
         ROPE_DIM=0 if cos_sin is None else cos_sin.shape[1],
@@ -47,6 +50,32 @@ def rope_and_write_kv(
         BLOCK_KV_HEADS=block_heads,
         num_warps=NUM_WARPS,
     )
+
+
+def rope(x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
+    """Only rotates, for a layer that writes no KV."""
+    num_tokens, num_heads, dim = x.shape
+    sizes = num_heads, dim, cos_sin.shape[1], MAX_BLOCK_HEADS
+    grid = num_tokens, triton.cdiv(num_heads, MAX_BLOCK_HEADS)
+    _rope[grid](x, positions, cos_sin, x.stride(0), *sizes, num_warps=NUM_WARPS)
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions"])  # type: ignore[untyped-decorator]
+def _rope(
+    x: tl.tensor,
+    positions: tl.tensor,
+    cos_sin: tl.tensor,
+    stride: tl.tensor,
+    NUM_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    angles = cos_sin + tl.load(positions + token).to(tl.int64) * ROPE_DIM
+    heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+    values = x + token * stride + heads * DIM + (DIM - ROPE_DIM)
+    _rotate(values, values, heads < NUM_HEADS, None, angles, ROPE_DIM // 2)
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions", "slots"])  # type: ignore[untyped-decorator]
@@ -66,6 +95,8 @@ def _rope_and_write_kv(
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    PLANE_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
     DIM: tl.constexpr,
     Q_DIM: tl.constexpr,
     ROPE_DIM: tl.constexpr,
@@ -73,7 +104,6 @@ def _rope_and_write_kv(
     BLOCK_KV_HEADS: tl.constexpr,
 ) -> None:
     """A token's first programs take a block of KV heads each, and the others a block of query heads."""
-    PLANE_SIZE: tl.constexpr = NUM_KV_HEADS * PAGE_SIZE * DIM
     NUM_PLANES: tl.constexpr = 1 if v is None else 2
     PLAIN_DIM: tl.constexpr = DIM - ROPE_DIM
     KV_BLOCKS: tl.constexpr = (NUM_KV_HEADS + BLOCK_KV_HEADS - 1) // BLOCK_KV_HEADS
@@ -86,14 +116,15 @@ def _rope_and_write_kv(
         kv_heads = (block * BLOCK_KV_HEADS + tl.arange(0, BLOCK_KV_HEADS))[:, None]
         real = kv_heads < NUM_KV_HEADS
         slot = tl.load(slots + token).to(tl.int64)
-        target = kv + slot // PAGE_SIZE * (NUM_PLANES * PLANE_SIZE) + (kv_heads * PAGE_SIZE + slot % PAGE_SIZE) * DIM
+        page = kv + slot // PAGE_SIZE * (NUM_PLANES * PLANE_STRIDE)
+        target = page + (kv_heads * HEAD_STRIDE + slot % PAGE_SIZE * DIM)
         keys = k + token * k_stride + kv_heads * DIM
         if PLAIN_DIM > 0:
             _move(keys, target, real, k_scale, PLAIN_DIM)
         if ROPE_DIM > 0:
             _rotate(keys + PLAIN_DIM, target + PLAIN_DIM, real, k_scale, angles, ROPE_DIM // 2)
         if v is not None:
-            _move(v + token * v_stride + kv_heads * DIM, target + PLANE_SIZE, real, v_scale, DIM)
+            _move(v + token * v_stride + kv_heads * DIM, target + PLANE_STRIDE, real, v_scale, DIM)
     elif NUM_HEADS > 0:
         heads = ((block - KV_BLOCKS) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
         queries = q + token * q_stride + heads * Q_DIM + (Q_DIM - ROPE_DIM)

@@ -17,7 +17,7 @@ from spillover.kernels.cuda.attention.tiles import MIN_DOT_SIZE, attend_tiles, m
 from spillover.kernels.cuda.attention.tilings import LayerKind, Tiling, choose_tilings
 from spillover.kernels.cuda.card import Card
 from spillover.kernels.cuda.fp8 import as_bits
-from spillover.kernels.types import AttentionBatch, AttentionSpec, KVScales
+from spillover.kernels.types import AttentionBatch, AttentionSpec, KVScales, pool_strides
 from spillover.kernels.upload import staged, upload
 
 INVARIANT_SCRATCH_BYTES = 256 << 20  # Fixed splits give every token parts, so a large step fills this several times.
@@ -136,8 +136,12 @@ class Launcher:
         kind, dim = self._kind, self._kind.value_dim
         factors = (kind.spec.scale, None) if scales is None else (kind.spec.scale * scales.k, scales.v)
         numbers = q.stride(0), out.stride(0), page_table.stride(0), kind.num_kv_heads, *factors
+        plane_stride, head_stride = pool_strides(kv)
+        strides = {"HEAD_STRIDE": head_stride, "PLANE_GAP": plane_stride - kind.num_kv_heads * head_stride}
         for options, num_programs, num_merges, items, merges, parts, lse in launches:
-            attend_tiles[num_programs,](q, kv, out, parts, lse, items, page_table, *numbers, sinks, **options)
+            attend_tiles[num_programs,](
+                q, kv, out, parts, lse, items, page_table, *numbers, sinks, **options, **strides
+            )
             if num_merges is not None:
                 merge = _MERGE_OF_SMALL_TILES if options["BLOCK_ROWS"] <= MIN_DOT_SIZE else _MERGE_OF_LARGE_TILES
                 merge_parts[num_merges, kind.num_heads, -(-dim // _MERGE_BLOCK_DIM)](

@@ -42,6 +42,8 @@ def attend_tiles(
     NUM_PLANES: tl.constexpr,
     GROUP: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    PLANE_GAP: tl.constexpr,  # what the heads that `kv` leaves out add to a plane
     DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -58,7 +60,7 @@ def attend_tiles(
     and the loop compiles away, which frees the registers that a prefill's tile needs.
     """
     tasks_per_item = num_kv_heads * ((GROUP + TILE_HEADS - 1) // TILE_HEADS)
-    plane_size = num_kv_heads * (PAGE_SIZE * DIM)
+    plane_size = num_kv_heads * HEAD_STRIDE + PLANE_GAP
     first_task = tl.program_id(0)
     end_task = tl.load(items) * tasks_per_item if SHARES_TASKS else first_task + 1
     for task in range(first_task, end_task, tl.num_programs(0) if SHARES_TASKS else 1):
@@ -74,7 +76,7 @@ def attend_tiles(
         in_group = task % tasks_per_item // num_kv_heads * TILE_HEADS + rows % TILE_HEADS
         heads = kv_head * GROUP + in_group
         real = (tokens < num_tokens) & (in_group < GROUP)
-        head = kv + kv_head * (PAGE_SIZE * DIM)
+        head = kv + kv_head * HEAD_STRIDE
 
         # A weight of zero does not remove a NaN, so the keys end before a value that would spoil earlier tokens.
         sound_end = _first_spoilt(

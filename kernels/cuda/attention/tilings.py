@@ -18,7 +18,7 @@ from torch import Tensor
 from spillover.kernels.cuda.card import A100, Card
 from spillover.kernels.types import AttentionSpec
 
-MAX_HEAD_DIM = 256  # Wider tilings have room for MLA's one latent, but not for both K and V.
+MAX_HEAD_DIM = 256  # The tables' wider tilings have room for MLA's one latent, but not for both K and V.
 
 
 class LayerKind(NamedTuple):
@@ -88,17 +88,25 @@ _HOPPER = {
 }
 # MLA's expanded keys are longer than its values, so an SM holds only one program, and that should have two warp groups.
 _HOPPER_LONG_KEYS = Tiling(128, 64, 8, 5, skips_masks=True)
+_HOPPER_SMALL_PAGES = Tiling(128, 32, 8, 3)  # At 256, a block of 64 keys from several pages would spill.
+# For K and V that are both wider than MAX_HEAD_DIM, as in Gemma 4's full layers.
+_WIDE_99_KIB = Tilings(Tiling(16, 16, 8, 5), Tiling(32, 16, 8, 5), Tiling(32, 16, 8, 5))
+_WIDE_163_KIB = Tilings(Tiling(16, 32, 8, 5), Tiling(32, 32, 8, 5), Tiling(32, 32, 8, 5))
 
 
 def choose_tilings(card: Card, dtype: torch.dtype, kind: LayerKind) -> Tilings:
     width = max(64, triton.next_power_of_2(kind.value_dim))
-    if width not in _FLOAT32 or (kind.num_planes == 2 and kind.dim > MAX_HEAD_DIM):
+    if width not in _FLOAT32:
         raise ValueError(f"Triton attention has no tiling for {dtype} with a head dim of {kind.dim}")
     if dtype == torch.float32:
         return _FLOAT32[width]
+    if kind.num_planes == 2 and width > MAX_HEAD_DIM:
+        return _WIDE_163_KIB if card.shared_bytes >= A100.shared_bytes else _WIDE_99_KIB
     tilings = (_HOPPER if card.arch == 90 else _163_KIB if card.shared_bytes >= A100.shared_bytes else _99_KIB)[width]
     if kind.kv_dtype != dtype and (card.arch != 90 or kind.num_planes == 1):
         return _99_KIB[width]._replace(decode=tilings.decode)  # Widening FP8 takes the larger tiles' registers.
     if card.arch == 90 and width == 128 < kind.dim:
         return tilings._replace(prefill=_HOPPER_LONG_KEYS)
+    if card.arch == 90 and width == 256 and kind.page_size < tilings.prefill.keys:
+        return tilings._replace(prefill=_HOPPER_SMALL_PAGES)
     return tilings

@@ -367,3 +367,18 @@ def test_attention_rejects_metadata_that_leads_outside_its_tensors(kernels, fiel
     q, kv, batch = attention_inputs([(2, 6)])
     with pytest.raises(IndexError):
         kernels.attention(q, kv, dataclasses.replace(batch, **{field: ints(value)}), AttentionSpec(1.0))
+
+
+def test_a_layer_may_have_only_some_of_the_pools_heads(kernels):
+    q, k, v = torch.randn(3, 20, 2, 8)
+    table, slots = ints([[2, 0]]), ints([*range(32, 48), *range(4)])
+    batch = AttentionBatch(ints([0, 20]), ints([20]), ints([0]), table, slots, 0, 20, 20)
+
+    def run(backend):
+        pool = torch.full((3, 2, 7, 16, 8), torch.nan)
+        backend.write_kv(k, v, pool[:, :, 3::2], slots)
+        return pool, backend.attention(q, pool[:, :, 3::2], batch, AttentionSpec(0.5))
+
+    assert_close(run(kernels), run(reference), equal_nan=True)
+    with pytest.raises(ValueError, match="some heads of a contiguous pool"):
+        kernels.write_kv(k, v, torch.zeros(3, 2, 2, 32, 8)[:, :, :, ::2], slots)

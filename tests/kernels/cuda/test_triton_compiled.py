@@ -54,6 +54,7 @@ class Model:
 
 LLAMA = Model(torch.bfloat16, heads=32, kv_heads=8, dim=128)
 GEMMA = Model(torch.bfloat16, heads=16, kv_heads=8, dim=256, layers=42, window=4096, soft_cap=50.0)
+GEMMA4 = Model(torch.bfloat16, heads=32, kv_heads=4, dim=512, layers=10)
 DEEPSEEK = Model(torch.bfloat16, heads=16, kv_heads=1, dim=576, layers=27, value_dim=512)
 MODELS = {
     "Llama-3-8B": LLAMA,
@@ -68,6 +69,9 @@ MODELS = {
     "Gemma-2-9B, scaled FP8": replace(GEMMA, **SCALED),
     "gpt-oss": Model(torch.bfloat16, heads=64, kv_heads=8, dim=64, layers=18, has_sinks=True),
     "gpt-oss, a window": Model(torch.bfloat16, heads=64, kv_heads=8, dim=64, layers=18, window=128, has_sinks=True),
+    "Gemma-4-31B, full layers": GEMMA4,
+    "Gemma-4-31B, full layers, FP8": replace(GEMMA4, fp8=True),
+    "Gemma-4-12B, window layers": replace(GEMMA, page_size=16, window=1024, soft_cap=0.0),
     "DeepSeek-V2-Lite, or V3 at TP 8": DEEPSEEK,
     "DeepSeek-V2-Lite, FP8": replace(DEEPSEEK, fp8=True),
     "DeepSeek-V2-Lite, scaled FP8": replace(DEEPSEEK, **SCALED_LATENT),
@@ -81,6 +85,7 @@ BUILDS = [
     *((90, name, True) for name in WIDE),
     (80, WIDE[0], True),
     (89, WIDE[2], True),
+    (89, "Gemma-4-31B, full layers", False),
 ]
 
 
@@ -198,10 +203,12 @@ def test_a_decode_loads_later_keys_while_it_multiplies(card, name):
     assert min(map(int, re.findall(buffers, kernel.asm["ttgir"]))) >= 2
 
 
-def test_the_write_also_compiles_without_rope(card):
+def test_the_write_and_rope_also_compile_apart(card):
     k, kv = torch.empty(3, 1, DEEPSEEK.dim, dtype=DEEPSEEK.dtype, device="meta"), device_pool(DEEPSEEK)[0]
     TritonKernels(k.device, k.dtype).write_kv(k, None, kv, ids(3, 0))
-    assert set(card.variants) == {"_rope_and_write_kv"}
+    q = k.new_empty(3, 8, GEMMA4.dim)
+    TritonKernels(k.device, k.dtype).rope(q, ids(3, 0), torch.empty(4096, 128, device="meta"))
+    assert set(card.variants) == {"_rope_and_write_kv", "_rope"}
 
 
 @pytest.mark.parametrize("model", [LLAMA, DEEPSEEK], ids=["GQA", "MLA"])

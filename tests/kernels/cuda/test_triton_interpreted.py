@@ -21,6 +21,7 @@ pytestmark = pytest.mark.slow
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 HALF_STEPS = [
     *("mixed", "prefills around tile edges", "decodes around split edges", "group of 7", "dim 256", "pages of 4"),
+    "dim 512",
     *("window in prefill", "window, soft cap and FP8", "MLA in FP8", "MLA with 128 heads"),
 ]
 

@@ -36,6 +36,7 @@ class Step:
     num_sms: int | None = None  # steers the number of splits
     card: Card | None = None  # whose tiles the interpreter takes; a GPU takes its own
     far: bool = False  # the pages lie past element 2**31 of the pool
+    is_view: bool = False  # the layer has only some of the pool's heads
     window: int = 0
     soft_cap: float = 0.0
     value_dim: int = 0  # makes it MLA
@@ -78,6 +79,8 @@ STEPS = {
     "group of 7": Step(decodes=(33,), prefills=((9, 40),), group=7, dim=128),
     "group wider than a tile": Step(decodes=(70,), prefills=((30, 5),), group=40, dim=16),
     "dim 256": Step(decodes=(50,), prefills=((20, 40),), kv_heads=1, group=2, dim=256),
+    "dim 512": Step(decodes=(50,), prefills=((20, 9),), kv_heads=1, group=8, dim=512),
+    "some of the pool's heads": Step(decodes=(70, 3), prefills=((13, 30),), is_view=True),
     "dim 80": Step(decodes=(50,), prefills=((20, 20),), dim=80),
     "dim 6": Step(decodes=(50,), prefills=((20, 20),), dim=6),
     "token wider than a write block": Step(decodes=(9,), prefills=((0, 3),), kv_heads=9, group=1, dim=128),
@@ -213,6 +216,12 @@ def build_inputs(step, dtype):
     return Inputs(step, qkv, kv, [new for _, new in spans], seq_lens, rows, page_table, slots)
 
 
+def among_other_heads(kv):
+    """A copy in every second head of a larger pool, from its fourth on."""
+    pool = kv.new_full((*kv.shape[:2], 2 * kv.shape[2] + 3, *kv.shape[3:]), math.nan)
+    return pool[:, :, 3::2].copy_(kv)
+
+
 def check_step(device, dtype, step):
     """Writes a step's K and V, and then attends."""
     kernels = triton_kernels(device, dtype, step)
@@ -220,6 +229,7 @@ def check_step(device, dtype, step):
 
     first_page = 2**31 // inputs.kv[0].numel() + 1 if step.far else 0
     kv = sparse_empty((first_page + len(inputs.kv), *inputs.kv.shape[1:]), inputs.kv.dtype, device)
+    kv = among_other_heads(kv) if step.is_view else kv
     kv[first_page:] = inputs.kv
     q, k, v = inputs.split(device, dtype)
     batch = inputs.batch(device, first_page)
@@ -252,7 +262,8 @@ def check_rope_and_write(device, dtype, step, rope_dim):
         kv = inputs.kv.to(device, copy=True)
         rope, slots = (ids(positions, device), cos_sin.to(device)), ids(inputs.slots, device)
         kernels.rope_and_write_kv(q, k, v, *rope, kv, slots, step.kv_scales)
-        return q, kv
+        kernels.rope(alone := replace(inputs, qkv=inputs.qkv.clone()).split(device, dtype)[0], *rope)
+        return q, kv, alone
 
     for actual, expected in zip(run(triton_kernels(device, dtype), device), run(REFERENCE, "cpu"), strict=True):
         assert_same_bits(actual, expected)

@@ -88,6 +88,14 @@ class CheckedKernels(CheckedLayers):
         expected = self._reference.soft_cap(fill_with_noise(logits, self._noise, cap), cap)
         return self.compare("soft cap of the logits", self.backend.soft_cap(logits, cap), expected)
 
+    def rope(self, x: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
+        if self.case is None:
+            return self.backend.rope(x, positions, cos_sin)
+        self._reference.rope(expected := fill_with_noise(x, self._noise), positions, cos_sin)
+        self.backend.rope(x, positions, cos_sin)
+        self.compare("RoPE", x, expected)
+        return None
+
     def mrope(self, positions: Tensor, axes: Tensor, cos_sin: Tensor) -> Tensor:
         table = self.backend.mrope(positions, axes, cos_sin)
         if self.case is None:
