@@ -61,6 +61,8 @@ def tiers(completion):
 def assert_every_tier_is_same(engine, reference, tokens, max_tokens=6, **fields):
     """Cold, then from each tier in turn. The last token is always computed, and the store has only whole pages."""
     page_size, reusable = engine.info.page_size, len(tokens) - 1
+    if engine.info.layout.bounded:  # A checkpoint is at the end of a page.
+        reusable -= reusable % page_size
     stored = min(reusable, len(tokens) // page_size * page_size)
     for flush, tier, count in [
         (None, None, 0),

@@ -38,6 +38,18 @@ DEEPSEEK = EXPERTS | {
     "topk_group": 2,
     "routed_scaling_factor": 1.5,
 }
+# There are two groups of recurrent heads for each KV head, so that up to six ranks can share them.
+GATED_DELTA = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 6,
+    "linear_num_value_heads": 12,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+GATED_EXPERTS = EXPERTS | {"num_experts": 6, "shared_expert_intermediate_size": 37}
+QWEN3_5_ROPE = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
 # Each family's own features, set so that a short prompt exercises them.
 FAMILIES = {
     "llama": {},
@@ -46,6 +58,24 @@ FAMILIES = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 2, "rope_parameters": YARN},
     "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
     "qwen3_moe": EXPERTS | {"num_experts": 6, "mlp_only_layers": [1], "norm_topk_prob": True},
+    "qwen3_next": GATED_DELTA | GATED_EXPERTS | {"mlp_only_layers": [1]},
+    "qwen3_5_text": GATED_DELTA | {"rope_parameters": QWEN3_5_ROPE},
+    "nemotron_h": EXPERTS
+    | {
+        "num_hidden_layers": 6,
+        "hybrid_override_pattern": "M-*ME*",
+        "head_dim": 32,
+        "n_groups": 6,
+        "mamba_num_heads": 12,
+        "mamba_head_dim": 10,
+        "ssm_state_size": 8,
+        "chunk_size": 16,
+        "n_routed_experts": 6,
+        "moe_shared_expert_intermediate_size": 37,
+        "moe_latent_size": 40,
+        "routed_scaling_factor": 2.5,
+        "rescale_prenorm_residual": False,
+    },
     "gemma2": {
         "head_dim": 24,
         "sliding_window": 21,
@@ -104,8 +134,18 @@ def tiny_model(folder, family="llama", seed=0, max_shard_size="1GB", **config_ov
         for parameter in model.state_dict().values():
             if parameter.ndim == 1:  # Biases start at 0 and norms at 1, which would hide their omission.
                 parameter.data += 0.2 * torch.randn_like(parameter)
+        lengthen_memory(model)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     return Path(folder)
+
+
+def lengthen_memory(model):
+    """As initialised, a recurrent state fades within a few tokens or barely counts, and a wrong one would not show."""
+    for name, parameter in model.state_dict().items():
+        if name.endswith(".A_log"):
+            parameter.data.uniform_(-6, -3)
+        elif name.endswith((".dt_bias", ".conv1d.weight")):
+            parameter.data.normal_(std=0.5)
 
 
 class Reference:

@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.models import TINY_DECODER
+from tests.models import GATED_DELTA, GATED_EXPERTS, QWEN3_5_ROPE, TINY_DECODER, lengthen_memory
 
 REAL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -69,6 +69,15 @@ VISION_FAMILIES = {
         _LATER_QWEN_TOWER | {"num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1]},
         _QWEN_PROCESSOR | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3},
     ),
+    **{
+        family: (
+            _QWEN_IDS,
+            GATED_DELTA | experts | {"rope_parameters": QWEN3_5_ROPE | {"mrope_interleaved": True}},
+            _LATER_QWEN_TOWER | {"num_position_embeddings": 36},
+            _QWEN_PROCESSOR | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3},
+        )
+        for family, experts in [("qwen3_5", {}), ("qwen3_5_moe", GATED_EXPERTS)]
+    },
     # An image is up to 2 by 2 tiles and one of the whole, each of 16 tokens.
     "idefics3": (
         {"scale_factor": 2},
@@ -124,6 +133,7 @@ def tiny_vision_model(folder, family="qwen2_5_vl", seed=0, *, text=None, vision=
                 parameter.data += 0.2 * torch.randn_like(parameter)
             else:  # These are large enough that the output depends on all of the context, and on positions.
                 parameter.data.normal_(std=1 if "pos" in name else 1.4 * parameter[0].numel() ** -0.5)
+        lengthen_memory(model)
     model.save_pretrained(folder, **save_options)
 
     kind = "Qwen2VL" if is_qwen else "Idefics3"
@@ -144,7 +154,7 @@ class VisionReference:
     def __init__(self, folder):
         import transformers
 
-        plain = {"dtype": torch.float32, "attn_implementation": "eager"}
+        plain = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder, **plain).eval()
         self.model.generation_config.eos_token_id = None
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

@@ -15,7 +15,10 @@ class CountingKernels(TorchKernels):
         )
         return None, None
 
-    embedding = tied_embedding = head_map = experts = hold
+    embedding = tied_embedding = head_map = hold
+
+    def experts(self, gate_up, down, *settings):
+        return self.hold(gate_up, down)
 
     def linear(self, weight, bias=None):
         return self.hold(weight)

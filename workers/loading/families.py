@@ -26,6 +26,9 @@ from spillover.errors import ConfigError
 # The multimodal wrappers that are served as text, each with the family of its decoder.
 TEXT_ONLY = {
     "Gemma3ForConditionalGeneration": "gemma3_text",
+    "NemotronH_Nano_VL_V2": "nemotron_h",
+    "NemotronH_Omni_Reasoning_V3": "nemotron_h",
+    "NemotronH_Nano_Omni_Reasoning_V3": "nemotron_h",
 }
 # Maps config.json's `architectures` entry to the family, whose name is also the config's `model_type`.
 FAMILIES = {
@@ -38,6 +41,11 @@ FAMILIES = {
     "Qwen2VLForConditionalGeneration": "qwen2_vl",
     "Qwen2_5_VLForConditionalGeneration": "qwen2_5_vl",
     "Qwen3VLForConditionalGeneration": "qwen3_vl",
+    "Qwen3NextForCausalLM": "qwen3_next",
+    "Qwen3_5ForConditionalGeneration": "qwen3_5",
+    "Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe",
+    "Qwen3_5ForCausalLM": "qwen3_5_text",
+    "Qwen3_5MoeForCausalLM": "qwen3_5_moe_text",
     "Idefics3ForConditionalGeneration": "idefics3",
     "SmolVLMForConditionalGeneration": "smolvlm",
     "Gemma2ForCausalLM": "gemma2",
@@ -48,6 +56,7 @@ FAMILIES = {
     "Glm4ForCausalLM": "glm4",
     "ChatGLMModel": "chatglm",
     "ChatGLMForConditionalGeneration": "chatglm",
+    "NemotronHForCausalLM": "nemotron_h",
     "DbrxForCausalLM": "dbrx",
     **TEXT_ONLY,
 }
@@ -58,6 +67,9 @@ _MODULES = {  # for the families whose module is not simply their name
     **{name: f"glm.{name}" for name in ("glm", "glm4", "chatglm")},
     "gemma2": "gemma.gemma2",
     "gemma3_text": "gemma.gemma3",
+    "qwen3_next": "qwen.qwen3_next",
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], "qwen.qwen3_5"),
+    **dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text"], "qwen.qwen3_5_text"),
     "idefics3": "smolvlm",
 }
 # Other models that are published under a family's architecture, by the config keys that only they have.

@@ -20,7 +20,7 @@ UNUSED_TOWER = "unused_tower."  # begins our name for a tower's tensor
 
 def decoder_config(wrapper: Mapping[str, Any]) -> dict[str, Any]:
     """The wrapper's `text_config`, as the config of a model of its own. What it leaves out has the family's default."""
-    if not isinstance(text := wrapper.get("text_config"), Mapping):
+    if not isinstance(text := wrapper.get("text_config") or wrapper.get("llm_config"), Mapping):
         raise ValueError("it has no text_config")
     outer = {key: wrapper[key] for key in _OUTER_KEYS if wrapper.get(key) is not None}
     if dtype := wrapper.get("dtype") or wrapper.get("torch_dtype"):

@@ -26,8 +26,18 @@ from tests.vision_models import tiny_vision_model
 CPU = torch.device("cpu")
 # Every width is whole groups, since the estimate leaves out the padding of a short one.
 WIDTHS = {"hidden_size": 192, "intermediate_size": 320, "num_hidden_layers": 2, "head_dim": 64, "vocab_size": 320}
+GATED_DELTA = {"num_hidden_layers": 4, "linear_value_head_dim": 32}
 PARTICULARS = {
     "qwen3_moe": {"moe_intermediate_size": 192},
+    "qwen3_next": GATED_DELTA | {"moe_intermediate_size": 192, "shared_expert_intermediate_size": 192},
+    "qwen3_5_text": GATED_DELTA | {"head_dim": 32},
+    "nemotron_h": {
+        "num_hidden_layers": 6,
+        "mamba_head_dim": 32,
+        "moe_intermediate_size": 192,
+        "moe_shared_expert_intermediate_size": 192,
+        "moe_latent_size": 64,
+    },
     "deepseek_v2": {"moe_intermediate_size": 192, "v_head_dim": 64, "head_dim": 16},
     "deepseek_v3": {"moe_intermediate_size": 192, "v_head_dim": 64, "head_dim": 16, "q_lora_rank": 64},
     "dbrx": {

@@ -29,6 +29,7 @@ _SPELLINGS = (
     (r"^(?=model\.(layers|embed_tokens)|lm_head)", "language_model."),
     (r"^visual\.", "model.visual."),
     (r"\.block_sparse_moe\.", ".mlp."),
+    (r"^model\.(layers\.\d+)\.(self_attn|mlp|mixer)\.", r"backbone.\1.mixer."),
     (r"^lm_head$", "transformer.output_layer"),
 )
 

@@ -20,6 +20,7 @@ from spillover.workers.rank.check.layers import CheckedLayers
 from spillover.workers.rank.check.recurrent import Recurrence, run_on_noise
 from spillover.workers.setup import Setup
 
+_MAX_KV = 256.0  # far beyond the noise, and exact in every dtype
 _KV_SCALES = KVScales(0.7, 1.6)  # They replace a layer's own, which may be 1, or may not suit the noise.
 _SINKS = (7.0, 3.0)  # of the first head and the last
 
@@ -122,7 +123,9 @@ class CheckedKernels(CheckedLayers):
         self.backend.rope_and_write_kv(q, k, v, positions, cos_sin, kv, slots, scales)
         self.compare("RoPE", q, wide_q)
         # Unwritten slots hold NaN, which `compare` skips. Turning it into zeros makes a stray write show.
-        self.compare("KV write", kv.float().nan_to_num().to(kv.dtype), wide_kv.float().nan_to_num())
+        # A state's pages hold float32, whose bytes may read as any number in the pool's dtype, so they are bounded.
+        actual, expected = (each.float().nan_to_num().clamp(-_MAX_KV, _MAX_KV) for each in (kv, wide_kv))
+        self.compare("KV write", actual.to(kv.dtype), expected)
         return None
 
     def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec) -> Tensor:

@@ -35,13 +35,14 @@ def ask(engine, reference, chat, max_tokens=6, **fields):
 
 def assert_every_tier_is_same(engine, reference, chat=CHAT, **fields):
     length = len(reference.tokens(chat))
+    reusable = (length - 1) // PAGE * PAGE if engine.info.layout.bounded else length - 1  # Checkpoints end a page.
     assert ask(engine, reference, chat, **fields) == {}
-    assert ask(engine, reference, chat, **fields) == {"device": length - 1}
+    assert ask(engine, reference, chat, **fields) == {"device": reusable}
     engine.flush_cache("device")
-    assert ask(engine, reference, chat, **fields) == {"host": length - 1}
+    assert ask(engine, reference, chat, **fields) == {"host": reusable}
     engine.flush_cache("all")
     stored = max(length // PAGE * PAGE, placeholders(reference, chat)[-1] + 1)  # A page, or else the last image, ends.
-    assert ask(engine, reference, chat, **fields) == {"storage": min(length - 1, stored)}
+    assert ask(engine, reference, chat, **fields) == {"storage": min(reusable, stored)}
     assert_clean(engine)
 
 
