@@ -19,7 +19,7 @@ def test_a_replay_repeats_kernels_and_torch_in_order_on_new_values(kernels):
     first, second = kernels.linear(torch.randn(100, 64)), kernels.linear(torch.randn(7, 50))  # both padded
 
     def forward(cut=None):
-        hidden = kernels.rms_norm(kernels.silu_mul(first(x * 2)), weight, 1e-6)
+        hidden = kernels.rms_norm(kernels.silu_mul(first((x * 2).add_(x).mul_(3))), weight, 1e-6)
         return second(kernels.add_rms_norm(hidden, torch.zeros_like(hidden), weight, 1e-6))
 
     replay = kernels.record(forward)
@@ -36,7 +36,7 @@ def test_a_replay_repeats_kernels_and_torch_in_order_on_new_values(kernels):
         lambda x: x * float(x[:1]),
         lambda x: x * 2 if x[:1] else x,
         lambda x: x[x.to(torch.bool)],
-        lambda x: x.add_(1),
+        lambda x: x.sub_(1),
         lambda x: torch.mul(x, 2, out=x),
     ],
 )
