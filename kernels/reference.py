@@ -188,6 +188,15 @@ class TorchKernels:
         wide = x.float()
         return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype).contiguous()
 
+    # These two are `rms_norm` of [tokens, dim] in two steps, for rows whose other values are on other ranks.
+
+    def mean_squares(self, x: Tensor, out: Tensor, count: int) -> None:
+        """Writes each token's sum of squares, divided by `count`, to float32 `out` [tokens]."""
+        out.copy_(x.float().square().sum(-1) / count)
+
+    def rms_norm_by(self, x: Tensor, mean_squares: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return (x.float() * torch.rsqrt(mean_squares.unsqueeze(1) + eps) * weight).to(x.dtype).contiguous()
+
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Adds `x` to `residual` [tokens, hidden] in place, and returns the normalised sum."""
         return self.rms_norm(residual.add_(x), weight, eps)

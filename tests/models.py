@@ -97,6 +97,31 @@ FAMILIES = {
     "deepseek_v3": DEEPSEEK | {"q_lora_rank": 24, "rope_parameters": YARN | {"mscale": 0.8, "mscale_all_dim": 0.6}},
     "glm": {"head_dim": 32},
     "glm4": {"head_dim": 24, "attention_bias": False},
+    "glm4_moe": {
+        **EXPERTS,
+        "head_dim": 24,
+        "n_routed_experts": 8,
+        "routed_scaling_factor": 2.5,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
+    "minimax_m2": {
+        "head_dim": 24,
+        "rotary_dim": 8,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 45,
+    },
+    "gpt_oss": {
+        "num_hidden_layers": 4,
+        "head_dim": 24,
+        "sliding_window": 21,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 45,
+        "swiglu_limit": 1.5,
+        "rope_parameters": YARN | {"truncate": False},
+    },
     "dbrx": {
         "d_model": 96,
         "attn_config": {"kv_n_heads": 3, "clip_qkv": 2.0, "rope_theta": 500.0},
@@ -131,8 +156,9 @@ def tiny_model(folder, family="llama", seed=0, max_shard_size="1GB", **config_ov
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **config))
-        for parameter in model.state_dict().values():
-            if parameter.ndim == 1:  # Biases start at 0 and norms at 1, which would hide their omission.
+        for name, parameter in model.state_dict().items():
+            # Biases start at 0 and norms at 1, which would hide their omission.
+            if parameter.ndim == 1 or name.endswith("_bias"):
                 parameter.data += 0.2 * torch.randn_like(parameter)
         lengthen_memory(model)
     model.save_pretrained(folder, max_shard_size=max_shard_size)

@@ -140,6 +140,14 @@ class TritonKernels(TorchKernels):
         with self._launching():
             return rowwise.rms_norm(x, weight, eps)
 
+    def mean_squares(self, x: Tensor, out: Tensor, count: int) -> None:
+        with self._launching():
+            rowwise.mean_squares(x, out, count)
+
+    def rms_norm_by(self, x: Tensor, mean_squares: Tensor, weight: Tensor, eps: float) -> Tensor:
+        with self._launching():
+            return rowwise.rms_norm_by(x, mean_squares, weight, eps)
+
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         with self._launching():
             return rowwise.add_rms_norm(x, residual, weight, eps)

@@ -14,6 +14,16 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _launch_norm(x, None, weight, eps)
 
 
+def mean_squares(x: Tensor, out: Tensor, count: int) -> None:
+    _mean_squares[(len(x),)](x, out, x.stride(0), COUNT=count, DIM=x.shape[1], BLOCK=triton.next_power_of_2(x.shape[1]))
+
+
+def rms_norm_by(x: Tensor, means: Tensor, weight: Tensor, eps: float) -> Tensor:
+    out, dim = x.new_empty(x.shape), x.shape[1]
+    _norm_by[len(x), triton.cdiv(dim, BLOCK)](x, means, weight, out, x.stride(0), eps, DIM=dim, BLOCK=BLOCK)
+    return out
+
+
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _launch_norm(x, residual, weight, eps)
 
@@ -95,6 +105,32 @@ def _norm(
     scale = tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) / DIM + eps)
     result = wide * scale * tl.load(weight + dims, mask=dims < DIM, other=0.0)
     tl.store(out + token * (NUM_HEADS * DIM) + in_token, result.to(values.dtype), mask=real)
+
+
+@triton.jit(do_not_specialize_on_alignment=["out"])  # type: ignore[untyped-decorator]
+def _mean_squares(
+    x: tl.tensor, out: tl.tensor, stride: tl.tensor, COUNT: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    token, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    wide = tl.load(x + token * stride + dims, mask=dims < DIM, other=0.0).to(tl.float32)
+    tl.store(out + token, tl.sum(wide * wide) / COUNT)
+
+
+@triton.jit(do_not_specialize_on_alignment=["means"])  # type: ignore[untyped-decorator]
+def _norm_by(
+    x: tl.tensor,
+    means: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    stride: tl.tensor,
+    eps: tl.tensor,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + token * stride + dims, mask=dims < DIM)
+    result = values.to(tl.float32) * tl.rsqrt(tl.load(means + token) + eps) * tl.load(weight + dims, mask=dims < DIM)
+    tl.store(out + token * DIM + dims, result.to(values.dtype), mask=dims < DIM)
 
 
 @triton.jit  # type: ignore[untyped-decorator]

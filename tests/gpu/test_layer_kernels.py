@@ -75,6 +75,12 @@ def test_experts_with_other_activations_match_the_reference(options, num_tokens)
     cases.check_activation_keeps_nan("cuda", cases.Mixture(2, **options))
 
 
+@each_dtype
+@pytest.mark.parametrize("shape", [(5, 77), (2000, 3072)])
+def test_a_norm_across_ranks_matches_the_whole_rows(shape, dtype):
+    cases.check_norm_in_two_steps("cuda", dtype, shape)
+
+
 def test_rows_and_experts_reach_past_32_bit_offsets():
     cases.check_far_rows("cuda")
     cases.check_far_expert("cuda")

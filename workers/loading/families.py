@@ -29,6 +29,7 @@ TEXT_ONLY = {
     "NemotronH_Nano_VL_V2": "nemotron_h",
     "NemotronH_Omni_Reasoning_V3": "nemotron_h",
     "NemotronH_Nano_Omni_Reasoning_V3": "nemotron_h",
+    "KimiK25ForConditionalGeneration": "deepseek_v3",
 }
 # Maps config.json's `architectures` entry to the family, whose name is also the config's `model_type`.
 FAMILIES = {
@@ -54,17 +55,20 @@ FAMILIES = {
     "DeepseekV3ForCausalLM": "deepseek_v3",
     "GlmForCausalLM": "glm",
     "Glm4ForCausalLM": "glm4",
+    "Glm4MoeForCausalLM": "glm4_moe",
     "ChatGLMModel": "chatglm",
     "ChatGLMForConditionalGeneration": "chatglm",
     "NemotronHForCausalLM": "nemotron_h",
     "DbrxForCausalLM": "dbrx",
+    "MiniMaxM2ForCausalLM": "minimax_m2",
+    "GptOssForCausalLM": "gpt_oss",
     **TEXT_ONLY,
 }
 
 _MODULES = {  # for the families whose module is not simply their name
     **{name: f"qwen.{name}" for name in ("qwen2", "qwen3", "qwen3_moe", "qwen2_vl", "qwen2_5_vl", "qwen3_vl")},
     **{name: f"deepseek.{name}" for name in ("deepseek_v2", "deepseek_v3")},
-    **{name: f"glm.{name}" for name in ("glm", "glm4", "chatglm")},
+    **{name: f"glm.{name}" for name in ("glm", "glm4", "glm4_moe", "chatglm")},
     "gemma2": "gemma.gemma2",
     "gemma3_text": "gemma.gemma3",
     "qwen3_next": "qwen.qwen3_next",

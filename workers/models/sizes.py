@@ -20,7 +20,8 @@ _MLP = ("gate_proj", "up_proj", "down_proj")
 _FUSED_MLP = dict.fromkeys(["glm", "glm4", "chatglm"], ("gate_up_proj", "gate_up_proj", "down_proj"))
 # A layer's experts must all be quantised alike, so the first stands for them all.
 _FIRST_EXPERT = {
-    "mixtral": ("block_sparse_moe.experts.0", ("w1", "w3", "w2")),
+    **dict.fromkeys(["mixtral", "minimax_m2"], ("block_sparse_moe.experts.0", ("w1", "w3", "w2"))),
+    "gpt_oss": ("mlp.experts", ("gate_up_proj", "gate_up_proj", "down_proj")),
     "dbrx": ("mlp.experts", ("w1", "v1", "w2")),
 }
 _TOWER_LAYER = dict.fromkeys(["idefics3", "smolvlm"], "model.vision_model.encoder.layers.0.self_attn.out_proj")

@@ -20,8 +20,8 @@ from spillover.workers.models.vision_spec import VisionConfig
 _NEUTRAL: dict[str, object] = {
     **dict.fromkeys(["logit_scale", "logits_scaling", "embedding_multiplier", "residual_multiplier", "scale_emb"], 1),
     **dict.fromkeys(["rotary_pct", "rope_pct", "rope_ratio"], 1),
-    **dict.fromkeys(["rope_interleaved", "alibi", "use_qk_norm", "use_bidirectional_attention"], False),
-    **dict.fromkeys(["attention_multiplier", "scale_depth", "clip_qkv", "swiglu_limit", "llama_4_scaling"]),
+    **dict.fromkeys(["rope_interleaved", "alibi", "use_bidirectional_attention"], False),
+    **dict.fromkeys(["attention_multiplier", "scale_depth", "clip_qkv", "llama_4_scaling"]),
     **dict.fromkeys(["interleaved_sliding_window", "attention_chunk_size", "no_rope_layers", "rope_local_base_freq"]),
     "per_layer_config": {},
 }
@@ -142,6 +142,9 @@ class Architecture:
     has_shared_expert_gate: bool = False
     is_mlp_gated: bool = True  # as are the experts
     moe_latent_size: int = 0  # If set, the routed experts' input and output have this size.
+    qk_norm: Literal["by_head", "across_heads"] | None = None  # unless the family always has them by head
+    has_sinks: bool = False  # Each head's softmax has one more score, which is learnt and has no value.
+    swiglu_limit: float = 0.0  # If set, the experts' gate and up are clamped to it.
 
     def identity(self) -> dict[str, Any]:
         """What page names hash. Fields at their defaults are left out, so that a new field renames no stored pages."""
@@ -255,6 +258,8 @@ def refuse_unapplied(raw: Mapping[str, Any], model: Architecture, context_length
         "attn_logit_softcapping": model.attention_soft_cap,
         "final_logit_softcapping": model.logit_soft_cap,
         "rope_interleave": bool(model.interleaved_rope_dim or (model.latent and model.latent.is_interleaved)),
+        "use_qk_norm": model.qk_norm is not None,
+        "swiglu_limit": model.swiglu_limit or None,
         "rotary_dim": model.interleaved_rope_dim or model.partial_rope_dim or model.head_dim,
     }
     dropped = [key for key, value in (_NEUTRAL | applied).items() if raw.get(key) not in (None, value)]

@@ -143,6 +143,18 @@ def check_norm(device, dtype, shape, stride=None):
     assert torch.equal(view, x)
 
 
+def check_norm_in_two_steps(device, dtype, shape):
+    """Two ranks' halves of a row are normalised as the whole row is."""
+    x, weight = random(device, dtype, shape[0], 2 * shape[1]), random(device, torch.float32, 2 * shape[1], seed=1)
+    x[:1] *= 300  # its squares overflow float16
+    kernels, means = backend(device, dtype), torch.full((2, len(x)), torch.nan, device=device)
+    halves = [strided(half) for half in x.chunk(2, dim=1)]
+    for half, mean in zip(halves, means, strict=True):
+        kernels.mean_squares(half, mean, x.shape[1])
+    out = [kernels.rms_norm_by(half, means.sum(0), w, EPS) for half, w in zip(halves, weight.chunk(2), strict=True)]
+    assert_matches(torch.cat(out, dim=1), reference(device).rms_norm(x.float(), weight, EPS), dtype)
+
+
 def check_sum(device, dtype, shape, stride=None):
     x, before = random(device, dtype, *shape), random(device, dtype, *shape, seed=1)
     weight, residual = random(device, torch.float32, shape[-1], seed=2), strided(before, stride)

@@ -148,6 +148,16 @@ def test_experts_with_no_gate_or_with_gelu_fit_the_card(card, tmp_path):
     assert_fits(card, tmp_path)
 
 
+def test_minimax_m2s_norms_across_ranks_fit_the_card_and_compile_once_a_shape(card, tmp_path):
+    for count in (1, 2, 8191):
+        means = empty(2, count + count % 2, dtype=torch.float32)[:, :count]
+        for x, mean in zip(empty(count, 4096).split([3072, 512, 512], dim=1), means, strict=False):  # on two ranks
+            rowwise.mean_squares(x, mean, 2 * x.shape[1])
+            rowwise.rms_norm_by(x, mean, empty(x.shape[1], dtype=torch.float32), 1e-6)
+    assert {name: len(each) for name, each in card.variants.items()} == {"_mean_squares": 2, "_norm_by": 2}
+    assert_fits(card, tmp_path)
+
+
 def test_experts_read_their_weights_ahead_of_the_products(card):
     run_mixture(backend(card), "Qwen3-30B-A3B", [1, 500, 8192])
     assert ["cp.async.cg" in kernel.asm["ptx"] for kernel in card.variants["_grouped_matmul"]] == [True] * 6

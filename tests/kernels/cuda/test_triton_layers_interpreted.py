@@ -48,6 +48,11 @@ def test_the_gates_of_hybrid_models_match_the_reference(interpret, name, dtype):
     interpret(gate_cases.check, "triton", dtype, gate_cases.SHAPES[name])
 
 
+@pytest.mark.parametrize("shape", [(5, 77), (2, 1536)])
+def test_a_norm_across_ranks_matches_the_whole_rows(interpret, shape):
+    interpret(cases.check_norm_in_two_steps, torch.float16, shape)
+
+
 def test_rows_reach_past_32_bit_offsets(interpret):
     interpret(cases.check_far_rows)
 

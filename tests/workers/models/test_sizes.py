@@ -38,6 +38,7 @@ PARTICULARS = {
         "moe_shared_expert_intermediate_size": 192,
         "moe_latent_size": 64,
     },
+    "glm4_moe": {"moe_intermediate_size": 192},
     "deepseek_v2": {"moe_intermediate_size": 192, "v_head_dim": 64, "head_dim": 16},
     "deepseek_v3": {"moe_intermediate_size": 192, "v_head_dim": 64, "head_dim": 16, "q_lora_rank": 64},
     "dbrx": {

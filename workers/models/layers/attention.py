@@ -7,7 +7,7 @@ from torch import Tensor
 from spillover.kernels.types import AttentionBatch, AttentionSpec
 from spillover.workers.distributed.parallel import split_heads
 from spillover.workers.models.layers.basic import Projection, Shard, StepInput
-from spillover.workers.models.layers.norm import RMSNorm
+from spillover.workers.models.layers.qk_norm import NormsAcrossHeads, NormsByHead
 from spillover.workers.models.spec import Architecture
 
 _AttentionKernel = Callable[[Tensor, Tensor, AttentionBatch, AttentionSpec], Tensor]
@@ -16,7 +16,9 @@ _AttentionKernel = Callable[[Tensor, Tensor, AttentionBatch, AttentionSpec], Ten
 class PagedAttention:
     """What GQA and MLA share: RoPE, the KV write and the attention kernel."""
 
-    def __init__(self, shard: Shard, layer: int, attend: _AttentionKernel | None = None) -> None:
+    def __init__(
+        self, shard: Shard, layer: int, attend: _AttentionKernel | None = None, sinks: Tensor | None = None
+    ) -> None:
         """`attend` takes the place of the attention kernel. It must run no adapter and no collective."""
         architecture = shard.architecture
         self._layer = layer
@@ -28,6 +30,7 @@ class PagedAttention:
             soft_cap=architecture.attention_soft_cap,
             value_dim=architecture.latent.kv_rank if architecture.latent else 0,
             kv_scales=shard.kv_scales[layer] if shard.kv_scales else None,
+            sinks=sinks,
         )
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor | None, cos_sin: Tensor, step: StepInput) -> Tensor:
@@ -56,8 +59,15 @@ class Attention:
         self._qkv = shard.split_by_output(projections, qkv_bias or architecture.qkv_bias or architecture.attention_bias)
         self._clip = architecture.qkv_clip
         order = rope_order(architecture)
-        self._norms = [RMSNorm(shard, f"{name}.{each}_norm", size=dim, order=order) for each in "qk" if qk_norm]
-        self._attend = PagedAttention(shard, layer)
+        self._norms: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+        if architecture.qk_norm == "across_heads":
+            self._norms = NormsAcrossHeads(shard, name, heads, kv_heads, order)
+        elif qk_norm or architecture.qk_norm:
+            self._norms = NormsByHead(shard, name, order)
+        sinks = None
+        if architecture.has_sinks:
+            sinks = shard.float32(f"{name}.sinks", architecture.num_heads)[heads.start : heads.stop]
+        self._attend = PagedAttention(shard, layer, sinks=sinks)
         self._out = shard.split_by_input(f"{name}.o_proj", *q, architecture.attention_bias)
         self._head_counts = [len(heads), len(kv_heads), len(kv_heads)] + [len(heads)] * architecture.has_attention_gate
         self._kernels = shard.kernels
@@ -68,7 +78,7 @@ class Attention:
         qkv = self._qkv(x).clamp(-self._clip, self._clip) if self._clip else self._qkv(x)
         q, k, v, *gates = qkv.view(x.shape[0], -1, self._dim).split_with_sizes(self._head_counts, 1)
         if self._norms:
-            q, k = self._norms[0](q), self._norms[1](k)
+            q, k = self._norms(q, k)
         out = self._attend(q, k, v, cos_sin, step).flatten(1)
         return self._group.sum(self._out(self._kernels.sigmoid_gate(out, gates[0].flatten(1)) if gates else out))
 

@@ -48,6 +48,21 @@ class CheckedKernels(CheckedLayers):
         expected = self._reference.rms_norm(self._fill_for_norm(x), weight, eps)
         return self.compare("norm", self.backend.rms_norm(x, weight, eps), expected)
 
+    def mean_squares(self, x: Tensor, out: Tensor, count: int) -> None:
+        if self.case is None:
+            return self.backend.mean_squares(x, out, count)
+        self._reference.mean_squares(self._fill_for_norm(x), expected := torch.empty_like(out), count)
+        self.backend.mean_squares(x, out, count)
+        self.compare("mean of squares", out.unsqueeze(1), expected.unsqueeze(1))
+        return None
+
+    def rms_norm_by(self, x: Tensor, mean_squares: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if self.case is None:
+            return self.backend.rms_norm_by(x, mean_squares, weight, eps)
+        self._reference.mean_squares(wide := self._fill_for_norm(x), mean_squares, x.shape[1] // 2 + 1)
+        expected = self._reference.rms_norm_by(wide, mean_squares, weight, eps)
+        return self.compare("norm across ranks", self.backend.rms_norm_by(x, mean_squares, weight, eps), expected)
+
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         if self.case is None:
             return self.backend.add_rms_norm(x, residual, weight, eps)

@@ -1,0 +1,37 @@
+"""GLM-4.5 to 4.7: grouped-query attention with partial RoPE, and DeepSeek V3's MoE.
+
+Its multi-token prediction layer is not loaded.
+"""
+
+from typing import Any
+
+from spillover.workers.models.layers.attention import Attention
+from spillover.workers.models.layers.basic import Shard
+from spillover.workers.models.layers.decoder import Block, PreNormBlock
+from spillover.workers.models.layers.moe import mlp_of_layer
+from spillover.workers.models.spec import Architecture, MoEConfig, describe_decoder, require
+
+
+def describe(config: Any) -> Architecture:
+    require(config, "hidden_act", "silu")
+    require(config, "topk_method", "noaux_tc")
+    require(config, "scoring_func", "sigmoid")
+    require(config, "moe_layer_freq", 1)
+    moe = MoEConfig(
+        layers=tuple(range(config.first_k_dense_replace, config.num_hidden_layers)),
+        num_experts=config.n_routed_experts,
+        num_chosen=config.num_experts_per_tok,
+        width=config.moe_intermediate_size,
+        shared_width=config.moe_intermediate_size * config.n_shared_experts,
+        scoring="sigmoid",
+        num_groups=config.n_group,
+        num_chosen_groups=config.topk_group,
+        normalises=config.norm_topk_prob,
+        scale=float(config.routed_scaling_factor),
+    )
+    qk_norm = "by_head" if config.use_qk_norm else None
+    return describe_decoder(config, is_rope_partial=True, qkv_bias=config.attention_bias, qk_norm=qk_norm, mixture=moe)
+
+
+def block(shard: Shard, layer: int) -> Block:
+    return PreNormBlock(shard, layer, Attention(shard, layer), mlp_of_layer(shard, layer))
