@@ -5,6 +5,7 @@ import re
 import time
 from collections import Counter
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from tests.workers.quantization.kv_scaled import add_kv_scales
 
 TOKENS = prompt("families", 5 * PAGE + 7)
 BATCH = [prompt(length, length) for length in (1, 19, 70)]
+GROUPED = ["gemma3_text", "qwen3_next"]  # with windows, and with a state
 STEERED = {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "logit_bias": {7: 2.0}, "min_p": 0.05}
 SAMPLINGS = [{"temperature": 0}, {}, {"top_k": 5}, {"top_p": 0.7}, STEERED, {"prompt_logprobs": 2}]
 LLAMA_3_8B = {
@@ -119,9 +121,10 @@ def test_short_and_long_prompts_match_from_every_tier(start, tiny_of, tmp_path, 
             assert_every_tier_is_same(engine, reference, prompt(length, length), 1, cache_salt=str(length))
 
 
-@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3", *GROUPED])
 def test_graphs_and_a_second_plan_in_flight_change_no_answer(start, tiny_of, replayed, family):
-    folder, start = tiny_of(family)[0], partial(start, speculative_algorithm="none")
+    room = {"max_total_tokens": 1024 * PAGE} if family in GROUPED else {}  # Each request has a window or a state.
+    folder, start = tiny_of(family)[0], partial(start, speculative_algorithm="none", **room)
     with start(folder, disable_cuda_graph=True, disable_overlap_schedule=True) as plain:
         expected = shrinking_batch(plain)
         assert not replayed
@@ -216,9 +219,10 @@ def test_late_copies_under_constant_eviction_change_no_answer(start, tiny_of, tm
 
 
 @pytest.mark.usefixtures("late_copies")
-def test_a_one_token_step_waits_for_its_load(start, tiny_of):
+@pytest.mark.parametrize("family", ["llama", *GROUPED])
+def test_a_one_token_step_waits_for_its_load(start, tiny_of, family):
     """It has a whole graph's shape. Other prompts overwrite the pool first, or stale pages would still be right."""
-    folder, reference = tiny_of("llama")
+    folder, reference = tiny_of(family)
     tokens = TOKENS[: 2 * PAGE + 1]
     with start(folder, max_total_tokens=4 * PAGE, hicache_ratio=8) as engine:
         assert ask(engine, reference, tokens) == {}
@@ -227,8 +231,13 @@ def test_a_one_token_step_waits_for_its_load(start, tiny_of):
         assert ask(engine, reference, tokens) == {"host": 2 * PAGE}
 
 
-@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
-@pytest.mark.parametrize("mode", ["graphs", "eager", "a draft model"])
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [
+        *product(["llama", "deepseek_v3", "gemma3_text"], ["graphs", "eager", "a draft model"]),
+        *product(["qwen3_next"], ["graphs", "eager"]),
+    ],
+)
 @pytest.mark.usefixtures("cheap_drafts")
 def test_nothing_waits_for_the_device_while_serving(device, start, tiny_of, family, mode):
     """A wait raises on the rank's thread, which stops the replica. A step's or a copy's event may be awaited."""
