@@ -11,11 +11,14 @@ from tests.adapters import AdapterReference, tiny_adapter
 from tests.engines import PAGE, ask, assert_every_tier_is_same, prompt, start
 from tests.models import Reference, tiny_model
 from tests.vision_models import VisionReference, tiny_vision_model
+from tests.workers.models import test_families
 from tests.workers.models.vision import cases
 from tests.workers.quantization.published.checkpoints import config_of, save, tensors_of
 from tests.workers.quantization.test_on_load import RoundedReference
 
 pytestmark = [pytest.mark.usefixtures("forked_ranks"), pytest.mark.slow]
+
+interpreter = test_families.interpreter
 
 HYBRIDS = ["qwen3_next", "qwen3_5_text", "nemotron_h"]
 TOKENS = prompt("hybrid", 3 * PAGE + 7)
@@ -102,3 +105,16 @@ def test_quantising_on_load_leaves_convolutions_and_gates_exact(tiny_of, family,
             rounded[name].data.copy_(parameter)
     with start(folder, quantization=method, tp_size=2) as engine:
         assert ask(engine, reference, TOKENS) == {}
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h"])
+def test_the_engine_runs_through_the_triton_kernels_in_the_interpreter(interpreter, tmp_path, family):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    if family == "nemotron_h":
+        layers = {"num_hidden_layers": 3, "hybrid_override_pattern": "M*E", "n_groups": 1, "mamba_num_heads": 2}
+    else:
+        layers |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    folder, tokens = tiny_model(tmp_path, family, num_key_value_heads=1, **layers), TOKENS[: PAGE + 3]
+    results = interpreter.submit(test_families.cold_and_from_the_host, folder, tokens).result()
+    expected, logprobs = Reference(folder).greedy(tokens, 3)
+    assert results == [[hits, expected, pytest.approx(logprobs, abs=1e-3)] for hits in (0, PAGE)]
