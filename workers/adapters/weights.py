@@ -24,7 +24,8 @@ from spillover.workers.loading.weight_files import WeightFiles
 from spillover.workers.loading.wrappers import UNUSED_TOWER
 
 MAX_RANK = 512  # when --max-lora-rank sets no limit
-FUSED_EXPERTS = ("gate_up_proj", "down_proj")  # transformers' parameters, in the order in which peft wraps them
+# transformers' parameters, in the order in which peft wraps them. Experts with no gate have `up_proj`.
+FUSED_EXPERTS = ("gate_up_proj", "up_proj", "down_proj")
 
 _FILE_NAME = "adapter_model.safetensors"
 _PREFIX = "base_model.model."

@@ -8,7 +8,7 @@ second, and so need one all-reduce. Every layer that is built here takes LoRA ad
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import zip_longest
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -104,11 +104,11 @@ class Shard:
             Target(name, (width, hidden_size), rows, part=part) for part, (name, width, rows) in enumerate(layers)
         ]
         lora = self.lora(targets, hidden_size, [len(part) for part in weights])
-        if can_concatenate(weights):
-            return lora.around(self.kernels.linear(concatenate(weights), torch.cat(biases) if biases else None))
-        # A scheme may skip one of the projections, or quantise them in different ways.
-        apart = [self.kernels.linear(weight, bias) for weight, bias in zip_longest(weights, biases)]
-        return lora.around(lambda x: torch.cat([layer(x) for layer in apart], dim=1))
+        merged = [
+            self.kernels.linear(concatenate(weights[run]), torch.cat(biases[run]) if biases else None)
+            for run in _mergeable_runs(weights)
+        ]
+        return lora.around(merged[0] if len(merged) == 1 else lambda x: torch.cat([each(x) for each in merged], dim=1))
 
     def split_by_input(self, name: str, width: int, part: slice, has_bias: bool, hidden_size: int = 0) -> Linear:
         """A projection back to the hidden state, of the inputs that the layer before it has put on this rank."""
@@ -148,6 +148,12 @@ class Shard:
         self, targets: Iterable[Target], depth: int, widths: Sequence[int], kind: LayerKind = "linear", members: int = 1
     ) -> LoraLayer:
         return LoraLayer(self.adapters, self.kernels, targets, depth, widths, kind, members)
+
+
+def _mergeable_runs(weights: Sequence[Weight]) -> list[slice]:
+    """There is one run, unless a scheme skips some of the projections or quantises them in different ways."""
+    cuts = [index for index in range(1, len(weights)) if not can_concatenate(weights[index - 1 : index + 1])]
+    return [slice(start, end) for start, end in pairwise([0, *cuts, len(weights)])]
 
 
 class GatedMLP:

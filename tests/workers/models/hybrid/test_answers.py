@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from spillover.errors import ConfigError
+from spillover.workers.quantization.published.scheme import read_scheme
 from tests.adapters import AdapterReference, tiny_adapter
 from tests.engines import PAGE, ask, assert_every_tier_is_same, prompt, start
 from tests.models import Reference, tiny_model
@@ -14,6 +15,7 @@ from tests.vision_models import VisionReference, tiny_vision_model
 from tests.workers.models import test_families
 from tests.workers.models.vision import cases
 from tests.workers.quantization.published.checkpoints import config_of, save, tensors_of
+from tests.workers.quantization.published.compress import ROUTERS_AND_HEAD, compress, group
 from tests.workers.quantization.test_on_load import RoundedReference
 
 pytestmark = [pytest.mark.usefixtures("forked_ranks"), pytest.mark.slow]
@@ -88,7 +90,8 @@ def test_nemotron_is_served_as_text_from_inside_its_wrapper(tiny_of, tmp_path):
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_an_adapter_of_every_linear_layer_matches_peft(tiny_of, tmp_path, family):
     folder, reference = tiny_of(family)
-    targets = {"target_modules": r".*(?<!out)_proj"}  # peft refuses Mamba's `out_proj`.
+    # peft refuses Mamba's `out_proj`.
+    targets = {"target_modules": r".*(?<!out)_proj", "target_parameters": ["experts.up_proj", "experts.down_proj"]}
     adapter = tiny_adapter(tmp_path, folder, **targets if family == "nemotron_h" else {})
     with start(folder, tp_size=2, lora_paths={"tuned": adapter}) as engine:
         assert ask(engine, AdapterReference(folder, adapter), TOKENS, lora_path="tuned") == {}
@@ -105,6 +108,33 @@ def test_quantising_on_load_leaves_convolutions_and_gates_exact(tiny_of, family,
             rounded[name].data.copy_(parameter)
     with start(folder, quantization=method, tp_size=2) as engine:
         assert ask(engine, reference, TOKENS) == {}
+
+
+WHOLE_GROUPS = {"hidden_size": 128, "intermediate_size": 96, "moe_intermediate_size": 64}
+GATES = [r"re:.*\.in_proj_(a|b|ba)$", r"re:.*\.shared_expert_gate$"]
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "scheme", "skipped"),
+    [
+        ("qwen3_next", {"shared_expert_intermediate_size": 64}, group("FP8_BLOCK", block_structure=[32, 32]), GATES),
+        ("qwen3_5_text", {"linear_value_head_dim": 16}, group("W4A16_ASYM", group_size=32), GATES),
+        (
+            "nemotron_h",
+            {"mamba_head_dim": 16, "moe_latent_size": 64, "moe_shared_expert_intermediate_size": 64},
+            group("W4A16", group_size=32),
+            ["backbone.embeddings", "backbone.layers.2.mixer.k_proj"],
+        ),
+    ],
+)
+def test_a_checkpoint_that_compressed_tensors_wrote_matches(tmp_path, family, sizes, scheme, skipped):
+    source = tiny_model(tmp_path / "source", family, **WHOLE_GROUPS | sizes)
+    pair = compress(tmp_path, tensors_of(source), [scheme], [*ROUTERS_AND_HEAD, *skipped], source)
+    with start(pair.quantized, tp_size=2) as engine:
+        assert ask(engine, Reference(pair.plain), TOKENS) == {}
+    if family == "nemotron_h":  # Its config skips layers by names that the model does not use.
+        format_of = read_scheme(config_of(pair.quantized), pair.quantized).format_of
+        assert [format_of(f"model.layers.2.self_attn.{each}_proj") is None for each in "qk"] == [False, True]
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h"])
