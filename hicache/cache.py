@@ -317,7 +317,7 @@ class Cache:
         if not self._journal.is_watched:
             return []
         work = Work(self._num_leases, self._num_to_prefill, self.num_available_pages * self.page_size)
-        return self._journal.take(self._tree, work, self._profile)
+        return self._journal.take(self._tree, self._parts, work, self._profile)
 
     def status(self) -> CacheStatus:
         self._tiers.holds.expire()

@@ -54,6 +54,10 @@ class CacheLayout(Struct, frozen=True):
     def has_state(self) -> bool:
         return any(isinstance(group, State) for group in self.bounded)
 
+    def num_checkpoint_pages(self, num_tokens: int, page_size: int) -> int:
+        """The size of the checkpoint at the last page boundary within these tokens."""
+        return sum(group.num_parts * min(num_tokens // page_size, group.reach(page_size)) for group in self.bounded)
+
     def num_bounded_pages(self, num_tokens: int, page_size: int) -> int:
         """What the bounded groups need for a request of this length: a checkpoint, and the entries after it."""
         num_entries = -(-num_tokens // page_size)

@@ -63,18 +63,18 @@ class KeySet:
     def __init__(self, table: KeyTable, *, is_ordered: bool = False) -> None:
         self.counts: dict[int, int] = OrderedDict() if is_ordered else {}  # how often each key has been added
         self._table = table
-        self._bit = next(1 << shift for shift in count() if 1 << shift not in table.sets)
-        table.sets[self._bit] = self
+        self.bit = next(1 << shift for shift in count() if 1 << shift not in table.sets)
+        table.sets[self.bit] = self
 
     def close(self) -> None:
         self.clear()
-        del self._table.sets[self._bit]
+        del self._table.sets[self.bit]
 
     def clear(self) -> None:
         self.discard(list(self.counts))
 
     def add(self, keys: Iterable[int]) -> None:
-        counts, masks, bit = self.counts, self._table.masks, self._bit
+        counts, masks, bit = self.counts, self._table.masks, self.bit
         for key in keys:
             if key in counts:
                 counts[key] += 1
@@ -90,7 +90,7 @@ class KeySet:
         self.discard([key for key in keys if not counts[key]])
 
     def discard(self, keys: Iterable[int]) -> None:
-        counts, masks, bit = self.counts, self._table.masks, self._bit
+        counts, masks, bit = self.counts, self._table.masks, self.bit
         for key in keys:
             if counts.pop(key, None) is not None:
                 if mask := masks[key] ^ bit:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from xxhash import xxh3_64_intdigest
 
 from spillover.cluster.config import RouterPolicy
+from spillover.cluster.router.checkpoints import Checkpoints
 from spillover.cluster.router.index import Keys, PageIndex, PrefixMatch
 from spillover.cluster.router.load import Load
 from spillover.hicache.journal import PageEvents, Profile
@@ -49,7 +50,7 @@ class Booking:
     load: Load
     num_tokens: int
     predicted: CachedTokens = field(default_factory=CachedTokens)
-    keys: Keys = ()  # of the pages that it will bring to the device
+    keys: Keys = ()  # of the pages and entries that it will bring to the device
     is_queued: bool = True
     tenant: str = ""
     # These are for explaining a miss:
@@ -62,6 +63,7 @@ class _Replica:
     info: ReplicaInfo
     load: Load
     available_tokens: int
+    checkpoints: Checkpoints | None  # set if the model has windows or a state
     profile: Profile = field(default_factory=Profile)
     recent_requests: float = 0.0  # sent by this router, with exponential decay
 
@@ -73,6 +75,7 @@ class _Demand:
     prefill_tokens: int
     output_tokens: int
     pool_tokens: int  # those that it adds to the device pool
+    bounded_tokens: int  # the room that its windows and states take there, as do those of each queued request
     transfer_cost: float
 
 
@@ -96,7 +99,8 @@ class Routing:
 
     def join(self, replica_id: int, info: ReplicaInfo, node: str) -> None:
         load = self.loads[replica_id] = Load()
-        self._replicas[replica_id] = _Replica(info, load, info.device_tokens)
+        checkpoints = Checkpoints(info.layout, info.page_size) if info.layout.bounded else None
+        self._replicas[replica_id] = _Replica(info, load, info.device_tokens, checkpoints)
         self.index.join(replica_id, node)
 
     def leave(self, replica_id: int) -> None:
@@ -118,16 +122,17 @@ class Routing:
         # A replica that joined later may have a smaller pool, and so a shorter context than requests are checked for.
         length = len(command.prompt) + command.sampling.max_tokens - command.sampling.embed
         candidates = [each for each in candidates if self._replicas[each].info.context_length >= length] or candidates
-        info = self._replicas[candidates[0]].info  # The candidates have one set of weights, and name pages alike.
-        tokens = command.prompt + command.output if command.output else command.prompt
+        first = self._replicas[candidates[0]]  # The candidates have one set of weights, and name pages alike.
+        info, tokens = first.info, command.prompt + command.output if command.output else command.prompt
         packed = pack_tokens(tokens)
         if self.policy == "cache_aware":
             self._tick(now)
             keys, prompt_key = _keys_of(tokens, packed, command, info)
-            matches = self.index.match(keys)
+            matches = self._match(command, keys, first)
             booking = self._cache_aware(command, {each: matches[each] for each in candidates}, keys, prompt_key)
         else:
-            matches = self.index.match(_keys_of(tokens, packed, command, info)[0]) if len(self._replicas) > 1 else {}
+            is_alone = len(self._replicas) == 1
+            matches = {} if is_alone else self._match(command, _keys_of(tokens, packed, command, info)[0], first)
             chosen = self._round_robin(candidates) if self.policy == "round_robin" else self._least_loaded(candidates)
             booking = Booking(chosen, self.loads[chosen], len(tokens))
         num_pages = self.index.most_pooled(matches, besides=booking.replica_id)
@@ -150,6 +155,11 @@ class Routing:
         if booking.is_queued:
             self.begin(booking)
         booking.load.requests -= 1
+
+    def _match(self, command: Generate, keys: Keys, replica: _Replica) -> dict[int, PrefixMatch]:
+        if replica.checkpoints is None:
+            return self.index.match(keys)
+        return replica.checkpoints.match(self.index, keys[: _num_reusable(command) // replica.info.page_size])
 
     def _round_robin(self, candidates: Sequence[int]) -> int:
         self._last_chosen = min((each for each in candidates if each > self._last_chosen), default=min(candidates))
@@ -188,7 +198,7 @@ class Routing:
             if match.pooled < num_popular and replica.recent_requests < underused_below:
                 priced = PrefixMatch(num_popular, num_popular, max(num_popular, match.anywhere))
             if (demand := demands.get(priced)) is None:
-                demand = demands[priced] = self._demand(by_tier(priced), num_tokens, num_output)
+                demand = demands[priced] = self._demand(by_tier(priced), num_tokens, num_output, info)
             has_seen = replica is seen_by and match.pooled == len(keys)
             cost = (
                 _cost(replica, command, demand, _KEYED_REQUESTS, num_tokens)
@@ -207,11 +217,20 @@ class Routing:
             del self._branches[keys[num_popular - 1]]
         elif num_known := max(each.anywhere for each in set(matches)):
             self._count_branch(keys[num_known - 1])
+        if replica.checkpoints:
+            keys = [*keys, *replica.checkpoints.keys_from(match.anywhere, keys)]
         return Booking(chosen, replica.load, num_tokens, by_tier(match), keys)
 
-    def _demand(self, cached: CachedTokens, num_tokens: int, num_output: int) -> _Demand:
-        transfers = self._load_cost * (cached.host + cached.storage) + self._fetch_cost * cached.storage
-        return _Demand(num_tokens - cached.total, num_output, num_tokens - cached.device + num_output, transfers)
+    def _demand(self, cached: CachedTokens, num_tokens: int, num_output: int, info: ReplicaInfo) -> _Demand:
+        loaded, fetched, bounded = cached.host + cached.storage, cached.storage, 0
+        if info.layout.bounded:
+            bounded = info.page_size * info.layout.num_bounded_pages(num_tokens + num_output, info.page_size)
+            checkpoint = info.page_size * info.layout.num_checkpoint_pages(cached.total, info.page_size)
+            # The checkpoint is taken to come from the slowest tier of the hit.
+            loaded, fetched = loaded and loaded + checkpoint, fetched and fetched + checkpoint
+        transfers = self._load_cost * loaded + self._fetch_cost * fetched
+        pool_tokens = num_tokens - cached.device + num_output
+        return _Demand(num_tokens - cached.total, num_output, pool_tokens, bounded, transfers)
 
     def _num_popular_pages(self, keys: Keys) -> int:
         popular = [key for key in self._branches.keys() & keys if self._branches[key] >= _BRANCHES_PER_COPY]
@@ -279,6 +298,8 @@ def _cost(
     num_requests = max(0, num_requests - ignored_requests)
     # Tokens that do not fit the device pool must wait or preempt. Either costs about as much as computing them.
     overflow = queued + demand.pool_tokens - replica.available_tokens
+    if demand.bounded_tokens:
+        overflow += demand.bounded_tokens * (1 + replica.load.queued_requests)
     prefill = (_PREFILL_WEIGHT + num_requests) * (demand.prefill_tokens + max(0, overflow))
     decodes = 2 * num_requests * demand.output_tokens  # Each of two requests in a batch slows the other.
     return max(0, queued - ignored_tokens) + prefill + demand.transfer_cost + decodes

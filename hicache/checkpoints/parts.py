@@ -5,11 +5,12 @@ number of whole pages, and a `path` begins with its root, so `path[boundary]` is
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import accumulate, count
 
 from spillover.hicache.groups import CacheLayout, State
 from spillover.hicache.names import pack_part, page_name
 from spillover.hicache.pools.tree import Node, Part, RadixTree
+from spillover.hicache.routing_keys import next_key
 
 
 class Parts:
@@ -20,8 +21,8 @@ class Parts:
         self._tree = tree
         numbers = count()
         self._parts = [
-            [Part(pack_part(next(numbers)), index, isinstance(group, State)) for index in range(group.num_parts)]
-            for group in layout.bounded
+            [Part(pack_part(next(numbers)), group, index, isinstance(each, State)) for index in range(each.num_parts)]
+            for group, each in enumerate(layout.bounded)
         ]
 
     def entries_of(self, boundary: int) -> Iterator[tuple[int, int]]:
@@ -54,3 +55,12 @@ class Parts:
         """An entry's last part, outside the tree. It is put last, so a store that has it is likely to have the rest."""
         part = self._parts[group][-1]
         return Node(page, part.tokens, page_name(page.name, part.tokens), 0, page.tenant, part=part)
+
+    def routing_key(self, page: Node, group: int) -> int:
+        """Routers know a whole entry by its witness's key."""
+        return next_key(page.routing_key, self._parts[group][-1].tokens)
+
+
+def witness_tokens(layout: CacheLayout) -> list[bytes]:
+    """For each bounded group, what stands for tokens in its witnesses' names and keys."""
+    return [pack_part(end - 1) for end in accumulate(group.num_parts for group in layout.bounded)]

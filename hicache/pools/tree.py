@@ -35,6 +35,7 @@ class Page:
 
 class Part(NamedTuple):
     tokens: bytes  # what stands for them in its name
+    group: int  # its index in `CacheLayout.bounded`
     number: int  # within its entry
     is_state: bool
 

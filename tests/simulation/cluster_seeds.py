@@ -15,13 +15,14 @@ from tests.simulation.draws import (
     random_speeds,
     random_store,
     random_tokens,
+    with_groups,
 )
 from tests.simulation.machine import Faults
 
 NUM_ACTIONS = 80
 
 
-def simulate_cluster(seed):
+def simulate_cluster(seed, has_groups=False):
     rng = random.Random(f"cluster/{seed}")
     store = replace(random_store(rng), backend=rng.choice(["simulated", "file"]))
     folders = rng.choice([[], FOLDERS])
@@ -36,7 +37,7 @@ def simulate_cluster(seed):
         failover_s=rng.choice([0.1, 300.0, 300.0, 300.0]),
         slice_tokens=rng.choice([1, SLICE_TOKENS]),
         adapters=folders,
-        **random_options(rng, store),
+        **(with_groups(rng, random_options(rng, store)) if has_groups else random_options(rng, store)),
     )
     traffic = Traffic(rng, rng.choice([0, 0.3]), folders)
     pause_s = rng.choice([0.002, 0.02, 0.2])

@@ -68,6 +68,10 @@ def mask_after(output):
     return bytes([0, *output])
 
 
+def _is_pooled(node):
+    return node.device or (node.host and node.host.arriving != "fetch")
+
+
 class SimulatedReplica:
     def __init__(
         self,
@@ -208,11 +212,14 @@ class SimulatedReplica:
         self.timeline.run_for(seconds)
 
     def held_keys(self):
-        """The keys of the whole pages on the device, and of those in either pool."""
-        whole = [node for node in self.core.cache._tree.nodes() if node.num_tokens == self.info.page_size]
-        device = {node.routing_key for node in whole if node.device}
-        host = {node.routing_key for node in whole if node.host and node.host.arriving != "fetch"}
-        return device, device | host
+        """The keys of the whole pages and entries on the device, and of those in either pool."""
+        nodes = self.core.cache._tree.nodes()
+        wholes = [[node] for node in nodes if node.num_tokens == self.info.page_size]
+        for index, group in enumerate(self.info.layout.bounded):
+            entries = ([each for each in node.children if each.part and each.part.group == index] for node in nodes)
+            wholes += [parts for parts in entries if len(parts) == group.num_parts]
+        device = {each[-1].routing_key for each in wholes if all(node.device for node in each)}
+        return device, {each[-1].routing_key for each in wholes if all(map(_is_pooled, each))}
 
     def settle(self):
         """Runs until all is answered, and checks that nothing has leaked."""

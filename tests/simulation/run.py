@@ -21,6 +21,7 @@ def failure_of(seed):
         simulate(seed)
         simulate(seed, has_groups=True)
         simulate_cluster(seed)
+        simulate_cluster(seed, has_groups=True)
         simulate_tenants(seed)
         simulate_updates(seed)
     except Exception:

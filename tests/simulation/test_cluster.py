@@ -9,6 +9,7 @@ from spillover.errors import NonFiniteError, ReplicaError, RequestError
 from spillover.hicache.journal import Journal
 from tests.simulation.cluster import SimulatedCluster
 from tests.simulation.cluster_seeds import simulate_cluster
+from tests.simulation.groups import LAYOUTS
 from tests.simulation.replica import STORE
 
 pytestmark = pytest.mark.quick
@@ -40,6 +41,15 @@ def test_a_quick_set_of_cluster_seeds_passes_and_reaches_every_path():
         assert any(stream.predicted and getattr(stream.predicted, tier) for stream in streams)
 
 
+def test_cluster_seeds_pass_with_windows_and_states():
+    clusters = [simulate_cluster(seed, has_groups=True) for seed in CLUSTER_SEEDS[:20]]
+    streams = [stream for cluster in clusters for stream in cluster.streams]
+    assert {how for cluster in clusters for how in cluster.stops} >= {"killed", "drained"}
+    assert any(stream.resumed for stream in streams)
+    for tier in ("device", "host", "storage"):
+        assert any(stream.predicted and getattr(stream.predicted, tier) for stream in streams)
+
+
 def test_queued_requests_are_served_by_priority():
     cluster = SimulatedCluster(num_replicas=1, running_requests=1)
     router = cluster.routers[0]
@@ -58,6 +68,19 @@ def test_a_stream_resumes_from_the_store_with_little_to_compute_again(stop, num_
     cluster.settle()
     assert len(stream.tokens) == 100
     assert stream.resumed[0].storage >= 40 + 50 - num_lost
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("stop", "num_resumed"), [("drain", 80), ("kill", 36)])
+def test_a_stream_resumes_from_its_last_checkpoint_in_the_store(layout, stop, num_resumed):
+    """A drain leaves one where the stream stopped. After a kill, the last is in its prompt."""
+    cluster = SimulatedCluster(store=STORE, device_pages=50, host_pages=100, layout=layout)
+    stream = cluster.router.submit([1, 2, 3, 4] * 10, max_tokens=100)
+    cluster.timeline.run_until(lambda: len(stream.tokens) == 50)
+    getattr(cluster, stop)(stream.visits[0])
+    cluster.settle()
+    assert len(stream.tokens) == 100
+    assert stream.resumed[0].storage >= num_resumed
 
 
 def test_a_cluster_seed_replays_exactly():
