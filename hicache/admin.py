@@ -3,7 +3,7 @@
 Most of them wait for transfers, so they are generators. The caller resumes one on each turn, until it returns.
 """
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
@@ -48,9 +48,14 @@ class Admin:
         if not device_only:
             self._tiers.empty_host()
 
-    def drain(self, deadline: float, has_closing_leases: Callable[[], bool]) -> Iterator[None]:
+    def drain(
+        self, deadline: float, running: Callable[[], Iterable[Lease]], has_closing_leases: Callable[[], bool]
+    ) -> Iterator[None]:
         """Puts every page in the store, or as many as it can by the deadline."""
         for _ in range(2):  # The second round puts the pages that running requests added during the first.
+            for lease in running():  # Another replica can go on only from a checkpoint.
+                if lease.checkpoints and lease.publishes and lease.num_confirmed:
+                    lease.checkpoints.entries.keep_last(lease.replaces)
             for node in self._tiers.tree.nodes():  # in use or not, whatever the write policy
                 self._tiers.backlog.add(node)
             yield from self._wait_for_writes(deadline, has_closing_leases)

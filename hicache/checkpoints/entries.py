@@ -115,7 +115,7 @@ class Entries:
         self._last_kept = boundary
 
     def keep_last(self, replaces: bool) -> None:
-        """For a lease that is closing."""
+        """For a lease that is closing, or whose replica is."""
         if self._boundary != self._last_kept:
             self.keep(self._boundary, replaces)
         self.wanted.add(self._boundary)

@@ -242,7 +242,10 @@ class Core:
         self._reply(call.call_id)
 
     def _drain(self, deadline: float) -> Iterator[None]:
-        yield from self.cache.admin.drain(deadline, lambda: bool(self.scheduler.leaving))
+        scheduler = self.scheduler
+        yield from self.cache.admin.drain(
+            deadline, lambda: [request.lease for request in scheduler.running], lambda: bool(scheduler.leaving)
+        )
         self._replies.append(Stopped("it was drained", is_drained=True))
 
     def _set_store(self, call: SetStore) -> Iterator[None]:
