@@ -24,7 +24,7 @@ from spillover.hicache.pools.reuse import Visit
 from spillover.hicache.pools.tiers import Tiers
 from spillover.hicache.pools.tree import Node, Page
 from spillover.hicache.span_tails import SpanTails
-from spillover.hicache.status import CachedTokens, Shortfall
+from spillover.hicache.status import CachedTokens, Shortfall, Unresumed
 from spillover.hicache.store.reader import Reader, Search
 
 _Take = Callable[[Node, Page, bool], None]  # is given a node, its acquired device page, and whether that is a new load
@@ -42,6 +42,13 @@ class Checkpoints:
     finder: Finder
     num_paged: int | None = None  # the pages that the lease matched, once it can match no more
     is_resumed: bool = False
+
+    def unresumed(self, page_size: int) -> Unresumed:
+        finder, num_paged = self.finder, self.num_paged or 0
+        # A few pages are not worth a scan, and most boundaries have no checkpoint, so the store is not blamed for that.
+        if finder.unfetched is None or (finder.unfetched == "below_threshold" and not finder.failed):
+            return Unresumed(num_paged * page_size)
+        return Unresumed(num_paged * page_size, finder.unfetched, max(finder.failed, default=num_paged) * page_size)
 
 
 @dataclass(eq=False, slots=True)
@@ -89,14 +96,11 @@ class Lease:
         return [node.name for node in self.path[first + 1 : self.num_published + 1]]
 
     def shortfall(self, page_size: int) -> Shortfall | None:
-        """For a lease that is matched. None if it took all that the pools and the store had."""
-        search, unfetched, num_paged = self.search, self.search.unfetched, 0
-        if self.checkpoints and (self.checkpoints.num_paged or 0) * page_size > self.cached.total:
-            unfetched, num_paged = unfetched or self.checkpoints.finder.unfetched, self.checkpoints.num_paged or 0
-        if unfetched is None and not num_paged and self.max_cached == self.num_initial - 1:
+        """For a lease that is matched. None if it needs no checkpoint, and took all that any tier had."""
+        search, unresumed = self.search, self.checkpoints.unresumed(page_size) if self.checkpoints else None
+        if search.unfetched is None and unresumed is None and self.max_cached == self.num_initial - 1:
             return None
-        stored = search.num_found * page_size, search.is_answered
-        return Shortfall(self.max_cached, unfetched, *stored, num_paged * page_size)
+        return Shortfall(self.max_cached, search.unfetched, search.num_found * page_size, search.is_answered, unresumed)
 
     def pack(self, start: int, end: int) -> bytes:
         return pack_tokens(self.tokens[start:end], self.spans, start)

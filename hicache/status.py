@@ -31,7 +31,9 @@ class CachedTokens(Struct):
         return CachedTokens(self.total - storage - host, host, storage)
 
 
-MissReason = Literal["new", "changed", "evicted", "elsewhere", "store_skipped", "store_failed", "scoring"]
+MissReason = Literal[
+    "new", "changed", "evicted", "elsewhere", "store_skipped", "store_failed", "no_checkpoint", "scoring"
+]
 
 
 class CacheMiss(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -44,6 +46,14 @@ class CacheMiss(Struct, frozen=True, kw_only=True, omit_defaults=True):
     detail: str | None = None  # of the store's reasons, the label in its metric
 
 
+class Unresumed(Struct, frozen=True, array_like=True):
+    """For a model with windows or a state, whose hit ends at a page boundary that has a checkpoint."""
+
+    paged_tokens: int  # It had pages this far.
+    unfetched: str | None = None  # why it went without a later checkpoint that the store may have had
+    stored_tokens: int = 0  # how far that one would have reached
+
+
 class Shortfall(Struct, frozen=True, array_like=True):
     """What only the replica knows of why a prompt's hit ended where it did."""
 
@@ -51,11 +61,12 @@ class Shortfall(Struct, frozen=True, array_like=True):
     unfetched: str | None = None  # why it went on without the store, as the metrics label it
     stored_tokens: int = 0  # The store was found to have the prompt this far.
     has_store_answered: bool = False  # It was also found to have no more.
-    paged_tokens: int = 0  # It had pages this far, but its hit ended sooner, at the last checkpoint. Otherwise 0.
+    unresumed: Unresumed | None = None  # set if the model has windows or a state
 
-    @property
-    def is_store_at_fault(self) -> bool:
-        return self.unfetched not in (None, "below_threshold", "slower", "deadline", "host_full", "queue_full")
+
+def store_reason(unfetched: str) -> MissReason:
+    is_policy = unfetched in ("below_threshold", "slower", "deadline", "host_full", "queue_full")
+    return "store_skipped" if is_policy else "store_failed"
 
 
 class PoolStatus(Struct, frozen=True):

@@ -4,6 +4,9 @@ A prompt is explained at its first token, from three sources: the tenant's earli
 replicas, and the replica's `Shortfall`. It is remembered only then too, since its pages have by then been published.
 Each cause accounts for one stretch of the tokens after the hit, and the longest stretch is reported.
 
+With windows or a state, a lost page also loses those before it, back to the last checkpoint, and its cause is blamed
+for them all. So `no_checkpoint` is the reason only if no page was lacking.
+
 Each tenant has a memory of a fixed size, so no tenant's traffic changes what is remembered of another. The tenants
 that a server is configured with always have theirs. Any other is a *guest*, and there are places for only so many.
 """
@@ -25,7 +28,7 @@ from spillover.cluster.misses.compare import Alignment
 from spillover.cluster.misses.history import NUM_RECENT_MISSES, Closest, Edit, History, Prompt
 from spillover.hicache.config import CacheConfig
 from spillover.hicache.names import TOKEN_BYTES, Span, pack_tokens
-from spillover.hicache.status import CacheMiss, MissReason, Shortfall
+from spillover.hicache.status import CacheMiss, MissReason, Shortfall, Unresumed, store_reason
 from spillover.workers.messages import Generate
 
 SHARED_BYTES = 64 << 20  # divided equally among the configured tenants
@@ -54,6 +57,13 @@ class _Comparison(NamedTuple):
     closest: Closest
     edit: Edit | None
     has_history: bool = True  # False if nothing can be remembered of the tenant
+
+
+class _Cause(NamedTuple):
+    reason: MissReason
+    num_computed: int  # how far the prompt had been computed
+    num_with_answer: int  # how far that and its answer had
+    detail: str | None = None
 
 
 class Misses:
@@ -171,12 +181,13 @@ class _Evidence(Struct):
 
         if edit and self._is_notable(edit.end - num_known):
             is_familiar = True
-            if (num_lost := min(edit.end, shortfall.max_cached) - reached) > 0:
+            if (num_lost := self._usable(min(edit.end, shortfall.max_cached)) - reached) > 0:
                 losses.append(_miss("changed", edit.at_token, num_lost))
         if has_history and not is_familiar:
             return _miss("new", self.num_cached, num_reusable - self.num_cached)
-        if is_scored and (num_lost := min(num_known, num_reusable) - shortfall.max_cached) > 0:
-            losses.append(_miss("scoring", shortfall.max_cached, num_lost))
+        most = self._usable(shortfall.max_cached)
+        if is_scored and (num_lost := self._usable(min(num_known, num_reusable)) - most) > 0:
+            losses.append(_miss("scoring", most, num_lost))
         return max(losses, key=attrgetter("lost_tokens"), default=None)
 
     def _lost_stretches(self) -> list[CacheMiss]:
@@ -186,31 +197,44 @@ class _Evidence(Struct):
         and is never stored. Nor is an earlier answer by itself a miss, since it may not have ended.
         """
         shortfall, (earlier, num_seen, _), held = self.shortfall, self.comparison.closest, self.dispatch.held_elsewhere
-        if not shortfall.unfetched and self._whole(max(num_seen, held or 0)) <= self.num_cached:
+        unresumed = shortfall.unresumed or Unresumed(self.num_cached)
+        num_paged, most = unresumed.paged_tokens, self._usable(shortfall.max_cached)
+        if not shortfall.unfetched and self._whole(max(num_seen, held or 0, num_paged)) <= self.num_cached:
             return []
         if earlier is None or earlier.seen_at > self.dispatch.admitted_at:  # The two were in flight at once.
             num_seen = num_repeated = 0
         else:
             num_repeated = num_seen + earlier.num_answered(self.comparison.prompt, Alignment(num_seen, num_seen))
 
-        causes: list[tuple[MissReason, int, int]] = []  # each with how far the prompt was computed, and its answer
-        if shortfall.unfetched:
-            reason: MissReason = "store_failed" if shortfall.is_store_at_fault else "store_skipped"
+        def lacks_page(num_computed: int) -> bool:
+            return min(self._whole(num_computed), most) > num_paged
+
+        causes: list[_Cause] = []
+        if why := unresumed.unfetched:
+            causes.append(_Cause(store_reason(why), unresumed.stored_tokens, unresumed.stored_tokens, why))
+        if why := shortfall.unfetched:
             num_stored = shortfall.stored_tokens
             if not shortfall.has_store_answered:
                 num_stored = max(num_stored, self._whole(num_seen), held or 0)
-            causes.append((reason, num_stored, num_stored))
+            if lacks_page(num_stored):
+                causes.append(_Cause(store_reason(why), num_stored, num_stored, why))
         if held is not None:
-            causes += ("elsewhere", held, held), ("evicted", num_seen, num_repeated)
+            causes.append(_Cause("elsewhere", held, held))
+            if lacks_page(num_seen):
+                causes.append(_Cause("evicted", num_seen, num_repeated))
+        causes.append(_Cause("no_checkpoint", num_paged, num_paged))
 
         losses, start = [], self.num_cached
-        for reason, num_computed, end in causes:
-            if min(self._whole(num_computed), shortfall.max_cached) > start:
-                end = min(end, shortfall.max_cached)
-                detail = shortfall.unfetched if reason in ("store_failed", "store_skipped") else None
+        for reason, num_computed, num_with_answer, detail in causes:
+            if min(self._whole(num_computed), most) > start:
+                end = min(self._usable(num_with_answer), most)
                 losses.append(_miss(reason, start, end - start, detail))
                 start = end
         return losses
+
+    def _usable(self, num_tokens: int) -> int:
+        """How many of them could hit. With windows or a state, only whole pages can."""
+        return self._whole(num_tokens) if self.shortfall.unresumed else num_tokens
 
     def _whole(self, num_tokens: int) -> int:
         return num_tokens - num_tokens % self.page_size

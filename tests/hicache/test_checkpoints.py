@@ -84,7 +84,7 @@ def test_a_fork_gets_a_checkpoint_once_it_has_been_seen(groups):
     replica.generate(TEXT[:100])
     replica.flush()
     second = replica.generate(fork(43))
-    assert (second.cached.total, second.outputs[0].shortfall.paged_tokens) == (32, 40)
+    assert (second.cached.total, second.outputs[0].shortfall.unresumed.paged_tokens) == (32, 40)
     replica.flush()
     assert replica.generate(fork(43, turn=2)).cached == CachedTokens(storage=40)
     assert replica.settle().cache.counters.unresumed_tokens == 8

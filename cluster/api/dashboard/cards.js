@@ -9,6 +9,7 @@ const MISSES = {
   elsewhere: () => "Only another replica had it.",
   store_skipped: ({ detail }) => `The fetch was skipped: ${detail}.`,
   store_failed: ({ detail }) => `The fetch failed: ${detail}.`,
+  no_checkpoint: () => "Its pages were cached, but not the windows or the state at their end.",
   scoring: () => "It was computed for its log-probabilities.",
 };
 const REFUSALS = {
