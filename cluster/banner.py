@@ -38,6 +38,7 @@ def banner(service: Service, listener: socket.socket) -> str:
         f"{config.served_model_name}: {replicas} at TP {config.replica.tp_size} on {info.device}, {dtype}, "
         f"context length {info.context_length:,}",
         *(f"  {tier:<8}{size}" for tier, size in _tiers(service)),
+        *_checkpoints(info),
         *_adapters(list(service.router.replicas.roster.adapters)),
         *_warnings(service),
         *([f"note: {num_loading} of the replicas have yet to load"] if num_loading > 0 else []),
@@ -97,6 +98,18 @@ def _longest_request(info: ReplicaInfo) -> int:
 
 def _size(size_bytes: int, num_tokens: int) -> str:
     return f"{format_size(size_bytes):>10}  {num_tokens:>11,} tokens"
+
+
+def _checkpoints(info: ReplicaInfo) -> Iterator[str]:
+    """Windows and states share each tier's room with the tokens."""
+    layout, size = info.layout, info.page_size
+    if layout.bounded:
+        kept = size * layout.num_checkpoint_pages(info.context_length, size)
+        running = size * layout.num_bounded_pages(info.context_length, size)
+        yield (
+            f"  a checkpoint of the {'state' if layout.has_state else 'windows'} takes the room of {kept:,} tokens "
+            f"({format_size(kept * info.bytes_per_token)}), and a running request that of {running:,} more than its own"
+        )
 
 
 def _adapters(names: list[str]) -> Iterator[str]:

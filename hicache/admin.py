@@ -10,6 +10,7 @@ from itertools import takewhile
 from typing import Literal, TypeVar
 
 from spillover.clock import Clock
+from spillover.hicache.checkpoints.parts import Parts
 from spillover.hicache.config import StoreConfig
 from spillover.hicache.lease import Lease
 from spillover.hicache.pools.tiers import Tiers
@@ -20,6 +21,7 @@ from spillover.hicache.store_connection import StoreConnection
 from spillover.hicache.transfers import Clear, Done
 
 T = TypeVar("T")
+Digests = list[list[int]]  # for each page, one from each rank
 
 _WRITE_WAIT_S = 30.0  # The wait needs a bound, because some write is always pending under steady traffic.
 
@@ -28,6 +30,7 @@ _WRITE_WAIT_S = 30.0  # The wait needs a bound, because some write is always pen
 class Admin:
     _enabled: bool
     _tiers: Tiers
+    _parts: Parts
     _store: StoreConnection
     _writer: Writer
     _advisor: PrefetchAdvisor
@@ -97,27 +100,33 @@ class Admin:
 
     def probe(
         self, lease: Lease, num_pages: int, leave_in: Literal["device", "host", "storage"] | None
-    ) -> Generator[None, None, list[list[int]]]:
-        """Returns the ranks' digests of a closed lease's first pages, as far as the device still has them.
+    ) -> Generator[None, None, tuple[Digests, Digests]]:
+        """Returns the digests of a closed lease's first pages, as far as the device still has them, and those of the
+        checkpoint after them, if it has all of that.
 
         It also leaves all the pages of the lease's namespace in one tier, or in none.
         """
-        pages = [node.device for node in takewhile(lambda node: node.device, lease.path[1 : num_pages + 1])]
+        leading = list(takewhile(lambda node: node.device, lease.path[1 : num_pages + 1]))
+        checkpoint = self._parts.checkpoint(lease.path, num_pages) if len(leading) == num_pages else []
+        hashed = leading + checkpoint if all(node.device for node in checkpoint) else leading
+        pages = [node.device for node in hashed if node.device]
         nodes = lease.path[:1]
         for node in nodes:
             nodes += node.children
-        digests: list[list[int]] = yield from _answer_of(partial(self._tiers.digest, list(filter(None, pages))))
+        digests: Digests = yield from _answer_of(partial(self._tiers.digest, pages))
         if leave_in != "device":
-            yield from self._move(nodes, leave_in)
-        return digests
+            wanted = set(checkpoint)  # Other checkpoints could crowd this one out of a small host pool.
+            yield from self._move([node for node in nodes if node.part is None or node in wanted], nodes, leave_in)
+        return digests[: len(leading)], digests[len(leading) :]
 
-    def _move(self, nodes: list[Node], tier: Literal["host", "storage"] | None) -> Iterator[None]:
+    def _move(self, copied: list[Node], nodes: list[Node], tier: Literal["host", "storage"] | None) -> Iterator[None]:
+        """Copies some of the nodes to the tier, and then takes them all out of the faster ones."""
         tiers, deadline = self._tiers, self._clock.now + _WRITE_WAIT_S
         if tier == "host":
-            for node in nodes:
+            for node in copied:
                 tiers.offload(node)
         elif tier == "storage":
-            tiers.backlog.add_first(nodes)
+            tiers.backlog.add_first(copied)
 
         def is_moving(node: Node) -> bool:
             if node.host is not None and (node.host.arriving if tier == "host" else node.host.transfers):

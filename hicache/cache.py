@@ -75,7 +75,7 @@ class Cache:
         self._advisor = self._reader.advisor  # decides whether a fetch beats computing
         self._writer = Writer(config, tiers, store, journal, ledger, clock)
         self._matcher = PrefixMatcher(config.page_size, tiers, self._reader)
-        self.admin = Admin(config.enabled, tiers, store, self._writer, self._advisor, clock)
+        self.admin = Admin(config.enabled, tiers, self._parts, store, self._writer, self._advisor, clock)
         self._num_leases = 0
         self._num_to_prefill = 0  # tokens, over all leases
 

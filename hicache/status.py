@@ -77,7 +77,7 @@ class PoolStatus(Struct, frozen=True):
     cached: int
     in_use: int
     held: int = 0  # of the cached pages, those that a hold keeps
-    bounded: int = 0  # of the published pages, cached or in use, those of windows and states
+    checkpoints: int = 0  # of the published pages, cached or in use, those of windows and states
 
 
 class StoreStatus(Struct, frozen=True):
@@ -103,6 +103,7 @@ class Counters(Struct):
     """Totals since the replica started."""
 
     evicted_tokens: dict[str, int] = {}  # by tier
+    evicted_checkpoint_pages: dict[str, int] = {}  # by tier
     transfers: dict[str, TransferTotals] = {}  # by direction: offload, load, put, fetch
     storage_errors: dict[str, int] = {}  # by reason
     dropped_writes: dict[str, int] = {}  # pages, by reason

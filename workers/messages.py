@@ -216,6 +216,7 @@ class Probed(Struct, frozen=True):
     cached: CachedTokens
     logprobs: list[float]
     digests: list[list[int]]  # for each page that the cache could have supplied, one from each rank, in any order
+    checkpoint_digests: list[list[int]]  # likewise, for each part of the checkpoint after those pages
     seconds: float
     was_preempted: bool  # If so, the pages that it hit may have been computed again.
 

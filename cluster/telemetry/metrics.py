@@ -33,6 +33,9 @@ from spillover.workers.messages import ReplicaStatus
 _THROUGHPUT_WINDOW_S = 10.0
 _HIT_RATE_WINDOW_REQUESTS = 256
 
+_CHECKPOINTS = "The room, in tokens, that cached windows and states take"
+
+_NO_EVICTIONS = {"device": 0, "host": 0}
 _NO_ERRORS = dict.fromkeys(get_args(Failure), 0)
 _NO_DROPS = {"queue_full": 0, "evicted": 0, "full": 0}
 _NO_SKIPS = dict.fromkeys(("below_threshold", "slower", "deadline", "store_down", "host_full", "queue_full"), 0)
@@ -239,9 +242,11 @@ def _export_gauges(out: _Exporter, status: ReplicaStatus, page_size: int) -> Non
     out.gauge("token_usage", "Share of the device pool in use.", device.in_use / device.total)
     out.gauge("kv_evictable_tokens", "Tokens of the device pool cached and not in use.", device.cached * page_size)
     out.gauge("kv_held_tokens", "Tokens of the device pool that holds keep.", device.held * page_size)
+    out.gauge("kv_checkpoint_tokens", f"{_CHECKPOINTS} in the device pool.", device.checkpoints * page_size)
     out.gauge("max_total_num_tokens", "Tokens that the device pool holds.", device.total * page_size)
     out.gauge("hicache_host_used_tokens", "Tokens in the host pool.", (host.total - host.free) * page_size)
     out.gauge("hicache_host_held_tokens", "Tokens of the host pool that holds keep.", host.held * page_size)
+    out.gauge("hicache_host_checkpoint_tokens", f"{_CHECKPOINTS} in the host pool.", host.checkpoints * page_size)
     out.gauge("hicache_host_total_tokens", "Tokens that the host pool holds.", host.total * page_size)
     out.gauge("num_lora_adapters", "Adapters in host memory.", status.num_adapters)
     health = store.health if store else None
@@ -259,7 +264,10 @@ def _export_counters(out: _Exporter, status: ReplicaStatus) -> None:
     out.counter("spec_drafted_tokens_total", "Drafted tokens that the model verified.", status.num_drafted_tokens)
     out.counter("spec_accepted_tokens_total", "Drafted tokens that were accepted.", status.num_accepted_tokens)
     cache = status.cache.counters
-    out.counters("evicted_tokens_total", "Tokens evicted.", "tier", {"device": 0, "host": 0} | cache.evicted_tokens)
+    out.counters("evicted_tokens_total", "Tokens evicted.", "tier", _NO_EVICTIONS | cache.evicted_tokens)
+    evicted = _NO_EVICTIONS | cache.evicted_checkpoint_pages
+    out.counters("evicted_checkpoint_pages_total", "Pages of windows and states evicted.", "tier", evicted)
+    out.counter("unresumed_tokens_total", "Cached tokens computed for want of a checkpoint.", cache.unresumed_tokens)
     out.counters("storage_errors_total", "Failed calls, damaged objects.", "reason", _NO_ERRORS | cache.storage_errors)
     out.counters("dropped_writes_total", "Pages that were not put.", "reason", _NO_DROPS | cache.dropped_writes)
     out.counters("skipped_fetches_total", "Requests without their fetch.", "reason", _NO_SKIPS | cache.skipped_fetches)

@@ -295,6 +295,8 @@ class Tiers:
     def _evict(self, tier: Literal["device", "host"], page: Page) -> None:
         assert page.node is not None
         tally(self._ledger.counters.evicted_tokens, tier, page.node.num_tokens)
+        if page.node.part and not page.node.is_spare:
+            tally(self._ledger.counters.evicted_checkpoint_pages, tier)
         if tier == "device":
             self._discard_device(page.node, page)
         else:

@@ -3,16 +3,21 @@
 An attempt is two probes with a new salt and a new prompt. The cold probe computes the pages and leaves them in a tier.
 The warm probe should find them there, and leaves nothing. Other traffic may evict the pages in between, so a miss is
 retried with a shorter prompt. A mismatch is never retried, because a retry could hide a race.
+
+If the model has windows or a state, the checkpoint at the prefix's end makes the trip too, and counts among its pages.
 """
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Literal
 
+from msgspec import convert
+
 from spillover.client import Client, Json
 from spillover.errors import SpilloverError
+from spillover.hicache.groups import CacheLayout
 
 Verdict = Literal["ok", "mismatch", "no_hit", "not_shared"]
 
@@ -83,9 +88,12 @@ class Verifier:
             raise SpilloverError(f"{client.url} has no replica that is ready")
         self._tiers = configured_tiers(self._info)
         self._page_size = self._replicas[0]["page_size"]
+        self._layout = convert(self._replicas[0].get("cache_layout", {}), CacheLayout)
         most = min(map(self._max_pages, self._replicas))
         self._num_pages = max(_MIN_PAGES, min(prefix_tokens // self._page_size, most))
         room = min(each["context_length"] for each in self._replicas) - self._num_pages * self._page_size - 1
+        if self._layout.bounded:  # A probe that filled another page would let go of its checkpoint before the digest.
+            room = min(room, self._page_size - 2)
         self._num_scored = max(1, min(_SCORED_TOKENS, room))
 
     def run(self) -> Report:
@@ -98,8 +106,9 @@ class Verifier:
 
     def _max_pages(self, replica: Json) -> int:
         """A probe takes at most a quarter of a pool, so that it fits beside other traffic."""
-        pools = [pool["total"] // 4 for tier, pool in (replica["pages"] or {}).items() if tier in self._tiers]
-        return int(min([(replica["context_length"] - _SCORED_TOKENS - 1) // self._page_size, *pools]))
+        size, pools = self._page_size, (replica["pages"] or {}).items()
+        limits = [self._layout.max_tokens(pool["total"] // 4, size) for tier, pool in pools if tier in self._tiers]
+        return int(min([replica["context_length"] - _SCORED_TOKENS - 1, *limits]) // size)
 
     def _noise(self, replica_id: int) -> float:
         """Measures rounding noise with no cache: scores the same tokens in a short step and in a long one."""
@@ -116,7 +125,7 @@ class Verifier:
             prompt = (secrets.token_hex(16), secrets.randbits(63), num_pages, self._num_scored)
             cold = self._probe(trip.writer, *prompt, leave_in=trip.tier)
             warm = self._probe(trip.reader, *prompt)
-            check = judge(trip, cold, warm, num_pages, self._page_size, tolerance)
+            check = judge(trip, cold, warm, num_pages, self._page_size, tolerance, bool(self._layout.bounded))
             if check.verdict != "no_hit":
                 break
         return replace(check, attempts=attempt + 1)
@@ -164,19 +173,24 @@ def trips(info: Json, replicas: list[Json]) -> list[Trip]:
     return found
 
 
-def judge(trip: Trip, cold: Json, warm: Json, num_pages: int, page_size: int, tolerance: float) -> Check:
+def judge(
+    trip: Trip, cold: Json, warm: Json, num_pages: int, page_size: int, tolerance: float, has_checkpoint: bool = False
+) -> Check:
     # A page that was computed again need not have the same bits.
     was_preempted = cold["preempted"] or warm["preempted"]
     num_compared = 0 if was_preempted else sum(warm["cached"].values()) // page_size
-    # Ranks that hold the same head may round it differently, and after a hit they all have one rank's copy.
-    pairs = zip(cold["digests"][:num_compared], warm["digests"], strict=False)
-    num_equal = sum(set(after) <= set(before) for before, after in pairs)
+    num_equal = _num_equal(zip(cold["digests"][:num_compared], warm["digests"], strict=False))
+    # A shorter hit computed the checkpoint again. That is no mismatch, but it leaves the checkpoint unproven.
+    before, after = cold.get("checkpoint_digests", []), warm.get("checkpoint_digests", [])
+    is_proven = not has_checkpoint or (num_compared == num_pages and len(before) == len(after) > 0)
+    if is_proven:
+        num_compared, num_equal = num_compared + len(before), num_equal + _num_equal(zip(before, after, strict=True))
     difference, hit = _difference(cold["logprobs"], warm["logprobs"]), warm["cached"][trip.tier]
 
     verdict: Verdict
     if num_equal < num_compared or difference > tolerance:
         verdict = "mismatch"
-    elif hit and num_compared:
+    elif hit and num_compared and is_proven:
         verdict = "ok"
     else:
         verdict = "no_hit" if trip.must_hit else "not_shared"
@@ -195,6 +209,11 @@ def judge(trip: Trip, cold: Json, warm: Json, num_pages: int, page_size: int, to
         warm_s=warm["seconds"],
         speedup=cold["seconds"] / warm["seconds"] if hit else None,
     )
+
+
+def _num_equal(digests: Iterable[tuple[list[str], list[str]]]) -> int:
+    """Ranks that hold the same head may round it differently, and after a hit they all have one rank's copy."""
+    return sum(set(after) <= set(before) for before, after in digests)
 
 
 def _difference(a: list[float], b: list[float]) -> float:

@@ -221,7 +221,12 @@ def test_erasing_a_tenant_takes_its_checkpoints_too(groups):
     replica.settle()
     replica.call(ClearStore, "leaver")
     status = replica.settle().cache
-    assert (status.device.cached, status.host.cached, status.device.bounded, replica.machine.objects) == (0, 0, 0, {})
+    assert (status.device.cached, status.host.cached, status.device.checkpoints, replica.machine.objects) == (
+        0,
+        0,
+        0,
+        {},
+    )
 
 
 @every_layout

@@ -211,7 +211,9 @@ class FakeRank:
     def _digest(self, digest):
         def finish():
             pages = ([self.slots(layer, page) for layer in range(NUM_LAYERS)] for page in digest.pages)
-            self.deliver(Done(digest.id, digests=[[digest_of(layers)] for layers in pages]))
+            others = {at for at, part in digest.state_parts.items() if holder_of(part, self.share) != self.share.holder}
+            digests = [[0 if at in others else digest_of(layers)] for at, layers in enumerate(pages)]
+            self.deliver(Done(digest.id, digests=digests))
 
         self.timeline.at(self._layer_times("offload", self.machine.speeds.copy)[-1], finish)
 

@@ -1,10 +1,13 @@
 """A replica's part, in the simulator, which also checks every digest."""
 
 import pytest
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from spillover.hicache.config import StoreTuning
 from spillover.hicache.status import CachedTokens
+from spillover.verify.checks import Trip, judge
+from tests.simulation.groups import LAYOUTS
 from tests.simulation.machine import Machine, Sabotage, Speeds
 from tests.simulation.replica import STORE, SimulatedReplica
 
@@ -76,3 +79,52 @@ def test_a_probe_is_put_ahead_of_a_long_backlog():
     replica = SimulatedReplica(store=capped, device_pages=200, host_pages=400)
     replica.generate([1, 2, 3, 4] * 150)
     assert round_trip(replica, "storage").storage == 16
+
+
+def judged(replica, tier, between=lambda: None):
+    """Judges a round trip as `spillover verify` would."""
+
+    def probe(leave_in):
+        probed = replica.probe(PROMPT, 4, leave_in, cache_salt="probe")
+        return to_builtins(probed) | {"preempted": probed.was_preempted}
+
+    cold = probe(tier)
+    between()
+    return judge(Trip(tier, 0, 0), cold, probe(None), 4, 4, tolerance=0.1, has_checkpoint=True)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("tier", "options"),
+    [
+        ("device", {}),
+        ("host", {"write_policy": "write_through_selective", "store": None, "host_pages": 9}),
+        ("host", {"tp_size": 2, "one_head": True}),
+        ("storage", {"tp_size": 3, "one_head": True, "write_policy": "write_back"}),
+        ("storage", {"host_ratio": 0, "host_pages": 2}),
+        (
+            "storage",
+            {"prefetch_policy": "best_effort", "store": replace(STORE, tuning=StoreTuning(prefetch_threshold=99))},
+        ),
+    ],
+)
+def test_a_checkpoint_makes_the_trip_with_its_pages_and_is_compared(layout, tier, options):
+    replica = SimulatedReplica(layout=layout, device_pages=layout.num_pages(len(PROMPT), 4), **options)
+    replica.run_for(1)
+    check, num_pages = judged(replica, tier), 4 + layout.num_checkpoint_pages(16, 4)
+    assert (check.verdict, check.hit_tokens, check.pages_equal) == ("ok", 16, num_pages)
+    status = replica.settle().cache
+    assert status.device.cached == status.host.cached == 0
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_checkpoint_that_was_evicted_between_the_probes_is_a_miss_and_no_mismatch(layout):
+    replica = SimulatedReplica(layout=layout, device_pages=40, store=None, checkpoint_interval=4)
+    cache = replica.core.cache
+
+    def evict():
+        replica.settle()
+        cache._tiers.drop([node for node in cache._tree.nodes() if node.part][-1], keeps_host=False)
+
+    check = judged(replica, "device", evict)
+    assert (check.verdict, check.hit_tokens, check.pages_equal, check.pages_compared) == ("no_hit", 12, 3, 3)

@@ -16,9 +16,15 @@ from spillover.process import children
 def sabotage():
     import torch
 
+    from spillover.hicache.pools.tiers import Tiers
     from spillover.kernels.cpu.backend import CpuKernels
 
     load_pages, path = CpuKernels.load_pages, Path(os.environ["WRONG_LOAD"])
+    load, is_part = Tiers.load, {}  # by host page; the scheduler is in rank 0's process
+
+    def noted_load(tiers, kind, sources, targets):
+        is_part.update({page.id: bool(page.node.part) for page in sources})
+        return load(tiers, kind, sources, targets)
 
     def wrong_load_pages(kernels, device_kv, host_kv, device_pages, host_pages):
         fault = path.read_text() if path.exists() else None
@@ -26,10 +32,11 @@ def sabotage():
             load_pages(kernels, device_kv, host_kv, device_pages, host_pages)
         if fault == "planes_swapped":
             device_kv[:, device_pages] = device_kv[:, device_pages].flip(2)
-        elif fault == "one_bit":
+        elif fault == "one_bit" or (fault == "one_bit_of_a_checkpoint" and is_part[int(host_pages[-1])]):
             device_kv[-1, int(device_pages[-1])].view(torch.uint8).view(-1)[0] ^= 1
 
     CpuKernels.load_pages = wrong_load_pages
+    Tiers.load = noted_load
 
 
 if __name__ == "__main__":

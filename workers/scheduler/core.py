@@ -228,9 +228,10 @@ class Core:
         seconds = self._clock.now - request.arrived_at
         # No step has been planned since the request ended, so the pages that it shared or published are still there.
         num_pages = max(0, call.command.sampling.prompt_logprobs_from - 1) // self.cache.page_size
-        digests = yield from self.cache.admin.probe(request.lease, num_pages, call.leave_in)
+        digests, of_checkpoint = yield from self.cache.admin.probe(request.lease, num_pages, call.leave_in)
         logprobs = [entry.chosen for entry in PackedLogprobs(output.prompt_logprobs) if entry]
-        probed = Probed(output.cached, logprobs, digests, seconds, was_preempted=request.lease is not first_lease)
+        was_preempted = request.lease is not first_lease
+        probed = Probed(output.cached, logprobs, digests, of_checkpoint, seconds, was_preempted)
         self._replies.append(Reply(call.call_id, self.status(), probed=probed))
 
     def _load_adapter(self, call: LoadAdapter) -> Iterator[None]:

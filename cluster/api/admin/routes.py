@@ -18,6 +18,7 @@ from spillover.cluster.fleet.roster import Cleared, Member
 from spillover.cluster.inputs.body import Body
 from spillover.cluster.transport.link import State
 from spillover.errors import RequestError
+from spillover.hicache.groups import CacheLayout
 from spillover.hicache.status import PoolStatus, StoreStatus
 from spillover.hicache.store.attach import public_settings, store_config
 from spillover.workers.messages import Flush
@@ -99,6 +100,7 @@ class Replica(Struct, kw_only=True):
     dtype: str | UnsetType = UNSET
     page_size: int | UnsetType = UNSET
     bytes_per_token: int | UnsetType = UNSET
+    cache_layout: CacheLayout | UnsetType = UNSET
     context_length: int | UnsetType = UNSET
     root: str | UnsetType = UNSET
     requests: int
@@ -305,6 +307,7 @@ class AdminApi:
             replica.pids, replica.device, replica.dtype = info.pids, info.device, info.dtype
             replica.page_size, replica.bytes_per_token = info.page_size, info.bytes_per_token
             replica.context_length, replica.root = info.context_length, info.root.hex()
+            replica.cache_layout = info.layout
         if link and (status := link.status):
             replica.running, replica.waiting = status.running, status.waiting
             replica.pending_transfers, replica.store = status.cache.pending_transfers, status.cache.store

@@ -38,11 +38,15 @@ class ProbeRequest(Body):
 
 
 class ProbeReply(Struct):
-    """For each page of the prefix that is on the device, `digests` has one digest from each rank."""
+    """For each page of the prefix that is on the device, `digests` has one digest from each rank.
+
+    `checkpoint_digests` has the same for the windows and states at the prefix's end, if they are all on the device.
+    """
 
     cached: CachedTokens
     logprobs: list[float]
     digests: list[list[str]]
+    checkpoint_digests: list[list[str]]
     seconds: float
     preempted: bool
 
@@ -75,5 +79,9 @@ class VerifyApi:
         reply = await link.ask(lambda call_id: Probe(call_id, replace(command, request_id=call_id), tier), _TIMEOUT_S)
         probed = reply.probed
         assert probed is not None
-        digests = [sorted(f"{digest:016x}" for digest in page) for page in probed.digests]
-        return json_response(ProbeReply(probed.cached, probed.logprobs, digests, probed.seconds, probed.was_preempted))
+        digests = _in_hex(probed.digests), _in_hex(probed.checkpoint_digests)
+        return json_response(ProbeReply(probed.cached, probed.logprobs, *digests, probed.seconds, probed.was_preempted))
+
+
+def _in_hex(digests: list[list[int]]) -> list[list[str]]:
+    return [sorted(f"{digest:016x}" for digest in page) for page in digests]

@@ -116,9 +116,10 @@ function replicaRows(replica) {
 
 function poolCell(tier, pool) {
   if (!pool?.total) return element("td.pool.muted", pool ? "none" : "–");
-  const { total, in_use, cached, size_bytes } = pool;
+  const { total, in_use, cached, checkpoints, size_bytes } = pool;
   const text = `${percent(in_use + cached, total)} of ${compact(total)} tokens, ${size(size_bytes)}`;
   const cell = element("td.pool", bar({ [tier]: in_use, [`${tier}.cached`]: cached }, total), element("small", text));
+  if (checkpoints) cell.append(element("small", `${percent(checkpoints, total)} is windows or states`));
   return Object.assign(cell, { title: `${count(in_use)} tokens in use\n${count(cached)} cached` });
 }
 

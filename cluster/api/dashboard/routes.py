@@ -129,6 +129,7 @@ class StatusApi:
                     "total": pool.total * info.page_size,
                     "in_use": pool.in_use * info.page_size,
                     "cached": pool.cached * info.page_size,
+                    "checkpoints": pool.checkpoints * info.page_size,
                 }
                 for tier, pool, size_bytes in pools
             },
