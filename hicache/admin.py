@@ -10,9 +10,9 @@ from itertools import takewhile
 from typing import Literal, TypeVar
 
 from spillover.clock import Clock
-from spillover.hicache.checkpoints.parts import Parts
 from spillover.hicache.config import StoreConfig
 from spillover.hicache.lease import Lease
+from spillover.hicache.pools.parts import Parts
 from spillover.hicache.pools.tiers import Tiers
 from spillover.hicache.pools.tree import Node
 from spillover.hicache.store.prefetch import PrefetchAdvisor

@@ -23,12 +23,12 @@ from spillover.clock import Clock
 from spillover.hicache.admin import Admin
 from spillover.hicache.checkpoints.entries import Entries
 from spillover.hicache.checkpoints.finder import Finder
-from spillover.hicache.checkpoints.parts import Parts
 from spillover.hicache.config import Allowance, CacheConfig, Ending, Hold
 from spillover.hicache.groups import CacheLayout
 from spillover.hicache.journal import Journal, PageEvents, Profile, Speeds, StoreView, Work
 from spillover.hicache.lease import Checkpoints, Lease, MatchStatus, PrefixMatcher
 from spillover.hicache.names import Namespace, Span, chain_seed, count_tokens, pack_pages
+from spillover.hicache.pools.parts import Parts
 from spillover.hicache.pools.tiers import Tiers
 from spillover.hicache.pools.tree import Node, Page
 from spillover.hicache.span_tails import SpanTails

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from spillover.clock import Clock
-from spillover.hicache.checkpoints.parts import Parts
+from spillover.hicache.pools.parts import Parts
 from spillover.hicache.pools.tree import Node, RadixTree
 from spillover.hicache.routing_keys import pack_keys
 from spillover.hicache.store_connection import StoreConnection

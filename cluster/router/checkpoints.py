@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from functools import cache
 
 from spillover.cluster.router.index import Keys, KeySet, PageIndex, PrefixMatch
-from spillover.hicache.checkpoints.parts import witness_tokens
 from spillover.hicache.groups import CacheLayout
+from spillover.hicache.pools.parts import witness_tokens
 from spillover.hicache.routing_keys import next_key
 
 

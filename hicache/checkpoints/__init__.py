@@ -1,1 +1,1 @@
-"""Caches windows and states: where their parts are, how a lease makes them, and how it finds them."""
+"""Caches windows and states: how a lease makes their checkpoints, and how it finds them."""

@@ -15,8 +15,8 @@ A window's other entries cost nothing to make, so they stay on the device as *sp
 
 from collections.abc import Iterator, Sequence
 
-from spillover.hicache.checkpoints.parts import Parts
 from spillover.hicache.groups import Entry, State
+from spillover.hicache.pools.parts import Parts
 from spillover.hicache.pools.tiers import Tiers
 from spillover.hicache.pools.tree import Node, Page
 

@@ -8,7 +8,7 @@ next best is tried, so a missing object makes a hit shorter and never wrong.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from spillover.hicache.checkpoints.parts import Parts
+from spillover.hicache.pools.parts import Parts
 from spillover.hicache.pools.tiers import Tiers
 from spillover.hicache.pools.tree import Node, Page
 from spillover.hicache.store.reader import Reader, Search

@@ -3,7 +3,7 @@
 A node with KV in neither pool is a *hole*, which a fetch or a prefill may fill. A hole stays in the tree only while it
 has descendants or a request's path runs through it. A node with less than a page of tokens is a *tail*, and has no
 children. The tail of a finished request never goes to the store; one that ends a span does (see span_tails.py).
-A page's last children may be the *parts* of its entries in other groups of layers (see checkpoints/parts.py).
+A page's last children may be the *parts* of its entries in other groups of layers (see parts.py).
 """
 
 from __future__ import annotations

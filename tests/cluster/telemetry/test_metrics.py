@@ -10,7 +10,7 @@ from spillover.workers.config import ReplicaConfig
 from tests.cluster.server import MODEL, PAGE
 
 NAMES = """
-    kv_checkpoint_tokens hicache_host_checkpoint_tokens evicted_checkpoint_pages_total unresumed_tokens_total
+kv_checkpoint_tokens hicache_host_checkpoint_tokens evicted_checkpoint_pages_total unresumed_tokens_total
 num_lora_adapters lora_slot_fills_total spec_drafted_tokens_total spec_accepted_tokens_total
 prompt_tokens_total generation_tokens_total num_requests_total num_aborted_requests_total cached_tokens_total
 evicted_tokens_total num_retracted_requests_total num_migrated_requests_total storage_errors_total transfer_bytes_total
