@@ -16,7 +16,10 @@ from torch import Tensor
 
 @dataclass(frozen=True, slots=True)
 class StateArray:
-    """One layer's [rows, width] array. Row `r` begins at `pool[offsets[r] + pages[parts[r]] * page_stride]`."""
+    """One layer's [rows, width] array. Row `r` begins at `pool[offsets[r] + pages[parts[r]] * page_stride]`.
+
+    If `width` and `page_stride` are multiples of 4, so is every offset.
+    """
 
     pool: Tensor  # the whole device pool, viewed as flat float32
     parts: Tensor  # int32 [rows]
@@ -47,15 +50,13 @@ class StateBatch:
 
 @dataclass(frozen=True, slots=True)
 class Decay:
-    """A head forgets by `exp(-rate * step)` at each token, where `step` is `softplus(dt + dt_bias)` within limits."""
+    """A head forgets by `exp(-rate * step)` at each token, where `step` is `softplus(dt + dt_bias)`."""
 
     rate: Tensor  # float32 [heads], which is exp(A_log)
     dt_bias: Tensor  # float32 [heads]
-    min_step: float = 0.0
-    max_step: float = float("inf")
 
     def steps(self, dt: Tensor) -> Tensor:
-        return F.softplus(dt.float() + self.dt_bias).clamp(self.min_step, self.max_step)
+        return F.softplus(dt.float() + self.dt_bias)
 
 
 def short_conv(x: Tensor, weight: Tensor, bias: Tensor | None, state: StateArray, batch: StateBatch) -> Tensor:

@@ -49,7 +49,7 @@ def scan(
         *(*address_and_stride(v, (tokens, groups * heads_per_group, value_dim)), *_rows(dt, tokens, heads)),
         *(_rows(gate, tokens, heads) if is_delta_rule else (address(gate, (heads,)), 0)),
         *(is_delta_rule, address(decay.rate, (heads,)), address(decay.dt_bias, (heads,))),
-        *(decay.min_step, decay.max_step, tokens, heads, heads_per_group, value_dim),
+        *(tokens, heads, heads_per_group, value_dim),
         *_state_arguments(heads * value_dim, state, batch),
     )
     return out

@@ -21,10 +21,14 @@ from spillover.kernels.cuda.page_copy import copy_pages, in_host_order
 from spillover.kernels.cuda.quantized.linear import PackedLinear
 from spillover.kernels.cuda.quantized.tiles import Packed
 from spillover.kernels.cuda.quantized.widen import MAX_SMALL_BATCH, look_up
+from spillover.kernels.cuda.recurrent.chunked import MAX_WIDTH, scan_prefills
+from spillover.kernels.cuda.recurrent.conv import short_conv
+from spillover.kernels.cuda.recurrent.scan import ScanInputs, scan_tokens
 from spillover.kernels.cuda.sampling.draw import sample
 from spillover.kernels.cuda.sampling.logprobs import logprobs
 from spillover.kernels.moe import SWIGLU, ExpertBiases, ExpertSpec
 from spillover.kernels.quantized import QuantizedWeight, Weight
+from spillover.kernels.recurrent import Decay, StateArray, StateBatch
 from spillover.kernels.reference import TorchKernels
 from spillover.kernels.sampling import RowSampling
 from spillover.kernels.types import (
@@ -227,6 +231,49 @@ class TritonKernels(TorchKernels):
             self._latent_attentions[key] = LatentAttention(self._attention, *key, q)
         with self._launching():
             return self._latent_attentions[key](q, kv, batch, spec, keys, values)
+
+    def short_conv(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, state: StateArray, batch: StateBatch
+    ) -> Tensor:
+        with self._launching():
+            return short_conv(x, weight, bias, state, batch)
+
+    def gated_delta_rule(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dt: Tensor,
+        beta: Tensor,
+        decay: Decay,
+        state: StateArray,
+        batch: StateBatch,
+    ) -> Tensor:
+        return self._scan(ScanInputs(q, k, v, dt, beta, None, decay), state, batch)
+
+    def mamba2(
+        self,
+        x: Tensor,
+        dt: Tensor,
+        b: Tensor,
+        c: Tensor,
+        decay: Decay,
+        skip: Tensor,
+        state: StateArray,
+        batch: StateBatch,
+    ) -> Tensor:
+        return self._scan(ScanInputs(c, b, x, dt, None, skip, decay), state, batch)
+
+    def _scan(self, inputs: ScanInputs, state: StateArray, batch: StateBatch) -> Tensor:
+        """A tile's sums depend on where its chunk began, and float32 cannot use tensor cores."""
+        has_tiles = not self.is_batch_invariant and self.dtype.itemsize == 2 and state.width <= MAX_WIDTH
+        out, num_seqs = inputs.v.new_empty(inputs.v.shape), len(batch.sources)
+        with self._launching():
+            if num_by_token := batch.num_decodes if has_tiles else num_seqs:
+                scan_tokens(inputs, out, state, batch, num_by_token)
+            if num_by_token < num_seqs:
+                scan_prefills(inputs, out, state, batch, self.card)
+        return out
 
     def offload_pages(self, device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
         with self._launching():

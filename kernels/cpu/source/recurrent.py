@@ -97,8 +97,6 @@ def scan(
     is_delta_rule: int,
     rate: Floats,
     dt_bias: Floats,
-    min_step: float,
-    max_step: float,
     tokens: int,
     heads: int,
     heads_per_group: int,
@@ -132,7 +130,7 @@ def scan(
             latest, group = reads if token == start else writes, head // heads_per_group * key_dim
             query, key = q + (token * q_stride + group), k + (token * k_stride + group)
             values, results = v + (token * v_stride + first), out + (token * heads * value_dim + first)
-            step = _step(dt[token * dt_stride + head] + dt_bias[head], min_step, max_step)
+            step = _softplus(dt[token * dt_stride + head] + dt_bias[head])
             kept, gated = exp(-rate[head] * step), gate[token * gate_stride + head]
             if is_delta_rule:
                 # The query and the key are normalised by scaling what they are multiplied with.
@@ -167,10 +165,8 @@ def _locate(
 
 
 @jit
-def _step(dt: float32, least: float, most: float) -> float32:
-    """A NaN stays one."""
-    step = dt if dt > 20 else float32(math.log1p(exp(dt)))
-    return float32(least) if step < least else float32(most) if step > most else step
+def _softplus(x: float32) -> float32:
+    return x if x > 20 else float32(math.log1p(exp(x)))
 
 
 @jit

@@ -19,6 +19,9 @@ class KernelShapes:
     num_mla_heads: int
     experts: tuple[int, int, int, int]  # number of experts, top k, hidden size, expert width
     routers: tuple[tuple[int, int, RouterSpec], ...]  # number of experts, hidden size, and how they are chosen
+    delta_rule: tuple[int, int, int, int]  # groups, heads, key dim, value dim
+    mamba: tuple[int, int, int, int]
+    recurrent_steps: tuple[tuple[int, int], ...]  # sequences, and the new tokens of each
     decodes: tuple[tuple[int, int], ...]  # sequences, and their length
     prefills: tuple[tuple[int, int], ...]  # new tokens, and cached ones before them
     mla_prefills: tuple[tuple[int, int], ...]
@@ -43,6 +46,9 @@ SHAPES = {
         num_mla_heads=16,
         experts=(128, 8, 2048, 768),
         routers=((128, 2048, RouterSpec(8)), (256, 7168, RouterSpec(8, 8, 4, scale=2.5))),
+        delta_rule=(16, 32, 128, 128),  # Qwen3-Next
+        mamba=(8, 128, 128, 80),  # Nemotron Nano 2
+        recurrent_steps=((1, 1), (64, 1), (1, 512), (1, 8192), (16, 512)),
         decodes=((1, 1024), (1, 32768), (16, 4096), (64, 4096), (256, 1024)),
         prefills=((512, 0), (2048, 0), (8192, 0), (512, 8192), (8, 32768), (32, 32768), (544, 32768)),
         mla_prefills=((2048, 0), (2048, 8192), (32, 32768)),
@@ -64,6 +70,9 @@ SHAPES = {
         num_mla_heads=4,
         experts=(8, 2, 256, 256),
         routers=((16, 256, RouterSpec(2, 4, 2)),),
+        delta_rule=(2, 4, 128, 128),
+        mamba=(1, 8, 128, 80),
+        recurrent_steps=((4, 1), (1, 64)),
         decodes=((1, 1024), (8, 1024)),
         prefills=((256, 0), (64, 960)),
         mla_prefills=((64, 0), (8, 504)),

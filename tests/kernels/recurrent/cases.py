@@ -31,6 +31,19 @@ class Shape:
     def on_rank(self, tp):
         return replace(self, groups=self.groups // tp, heads=self.heads // tp)
 
+    def split(self, x):
+        """The queries, keys and values among the channels of `x`."""
+        q, k, v = x.split([self.groups * self.key_dim] * 2 + [self.heads * self.value_dim], 1)
+        return q.unflatten(1, (self.groups, -1)), k.unflatten(1, (self.groups, -1)), v.unflatten(1, (self.heads, -1))
+
+
+REAL_LAYERS = {
+    "Qwen3-Next": ("gated_delta_rule", Shape(16, 32, 128, 128)),
+    "Qwen3.5-27B": ("gated_delta_rule", Shape(16, 48, 128, 128)),
+    "Nemotron Nano 2": ("mamba2", Shape(8, 128, 128, 80)),
+    "Nemotron-H-56B": ("mamba2", Shape(8, 256, 256, 64)),
+}
+
 
 class Layer:
     """One kernel's arguments for sequences of these lengths. An odd sequence's target is its source."""
@@ -47,7 +60,7 @@ class Layer:
         self.skip = torch.randn(shape.heads).to(device)
         # The first head remembers hundreds of tokens, and the last forgets at once.
         rates, dt_bias = torch.logspace(-2.5, 1.5, shape.heads).to(device), torch.randn(shape.heads).to(device)
-        self.decay = Decay(rates, dt_bias, *((0.2, 2.0) if kernel == "mamba2" else ()))
+        self.decay = Decay(rates, dt_bias)
         self.state = self._scattered_state(num_pages=2 * len(lengths) * NUM_PARTS + 1)
         self.sources, self.targets = 1 + torch.randperm(2 * len(lengths) * NUM_PARTS).int().view(2, -1, NUM_PARTS)
         self.targets[1::2] = self.sources[1::2]
@@ -78,12 +91,7 @@ class Layer:
         x, dt, beta = projection.split([shape.channels, shape.heads, shape.heads], 1)
         if self.kernel == "short_conv":
             return kernels.short_conv(x, self.weight, self.bias, state, batch)
-        q, k, v = x.split([shape.groups * shape.key_dim] * 2 + [shape.heads * shape.value_dim], 1)
-        q, k, v = (
-            q.unflatten(1, (shape.groups, -1)),
-            k.unflatten(1, (shape.groups, -1)),
-            v.unflatten(1, (shape.heads, -1)),
-        )
+        q, k, v = shape.split(x)
         if self.kernel == "mamba2":
             return kernels.mamba2(v, dt, k, q, self.decay, self.skip, state, batch)
         return kernels.gated_delta_rule(q, k, v, dt, beta, self.decay, state, batch)
@@ -127,7 +135,7 @@ def check_that_a_nan_stays_in_its_sequence(kernels, layer):
     expected = layer.run(kernels, layer.fresh_state(), layer.batch())
     for seq, (start, end) in enumerate(pairwise(layer.starts.tolist())):
         projection, state = layer.projection.clone(), layer.fresh_state()
-        is_only_dt = seq == 0 and layer.kernel != "short_conv"  # The limits on a step must not hide it.
+        is_only_dt = seq == 0 and layer.kernel != "short_conv"  # No limit on a decay may hide it.
         projection[start:end, layer.shape.channels if is_only_dt else 0 :] = torch.nan
         out = layer.run(kernels, state, layer.batch(), projection)
         assert out[end - 1].isnan().any()
