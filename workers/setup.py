@@ -64,10 +64,7 @@ class Setup:
             _scheme(config, locate_model(config, weights=False))
         folder = locate_model(config, weights=config.load_format != "dummy")
         spec = recall_spec(folder, config.model_overrides)
-        if config.tp_size > spec.architecture.num_heads:
-            raise ConfigError(
-                f"--tp-size {config.tp_size} is more than the model's {spec.architecture.num_heads} heads"
-            )
+        spec.architecture.check_tp_size(config.tp_size)
         context_length = config.context_length or spec.context_length
         if context_length > spec.context_length:
             raise ConfigError(

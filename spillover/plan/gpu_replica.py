@@ -66,8 +66,7 @@ class GpuReplica:
         return self.setup.device_page_bytes // self.setup.config.cache.page_size
 
     def with_tp_size(self, tp_size: int) -> "GpuReplica":
-        if tp_size > (num_heads := self.setup.spec.architecture.num_heads):
-            raise ConfigError(f"--tp-size {tp_size} is more than the model's {num_heads} heads")
+        self.setup.spec.architecture.check_tp_size(tp_size)
         return replace(self, setup=replace(self.setup, config=structs.replace(self.setup.config, tp_size=tp_size)))
 
     @cached_property
@@ -146,8 +145,8 @@ class GpuReplica:
     def refusal(self) -> ConfigError:
         """Says why the model does not fit, and what would: more of this card, or as many of another."""
         weights, working = self.weight_bytes(self.fullest_rank), self.working_bytes(self.fullest_rank)
-        num_heads = self.setup.spec.architecture.num_heads
-        wider = (self.with_tp_size(2**power) for power in range(num_heads.bit_length()) if 2**power > self.tp_size)
+        limit = self.setup.spec.architecture.max_tp_size
+        wider = (self.with_tp_size(2**power) for power in range(limit.bit_length()) if 2**power > self.tp_size)
         others = (replace(self, gpu=each) for each in GPUS)
         firsts = (next(filter(GpuReplica._is_useful, layouts), None) for layouts in (wider, others))
         remedy = ", or ".join(each._as_advice() for each in firsts if each)

@@ -75,8 +75,8 @@ def _gpu_replicas(arguments: Namespace) -> list["GpuReplica"]:
         **{flag: value for flag in flags if (value := getattr(arguments, flag))},
     )
     base = GpuReplica.resolve(config, arguments.gpu.gpu)
-    num_heads = base.setup.spec.architecture.num_heads
-    replicas = [base.with_tp_size(each) for each in tp_sizes(arguments) if arguments.tp_size or each <= num_heads]
+    limit = base.setup.spec.architecture.max_tp_size
+    replicas = [base.with_tp_size(each) for each in tp_sizes(arguments) if arguments.tp_size or each <= limit]
     too_small = [each for each in replicas if not each.room_tokens]
     if too_small and (arguments.tp_size or too_small == replicas):
         raise too_small[-1].refusal()

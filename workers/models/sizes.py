@@ -65,7 +65,7 @@ class WeightSizer:
         moe = model.mixture
         dense = [_mlp(model, layer) for layer in range(model.num_layers) if not (moe and layer in moe.layers)]
         if recurrent := model.recurrent:
-            groups = len(split_heads(recurrent.num_groups, model.num_kv_heads, num_ranks, rank)[0]) or 1
+            groups = len(split_heads(recurrent.num_groups, model.num_kv_heads, num_ranks, rank)[0])
             per_group = recurrent.num_heads // recurrent.num_groups
             recurrent = replace(recurrent, num_groups=groups, num_heads=groups * per_group)
         if moe and moe.layers:

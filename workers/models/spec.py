@@ -152,6 +152,15 @@ class Architecture:
         return {each.name: values[each.name] for each in fields(self) if getattr(self, each.name) != each.default}
 
     @property
+    def max_tp_size(self) -> int:
+        return min(self.num_heads, self.recurrent.num_groups) if self.recurrent else self.num_heads
+
+    def check_tp_size(self, tp_size: int) -> None:
+        if tp_size > (limit := self.max_tp_size):
+            parts = "heads" if limit == self.num_heads else "groups of recurrent heads"
+            raise ConfigError(f"--tp-size {tp_size} is more than the model's {limit} {parts}")
+
+    @property
     def rope_dim(self) -> int:
         if self.rope == NO_ROPE:
             return 0

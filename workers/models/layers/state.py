@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from spillover.errors import ConfigError
 from spillover.kernels.recurrent import StateArray, StateBatch
 from spillover.workers.distributed.parallel import split_heads
 from spillover.workers.models.layers.basic import Shard, StepInput
@@ -41,7 +40,4 @@ def head_groups(shard: Shard) -> range:
     """This rank's groups of recurrent heads. They follow the KV heads, under which their state is stored."""
     architecture, group = shard.architecture, shard.group
     assert architecture.recurrent is not None
-    num_groups = architecture.recurrent.num_groups
-    if group.size > num_groups:
-        raise ConfigError(f"--tp-size {group.size} is more than the model's {num_groups} groups of recurrent heads")
-    return split_heads(num_groups, architecture.num_kv_heads, group.size, group.rank)[0]
+    return split_heads(architecture.recurrent.num_groups, architecture.num_kv_heads, group.size, group.rank)[0]

@@ -11,6 +11,7 @@ from spillover.workers.quantization.published.scheme import read_scheme
 from tests.adapters import AdapterReference, tiny_adapter
 from tests.engines import PAGE, ask, assert_every_tier_is_same, prompt, start
 from tests.models import Reference, tiny_model
+from tests.pictures import user_turn
 from tests.vision_models import VisionReference, tiny_vision_model
 from tests.workers.models import test_families
 from tests.workers.models.vision import cases
@@ -63,6 +64,15 @@ def test_a_familys_other_settings_match(tmp_path, family, config):
     folder = tiny_model(tmp_path, family, **config)
     with start(folder) as engine:
         assert ask(engine, Reference(folder), TOKENS) == {}
+
+
+def test_qwen3_5_resumes_from_a_checkpoint_inside_an_image(tmp_path):
+    folder, chat = tiny_vision_model(tmp_path, "qwen3_5"), [user_turn("Look at both images", cases.WIDE, cases.TALL)]
+    reference = VisionReference(folder)
+    boundary = (len(reference.tokens(chat)) - 1) // PAGE * PAGE
+    assert {boundary - 1, boundary} <= set(cases.placeholders(reference, chat))
+    with start(folder) as engine:
+        assert [cases.ask(engine, reference, chat) for _ in range(2)] == [{}, {"device": boundary}]
 
 
 def test_qwen3_5_with_fused_experts_and_draft_layers_is_served_with_its_tower_or_without(tmp_path):

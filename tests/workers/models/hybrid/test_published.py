@@ -78,7 +78,12 @@ def experts(count, chosen, width, scale):
 
 
 DENSE = qwen3_5("Qwen3_5", "qwen3_5", 64, 5120, 24, 4, 48, intermediate_size=17408, output_gate_type="swish")
-QWEN_EXPERTS = {"num_experts": 512, "moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024}
+QWEN_EXPERTS = {
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 1024,
+    "shared_expert_intermediate_size": 1024,
+}
 NANO = nemotron("MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME", (2688, 1856, 32, 2), 64, 64, 262144, **experts(128, 6, 1856, 2.5))
 SUPER_PATTERN = "MEMEMEM*E" * 3 + "MEMEMEMEM*E" * 4 + "MEMEMEM*EMEMEMEME"
 SUPER = nemotron(SUPER_PATTERN, (4096, 2688, 32, 2), 128, 64, 262144, **experts(512, 22, 2688, 5.0)) | {
