@@ -49,8 +49,9 @@ def test_padded_graphs_advance_only_their_own_requests_states(folder, reference,
 
 @pytest.mark.parametrize("is_eager", [True, False], ids=["eager", "in pieces"])
 def test_a_recurrent_layer_waits_for_all_of_a_late_load(tmp_path, monkeypatch, is_eager):
-    kinds = ["linear_attention", "full_attention"] * 2  # The state lies in both slots.
-    folder = tiny_model(tmp_path, "qwen3_5_text", num_hidden_layers=len(kinds), layer_types=kinds)
+    kinds = ["linear_attention", "full_attention"] * 2
+    large = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}  # The first layer's state then lies in both slots.
+    folder = tiny_model(tmp_path, "qwen3_5_text", num_hidden_layers=len(kinds), layer_types=kinds, **large)
     is_holding, reference, tokens = hold_loads(monkeypatch), Reference(folder), prompt("gate", 2 * PAGE + 3)
     with start(folder, max_total_tokens=4 * PAGE, hicache_ratio=8, disable_cuda_graph=is_eager, **OPTIONS) as engine:
         ask(engine, reference, tokens, 1)
