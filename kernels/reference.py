@@ -18,11 +18,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spillover.kernels import moe, recurrent, sampling
+from spillover.kernels import moe, recurrent, sampling, sparse
 from spillover.kernels.moe import SWIGLU, ExpertBiases, ExpertSpec
 from spillover.kernels.quantized import QuantizedWeight, Weight
 from spillover.kernels.recurrent import Decay, StateArray, StateBatch
 from spillover.kernels.sampling import RowSampling
+from spillover.kernels.sparse import BiasedNorm
 from spillover.kernels.types import (
     LORA_ALIGNMENT,
     AttentionBatch,
@@ -334,6 +335,21 @@ class TorchKernels:
         `keys` [heads, nope dim, rank] and `values` [heads, rank, dim] are contiguous, and in `dtype`.
         """
         return attend_absorbed(q, keys, values, lambda absorbed: self.attention(absorbed, kv, batch, spec))
+
+    # `sparse.py` defines these three, and the row of a pool that has an indexer's keys. `q` is [tokens, heads, dim].
+
+    def index_key(self, q: Tensor, k: Tensor, norm: BiasedNorm, positions: Tensor, cos_sin: Tensor) -> Tensor:
+        """Rotates `q` in place, and returns `k` [tokens, dim] after a LayerNorm and RoPE."""
+        key = F.layer_norm(k.float(), k.shape[1:], *norm).unsqueeze(1)
+        self.rope(q, positions, cos_sin)
+        self.rope(key, positions, cos_sin)
+        return key.squeeze(1).to(k.dtype)
+
+    def choose_tokens(self, q: Tensor, weights: Tensor, kv: Tensor, batch: AttentionBatch, top_k: int) -> Tensor:
+        return sparse.choose_tokens(q, weights, kv, batch, top_k)
+
+    def sparse_attention(self, q: Tensor, kv: Tensor, choice: Tensor, spec: AttentionSpec) -> Tensor:
+        return sparse.sparse_attention(q, kv, choice, spec)
 
     # `recurrent.py` defines these three. Their arguments may have any token stride, and their results are contiguous.
 

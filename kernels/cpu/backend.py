@@ -17,6 +17,7 @@ from spillover.kernels.cpu import (
     recurrent,
     rowwise,
     sampling,
+    sparse,
 )
 from spillover.kernels.cpu.runtime import recording
 from spillover.kernels.cpu.runtime.launch import helpers_for, preload
@@ -25,6 +26,7 @@ from spillover.kernels.quantized import Weight
 from spillover.kernels.recurrent import Decay, StateArray, StateBatch
 from spillover.kernels.reference import TorchKernels
 from spillover.kernels.sampling import RowSampling
+from spillover.kernels.sparse import BiasedNorm
 from spillover.kernels.types import (
     AttentionBatch,
     AttentionSpec,
@@ -191,6 +193,15 @@ class CpuKernels(TorchKernels):
         batch: StateBatch,
     ) -> Tensor:
         return recurrent.scan(self._helpers, c, b, x, dt, skip, decay, state, batch, is_delta_rule=False)
+
+    def index_key(self, q: Tensor, k: Tensor, norm: BiasedNorm, positions: Tensor, cos_sin: Tensor) -> Tensor:
+        return sparse.index_key(self._helpers, q, k, norm, positions, cos_sin)
+
+    def choose_tokens(self, q: Tensor, weights: Tensor, kv: Tensor, batch: AttentionBatch, top_k: int) -> Tensor:
+        return sparse.choose_tokens(self._helpers, q, weights, kv, batch, top_k)
+
+    def sparse_attention(self, q: Tensor, kv: Tensor, choice: Tensor, spec: AttentionSpec) -> Tensor:
+        return sparse.sparse_attention(self._num_threads, q, kv, choice, spec)
 
     def sample(self, logits: Tensor, rows: Sequence[RowSampling]) -> Tensor:
         return sampling.sample(self._helpers, logits, rows)

@@ -26,11 +26,15 @@ from spillover.kernels.cuda.recurrent.conv import short_conv
 from spillover.kernels.cuda.recurrent.scan import ScanInputs, scan_tokens
 from spillover.kernels.cuda.sampling.draw import sample
 from spillover.kernels.cuda.sampling.logprobs import logprobs
+from spillover.kernels.cuda.sparse.attention import sparse_attention
+from spillover.kernels.cuda.sparse.indexer import Indexer
+from spillover.kernels.cuda.sparse.keys import index_key
 from spillover.kernels.moe import SWIGLU, ExpertBiases, ExpertSpec
 from spillover.kernels.quantized import QuantizedWeight, Weight
 from spillover.kernels.recurrent import Decay, StateArray, StateBatch
 from spillover.kernels.reference import TorchKernels
 from spillover.kernels.sampling import RowSampling
+from spillover.kernels.sparse import BiasedNorm
 from spillover.kernels.types import (
     AttentionBatch,
     AttentionSpec,
@@ -66,6 +70,7 @@ class TritonKernels(TorchKernels):
         self.card = card or read_card(device)
         self.multiplies_fp8 = self.card.multiplies_fp8(dtype)
         self._attention = TritonAttention(device, dtype, self.card, is_batch_invariant)
+        self._indexer = Indexer(self.card, self._attention.scratch, is_batch_invariant)
         self._latent_attentions: dict[tuple[LatentShape, AttentionSpec], LatentAttention] = {}
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
@@ -274,6 +279,18 @@ class TritonKernels(TorchKernels):
             if num_by_token < num_seqs:
                 scan_prefills(inputs, out, state, batch, self.card)
         return out
+
+    def index_key(self, q: Tensor, k: Tensor, norm: BiasedNorm, positions: Tensor, cos_sin: Tensor) -> Tensor:
+        with self._launching():
+            return index_key(q, k, norm, positions, cos_sin)
+
+    def choose_tokens(self, q: Tensor, weights: Tensor, kv: Tensor, batch: AttentionBatch, top_k: int) -> Tensor:
+        with self._launching():
+            return self._indexer.choose_tokens(q, weights, self._attention.readable(kv), batch, top_k)
+
+    def sparse_attention(self, q: Tensor, kv: Tensor, choice: Tensor, spec: AttentionSpec) -> Tensor:
+        with self._launching():
+            return sparse_attention(q, self._attention.readable(kv), choice, spec, self.card, self.is_batch_invariant)
 
     def offload_pages(self, device_kv: Tensor, host_kv: Tensor, device_pages: Tensor, host_pages: Tensor) -> None:
         with self._launching():

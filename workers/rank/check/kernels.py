@@ -14,10 +14,12 @@ from torch import Tensor
 from spillover.kernels.recurrent import Decay, StateArray, StateBatch
 from spillover.kernels.reference import TorchKernels
 from spillover.kernels.sampling import RowSampling
+from spillover.kernels.sparse import BiasedNorm
 from spillover.kernels.types import AttentionBatch, AttentionSpec, Cut, KVScales, LoraWeights, RowGroups
 from spillover.workers.rank.check.compare import fill_with_noise
 from spillover.workers.rank.check.layers import CheckedLayers
 from spillover.workers.rank.check.recurrent import Recurrence, run_on_noise
+from spillover.workers.rank.check.sparse import checked_choice
 from spillover.workers.setup import Setup
 
 _MAX_KV = 256.0  # far beyond the noise, and exact in every dtype
@@ -165,6 +167,28 @@ class CheckedKernels(CheckedLayers):
         wide_q = fill_with_noise(q, self._noise, 2 / spec.scale / q.shape[2] ** 0.5)
         expected = self._reference.latent_attention(wide_q, kv, batch, spec, *wide_maps)
         return self.compare("latent attention", self.backend.latent_attention(q, kv, batch, spec, *maps), expected)
+
+    def index_key(self, q: Tensor, k: Tensor, norm: BiasedNorm, positions: Tensor, cos_sin: Tensor) -> Tensor:
+        if self.case is None:
+            return self.backend.index_key(q, k, norm, positions, cos_sin)
+        wide_q = fill_with_noise(q, self._noise)
+        expected = self._reference.index_key(wide_q, self._fill_for_norm(k), norm, positions, cos_sin)
+        key = self.backend.index_key(q, k, norm, positions, cos_sin)
+        self.compare("indexer's RoPE", q, wide_q)
+        return self.compare("index key", key, expected)
+
+    def choose_tokens(self, q: Tensor, weights: Tensor, kv: Tensor, batch: AttentionBatch, top_k: int) -> Tensor:
+        if self.case is None:
+            return self.backend.choose_tokens(q, weights, kv, batch, top_k)
+        return checked_choice(q, weights, kv, batch, top_k, self.backend, self._noise, self.case)
+
+    def sparse_attention(self, q: Tensor, kv: Tensor, choice: Tensor, spec: AttentionSpec) -> Tensor:
+        if self.case is None:
+            return self.backend.sparse_attention(q, kv, choice, spec)
+        spec = replace(spec, kv_scales=_stand_in(spec.kv_scales, is_latent=True))
+        wide_q = fill_with_noise(q, self._noise, 3 / spec.scale / q.shape[2] ** 0.5)
+        expected = self._reference.sparse_attention(wide_q, kv, choice, spec)
+        return self.compare("sparse attention", self.backend.sparse_attention(q, kv, choice, spec), expected)
 
     def short_conv(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, state: StateArray, batch: StateBatch
