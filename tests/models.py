@@ -50,6 +50,8 @@ GATED_DELTA = {
 }
 GATED_EXPERTS = EXPERTS | {"num_experts": 6, "shared_expert_intermediate_size": 37}
 QWEN3_5_ROPE = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
+# With few heads, many keys would score 0, and transformers settles ties in no defined way.
+SPARSE = DEEPSEEK | {"q_lora_rank": 24, "index_n_heads": 18, "index_head_dim": 20, "index_topk": 11}
 # Each family's own features, set so that a short prompt exercises them.
 FAMILIES = {
     "llama": {},
@@ -95,6 +97,8 @@ FAMILIES = {
     },
     "deepseek_v2": DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "num_experts_per_tok": 3},
     "deepseek_v3": DEEPSEEK | {"q_lora_rank": 24, "rope_parameters": YARN | {"mscale": 0.8, "mscale_all_dim": 0.6}},
+    "deepseek_v32": SPARSE | {"rope_parameters": YARN | {"mscale": 0.8, "mscale_all_dim": 0.6}},
+    "glm_moe_dsa": SPARSE | {"n_group": 1, "topk_group": 1, "index_topk_freq": 2, "index_skip_topk_offset": 1},
     "glm": {"head_dim": 32},
     "glm4": {"head_dim": 24, "attention_bias": False},
     "glm4_moe": {

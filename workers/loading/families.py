@@ -53,6 +53,8 @@ FAMILIES = {
     "Gemma3ForCausalLM": "gemma3_text",
     "DeepseekV2ForCausalLM": "deepseek_v2",
     "DeepseekV3ForCausalLM": "deepseek_v3",
+    "DeepseekV32ForCausalLM": "deepseek_v32",
+    "GlmMoeDsaForCausalLM": "glm_moe_dsa",
     "GlmForCausalLM": "glm",
     "Glm4ForCausalLM": "glm4",
     "Glm4MoeForCausalLM": "glm4_moe",
@@ -67,8 +69,8 @@ FAMILIES = {
 
 _MODULES = {  # for the families whose module is not simply their name
     **{name: f"qwen.{name}" for name in ("qwen2", "qwen3", "qwen3_moe", "qwen2_vl", "qwen2_5_vl", "qwen3_vl")},
-    **{name: f"deepseek.{name}" for name in ("deepseek_v2", "deepseek_v3")},
-    **{name: f"glm.{name}" for name in ("glm", "glm4", "glm4_moe", "chatglm")},
+    **{name: f"deepseek.{name}" for name in ("deepseek_v2", "deepseek_v3", "deepseek_v32")},
+    **{name: f"glm.{name}" for name in ("glm", "glm4", "glm4_moe", "glm_moe_dsa", "chatglm")},
     "gemma2": "gemma.gemma2",
     "gemma3_text": "gemma.gemma3",
     "qwen3_next": "qwen.qwen3_next",

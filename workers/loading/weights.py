@@ -86,6 +86,9 @@ class CheckpointWeights:
         """Exempts these tensors from `refuse_unread`."""
         self._unread.difference_update(map(self._key, names))
 
+    def allow_unread_within(self, module: str) -> None:
+        self.allow_unread([name for name in self._unread if name.startswith(f"{self._key(module)}.")])
+
     def allow_unread_if_zero(self, name: str) -> None:
         if self._key(name) in self._unread and self.entry(name).dtype in _DTYPES and not self._load(name).float().any():
             self.allow_unread([name])
@@ -140,6 +143,9 @@ class RandomWeights:
 
     def has(self, name: str) -> bool:
         return False
+
+    def allow_unread_within(self, module: str) -> None:
+        """It has no tensor that could go unread."""
 
     def read(self, name: str, shape: tuple[int, ...], rows: slice = ALL) -> Tensor:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(f"{self._seed}/{name}".encode()))

@@ -123,7 +123,11 @@ def _attention(model: Architecture, layer: int) -> Iterator[_Matrix]:
         yield f"{name}.q_a_proj", mla.q_rank, hidden
         queries = f"{name}.q_b_proj" if mla.q_rank else f"{name}.q_proj"
         yield queries, heads * (mla.nope_dim + mla.rope_dim), mla.q_rank or hidden
-        yield f"{name}.kv_a_proj_with_mqa", model.head_dim, hidden
+        yield f"{name}.kv_a_proj_with_mqa", mla.kv_rank + mla.rope_dim, hidden
+        if (indexer := model.indexer) and layer in indexer.layers:
+            yield f"{name}.indexer.wq_b", indexer.num_heads * indexer.head_dim, mla.q_rank
+            yield f"{name}.indexer.wk", indexer.head_dim, hidden
+            yield f"{name}.indexer.weights_proj", indexer.num_heads, hidden
     else:
         num_queries = heads * (1 + model.has_attention_gate)
         for each, count in zip("qkv", [num_queries, model.num_kv_heads, model.num_kv_heads], strict=True):

@@ -58,6 +58,17 @@ class MLAConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class IndexerConfig:
+    """How sparse attention chooses the tokens that it attends to. Its field names are hashed into page names."""
+
+    layers: tuple[int, ...]  # Any other layer uses the choice of the last of these before it.
+    num_heads: int
+    head_dim: int
+    top_k: int
+    is_interleaved: bool  # as in `MLAConfig`, from which it may differ
+
+
+@dataclass(frozen=True, kw_only=True)
 class RecurrentConfig:
     """The layers that keep a state and no KV. Its field names are hashed into page names.
 
@@ -106,7 +117,7 @@ class Architecture:
     mlp_size: int
     num_heads: int
     num_kv_heads: int  # as the cache holds them, so 1 under MLA
-    head_dim: int  # under MLA, the latent plus its RoPE part
+    head_dim: int  # under MLA, the latent plus its RoPE part, and any indexer's key
     vocab_size: int
     norm_eps: float
     rope: Rope
@@ -145,6 +156,7 @@ class Architecture:
     qk_norm: Literal["by_head", "across_heads"] | None = None  # unless the family always has them by head
     has_sinks: bool = False  # Each head's softmax has one more score, which is learnt and has no value.
     swiglu_limit: float = 0.0  # If set, the experts' gate and up are clamped to it.
+    indexer: IndexerConfig | None = None
 
     def identity(self) -> dict[str, Any]:
         """What page names hash. Fields at their defaults are left out, so that a new field renames no stored pages."""
@@ -175,11 +187,14 @@ class Architecture:
         attention = hidden * ((2 + self.has_attention_gate) * heads + 2 * self.num_kv_heads) * self.head_dim
         if mla := self.latent:
             queries = hidden * mla.q_rank + (mla.q_rank or hidden) * heads * (mla.nope_dim + mla.rope_dim)
-            keys_and_values = hidden * self.head_dim + mla.kv_rank * heads * (mla.nope_dim + mla.value_dim)
-            attention = queries + keys_and_values + heads * mla.value_dim * hidden
+            maps = mla.kv_rank * heads * (mla.nope_dim + mla.value_dim)
+            attention = queries + hidden * (mla.kv_rank + mla.rope_dim) + maps + heads * mla.value_dim * hidden
         mixers = (self.num_layers - len(self.mlp_only_layers)) * attention
         if recurrent := self.recurrent:
             mixers += len(recurrent.layers) * (hidden * (recurrent.projection_size + recurrent.value_size) - attention)
+        if mla and (indexer := self.indexer):
+            queries, key_and_weights = indexer.num_heads * indexer.head_dim, indexer.head_dim + indexer.num_heads
+            mixers += len(indexer.layers) * (mla.q_rank * queries + hidden * key_and_weights)
         embeddings = (1 if self.tied_embeddings else 2) * self.vocab_size * hidden
         return mixers + self._num_mlp_parameters + embeddings
 

@@ -7,7 +7,15 @@ from spillover.workers.loading.schemes.config import Element
 
 # The endings of MoE routers and of MLA's maps, which kernels take only unquantised, whatever the scheme. Then those of
 # the narrow projections that give a gate or a step for a whole head or expert: rounding them would save little.
-NEVER_PACKED = (".gate", ".kv_b_proj", ".shared_expert_gate", ".in_proj_ba", ".in_proj_a", ".in_proj_b")
+NEVER_PACKED = (
+    ".gate",
+    ".kv_b_proj",
+    ".shared_expert_gate",
+    ".in_proj_ba",
+    ".in_proj_a",
+    ".in_proj_b",
+    ".weights_proj",
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,7 +24,7 @@ class PagedAttention:
         self._layer = layer
         self._attention = attend or shard.kernels.attention
         self._kernels = shard.kernels
-        self._spec = AttentionSpec(
+        self.spec = AttentionSpec(
             scale=architecture.attention_scale or architecture.head_dim**-0.5,
             window=architecture.windows[layer] if architecture.windows else 0,
             soft_cap=architecture.attention_soft_cap,
@@ -34,10 +34,14 @@ class PagedAttention:
         )
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor | None, cos_sin: Tensor, step: StepInput) -> Tensor:
+        self.write(q, k, v, cos_sin, step)
+        return self.attend(q, step)
+
+    def write(self, q: Tensor, k: Tensor, v: Tensor | None, cos_sin: Tensor, step: StepInput) -> None:
+        """Rotates `q` in place too."""
         step.wait_for_load(self._layer)
         kv, slots = step.kv[self._layer], step.batch_of(self._layer).slots
-        self._kernels.rope_and_write_kv(q, k, v, step.positions, cos_sin, kv, slots, self._spec.kv_scales)
-        return self.attend(q, step)
+        self._kernels.rope_and_write_kv(q, k, v, step.positions, cos_sin, kv, slots, self.spec.kv_scales)
 
     def attend(self, q: Tensor, step: StepInput) -> Tensor:
         """Writes nothing, and takes rotated queries. A layer that shares an earlier one's KV calls only this."""
@@ -46,7 +50,7 @@ class PagedAttention:
         return self._attend(q, step)
 
     def _attend(self, q: Tensor, step: StepInput) -> Tensor:
-        return self._attention(q, step.kv[self._layer], step.batch_of(self._layer), self._spec)
+        return self._attention(q, step.kv[self._layer], step.batch_of(self._layer), self.spec)
 
 
 class Attention:

@@ -59,6 +59,7 @@ class StepInput:
     # Set while a piecewise graph is captured. It is given a layer's attention or recurrence, the layer's number and
     # that function's input.
     defer_attention: Callable[[Callable[[Tensor, "StepInput"], Tensor], int, Tensor], Tensor] | None = None
+    choice: list[Tensor] = field(default_factory=list)  # the last indexer's, which later layers may use too
 
     @property
     def batch(self) -> AttentionBatch:

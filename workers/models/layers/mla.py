@@ -11,6 +11,7 @@ from spillover.workers.adapters.layers import Target
 from spillover.workers.models.layers.attention import PagedAttention
 from spillover.workers.models.layers.basic import Shard, StepInput
 from spillover.workers.models.layers.norm import RMSNorm
+from spillover.workers.models.layers.sparse import SparseAttention
 
 _LATENT_NORM_EPS = 1e-6  # fixed in DeepSeek's model, whatever `rms_norm_eps` says
 
@@ -21,6 +22,8 @@ class MLAAttention:
     Each head's key and value are linear maps of the latent. In the absorbed form they are never computed: the key's map
     is applied to the query, and the value's after attention. A backend that can also expand the latents is given the
     maps, unless adapters add to them. All ranks compute the same latent, and split the query heads.
+
+    With an indexer, no two tokens attend to the same latents, so attention is always in the absorbed form.
     """
 
     def __init__(self, shard: Shard, layer: int) -> None:
@@ -47,6 +50,7 @@ class MLAAttention:
         self._latent = whole("kv_a_proj_with_mqa", with_rope_after(mla.kv_rank))
         self._latent_norm = RMSNorm(shard, f"{name}.kv_a_layernorm", size=mla.kv_rank, eps=_LATENT_NORM_EPS)
         self._key_map, self._value_map = _read_head_maps(shard, f"{name}.kv_b_proj", heads)
+        self._sparse = SparseAttention(shard, layer) if architecture.indexer else None
         self._attend = PagedAttention(shard, layer)
         self._attend_with_maps: PagedAttention | None = None
         if shard.kernels.expands_latents:
@@ -61,17 +65,25 @@ class MLAAttention:
 
     def __call__(self, x: Tensor, cos_sin: Tensor, step: StepInput) -> Tensor:
         mla = self._mla
-        q = self._q(x if self._compress_q is None else self._compress_q[1](self._compress_q[0](x)))
-        q = q.unflatten(1, (-1, mla.nope_dim + mla.rope_dim))
+        compressed = x if self._compress_q is None else self._compress_q[1](self._compress_q[0](x))
+        q = self._q(compressed).unflatten(1, (-1, mla.nope_dim + mla.rope_dim))
         latent, k_rope = self._latent(x).split_with_sizes([mla.kv_rank, mla.rope_dim], 1)
-        k = torch.cat([self._latent_norm(latent), k_rope], dim=1).unsqueeze(1)
-        if self._attend_with_maps is None or self._key_map.lora.is_active or self._value_map.lora.is_active:
-            q_nope, q_rope = q.split_with_sizes([mla.nope_dim, mla.rope_dim], 2)
-            q = torch.cat([self._key_map(q_nope), q_rope], dim=2)  # [tokens, heads, rank + rope dim]
-            values = self._value_map(self._attend(q, k, None, cos_sin, step))
+        key_parts = [self._latent_norm(latent), k_rope]
+        if self._sparse is None:
+            values = self._attend_to_all(q, torch.cat(key_parts, dim=1).unsqueeze(1), cos_sin, step)
         else:
-            values = self._attend_with_maps(q, k, None, cos_sin, step)
+            values = self._value_map(self._sparse(x, compressed, self._absorbed(q), key_parts, cos_sin, step))
         return self._group.sum(self._out(values.flatten(1)))
+
+    def _attend_to_all(self, q: Tensor, k: Tensor, cos_sin: Tensor, step: StepInput) -> Tensor:
+        if self._attend_with_maps is None or self._key_map.lora.is_active or self._value_map.lora.is_active:
+            return self._value_map(self._attend(self._absorbed(q), k, None, cos_sin, step))
+        return self._attend_with_maps(q, k, None, cos_sin, step)
+
+    def _absorbed(self, q: Tensor) -> Tensor:
+        """[tokens, heads, rank + rope dim]"""
+        q_nope, q_rope = q.split_with_sizes([self._mla.nope_dim, self._mla.rope_dim], 2)
+        return torch.cat([self._key_map(q_nope), q_rope], dim=2)
 
 
 class _HeadMap:

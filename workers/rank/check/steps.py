@@ -40,8 +40,9 @@ def check_kernels(setup: Setup, model: Decoder, kernels: CheckedKernels, rank: i
     with_experts = architecture.mixture.layers if architecture.mixture else ()
     sample = copy.copy(model)
     recurrent = architecture.recurrent.layers if architecture.recurrent else ()
+    indexed = architecture.indexer.layers if architecture.indexer else ()
     kinds = [
-        (window, layer in with_experts, layer in recurrent, layer in architecture.mlp_only_layers)
+        (window, layer in with_experts, layer in recurrent, layer in indexed, layer in architecture.mlp_only_layers)
         for layer, window in enumerate(windows)
     ]
     sample.blocks = list(dict(zip(kinds, model.blocks, strict=True)).values())
@@ -63,6 +64,8 @@ def _cases(setup: Setup, window: int) -> Iterator[tuple[str, list[_Span], bool]]
     device, page_size = setup.device.type, setup.kv_shape.page_size
     new = min(PREFILL_TOKENS[device], setup.context_length)
     cached = _CACHED_TOKENS[device] + (window if device == "cuda" and window <= _MAX_WINDOW else 0)
+    if indexer := setup.spec.architecture.indexer:  # It scores nothing until there are more tokens than it chooses.
+        cached += min(indexer.top_k, _MAX_WINDOW)
     cached = min(cached, setup.context_length - new)
     num_decodes = max(size for size in decode_buckets(setup.limits) if size <= _MAX_DECODES[device])
     decodes = [(cached + new - 1, 1), *((index % min(page_size, new), 1) for index in range(1, num_decodes))]
