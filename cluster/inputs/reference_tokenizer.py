@@ -21,6 +21,7 @@ import msgspec
 import tokenizers
 
 from spillover.process.children import spawn_module
+from spillover.workers.loading.kimi_tokenizer import is_kimi_tokenizer, load_kimi_tokenizer
 from spillover.workers.loading.memo import Memo
 from spillover.workers.loading.tokenizer_files import needs_remote_code, refuse_remote_code
 
@@ -36,7 +37,6 @@ class _ProcessorTemplate(msgspec.Struct):
 
 
 def load_reference(folder: Path) -> Any:
-    refuse_remote_code(folder)
     tokenizer = _load(folder)
     # A vision model is prompted through its processor, whose template may be the only one that knows of images.
     if (path := folder / "chat_template.json").is_file():
@@ -48,6 +48,9 @@ def load_reference(folder: Path) -> Any:
 
 
 def _load(folder: Path) -> Any:
+    if is_kimi_tokenizer(folder):
+        return load_kimi_tokenizer(folder)
+    refuse_remote_code(folder)
     if (folder / "tokenizer.json").is_file() or not (folder / "tokenizer.model").is_file():
         return _load_without_torch(folder)
     if not (folder / "tokenizer_config.json").is_file():

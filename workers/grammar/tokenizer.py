@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import msgpack
 
 from spillover.errors import ConfigError
+from spillover.workers.loading.kimi_tokenizer import VOCABULARY_FILE, is_kimi_tokenizer, load_kimi_tokenizer
 from spillover.workers.loading.tokenizer_files import refuse_remote_code
 
 _FILES = ["tokenizer.json", "tokenizer_config.json"]
@@ -21,7 +22,9 @@ logger = logging.getLogger("spillover")
 
 
 def read_tokenizer_files(folder: Path) -> bytes:
-    names = _FILES if (folder / "tokenizer.json").is_file() else [*_FILES, *_OLDER_FILES, "config.json"]
+    names = (
+        _FILES if (folder / "tokenizer.json").is_file() else [*_FILES, *_OLDER_FILES, VOCABULARY_FILE, "config.json"]
+    )
     return msgpack.encode({name: (folder / name).read_bytes() for name in names if (folder / name).is_file()})
 
 
@@ -79,6 +82,8 @@ def _convert(files: dict[str, bytes]) -> str:
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
             Path(folder, name).write_bytes(content)
+        if is_kimi_tokenizer(Path(folder)):
+            return str(load_kimi_tokenizer(Path(folder)).backend_tokenizer.to_str())
         refuse_remote_code(Path(folder))
         if not files.keys() & {"tokenizer.model", "vocab.json"}:
             raise ValueError("it has no tokenizer.json, tokenizer.model or vocab.json")
