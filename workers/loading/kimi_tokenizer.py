@@ -48,12 +48,13 @@ def load_kimi_tokenizer(folder: Path) -> Any:
     from transformers import TokenizersBackend
 
     config, template = read_json(folder / "tokenizer_config.json"), folder / "chat_template.jinja"
-    return TokenizersBackend(
-        tokenizer_object=_convert(folder / VOCABULARY_FILE, config.get("added_tokens_decoder") or {}),
-        chat_template=template.read_text("utf-8") if template.is_file() else config.get("chat_template"),
-        bos_token=config.get("bos_token") or "[BOS]",
-        eos_token=config.get("eos_token") or "[EOS]",
-    )
+    backend = _convert(folder / VOCABULARY_FILE, config.get("added_tokens_decoder") or {})
+    ends = {"bos_token": config.get("bos_token") or "[BOS]", "eos_token": config.get("eos_token") or "[EOS]"}
+    for key, token in ends.items():
+        if backend.token_to_id(token) is None:  # transformers would add it, past the end of the model's vocabulary.
+            raise ValueError(f"its {key} {token!r} is not in the added_tokens_decoder of its tokenizer_config.json")
+    source = template.read_text("utf-8") if template.is_file() else config.get("chat_template")
+    return TokenizersBackend(tokenizer_object=backend, chat_template=source, **ends)
 
 
 def _convert(path: Path, named: Mapping[str, Mapping[str, Any]]) -> tokenizers.Tokenizer:

@@ -78,6 +78,7 @@ def test_a_model_with_it_serves_chats_and_grammars(tmp_path):
     [
         (BYTES[1:], {}, "tiktoken.model lacks some tokens"),
         ([*BYTES, b"[EOS]"], {}, "also an ordinary token"),
+        (BYTES, {"eos_token": "</s>"}, "eos_token '</s>' is not in the added_tokens_decoder"),
         (BYTES, {"auto_map": {"AutoTokenizer": ["other.TikTokenTokenizer", None]}}, "needs the model's own code"),
     ],
 )
