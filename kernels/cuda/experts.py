@@ -34,7 +34,7 @@ from spillover.kernels.types import Update
 TILINGS = (
     (Tiling(16, 32, 128, 4, 4),),
     (Tiling(64, 128, 64, 4, 4),),
-    (Tiling(128, 256, 64, 8, 4), Tiling(128, 256, 64, 8, 3), Tiling(128, 128, 64, 8, 3)),
+    (Tiling(128, 256, 64, 8, 4), Tiling(128, 256, 32, 8, 5), Tiling(128, 128, 64, 8, 3)),
 )
 PLAIN_TILINGS = (Tiling(16, 32, 32, 4, 2), PLAIN)
 MAX_UNSORTED_TOKENS = 16  # No tiling has fewer rows, so an expert's pairs fit one tile.

@@ -197,7 +197,7 @@ def test_experts_with_adapters_fit_the_card(card, tmp_path):
 def test_a_card_with_more_shared_memory_gets_larger_tiles_for_experts():
     matrices = empty(8, 28672, 4096), empty(8, 4096, 14336)
     tilings = [experts.pick_tiling(*matrices, 8192, each, False) for each in (L40S, A100, H100)]
-    assert [each.shared_bytes // 1024 for each in tilings] == [96, 144, 192]
+    assert [each.shared_bytes // 1024 for each in tilings] == [96, 120, 192]
 
 
 @pytest.mark.parametrize(("card", "name"), list(zip((80, 90), ROUTERS, strict=True)), indirect=["card"])

@@ -11,6 +11,7 @@ import torch
 
 from spillover.kernels.cuda.backend import TritonKernels
 from spillover.kernels.cuda.quantized.widen import MAX_SMALL_BATCH
+from spillover.kernels.moe import ExpertBiases, ExpertSpec
 from spillover.workers.rank.check.layers import PACKED_BATCHES
 from tests.kernels.cuda import test_triton_compiled as compiled
 from tests.kernels.cuda.quantized.cases import BY_BLOCK, BY_ROW, SHUFFLED, weight_of
@@ -135,3 +136,16 @@ def test_heavily_loaded_experts_are_widened_unless_deterministic(is_batch_invari
     with listing_launches() as launches:
         run_experts(kernels, "int4", MIXTRAL, [4 * MAX_SMALL_BATCH, 4 * MAX_SMALL_BATCH + 1])
     assert [name for name, _ in launches].count("_widen") == num_widened
+
+
+@pytest.mark.parametrize(("card", "width"), [(80, 2880), (90, 736)], indirect=["card"])
+def test_gpt_oss_experts_fit_the_card_on_one_rank_or_on_four(card, width, tmp_path):
+    stacks = large_weight("mxfp4", 32, 2 * width, 2880), large_weight("mxfp4", 32, 2880, width)
+    biases = ExpertBiases(empty(32, 2 * width), empty(32, 2880))
+    layer = backend(card.arch).experts(*stacks, ExpertSpec("clamped_swiglu", 7.0), biases)
+    for count in (1, 2048, 8192):  # The last is widened.
+        layer(empty(count, 2880), empty(count, 4, dtype=torch.int32), empty(count, 4, dtype=torch.float32))
+    for kernel in card.variants["_grouped_matmul"]:
+        usage = compiled.resource_usage(kernel, tmp_path)
+        assert usage["STACK"] == usage["LOCAL"] == 0
+        assert kernel.metadata.shared <= compiled.CARDS[card.arch].shared_bytes
