@@ -61,7 +61,7 @@ def _convert(path: Path, named: Mapping[str, Mapping[str, Any]]) -> tokenizers.T
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
     ranks = _read_ranks(path)
-    converter: Any = TikTokenConverter(str(path), PATTERN)  # type: ignore[no-untyped-call]
+    converter: Any = TikTokenConverter(str(path), PATTERN)
     converter.load_tiktoken_bpe = lambda _: ranks  # Its own needs tiktoken, which caches a file by its path alone.
     tokenizer: tokenizers.Tokenizer = converter.converted()
     ids = range(len(ranks), len(ranks) + _NUM_SPECIAL_TOKENS)
