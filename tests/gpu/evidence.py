@@ -54,6 +54,7 @@ TIMINGS = {
     "steps": f"{_STEPS} triton",
     "a long hit": "latency --attention-backend triton --batch-size 1 --cached-len 32768 --input-len 32 --mixed-len 0",
     "other kernels": f"kernels --kernels {_OTHER_KERNELS} --beside torch deterministic",
+    "sparse attention": "kernels --kernels indexer sparse-attention --beside deterministic",
     "quantised kernels": "kernels --kernels quantized-matmul quantized-experts --beside unquantized",
     "recurrent kernels": "kernels --kernels short-conv delta-rule mamba2 --beside deterministic",
     "steps in FP8": f"{_STEPS} triton --sampling greedy --quantization fp8",

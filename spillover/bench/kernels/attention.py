@@ -21,7 +21,7 @@ _SHORT_PROMPT = 32
 _OTHER_BACKENDS = ("flashinfer", "deterministic")
 
 
-class _Sequence(NamedTuple):
+class Span(NamedTuple):
     row: int
     num_new: int
     length: int
@@ -39,23 +39,23 @@ def decode(inputs: Inputs, is_mla: bool = False) -> Iterator[KernelCase]:
 
 def uneven_decode(inputs: Inputs) -> Iterator[KernelCase]:
     (count, short), long = inputs.shape.short_contexts, inputs.shape.long_context
-    yield _case(inputs, f"1 x {long} among {count} x {short}", [*_decodes(count, short), _Sequence(count, 1, long)])
+    yield _case(inputs, f"1 x {long} among {count} x {short}", [*_decodes(count, short), Span(count, 1, long)])
 
 
 def draft(inputs: Inputs) -> Iterator[KernelCase]:
     long = inputs.shape.long_context
     for count in inputs.shape.draft_lens:
-        yield _case(inputs, f"{count} tokens, {long} cached", [_Sequence(0, 1, long + 1 + i) for i in range(count)])
+        yield _case(inputs, f"{count} tokens, {long} cached", [Span(0, 1, long + 1 + i) for i in range(count)])
 
 
 def prefill(inputs: Inputs) -> Iterator[KernelCase]:
     for new, cached in inputs.shape.prefills:
-        yield _case(inputs, f"{new} new, {cached} cached", [_Sequence(0, new, new + cached)])
+        yield _case(inputs, f"{new} new, {cached} cached", [Span(0, new, new + cached)])
 
 
 def mixed(inputs: Inputs) -> Iterator[KernelCase]:
     (count, short), long = inputs.shape.short_contexts, inputs.shape.long_context
-    sequences = [*_decodes(count, short), _Sequence(count, _SHORT_PROMPT, _SHORT_PROMPT + long)]
+    sequences = [*_decodes(count, short), Span(count, _SHORT_PROMPT, _SHORT_PROMPT + long)]
     yield _case(inputs, f"{count} x {short}; {_SHORT_PROMPT} new, {long} cached", sequences)
 
 
@@ -66,8 +66,8 @@ def mla_prefill(inputs: Inputs) -> Iterator[KernelCase]:
     values = inputs.random(heads, _LATENT_DIM, _MLA_HEAD_DIM) * _LATENT_DIM**-0.5
     spec, map_size = AttentionSpec(dim**-0.5, value_dim=_LATENT_DIM), 2 * _LATENT_DIM * _MLA_HEAD_DIM
     for new, cached in inputs.shape.mla_prefills:
-        sequence = _Sequence(0, new, new + cached)
-        kv, batch, kv_bytes = _paged(inputs, [sequence], 1, 1, _LATENT_DIM + _ROPE_DIM)
+        sequence = Span(0, new, new + cached)
+        kv, batch, kv_bytes = paged(inputs, [sequence], 1, 1, _LATENT_DIM + _ROPE_DIM)
         call = _Call(inputs.random(new, heads, dim), kv, batch, spec, (keys, values))
         absorbed = sequence.num_pairs * (2 * _LATENT_DIM + _ROPE_DIM) + new * map_size
         expanded = sequence.num_pairs * (dim + _MLA_HEAD_DIM) + sequence.length * map_size
@@ -112,16 +112,16 @@ class _Call:
         return lambda: attend(q, k, v, mask, enable_gqa=True).transpose(1, 2).flatten(0, 1)
 
 
-def _decodes(count: int, length: int) -> list[_Sequence]:
-    return [_Sequence(row, 1, length) for row in range(count)]
+def _decodes(count: int, length: int) -> list[Span]:
+    return [Span(row, 1, length) for row in range(count)]
 
 
-def _case(inputs: Inputs, size: str, sequences: Sequence[_Sequence], is_mla: bool = False) -> KernelCase:
+def _case(inputs: Inputs, size: str, sequences: Sequence[Span], is_mla: bool = False) -> KernelCase:
     shape = inputs.shape
     heads, planes, kv_heads, dim = shape.num_heads, 2, shape.num_kv_heads, shape.head_dim
     if is_mla:
         heads, planes, kv_heads, dim = shape.num_mla_heads, 1, 1, _LATENT_DIM + _ROPE_DIM
-    kv, batch, kv_bytes = _paged(inputs, sequences, planes, kv_heads, dim)
+    kv, batch, kv_bytes = paged(inputs, sequences, planes, kv_heads, dim)
     q = inputs.random(sum(each.num_new for each in sequences), heads, dim)
     call = _Call(q, kv, batch, AttentionSpec(dim**-0.5, value_dim=_LATENT_DIM if is_mla else 0))
     dims = dim + (call.spec.value_dim or dim)
@@ -130,8 +130,8 @@ def _case(inputs: Inputs, size: str, sequences: Sequence[_Sequence], is_mla: boo
     return KernelCase(size, work, call.bind, _OTHER_BACKENDS, {"sdpa": call.bind_sdpa} if is_even else {})
 
 
-def _paged(
-    inputs: Inputs, sequences: Sequence[_Sequence], planes: int, kv_heads: int, dim: int
+def paged(
+    inputs: Inputs, sequences: Sequence[Span], planes: int, kv_heads: int, dim: int
 ) -> tuple[Tensor, AttentionBatch, int]:
     """A pool, a batch on it, and the bytes of KV that the batch must read, which are each row's once."""
     row_lengths = list({each.row: each.length for each in sequences}.values())

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from spillover.bench.kernels import attention, layers, quantized, recurrent, sampling
+from spillover.bench.kernels import attention, layers, quantized, recurrent, sampling, sparse
 from spillover.bench.kernels.all_reduce import time_all_reduces
 from spillover.bench.kernels.case import Inputs, KernelCase, Run, Work
 from spillover.bench.kernels.shapes import SHAPES
@@ -33,6 +33,8 @@ CASES: dict[str, Callable[[Inputs], Iterator[KernelCase]]] = {
     "short-conv": recurrent.short_conv,
     "delta-rule": partial(recurrent.scan, is_delta_rule=True),
     "mamba2": partial(recurrent.scan, is_delta_rule=False),
+    "indexer": sparse.indexer,
+    "sparse-attention": sparse.attention,
     "kv-write": layers.kv_write,
     "norm": layers.norm,
     "activation": layers.activation,

@@ -25,6 +25,8 @@ class KernelShapes:
     decodes: tuple[tuple[int, int], ...]  # sequences, and their length
     prefills: tuple[tuple[int, int], ...]  # new tokens, and cached ones before them
     mla_prefills: tuple[tuple[int, int], ...]
+    sparse_steps: tuple[tuple[int, int, int], ...]  # sequences, and each one's new and cached tokens
+    top_k: int  # of the tokens that sparse attention chooses
     long_context: int  # in the cases that set one long sequence among short ones, or draft on it
     short_contexts: tuple[int, int]  # how many, and their length
     draft_lens: tuple[int, ...]
@@ -52,6 +54,8 @@ SHAPES = {
         decodes=((1, 1024), (1, 32768), (16, 4096), (64, 4096), (256, 1024)),
         prefills=((512, 0), (2048, 0), (8192, 0), (512, 8192), (8, 32768), (32, 32768), (544, 32768)),
         mla_prefills=((2048, 0), (2048, 8192), (32, 32768)),
+        sparse_steps=((1, 1, 131072), (64, 1, 8192), (1, 32, 32768), (1, 2048, 32768)),
+        top_k=2048,
         long_context=32768,
         short_contexts=(63, 256),
         draft_lens=(4, 8),
@@ -76,6 +80,8 @@ SHAPES = {
         decodes=((1, 1024), (8, 1024)),
         prefills=((256, 0), (64, 960)),
         mla_prefills=((64, 0), (8, 504)),
+        sparse_steps=((1, 1, 8192), (1, 32, 992)),
+        top_k=512,
         long_context=1024,
         short_contexts=(7, 64),
         draft_lens=(4,),
