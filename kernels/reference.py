@@ -9,7 +9,7 @@ Under MLA there is one head, and the K/V axis has one entry: the latent and then
 and the latent is the value. The pools are in the activations' dtype or in float8_e4m3fn. An FP8 pool holds values
 divided by their layer's `KVScales`, if it has any. Finite values round and saturate, and an infinity is written as NaN,
 so that it never reads back as finite. A slot is `page * page_size + token`. Slots past a sequence's length may hold
-anything, NaN included.
+anything, NaN included. The KV write and attention also take a view of some of a layer's heads: see `pool_strides`.
 """
 
 from collections.abc import Callable, Sequence

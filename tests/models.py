@@ -52,6 +52,14 @@ GATED_EXPERTS = EXPERTS | {"num_experts": 6, "shared_expert_intermediate_size": 
 QWEN3_5_ROPE = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
 # With few heads, many keys would score 0, and transformers settles ties in no defined way.
 SPARSE = DEEPSEEK | {"q_lora_rank": 24, "index_n_heads": 18, "index_head_dim": 20, "index_topk": 11}
+GEMMA4 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 21,
+    "final_logit_softcapping": 6.0,
+    "tie_word_embeddings": False,
+}
+W, F = "sliding_attention", "full_attention"
 # Each family's own features, set so that a short prompt exercises them.
 FAMILIES = {
     "llama": {},
@@ -94,6 +102,29 @@ FAMILIES = {
         "rope_local_base_freq": 100.0,
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
         "tie_word_embeddings": False,
+    },
+    # As in E2B, two window layers fill a slot, and the last layers share KV. The experts are 26B-A4B's.
+    "gemma4_text": GEMMA4
+    | {
+        "num_hidden_layers": 6,
+        "layer_types": [W, W, W, F, W, F],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": 259,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 25,
+    },
+    # As in 12B, the full layers have one KV head, and a window layer needs more than a slot.
+    "gemma4_unified_text": GEMMA4
+    | {
+        "layer_types": [W, W, F],
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
     },
     "deepseek_v2": DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "num_experts_per_tok": 3},
     "deepseek_v3": DEEPSEEK | {"q_lora_rank": 24, "rope_parameters": YARN | {"mscale": 0.8, "mscale_all_dim": 0.6}},

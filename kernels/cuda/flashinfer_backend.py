@@ -24,6 +24,7 @@ from spillover.kernels.cuda.backend import TritonKernels
 from spillover.kernels.types import AttentionBatch, AttentionSpec
 
 _HEAD_DIMS = (64, 128, 256)
+_WIDE_HEAD_DIM = 512
 _LATENT_DIM, _ROPE_DIM = 512, 64
 _HOPPER = (9, 0)
 _DECODE_PLAN_BYTES = 1 << 20  # FlashInfer's default of 8 MiB would be allocated again for each graph bucket.
@@ -83,19 +84,20 @@ class FlashInferKernels(TritonKernels):
         self._wrappers: dict[tuple[LayerKind, int, bool, tuple[int, int] | None], Any] = {}
         # This step's wrappers, each with its tokens, by the kind of layer and its page table.
         self._plans: dict[tuple[LayerKind, int], list[tuple[Any, slice]]] = {}
-        self._has_sinks = False
+        self._uses_triton = False
 
     def plan_attention(self, batch: AttentionBatch) -> None:
         """Plans each known kind of layer. `attention` finds new kinds, so a capture needs an eager step first."""
-        if self._has_sinks or not self._plans:  # Before the first step, the kinds of layer are unknown.
+        if self._uses_triton or not self._plans:  # Before the first step, the kinds of layer are unknown.
             super().plan_attention(batch)
         self._plans_read.synchronize()
         with self._launching():
             self._plans = {key: self._plan(*key, batch) for key in self._plans}
 
     def attention(self, q: Tensor, kv: Tensor, batch: AttentionBatch, spec: AttentionSpec) -> Tensor:
-        if spec.sinks is not None:
-            self._has_sinks = True
+        # Sinks and views of some heads are left to Triton, as are heads of 512, which Gemma 4's full layers have.
+        if spec.sinks is not None or not kv.is_contiguous() or (q.shape[2] == _WIDE_HEAD_DIM and not spec.value_dim):
+            self._uses_triton = True
             return super().attention(q, kv, batch, spec)
         kind = LayerKind.of(q, kv, spec)
         out = q.new_empty(*q.shape[:2], spec.value_dim or kind.dim)

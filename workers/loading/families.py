@@ -26,6 +26,8 @@ from spillover.errors import ConfigError
 # The multimodal wrappers that are served as text, each with the family of its decoder.
 TEXT_ONLY = {
     "Gemma3ForConditionalGeneration": "gemma3_text",
+    "Gemma4ForConditionalGeneration": "gemma4_text",
+    "Gemma4UnifiedForConditionalGeneration": "gemma4_unified_text",
     "NemotronH_Nano_VL_V2": "nemotron_h",
     "NemotronH_Omni_Reasoning_V3": "nemotron_h",
     "NemotronH_Nano_Omni_Reasoning_V3": "nemotron_h",
@@ -51,6 +53,8 @@ FAMILIES = {
     "SmolVLMForConditionalGeneration": "smolvlm",
     "Gemma2ForCausalLM": "gemma2",
     "Gemma3ForCausalLM": "gemma3_text",
+    "Gemma4ForCausalLM": "gemma4_text",
+    "Gemma4UnifiedForCausalLM": "gemma4_unified_text",
     "DeepseekV2ForCausalLM": "deepseek_v2",
     "DeepseekV3ForCausalLM": "deepseek_v3",
     "DeepseekV32ForCausalLM": "deepseek_v32",
@@ -73,6 +77,7 @@ _MODULES = {  # for the families whose module is not simply their name
     **{name: f"glm.{name}" for name in ("glm", "glm4", "glm4_moe", "glm_moe_dsa", "chatglm")},
     "gemma2": "gemma.gemma2",
     "gemma3_text": "gemma.gemma3",
+    **dict.fromkeys(["gemma4_text", "gemma4_unified_text"], "gemma.gemma4"),
     "qwen3_next": "qwen.qwen3_next",
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], "qwen.qwen3_5"),
     **dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text"], "qwen.qwen3_5_text"),

@@ -136,8 +136,9 @@ def context_length(rope: Rope, max_positions: int, window_rope: Rope | None = No
 
 def rope_table(rope: Rope, dim: int, num_positions: int) -> Tensor:
     """Float32 [positions, dim]: cosines, then sines."""
-    frequencies = 1.0 / rope["theta"] ** (torch.arange(0, dim, 2).float() / dim)
-    if rope["type"] != "default":
+    # Proportional RoPE has the frequencies of a whole head, of which `dim` takes the fastest.
+    frequencies = 1.0 / rope["theta"] ** (torch.arange(0, dim, 2).float() / rope.get("head_dim", dim))
+    if rope["type"] not in ("default", "proportional"):
         frequencies = torch.lerp(frequencies / rope["factor"], frequencies, _share_kept(rope, frequencies).clamp(0, 1))
     angles = torch.outer(torch.arange(num_positions).float(), frequencies)
     return torch.cat([angles.cos(), angles.sin()], dim=-1) * float(rope.get("gain", 1))

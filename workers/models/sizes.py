@@ -22,6 +22,7 @@ _FUSED_MLP = dict.fromkeys(["glm", "glm4", "chatglm"], ("gate_up_proj", "gate_up
 _FIRST_EXPERT = {
     **dict.fromkeys(["mixtral", "minimax_m2"], ("block_sparse_moe.experts.0", ("w1", "w3", "w2"))),
     "gpt_oss": ("mlp.experts", ("gate_up_proj", "gate_up_proj", "down_proj")),
+    "gemma4_text": ("experts", ("gate_up_proj", "gate_up_proj", "down_proj")),
     "dbrx": ("mlp.experts", ("w1", "v1", "w2")),
 }
 _TOWER_LAYER = dict.fromkeys(["idefics3", "smolvlm"], "model.vision_model.encoder.layers.0.self_attn.out_proj")
@@ -31,7 +32,7 @@ class WeightBytes(NamedTuple):
     layers: int  # without their routed experts
     experts: int
     head: int
-    embedding: int  # 0 if it is tied to the head
+    embedding: int  # of the tables that are only looked up, so 0 if the only one is tied to the head
     vision: int
 
 
@@ -49,6 +50,8 @@ class WeightSizer:
             experts = moe.num_experts * self._bytes(*(each for layer in moe.layers for each in _expert(model, layer)))
         table = model.vocab_size, model.hidden_size
         embedding = 0 if model.tied_embeddings else self._bytes(("model.embed_tokens", *table))
+        embedding += self._bytes(("model.embed_tokens_per_layer", table[0], model.num_layers * model.layer_input_size))
+        layers += _layer_inputs(model)
         head = self._bytes(("lm_head", *table))
         return WeightBytes(self._bytes(*layers) + self._maps(model), experts, head, embedding, self._vision(model))
 
@@ -75,6 +78,8 @@ class WeightSizer:
             model,
             num_heads=len(heads),
             num_kv_heads=len(kv_heads),
+            window_kv_heads=model.window_kv_heads * len(kv_heads) // model.num_kv_heads,
+            mlp_sizes=tuple(part(size, _mlp(model, layer)) for layer, size in enumerate(model.mlp_sizes)),
             mlp_size=part(model.mlp_size, next(filter(None, reversed(dense)), [])),
             vocab_size=len(split(model.vocab_size, num_ranks, rank)),
             mixture=moe,
@@ -105,7 +110,7 @@ class WeightSizer:
 def _mixer(model: Architecture, layer: int) -> Iterable[_Matrix]:
     """A layer's attention, or its recurrent part."""
     if (recurrent := model.recurrent) is None or layer not in recurrent.layers:
-        return [] if layer in model.mlp_only_layers else _attention(model, layer)
+        return [] if layer in model.mlp_only_layers else _attention(model.of_layer(layer), layer)
     values, channels, heads = recurrent.value_size, recurrent.num_channels, recurrent.num_heads
     name, inputs = "linear_attn", {"_z": values, "_qkv": channels, "_a": heads, "_b": heads}
     if recurrent.kind == "mamba2":
@@ -130,7 +135,10 @@ def _attention(model: Architecture, layer: int) -> Iterator[_Matrix]:
             yield f"{name}.indexer.weights_proj", indexer.num_heads, hidden
     else:
         num_queries = heads * (1 + model.has_attention_gate)
-        for each, count in zip("qkv", [num_queries, model.num_kv_heads, model.num_kv_heads], strict=True):
+        num_keys = model.num_kv_heads * (model.kv_source(layer) == layer)
+        for each, count in zip(
+            "qkk" if model.values_from_keys else "qkv", [num_queries, num_keys, num_keys], strict=True
+        ):
             yield f"{name}.{each if model.qkv_layout == 'apart' else 'qkv'}_proj", count * model.head_dim, hidden
     yield f"{name}.o_proj", hidden, heads * (mla.value_dim if mla else model.head_dim)
 
@@ -140,12 +148,22 @@ def _mlp(model: Architecture, layer: int) -> list[_Matrix]:
     name, hidden, latent = f"model.layers.{layer}.mlp", model.hidden_size, model.moe_latent_size
     if model.mlp_only_layers and layer not in model.mlp_only_layers:
         return []
+    if model.mlp_sizes:
+        return _matrices(model, name, _MLP, model.mlp_sizes[layer], hidden)
     if (moe := model.mixture) is None or layer not in moe.layers:
         return _matrices(model, name, _FUSED_MLP.get(model.family, _MLP), model.mlp_size, hidden)
     others = [(f"{name}.fc1_latent_proj", latent, hidden), (f"{name}.fc2_latent_proj", hidden, latent)]
     others.append((f"{name}.shared_expert_gate", int(model.has_shared_expert_gate), hidden))
     shared = "shared_expert" if model.has_shared_expert_gate else "shared_experts"
     return [*others, *_matrices(model, f"{name}.{shared}", _MLP, moe.shared_width, hidden)]
+
+
+def _layer_inputs(model: Architecture) -> Iterator[_Matrix]:
+    size, hidden = model.layer_input_size, model.hidden_size
+    yield "model.per_layer_model_projection", model.num_layers * size, hidden
+    for layer in range(model.num_layers):
+        yield f"model.layers.{layer}.per_layer_input_gate", size, hidden
+        yield f"model.layers.{layer}.per_layer_projection", hidden, size
 
 
 def _expert(model: Architecture, layer: int) -> list[_Matrix]:

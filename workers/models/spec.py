@@ -5,7 +5,7 @@ Renaming one, or adding one to the last two, makes the pages that users have sto
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal
 
 import torch
@@ -145,6 +145,12 @@ class Architecture:
         False  # Its window layers are a group of their own. Otherwise they share the full ones' pages.
     )
     window_rope: Rope | None = None  # of the window layers, if they have one of their own
+    window_kv_heads: int = 0  # With these two, window layers have other heads than `num_kv_heads` of `head_dim`.
+    window_head_dim: int = 0
+    values_from_keys: bool = False  # A full layer has one projection for both.
+    kv_sources: tuple[int, ...] = ()  # The last layers keep no KV, and each attends to that of its layer here.
+    mlp_sizes: tuple[int, ...] = ()  # each layer's, if `mlp_size` is 0; any experts then stand beside that MLP
+    layer_input_size: int = 0  # of the input that each layer gets from a second embedding
     recurrent: RecurrentConfig | None = None
     mlp_only_layers: tuple[
         int, ...
@@ -162,6 +168,24 @@ class Architecture:
         """What page names hash. Fields at their defaults are left out, so that a new field renames no stored pages."""
         values = asdict(self)
         return {each.name: values[each.name] for each in fields(self) if getattr(self, each.name) != each.default}
+
+    def of_layer(self, layer: int) -> "Architecture":
+        """The model as it would be if all layers had this one's heads and RoPE."""
+        if not (self.window_head_dim and self.window_rope and self.windows[layer]):
+            return self
+        return replace(
+            self,
+            num_kv_heads=self.window_kv_heads,
+            head_dim=self.window_head_dim,
+            rope=self.window_rope,
+            partial_rope_dim=0,
+            values_from_keys=False,
+        )
+
+    def kv_source(self, layer: int) -> int:
+        """The layer to whose KV this one attends, which is usually itself."""
+        index = layer - (self.num_layers - len(self.kv_sources))
+        return layer if index < 0 else self.kv_sources[index]
 
     @property
     def max_tp_size(self) -> int:
@@ -195,8 +219,15 @@ class Architecture:
         if mla and (indexer := self.indexer):
             queries, key_and_weights = indexer.num_heads * indexer.head_dim, indexer.head_dim + indexer.num_heads
             mixers += len(indexer.layers) * (mla.q_rank * queries + hidden * key_and_weights)
+        if self.window_head_dim:
+            mixers = sum(self.of_layer(layer)._num_attention_parameters(layer) for layer in range(self.num_layers))
         embeddings = (1 if self.tied_embeddings else 2) * self.vocab_size * hidden
-        return mixers + self._num_mlp_parameters + embeddings
+        layer_inputs = self.num_layers * self.layer_input_size * (self.vocab_size + 3 * hidden)
+        return mixers + self._num_mlp_parameters + embeddings + layer_inputs
+
+    def _num_attention_parameters(self, layer: int) -> int:
+        num_kv_matrices = 2 if self.kv_source(layer) == layer else 0  # One that gives keys and values is held twice.
+        return self.hidden_size * (2 * self.num_heads + num_kv_matrices * self.num_kv_heads) * self.head_dim
 
     @property
     def _num_mlp_parameters(self) -> int:
@@ -207,7 +238,7 @@ class Architecture:
             routed = num_matrices * (latent or hidden) * moe.num_experts * moe.width + 2 * hidden * latent
             shared = hidden * (num_matrices * moe.shared_width + self.has_shared_expert_gate)
             total += len(moe.layers) * (routed + shared - dense)
-        return total
+        return total + num_matrices * hidden * sum(self.mlp_sizes)
 
 
 @dataclass(frozen=True)
@@ -286,6 +317,8 @@ def refuse_unapplied(raw: Mapping[str, Any], model: Architecture, context_length
         "swiglu_limit": model.swiglu_limit or None,
         "rotary_dim": model.interleaved_rope_dim or model.partial_rope_dim or model.head_dim,
     }
+    if model.window_head_dim:  # The family has read it.
+        applied["per_layer_config"] = raw.get("per_layer_config")
     dropped = [key for key, value in (_NEUTRAL | applied).items() if raw.get(key) not in (None, value)]
     if not model.recurrent and set(raw.get("layer_types") or []) - {"full_attention", "sliding_attention"}:
         dropped.append("layer_types")

@@ -9,6 +9,7 @@ from spillover.workers.loading.schemes.config import Element
 # the narrow projections that give a gate or a step for a whole head or expert: rounding them would save little.
 NEVER_PACKED = (
     ".gate",
+    ".router.proj",
     ".kv_b_proj",
     ".shared_expert_gate",
     ".in_proj_ba",

@@ -43,6 +43,7 @@ class StepMetadata:
         """`kv` is the device pool, which holds `heads`."""
         device, page_size = kernels.device, kv.shape[4]
         num_rows, row_pages = limits.running_requests, -(-context_length // page_size)
+        row_pages *= cache_map.window_heads.num_cuts  # All tables are as wide as the widest.
         num_seqs = max(num_rows, limits.max_samples)  # Each token of a draft is a sequence.
         self.limits = limits
         self.scratch_row = num_rows  # an extra row, which the scheduler does not know, for a graph's padding

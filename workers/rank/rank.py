@@ -260,7 +260,7 @@ class Rank:
 def _read_kv_scales(setup: Setup, weights: CheckpointWeights) -> list[KVScales]:
     model, is_fp8 = setup.spec.architecture, setup.kv_shape.dtype == torch.float8_e4m3fn
     with_kv = set(setup.layout.full.layers).union(*(window.layers for window in setup.cache_map.windows))
-    return read_kv_scales(
+    scales = read_kv_scales(
         weights,
         setup.scheme,
         model.num_layers,
@@ -268,6 +268,7 @@ def _read_kv_scales(setup: Setup, weights: CheckpointWeights) -> list[KVScales]:
         is_cache_fp8=is_fp8,
         without_kv=set(range(model.num_layers)) - with_kv,
     )
+    return [scales[model.kv_source(layer)] for layer in range(len(scales))]
 
 
 def _select_kernels(setup: Setup) -> TorchKernels:

@@ -86,7 +86,8 @@ class _Recorder(TorchFunctionMode):
             return args[0]
         if name not in _PURE or "out" in keywords:
             raise CannotRecordError(name)
-        result = func(*args, **keywords)
+        # No kernel has run, so its indexes may hold anything yet.
+        result = func(*args[:2], torch.zeros_like(args[2])) if name == "index_select" else func(*args, **keywords)
         if _shares_memory(result, args[0]):
             return result
         result = self._pool.empty(result.shape, result.dtype)

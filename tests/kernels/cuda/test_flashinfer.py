@@ -207,6 +207,15 @@ def test_layers_with_sinks_go_to_triton_with_each_steps_own_plan(kernels, device
     assert len(device.plans) == 3
 
 
+def test_heads_of_512_and_views_of_some_heads_go_to_triton(kernels, device, monkeypatch):
+    monkeypatch.setattr(kernels._attention, "attend", lambda q, kv, batch, spec, runs: "triton")
+    q, kv, ours, _ = planned(kernels, step := replace(MIXED, dim=512))
+    assert kernels.attention(q, kv, ours, step.spec) == "triton"
+    q, kv, ours, _ = planned(kernels, MIXED)
+    assert kernels.attention(q, kv[:, :, :1], ours, MIXED.spec) == "triton"
+    assert not device.plans
+
+
 def test_a_step_is_planned_once_for_each_kind_of_layer_and_before_its_first_layer(kernels, device):
     specs = 3 * [MIXED.spec, STEPS["window"].spec]
     for num_steps in (1, 2, 3):

@@ -154,6 +154,14 @@ def test_the_engine_runs_through_the_triton_kernels_in_the_interpreter(interpret
     assert results == [[hits, expected, pytest.approx(logprobs, abs=1e-3)] for hits in (0, len(tokens) - 1)]
 
 
+def test_unequal_heads_and_shared_kv_run_through_the_triton_kernels_in_the_interpreter(interpreter, tmp_path):
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    folder, tokens = tiny_model(tmp_path, "gemma4_text", enable_moe_block=False, **layers), TOKENS[: PAGE + 9]
+    results = interpreter.submit(cold_and_from_the_host, folder, tokens).result()
+    expected, logprobs = Reference(folder).greedy(tokens, 3)
+    assert results == [[hits, expected, pytest.approx(logprobs, abs=1e-3)] for hits in (0, PAGE)]
+
+
 def mixed_batch(folder, paths, tokens):
     with start(folder, attention_backend="triton", skip_tokenizer_init=True, lora_paths=paths) as engine:
         return engine.generate_batch([tokens] * (1 + len(paths)), greedy(3), lora_path=[None, *paths])

@@ -38,6 +38,13 @@ PARTICULARS = {
         "moe_shared_expert_intermediate_size": 192,
         "moe_latent_size": 64,
     },
+    "gemma4_text": {
+        "num_hidden_layers": 6,
+        "moe_intermediate_size": 192,
+        "hidden_size_per_layer_input": 64,
+        "vocab_size_per_layer_input": 320,
+    },
+    "gemma4_unified_text": {"num_hidden_layers": 3, "num_attention_heads": 6, "num_key_value_heads": 6},
     "glm4_moe": {"moe_intermediate_size": 192},
     "deepseek_v2": {"moe_intermediate_size": 192, "v_head_dim": 64, "head_dim": 16},
     "deepseek_v3": {"moe_intermediate_size": 192, "v_head_dim": 64, "head_dim": 16, "q_lora_rank": 64},

@@ -19,12 +19,12 @@ Element = Literal["int8", "int4", "fp8", "fp4"]
 # Patterns for the kinds of layer, by the names that our models read.
 EVERY_LAYER = ""
 HEAD = r"lm_head$"
-EMBEDDINGS = r".*(embed_tokens|position_embedding|pos_embed)$"
+EMBEDDINGS = r".*(embed_tokens(_per_layer)?|position_embedding|pos_embed)$"
 TOWERS = r"visual\.|model\.(vision_model|connector)\."
 
 # A config names layers as its writer's version of transformers did.
 _SPELLINGS = (
-    (r"^model\.(?=layers|embed_tokens)", "model.language_model."),
+    (r"^model\.(?=layers|embed_tokens|per_layer)", "model.language_model."),
     (r"^model\.(?=layers|embed_tokens)", "model.text_model."),
     (r"^(?=model\.(layers|embed_tokens)|lm_head)", "language_model."),
     (r"^visual\.", "model.visual."),

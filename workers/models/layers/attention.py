@@ -59,7 +59,7 @@ class Attention:
         heads, kv_heads = split_heads(architecture.num_heads, architecture.num_kv_heads, group.size, group.rank)
         dim = architecture.head_dim
         q = (architecture.num_heads * dim, slice(heads.start * dim, heads.stop * dim))
-        projections = _qkv_projections(architecture, name, heads, range(kv_heads[0].head, kv_heads[-1].head + 1))
+        projections = qkv_projections(architecture, name, heads, range(kv_heads[0].head, kv_heads[-1].head + 1))
         self._qkv = shard.split_by_output(projections, qkv_bias or architecture.qkv_bias or architecture.attention_bias)
         self._clip = architecture.qkv_clip
         order = rope_order(architecture)
@@ -93,12 +93,15 @@ def rope_order(architecture: Architecture) -> list[int]:
     The kernels rotate a head's last values, in halves. Reordering queries and keys alike changes no score.
     """
     dim, rope_dim = architecture.head_dim, architecture.rope_dim
+    if architecture.rope["type"] == "proportional":  # It turns the first values of each half.
+        half, count = dim // 2, rope_dim // 2
+        return [*range(count, half), *range(half + count, dim), *range(count), *range(half, half + count)]
     if architecture.interleaved_rope_dim:
         return [*range(rope_dim, dim), *range(0, rope_dim, 2), *range(1, rope_dim, 2)]
     return [*range(rope_dim, dim), *range(rope_dim)]
 
 
-def _qkv_projections(architecture: Architecture, name: str, heads: range, kv_heads: range) -> list[Projection]:
+def qkv_projections(architecture: Architecture, name: str, heads: range, kv_heads: range) -> list[Projection]:
     """Where the checkpoint has the queries, keys and values of these heads, and then any gates."""
     dim, layout = architecture.head_dim, architecture.qkv_layout
     counts = [architecture.num_heads, architecture.num_kv_heads, architecture.num_kv_heads]

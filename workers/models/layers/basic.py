@@ -56,6 +56,7 @@ class StepInput:
     sampled_rows: Tensor
     chunks: Sequence[Chunk]  # for what only an eager step does, such as encoding images
     adapter_slots: Tensor | None = None  # int32 [tokens]; None if no token has an adapter
+    layer_inputs: Tensor | None = None  # [tokens, layers, size], which the decoder adds if the model has them
     # Set while a piecewise graph is captured. It is given a layer's attention or recurrence, the layer's number and
     # that function's input.
     defer_attention: Callable[[Callable[[Tensor, "StepInput"], Tensor], int, Tensor], Tensor] | None = None

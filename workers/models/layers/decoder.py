@@ -8,6 +8,7 @@ from torch import Tensor
 
 from spillover.workers.models.layers.basic import Shard, StepInput
 from spillover.workers.models.layers.embedding import VocabEmbedding
+from spillover.workers.models.layers.layer_inputs import LayerInputs
 from spillover.workers.models.layers.norm import RMSNorm, residual_norm
 from spillover.workers.models.rope import rope_table
 from spillover.workers.plans import Chunk
@@ -70,13 +71,15 @@ class Decoder:
         self.kernels = shard.kernels
         self.adapters = shard.adapters
         self.embedding = VocabEmbedding(shard, "model.embed_tokens", "lm_head")
+        self._layer_inputs = LayerInputs(shard) if architecture.layer_input_size else None
         self.blocks = [block(shard, layer) for layer in range(architecture.num_layers)]
         self.image_encoder = image_encoder
         self._norm = residual_norm(shard, "model.norm")
         self._mrope_axes = torch.tensor(architecture.mrope_axes, dtype=torch.int32, device=shard.kernels.device)
         self._cos_sin = rope_table(architecture.rope, architecture.rope_dim, context_length).to(shard.kernels.device)
         if architecture.window_rope is not None:
-            table = rope_table(architecture.window_rope, architecture.head_dim, context_length).to(shard.kernels.device)
+            dim = architecture.window_head_dim or architecture.head_dim
+            table = rope_table(architecture.window_rope, dim, context_length).to(shard.kernels.device)
             for layer, window in enumerate(architecture.windows):
                 if window:
                     self.blocks[layer] = _with_rope_table(self.blocks[layer], table)
@@ -89,6 +92,8 @@ class Decoder:
     def _run(self, step: StepInput) -> Tensor:
         x = self.embedding.embed(step.tokens)
         residual = torch.zeros_like(x)
+        if self._layer_inputs is not None:
+            step = replace(step, layer_inputs=self._layer_inputs(step.tokens, x))
         if self.image_encoder is not None and any(chunk.images for chunk in step.chunks):
             x = self._run_with_images(x, residual, step, self.image_encoder(step.chunks))
         else:

@@ -8,7 +8,9 @@ from blake3 import blake3
 from torch import Tensor
 
 from spillover.kernels.quantized import Weight
+from spillover.kernels.types import Lookup
 from spillover.workers.adapters.layers import BaseWeight, Target
+from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.models.layers.basic import Shard
 
 _ROWS_COMPARED = 4096  # at once, of an embedding
@@ -42,20 +44,12 @@ class VocabEmbedding:
         shard.adapters.base_weights[output_layer] = BaseWeight(shape, is_head)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        rows = self._table_lora.add(self._look_up(tokens), tokens)
+        rows = self._table_lora.add(look_up_sharded(self._table, tokens, self._part, self._group), tokens)
         return rows if self._scale == 1 else rows * self._scale
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self._group.concatenate(self._head_lora.add(self._head(hidden), hidden), self._vocab_size)
         return self._kernels.soft_cap(logits, self._soft_cap) if self._soft_cap else logits
-
-    def _look_up(self, tokens: Tensor) -> Tensor:
-        if self._group.size == 1:
-            return self._table(tokens)
-        rows = tokens - self._part.start
-        ours = rows.clamp(0, self._part.stop - self._part.start - 1)
-        # A token in another rank's shard is clamped to an edge row. Mask it, since multiplying by 0 would keep a NaN.
-        return self._group.sum(self._table(ours).masked_fill((ours != rows).unsqueeze(1), 0))
 
     def _rounds_to(self, digest: bytes, convert: Callable[[Tensor], Weight]) -> Callable[[Tensor], bool]:
         """An adapter's copy of a table that was quantised on load must quantise to the same."""
@@ -72,6 +66,16 @@ class VocabEmbedding:
         identity = torch.eye(saved.shape[1], dtype=self._kernels.dtype, device=self._kernels.device)
         blocks = zip(saved[self._part].split(_COLUMNS_COMPARED, dim=1), identity.split(_COLUMNS_COMPARED), strict=True)
         return all(_is_copy(columns, self._head(one_hot).T.cpu()) for columns, one_hot in blocks)
+
+
+def look_up_sharded(table: Lookup, tokens: Tensor, part: slice, group: TPGroup) -> Tensor:
+    """`table` has this rank's `part` of the vocabulary."""
+    if group.size == 1:
+        return table(tokens)
+    rows = tokens - part.start
+    ours = rows.clamp(0, part.stop - part.start - 1)
+    # A token in another rank's shard is clamped to an edge row. Mask it, since multiplying by 0 would keep a NaN.
+    return group.sum(table(ours).masked_fill((ours != rows).unsqueeze(1), 0))
 
 
 def _read_tables(

@@ -51,7 +51,7 @@ def check_replays(setup: Setup, model: Decoder, graphs: StepGraphs, device_kv: T
 class _ReplayCheck:
     """Its steps compute the last tokens of one sequence, which fills the pages before the scratch page in reverse.
 
-    Each page table has its own run of those pages, and any states follow them.
+    The full group and each part of a window have their own run of those pages, and any states follow them.
     """
 
     def __init__(self, setup: Setup, model: Decoder, device_kv: Tensor) -> None:
@@ -60,13 +60,13 @@ class _ReplayCheck:
             setup.kv_shape.page_size,
             setup.limits.running_requests,
         )
-        room, num_tables = device_kv.shape[1] - 1, self._map.num_tables
+        room, num_runs = device_kv.shape[1] - 1, 1 + self._map.num_parts_before(len(self._map.windows))
         num_parts = self._map.states.num_parts if self._map.states else 0
-        count = min(_NUM_PAGES, -(-setup.context_length // self._page_size), (room - num_parts) // num_tables)
-        self._num_kv_pages = count * num_tables
+        count = min(_NUM_PAGES, -(-setup.context_length // self._page_size), (room - num_parts) // num_runs)
+        self._num_kv_pages = count * num_runs
         num_states = num_parts and min(_NUM_STATES, self._num_rows, (room - self._num_kv_pages) // num_parts)
         self.pages = range(room - self._num_kv_pages - num_states * num_parts, room)
-        self._tables = [[*self.pages[table * count :][:count][::-1]] for table in range(num_tables)]
+        self._runs = [[*self.pages[run * count :][:count][::-1]] for run in range(num_runs)]
         self._states = [[*self.pages[self._num_kv_pages + index :: num_states]] for index in range(num_states)]
         self._length = min(count * self._page_size, setup.context_length)
         self._used = device_kv[:, self.pages.start : self.pages.stop]
@@ -99,12 +99,12 @@ class _ReplayCheck:
             return Chunk(row, start, tokens, 0, [], None)
         entries = []
         for group, window in enumerate(self._map.windows):
-            tables = self._tables[self._map.first_table(group) :][: window.num_parts]
-            entries += [Entry(group, index, [*pages]) for index, pages in enumerate(zip(*tables, strict=True))]
+            runs = self._runs[1 + self._map.num_parts_before(group) :][: window.num_parts]
+            entries += [Entry(group, index, [*pages]) for index, pages in enumerate(zip(*runs, strict=True))]
         if self._states:
             indexes = start // self._page_size - 1, (start + len(tokens) - 1) // self._page_size
             entries += [Entry(len(self._map.windows), index, self._states[row]) for index in indexes]
-        return Chunk(row, start, tokens, 0, self._tables[0], None, entries=entries)
+        return Chunk(row, start, tokens, 0, self._runs[0], None, entries=entries)
 
     def _as_states(self, used: Tensor) -> Tensor:
         return used[:, self._num_kv_pages :].flatten(4).view(torch.float32)

@@ -42,7 +42,14 @@ def check_kernels(setup: Setup, model: Decoder, kernels: CheckedKernels, rank: i
     recurrent = architecture.recurrent.layers if architecture.recurrent else ()
     indexed = architecture.indexer.layers if architecture.indexer else ()
     kinds = [
-        (window, layer in with_experts, layer in recurrent, layer in indexed, layer in architecture.mlp_only_layers)
+        (
+            window,
+            layer in with_experts,
+            layer in recurrent,
+            layer in indexed,
+            layer in architecture.mlp_only_layers,
+            architecture.kv_source(layer) == layer,
+        )
         for layer, window in enumerate(windows)
     ]
     sample.blocks = list(dict(zip(kinds, model.blocks, strict=True)).values())
@@ -88,12 +95,15 @@ def _step(
     counts = [-(-(cached + new) // page_size) for cached, new in spans]
     free = random.Random(0).sample(range(1, sum(counts) + 1), sum(counts))
     is_cached = torch.zeros(len(free) + 1, page_size, dtype=torch.bool)
-    state_pages = count(len(is_cached))
+    # The windows' pages follow the full group's, a run for each cut, and the states' follow those.
+    num_cuts = cache_map.window_heads.num_cuts if cache_map.windows else 0
+    ends = [len(is_cached), (1 + num_cuts) * len(is_cached)]
+    state_pages = count(ends[1])
     chunks = []
     for row, ((cached, new), num_pages) in enumerate(zip(spans, counts, strict=True)):
         pages = [free.pop() for _ in range(num_pages)]
         is_cached[pages] = torch.arange(num_pages * page_size).view(num_pages, page_size) < cached
-        entries = _entries(cache_map, cached, pages, state_pages)
+        entries = _entries(cache_map, cached, pages, len(is_cached), state_pages)
         chunks.append(Chunk(len(spans) - 1 - row, cached, [0] * new, 0, pages, None, images=[*images], entries=entries))
     pool = torch.empty(
         1, *setup.pool_shape(rank, next(state_pages))[1:], dtype=setup.kv_shape.dtype, device=setup.device
@@ -102,14 +112,21 @@ def _step(
     limits = SchedulerLimits(step_tokens=sum(new for _, new in spans), running_requests=len(spans), plans_in_flight=1)
     metadata = StepMetadata(limits, setup.context_length, kernels, pool, cache_map, setup.kv_heads(rank))
     step = metadata.prepare(StepPlan(0, chunks), is_graphed=is_graphed)  # It zeroes pages, so they are filled after it.
-    generator, (kv, states) = torch.Generator(setup.device).manual_seed(0), pool[0].tensor_split([len(is_cached)])
-    noise = torch.randn(kv.shape, generator=generator, device=setup.device)
-    kv.copy_(noise.where(is_cached.to(setup.device)[:, None, None, :, None], torch.nan))
+    generator, (full, windows, states) = torch.Generator(setup.device).manual_seed(0), pool[0].tensor_split(ends)
+    _fill(full, is_cached, generator)
+    if num_cuts:
+        _fill(cache_map.window_heads.view(windows).flatten(2, 3), torch.cat(is_cached.chunk(num_cuts, 1)), generator)
     if cache_map.states:
         states.flatten().view(torch.float32).normal_(generator=generator)
         [arrays] = step.state_arrays.values()
         return replace(step, state_arrays=dict.fromkeys(step.placements, arrays))
     return step
+
+
+def _fill(kv: torch.Tensor, is_cached: torch.Tensor, generator: torch.Generator) -> None:
+    """`is_cached` is [page, token]."""
+    noise = torch.randn(kv.shape, generator=generator, device=kv.device)
+    kv.copy_(noise.where(is_cached.to(kv.device)[:, None, None, :, None], torch.nan))
 
 
 def _in_one_slot(cache_map: CacheMap) -> CacheMap:
@@ -120,12 +137,13 @@ def _in_one_slot(cache_map: CacheMap) -> CacheMap:
     return replace(cache_map, kv_shape=shape, placements=placements, states=states)
 
 
-def _entries(cache_map: CacheMap, start: int, pages: list[int], state_pages: Iterator[int]) -> list[Entry]:
-    """Every part of a window lies in the full group's pages. A state is read from new pages, and written to others."""
+def _entries(cache_map: CacheMap, start: int, pages: list[int], run: int, state_pages: Iterator[int]) -> list[Entry]:
+    """A window's tables all have the same pages, `run` apart by cut. A state is read and written in new pages."""
     entries, page_size = [], cache_map.kv_shape.page_size
     for group, window in enumerate(cache_map.windows):
         indexes = range(max(0, start + 1 - window.size) // page_size, len(pages))
-        entries += [Entry(group, index, [pages[index]] * window.num_parts) for index in indexes]
+        offsets = [run * (1 + part % cache_map.window_heads.num_cuts) for part in range(window.num_parts)]
+        entries += [Entry(group, index, [pages[index] + offset for offset in offsets]) for index in indexes]
     if states := cache_map.states:
         for index in (start // page_size - 1, len(pages) - 1):
             entries.append(Entry(len(cache_map.windows), index, [*islice(state_pages, states.num_parts)]))
