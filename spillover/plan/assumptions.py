@@ -1,5 +1,6 @@
 """Says what a plan rests on, a sentence at a time, with the flag that changes each."""
 
+import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -23,6 +24,8 @@ def assumptions(arguments: Namespace, sweep: Sequence[Configuration], trace: Tra
         yield from _of_speed(arguments, replicas)
     elif not (arguments.device_tokens or arguments.device_size):
         yield "A replica's device pool holds 1M tokens; --model and --gpu would work it out."
+    if costs.groups:
+        yield from _of_groups(sweep[0], trace)
     if arguments.timed and not replicas:
         yield _source_of_costs(arguments)
         yield (
@@ -40,6 +43,21 @@ def assumptions(arguments: Namespace, sweep: Sequence[Configuration], trace: Tra
             "requests (--max-running-requests)."
         )
         yield "Speculation gains nothing."
+
+
+def _of_groups(configuration: Configuration, trace: Trace | None) -> Iterator[str]:
+    deployment, layout = configuration.deployment, configuration.costs.layout
+    num_tokens = deployment.page_size * layout.num_checkpoint_pages(sys.maxsize, deployment.page_size)
+    kind = "state" if layout.has_state else "windows"
+    yield (
+        f"Sizes in tokens count only the full layers' KV. A checkpoint of the {kind} "
+        f"takes the room of {num_tokens:,} more, which is {format_size(num_tokens * configuration.costs.kv_bytes)}."
+    )
+    if trace:
+        yield (
+            f"One is kept at each turn's end, at forks, and every {deployment.checkpoint_interval:,} tokens "
+            "(--checkpoint-interval). The unbounded and clairvoyant caches need none."
+        )
 
 
 def _source_of_costs(arguments: Namespace) -> str:

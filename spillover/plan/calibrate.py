@@ -12,11 +12,13 @@ from statistics import median
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import convert
 from prometheus_client.parser import text_string_to_metric_families
 
 from spillover.client import Client, admin_client
 from spillover.errors import SpilloverError
-from spillover.plan.costs import Costs
+from spillover.hicache.groups import CacheLayout
+from spillover.plan.costs import Costs, groups_in_pages
 from spillover.workers.config import DEFAULT_LIMITS
 
 _SHORT = 8  # tokens in a prompt that only starts decodes
@@ -52,7 +54,8 @@ class CalibrationBatch(NamedTuple):
         }
 
 
-def calibrate(url: str, key: str | None, typical_length: int) -> Costs:
+def calibrate(url: str, key: str | None, typical_length: int, page_size: int | None = None) -> Costs:
+    """`page_size` is the plan's, if that is not the server's."""
     client = admin_client(url, key, _TIMEOUT_S)
     info = client.server_info()
     if not (replicas := [each for each in info["replicas"] if each["state"] == "ready"]):
@@ -86,9 +89,11 @@ def calibrate(url: str, key: str | None, typical_length: int) -> Costs:
         logger.warning("the costs fit the server's times only within %.0f%%; is its machine busy?", 100 * error)
 
     speeds = _transfer_speeds(client)
+    layout, own_page_size = convert(replicas[0].get("cache_layout", {}), CacheLayout), replicas[0]["page_size"]
     return Costs(
         **terms,
         kv_bytes=replicas[0]["bytes_per_token"],
+        groups=groups_in_pages(layout, own_page_size, page_size or own_page_size),
         host_bytes_per_s=speeds.get("load") or speeds.get("offload") or Costs.host_bytes_per_s,
         store_bytes_per_s=speeds.get("fetch") or speeds.get("put") or Costs.store_bytes_per_s,
         step_tokens=step_tokens,

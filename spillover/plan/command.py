@@ -50,14 +50,16 @@ def main(argv: Sequence[str]) -> int:
 
 def _replays(trace: Trace, sweep: list[Configuration], is_timed: bool, progress: Progress) -> Iterator[Result]:
     for each in sweep:
-        check_size(trace, each.deployment)
+        check_size(trace, each.deployment, each.costs.layout)
     limit = cache(partial(clairvoyant_hit_rate, trace, page_size=sweep[0].deployment.page_size))
     for number, each in enumerate(sweep, 1):
         progress.start(f"replaying configuration {number} of {len(sweep)}", len(trace.requests))
         if is_timed:
             outcome = timed.replay(trace, each.deployment, each.costs, on_progress=progress.advance)
         else:
-            outcome = untimed.replay(trace, each.deployment, each.costs.kv_bytes, on_progress=progress.advance)
+            outcome = untimed.replay(
+                trace, each.deployment, each.costs.kv_bytes, on_progress=progress.advance, groups=each.costs.groups
+            )
         progress.start(f"finding the limits of configuration {number} of {len(sweep)}")
         yield of_replay(trace, outcome, each.costs if is_timed else None) | {
             "clairvoyant_hit_rate": limit(each.deployment.capacity_tokens),

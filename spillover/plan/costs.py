@@ -1,14 +1,18 @@
 """The cost model of a timed replay, and its estimate from a model's config and the hardware's speeds."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from msgspec import structs
+
+from spillover.hicache.config import CacheConfig
+from spillover.hicache.groups import CacheLayout, State, Window
 from spillover.workers.config import DEFAULT_LIMITS, Quantization, ReplicaConfig
 
 if TYPE_CHECKING:
     from spillover.workers.models.spec import Architecture
-    from spillover.workers.quantization.scheme import Scheme
+    from spillover.workers.setup import Setup
 
 _REQUEST_S = 0.005
 _ENDLESS_BATCH = 1 << 20  # It uses every expert.
@@ -16,6 +20,8 @@ _ENDLESS_BATCH = 1 << 20  # It uses every expert.
 # What a replica achieves over all its GPUs. These and the transfer speeds in `Costs` are round figures for a large GPU.
 DEFAULT_TFLOPS = 400
 DEFAULT_MEMORY_BYTES_PER_S = 2.5e12
+
+Groups = tuple[Window | State, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,12 +42,17 @@ class Costs:
     # Under MLA, a chunk also expands each earlier latent to keys and values, or else attends in the absorbed form.
     expand_s: float = 0.0  # for each earlier token
     absorb_s: float = 0.0  # what that form adds to `pair_s`
-    kv_bytes: int  # of a token
+    kv_bytes: int  # of a token, in the full layers
+    groups: Groups = ()  # the windows and the state, in pages of the plan's size
     host_bytes_per_s: float = 25e9  # of a replica, each way
     store_bytes_per_s: float = 5e9  # likewise
     store_call_s: float = 0.001
     step_tokens: int = DEFAULT_LIMITS["cuda"][0]
     running_requests: int = DEFAULT_LIMITS["cuda"][1]
+
+    @property
+    def layout(self) -> CacheLayout:
+        return CacheLayout(bounded=self.groups)
 
     def base_s(self, num_tokens: float) -> float:
         """`step_s`, and the wait for weights that arithmetic does not hide. Tokens pick their experts uniformly."""
@@ -74,15 +85,17 @@ class ModelWork:
     step_bytes: float = 15.01e9  # read by every step
     expert_bytes: float = 0.0  # of the MoE experts that one token leaves out
     expert_share: float = 0.0
-    context_bytes: float = 131_072  # of KV that a decode reads for a token; sliding windows lower it
+    context_bytes: float = 131_072  # of KV that a decode reads for a token; windows and sparse attention lower it
+    state_bytes: float = 0.0  # that a decode reads and writes
     kv_bytes: int = 131_072
+    groups: Groups = ()
 
     def costs(self, flops: float, memory_bytes_per_s: float, attention_flops: float | None = None) -> Costs:
         token_s, attention_flops = self.token_flops / flops, attention_flops or flops
         return Costs(
             request_s=_REQUEST_S,
             step_s=0.0,
-            decode_s=token_s,
+            decode_s=token_s + self.state_bytes / memory_bytes_per_s,
             context_s=self.context_bytes / memory_bytes_per_s,
             prefill_s=token_s,
             pair_s=self.pair_flops / attention_flops,
@@ -93,28 +106,50 @@ class ModelWork:
             expert_share=self.expert_share,
             matmul_s=token_s,
             kv_bytes=self.kv_bytes,
+            groups=self.groups,
         )
 
 
+def groups_in_pages(layout: CacheLayout, own_page_size: int, page_size: int) -> Groups:
+    """A layout's groups at another page size. A window's pages grow with the full group's, but a state does not."""
+    return tuple(
+        State((), -(-group.num_parts * own_page_size // page_size))
+        if isinstance(group, State)
+        else Window((), group.size, group.num_parts)
+        for group in layout.bounded
+    )
+
+
 def read_model_work(
-    model: str, length: int, is_fp8_kv: bool = False, quantization: Quantization | None = None
+    model: str,
+    length: int,
+    is_fp8_kv: bool = False,
+    quantization: Quantization | None = None,
+    page_size: int = CacheConfig().page_size,
 ) -> ModelWork:
     """Needs only the model's config. It imports torch."""
     from spillover.workers.setup import Setup
 
-    setup = Setup.resolve(ReplicaConfig(model=model, device="cpu", load_format="dummy", quantization=quantization), 0)
-    itemsize = setup.spec.dtype.itemsize
-    return model_work(setup.spec.architecture, length, itemsize, 1 if is_fp8_kv else itemsize, setup.scheme)
+    config = ReplicaConfig(model=model, device="cpu", load_format="dummy", quantization=quantization)
+    setup = Setup.resolve(config, 0)
+    config = structs.replace(setup.config, kv_cache_dtype="fp8_e4m3" if is_fp8_kv else "auto")
+    setup = replace(setup, config=config, dtype=setup.spec.dtype)
+    return model_work(setup, setup.spec.architecture, length, page_size)
 
 
-def model_work(net: "Architecture", length: int, itemsize: int, kv_itemsize: int, scheme: "Scheme | None") -> ModelWork:
-    """Attention is priced as in a prompt of `length` tokens, which matters under a sliding window."""
-    from spillover.plan.least_work import decode_bytes, prefill_flops
+def model_work(setup: "Setup", net: "Architecture", length: int, page_size: int) -> ModelWork:
+    """`net` is the model, or one rank's shard of it.
+
+    Attention is priced as in a prompt of `length` tokens, which matters under a window or sparse attention.
+    """
+    from spillover.plan.least_work import kv_bytes_read, prefill_flops, state_bytes_moved, weights_read
+    from spillover.workers.models.sizes import WeightSizer
 
     length, moe, mla = max(2, length), net.mixture, net.latent
     head_flops = 2 * net.num_layers * net.num_heads
     none, one, whole = (prefill_flops(net, 1, num_tokens) for num_tokens in (0, 1, length))
-    alone, crowded = (decode_bytes(net, batch, 0, itemsize, kv_itemsize, scheme) for batch in (1, _ENDLESS_BATCH))
+    sizer, own_page_size = WeightSizer(setup.scheme, setup.dtype.itemsize), setup.kv_shape.page_size
+    alone, crowded = (weights_read(net, batch, sizer) for batch in (1, _ENDLESS_BATCH))
     return ModelWork(
         token_flops=one - none,
         pair_flops=(whole - none - length * (one - none)) / (length * (length - 1) / 2),
@@ -123,6 +158,8 @@ def model_work(net: "Architecture", length: int, itemsize: int, kv_itemsize: int
         step_bytes=alone,
         expert_bytes=crowded - alone,
         expert_share=moe.num_chosen / moe.num_experts if moe else 0.0,
-        context_bytes=decode_bytes(net, 1, length, 0, kv_itemsize) / length,
-        kv_bytes=int(decode_bytes(net, 1, 1, 0, kv_itemsize)),
+        context_bytes=kv_bytes_read(net, length, setup.kv_shape.dtype.itemsize) / length,
+        state_bytes=state_bytes_moved(net),
+        kv_bytes=setup.host_page_bytes // own_page_size,
+        groups=groups_in_pages(setup.layout, own_page_size, page_size),
     )

@@ -35,7 +35,7 @@ _MAX_TP_SIZE = 128
 _CARDS = ", ".join(gpu.name for gpu in GPUS)
 # Each flag needs one of these.
 _NEEDS = {
-    **dict.fromkeys(["timed", "block_size", "chart", *POLICIES], ("trace",)),
+    **dict.fromkeys(["timed", "block_size", "checkpoint_interval", "chart", *POLICIES], ("trace",)),
     **dict.fromkeys(["tflops", "memory_speed", "store_speed", "calibrate", "rate"], ("timed",)),
     **dict.fromkeys(["host_speed", "chunked_prefill_size", "max_running_requests"], ("timed", "gpu")),
     **dict.fromkeys(["tp_size", "dtype", "mem_fraction_static", "host_memory", "prompt_tokens"], ("gpu",)),
@@ -100,6 +100,8 @@ def _parser() -> Parser:
     text = f"tokens for each of the trace's hash ids (default: what it says, or {MOONCAKE_BLOCK_SIZE})"
     add("--block-size", type=whole_number, metavar="N", help=text)
     add("--page-size", type=whole_number, metavar="N", help="tokens in a page (default: the block size, or serve's)")
+    text = f"as for serve, for a model with windows or a state (default: {CacheConfig().checkpoint_interval})"
+    add("--checkpoint-interval", type=whole_number, metavar="N", help=text)
     add("--model", help="a hub name or a folder, of which only config.json is needed")
     text = "as for serve; a quantised checkpoint's scheme is read from its config"
     add("--quantization", "-q", choices=get_args(Quantization), metavar="SCHEME", help=text)

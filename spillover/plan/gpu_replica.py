@@ -86,6 +86,8 @@ class GpuReplica:
         widths = [3 * shard.mlp_size, 3 * shard.num_heads * shard.head_dim]  # of a token, inside each kind of layer
         if moe := shard.mixture:
             widths.append(moe.num_chosen * (3 * moe.width + shard.hidden_size))
+        if recurrent := shard.recurrent:
+            widths.append(2 * recurrent.projection_size)
         activations = limits.step_tokens * (4 * shard.hidden_size + max(widths)) * self.setup.dtype.itemsize
         logits = limits.max_samples * self.setup.spec.architecture.vocab_size * _LOGIT_COPIES * 4
         spare = int(SPARE_SHARE * self.gpu.memory_bytes)
@@ -101,8 +103,8 @@ class GpuReplica:
 
     @property
     def room_tokens(self) -> int:
-        """The largest device pool that fits."""
-        return max(0, self._room_pages(self.fullest_rank)) * self.setup.config.cache.page_size
+        """The largest device pool that fits, beside one request's windows and state."""
+        return self.setup.layout.max_tokens(self._room_pages(self.fullest_rank), self.setup.config.cache.page_size)
 
     def _room_pages(self, rank: int) -> int:
         free_bytes = self.usable_bytes - self.weight_bytes(rank) - self.working_bytes(rank)
@@ -118,15 +120,20 @@ class GpuReplica:
             context_length=self.setup.context_length,
             gpu_pages=self._room_pages(self.fullest_rank),
             memory=memory,
+            layout=self.setup.layout,
         )
 
-    def costs(self, length: int) -> Costs:
-        """A step takes as long as its fullest rank, and the all-reduces. Attention is priced at `length` tokens."""
+    def costs(self, length: int, page_size: int | None = None) -> Costs:
+        """A step takes as long as its fullest rank, and the all-reduces. Attention is priced at `length` tokens.
+
+        `page_size` is the plan's, if that is not the server's.
+        """
         setup, gpu, shard = self.setup, self.gpu, self.shard(self.fullest_rank)
-        work = model_work(shard, length, setup.dtype.itemsize, setup.kv_shape.dtype.itemsize, setup.scheme)
+        work = model_work(setup, shard, length, page_size or setup.kv_shape.page_size)
         flops, attention_flops = gpus.MATMUL_SHARE * gpu.flops, gpus.ATTENTION_SHARE * gpu.flops
         costs = work.costs(flops, gpus.BANDWIDTH_SHARE * gpu.memory_bytes_per_s, attention_flops)
-        num_all_reduces = (2 * shard.num_layers + 1) * (self.tp_size > 1)
+        per_layer = 1 if shard.mlp_only_layers else 2  # In such a model, each layer is a mixer or an MLP.
+        num_all_reduces = (per_layer * shard.num_layers + 1) * (self.tp_size > 1)
         sent_bytes = 2 * (1 - 1 / self.tp_size) * shard.hidden_size * setup.dtype.itemsize  # for a token, in a ring
         link_s = num_all_reduces * sent_bytes / (gpus.LINK_SHARE * gpu.link_bytes_per_s)
         # Each rank copies its own heads over its own link, so a head that several hold crosses once for each.
@@ -136,7 +143,6 @@ class GpuReplica:
             step_s=shard.num_layers * gpus.LAYER_S + num_all_reduces * gpus.ALL_REDUCE_S,
             decode_s=costs.decode_s + link_s,
             prefill_s=costs.prefill_s + link_s,
-            kv_bytes=self.host_token_bytes,
             host_bytes_per_s=num_links * gpus.PCIE_SHARE * gpu.pcie_bytes_per_s,
             step_tokens=setup.limits.step_tokens,
             running_requests=setup.limits.running_requests,

@@ -1,18 +1,25 @@
 """The least FLOPs and bytes that a step needs, whatever the kernels. Divided by a step's time, they give its rate."""
 
+from collections.abc import Iterator
+
 from spillover.workers.models.sizes import WeightSizer
 from spillover.workers.models.spec import Architecture
 from spillover.workers.quantization.scheme import Scheme
 
+_STATE_ITEMSIZE = 4
+# A recurrent head updates its state and reads it with the query. The delta rule first reads it with the key too.
+_STATE_PRODUCTS = {"gated_delta": 3, "mamba2": 2}
+
 
 def prefill_flops(model: Architecture, batch_size: int, length: int) -> float:
     """Only each prompt's last token goes through the output layer. MLA counts in its cheaper, expanded form."""
-    mla = model.latent
-    head_dims = mla.nope_dim + mla.rope_dim + mla.value_dim if mla else 2 * model.head_dim
-    pairs = sum(span * length - span * (span - 1) // 2 for span in _spans(model, length))
     head = model.vocab_size * model.hidden_size
-    matrices = length * (_weights_read(model, 1, WeightSizer(None, 1)) - head) + head
-    return 2 * batch_size * (matrices + pairs * model.num_heads * head_dims)
+    matrices = length * (weights_read(model, 1, WeightSizer(None, 1)) - head) + head
+    if recurrent := model.recurrent:
+        state_size = len(recurrent.layers) * recurrent.value_size * recurrent.key_dim
+        matrices += length * _STATE_PRODUCTS[recurrent.kind] * state_size
+    attention = sum(_attention_products(each, span, length) for each, span in _attention_layers(model, length))
+    return 2 * batch_size * (matrices + attention)
 
 
 def decode_bytes(
@@ -23,19 +30,49 @@ def decode_bytes(
     kv_itemsize: int,
     scheme: Scheme | None = None,
 ) -> float:
-    """Counts each sequence's KV, and the weights once, less the input embedding and the experts that no token uses."""
-    weights = _weights_read(model, batch_size, WeightSizer(scheme, weight_itemsize))
-    kv_per_token = (1 if model.latent else 2) * model.num_kv_heads * model.head_dim
-    return weights + batch_size * sum(_spans(model, length)) * kv_per_token * kv_itemsize
+    """Counts each sequence's KV and state, and the weights once."""
+    weights = weights_read(model, batch_size, WeightSizer(scheme, weight_itemsize))
+    return weights + batch_size * (kv_bytes_read(model, length, kv_itemsize) + state_bytes_moved(model))
 
 
-def _weights_read(model: Architecture, num_tokens: int, sizer: WeightSizer) -> float:
-    """The expected size of the weights that `num_tokens` tokens use, if each picks its experts uniformly."""
+def kv_bytes_read(model: Architecture, length: int, itemsize: int) -> int:
+    """By a decode at this length."""
+    num_planes, layers = 1 if model.latent else 2, _attention_layers(model, length)
+    return itemsize * sum(span * num_planes * each.num_kv_heads * each.head_dim for each, span in layers)
+
+
+def state_bytes_moved(model: Architecture) -> int:
+    """A step reads a request's recurrent state, and writes it again."""
+    if (recurrent := model.recurrent) is None:
+        return 0
+    size = recurrent.value_size * recurrent.key_dim + (recurrent.conv_taps - 1) * recurrent.num_channels
+    return 2 * len(recurrent.layers) * size * _STATE_ITEMSIZE
+
+
+def weights_read(model: Architecture, num_tokens: int, sizer: WeightSizer) -> float:
+    """The expected size of the weights that `num_tokens` tokens use, if each picks its experts uniformly.
+
+    The input embedding is left out, since a token reads only one of its rows.
+    """
     sizes, moe = sizer.sizes(model), model.mixture
     idle_share = (1 - moe.num_chosen / moe.num_experts) ** num_tokens if moe else 0.0
     return sizes.layers + sizes.head + (1 - idle_share) * sizes.experts
 
 
-def _spans(model: Architecture, length: int) -> list[int]:
-    """How many tokens the last one attends to, in each layer."""
-    return [min(window or length, length) for window in model.windows or [0] * model.num_layers]
+def _attention_layers(model: Architecture, length: int) -> Iterator[tuple[Architecture, int]]:
+    """Each one's shape, and how many tokens the last one attends to in it."""
+    others = {*model.mlp_only_layers, *(model.recurrent.layers if model.recurrent else ())}
+    for layer, window in enumerate(model.windows or [0] * model.num_layers):
+        if layer not in others:
+            yield model, min(window or length, length)
+
+
+def _attention_products(layer: Architecture, span: int, length: int) -> int:
+    mla = layer.latent
+    head_dims = mla.nope_dim + mla.rope_dim + mla.value_dim if mla else 2 * layer.head_dim
+    return _num_pairs(span, length) * layer.num_heads * head_dims
+
+
+def _num_pairs(span: int, length: int) -> int:
+    """Of a query and a key, in a prompt in which each token attends to at most `span`."""
+    return span * length - span * (span - 1) // 2

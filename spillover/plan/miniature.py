@@ -2,6 +2,8 @@
 
 The cache deals in pages, so it behaves alike at any scale, and a large trace need not be replayed token by token. One
 token of the miniature stands for `scale` real ones. A small trace has a scale of 1.
+
+A tier's size is its room, in tokens of the full layers' KV. Windows and states share that room.
 """
 
 import math
@@ -15,6 +17,7 @@ from spillover.cluster.config import RouterPolicy
 from spillover.cluster.router.routing import Routing
 from spillover.errors import ConfigError
 from spillover.hicache.config import CacheConfig, EvictionPolicy, StoreConfig, WritePolicy
+from spillover.hicache.groups import CacheLayout, State, Window
 from spillover.hicache.memory.machine import HostMemory
 from spillover.hicache.status import CachedTokens
 from spillover.hicache.transfers import Copy, Done, Fetch, Lookup, Put, Transfer
@@ -40,6 +43,7 @@ class Deployment:
     host_tokens: int = 0  # of each replica
     store_tokens: int = 0  # shared by all replicas
     page_size: int
+    checkpoint_interval: int = CacheConfig().checkpoint_interval
     radix_eviction_policy: EvictionPolicy
     hicache_write_policy: WritePolicy
     router_policy: RouterPolicy = "cache_aware"
@@ -75,6 +79,9 @@ class Store:
         match transfer:
             case Copy():
                 return Done(transfer.id, len(transfer.sources))
+            case Lookup(is_scan=True):
+                absent = {index for index, name in enumerate(transfer.names) if name not in self._names}
+                return Done(transfer.id, absent=absent)
             case Lookup():
                 return Done(transfer.id, len(self._leading(transfer.names)))
             case Fetch():
@@ -96,13 +103,14 @@ class Store:
 
 
 class Miniature:
-    def __init__(self, trace: Trace, deployment: Deployment, kv_bytes: int, scale: int) -> None:
+    def __init__(self, trace: Trace, deployment: Deployment, kv_bytes: int, layout: CacheLayout, scale: int) -> None:
         """`kv_bytes` is the KV size of one real token. `scale` must divide the page size and the trace's block size."""
         page_size = deployment.page_size
         self.scale = scale
         self._trace = trace
-        self._device_tokens = deployment.device_tokens // page_size * page_size
-        ample = _ample_tokens(trace, page_size, scale)
+        self._longest_request = layout.max_tokens(deployment.device_tokens // page_size, page_size)
+        ample = _ample_tokens(trace, page_size, layout, scale)
+        longest = min(self._longest_request, ample)
         store = StoreConfig(backend="simulated", capacity_bytes=deployment.store_tokens * kv_bytes)
         cache = CacheConfig(
             page_size=page_size,
@@ -113,22 +121,25 @@ class Miniature:
         )
         page_bytes = page_size * kv_bytes
         pools = size_pools(
-            ReplicaConfig(model="", max_total_tokens=min(deployment.device_tokens, ample), cache=cache),
+            ReplicaConfig(model="", max_total_tokens=longest, cache=cache),
             device_page_bytes=page_bytes,
             host_page_bytes=page_bytes,
             weight_bytes=0,
             context_length=0,
             gpu_pages=None,
             memory=HostMemory.idle(AMPLE_BYTES),
+            layout=layout,
         )
-        self.cache = replace(cache, page_size=page_size // self.scale)
+        interval = deployment.checkpoint_interval // scale
+        self.cache = replace(cache, page_size=page_size // scale, checkpoint_interval=interval)
+        self._most_computed = longest // page_size * self.cache.page_size  # of a request's tokens
         self.info = ReplicaInfo(
             root=bytes(32),
             pids=[0],
             device="none",
             dtype="none",
             vocab_size=1 << 31,
-            context_length=pools.device_pages * self.cache.page_size + 2,  # Roomy, since `fits` applies the real limit.
+            context_length=self._most_computed + 2,  # Roomy, since `fits` applies the real limit.
             page_size=self.cache.page_size,
             bytes_per_token=kv_bytes * self.scale,
             device_tokens=pools.device_pages * self.cache.page_size,
@@ -136,6 +147,7 @@ class Miniature:
             host_tokens=pools.host_pages * self.cache.page_size,
             host_bytes=pools.host_pages * page_bytes,
             host_is_staging=cache.host_is_staging,
+            layout=CacheLayout(bounded=tuple(_scaled(group, scale) for group in layout.bounded)),
         )
         self.store = Store(deployment.store_tokens // page_size)
         self.replica_ids = list(range(deployment.replicas))
@@ -145,12 +157,15 @@ class Miniature:
 
     def fits(self, request: TraceRequest) -> bool:
         """A server refuses a request that is longer than its device pool."""
-        return request.input_length + request.output_length <= self._device_tokens
+        return request.input_length + request.output_length <= self._longest_request
+
+    def max_output(self, num_prompt: int) -> int:
+        return self._most_computed + 1 - num_prompt
 
     def command(self, index: int) -> Generate:
         request = self._trace.requests[index]
         num_prompt = -(-request.input_length // self.scale)
-        num_output = min(-(-request.output_length // self.scale), self.info.device_tokens + 1 - num_prompt)
+        num_output = min(-(-request.output_length // self.scale), self.max_output(num_prompt))
         return Generate(
             request_id=str(index),
             prompt=self.tokens(index, num_prompt),
@@ -172,9 +187,19 @@ class Miniature:
         return blocks[block] if block < len(blocks) else self._trace.num_blocks + index
 
 
-def check_size(trace: Trace, deployment: Deployment) -> None:
+def _scaled(group: Window | State, scale: int) -> Window | State:
+    """A window reaches back over as many pages as before."""
+    return replace(group, size=-(-(group.size - 1) // scale) + 1) if isinstance(group, Window) else group
+
+
+def check_size(trace: Trace, deployment: Deployment, layout: CacheLayout) -> None:
     page_size = deployment.page_size
-    ample = _ample_tokens(trace, page_size, pick_scale(trace, deployment))
+    if layout.bounded and page_size < trace.block_size:
+        raise ConfigError(
+            f"with windows or a state, --page-size must be at least the trace's block size of {trace.block_size}: "
+            "a turn's checkpoint would lie in its last block, which the trace does not show the next turn to share"
+        )
+    ample = _ample_tokens(trace, page_size, layout, pick_scale(trace, deployment))
     num_tokens = deployment.replicas * (min(deployment.device_tokens, ample) + min(deployment.host_tokens, ample))
     if num_tokens // page_size > MAX_PAGES:
         raise ConfigError(
@@ -183,9 +208,10 @@ def check_size(trace: Trace, deployment: Deployment) -> None:
         )
 
 
-def _ample_tokens(trace: Trace, page_size: int, scale: int) -> int:
+def _ample_tokens(trace: Trace, page_size: int, layout: CacheLayout, scale: int) -> int:
     """The largest pool worth simulating: twice what the trace could fill. Even a free page takes memory."""
-    return 2 * (trace.prompt_tokens + trace.output_tokens * scale + len(trace.requests) * page_size)
+    num_tokens = trace.prompt_tokens + trace.output_tokens * scale + len(trace.requests) * page_size
+    return 2 * num_tokens * (1 + sum(group.num_parts for group in layout.bounded))
 
 
 def pick_scale(trace: Trace, deployment: Deployment, most: float = math.inf) -> int:

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from msgspec import to_builtins
 from msgspec.structs import asdict as tiers_of
 
 from spillover.plan.costs import Costs
@@ -36,10 +37,13 @@ def of_configuration(configuration: Configuration, length: int, knows_model: boo
 
 def _estimate(replica: "GpuReplica", deployment: Deployment, costs: Costs, length: int) -> Result:
     """A GPU's memory, and the speeds for prompts of `length` tokens, or for the longest that could be served."""
-    longest = min(replica.setup.context_length, deployment.device_tokens)
+    layout, page_size = replica.setup.layout, replica.setup.kv_shape.page_size
+    longest = min(replica.setup.context_length, layout.max_tokens(deployment.device_tokens // page_size, page_size))
     length = min(length, longest)
-    batch_size = min(costs.running_requests, costs.step_tokens, deployment.device_tokens // length)
-    load_s = max(length * costs.kv_bytes / costs.host_bytes_per_s, costs.decodes_s(1, length))
+    room = length + page_size * layout.num_bounded_pages(length, page_size)  # that a request takes, in tokens
+    loaded = length + page_size * layout.num_checkpoint_pages(length, page_size)
+    batch_size = min(costs.running_requests, costs.step_tokens, deployment.device_tokens // room)
+    load_s = max(loaded * costs.kv_bytes / costs.host_bytes_per_s, costs.decodes_s(1, length))
     return {
         "weight_bytes_per_gpu": replica.weight_bytes(replica.fullest_rank),
         "working_bytes_per_gpu": replica.working_bytes(replica.fullest_rank),
@@ -67,7 +71,7 @@ def of_replay(trace: Trace, outcome: Outcome, costs: Costs | None) -> Result:
     }
     if costs:
         times = sorted(outcome.first_token_s)
-        result |= {FIRST_TOKEN: _distribution(times) if times else None, "costs": asdict(costs)}
+        result |= {FIRST_TOKEN: _distribution(times) if times else None, "costs": to_builtins(costs)}
     return result
 
 

@@ -11,6 +11,7 @@ from msgspec import structs
 
 from spillover.errors import ConfigError
 from spillover.hicache.config import CacheConfig
+from spillover.hicache.groups import CacheLayout
 from spillover.hicache.memory.machine import HostMemory
 from spillover.options.flags import as_flag
 from spillover.plan.costs import DEFAULT_MEMORY_BYTES_PER_S, DEFAULT_TFLOPS, Costs, ModelWork, read_model_work
@@ -87,8 +88,10 @@ def _layouts(
     arguments: Namespace, replica: "GpuReplica | None", page_size: int, length: int
 ) -> Iterator[Configuration]:
     """Every combination of replicas and tiers, with the default policies."""
-    costs = replica.costs(length) if replica else _stated_costs(arguments, length)
+    costs = replica.costs(length, page_size) if replica else _stated_costs(arguments, length, page_size)
     costs = replace(costs, **{field: value for flag, field in _COSTS.items() if (value := getattr(arguments, flag))})
+    if arguments.checkpoint_interval and not costs.groups:
+        raise ConfigError("--checkpoint-interval needs a --model, or a server to --calibrate, with windows or a state")
     tp_size = replica.tp_size if replica else 1
     counts = [arguments.gpu.number // tp_size] if replica and arguments.gpu.number else arguments.replicas or [1]
     token_bytes = (replica.device_token_bytes if replica else costs.kv_bytes), costs.kv_bytes, costs.kv_bytes
@@ -103,12 +106,23 @@ def _layouts(
             host_tokens=host or 0,
             store_tokens=store or 0,
             page_size=page_size,
+            checkpoint_interval=arguments.checkpoint_interval or CacheConfig().checkpoint_interval,
             radix_eviction_policy=CacheConfig().eviction_policy,
             hicache_write_policy=CacheConfig().write_policy,
         )
         if any(0 < each < page_size for each in (deployment.device_tokens, deployment.host_tokens)):
             raise ConfigError(f"at --tp-size {tp_size}, a pool is less than a page of {page_size}; lower --page-size")
+        _check_room(costs.layout, deployment.device_tokens, page_size)
         yield Configuration(deployment, costs, replica)
+
+
+def _check_room(layout: CacheLayout, device_tokens: int, page_size: int) -> None:
+    if layout.bounded and not layout.max_tokens(device_tokens // page_size, page_size):
+        least = layout.num_pages(page_size, page_size) * page_size
+        raise ConfigError(
+            f"a device pool of {device_tokens:,} tokens has no room for a request: "
+            f"with its windows or state, the shortest takes the room of {least:,}"
+        )
 
 
 def _in_tokens(arguments: Namespace, flag: str, token_bytes: int, page_size: int) -> list[int | None]:
@@ -126,7 +140,12 @@ def _servers_pools(
     replica: "GpuReplica", count: int, device: int | None, host: int | None, memory_bytes: int | None
 ) -> tuple[int, int]:
     """The tokens in the device and host pools that `spillover serve` would make, if it were given these sizes."""
-    config = replica.setup.config
+    config, layout, page_size = replica.setup.config, replica.setup.layout, replica.setup.kv_shape.page_size
+    if (
+        device and layout.bounded
+    ):  # A server adds room for one request's windows and state to the size that it is given.
+        _check_room(layout, device, page_size)
+        device = layout.max_tokens(device // page_size, page_size)
     cache = structs.replace(config.cache, host_size_bytes=host and host * replica.host_token_bytes)
     on_machine = min(count, max(1, GPUS_IN_MACHINE // replica.tp_size))
     config = structs.replace(config, max_total_tokens=device, replicas_on_machine=on_machine, cache=cache)
@@ -137,13 +156,13 @@ def _servers_pools(
     return pools.device_pages * cache.page_size, 0 if cache.host_is_staging else pools.host_pages * cache.page_size
 
 
-def _stated_costs(arguments: Namespace, length: int) -> Costs:
+def _stated_costs(arguments: Namespace, length: int, page_size: int) -> Costs:
     if arguments.calibrate:
         from spillover.plan.calibrate import calibrate
 
-        return calibrate(arguments.calibrate, arguments.admin_api_key, length)
+        return calibrate(arguments.calibrate, arguments.admin_api_key, length, page_size)
     formats = _is_fp8(arguments), arguments.quantization
-    work = read_model_work(arguments.model, length, *formats) if arguments.model else ModelWork()
+    work = read_model_work(arguments.model, length, *formats, page_size) if arguments.model else ModelWork()
     return work.costs((arguments.tflops or DEFAULT_TFLOPS) * 1e12, arguments.memory_speed or DEFAULT_MEMORY_BYTES_PER_S)
 
 

@@ -52,7 +52,7 @@ class _Cluster:
     def __init__(
         self, trace: Trace, deployment: Deployment, costs: Costs, scale: int, on_progress: Callable[[int], None]
     ) -> None:
-        self.miniature = Miniature(trace, deployment, costs.kv_bytes, scale)
+        self.miniature = Miniature(trace, deployment, costs.kv_bytes, costs.layout, scale)
         self.costs = costs
         self.now = 0.0
         self.runs: dict[int, _Run] = {}  # by place in the trace
@@ -101,7 +101,7 @@ class _Cluster:
         miniature, command = self.miniature, self.miniature.command(index)
         booking = miniature.routing.book(command, miniature.replica_ids, self.now)
         self.runs[index] = _Run(request, booking, len(command.prompt))
-        most = min(request.output_length, miniature.info.device_tokens + 1 - len(command.prompt))
+        most = min(request.output_length, miniature.max_output(len(command.prompt)))
         self._replicas[booking.replica_id].tell(replace(command, sampling=replace(command.sampling, max_tokens=most)))
 
 

@@ -7,7 +7,9 @@ from msgspec.structs import replace
 from spillover.clock import Clock
 from spillover.hicache.cache import Cache, MatchStatus
 from spillover.hicache.config import Ending
+from spillover.hicache.groups import CacheLayout
 from spillover.hicache.status import CachedTokens
+from spillover.plan.costs import Costs, Groups
 from spillover.plan.miniature import Deployment, Miniature, Outcome, pick_scale
 from spillover.plan.trace import Trace
 from spillover.workers.messages import Generate
@@ -26,6 +28,7 @@ class _Replica:
             device_pages=info.device_tokens // size,
             host_pages=info.host_tokens // size,
             page_bytes=info.bytes_per_token * size,
+            layout=info.layout,
         )
         if miniature.routing.wants_pages:
             self._cache.watch_pages()
@@ -36,12 +39,15 @@ class _Replica:
         lease = cache.open(tokens, command.namespace, command.no_store)
         while cache.match(lease) is not MatchStatus.DONE:
             self._await_transfers()
-        self._transfer()
         num_computed = len(command.prompt) + max(0, command.sampling.max_tokens - 1)  # The last token has no KV.
         tokens[:] = self._miniature.tokens(index, num_computed)
-        while not cache.grow(lease, num_computed):
-            self._await_transfers()
-        cache.confirm(lease, num_computed)
+        end = lease.cached.total
+        while end < num_computed:
+            self._transfer()
+            end = cache.fit(lease, end, min(self._chunk_end(end, len(command.prompt)), num_computed))
+            while not cache.grow(lease, end):
+                self._await_transfers()
+            cache.confirm(lease, end)
         cache.await_ending(command.request_id, lease)
         cache.close(lease)
         if ending:
@@ -52,6 +58,15 @@ class _Replica:
         self._transfer()
         for events in self._cache.take_page_events():
             self._miniature.routing.apply(self._id, events)
+
+    def _chunk_end(self, start: int, num_prompt: int) -> int:
+        """Only windows and states depend on how a request is cut. A page of decodes is then one chunk."""
+        info = self._miniature.info
+        if not info.layout.bounded:
+            return info.context_length
+        if start >= num_prompt:
+            return (start // info.page_size + 1) * info.page_size
+        return min(num_prompt, start + max(1, Costs.step_tokens // self._miniature.scale))
 
     def _await_transfers(self) -> None:
         has_moved = self._transfer()
@@ -73,9 +88,11 @@ def replay(
     kv_bytes: int,
     scale: int | None = None,
     on_progress: Callable[[int], None] = lambda _: None,
+    groups: Groups = (),
 ) -> Outcome:
     """`on_progress` hears how many requests are done."""
-    miniature = Miniature(trace, deployment, kv_bytes, scale or pick_scale(trace, deployment))
+    scale = scale or pick_scale(trace, deployment)
+    miniature = Miniature(trace, deployment, kv_bytes, CacheLayout(bounded=groups), scale)
     clock, outcome = Clock(), Outcome()
     replicas = [_Replica(replica_id, miniature, clock) for replica_id in miniature.replica_ids]
     for index, request in enumerate(trace.requests):

@@ -110,7 +110,9 @@ def test_each_timing_flag_has_its_effect(plan, trace, slower):
 
 def test_the_default_model_is_what_its_config_gives(llama):
     assert read_model_work(llama, 10_000, quantization="fp8").step_bytes == pytest.approx(8.03e9, rel=2e-3)
-    assert asdict(read_model_work(llama, 10_000)) == pytest.approx(asdict(ModelWork()), rel=1e-3)
+    read, default = asdict(read_model_work(llama, 10_000)), asdict(ModelWork())
+    assert read.pop("groups") == default.pop("groups")
+    assert read == pytest.approx(default, rel=1e-3)
 
 
 def test_a_model_gives_sizes_in_bytes(plan, trace, llama):
