@@ -19,7 +19,7 @@ def prefill_flops(model: Architecture, batch_size: int, length: int) -> float:
         state_size = len(recurrent.layers) * recurrent.value_size * recurrent.key_dim
         matrices += length * _STATE_PRODUCTS[recurrent.kind] * state_size
     attention = sum(_attention_products(each, span, length) for each, span in _attention_layers(model, length))
-    return 2 * batch_size * (matrices + attention)
+    return 2 * batch_size * (matrices + attention + _sparse_products(model, length))
 
 
 def decode_bytes(
@@ -37,6 +37,9 @@ def decode_bytes(
 
 def kv_bytes_read(model: Architecture, length: int, itemsize: int) -> int:
     """By a decode at this length."""
+    if indexer := model.indexer:  # It reads its own keys only once it has to choose.
+        latents = model.num_layers * min(indexer.top_k, length) * (model.head_dim - indexer.head_dim)
+        return itemsize * (latents + (length > indexer.top_k) * length * len(indexer.layers) * indexer.head_dim)
     num_planes, layers = 1 if model.latent else 2, _attention_layers(model, length)
     return itemsize * sum(span * num_planes * each.num_kv_heads * each.head_dim for each, span in layers)
 
@@ -69,8 +72,21 @@ def _attention_layers(model: Architecture, length: int) -> Iterator[tuple[Archit
 
 def _attention_products(layer: Architecture, span: int, length: int) -> int:
     mla = layer.latent
+    if layer.indexer:
+        span = length = min(length, layer.indexer.top_k)
     head_dims = mla.nope_dim + mla.rope_dim + mla.value_dim if mla else 2 * layer.head_dim
     return _num_pairs(span, length) * layer.num_heads * head_dims
+
+
+def _sparse_products(model: Architecture, length: int) -> int:
+    """For the tokens past the indexer's top k. Each attends to latents of its own, so in MLA's absorbed form."""
+    indexer, mla = model.indexer, model.latent
+    if indexer is None or mla is None or length <= indexer.top_k:
+        return 0
+    num_scored = _num_pairs(length, length) - _num_pairs(indexer.top_k, indexer.top_k)
+    num_attended = (length - indexer.top_k) * indexer.top_k
+    scores = num_scored * len(indexer.layers) * indexer.num_heads * indexer.head_dim
+    return scores + num_attended * model.num_layers * model.num_heads * (2 * mla.kv_rank + mla.rope_dim)
 
 
 def _num_pairs(span: int, length: int) -> int:

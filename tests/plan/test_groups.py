@@ -1,4 +1,4 @@
-"""Plans for models with windows or a state."""
+"""Plans for models with windows, a state or sparse attention."""
 
 import json
 from dataclasses import replace
@@ -15,7 +15,7 @@ from tests.workers.models.hybrid.test_published import NEXT
 from tests.workers.models.test_large_moe import GPT_OSS
 
 KIB = 1 << 10
-CONFIGS = {"gpt-oss": GPT_OSS, "qwen3-next": NEXT}
+CONFIGS = {"gpt-oss": GPT_OSS, "qwen3-next": NEXT, "deepseek-v3.2": {"model_type": "deepseek_v32"}}
 
 every_kind = pytest.mark.parametrize("group", [Window((), 100, 2), State((), 5)], ids=["window", "state"])
 
@@ -91,9 +91,19 @@ def test_qwen3_next_attends_in_a_quarter_of_its_layers_and_moves_a_state_in_the_
         assert 1 <= work.groups[0].num_parts * page_size * work.kv_bytes / state_bytes < 1.15
 
 
+def test_sparse_attention_reads_every_key_of_the_indexer_but_only_the_chosen_latents(models):
+    short, long = (read_model_work(str(models / "deepseek-v3.2"), length) for length in (2048, 131_072))
+    assert short.kv_bytes == long.kv_bytes == 61 * (576 + 128) * 2
+    assert (short.context_bytes, long.context_bytes) == (61 * 576 * 2, 61 * (576 / 64 + 128) * 2)
+    assert short.pair_flops == pytest.approx(61 * 2 * 128 * 320)
+    # A token attends to a thirty-second of the tokens before it, on average.
+    assert long.pair_flops == pytest.approx(61 * 2 * (64 * 128 + 128 * 1088 / 32), rel=0.01)
+    assert not long.groups
+
+
 def test_a_state_limits_the_batch_of_short_prompts_and_is_loaded_with_a_hit(plan):
     result = plan("qwen3-next", "--gpu H200 --tp-size 2 --device-tokens 64k --prompt-tokens 128 --host-speed 1GB")
-    estimate, state_tokens = result["estimate"], 51 * 64
+    estimate, state_tokens = result["estimate"], 56 * 64
     assert any(f"takes the room of {state_tokens:,} more" in each for each in result["assumed"])
     assert (result["device_tokens"], estimate["longest_request_tokens"]) == (64_000, 64_000 - 2 * state_tokens)
     assert estimate["full_batch_requests"] == 64_000 // (128 + 2 * state_tokens)
