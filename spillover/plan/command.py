@@ -58,7 +58,7 @@ def _replays(trace: Trace, sweep: list[Configuration], is_timed: bool, progress:
             outcome = timed.replay(trace, each.deployment, each.costs, on_progress=progress.advance)
         else:
             outcome = untimed.replay(
-                trace, each.deployment, each.costs.kv_bytes, on_progress=progress.advance, groups=each.costs.groups
+                trace, each.deployment, each.costs.kv_bytes, on_progress=progress.advance, layout=each.costs.layout
             )
         progress.start(f"finding the limits of configuration {number} of {len(sweep)}")
         yield of_replay(trace, outcome, each.costs if is_timed else None) | {

@@ -9,10 +9,12 @@ from spillover.hicache.cache import Cache, MatchStatus
 from spillover.hicache.config import Ending
 from spillover.hicache.groups import CacheLayout
 from spillover.hicache.status import CachedTokens
-from spillover.plan.costs import Costs, Groups
 from spillover.plan.miniature import Deployment, Miniature, Outcome, pick_scale
 from spillover.plan.trace import Trace
+from spillover.workers.config import DEFAULT_LIMITS
 from spillover.workers.messages import Generate
+
+_STEP_TOKENS = DEFAULT_LIMITS["cuda"][0]
 
 
 class _Replica:
@@ -66,7 +68,7 @@ class _Replica:
             return info.context_length
         if start >= num_prompt:
             return (start // info.page_size + 1) * info.page_size
-        return min(num_prompt, start + max(1, Costs.step_tokens // self._miniature.scale))
+        return min(num_prompt, start + max(1, _STEP_TOKENS // self._miniature.scale))
 
     def _await_transfers(self) -> None:
         has_moved = self._transfer()
@@ -88,11 +90,11 @@ def replay(
     kv_bytes: int,
     scale: int | None = None,
     on_progress: Callable[[int], None] = lambda _: None,
-    groups: Groups = (),
+    layout: CacheLayout | None = None,
 ) -> Outcome:
     """`on_progress` hears how many requests are done."""
     scale = scale or pick_scale(trace, deployment)
-    miniature = Miniature(trace, deployment, kv_bytes, CacheLayout(bounded=groups), scale)
+    miniature = Miniature(trace, deployment, kv_bytes, layout or CacheLayout(), scale)
     clock, outcome = Clock(), Outcome()
     replicas = [_Replica(replica_id, miniature, clock) for replica_id in miniature.replica_ids]
     for index, request in enumerate(trace.requests):

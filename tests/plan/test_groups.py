@@ -13,9 +13,10 @@ from tests.plan.test_replay import COSTS, KV_BYTES, deployment, tiers
 from tests.plan.traces import conversations, save, trace_of
 from tests.workers.models.hybrid.test_published import NEXT
 from tests.workers.models.test_large_moe import GPT_OSS
+from tests.workers.models.test_sparse import V32
 
 KIB = 1 << 10
-CONFIGS = {"gpt-oss": GPT_OSS, "qwen3-next": NEXT, "deepseek-v3.2": {"model_type": "deepseek_v32"}}
+CONFIGS = {"gpt-oss": GPT_OSS, "qwen3-next": NEXT, "deepseek-v3.2": V32}
 
 every_kind = pytest.mark.parametrize("group", [Window((), 100, 2), State((), 5)], ids=["window", "state"])
 
@@ -24,7 +25,9 @@ every_kind = pytest.mark.parametrize("group", [Window((), 100, 2), State((), 5)]
 def replay(request):
     if request.param == "timed":
         return lambda trace, each, group, scale=None: timed.replay(trace, each, replace(COSTS, groups=(group,)), scale)
-    return lambda trace, each, group, scale=None: untimed.replay(trace, each, KV_BYTES, scale, groups=(group,))
+    return lambda trace, each, group, scale=None: untimed.replay(
+        trace, each, KV_BYTES, scale, layout=CacheLayout(bounded=(group,))
+    )
 
 
 @pytest.fixture(scope="module")
