@@ -31,6 +31,7 @@ TEXT_ONLY = {
     "NemotronH_Nano_VL_V2": "nemotron_h",
     "NemotronH_Omni_Reasoning_V3": "nemotron_h",
     "NemotronH_Nano_Omni_Reasoning_V3": "nemotron_h",
+    "Glm4vMoeForConditionalGeneration": "glm4_moe",
     "KimiK25ForConditionalGeneration": "deepseek_v3",
 }
 # Maps config.json's `architectures` entry to the family, whose name is also the config's `model_type`.
@@ -62,6 +63,7 @@ FAMILIES = {
     "GlmForCausalLM": "glm",
     "Glm4ForCausalLM": "glm4",
     "Glm4MoeForCausalLM": "glm4_moe",
+    "Glm4MoeLiteForCausalLM": "glm4_moe_lite",
     "ChatGLMModel": "chatglm",
     "ChatGLMForConditionalGeneration": "chatglm",
     "NemotronHForCausalLM": "nemotron_h",
@@ -74,7 +76,7 @@ FAMILIES = {
 _MODULES = {  # for the families whose module is not simply their name
     **{name: f"qwen.{name}" for name in ("qwen2", "qwen3", "qwen3_moe", "qwen2_vl", "qwen2_5_vl", "qwen3_vl")},
     **{name: f"deepseek.{name}" for name in ("deepseek_v2", "deepseek_v3", "deepseek_v32")},
-    **{name: f"glm.{name}" for name in ("glm", "glm4", "glm4_moe", "glm_moe_dsa", "chatglm")},
+    **{name: f"glm.{name}" for name in ("glm", "glm4", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "chatglm")},
     "gemma2": "gemma.gemma2",
     "gemma3_text": "gemma.gemma3",
     **dict.fromkeys(["gemma4_text", "gemma4_unified_text"], "gemma.gemma4"),

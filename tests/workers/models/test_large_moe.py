@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from transformers import Glm4vMoeConfig, Glm4vMoeForConditionalGeneration
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from spillover.errors import ConfigError
@@ -12,9 +13,9 @@ from spillover.workers.models.sizes import WeightSizer
 from spillover.workers.quantization.published.scheme import read_scheme
 from tests.adapters import AdapterReference, tiny_adapter
 from tests.engines import ask, greedy, prompt, start
-from tests.models import Reference, tiny_model
+from tests.models import DEEPSEEK, FAMILIES, Reference, tiny_model
 from tests.workers.models.test_gemma import wrap
-from tests.workers.quantization.published.checkpoints import SIZES, Pair, save, tensors_of
+from tests.workers.quantization.published.checkpoints import SIZES, Pair, config_of, save, tensors_of
 from tests.workers.quantization.published.compress import compress, group
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
@@ -33,6 +34,21 @@ GLM = GLM_AIR | json.loads("""{
     "num_hidden_layers": 92, "hidden_size": 5120, "intermediate_size": 12288, "use_qk_norm": true,
     "n_routed_experts": 160, "moe_intermediate_size": 1536, "routed_scaling_factor": 2.5, "first_k_dense_replace": 3
 }""")
+GLM_FLASH = json.loads("""{
+    "architectures": ["Glm4MoeLiteForCausalLM"], "model_type": "glm4_moe_lite", "dtype": "bfloat16",
+    "num_hidden_layers": 47, "hidden_size": 2048, "intermediate_size": 10240, "vocab_size": 154880,
+    "num_attention_heads": 20, "num_key_value_heads": 20, "q_lora_rank": 768, "kv_lora_rank": 512,
+    "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256,
+    "partial_rotary_factor": 1.0, "rope_scaling": null, "rope_theta": 1000000, "max_position_embeddings": 202752,
+    "n_routed_experts": 64, "n_shared_experts": 1, "num_experts_per_tok": 4, "moe_intermediate_size": 1536,
+    "n_group": 1, "topk_group": 1, "norm_topk_prob": true, "routed_scaling_factor": 1.8, "first_k_dense_replace": 1,
+    "topk_method": "noaux_tc", "num_nextn_predict_layers": 1
+}""")
+MROPE = {"rope_theta": 10000.0, "rope_scaling": {"rope_type": "default", "mrope_section": [8, 12, 12]}}
+GLM_VISION = {
+    "architectures": ["Glm4vMoeForConditionalGeneration"],
+    "text_config": GLM_AIR | MROPE | {"model_type": "glm4v_moe_text", "max_position_embeddings": 65536},
+}
 MINIMAX = {"attn_type_list": [1] * 62} | json.loads("""{
     "architectures": ["MiniMaxM2ForCausalLM"], "model_type": "minimax_m2",
     "num_hidden_layers": 62, "hidden_size": 3072, "intermediate_size": 1536, "vocab_size": 200064,
@@ -101,6 +117,8 @@ GPT_OSS_120B = GPT_OSS | {
 PUBLISHED = {
     "GLM-4.5-Air": (GLM_AIR, (106.8, 213.7, 131072, 64, 0)),
     "GLM-4.5": (GLM, (352.7, 705.4, 131072, 64, 0)),
+    "GLM-4.5V": (GLM_VISION, (106.8, 213.7, 65536, 64, 0)),
+    "GLM-4.7-Flash": (GLM_FLASH, (29.9, 59.9, 202752, 64, 0)),
     "MiniMax-M2.5": (MINIMAX, (228.7, 236.9, 196608, 64, 0)),
     "Kimi-K2-Instruct": (KIMI, (1026, 1061, 131072, 64, 0)),
     "Kimi-K2.5": (KIMI_25, (1026, 594, 262144, 64, 0)),
@@ -130,6 +148,7 @@ def test_a_published_config_is_read_as_its_model(tmp_path, name):
     [
         (GLM | {"scoring_func": "softmax"}, "scoring_func 'softmax'"),
         (GLM | {"swiglu_limit": 7.0}, "swiglu_limit 7.0 is not supported"),
+        (GLM_FLASH | {"first_k_dense_replace": 2}, "mlp_layer_types must agree"),
         (MINIMAX | {"qk_norm_type": "per_head"}, "qk_norm_type 'per_head'"),
         (MINIMAX | {"use_qk_norm": False}, "use_qk_norm False"),
         (MINIMAX | {"shared_intermediate_size": 1536}, "shared_intermediate_size 1536"),
@@ -163,6 +182,27 @@ def test_glm_air_has_no_qk_norm_and_its_prediction_layer_is_left_out(tmp_path):
     extra = {f"model.layers.2.{name}": torch.ones(2, 2) for name in names}
     with start(save(tmp_path / "model", tensors_of(source) | extra, {}, source)) as engine:
         assert ask(engine, Reference(source), TOKENS) == {}
+
+
+def test_glm_flash_matches(tmp_path, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "glm4_moe_lite", DEEPSEEK | {"q_lora_rank": 24})
+    with start(folder := tiny_model(tmp_path, "glm4_moe_lite", num_hidden_layers=2)) as engine:
+        assert ask(engine, Reference(folder), TOKENS) == {}
+
+
+def test_glm_4_5v_is_served_as_text(tmp_path):
+    source = tiny_model(tmp_path / "source", "glm4_moe", use_qk_norm=False, num_hidden_layers=2)
+    text, reference = config_of(source) | {"model_type": "glm4v_moe_text"}, Reference(source)
+    text["rope_parameters"]["mrope_section"] = [2, 2, 2]
+    tower = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16, "out_hidden_size": 96}
+    model = Glm4vMoeForConditionalGeneration(Glm4vMoeConfig(text_config=text, vision_config=tower)).eval()
+    model.model.language_model.load_state_dict(reference.model.model.state_dict())
+    model.lm_head, reference.model = reference.model.lm_head, model
+    model.set_experts_implementation("eager")
+    model.generation_config.eos_token_id = None
+    model.save_pretrained(tmp_path / "model")
+    with start(tmp_path / "model", skip_tokenizer_init=True) as engine:
+        assert ask(engine, reference, TOKENS) == {}
 
 
 def test_kimi_k25_is_served_as_text_from_its_int4_experts(tmp_path):

@@ -9,7 +9,15 @@ from spillover.workers.models.layers.attention import Attention
 from spillover.workers.models.layers.basic import Shard
 from spillover.workers.models.layers.decoder import Block, PreNormBlock
 from spillover.workers.models.layers.moe import mlp_of_layer
+from spillover.workers.models.rope import merge_rope_keys
 from spillover.workers.models.spec import Architecture, MoEConfig, describe_decoder, require
+
+
+def adapt(raw: dict[str, Any]) -> dict[str, Any]:
+    """GLM-4.5V's decoder has M-RoPE, which for text is plain RoPE."""
+    raw = merge_rope_keys(raw)
+    raw["rope_parameters"].pop("mrope_section", None)
+    return raw
 
 
 def describe(config: Any) -> Architecture:
