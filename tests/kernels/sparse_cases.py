@@ -43,7 +43,8 @@ STEPS = {
     "decodes around the top k": Step(decodes=(1, 10, 11, 12, 17), page_size=4),
     "a long context among short ones": Step(decodes=(20, 2300, 5)),
     "more ties than lanes": Step(decodes=(300,), prefills=((280, 2),), spread=0.0),
-    "split keys and two blocks of heads": Step(decodes=(400,), top_k=150, heads=35, index_heads=33),
+    "two blocks of heads": Step(decodes=(40,), heads=130, index_heads=33),
+    "split keys": Step(decodes=(400,), top_k=150),
     "one short context in split keys": Step(decodes=(2,), top_k=150),
 }
 FP8 = replace(MIXED, kv_scales=KVScales(0.375, 0.375))

@@ -10,24 +10,23 @@ import triton.language as tl
 from torch import Tensor
 
 from spillover.kernels.cuda.attention.tiles import LOG2_E, NO_KEYS, columns
+from spillover.kernels.cuda.attention.tilings import LayerKind, choose_tilings
 from spillover.kernels.cuda.card import Card
 from spillover.kernels.cuda.fp8 import load_widened
 from spillover.kernels.types import AttentionSpec
 
 _MAX_SPLITS = 16
-_MIN_SPLIT_KEYS = 64
 
 
 def sparse_attention(
     q: Tensor, kv: Tensor, choice: Tensor, spec: AttentionSpec, card: Card, is_batch_invariant: bool
 ) -> Tensor:
     (num_tokens, num_heads, dim), top_k, value_dim = q.shape, choice.shape[1], spec.value_dim
-    # These are chosen from the compiler's output, not from timings: no register spills, and shared memory that fits.
-    is_wide = q.dtype == torch.float32
-    block_heads = 32 if num_heads > 16 and not is_wide else 16
-    tiling = {"BLOCK_KEYS": 16 if is_wide else 32, "num_warps": 8, "num_stages": 1 if is_wide else 5}
-    head_blocks = triton.cdiv(num_heads, block_heads)
-    most_splits = 1 if is_batch_invariant else min(_MAX_SPLITS, triton.cdiv(top_k, _MIN_SPLIT_KEYS))
+    # Only the addresses differ from those of dense MLA, so its tilings serve.
+    tilings = choose_tilings(card, q.dtype, LayerKind.of(q, kv, spec)._replace(dim=dim))
+    tiling = tilings.decode if num_heads <= tilings.decode.rows else tilings.prefill
+    head_blocks = triton.cdiv(num_heads, tiling.rows)
+    most_splits = 1 if is_batch_invariant else min(_MAX_SPLITS, triton.cdiv(top_k, tiling.keys))
     num_splits = max(1, min(most_splits, card.num_sms // (num_tokens * head_blocks)))
 
     out = q.new_empty(num_tokens, num_heads, value_dim)
@@ -36,7 +35,8 @@ def sparse_attention(
     k_scale, v_scale = spec.kv_scales or (1.0, 1.0)
     _attend[num_tokens * head_blocks, num_splits](
         q, kv, choice, out, parts, lse, q.stride(0), spec.scale * k_scale, v_scale,
-        top_k, num_heads, dim, value_dim, kv.shape[4], block_heads, **tiling,
+        top_k, num_heads, dim, value_dim, kv.shape[4], tiling.rows, tiling.keys,
+        num_warps=tiling.num_warps, num_stages=tiling.num_stages,
     )  # fmt: skip
     if num_splits > 1:
         _merge[num_tokens * num_heads,](parts, lse, out, num_splits, value_dim, _MAX_SPLITS)
