@@ -46,6 +46,7 @@ CASES = [
     Case("gemma2"),
     Case("qwen3_moe", is_bfloat16=True),
     Case("deepseek_v3", has_adapter=True),
+    Case("glm_moe_dsa"),
     Case("dbrx"),
     Case("qwen3_vl"),
     Case("idefics3", is_bfloat16=True),

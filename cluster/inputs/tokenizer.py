@@ -87,7 +87,7 @@ class Tokenizer:
     ) -> str:
         """The conversation, by default followed by the opening of the assistant's turn."""
         if not self.chat_template:
-            raise RequestError("this model has no chat template; send it a plain prompt instead")
+            raise RequestError("this model has no chat template; send a plain prompt, or serve it with --chat-template")
         if reserved := self._reserved.intersection(arguments or ()) - {"documents"}:
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}")
         check_messages(messages)

@@ -146,7 +146,7 @@ def cold_and_from_the_host(folder, tokens):
     return results
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v3", "glm", "glm4", "dbrx"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v3", "glm_moe_dsa", "glm", "glm4", "dbrx"])
 def test_the_engine_runs_through_the_triton_kernels_in_the_interpreter(interpreter, tmp_path, family):
     folder, tokens = tiny_model(tmp_path, family, num_hidden_layers=2), TOKENS[: PAGE + 9]
     results = interpreter.submit(cold_and_from_the_host, folder, tokens).result()

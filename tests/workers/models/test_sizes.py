@@ -48,6 +48,8 @@ PARTICULARS = {
     "glm4_moe": {"moe_intermediate_size": 192},
     "deepseek_v2": {"moe_intermediate_size": 192, "v_head_dim": 64, "head_dim": 16},
     "deepseek_v3": {"moe_intermediate_size": 192, "v_head_dim": 64, "head_dim": 16, "q_lora_rank": 64},
+    "deepseek_v32": {"moe_intermediate_size": 192, "v_head_dim": 64, "q_lora_rank": 64},
+    "glm_moe_dsa": {"moe_intermediate_size": 192, "v_head_dim": 64, "q_lora_rank": 64},
     "dbrx": {
         "d_model": 384,
         "hidden_size": 384,

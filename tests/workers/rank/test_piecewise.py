@@ -132,7 +132,7 @@ def test_padded_mixed_steps_match_transformers_from_every_tier(tiny, tiny_refere
 
 
 @pytest.mark.usefixtures("pools")
-@pytest.mark.parametrize("family", ["gemma2", "mixtral", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["gemma2", "mixtral", "deepseek_v3", "glm_moe_dsa"])
 def test_pieces_and_padding_change_no_bit_in_other_kinds_of_layer(tmp_path, monkeypatch, family):
     folder, runs = tiny_model(tmp_path, family), record_calls(monkeypatch, PiecewiseGraphs, "run")
     prompts, answers = [prompt(index, 3 + 30 * index) for index in range(3)], []

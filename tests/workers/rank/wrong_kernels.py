@@ -76,6 +76,10 @@ def unwritten_slots_weighted_by_zero(attention, q, kv, batch, spec):
     return attention(q, kv, batch, spec) + 0 * kv[batch.slots[-1] // kv.shape[3]].float().sum()
 
 
+def last_index_head_dropped(choose, q, weights, *others):
+    return choose(q[:, :-1], weights[:, :-1], *others)
+
+
 def positions_off_by_one(kernel, q, k, v, positions, *others):
     kernel(q, k, v, (positions - 1).clamp(min=0), *others)
 
@@ -123,6 +127,9 @@ FAULTS = {
     "RoPE": ("llama", "rope_and_write_kv", positions_off_by_one, "RoPE"),
     "KV write": ("llama", "rope_and_write_kv", planes_swapped, "KV write"),
     "MLA": ("deepseek_v3", "attention", too_large, "attention, in a prefill,"),
+    "index key": ("deepseek_v32", "index_key", too_large, "index key"),
+    "indexer": ("glm_moe_dsa", "choose_tokens", last_index_head_dropped, "the indexer chose other tokens"),
+    "sparse attention": ("glm_moe_dsa", "sparse_attention", too_large, "sparse attention"),
     "decode": ("llama", "attention", one_head_of_one_decode, "attention, in a decode,"),
     "after a hit": ("llama", "attention", cached_pages_ignored, "attention, in a prefill after cached pages,"),
     "window": ("gemma2", "attention", with_spec(window=0), "attention"),
