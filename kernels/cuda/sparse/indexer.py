@@ -40,6 +40,7 @@ class Indexer:
         # The tiles of a prefill may add up the heads in another order than those of a decode.
         is_alone = is_wide or self._is_batch_invariant or batch.max_query_len == 1
         tile_tokens = 1 if is_alone else max(1, _PREFILL_COLUMNS // block_heads)
+        num_warps = 8 if is_wide or kv.dtype == torch.int8 else 4  # Widening FP8 by its bits takes more registers.
         width = triton.cdiv(batch.max_seq_len, 16) * 16  # Triton then knows that every row is aligned.
         scratch = self._scratch.take(max(SCRATCH_BYTES // 4, 2 * width)).view(torch.int32)
         choice = rows.new_empty(num_tokens, top_k)
@@ -52,7 +53,7 @@ class Indexer:
                 q[part], weights[part], kv, ranks, rows[part], ends[part], table,
                 q.stride(0), weights.stride(0), table.stride(0), width, count,
                 top_k, num_heads, dim, row_size, page_size, tile_tokens, block_heads,
-                BLOCK_KEYS=32 if is_wide else 64, num_warps=8 if is_wide else 4, num_stages=2 if is_wide else 5,
+                BLOCK_KEYS=32 if is_wide else 64, num_warps=num_warps, num_stages=2 if is_wide else 5,
             )  # fmt: skip
             choose_best(ranks, candidates, rows[part], ends[part], table, page_size, choice[part])
         return choice
