@@ -296,7 +296,7 @@ VALUES: list[ValueEntry] = [
     RefusedValue("kv_cache_dtype", "bf16 bfloat16 float16", "auto, which follows --dtype"),
     RefusedValue("attention_backend", "fa3 fa4 FLASH_ATTN flashmla cutlass_mla trtllm_mla trtllm_mha", "auto"),
     RefusedValue("chunked_prefill_size", "-1", "the context length, or leave it out"),
-    RefusedValue("page_size", "1", "64; within a replica, reuse is still exact to the token"),
+    RefusedValue("page_size", "1", "64; within a replica, reuse of full layers is still exact to the token"),
     RefusedValue("radix_eviction_policy", "lfu", "learned or lru"),
     RefusedValue("speculative_algorithm", "EAGLE EAGLE3 NEXTN", _NO_DRAFT_HEADS),
     RefusedValue("hicache_storage_backend", "hf3fs", _MOUNTED),
