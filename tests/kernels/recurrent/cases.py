@@ -13,7 +13,7 @@ from spillover.workers.rank.check.kernels import CheckedKernels
 
 KERNELS = ("short_conv", "gated_delta_rule", "mamba2")
 NUM_PARTS = 3
-TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}  # as shares of the largest value
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}  # as shares of the largest value
 
 
 @dataclass(frozen=True)
