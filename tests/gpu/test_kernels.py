@@ -19,6 +19,8 @@ STEPS = cases.STEPS | {
     "32 tokens after a hit of 32k": replace(LLAMA, decodes=(), prefills=((32768, 32),)),
     "drafts on long contexts": replace(LLAMA, drafts=((9000, 4), (4090, 9)), prefills=()),
     "Gemma-2-9B": GEMMA,
+    "Gemma-4-31B, full layers": replace(GEMMA, kv_heads=4, group=8, dim=512, window=0, soft_cap=0.0),
+    "Gemma-4-12B, window layers": replace(GEMMA, page_size=16, window=1024, soft_cap=0.0),
     "DeepSeek-V2-Lite": DEEPSEEK,
     "KV scales": replace(LLAMA, **cases.SCALED),
 }

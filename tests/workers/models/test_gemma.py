@@ -18,6 +18,8 @@ from tests.adapters import AdapterReference, tiny_adapter
 from tests.engines import PAGE, ask, assert_clean, greedy, prompt, start
 from tests.models import Reference, tiny_model
 from tests.workers.models.test_published import edited
+from tests.workers.quantization.published.checkpoints import tensors_of
+from tests.workers.quantization.published.compress import compress, group
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
 
@@ -231,6 +233,20 @@ def test_options_that_do_not_fit_the_window_heads_are_refused(unified, tmp_path)
         map_cache(model, 4096, 4, torch.bfloat16)
 
 
+def test_experts_may_be_stored_one_by_one_as_quantisers_write_them(sharing, tmp_path):
+    def apart(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            layer, _, stack = name.partition(".experts.")
+            matrices = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+            for expert, fused in enumerate(tensors.pop(name)):
+                for matrix, weight in zip(matrices, fused.chunk(len(matrices)), strict=True):
+                    tensors[f"{layer}.moe.experts.{expert}.{matrix}.weight"] = weight.clone()
+        return tensors
+
+    with start(edited(sharing, tmp_path, apart)) as engine:
+        assert ask(engine, Reference(sharing), TOKENS) == {}
+
+
 def test_gemma_4_cannot_draft(sharing):
     with pytest.raises(ConfigError, match="a gemma4_text model cannot draft"):
         start(sharing, speculative_draft_model_path=str(sharing)).close()
@@ -254,3 +270,12 @@ def test_only_the_lanes_that_no_layer_writes_are_zeroed(sharing):
     expected = torch.ones(4, 2, 3, 2, PAGE, 16)
     expected[2, :, :, 1] = 0
     assert torch.equal(pool.view_as(expected), expected)
+
+
+def test_a_quantised_checkpoint_answers_as_its_dequantised_model(tmp_path):
+    sizes = {"intermediate_size": 64, "hidden_size_per_layer_input": 32, "enable_moe_block": False}
+    source = tiny_model(tmp_path / "source", "gemma4_text", attention_k_eq_v=True, **sizes)
+    groups = [group("FP8_DYNAMIC", [r"re:.*\.mlp\."]), group("W4A16", group_size=32)]
+    pair = compress(tmp_path, tensors_of(source), groups, ["lm_head", "re:.*embed_tokens_per_layer"], source)
+    with start(pair.quantized, tp_size=2) as engine:
+        assert ask(engine, Reference(pair.plain), TOKENS) == {}

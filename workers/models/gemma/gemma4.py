@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from spillover.errors import ConfigError
+from spillover.workers.loading.weights import respell
 from spillover.workers.models.gemma import gemma3
 from spillover.workers.models.gemma.attention import Gemma4Attention
 from spillover.workers.models.gemma.gemma3 import FULL, WINDOW
@@ -24,6 +25,10 @@ def adapt(raw: dict[str, Any]) -> dict[str, Any]:
     if not raw.get("rope_parameters"):
         raise ValueError("it has no rope_parameters")
     return gemma3.adapt(raw)
+
+
+def rename(name: str) -> str:
+    return respell(name, {"moe.experts": "experts"})  # as some quantisers write them
 
 
 def describe(config: Any) -> Architecture:
