@@ -83,7 +83,8 @@ class GpuReplica:
     def working_bytes(self, rank: int) -> int:
         """All that a rank takes beside its weights and its pool, at the peak of its largest step."""
         shard, limits = self.shard(rank), self.setup.limits
-        widths = [3 * shard.mlp_size, 3 * shard.num_heads * shard.head_dim]  # of a token, inside each kind of layer
+        # Of a token, inside each kind of layer.
+        widths = [3 * max(shard.mlp_sizes, default=shard.mlp_size), 3 * shard.num_heads * shard.head_dim]
         if moe := shard.mixture:
             widths.append(moe.num_chosen * (3 * moe.width + shard.hidden_size))
         if recurrent := shard.recurrent:

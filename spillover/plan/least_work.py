@@ -67,7 +67,7 @@ def _attention_layers(model: Architecture, length: int) -> Iterator[tuple[Archit
     others = {*model.mlp_only_layers, *(model.recurrent.layers if model.recurrent else ())}
     for layer, window in enumerate(model.windows or [0] * model.num_layers):
         if layer not in others:
-            yield model, min(window or length, length)
+            yield model.of_layer(layer), min(window or length, length)
 
 
 def _attention_products(layer: Architecture, span: int, length: int) -> int:

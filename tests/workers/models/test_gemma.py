@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from spillover.errors import ConfigError, RequestError
 from spillover.hicache.groups import Entry
+from spillover.plan.least_work import kv_bytes_read
 from spillover.workers.models.load import read_spec
 from spillover.workers.models.placement import map_cache
 from spillover.workers.plans import Chunk
@@ -279,3 +280,8 @@ def test_a_quantised_checkpoint_answers_as_its_dequantised_model(tmp_path):
     pair = compress(tmp_path, tensors_of(source), groups, ["lm_head", "re:.*embed_tokens_per_layer"], source)
     with start(pair.quantized, tp_size=2) as engine:
         assert ask(engine, Reference(pair.plain), TOKENS) == {}
+
+
+def test_a_decodes_least_bytes_count_each_layers_own_heads(tmp_path):
+    model = spec_of(tmp_path, GEMMA4_12B).architecture
+    assert kv_bytes_read(model, 5000, 1) == 2 * (8 * 5000 * 512 + 40 * 1024 * 8 * 256)
