@@ -61,6 +61,13 @@ def test_any_text_gets_the_tokens_that_tiktoken_gives_it(tmp_path):
     assert (ours.eos_id, ours.backend.get_vocab_size()) == (special["[EOS]"], len(tokens) + 256)
 
 
+def test_merges_stay_within_kimis_pieces(tmp_path):
+    pieces = ["in", "中文", "A", "文", "camel", "Case's", " JSON", " ", "123", "45", "!?\n", "  ", " end"]
+    text = "".join(pieces)
+    found = Tokenizer(save_as_kimi(tmp_path, BYTES)).backend.pre_tokenizer.pre_tokenize_str(text)
+    assert [text[start:end] for _, (start, end) in found] == pieces
+
+
 def test_a_model_with_it_serves_chats_and_grammars(tmp_path):
     source = tiny_model(tmp_path / "source", vocab_size=512, num_hidden_layers=1, eos_token_id=258)
     folder = save_as_kimi(
