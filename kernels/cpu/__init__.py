@@ -1,7 +1,7 @@
 """Float32 kernels for the CPU, compiled by Numba so that no C compiler is needed.
 
 backend.py     `CpuKernels`, which delegates to a wrapper for each family of kernels
-attention.py, experts.py, lora.py, matmul.py, pages.py, quantized.py, recurrent.py, rowwise.py, sampling.py
+attention.py, experts.py, lora.py, matmul.py, pages.py, quantized.py, recurrent.py, rowwise.py, sampling.py, sparse.py
                the wrappers, which check tensors and hand their addresses to the kernels
 addresses.py   the checks that the wrappers share
 sizes.py       the sizes on which wrappers and kernels must agree

@@ -24,6 +24,7 @@ LENGTHS = [1, 1500, 7, PAGE, 3 * PAGE + 1, 600, *range(20, 32)]  # The long ones
         ("gemma2", False, 512, 1),
         ("qwen3_moe", True, 700, 1),
         ("deepseek_v3", False, 130, 1),
+        ("glm_moe_dsa", True, 130, 1),
         ("llama", False, 130, 3),  # Two ranks' sum is the same in either order.
     ],
 )

@@ -121,7 +121,7 @@ def test_short_and_long_prompts_match_from_every_tier(start, tiny_of, tmp_path, 
             assert_every_tier_is_same(engine, reference, prompt(length, length), 1, cache_salt=str(length))
 
 
-@pytest.mark.parametrize("family", ["llama", "deepseek_v3", *GROUPED])
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3", "glm_moe_dsa", *GROUPED])
 def test_graphs_and_a_second_plan_in_flight_change_no_answer(start, tiny_of, replayed, family):
     room = {"max_total_tokens": 1024 * PAGE} if family in GROUPED else {}  # Each request has a window or a state.
     folder, start = tiny_of(family)[0], partial(start, speculative_algorithm="none", **room)

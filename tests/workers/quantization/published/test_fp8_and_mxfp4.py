@@ -22,7 +22,7 @@ from tests.workers.quantization.published.checkpoints import (
     save,
     tensors_of,
 )
-from tests.workers.quantization.published.compress import compress, group
+from tests.workers.quantization.published.compress import ROUTERS_AND_HEAD, compress, group
 
 pytestmark = [pytest.mark.usefixtures("forked_ranks"), pytest.mark.slow]
 
@@ -78,10 +78,11 @@ def write_fused_experts(folder):
     return Pair(folder).save(source, settings.to_dict(), tensors, plain)
 
 
-def write_mla(folder):
+def write_mla(folder, family="deepseek_v3"):
     """transformers neither writes nor reads a short block. compressed-tensors writes one, and reads DeepSeek's form."""
-    source = tiny_model(folder / "source", "deepseek_v3", **MLA_SIZES)
-    blocks = compress(folder / "compressed", tensors_of(source), [group("FP8_BLOCK")]).quantized
+    source = tiny_model(folder / "source", family, **MLA_SIZES)
+    skipped = [*ROUTERS_AND_HEAD, "re:.*weights_proj"]  # An indexer's is published unquantised.
+    blocks = compress(folder / "compressed", tensors_of(source), [group("FP8_BLOCK")], skipped).quantized
     tensors = {name + "_inv" * name.endswith("weight_scale"): each for name, each in tensors_of(blocks).items()}
     assert tensors["model.layers.0.self_attn.kv_a_proj_with_mqa.weight_scale_inv"].shape == (2, 1)
     layers = [name.removesuffix(".weight_scale_inv") for name in tensors if name.endswith("_inv")]
@@ -117,6 +118,7 @@ WRITERS = {
     "dense": write_dense,
     "fused experts": write_fused_experts,
     "mla": write_mla,
+    "sparse": lambda folder: write_mla(folder, "deepseek_v32"),
     "fbgemm": write_fbgemm,
     "mxfp4": write_mxfp4,
 }
@@ -134,7 +136,7 @@ def test_a_checkpoint_answers_as_its_dequantised_model_from_every_tier(written, 
     assert_served_as_plain(written(name), tmp_path, tp_size)
 
 
-@pytest.mark.parametrize("name", ["dense", "mla", "fbgemm"])
+@pytest.mark.parametrize("name", ["dense", "mla", "sparse", "fbgemm"])
 def test_the_config_predicts_each_layers_format(written, name):
     assert_predicted(written(name), assert_same_matrices(written(name)))
 
