@@ -4,6 +4,7 @@ import random
 import time
 
 from spillover import Engine, SamplingParams
+from spillover.workers.scheduler.masks import Mask
 from spillover.workers.scheduler.speculation.acceptance import Acceptance
 from spillover.workers.scheduler.speculation.costs import DraftCosts
 from spillover.workers.scheduler.speculation.draft_pool import DraftPool
@@ -44,6 +45,30 @@ def always_draft(patch):
     patch.setattr(DraftCosts, "budget", lambda costs, load, room: room)
     patch.setattr(Acceptance, "rate", 0.7)
     patch.setattr(DraftPool, "is_worth_catching_up", lambda pool, request, share_saved: True)
+
+
+def delay_masks(engine, patch):
+    """A mask is delivered only once a step has gone on without it, or when its request is alone.
+
+    Returns a list that gains, for each step with a mask, whether it went without.
+    """
+    core, held, drops = engine._replica._core, [], []
+    turn = core.turn
+
+    def holding_masks(now, inbox):
+        held.extend(message for message in inbox if isinstance(message, Mask))
+        result = turn(now, [message for message in inbox if not isinstance(message, Mask)])
+        drops.extend(not masks.bits for masks in result.masks)
+        requests = core.scheduler.requests.values()
+        if held and (any(request.is_blocked for request in requests) or len(requests) == 1):
+            second = turn(now, [held.pop()])
+            for name in ("to_ranks", "events", "masks", "to_matchers"):
+                getattr(result, name).extend(getattr(second, name))
+            result.alarm = second.alarm
+        return result
+
+    patch.setattr(core, "turn", holding_masks)
+    return drops
 
 
 def ask(engine, reference, tokens, max_tokens=6, **fields):

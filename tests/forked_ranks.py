@@ -17,21 +17,24 @@ _IMPORTS = [
 ]
 
 
-def start_fork_server():
+def start_fork_server(*more_imports):
     """Returns while the server is still importing. It ends with this process."""
     from multiprocessing import forkserver
 
-    _FORK_SERVER.set_forkserver_preload(_IMPORTS)
+    _FORK_SERVER.set_forkserver_preload([*_IMPORTS, *more_imports])
     forkserver.ensure_running()
 
 
-class ForkedRank:
-    """Takes the arguments of `spawn_rank`, and has the methods of `Popen` that an engine calls."""
+class Forked:
+    """Runs `main(*args)`, and has the parts of `Popen` that an engine or a launcher uses."""
 
-    def __init__(self, config, rank, rendezvous, gpu):
-        self._process = _FORK_SERVER.Process(target=_run, args=(config, rank, rendezvous, gpu), daemon=True)
+    def __init__(self, main, *args):
+        self._process = _FORK_SERVER.Process(target=_run, args=(main, *args), daemon=True)
         self._process.start()
-        self.terminate, self.kill = self._process.terminate, self._process.kill
+        self.pid, self.terminate, self.kill = self._process.pid, self._process.terminate, self._process.kill
+
+    def poll(self):
+        return self._process.exitcode
 
     def wait(self, timeout=None):
         self._process.join(timeout)
@@ -39,12 +42,23 @@ class ForkedRank:
             raise subprocess.TimeoutExpired("a forked rank", timeout)
 
 
-def _run(*args):
+class ForkedRank(Forked):
+    """Takes the arguments of `spawn_rank`."""
+
+    def __init__(self, config, rank, rendezvous, gpu):
+        super().__init__(_run_rank, config, rank, rendezvous, gpu)
+
+
+def _run(main, *args):
+    threading.Thread(target=_end_with_the_test, daemon=True).start()
+    main(*args)
+    os._exit(0)
+
+
+def _run_rank(*args):
     from spillover.workers.rank.rank import run_rank
 
-    threading.Thread(target=_end_with_the_test, daemon=True).start()
     run_rank(*args)
-    os._exit(0)
 
 
 def _end_with_the_test():

@@ -14,8 +14,7 @@ from transformers import MinNewTokensLengthLogitsProcessor, RepetitionPenaltyLog
 
 from spillover import RequestError, SamplingParams
 from spillover.cluster.inputs.preprocessor import Preprocessor, RequestInput
-from spillover.workers.scheduler.masks import Mask
-from tests.engines import PAGE, ask, assert_clean, greedy, prompt, start, tiers
+from tests.engines import PAGE, ask, assert_clean, delay_masks, greedy, prompt, start, tiers
 
 pytestmark = pytest.mark.slow
 
@@ -218,23 +217,7 @@ def test_a_token_that_is_redone_for_a_late_mask_changes_nothing(engine, tiny_ref
     )
     expected = engine.generate(tokens, params, no_store=True)
     engine.flush_cache()  # In a full pool, the learned policy may evict this answer before earlier tests' pages.
-    core, held, drops = engine._replica._core, [], []
-    turn = core.turn
-
-    def holding_masks(now, inbox):
-        """A mask is delivered only once a step has gone on without it, or when its request is alone."""
-        held.extend(message for message in inbox if isinstance(message, Mask))
-        result = turn(now, [message for message in inbox if not isinstance(message, Mask)])
-        drops.extend(not masks.bits for masks in result.masks)
-        requests = core.scheduler.requests.values()
-        if held and (any(request.is_blocked for request in requests) or len(requests) == 1):
-            second = turn(now, [held.pop()])
-            for name in ("to_ranks", "events", "masks", "to_matchers"):
-                getattr(result, name).extend(getattr(second, name))
-            result.alarm = second.alarm
-        return result
-
-    monkeypatch.setattr(core, "turn", holding_masks)
+    drops = delay_masks(engine, monkeypatch)
     late, _ = engine.generate_batch([tokens, [1]], [params, greedy(100)])
     assert any(drops)
     assert late.token_ids == expected.token_ids

@@ -12,6 +12,7 @@ from spillover.workers.models.load import read_spec
 from spillover.workers.rank.check.kernels import CheckedKernels
 from tests.adapters import AdapterReference, tiny_adapter
 from tests.engines import PAGE, ask, assert_clean, assert_every_tier_is_same, greedy, prompt, start
+from tests.hicache.families import cases
 from tests.kernels.cuda.interpreter import patch_once_a_launch
 from tests.models import FAMILIES, YARN, Reference, tiny_model
 from tests.workers.models.test_chatglm import TINY, save_as_chatglm
@@ -20,6 +21,7 @@ pytestmark = [pytest.mark.usefixtures("forked_ranks"), pytest.mark.slow]
 
 TOKENS = prompt("families", 5 * PAGE + 7)
 BATCH = [prompt(length, length) for length in (1, 19, 70)]
+TESTED_FURTHER = {each.model_type for each in cases.FAMILIES.values() if not each.config}  # in tests/hicache/families
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -29,6 +31,7 @@ def model(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("tp_size", [1, 2])
+@pytest.mark.parametrize("model", [family for family in FAMILIES if family not in TESTED_FURTHER], indirect=True)
 def test_a_family_matches_chunked_batched_and_from_every_tier(model, tmp_path, tp_size):
     folder, reference = model
     with start(folder, tmp_path, tp_size=tp_size, chunked_prefill_size=29) as engine:

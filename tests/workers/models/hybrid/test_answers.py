@@ -9,9 +9,8 @@ import torch
 from spillover.errors import ConfigError
 from spillover.workers.quantization.published.scheme import read_scheme
 from tests.adapters import AdapterReference, tiny_adapter
-from tests.engines import PAGE, ask, assert_every_tier_is_same, prompt, start
+from tests.engines import PAGE, ask, prompt, start
 from tests.models import Reference, tiny_model
-from tests.pictures import user_turn
 from tests.vision_models import VisionReference, tiny_vision_model
 from tests.workers.models import test_families
 from tests.workers.models.vision import cases
@@ -38,10 +37,10 @@ def tiny_of(tmp_path_factory):
 
 
 @pytest.mark.parametrize("family", HYBRIDS)
-def test_ranks_that_share_a_kv_head_store_a_state_that_one_rank_resumes(tiny_of, tmp_path, family):
+def test_the_reference_kernels_resume_a_state_that_the_cpu_kernels_stored(tiny_of, tmp_path, family):
     folder, reference = tiny_of(family)
-    with start(folder, tmp_path, tp_size=4, chunked_prefill_size=29) as engine:
-        assert_every_tier_is_same(engine, reference, TOKENS)
+    with start(folder, tmp_path, chunked_prefill_size=29) as engine:
+        assert ask(engine, reference, TOKENS) == {}
     with start(folder, tmp_path, attention_backend="torch") as engine:
         assert ask(engine, reference, TOKENS) == {"storage": 3 * PAGE}
 
@@ -64,15 +63,6 @@ def test_a_familys_other_settings_match(tmp_path, family, config):
     folder = tiny_model(tmp_path, family, **config)
     with start(folder) as engine:
         assert ask(engine, Reference(folder), TOKENS) == {}
-
-
-def test_qwen3_5_resumes_from_a_checkpoint_inside_an_image(tmp_path):
-    folder, chat = tiny_vision_model(tmp_path, "qwen3_5"), [user_turn("Look at both images", cases.WIDE, cases.TALL)]
-    reference = VisionReference(folder)
-    boundary = (len(reference.tokens(chat)) - 1) // PAGE * PAGE
-    assert {boundary - 1, boundary} <= set(cases.placeholders(reference, chat))
-    with start(folder) as engine:
-        assert [cases.ask(engine, reference, chat) for _ in range(2)] == [{}, {"device": boundary}]
 
 
 def test_qwen3_5_with_fused_experts_and_draft_layers_is_served_with_its_tower_or_without(tmp_path):
