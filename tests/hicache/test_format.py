@@ -5,6 +5,10 @@ answer that transformers gave. Format 2 has those pages both encrypted and signe
 the marker of an erasure. `format-1-vision` has the pages and the span tail of an image, the pages of a text under an
 adapter, and those of the image under that adapter. `format-1-quantized` has those of format 1's model under each
 `--quantization`, and of a checkpoint that compressed-tensors made of it. Its answer with a scaled FP8 cache is our own.
+
+The rest have several models, and three pages of a prompt for each. `format-1-windows` is what commit 54fad37 stored for
+families whose windows, shorter than the prompt, are in the one group. `format-1-sparse` has pages with an indexer's
+keys. `format-3` has checkpoints: of windows, of Gemma 4's lanes and cut pages, and of both kinds of state.
 """
 
 import json
@@ -58,5 +62,25 @@ def test_stored_pages_of_a_quantised_model_are_found_and_read(case, tmp_path):
     with start(FIXTURES / answer["model"], store, **options) as engine:
         completion = engine.generate(expected["prompt"], greedy(len(answer["tokens"])))
     assert tiers(completion) == {"storage": 2 * expected["page_size"]}
+    assert completion.token_ids == answer["tokens"]
+    assert [entry.chosen for entry in completion.logprobs] == pytest.approx(answer["logprobs"], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [
+        (name, case)
+        for name in ("format-1-windows", "format-1-sparse", "format-3")
+        for case in json.loads((FIXTURES / name / "expected.json").read_text())["cases"]
+    ],
+)
+def test_stored_windows_states_and_index_keys_are_found_and_read(name, case, tmp_path):
+    fixture = FIXTURES / name
+    expected = json.loads((fixture / "expected.json").read_text())
+    store, answer = shutil.copytree(fixture / "store", tmp_path / "store"), expected["cases"][case]
+    options = {"skip_tokenizer_init": True, "page_size": expected["page_size"], **answer["options"]}
+    with start(fixture / answer["model"], store, **options) as engine:
+        completion = engine.generate(expected["prompt"], greedy(len(answer["tokens"])))
+    assert tiers(completion) == {"storage": 3 * expected["page_size"]}
     assert completion.token_ids == answer["tokens"]
     assert [entry.chosen for entry in completion.logprobs] == pytest.approx(answer["logprobs"], abs=1e-3)
