@@ -8,7 +8,8 @@ conversations  64 conversations of 6 turns under one system prompt, on a real se
 decision       The router's core admits, routes and books a request, among 64 busy replicas with a store and a million
                indexed pages, hashing included. It has never seen the prompt, which begins with a system prompt that
                every replica has, and goes on with a conversation that one replica and the store have. The booking's
-               release, at the request's first token, is timed apart.
+               release, at the request's first token, is timed apart. The last line is for a model with a state,
+               which has checkpoints at the ends of the system prompt and of the conversation.
 """
 
 import argparse
@@ -27,9 +28,11 @@ from msgspec.structs import replace
 
 from spillover.cluster.config import RouterPolicy, ServerConfig
 from spillover.cluster.router.core import RouterCore
+from spillover.hicache.groups import CacheLayout, State
 from spillover.hicache.journal import PageEvents, Profile, StoreView, Work
 from spillover.hicache.names import Namespace, chain_seed, pack_pages
-from spillover.hicache.routing_keys import KEY_BYTES, pack_keys, page_keys
+from spillover.hicache.pools.parts import witness_tokens
+from spillover.hicache.routing_keys import KEY_BYTES, next_key, pack_keys, page_keys
 from spillover.workers.config import ReplicaConfig
 from spillover.workers.messages import Generate, Output, Sampling
 from tests.cluster.server import Server
@@ -103,13 +106,20 @@ def conversations() -> None:
             )
 
 
-def indexed_router(prompts: list[list[int]]) -> RouterCore[int]:
-    info, rng = replace(SimulatedReplica().info, page_size=PAGE, device_tokens=1 << 20), random.Random(0)
+def known_keys(prompt: list[int], seed: bytes, layout: CacheLayout) -> bytes:
+    keys = page_keys(seed, pack_pages(prompt[: -2 * PAGE], (), PAGE))
+    ends = keys[len(prompt) // 4 // PAGE - 1], keys[-1]
+    return pack_keys([*keys, *(next_key(key, witness) for witness in witness_tokens(layout) for key in ends)])
+
+
+def indexed_router(prompts: list[list[int]], layout: CacheLayout) -> RouterCore[int]:
+    info = replace(SimulatedReplica().info, page_size=PAGE, device_tokens=1 << 20, layout=layout)
+    rng = random.Random(0)
     seed, profile = chain_seed(info.root, Namespace()), Profile(store=StoreView(0, False, None, is_read=True))
     core = RouterCore[int](ServerConfig(replica=ReplicaConfig(model=""), served_model_name=""), "router")
     for replica_id in range(NUM_INDEXED_REPLICAS):
         mine = prompts[replica_id::NUM_INDEXED_REPLICAS]
-        known = b"".join(pack_keys(page_keys(seed, pack_pages(prompt[: -2 * PAGE], (), PAGE))) for prompt in mine)
+        known = b"".join(known_keys(prompt, seed, layout) for prompt in mine)
         others = rng.randbytes(KEY_BYTES * NUM_INDEXED_PAGES // NUM_INDEXED_REPLICAS)
         half = len(others) // KEY_BYTES // 2 * KEY_BYTES
         work = Work(rng.randrange(32), rng.randrange(1024), info.device_tokens // 2)
@@ -122,10 +132,10 @@ def indexed_router(prompts: list[list[int]]) -> RouterCore[int]:
     return core
 
 
-def decide(prompt_tokens: int) -> None:
+def decide(prompt_tokens: int, layout: CacheLayout) -> None:
     system = tokens("system", prompt_tokens // 4)
     prompts = [system + tokens(number, prompt_tokens - len(system)) for number in range(NUM_DECISIONS)]
-    core = indexed_router(prompts)
+    core = indexed_router(prompts, layout)
     random.Random(0).shuffle(prompts)
     decisions_ms, releases_ms, num_predicted = [], [], 0
     for number, prompt in enumerate(prompts):
@@ -147,7 +157,8 @@ def decide(prompt_tokens: int) -> None:
 
 def decision() -> None:
     for prompt_tokens in (1024, 8192, 32768):
-        decide(prompt_tokens)
+        decide(prompt_tokens, CacheLayout())
+    decide(32768, CacheLayout(bounded=(State((), num_parts=56),)))
 
 
 if __name__ == "__main__":

@@ -3,10 +3,11 @@
 The index knows an entry by the routing key of its last part, which follows from the key of its page.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
 
-from spillover.cluster.router.index import Keys, KeySet, PageIndex, PrefixMatch
+from spillover.cluster.router.index import Keys, KeyTable, PageIndex, PrefixMatch
 from spillover.hicache.groups import CacheLayout
 from spillover.hicache.pools.parts import witness_tokens
 from spillover.hicache.routing_keys import next_key
@@ -29,37 +30,36 @@ class Checkpoints:
         """Like `PageIndex.match`. A checkpoint that is in a slower tier than its pages stands for the last of them."""
         matches = index.match(keys)
         keys = keys[: max(each.anywhere for each in matches.values())]
-        masks = [[index.table.masks.get(next_key(key, each), 0) for key in keys] for each in self._witnesses]
-        with_entries = _union(mask for group in masks for mask in group)
+        groups = [_indexes_by_holders(index.table, keys, witness) for witness in self._witnesses]
+        with_entries = _union(holders for group in groups for holders in group)
 
         @cache  # Most replicas have no entry of this prompt, or only the store's.
-        def last(boundary: int, sets: int) -> int:
-            """The last boundary, up to this one, whose checkpoint these sets have between them."""
-            while (missing := self._missing(masks, boundary, sets)) is not None:
-                boundary = missing
-            return boundary
-
-        def bits(*sets: KeySet | None) -> int:
-            return with_entries & _union(each.bit for each in sets if each)
+        def resumable(sets: int) -> int:
+            """A bitmask of the boundaries whose checkpoints these sets have between them. It includes 0."""
+            lacking = 0
+            for group, reach in zip(groups, self._reaches, strict=True):
+                missing = _union(indexes for holders, indexes in group.items() if not holders & sets)
+                lacking |= _union(missing << distance for distance in range(1, reach + 1))
+            return ~lacking
 
         for replica_id, match in matches.items():
             if match.anywhere:
                 feed = index.feeds[replica_id]
-                end = last(match.anywhere, bits(feed.booked, feed.pooled, feed.readable))
-                on_device = self._missing(masks, end, bits(feed.booked, feed.device)) is None
-                pooled = self._missing(masks, end, bits(feed.booked, feed.pooled)) is None
-                matches[replica_id] = PrefixMatch(
-                    min(match.device, end - (not on_device)), min(match.pooled, end - (not pooled)), end
-                )
+                device, pooled = feed.booked.bit | feed.device.bit, feed.booked.bit | feed.pooled.bit
+                anywhere = pooled | feed.readable.bit if feed.readable else pooled
+                end = (resumable(anywhere & with_entries) & ((2 << match.anywhere) - 1)).bit_length() - 1
+                device_end = end if resumable(device & with_entries) >> end & 1 else end - 1
+                pooled_end = end if resumable(pooled & with_entries) >> end & 1 else end - 1
+                matches[replica_id] = PrefixMatch(min(match.device, device_end), min(match.pooled, pooled_end), end)
         return matches
 
-    def _missing(self, masks: list[list[int]], boundary: int, sets: int) -> int | None:
-        """The index of an entry of this checkpoint that none of the sets has. The boundaries in between need it too."""
-        for group, reach in zip(masks, self._reaches, strict=True):
-            for index in range(max(0, boundary - reach), boundary):
-                if not group[index] & sets:
-                    return index
-        return None
+
+def _indexes_by_holders(table: KeyTable, keys: Keys, witness: bytes) -> dict[int, int]:
+    """A bitmask of one group's entries for each combination of sets that holds some. There are few combinations."""
+    indexes: dict[int, int] = defaultdict(int)
+    for index, key in enumerate(keys):
+        indexes[table.masks.get(next_key(key, witness), 0)] |= 1 << index
+    return indexes
 
 
 def _union(masks: Iterable[int]) -> int:

@@ -48,6 +48,7 @@ def test_the_banner_the_metrics_and_the_status_page_count_checkpoints(server, nu
     assert server.metric("hicache_host_checkpoint_tokens") == num_parts * PAGE
     assert server.metric("hicache_host_used_tokens") == (8 + num_parts) * PAGE
     assert server.metric("kv_checkpoint_tokens") == 0
+    assert server.http.get("/status").json()["replicas"][0]["pools"]["host"]["checkpoints"] == num_parts * PAGE
     server.flush()
     assert server.metric("evicted_checkpoint_pages_total", tier="host") == evicted + num_parts
 

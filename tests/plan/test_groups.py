@@ -12,11 +12,12 @@ from spillover.plan.costs import read_model_work
 from tests.plan.test_replay import COSTS, KV_BYTES, deployment, tiers
 from tests.plan.traces import conversations, save, trace_of
 from tests.workers.models.hybrid.test_published import NEXT
+from tests.workers.models.test_gemma import E2B
 from tests.workers.models.test_large_moe import GPT_OSS
 from tests.workers.models.test_sparse import V32
 
 KIB = 1 << 10
-CONFIGS = {"gpt-oss": GPT_OSS, "qwen3-next": NEXT, "deepseek-v3.2": V32}
+CONFIGS = {"gemma-4-e2b": E2B, "gpt-oss": GPT_OSS, "qwen3-next": NEXT, "deepseek-v3.2": V32}
 
 every_kind = pytest.mark.parametrize("group", [Window((), 100, 2), State((), 5)], ids=["window", "state"])
 
@@ -82,6 +83,12 @@ def test_gpt_oss_keeps_half_of_its_layers_kv_and_reads_only_the_windows_of_the_r
     work, layer_bytes = read_model_work(str(models / "gpt-oss"), 12_800), 2 * 8 * 64 * 2
     assert (work.kv_bytes, work.groups) == (12 * layer_bytes, (Window((), 128, 1),))
     assert work.context_bytes == pytest.approx(12 * layer_bytes * 1.01)
+
+
+def test_gemma_4_keeps_only_unshared_kv_but_reads_it_in_every_layer_at_that_layers_heads(models):
+    work = read_model_work(str(models / "gemma-4-e2b"), 5120)
+    assert work.kv_bytes == 3 * 2 * 512 * 2
+    assert work.context_bytes == pytest.approx((7 * 512 + 28 * 256 / 10) * 2 * 2)
 
 
 def test_qwen3_next_attends_in_a_quarter_of_its_layers_and_moves_a_state_in_the_rest(models):
