@@ -187,7 +187,7 @@ def tiny_model(folder, family="llama", seed=0, max_shard_size="1GB", **config_ov
         tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=CHAT_TEMPLATE
     ).save_pretrained(folder)
 
-    config = TINY_DECODER | {"vocab_size": 259, "initializer_range": 0.15} | FAMILIES[family] | config_overrides
+    config = TINY_DECODER | {"vocab_size": 259, "initializer_range": 0.15} | FAMILIES.get(family, {}) | config_overrides
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **config))

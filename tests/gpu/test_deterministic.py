@@ -25,6 +25,8 @@ LENGTHS = [1, 1500, 7, PAGE, 3 * PAGE + 1, 600, *range(20, 32)]  # The long ones
         ("qwen3_moe", True, 700, 1),
         ("deepseek_v3", False, 130, 1),
         ("glm_moe_dsa", True, 130, 1),
+        ("gpt_oss", False, 130, 1),
+        ("qwen3_next", False, 130, 1),
         ("llama", False, 130, 3),  # Two ranks' sum is the same in either order.
     ],
 )
@@ -54,7 +56,7 @@ def test_an_answer_is_the_same_bits_from_any_tier_in_any_batch_and_with_drafts(
             salt = {"cache_salt": str(size)}  # The store outlives a flush.
             found = engine.generate_batch(prompts[:size], params[:size], lora_path=adapters[:size], **salt)
             assert [answer(each) for each in found] == expected[:size]
-        assert engine.status().num_accepted_tokens > 0
+        assert engine.status().num_accepted_tokens > 0 or engine.info.layout.has_state  # A state has no drafts.
         for index in (1, 5):
             engine.flush_cache("all")
             cold = ask(engine, index)

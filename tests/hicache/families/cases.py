@@ -9,7 +9,7 @@ import torch
 from spillover.workers.models.load import read_spec
 from spillover.workers.models.placement import map_cache
 from tests.engines import PAGE, prompt
-from tests.models import Reference, tiny_model
+from tests.models import DEEPSEEK, Reference, tiny_model
 from tests.vision_models import VISION_FAMILIES, VisionReference, tiny_vision_model
 
 TOLERANCE = 1e-3
@@ -27,6 +27,7 @@ class Family:
 
 FAMILIES = {
     "GLM-4.5": Family("glm4_moe", "KV"),
+    "GLM-4.7-Flash": Family("glm4_moe_lite", "KV", DEEPSEEK | {"q_lora_rank": 24}),
     "MiniMax-M2": Family("minimax_m2", "KV"),
     "Kimi-K2": Family("deepseek_v3", "KV", {"n_group": 1, "topk_group": 1}, published_type="kimi_k2"),
     "gpt-oss": Family("gpt_oss", "window"),

@@ -13,7 +13,7 @@ from spillover.workers.models.sizes import WeightSizer
 from spillover.workers.quantization.published.scheme import read_scheme
 from tests.adapters import AdapterReference, tiny_adapter
 from tests.engines import ask, greedy, prompt, start
-from tests.models import DEEPSEEK, FAMILIES, Reference, tiny_model
+from tests.models import Reference, tiny_model
 from tests.workers.models.test_gemma import wrap
 from tests.workers.quantization.published.checkpoints import SIZES, Pair, config_of, save, tensors_of
 from tests.workers.quantization.published.compress import compress, group
@@ -182,12 +182,6 @@ def test_glm_air_has_no_qk_norm_and_its_prediction_layer_is_left_out(tmp_path):
     extra = {f"model.layers.2.{name}": torch.ones(2, 2) for name in names}
     with start(save(tmp_path / "model", tensors_of(source) | extra, {}, source)) as engine:
         assert ask(engine, Reference(source), TOKENS) == {}
-
-
-def test_glm_flash_matches(tmp_path, monkeypatch):
-    monkeypatch.setitem(FAMILIES, "glm4_moe_lite", DEEPSEEK | {"q_lora_rank": 24})
-    with start(folder := tiny_model(tmp_path, "glm4_moe_lite", num_hidden_layers=2)) as engine:
-        assert ask(engine, Reference(folder), TOKENS) == {}
 
 
 def test_glm_4_5v_is_served_as_text(tmp_path):
