@@ -83,6 +83,7 @@ _MODULES = {  # for the families whose module is not simply their name
     "qwen3_next": "qwen.qwen3_next",
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], "qwen.qwen3_5"),
     **dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text"], "qwen.qwen3_5_text"),
+    "nemotron_h": "nemotron.nemotron_h",
     "idefics3": "smolvlm",
 }
 # Other models that are published under a family's architecture, by the config keys that only they have.

@@ -7,7 +7,7 @@ from torch import Tensor
 from spillover.kernels.types import AttentionBatch, AttentionSpec
 from spillover.workers.distributed.parallel import split_heads
 from spillover.workers.models.layers.basic import Projection, Shard, StepInput
-from spillover.workers.models.layers.qk_norm import NormsAcrossHeads, NormsByHead
+from spillover.workers.models.layers.norm import NormsAcrossHeads, NormsByHead
 from spillover.workers.models.spec import Architecture
 
 _AttentionKernel = Callable[[Tensor, Tensor, AttentionBatch, AttentionSpec], Tensor]

@@ -43,6 +43,22 @@ class MoE:
         return self._group.sum(out if self._shared is None else out + self._shared.partial_sum(x))
 
 
+class GatedSharedMoE:
+    """An MoE whose shared expert is weighted too, by a gate of its own."""
+
+    def __init__(self, shard: Shard, name: str) -> None:
+        moe = shard.architecture.mixture
+        assert moe is not None
+        self._router, self._experts = TopKRouter(shard, f"{name}.gate"), RoutedExperts(shard, f"{name}.experts")
+        self._shared = GatedMLP(shard, f"{name}.shared_expert", width=moe.shared_width)
+        self._gate = shard.split_by_output([(f"{name}.shared_expert_gate", 1, slice(0, 1))], has_bias=False)
+        self._kernels, self._group = shard.kernels, shard.group
+
+    def __call__(self, x: Tensor) -> Tensor:
+        shared = self._kernels.sigmoid_gate(self._shared.partial_sum(x), self._gate(x))
+        return self._group.sum(self._experts.partial_sum(x, *self._router(x)) + shared)
+
+
 def mlp_of_layer(shard: Shard, layer: int) -> GatedMLP | MoE:
     moe, name = shard.architecture.mixture, f"model.layers.{layer}.mlp"
     if moe is not None and layer in moe.layers:

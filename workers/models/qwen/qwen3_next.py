@@ -6,7 +6,7 @@ from typing import Any
 from spillover.workers.models.layers.attention import Attention
 from spillover.workers.models.layers.basic import GatedMLP, Shard
 from spillover.workers.models.layers.decoder import Block, PreNormBlock
-from spillover.workers.models.layers.hybrid_mlps import GatedSharedMoE
+from spillover.workers.models.layers.moe import GatedSharedMoE
 from spillover.workers.models.layers.recurrent import GatedDeltaNet
 from spillover.workers.models.qwen import qwen3_moe
 from spillover.workers.models.spec import Architecture, RecurrentConfig, describe_decoder, layers_of_kind, require

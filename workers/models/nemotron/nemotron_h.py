@@ -11,9 +11,9 @@ from spillover.workers.loading.weights import respell
 from spillover.workers.models.layers.attention import Attention
 from spillover.workers.models.layers.basic import Shard
 from spillover.workers.models.layers.decoder import Block
-from spillover.workers.models.layers.hybrid_mlps import SquaredReluMLP, SquaredReluMoE
 from spillover.workers.models.layers.norm import RMSNorm
 from spillover.workers.models.layers.recurrent import Mamba2
+from spillover.workers.models.nemotron.layers import SquaredReluMLP, SquaredReluMoE
 from spillover.workers.models.rope import NO_ROPE
 from spillover.workers.models.spec import Architecture, MoEConfig, RecurrentConfig, layers_of_kind, require
 

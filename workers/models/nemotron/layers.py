@@ -1,27 +1,11 @@
-"""The MLPs and MoEs of the hybrid families. Like the others, each needs one all-reduce."""
+"""Nemotron's MLP and MoE, which square a ReLU and have no gate. Each needs one all-reduce."""
 
 from torch import Tensor
 
 from spillover.kernels.moe import ExpertSpec
-from spillover.workers.models.layers.basic import GatedMLP, Shard
+from spillover.workers.models.layers.basic import Shard
 from spillover.workers.models.layers.experts import ExpertStorage, RoutedExperts
 from spillover.workers.models.layers.moe import TopKRouter
-
-
-class GatedSharedMoE:
-    """An MoE whose shared expert is weighted too, by a gate of its own."""
-
-    def __init__(self, shard: Shard, name: str) -> None:
-        moe = shard.architecture.mixture
-        assert moe is not None
-        self._router, self._experts = TopKRouter(shard, f"{name}.gate"), RoutedExperts(shard, f"{name}.experts")
-        self._shared = GatedMLP(shard, f"{name}.shared_expert", width=moe.shared_width)
-        self._gate = shard.split_by_output([(f"{name}.shared_expert_gate", 1, slice(0, 1))], has_bias=False)
-        self._kernels, self._group = shard.kernels, shard.group
-
-    def __call__(self, x: Tensor) -> Tensor:
-        shared = self._kernels.sigmoid_gate(self._shared.partial_sum(x), self._gate(x))
-        return self._group.sum(self._experts.partial_sum(x, *self._router(x)) + shared)
 
 
 class SquaredReluMLP:
