@@ -11,10 +11,10 @@ from spillover.plan import timed, untimed
 from spillover.plan.costs import read_model_work
 from tests.plan.test_replay import COSTS, KV_BYTES, deployment, tiers
 from tests.plan.traces import conversations, save, trace_of
-from tests.workers.models.hybrid.test_published import NEXT
-from tests.workers.models.test_gemma import E2B
-from tests.workers.models.test_large_moe import GPT_OSS
-from tests.workers.models.test_sparse import V32
+from tests.workers.models.families.test_gemma import E2B
+from tests.workers.models.families.test_hybrid_published import NEXT
+from tests.workers.models.families.test_large_moe import GPT_OSS
+from tests.workers.models.families.test_sparse import V32
 
 KIB = 1 << 10
 CONFIGS = {"gemma-4-e2b": E2B, "gpt-oss": GPT_OSS, "qwen3-next": NEXT, "deepseek-v3.2": V32}

@@ -15,7 +15,7 @@ from tests.engines import PAGE, ask, assert_clean, assert_every_tier_is_same, gr
 from tests.hicache.families import cases
 from tests.kernels.cuda.interpreter import patch_once_a_launch
 from tests.models import FAMILIES, YARN, Reference, tiny_model
-from tests.workers.models.test_chatglm import TINY, save_as_chatglm
+from tests.workers.models.families.test_chatglm import TINY, save_as_chatglm
 
 pytestmark = [pytest.mark.usefixtures("forked_ranks"), pytest.mark.slow]
 

@@ -14,7 +14,7 @@ from spillover.workers.quantization.published.scheme import read_scheme
 from tests.adapters import AdapterReference, tiny_adapter
 from tests.engines import ask, greedy, prompt, start
 from tests.models import Reference, tiny_model
-from tests.workers.models.test_gemma import wrap
+from tests.workers.models.families.test_gemma import wrap
 from tests.workers.quantization.published.checkpoints import SIZES, Pair, config_of, save, tensors_of
 from tests.workers.quantization.published.compress import compress, group
 
