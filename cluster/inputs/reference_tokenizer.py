@@ -5,7 +5,8 @@ process that cannot see torch asks AutoTokenizer for the class, and this process
 starts the child.
 
 AutoTokenizer is corrected where it departs from the model's own files: where it picks a sentencepiece class for a
-byte-level vocabulary or the reverse, and where it ranks sentencepiece's merges by id.
+byte-level vocabulary or the reverse, where it splits words by another pattern, and where it ranks sentencepiece's
+merges by id.
 """
 
 import hashlib
@@ -30,6 +31,7 @@ class _Saved(msgspec.Struct):
     """What is needed of a tokenizer.json."""
 
     decoder: dict[str, Any] | None = None
+    pre_tokenizer: dict[str, Any] | None = None
 
 
 class _ProcessorTemplate(msgspec.Struct):
@@ -67,6 +69,18 @@ def decoder_types(backend: tokenizers.Tokenizer) -> frozenset[str]:
 
 def _step_types(decoder: dict[str, Any] | None) -> frozenset[str]:
     return frozenset(step["type"] for step in decoder.get("decoders", [decoder])) if decoder else frozenset()
+
+
+def _word_patterns(pre_tokenizer: dict[str, Any] | None) -> list[str]:
+    steps = pre_tokenizer.get("pretokenizers", [pre_tokenizer]) if pre_tokenizer else []
+    return [step["pattern"]["Regex"] for step in steps if "Regex" in step.get("pattern", {})]
+
+
+def _departs_from(saved: _Saved, backend: tokenizers.Tokenizer) -> bool:
+    if (steps := _step_types(saved.decoder)) and "ByteLevel" in steps ^ decoder_types(backend):
+        return True
+    ours = backend.pre_tokenizer and json.loads(backend.pre_tokenizer.__getstate__())
+    return _word_patterns(saved.pre_tokenizer) not in ([], _word_patterns(ours))
 
 
 def _rank_merges_by_score(backend: tokenizers.Tokenizer, model_file: Path) -> None:
@@ -111,7 +125,8 @@ def _ask_child(folder: Path) -> bytes:
 def _load_auto(folder: Path) -> Any:
     """A tokenizer's class builds its own pipeline around the saved vocabulary, and checkpoints name the wrong class.
 
-    A byte-level vocabulary in a sentencepiece pipeline, or the reverse, loses every space. The file is then the truth.
+    A byte-level vocabulary in a sentencepiece pipeline, or the reverse, loses every space, and an older model's pattern
+    cuts words in other places. The file is then the truth.
     """
     from transformers import AutoTokenizer, TokenizersBackend
 
@@ -122,8 +137,8 @@ def _load_auto(folder: Path) -> Any:
             raise needs_remote_code(folder) from None
         raise
     if (path := folder / "tokenizer.json").is_file():
-        saved = _step_types(msgspec.json.decode(path.read_bytes(), type=_Saved).decoder)
-        if saved and "ByteLevel" in saved ^ decoder_types(tokenizer.backend_tokenizer):
+        saved = msgspec.json.decode(path.read_bytes(), type=_Saved)
+        if _departs_from(saved, tokenizer.backend_tokenizer):
             return TokenizersBackend.from_pretrained(folder)
     return tokenizer
 

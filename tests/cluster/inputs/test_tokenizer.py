@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
-from tokenizers import decoders, normalizers
+from tokenizers import decoders, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from spillover.cluster.inputs.detokenizer import Detokenizer
@@ -273,6 +273,19 @@ def test_a_byte_level_tokenizer_keeps_its_spaces_whatever_class_it_names(tmp_pat
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": label}))
     assert Tokenizer(tmp_path).encode(MIXED) == byte_level.encode(MIXED)
+
+
+@pytest.mark.parametrize(("model_type", "label"), [("qwen3_5_text", "Qwen2Tokenizer"), ("minimax", "GPT2Tokenizer")])
+def test_words_are_split_by_the_files_pattern_whatever_class_it_names(tmp_path, model_type, label):
+    """Unlike these classes, Qwen3.5 and MiniMax M2 keep a letter's combining marks in its word."""
+    saved = tokenizers.Tokenizer(tokenizers.models.BPE({"à": 0, "¤": 1, "ķ": 2, "¿": 3, "ķà": 4}, [("ķ", "à")]))
+    split = pre_tokenizers.Split(tokenizers.Regex(r"[\p{L}\p{M}]+"), "isolated")
+    saved.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    saved.decoder = decoders.ByteLevel()
+    saved.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": label}))
+    assert Tokenizer(tmp_path).encode("कि") == saved.encode("कि").ids == [0, 1, 4, 1, 3]
 
 
 def test_a_folder_with_only_a_sentencepiece_model_gives_sentencepieces_tokens(tmp_path):
