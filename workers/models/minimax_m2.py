@@ -11,7 +11,12 @@ _SPELLINGS = {"block_sparse_moe.e_score_correction_bias": "block_sparse_moe.gate
 
 
 def adapt(raw: dict[str, Any]) -> dict[str, Any]:
-    """Some published configs have no dtype, although all that is not quantised is in bfloat16."""
+    """Some published configs have no dtype, although all that is not quantised is in bfloat16.
+
+    They give RoPE's size only as `rotary_dim`, which transformers 5.17 ignores.
+    """
+    if raw.get("rotary_dim") and raw.get("head_dim"):
+        raw = {"partial_rotary_factor": raw["rotary_dim"] / raw["head_dim"]} | raw
     return raw | {"dtype": raw.get("dtype") or raw.get("torch_dtype") or "bfloat16"}
 
 

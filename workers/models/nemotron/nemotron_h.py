@@ -7,6 +7,8 @@ import math
 import re
 from typing import Any
 
+import torch
+
 from spillover.workers.loading.weights import respell
 from spillover.workers.models.layers.attention import Attention
 from spillover.workers.models.layers.basic import Shard
@@ -28,11 +30,16 @@ def rename(name: str) -> str:
 
 
 def adapt(raw: dict[str, Any]) -> dict[str, Any]:
-    """The first models have their own name for a head's size, and transformers has its own spelling of infinity."""
+    """The first models have their own name for a head's size."""
     head_dim = raw.get("head_dim") or raw.get("attention_head_dim") or 128
-    limits = raw.get("mamba_dt_limit") or raw.get("time_step_limit") or [0.0, math.inf]
-    limits = [float(each["__float__"] if isinstance(each, dict) else each) for each in limits]
+    limits = [*map(_read_limit, raw.get("mamba_dt_limit") or raw.get("time_step_limit") or [0.0, math.inf])]
     return raw | {"head_dim": head_dim, "time_step_limit": limits, "mamba_dt_limit": limits}
+
+
+def _read_limit(stated: Any) -> float:
+    """JSON has no infinity, so its writers put null, a number that no float32 reaches, or an object of their own."""
+    limit = math.inf if stated is None else float(stated["__float__"] if isinstance(stated, dict) else stated)
+    return math.inf if limit >= torch.finfo(torch.float32).max else limit
 
 
 def describe(config: Any) -> Architecture:

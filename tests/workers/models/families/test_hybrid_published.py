@@ -131,6 +131,11 @@ def test_nemotrons_layers_and_limits_read_alike_in_every_spelling(folder):
     assert spec_of(folder, listed) == spec_of(folder, wrapped) == spec_of(folder, SUPER)
 
 
+@pytest.mark.parametrize("no_limit", [1e308, None])
+def test_infinity_may_be_written_as_strict_json_has_it(folder, no_limit):
+    assert spec_of(folder, NANO | {"time_step_limit": [0.0, no_limit]}) == spec_of(folder, NANO)
+
+
 def test_qwen3_5_is_text_only_under_its_text_architecture(folder):
     assert spec_of(folder, DENSE).image_format is not None
     spec = read_spec(folder, {"architectures": ["Qwen3_5ForCausalLM"]})
