@@ -12,6 +12,7 @@ from spillover.errors import ConfigError
 from spillover.hicache.memory.copier import Copier
 from spillover.workers.distributed.parallel import TPGroup
 from spillover.workers.rank import rank
+from spillover.workers.rank.check.kernels import CheckedKernels
 from tests.engines import start
 from tests.models import FAMILIES, tiny_model
 from tests.workers.rank import test_graphs, wrong_kernels
@@ -49,6 +50,20 @@ def test_a_narrow_dtypes_tolerance_hides_no_wrong_kernel(tiny_of, monkeypatch, n
     family, kernel, fault, finding = FAULTS[name]
     break_kernel(monkeypatch, kernel, fault)
     assert_refused(tiny_of(family), finding, **options)
+
+
+def test_the_check_of_a_kv_write_does_not_widen_the_pages_of_states(tiny_of, monkeypatch):
+    """At a real model's size, their float32 copies would take gigabytes of a card that already holds the weights."""
+
+    def recording(kernels, kernel, actual, *args):
+        if kernel == "KV write":
+            num_pages.append(len(actual))
+        return compare(kernels, kernel, actual, *args)
+
+    compare, num_pages = CheckedKernels.compare, []
+    monkeypatch.setattr(CheckedKernels, "compare", recording)
+    assert_starts(tiny_of("qwen3_next"))
+    assert max(num_pages) <= 4  # No step of the check has new tokens in more pages.
 
 
 def test_a_recording_that_keeps_what_it_first_computed_is_refused_unless_graphs_are_off(tiny, monkeypatch):

@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from spillover.hicache.memory.kv_memory import as_words
 from spillover.kernels.recurrent import Decay, StateArray, StateBatch
 from spillover.kernels.reference import TorchKernels
 from spillover.kernels.sampling import RowSampling
@@ -141,7 +142,8 @@ class CheckedKernels(CheckedLayers):
         self.compare("RoPE", q, wide_q)
         # Unwritten slots hold NaN, which `compare` skips. Turning it into zeros makes a stray write show.
         # A state's pages hold float32, whose bytes may read as any number in the pool's dtype, so they are bounded.
-        actual, expected = (each.float().nan_to_num().clamp(-_MAX_KV, _MAX_KV) for each in (kv, wide_kv))
+        pages = _differing_pages(kv, wide_kv)
+        actual, expected = (each.float().nan_to_num().clamp(-_MAX_KV, _MAX_KV) for each in pages)
         self.compare("KV write", actual.to(kv.dtype), expected)
         return None
 
@@ -267,6 +269,12 @@ class CheckedKernels(CheckedLayers):
         """Fills `x` with tokens that range from large to so small that epsilon matters."""
         sizes = torch.logspace(1, -3, len(x), device=self.device)
         return fill_with_noise(x, self._noise, sizes.view(-1, *[1] * (x.ndim - 1)))
+
+
+def _differing_pages(first: Tensor, second: Tensor) -> list[Tensor]:
+    """Only these need comparing. With the step's states, all the pages would take gigabytes in float32."""
+    differs = (as_words(first) != as_words(second)).flatten(1).any(1)
+    return [as_words(each)[differs].view(each.dtype) for each in (first, second)]
 
 
 def _stand_in(scales: KVScales | None, is_latent: bool) -> KVScales | None:
