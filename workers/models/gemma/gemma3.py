@@ -13,6 +13,12 @@ FULL, WINDOW = "full_attention", "sliding_attention"
 
 
 def adapt(raw: dict[str, Any]) -> dict[str, Any]:
+    """Its residual stream outgrows float16, so a copy that was saved in that still computes in bfloat16."""
+    is_float16 = (raw.get("dtype") or raw.get("torch_dtype")) == "float16"
+    return with_ropes_by_kind(raw | {"dtype": "bfloat16"} if is_float16 else raw)
+
+
+def with_ropes_by_kind(raw: dict[str, Any]) -> dict[str, Any]:
     """Gives RoPE's settings by the kind of layer. Those that name none, as in older configs, are the full layers'."""
     stated = merge_rope_keys(raw)["rope_parameters"]
     full, window = stated.pop(FULL, None), stated.pop(WINDOW, None)

@@ -24,7 +24,7 @@ def adapt(raw: dict[str, Any]) -> dict[str, Any]:
         raw = raw | {"use_bidirectional_attention": None}
     if not raw.get("rope_parameters"):
         raise ValueError("it has no rope_parameters")
-    return gemma3.adapt(raw)
+    return gemma3.with_ropes_by_kind(raw)
 
 
 def rename(name: str) -> str:

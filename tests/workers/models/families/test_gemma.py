@@ -116,6 +116,11 @@ def test_a_published_config_is_read_as_its_decoder(tmp_path, name):
     assert (spec.eos_token_ids, model.tied_embeddings, model.frees_windows) == ({1, 106}, True, True)
 
 
+def test_a_gemma_3_that_was_saved_in_float16_computes_in_bfloat16(tmp_path):
+    assert spec_of(tmp_path, GEMMA3_4B | {"torch_dtype": "float16"}).dtype == torch.bfloat16
+    assert spec_of(tmp_path, E2B | {"dtype": "float16"}).dtype == torch.float16
+
+
 def test_rope_is_read_and_overridden_alike_in_both_spellings(tmp_path):
     by_kind = {"full_attention": LINEAR | {"rope_theta": 5e5}, "sliding_attention": {"rope_theta": 500.0}}
     older = gemma3(34, 2560, 10240, rope_theta=5e5, rope_local_base_freq=500)
