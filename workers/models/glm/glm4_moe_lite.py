@@ -1,9 +1,13 @@
-"""GLM-4.7-Flash: DeepSeek V3 under another name."""
+"""GLM-4.7-Flash: DeepSeek V3, but for the epsilon of its latents' norms."""
 
 from typing import Any
 
 from spillover.errors import ConfigError
 from spillover.workers.models.deepseek import deepseek_v3
+from spillover.workers.models.layers.basic import Shard
+from spillover.workers.models.layers.decoder import Block, PreNormBlock
+from spillover.workers.models.layers.mla import MLAAttention
+from spillover.workers.models.layers.moe import mlp_of_layer
 from spillover.workers.models.spec import Architecture
 
 
@@ -19,4 +23,7 @@ def describe(config: Any) -> Architecture:
     return deepseek_v3.describe(config)
 
 
-block = deepseek_v3.block
+def block(shard: Shard, layer: int) -> Block:
+    """The latents' norms take the config's epsilon, as in SGLang and vLLM. transformers has kept DeepSeek's there."""
+    attention = MLAAttention(shard, layer, latent_eps=shard.architecture.norm_eps)
+    return PreNormBlock(shard, layer, attention, mlp_of_layer(shard, layer))

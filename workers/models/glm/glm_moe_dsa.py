@@ -4,6 +4,7 @@ from typing import Any
 
 from spillover.errors import ConfigError
 from spillover.workers.models.deepseek import deepseek_v32
+from spillover.workers.models.glm import glm4_moe_lite
 from spillover.workers.models.spec import Architecture
 
 
@@ -15,4 +16,4 @@ def describe(config: Any) -> Architecture:
 
 
 adapt = deepseek_v32.adapt
-block = deepseek_v32.block
+block = glm4_moe_lite.block

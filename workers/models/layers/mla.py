@@ -13,7 +13,7 @@ from spillover.workers.models.layers.basic import Shard, StepInput
 from spillover.workers.models.layers.norm import RMSNorm
 from spillover.workers.models.layers.sparse import SparseAttention
 
-_LATENT_NORM_EPS = 1e-6  # fixed in DeepSeek's model, whatever `rms_norm_eps` says
+_DEEPSEEK_EPS = 1e-6  # of the latents' norms in DeepSeek's model, whatever `rms_norm_eps` says
 
 
 class MLAAttention:
@@ -26,7 +26,7 @@ class MLAAttention:
     With an indexer, no two tokens attend to the same latents, so attention is always in the absorbed form.
     """
 
-    def __init__(self, shard: Shard, layer: int) -> None:
+    def __init__(self, shard: Shard, layer: int, latent_eps: float = _DEEPSEEK_EPS) -> None:
         architecture, name = shard.architecture, f"model.layers.{layer}.self_attn"
         mla, has_bias = architecture.latent, architecture.attention_bias
         assert mla is not None
@@ -42,13 +42,13 @@ class MLAAttention:
 
         self._compress_q: tuple[Linear, RMSNorm] | None = None
         if mla.q_rank:
-            norm = RMSNorm(shard, f"{name}.q_a_layernorm", size=mla.q_rank, eps=_LATENT_NORM_EPS)
+            norm = RMSNorm(shard, f"{name}.q_a_layernorm", size=mla.q_rank, eps=latent_eps)
             self._compress_q = (whole("q_a_proj", list(range(mla.q_rank))), norm)
         q_name, q_dim = f"{name}.q_b_proj" if mla.q_rank else f"{name}.q_proj", mla.nope_dim + mla.rope_dim
         q_rows = [head * q_dim + row for head in heads for row in with_rope_after(mla.nope_dim)]
         self._q = shard.split_by_output([(q_name, architecture.num_heads * q_dim, q_rows)], False, mla.q_rank)
         self._latent = whole("kv_a_proj_with_mqa", with_rope_after(mla.kv_rank))
-        self._latent_norm = RMSNorm(shard, f"{name}.kv_a_layernorm", size=mla.kv_rank, eps=_LATENT_NORM_EPS)
+        self._latent_norm = RMSNorm(shard, f"{name}.kv_a_layernorm", size=mla.kv_rank, eps=latent_eps)
         self._key_map, self._value_map = _read_head_maps(shard, f"{name}.kv_b_proj", heads)
         self._sparse = SparseAttention(shard, layer) if architecture.indexer else None
         self._attend = PagedAttention(shard, layer)

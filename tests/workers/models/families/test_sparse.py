@@ -15,7 +15,7 @@ from spillover.kernels.reference import TorchKernels
 from spillover.workers.rank.graphs.step_graphs import StepGraphs
 from tests.adapters import AdapterReference, tiny_adapter
 from tests.engines import PAGE, ask, greedy, prompt, start
-from tests.models import CHAT_TEMPLATE, SPARSE, Reference, tiny_model
+from tests.models import CHAT_TEMPLATE, DEEPSEEK, FAMILIES, SPARSE, Reference, tiny_model
 from tests.workers.models.test_published import V3, config, spec_of
 from tests.workers.quantization.kv_scaled import add_kv_scales
 
@@ -100,6 +100,17 @@ def test_the_reference_kernels_match_transformers(tiny_of, family):
 def test_the_tiny_model_tells_the_right_tokens_from_others(tiny_of, mistake):
     folder, reference = tiny_of("deepseek_v32")
     with start(folder, json_model_override_args=mistake) as engine, pytest.raises(AssertionError):
+        ask(engine, reference, TOKENS)
+
+
+@pytest.mark.parametrize(("family", "eps"), [("deepseek_v32", 1e-6), ("glm_moe_dsa", 0.3), ("glm4_moe_lite", 0.3)])
+def test_only_glm_normalises_its_latents_with_the_configs_epsilon(tmp_path, monkeypatch, family, eps):
+    monkeypatch.setitem(FAMILIES, "glm4_moe_lite", DEEPSEEK | {"q_lora_rank": 24})
+    reference = Reference(folder := tiny_model(tmp_path, family, rms_norm_eps=0.3))
+    for name, module in reference.model.named_modules():
+        if name.endswith("_a_layernorm"):  # transformers gives every family DeepSeek's.
+            module.variance_epsilon = eps
+    with start(folder) as engine:
         ask(engine, reference, TOKENS)
 
 
