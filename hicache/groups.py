@@ -26,6 +26,7 @@ class Window(Struct, frozen=True, tag=True):
     num_parts: int
 
     def reach(self, page_size: int) -> int:
+        """How many entries before a page boundary the next token reads."""
         return -(-(self.size - 1) // page_size)
 
     def written_by(self, start: int, end: int, page_size: int) -> range:

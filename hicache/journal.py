@@ -4,7 +4,7 @@ The journal records nothing until a router watches it. From then on, each turn t
 numbered `PageEvents`, which gives the final state of each page that moved. A snapshot repeats the latest number, so a
 router that is up to date can skip a snapshot that another router asked for.
 
-An entry of a window or a state is told of as one page, which is in the slowest tier that any of its parts is in.
+Routers see an entry of a window or a state as one page, in the slowest tier that any of its parts is in.
 """
 
 import math

@@ -47,7 +47,7 @@ class CacheMiss(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Unresumed(Struct, frozen=True, array_like=True):
-    """For a model with windows or a state, whose hit ends at a page boundary that has a checkpoint."""
+    """What a hit went without because it must end at a checkpoint, in a model with windows or a state."""
 
     paged_tokens: int  # It had pages this far.
     unfetched: str | None = None  # why it went without a later checkpoint that the store may have had

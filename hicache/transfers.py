@@ -30,7 +30,8 @@ class Copy(Operation):
     kind: Literal["offload", "load", "clone"]
     sources: list[int]
     targets: list[int]
-    state_parts: dict[int, int] = {}  # for an offload: by index, which part of a state a page is; one holder has each
+    # For an offload: which part of a state the page at each index is. Only one of a KV head's holders has that part.
+    state_parts: dict[int, int] = {}
 
 
 class Digest(Operation):

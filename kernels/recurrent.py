@@ -8,7 +8,6 @@ it to another, which may be the same. So a checkpoint is never copied: it is a s
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -45,7 +44,6 @@ class StateBatch:
     sources: Tensor  # [seqs, parts] the pages of the state before the sequence's tokens
     targets: Tensor  # [seqs, parts] the pages for the state after them
     num_decodes: int  # this many leading sequences have one token each; later ones may have any number
-    host_query_starts: np.ndarray  # A graph of decodes must not depend on it.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """Ends a predicted hit at its last checkpoint, as a replica would, for a model with windows or a state. Pure.
 
-The index knows an entry by the routing key of its last part, which follows from the key of its page.
+The index knows an entry by the routing key of its *witness*, its last part, which follows from the key of its page.
 """
 
 from collections import defaultdict
@@ -13,7 +13,7 @@ from spillover.hicache.pools.parts import witness_tokens
 from spillover.hicache.routing_keys import next_key
 
 
-class Checkpoints:
+class CheckpointMatcher:
     def __init__(self, layout: CacheLayout, page_size: int) -> None:
         self._witnesses = witness_tokens(layout)
         self._reaches = [group.reach(page_size) for group in layout.bounded]

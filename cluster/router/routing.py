@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from xxhash import xxh3_64_intdigest
 
 from spillover.cluster.config import RouterPolicy
-from spillover.cluster.router.checkpoints import Checkpoints
+from spillover.cluster.router.checkpoints import CheckpointMatcher
 from spillover.cluster.router.index import Keys, PageIndex, PrefixMatch
 from spillover.cluster.router.load import Load
 from spillover.hicache.journal import PageEvents, Profile
@@ -63,7 +63,7 @@ class _Replica:
     info: ReplicaInfo
     load: Load
     available_tokens: int
-    checkpoints: Checkpoints | None  # set if the model has windows or a state
+    checkpoints: CheckpointMatcher | None  # set if the model has windows or a state
     profile: Profile = field(default_factory=Profile)
     recent_requests: float = 0.0  # sent by this router, with exponential decay
 
@@ -99,7 +99,7 @@ class Routing:
 
     def join(self, replica_id: int, info: ReplicaInfo, node: str) -> None:
         load = self.loads[replica_id] = Load()
-        checkpoints = Checkpoints(info.layout, info.page_size) if info.layout.bounded else None
+        checkpoints = CheckpointMatcher(info.layout, info.page_size) if info.layout.bounded else None
         self._replicas[replica_id] = _Replica(info, load, info.device_tokens, checkpoints)
         self.index.join(replica_id, node)
 

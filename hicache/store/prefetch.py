@@ -59,7 +59,7 @@ class PrefetchAdvisor:
         self._fetch_s_per_page.add(max(seconds - unshared_s, seconds / self._store.tuning.batch_size), num_pages)
 
     def awaits_lookup(self, num_pages: int, num_saved: float) -> bool:
-        """`num_saved` is the pages of prefill that these pages would save, which only for whole pages is as many."""
+        """`num_saved` is the pages of prefill that they would save. For a checkpoint that is not `num_pages`."""
         compute_s = self._compute_s(num_saved)
         if self._policy != "auto" or compute_s == math.inf:
             return True

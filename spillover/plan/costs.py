@@ -145,11 +145,8 @@ def model_work(setup: "Setup", net: "Architecture", length: int, page_size: int)
     from spillover.plan.least_work import kv_bytes_read, prefill_flops, state_bytes_moved, weights_read
     from spillover.workers.models.sizes import WeightSizer
 
-    length, moe, mla = (
-        max(2, length),
-        net.mixture,
-        None if net.indexer else net.latent,
-    )  # Sparse attention expands no hit.
+    length, moe = max(2, length), net.mixture
+    mla = None if net.indexer else net.latent  # Sparse attention never expands a hit's latents into keys and values.
     head_flops = 2 * net.num_layers * net.num_heads
     none, one, whole = (prefill_flops(net, 1, num_tokens) for num_tokens in (0, 1, length))
     sizer, own_page_size = WeightSizer(setup.scheme, setup.dtype.itemsize), setup.kv_shape.page_size

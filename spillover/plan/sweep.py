@@ -141,9 +141,8 @@ def _servers_pools(
 ) -> tuple[int, int]:
     """The tokens in the device and host pools that `spillover serve` would make, if it were given these sizes."""
     config, layout, page_size = replica.setup.config, replica.setup.layout, replica.setup.kv_shape.page_size
-    if (
-        device and layout.bounded
-    ):  # A server adds room for one request's windows and state to the size that it is given.
+    # A server adds room for one request's windows and state to the size that it is given.
+    if device and layout.bounded:
         _check_room(layout, device, page_size)
         device = layout.max_tokens(device // page_size, page_size)
     cache = structs.replace(config.cache, host_size_bytes=host and host * replica.host_token_bytes)

@@ -29,7 +29,7 @@ def decoder_config(wrapper: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def decoder_name(name: str) -> str:
-    """A tensor's name as it would be without the wrapper. A tower's is put outside the decoder, to go unread."""
+    """A tensor's name as it would be without the wrapper. A tower's gets a prefix, so that it goes unread."""
     if _TOWERS.match(name):
         return UNUSED_TOWER + name
     return _HEAD.sub("", _DECODER.sub("model.", name))

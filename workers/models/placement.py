@@ -1,13 +1,14 @@
 """Sorts a model's layers into the groups of its `CacheLayout`, and says where in a page each one's cache lies.
 
-The pool has a *slot* for each full layer. A window group's layers share those slots, in as many pages as they need: its
+A page has a *slot* for each full layer. A window group's layers fill those slots in as many pages as they need: its
 *parts*. Each part has a page table of its own, so a window layer runs the same kernels as a full one. Slots rise with
 layers in every group, so that a step can begin while a load is still filling the later slots.
 
-Window layers may have other heads than full ones. A slot is then viewed as their heads, each full head's bytes holding
-the window heads that go with it, so that the bytes are the same at any TP size. Where a layer needs more than a slot,
-its page of tokens is *cut* into shorter ones, in adjacent parts that share a table. Where it needs less, several layers
-take turns, head by head, as the *lanes* of one slot.
+In Gemma 4, window layers have other heads than full ones. Each full head's bytes then hold its share of the window
+heads, so that a stored object is the same at any TP size. A window layer may need more or less than a slot:
+
+    more  its page of tokens is *cut* into shorter pages, which lie in adjacent parts that share a table
+    less  several layers share the slot, interleaved head by head, and each is one of its *lanes*
 
 Stored objects have this arrangement: a change here needs a new format version.
 """
@@ -28,7 +29,7 @@ from spillover.workers.models.spec import Architecture
 
 
 class Placement(NamedTuple):
-    slot: int  # A state lies in all slots, and is placed in the last, which is the last that a load fills.
+    slot: int  # A state lies in all slots. It names the last, so that its layer waits for a whole load.
     group: int | None = None  # its index in `CacheLayout.bounded`; None is the full group
     part: int = 0  # the first, if its pages are cut
     table: int = 0  # The full group's page table is the first, and those of the windows' parts follow in order.

@@ -77,7 +77,7 @@ class RecurrentConfig:
     """
 
     layers: tuple[int, ...]
-    num_groups: int  # of heads that share a query and a key; ranks split the layer by these
+    num_groups: int  # head groups, whose heads share a query and a key; ranks split the layer by these
     num_heads: int
     key_dim: int
     value_dim: int
@@ -103,7 +103,7 @@ class RecurrentConfig:
 
     @property
     def projection_size(self) -> int:
-        """The output's gate, the channels, and for each head a step, and in Gated DeltaNet a beta."""
+        """The input projection gives the gate, the channels, each head's step, and in Gated DeltaNet its beta."""
         return self.value_size + self.num_channels + self.num_heads * (2 if self.kind == "gated_delta" else 1)
 
 
@@ -141,25 +141,21 @@ class Architecture:
     partial_rope_dim: int = 0  # If set, RoPE pairs halves as usual, but only in this many leading values of a head.
     mrope_axes: tuple[int, ...] = ()  # under M-RoPE, the position that each frequency follows: time, row or column
     vision: VisionConfig | None = None
-    frees_windows: bool = (
-        False  # Its window layers are a group of their own. Otherwise they share the full ones' pages.
-    )
+    frees_windows: bool = False  # If set, window layers are a group of the cache. Otherwise they keep all their KV.
     window_rope: Rope | None = None  # of the window layers, if they have one of their own
-    window_kv_heads: int = 0  # With these two, window layers have other heads than `num_kv_heads` of `head_dim`.
+    window_kv_heads: int = 0  # This and the next are set if window layers have other heads than full ones.
     window_head_dim: int = 0
-    values_from_keys: bool = False  # A full layer has one projection for both.
-    kv_sources: tuple[int, ...] = ()  # The last layers keep no KV, and each attends to that of its layer here.
+    values_from_keys: bool = False  # A full layer has one projection for its keys and its values.
+    kv_sources: tuple[int, ...] = ()  # For each of the last layers, which keep no KV, the layer whose KV it reads.
     mlp_sizes: tuple[int, ...] = ()  # each layer's, if `mlp_size` is 0; any experts then stand beside that MLP
     layer_input_size: int = 0  # of the input that each layer gets from a second embedding
     recurrent: RecurrentConfig | None = None
-    mlp_only_layers: tuple[
-        int, ...
-    ] = ()  # They keep neither KV nor a state. If there are any, no other layer has an MLP.
+    mlp_only_layers: tuple[int, ...] = ()  # They cache nothing. If there are any, no other layer has an MLP.
     has_attention_gate: bool = False  # Each head's query is followed by a gate for its output.
     has_shared_expert_gate: bool = False
-    is_mlp_gated: bool = True  # as are the experts
+    is_mlp_gated: bool = True  # It applies to the experts too.
     moe_latent_size: int = 0  # If set, the routed experts' input and output have this size.
-    qk_norm: Literal["by_head", "across_heads"] | None = None  # unless the family always has them by head
+    qk_norm: Literal["by_head", "across_heads"] | None = None  # A family may also ask `Attention` for them.
     has_sinks: bool = False  # Each head's softmax has one more score, which is learnt and has no value.
     swiglu_limit: float = 0.0  # If set, the experts' gate and up are clamped to it.
     indexer: IndexerConfig | None = None
@@ -200,9 +196,9 @@ class Architecture:
     def rope_dim(self) -> int:
         if self.rope == NO_ROPE:
             return 0
-        return (
-            self.latent.rope_dim if self.latent else self.interleaved_rope_dim or self.partial_rope_dim or self.head_dim
-        )
+        if self.latent:
+            return self.latent.rope_dim
+        return self.interleaved_rope_dim or self.partial_rope_dim or self.head_dim
 
     @property
     def num_parameters(self) -> int:

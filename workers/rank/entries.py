@@ -46,9 +46,8 @@ class RowEntries:
         for chunk in chunks:
             for entry in chunk.entries:
                 if not self._is_state(entry):
-                    first = (
-                        self._first_tables[entry.group] * table_size + chunk.row * row_pages + entry.index * num_cuts
-                    )
+                    row_start = self._first_tables[entry.group] * table_size + chunk.row * row_pages
+                    first = row_start + entry.index * num_cuts
                     starts = range(first, first + len(entry.pages) // num_cuts * table_size, table_size)
                     indexes += (start + cut for start in starts for cut in range(num_cuts))
                     pages += entry.pages
@@ -60,7 +59,7 @@ class RowEntries:
         return indexes, pages
 
     def window_slots(self, chunks: Sequence[Chunk], num_tokens: int) -> np.ndarray:
-        """[window table, token]: where K and V go. Tokens past the chunks' are padding, and go to the scratch page."""
+        """`AttentionBatch.slots` for each window table. Tokens past the chunks' go to the scratch page."""
         rows, starts, lengths = np.array([(chunk.row, chunk.start, len(chunk.tokens)) for chunk in chunks]).T
         positions = np.arange(lengths.sum()) + (starts - (lengths.cumsum() - lengths)).repeat(lengths)
         page_size = self._page_size // self._num_cuts

@@ -90,8 +90,8 @@ class StepMetadata:
             values[name] += [filler] * padding
         host, views = self._upload(values | self._arrays(plan, len(values["tokens"])))
         if values["page_updates"]:
-            entries, pages = views["page_updates"].chunk(2)
-            self._tables.view(-1)[entries] = pages
+            indexes, pages = views["page_updates"].chunk(2)
+            self._tables.view(-1)[indexes] = pages
         if values["fed_rows"]:
             views["tokens"][views["fed_tokens"]] = self.last_sampled[views["fed_rows"]]
         batch = AttentionBatch(
@@ -119,7 +119,7 @@ class StepMetadata:
             batches.append(replace(batch, page_table=table, slots=views[name], table=len(batches)))
         if self._num_state_parts:
             sources, targets = (views[name].view(len(plan.chunks), -1) for name in ("state_sources", "state_targets"))
-            states = StateBatch(batch.query_starts, sources, targets, batch.num_decodes, host["query_starts"])
+            states = StateBatch(batch.query_starts, sources, targets, batch.num_decodes)
         sampled = views["sampled_tokens"], views["sampled_rows"]
         inputs = views["tokens"], views["positions"], batches, states, *self._layers, gate
         return StepInput(*inputs, *sampled, plan.chunks, views["adapter_slots"] if values["adapter_slots"] else None)
@@ -171,15 +171,15 @@ class StepMetadata:
 
     def _update_page_tables(self, plan: StepPlan) -> list[int]:
         """Writes the plan's new pages to the host's tables. Returns their flat indexes there, and then the pages."""
-        entries, pages = self._entries.update_windows(plan.chunks) if self._window_tables else ([], [])
+        indexes, pages = self._entries.update_windows(plan.chunks) if self._window_tables else ([], [])
         for chunk in plan.chunks:
             if chunk.new_pages:
                 first = chunk.row * self._host_page_table.shape[1] + chunk.first_new_page
-                entries += range(first, first + len(chunk.new_pages))
+                indexes += range(first, first + len(chunk.new_pages))
                 pages += chunk.new_pages
         if pages:
-            self._host_tables.flat[entries] = pages
-        return entries + pages
+            self._host_tables.flat[indexes] = pages
+        return indexes + pages
 
     def _add_slots(self, slots: list[int], row: int, position: int, end: int) -> None:
         while position < end:

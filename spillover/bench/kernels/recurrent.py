@@ -51,7 +51,7 @@ def paged_state(inputs: Inputs, rows: int, width: int, seqs: int, tokens: int) -
     state = StateArray(pool, (row // rows_per_page).int(), row % rows_per_page * width, width, PAGE_FLOATS)
     starts = np.arange(seqs + 1, dtype=np.int32) * tokens
     num_decodes = seqs if tokens == 1 else 0
-    return state, StateBatch(torch.from_numpy(starts).to(inputs.device), pages[0], pages[-1], num_decodes, starts)
+    return state, StateBatch(torch.from_numpy(starts).to(inputs.device), pages[0], pages[-1], num_decodes)
 
 
 def _size(seqs: int, tokens: int) -> str:

@@ -81,7 +81,7 @@ class Layer:
 
     def _batch(self, starts, sources, targets, num_decodes):
         tensors = (each.to(self.device, copy=True) for each in (torch.from_numpy(starts), sources, targets))
-        return StateBatch(*tensors, num_decodes, starts)
+        return StateBatch(*tensors, num_decodes)
 
     def fresh_state(self):
         return replace(self.state, pool=self.state.pool.clone())

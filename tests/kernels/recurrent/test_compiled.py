@@ -32,7 +32,7 @@ def run_layer(kernels, rule, shape, num_decodes=2, prefills=(300, 7), offset=0):
     """Any torch operation that reads a value on the host fails on these tensors."""
     num_seqs, num_tokens = num_decodes + len(prefills), num_decodes + sum(prefills)
     pages = compiled.ids(num_seqs * NUM_PARTS, offset).view(num_seqs, NUM_PARTS)
-    batch = StateBatch(compiled.ids(num_seqs + 1, offset), pages, pages, num_decodes, None)
+    batch = StateBatch(compiled.ids(num_seqs + 1, offset), pages, pages, num_decodes)
 
     def state(rows, width):
         return StateArray(

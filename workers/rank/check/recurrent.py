@@ -49,5 +49,5 @@ def _run_reference(run: Recurrence, inputs: Sequence[Tensor], like: StateArray, 
     offsets = torch.arange(len(rows), device=rows.device) * like.width
     state = replace(like, pool=rows.view(-1), parts=torch.zeros_like(like.parts), offsets=offsets)
     starts, pages = np.array([0, len(inputs[0])], np.int32), like.parts.new_zeros(1, 1)
-    batch = StateBatch(torch.from_numpy(starts), pages, pages, 0, starts)
+    batch = StateBatch(torch.from_numpy(starts), pages, pages, 0)
     return run(TorchKernels(rows.device, torch.float32), inputs, state, batch)
