@@ -35,7 +35,7 @@ def test_window_layers_fill_their_parts_slot_by_slot_and_each_size_is_a_group():
         Placement(1),
     ]
     assert (cache_map.kv_shape.num_layers, cache_map.num_tables) == (3, 4)
-    assert cache_map.unused_slots(1) == [(0, 2), (1, 2)]
+    assert cache_map.unused_slots(1, lane=0) == [(0, 2), (1, 2)]
 
 
 @pytest.mark.parametrize(
