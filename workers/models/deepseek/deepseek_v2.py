@@ -31,7 +31,15 @@ def describe_with(config: Any, *, is_grouped: bool, is_interleaved: bool = True,
         value_dim=config.v_head_dim,
         is_interleaved=is_interleaved,
     )
-    moe = MoEConfig(
+    moe = describe_experts(config, is_grouped=is_grouped, **routing)
+    architecture = describe_decoder(config, attention_bias=config.attention_bias, mixture=moe, latent=mla)
+    gain = yarn_gain(architecture.rope.get("factor", 1.0), config.rope_parameters.get("mscale_all_dim") or 0.0)
+    scale = portable(gain**2 * (mla.nope_dim + mla.rope_dim) ** -0.5)
+    return replace(architecture, num_kv_heads=1, head_dim=mla.kv_rank + mla.rope_dim, attention_scale=scale)
+
+
+def describe_experts(config: Any, *, is_grouped: bool, **routing: Any) -> MoEConfig:
+    return MoEConfig(
         layers=tuple(range(config.first_k_dense_replace, config.num_hidden_layers)),
         num_experts=config.n_routed_experts,
         num_chosen=config.num_experts_per_tok,
@@ -42,10 +50,6 @@ def describe_with(config: Any, *, is_grouped: bool, is_interleaved: bool = True,
         scale=float(config.routed_scaling_factor),
         **routing,
     )
-    architecture = describe_decoder(config, attention_bias=config.attention_bias, mixture=moe, latent=mla)
-    gain = yarn_gain(architecture.rope.get("factor", 1.0), config.rope_parameters.get("mscale_all_dim") or 0.0)
-    scale = portable(gain**2 * (mla.nope_dim + mla.rope_dim) ** -0.5)
-    return replace(architecture, num_kv_heads=1, head_dim=mla.kv_rank + mla.rope_dim, attention_scale=scale)
 
 
 def block(shard: Shard, layer: int) -> Block:

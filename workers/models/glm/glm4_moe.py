@@ -5,12 +5,13 @@ Its multi-token prediction layer is not loaded.
 
 from typing import Any
 
+from spillover.workers.models.deepseek import deepseek_v2
 from spillover.workers.models.layers.attention import Attention
 from spillover.workers.models.layers.basic import Shard
 from spillover.workers.models.layers.decoder import Block, PreNormBlock
 from spillover.workers.models.layers.moe import mlp_of_layer
 from spillover.workers.models.rope import merge_rope_keys
-from spillover.workers.models.spec import Architecture, MoEConfig, describe_decoder, require
+from spillover.workers.models.spec import Architecture, describe_decoder, require
 
 
 def adapt(raw: dict[str, Any]) -> dict[str, Any]:
@@ -25,18 +26,7 @@ def describe(config: Any) -> Architecture:
     require(config, "topk_method", "noaux_tc")
     require(config, "scoring_func", "sigmoid")
     require(config, "moe_layer_freq", 1)
-    moe = MoEConfig(
-        layers=tuple(range(config.first_k_dense_replace, config.num_hidden_layers)),
-        num_experts=config.n_routed_experts,
-        num_chosen=config.num_experts_per_tok,
-        width=config.moe_intermediate_size,
-        shared_width=config.moe_intermediate_size * config.n_shared_experts,
-        scoring="sigmoid",
-        num_groups=config.n_group,
-        num_chosen_groups=config.topk_group,
-        normalises=config.norm_topk_prob,
-        scale=float(config.routed_scaling_factor),
-    )
+    moe = deepseek_v2.describe_experts(config, is_grouped=True, scoring="sigmoid", normalises=config.norm_topk_prob)
     qk_norm = "by_head" if config.use_qk_norm else None
     return describe_decoder(config, is_rope_partial=True, qkv_bias=config.attention_bias, qk_norm=qk_norm, mixture=moe)
 
