@@ -1,7 +1,6 @@
 """What the tests of all families leave out of the hybrid ones, against transformers in float32."""
 
 import json
-from functools import cache
 
 import pytest
 import torch
@@ -24,16 +23,6 @@ interpreter = test_families.interpreter
 
 HYBRIDS = ["qwen3_next", "qwen3_5_text", "nemotron_h"]
 TOKENS = prompt("hybrid", 3 * PAGE + 7)
-
-
-@pytest.fixture(scope="module")
-def tiny_of(tmp_path_factory):
-    @cache
-    def folder_and_reference(family):
-        folder = tiny_model(tmp_path_factory.mktemp(family), family)
-        return folder, Reference(folder)
-
-    return folder_and_reference
 
 
 @pytest.mark.parametrize("family", HYBRIDS)

@@ -3,7 +3,6 @@
 import json
 import logging
 import shutil
-from functools import cache
 
 import pytest
 import torch
@@ -75,16 +74,6 @@ def test_a_published_config_is_read_as_its_model(
 def test_a_setting_that_would_not_be_applied_is_refused(tmp_path, raw, message):
     with pytest.raises(ConfigError, match=message):
         spec_of(tmp_path, raw)
-
-
-@pytest.fixture(scope="module")
-def tiny_of(tmp_path_factory):
-    @cache
-    def build(family):
-        folder = tiny_model(tmp_path_factory.mktemp(family), family)
-        return folder, Reference(folder)
-
-    return build
 
 
 @pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
