@@ -190,6 +190,7 @@ class Cache:
         checkpoints, tail = lease.checkpoints, None
         if checkpoints and lease.publishes and lease.num_confirmed:
             checkpoints.entries.keep_last(lease.replaces)
+            checkpoints.entries.supersede()
         elif lease.publishes and lease.num_confirmed % self.page_size:
             tail = self._publish_tail(lease)
         if lease.visit and lease.publishes and not will_resume:

@@ -143,11 +143,15 @@ class PrefixMatcher:
         if checkpoints.num_paged is None:
             checkpoints.num_paged = end
             self._reader.end(lease.search)
-        while attempt := finder.attempt(end):
+
+        def awaits_peer() -> bool:
+            """Another request is computing these pages again, and will keep a checkpoint at the fork."""
+            return lease.path[end].computed_by is not None and finder.falls_short(end)
+
+        # Choosing an attempt walks the prompt, which is too slow to repeat on every turn of a wait.
+        while not awaits_peer() and (attempt := finder.attempt(end)) and not awaits_peer():
             search, take = attempt.search, partial(self._take_part, attempt)
             rest = [node for node in search.nodes if node not in attempt.pages]
-            if attempt.boundary < end and lease.path[end].computed_by and not attempt.pages:
-                break  # Another request is computing these pages again, and will keep a checkpoint at the fork.
             if not rest:
                 self._resume(lease, checkpoints, attempt)
                 return MatchStatus.DONE
@@ -165,12 +169,10 @@ class PrefixMatcher:
     def _resume(self, lease: Lease, checkpoints: Checkpoints, attempt: Attempt) -> None:
         """Ends the hit at the checkpoint. The lease will keep one wherever it found pages or a store without one."""
         entries, boundary = checkpoints.entries, attempt.boundary
-        entries.resume(boundary, attempt.pages)
-        entries.wanted |= {len(lease.pages), *checkpoints.finder.failed}
+        entries.resume(boundary, attempt.pages, lease.publishes)
+        entries.wanted |= {len(lease.pages), *checkpoints.finder.failed} - {boundary}
         checkpoints.finder.finish()
         checkpoints.is_resumed = True
-        if lease.publishes:
-            entries.keep(boundary)
         while len(lease.pages) > boundary:
             self._tiers.device.release(lease.pages.pop())
         lease.num_published = boundary

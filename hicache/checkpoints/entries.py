@@ -5,11 +5,12 @@ that this holds for a state too, a chunk that leaves its page must end at a boun
 
 A checkpoint is as large as thousands of tokens of KV, so few are *kept*, which is to say cached like pages:
 
-    where the prompt's last page begins, and where the request ends, for the next turn of a conversation
-    at a fork in the tree, and where a match found pages but no checkpoint, for a prefix that requests share
-    where a hold ends
-    at every `checkpoint_interval` tokens, which bounds what any other hit must compute again
+    TURN      where the prompt's last page begins, where the request or a hold ends, and where a match found pages
+              but no checkpoint
+    SHARED    at a fork in the tree
+    FALLBACK  at every `checkpoint_interval` tokens, which bounds what any other hit must compute again
 
+A turn's checkpoints become fallbacks once the next turn has left its own, and a fallback that hits becomes shared.
 A window's other entries cost nothing to make, so they stay on the device as *spares*, which are evicted first.
 """
 
@@ -18,7 +19,7 @@ from collections.abc import Iterator, Sequence
 from spillover.hicache.groups import Entry, State
 from spillover.hicache.pools.parts import Parts
 from spillover.hicache.pools.tiers import Tiers
-from spillover.hicache.pools.tree import Node, Page
+from spillover.hicache.pools.tree import Node, Page, Role
 
 
 class Entries:
@@ -37,17 +38,19 @@ class Entries:
         self._last_prompt_page = (num_tokens - 1) // parts.page_size
         self._pages: list[dict[int, list[Page]]] = [{} for _ in self._groups]  # by group, then by index, in order
         self._boundary = 0  # the last that has been confirmed
-        self._last_kept = 0
+        self._resumed_at = self._last_kept = 0
         self._num_grown = 0  # the pages of tokens that it has entries for, or has had
         self._sent = [-1] * len(self._groups)  # by group: a window's last entry, or the state that was last written
 
-    def resume(self, boundary: int, pages: dict[Node, Page]) -> None:
+    def resume(self, boundary: int, pages: dict[Node, Page], publishes: bool) -> None:
         """Takes over a checkpoint's device pages, which have been acquired."""
-        self._boundary = self._num_grown = boundary
-        self.wanted.add(boundary)
+        self._boundary = self._num_grown = self._resumed_at = boundary
         self.num_pages = len(pages)
         for group, index in sorted(self._parts.entries_of(boundary)):
             self._pages[group][index] = [pages[node] for node in self._parts.add(self._path[index + 1], group)]
+        if publishes:
+            last_parts = (node for node in self._path[boundary].parts if node in pages and not node.is_spare)
+            self._keep(boundary, Role.SHARED if any(node.role is Role.FALLBACK for node in last_parts) else Role.TURN)
 
     # Planning a chunk
 
@@ -64,7 +67,7 @@ class Entries:
         if start % size:
             return first * size
         last = min(end // size, self._last_prompt_page)
-        return size * next((each for each in range(first, last) if publishes and self._is_wanted(each)), last)
+        return size * next((each for each in range(first, last) if publishes and self._role(each) is not None), last)
 
     def num_pages_to_grow(self, num_tokens: int) -> int:
         return sum(self._groups[group].num_parts for group, _ in self._lacking(num_tokens))
@@ -99,33 +102,36 @@ class Entries:
                 if not isinstance(each, State):
                     self._publish(group, passed - 1, replaces)
             # A state exists only where a chunk has ended.
-            if self._is_wanted(passed) and (passed == boundary or not self._num_state_parts):
-                self.keep(passed, replaces)
+            if (role := self._role(passed)) is not None and (passed == boundary or not self._num_state_parts):
+                self._keep(passed, role, replaces)
         self._boundary = boundary
         for group, reach in enumerate(self._parts.reaches):
             self._release(group, before=boundary - reach)
 
-    def keep(self, boundary: int, replaces: bool = False) -> None:
-        """Caches a checkpoint whose entries the lease has."""
-        for group, index in sorted(self._parts.entries_of(boundary)):
-            for node in self._publish(group, index, replaces):
-                node.is_spare = False
-                self._tiers.use(node)
-                self._tiers.touch(node)  # It may be an idle spare of another request's.
-        self._last_kept = boundary
-
     def keep_last(self, replaces: bool) -> None:
         """For a lease that is closing, or whose replica is."""
         if self._boundary != self._last_kept:
-            self.keep(self._boundary, replaces)
+            self._keep(self._boundary, Role.TURN, replaces)
         self.wanted.add(self._boundary)
 
+    def supersede(self) -> None:
+        """Makes fallbacks of the checkpoints that earlier turns left. Follows `keep_last`."""
+        reached = (boundary for boundary in self.wanted if boundary <= self._boundary)
+        own = {node for boundary in reached for node in self._parts.checkpoint(self._path, boundary)}
+        for node in self._kept_parts(self._path[: self._boundary + 1]):
+            if node in own:
+                node.role = max(node.role, Role.TURN)
+            elif node.role is Role.TURN:
+                node.role = Role.FALLBACK
+                self._tiers.touch(node)
+
     def touch(self) -> None:
-        """Counts the checkpoints that later requests would use as used with their pages. Others are left to age."""
-        for boundary in range(1, len(self._path)):
-            if self._path[boundary].has_parts and self._is_wanted(boundary):
-                for node in self._parts.checkpoint(self._path, boundary):
-                    self._tiers.touch(node)
+        """Counts the checkpoints along the path as used with their pages, but leaves older fallbacks to age."""
+        for node in self._kept_parts(self._path[: self._resumed_at + 1]):
+            if node.role is not Role.FALLBACK or node.hold_s:
+                self._tiers.touch(node)
+        for node in self._kept_parts(self._path[self._resumed_at + 1 :]):
+            self._tiers.touch(node)
 
     def last_checkpoint(self, boundary: int) -> list[Node]:
         """The nodes of the last checkpoint that was kept, up to this boundary."""
@@ -138,13 +144,27 @@ class Entries:
         for group in range(len(self._groups)):
             self._release(group, before=self._num_grown)
 
-    def _is_wanted(self, boundary: int) -> bool:
-        if boundary in self.wanted or boundary % self._interval == 0:
-            return True
-        if boundary >= len(self._path):
-            return False
-        page = self._path[boundary]  # Another request's prompt goes on differently from here, or ends here.
-        return page.is_fork or page.pins > (page is self._path[-1])
+    def _role(self, boundary: int) -> Role | None:
+        """Why a checkpoint should be kept here, if it should."""
+        if boundary < len(self._path):
+            page = self._path[boundary]  # Another request's prompt may go on differently from here, or end here.
+            if page.is_fork or page.pins > (page is self._path[-1]):
+                return Role.SHARED
+        if boundary in self.wanted:
+            return Role.TURN
+        return None if boundary % self._interval else Role.FALLBACK
+
+    def _keep(self, boundary: int, role: Role, replaces: bool = False) -> None:
+        """Caches a checkpoint whose entries the lease has."""
+        for group, index in sorted(self._parts.entries_of(boundary)):
+            for node in self._publish(group, index, replaces):
+                node.is_spare, node.role = False, role if node.is_spare else max(role, node.role)
+                self._tiers.use(node)
+                self._tiers.touch(node)  # It may be an idle spare of another request's.
+        self._last_kept = boundary
+
+    def _kept_parts(self, pages: Sequence[Node]) -> list[Node]:
+        return [node for page in pages if page.has_parts for node in page.parts if not node.is_spare]
 
     def _lacking(self, num_tokens: int) -> Iterator[tuple[int, int]]:
         if num_tokens > (start := self._num_grown * self._page_size):

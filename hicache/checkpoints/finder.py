@@ -66,6 +66,11 @@ class Finder:
             self._choose()
         return self._attempt
 
+    def falls_short(self, end: int) -> bool:
+        """Whether the best checkpoint up to `end` was an earlier one, none of which has been taken yet."""
+        attempt = self._attempt
+        return attempt is not None and attempt.boundary < end == self._end and not attempt.pages
+
     def give_up(self) -> None:
         """The attempt lacks a part that will not come."""
         attempt = self._attempt
@@ -96,7 +101,8 @@ class Finder:
 
     def _choose(self) -> None:
         """Starts an attempt, or the scan that must come first."""
-        local = next(each for each in range(self._end, -1, -1) if self._first_missing(each, {}) is None)
+        candidates = (each for each in range(self._end, 0, -1) if self._path[each].has_parts)
+        local = next((each for each in candidates if self._first_missing(each, {}) is None), 0)
         for boundary in range(self._end, local, -1) if self._uses_store and self._reader.has_store else ():
             if boundary in self.failed:
                 continue

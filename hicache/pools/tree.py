@@ -11,13 +11,15 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
+from enum import IntEnum
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
-from spillover.hicache.names import count_tokens, page_name
+from spillover.hicache.names import count_tokens, pack_part, page_name
 from spillover.hicache.routing_keys import first_key, next_key
 
 _MAX_HOLES_SKIPPED = 64
+_FIRST_PART = pack_part(0)
 _by_tokens = attrgetter("tokens")
 
 
@@ -40,6 +42,14 @@ class Part(NamedTuple):
     is_state: bool
 
 
+class Role(IntEnum):
+    """Why a checkpoint is kept. A part of several checkpoints has the highest of their roles."""
+
+    FALLBACK = 0  # for a prompt that nothing foretells
+    TURN = 1  # for the next turn of a conversation
+    SHARED = 2  # for all prompts with a prefix
+
+
 @dataclass(eq=False, repr=False, slots=True)
 class Node:
     parent: Node | None
@@ -59,6 +69,7 @@ class Node:
     ends_span: bool = False  # It is a span tail.
     part: Part | None = None
     is_spare: bool = False  # It is a part that no checkpoint needs, so it is evicted first and goes to no other tier.
+    role: Role = Role.TURN  # of a part
 
     @property
     def previous_name(self) -> bytes:
@@ -89,6 +100,10 @@ class Node:
     @property
     def has_parts(self) -> bool:
         return bool(self.children) and self.children[-1].part is not None
+
+    @property
+    def parts(self) -> list[Node]:
+        return self.children[bisect_left(self.children, _FIRST_PART, key=_by_tokens) :]
 
     def children_between(self, first: bytes, last: bytes) -> list[Node]:
         start = bisect_left(self.children, first, key=_by_tokens)

@@ -7,6 +7,7 @@ import random
 
 import pytest
 
+from spillover.hicache.checkpoints.finder import Finder
 from spillover.hicache.config import Hold
 from spillover.hicache.groups import CacheLayout, State, Window
 from spillover.hicache.names import Namespace, chain_seed, pack_part, page_name, page_names
@@ -212,6 +213,41 @@ def test_a_shared_checkpoint_lasts_while_conversations_use_the_pages_before_it(e
     for turn in range(160):  # Their own old checkpoints fill the pool several times.
         prompts[turn % 2] += replica.generate(list(prompts[turn % 2]), 2).tokens
     assert replica.generate(fork(40, turn=3)).cached.total == 40
+
+
+@every_layout
+@pytest.mark.parametrize("tier", ["device", "host"])
+@pytest.mark.parametrize("crowd", ["intervals", "past turns"])
+def test_fallback_checkpoints_do_not_push_a_waiting_conversation_out(groups, tier, crowd):
+    pools = {"device_pages": 150, "host_pages": 0} if tier == "device" else {"device_pages": 100, "host_pages": 150}
+    replica = started(groups, store=None, checkpoint_interval=4 if crowd == "intervals" else 1000, **pools)
+    replica.generate(TEXT[:47])
+    for end in [399] if crowd == "intervals" else range(155, 400, 4):
+        replica.generate(TEXT[150:end])
+    assert replica.generate(TEXT[:47]).cached.total == 44
+
+
+def test_the_latest_fallbacks_stay_in_a_full_pool_and_one_that_hits_stays_for_good():
+    replica = started((STATE,), device_pages=150, host_pages=0, store=None, checkpoint_interval=16)
+    for start in range(100, 300, 20):
+        replica.generate(TEXT[start : start + 99])
+    replica.generate(TEXT[:60])
+    replica.generate(TEXT[300:331])
+    assert replica.generate(fork(34)).cached.total == 32
+    replica.generate(TEXT[90:290])
+    assert replica.generate(fork(34, turn=2)).cached.total == 32
+
+
+def test_a_request_that_waits_for_anothers_checkpoint_does_not_search_on_every_step(monkeypatch):
+    replica = started((STATE,), store=None, checkpoint_interval=4000, step_tokens=30)
+    replica.generate(TEXT[:400])
+    searches, choose = [], Finder._choose
+    monkeypatch.setattr(Finder, "_choose", lambda finder: searches.append(finder) or choose(finder))
+    replica.submit(fork(381))
+    replies = [replica.submit(fork(381, turn)) for turn in (2, 3)]
+    replica.settle()
+    assert [reply.cached.total for reply in replies] == [380, 380]
+    assert len(searches) <= 3 * 3
 
 
 @every_layout
