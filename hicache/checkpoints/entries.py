@@ -116,7 +116,9 @@ class Entries:
 
     def supersede(self) -> None:
         """Makes fallbacks of the checkpoints that earlier turns left. Follows `keep_last`."""
-        reached = (boundary for boundary in self.wanted if boundary <= self._boundary)
+        reached = [boundary for boundary in self.wanted if boundary <= self._boundary]
+        if self._tiers.is_selective:  # Its own have been used only once, so they will not leave the device.
+            reached.append(self._resumed_at)
         own = {node for boundary in reached for node in self._parts.checkpoint(self._path, boundary)}
         for node in self._kept_parts(self._path[: self._boundary + 1]):
             if node in own:
@@ -159,6 +161,7 @@ class Entries:
         for group, index in sorted(self._parts.entries_of(boundary)):
             for node in self._publish(group, index, replaces):
                 node.is_spare, node.role = False, role if node.is_spare else max(role, node.role)
+                node.uses = max(node.uses, self._path[boundary].uses) - 1  # Its pages cannot hit without it.
                 self._tiers.use(node)
                 self._tiers.touch(node)  # It may be an idle spare of another request's.
         self._last_kept = boundary

@@ -58,7 +58,8 @@ class Tiers:
         self._ledger = ledger
         self._clock = clock
         self._host_is_staging = config.host_is_staging
-        self._uses_to_keep = 2 if config.write_policy == "write_through_selective" else 0
+        self.is_selective = config.write_policy == "write_through_selective"
+        self._uses_to_keep = 2 if self.is_selective else 0
         self._offloads: list[tuple[Page, Page, Node]] = []  # gathered into one copy by `tick`
 
     @property

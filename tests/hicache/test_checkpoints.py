@@ -238,6 +238,28 @@ def test_the_latest_fallbacks_stay_in_a_full_pool_and_one_that_hits_stays_for_go
     assert replica.generate(fork(34, turn=2)).cached.total == 32
 
 
+@every_layout
+def test_the_selective_policy_writes_a_new_checkpoint_on_pages_that_were_used_twice(groups):
+    replica = started(groups, write_policy="write_through_selective")
+    replica.generate(TEXT[:100])
+    replica.generate(fork(43))
+    replica.flush()
+    assert replica.generate(fork(43, turn=2)).cached == CachedTokens(storage=40)
+
+
+def test_the_selective_policy_keeps_the_only_checkpoint_that_each_conversation_has_written():
+    replica = started((STATE,), device_pages=40, host_pages=100, store=None, write_policy="write_through_selective")
+    starts = range(0, 300, 30)
+    for start in starts:
+        replica.generate(TEXT[start : start + 19])
+        replica.generate(TEXT[start : start + 27])
+    for start in range(5, 300, 30):  # These fill the host pool, and would evict any fallback past its share.
+        replica.generate(TEXT[start : start + 7])
+        replica.generate(TEXT[start : start + 7])
+    replica.flush("device")
+    assert replica.generate(TEXT[starts[4] : starts[4] + 30]).cached.total == 16
+
+
 def test_a_request_that_waits_for_anothers_checkpoint_does_not_search_on_every_step(monkeypatch):
     replica = started((STATE,), store=None, checkpoint_interval=4000, step_tokens=30)
     replica.generate(TEXT[:400])
