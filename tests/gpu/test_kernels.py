@@ -21,6 +21,7 @@ STEPS = cases.STEPS | {
     "Gemma-2-9B": GEMMA,
     "Gemma-4-31B, full layers": replace(GEMMA, kv_heads=4, group=8, dim=512, window=0, soft_cap=0.0),
     "Gemma-4-12B, window layers": replace(GEMMA, page_size=16, window=1024, soft_cap=0.0),
+    "Qwen3.5-27B": replace(GEMMA, kv_heads=4, group=6, window=0, soft_cap=0.0),
     "DeepSeek-V2-Lite": DEEPSEEK,
     "KV scales": replace(LLAMA, **cases.SCALED),
 }

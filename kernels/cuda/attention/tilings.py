@@ -88,7 +88,8 @@ _HOPPER = {
 }
 # MLA's expanded keys are longer than its values, so an SM holds only one program, and that should have two warp groups.
 _HOPPER_LONG_KEYS = Tiling(128, 64, 8, 5, skips_masks=True)
-_HOPPER_SMALL_PAGES = Tiling(128, 32, 8, 3)  # At 256, a block of 64 keys from several pages would spill.
+# At 256 the tables' prefill has no register to spare. It is kept for Gemma 2's layers, and spills in others.
+_LEANER_256 = {90: Tiling(128, 32, 8, 3), 80: Tiling(64, 32, 8, 5)}
 # For K and V that are both wider than MAX_HEAD_DIM, as in Gemma 4's full layers.
 _WIDE_99_KIB = Tilings(Tiling(16, 16, 8, 5), Tiling(32, 16, 8, 5), Tiling(32, 16, 8, 5))
 _WIDE_163_KIB = Tilings(Tiling(16, 32, 8, 5), Tiling(32, 32, 8, 5), Tiling(32, 32, 8, 5))
@@ -107,6 +108,6 @@ def choose_tilings(card: Card, dtype: torch.dtype, kind: LayerKind) -> Tilings:
         return _99_KIB[width]._replace(decode=tilings.decode)  # Widening FP8 takes the larger tiles' registers.
     if card.arch == 90 and width == 128 < kind.dim:
         return tilings._replace(prefill=_HOPPER_LONG_KEYS)
-    if card.arch == 90 and width == 256 and kind.page_size < tilings.prefill.keys:
-        return tilings._replace(prefill=_HOPPER_SMALL_PAGES)
+    if width == 256 and card.arch in _LEANER_256 and (not kind.spec.soft_cap or kind.page_size < tilings.prefill.keys):
+        return tilings._replace(prefill=_LEANER_256[card.arch])
     return tilings

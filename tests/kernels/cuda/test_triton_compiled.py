@@ -72,6 +72,7 @@ MODELS = {
     "Gemma-4-31B, full layers": GEMMA4,
     "Gemma-4-31B, full layers, FP8": replace(GEMMA4, fp8=True),
     "Gemma-4-12B, window layers": replace(GEMMA, page_size=16, window=1024, soft_cap=0.0),
+    "Qwen3.5-27B": Model(torch.bfloat16, heads=24, kv_heads=4, dim=256, layers=16),
     "DeepSeek-V2-Lite, or V3 at TP 8": DEEPSEEK,
     "DeepSeek-V2-Lite, FP8": replace(DEEPSEEK, fp8=True),
     "DeepSeek-V2-Lite, scaled FP8": replace(DEEPSEEK, **SCALED_LATENT),
