@@ -313,6 +313,8 @@ def refuse_unapplied(raw: Mapping[str, Any], model: Architecture, context_length
         "swiglu_limit": model.swiglu_limit or None,
         "rotary_dim": model.interleaved_rope_dim or model.partial_rope_dim or model.head_dim,
     }
+    if model.family in ("qwen3", "qwen3_moe"):  # They always have these norms, which only Qwen3-Coder's config says.
+        del applied["use_qk_norm"]
     if model.window_head_dim:  # The family has read it.
         applied["per_layer_config"] = raw.get("per_layer_config")
     dropped = [key for key, value in (_NEUTRAL | applied).items() if raw.get(key) not in (None, value)]

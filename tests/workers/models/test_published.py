@@ -201,6 +201,11 @@ def test_the_root_of_page_names_is_the_first_releases(tmp_path, name):
     assert setup.root([hashlib.sha256(b"").hexdigest()]).hex() == ROOTS[name]
 
 
+def test_qwen3_coder_may_state_the_norms_that_its_family_always_has(tmp_path):
+    raw = PUBLISHED["Qwen3-30B-A3B"][0]
+    assert spec_of(tmp_path, raw | {"use_qk_norm": True}) == spec_of(tmp_path, raw)
+
+
 def test_the_architecture_names_the_family_whatever_the_model_type(tmp_path):
     assert spec_of(tmp_path, V3 | {"model_type": "kimi_k2"}) == spec_of(tmp_path, V3)
 
