@@ -51,7 +51,10 @@ def test_pieces_that_skip_a_layers_attention_are_refused(start, tiny_of, monkeyp
 
 
 @pytest.mark.parametrize(("dtype", "kv_cache_dtype"), [("bfloat16", "auto"), ("float16", "fp8_e4m3")])
-@pytest.mark.parametrize("family", ["gemma2", "gemma4_text", "qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "family",
+    ["gemma2", "gemma4_text", "qwen3_moe", "deepseek_v3", "gpt_oss", "qwen3_next", "nemotron_h", "glm_moe_dsa"],
+)
 def test_rounding_is_no_reason_to_refuse(start, tiny_of, family, dtype, kv_cache_dtype):
     with start(tiny_of(family)[0], dtype=dtype, kv_cache_dtype=kv_cache_dtype) as engine:
         assert engine.info.dtype == dtype

@@ -239,18 +239,34 @@ def test_options_that_do_not_fit_the_window_heads_are_refused(unified, tmp_path)
         map_cache(model, 4096, 4, torch.bfloat16)
 
 
-def test_experts_may_be_stored_one_by_one_as_quantisers_write_them(sharing, tmp_path):
-    def apart(tensors):
-        for name in [name for name in tensors if ".experts." in name]:
-            layer, _, stack = name.partition(".experts.")
-            matrices = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
-            for expert, fused in enumerate(tensors.pop(name)):
-                for matrix, weight in zip(matrices, fused.chunk(len(matrices)), strict=True):
-                    tensors[f"{layer}.moe.experts.{expert}.{matrix}.weight"] = weight.clone()
-        return tensors
+def experts_apart(tensors):
+    for name in [name for name in tensors if ".experts." in name]:
+        layer, _, stack = name.partition(".experts.")
+        matrices = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+        for expert, fused in enumerate(tensors.pop(name)):
+            for matrix, weight in zip(matrices, fused.chunk(len(matrices)), strict=True):
+                tensors[f"{layer}.moe.experts.{expert}.{matrix}.weight"] = weight.clone()
+    return tensors
 
-    with start(edited(sharing, tmp_path, apart)) as engine:
+
+def test_experts_may_be_stored_one_by_one_as_quantisers_write_them(sharing, tmp_path):
+    with start(edited(sharing, tmp_path, experts_apart)) as engine:
         assert ask(engine, Reference(sharing), TOKENS) == {}
+
+
+def test_quantised_experts_answer_as_their_dequantised_model(tmp_path):
+    """As 26B-A4B's 704 does in blocks of 128, their width ends within a block."""
+    source = tiny_model(tmp_path / "source", "gemma4_text", moe_intermediate_size=48)
+    blocks = group("FP8_BLOCK", [r"re:.*\.experts\."], block_structure=[32, 32])
+    pair = compress(tmp_path, experts_apart(tensors_of(source)), [blocks], [], source)
+    reference, plain = Reference(source), tensors_of(pair.plain)
+    for name, stack in reference.model.state_dict().items():  # transformers reads only fused experts.
+        layer, _, fused = name.partition(".experts.")
+        matrices = ["gate_proj", "up_proj"] if fused == "gate_up_proj" else [fused]
+        for expert, weight in enumerate(stack if fused else []):
+            weight.copy_(torch.cat([plain[f"{layer}.moe.experts.{expert}.{each}.weight"] for each in matrices]))
+    with start(pair.quantized, tp_size=2) as engine:
+        assert ask(engine, reference, TOKENS) == {}
 
 
 def test_gemma_4_cannot_draft(sharing):

@@ -92,7 +92,7 @@ KIMI_25 = {
     "architectures": ["KimiK25ForConditionalGeneration"],
     "model_type": "kimi_k25",
     "dtype": "bfloat16",
-    "text_config": KIMI | LONGER | {"quantization_config": INT4_EXPERTS},
+    "text_config": KIMI | LONGER | {"rms_norm_eps": 1e-5, "quantization_config": INT4_EXPERTS},
     "vision_config": {"vt_num_hidden_layers": 27},
 }
 GPT_OSS = {"layer_types": ["sliding_attention", "full_attention"] * 12} | json.loads("""{
