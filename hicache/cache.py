@@ -16,7 +16,6 @@ The cache moves no bytes itself. Its driver sends the ranks what `take_transfers
 import math
 from collections.abc import Sequence
 from copy import deepcopy
-from itertools import chain
 from typing import Literal
 
 from spillover.clock import Clock
@@ -26,7 +25,7 @@ from spillover.hicache.checkpoints.finder import Finder
 from spillover.hicache.config import Allowance, CacheConfig, Ending, Hold
 from spillover.hicache.groups import CacheLayout
 from spillover.hicache.journal import Journal, PageEvents, Profile, Speeds, StoreView, Work
-from spillover.hicache.lease import Checkpoints, Lease, MatchStatus, PrefixMatcher
+from spillover.hicache.lease import Checkpoints, Lease, MatchStatus, PrefixMatcher, ResumingMatcher
 from spillover.hicache.names import Namespace, Span, chain_seed, count_tokens, pack_pages
 from spillover.hicache.pools.parts import Parts
 from spillover.hicache.pools.tiers import Tiers
@@ -74,7 +73,8 @@ class Cache:
         self._reader = Reader(config, tiers, store, journal, ledger, clock)
         self._advisor = self._reader.advisor  # decides whether a fetch beats computing
         self._writer = Writer(config, tiers, store, journal, ledger, clock)
-        self._matcher = PrefixMatcher(config.page_size, tiers, self._reader)
+        matcher = ResumingMatcher if self.layout.bounded else PrefixMatcher
+        self._matcher = matcher(config.page_size, tiers, self._reader)
         self.admin = Admin(config.enabled, tiers, self._parts, store, self._writer, self._advisor, clock)
         self._num_leases = 0
         self._num_to_prefill = 0  # tokens, over all leases
@@ -143,7 +143,7 @@ class Cache:
         return MatchStatus.DONE
 
     def fit(self, lease: Lease, start: int, end: int) -> int:
-        """Where a chunk of the lease's tokens must end, if before `end`."""
+        """`end`, or an earlier place at which windows or a state need a chunk of the lease's tokens to stop."""
         return lease.checkpoints.entries.chunk_end(start, end, lease.publishes) if lease.checkpoints else end
 
     def rewind(self, num_tokens: int) -> int:
@@ -202,10 +202,8 @@ class Cache:
             self._tiers.touch(tail)
         if lease.span_tails:
             lease.span_tails.close()
-        if checkpoints:  # These go before the pages, since a checkpoint is useless without them.
-            checkpoints.entries.close()
-            checkpoints.entries.touch()
-            checkpoints.finder.close()
+        if checkpoints:  # It is closed first, and so evicted first, since a checkpoint is useless without its pages.
+            checkpoints.close()
         for index in reversed(range(max(len(lease.pages), len(lease.path) - 1))):
             if index + 1 < len(lease.path):
                 node = lease.path[index + 1]
@@ -376,8 +374,7 @@ class Cache:
                 nodes += [tail] if tail and hold.num_tokens is None else ()
                 if lease.checkpoints:  # A chat's next prompt may repeat the output, or only the prompt.
                     ends = [end] if hold.num_tokens is not None else [min(end, lease.num_initial - 1), end]
-                    kept = (lease.checkpoints.entries.last_checkpoint(each // self.page_size) for each in ends)
-                    nodes += dict.fromkeys(chain.from_iterable(kept))
+                    nodes += lease.checkpoints.last_kept(each // self.page_size for each in ends)
                 self._tiers.holds.keep(nodes[num_held // self.page_size :], hold.ttl_s)
                 self._writer.holds.keep(nodes, hold.ttl_s, self._tiers.max_held_pages(lease.path[0].tenant))
                 num_held = num_tokens

@@ -5,15 +5,14 @@ waits for those that a transfer or another request is about to supply. The page 
 request, and starts as a copy of the cached page that shares the most tokens with it. If a span ends in that page, the
 match first waits for the span's tail, as it would for a page.
 
-If the model has windows or a state, the match then gets the last checkpoint within those pages in the same way. It
-gives back the pages after that checkpoint, and its first private page starts empty.
+`PrefixMatcher` does that, and knows nothing of checkpoints. A model with windows or a state has a `ResumingMatcher`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
-from itertools import takewhile
+from itertools import chain, takewhile
 
 from spillover.hicache.checkpoints.entries import Entries
 from spillover.hicache.checkpoints.finder import Attempt, Finder
@@ -38,6 +37,8 @@ class MatchStatus(Enum):
 
 @dataclass(slots=True)
 class Checkpoints:
+    """A lease's windows and state: the entries that it has, and its search for a checkpoint to resume from."""
+
     entries: Entries
     finder: Finder
     num_paged: int | None = None  # the pages that the lease matched, once it can match no more
@@ -49,6 +50,15 @@ class Checkpoints:
         if finder.unfetched is None or (finder.unfetched == "below_threshold" and not finder.failed):
             return Unresumed(num_paged * page_size)
         return Unresumed(num_paged * page_size, finder.unfetched, max(finder.failed, default=num_paged) * page_size)
+
+    def last_kept(self, boundaries: Iterable[int]) -> list[Node]:
+        """The nodes of the last checkpoint that was kept up to each of these boundaries."""
+        return [*dict.fromkeys(chain.from_iterable(map(self.entries.last_checkpoint, boundaries)))]
+
+    def close(self) -> None:
+        self.entries.close()
+        self.entries.touch()
+        self.finder.close()
 
 
 @dataclass(eq=False, slots=True)
@@ -116,18 +126,14 @@ class PrefixMatcher:
         """Extends the lease over as many cached pages as it can for now."""
         if lease.is_matched:
             return MatchStatus.DONE
-        checkpoints, status = lease.checkpoints, MatchStatus.DONE
-        if checkpoints is None or checkpoints.num_paged is None:
-            status = self._match_pages(lease)
-        if checkpoints and not checkpoints.is_resumed and status is MatchStatus.DONE:
-            status = self._match_checkpoint(lease, checkpoints)
+        status = self._take_cached(lease)
         return MatchStatus.NO_ROOM if status is MatchStatus.DONE and not self._finish(lease) else status
 
     def next_nodes(self, lease: Lease, condition: Callable[[Node], bool]) -> list[Node]:
         """The nodes that the lease could match next, up to the first that fails the condition."""
         return list(takewhile(condition, lease.path[len(lease.pages) + 1 : lease.max_cached // self._page_size + 1]))
 
-    def _match_pages(self, lease: Lease) -> MatchStatus:
+    def _take_cached(self, lease: Lease) -> MatchStatus:
         take = partial(self._take, lease)
         while True:
             if nodes := self.next_nodes(lease, lambda node: node.device is not None):
@@ -137,55 +143,6 @@ class PrefixMatcher:
                     return MatchStatus.NO_ROOM
             else:
                 return MatchStatus.WAITING if self._should_wait(lease) else MatchStatus.DONE
-
-    def _match_checkpoint(self, lease: Lease, checkpoints: Checkpoints) -> MatchStatus:
-        end, finder = len(lease.pages), checkpoints.finder
-        if checkpoints.num_paged is None:
-            checkpoints.num_paged = end
-            self._reader.end(lease.search)
-
-        def awaits_peer() -> bool:
-            """Another request is computing these pages again, and will keep a checkpoint at the fork."""
-            return lease.path[end].computed_by is not None and finder.falls_short(end)
-
-        # Choosing an attempt walks the prompt, which is too slow to repeat on every turn of a wait.
-        while not awaits_peer() and (attempt := finder.attempt(end)) and not awaits_peer():
-            search, take = attempt.search, partial(self._take_part, attempt)
-            rest = [node for node in search.nodes if node not in attempt.pages]
-            if not rest:
-                self._resume(lease, checkpoints, attempt)
-                return MatchStatus.DONE
-            if nodes := [node for node in rest if node.device is not None]:
-                self._share(lease, nodes, take)
-            elif nodes := [node for node in rest if node.is_readable]:
-                if not self._load(lease, nodes, take):
-                    return MatchStatus.NO_ROOM
-            elif self._is_coming(search, search.nodes.index(rest[0])):
-                break
-            else:
-                finder.give_up()
-        return MatchStatus.WAITING
-
-    def _resume(self, lease: Lease, checkpoints: Checkpoints, attempt: Attempt) -> None:
-        """Ends the hit at the checkpoint. The lease will keep one wherever it found pages or a store without one."""
-        entries, boundary = checkpoints.entries, attempt.boundary
-        entries.resume(boundary, attempt.pages, lease.publishes)
-        entries.wanted |= {len(lease.pages), *checkpoints.finder.failed} - {boundary}
-        checkpoints.finder.finish()
-        checkpoints.is_resumed = True
-        while len(lease.pages) > boundary:
-            self._tiers.device.release(lease.pages.pop())
-        lease.num_published = boundary
-        lease.cached = lease.cached.first(boundary * self._page_size)
-        if attempt.tier != "device" and not getattr(lease.cached, attempt.tier):  # It stands for the last page.
-            lease.cached = lease.cached.after(CachedTokens(**{attempt.tier: self._page_size}))
-
-    def _take_part(self, attempt: Attempt, node: Node, page: Page, from_host: bool) -> None:
-        attempt.pages[node] = page
-        if from_host and node.host is not None:
-            attempt.tier = "storage" if node.host.is_fetched or attempt.tier == "storage" else "host"
-            node.host.is_fetched = False
-        self._reader.release(attempt.search, node)
 
     def _share(self, lease: Lease, nodes: list[Node], take: _Take) -> None:
         for node in nodes:
@@ -228,8 +185,6 @@ class PrefixMatcher:
 
     def _should_wait(self, lease: Lease) -> bool:
         index = len(lease.pages)
-        if lease.checkpoints and index == lease.max_cached // self._page_size:  # It can use no part of a page.
-            return False
         if index + 1 < len(lease.path) and self._is_coming(lease.search, index):
             return True
         tail = self._reader.missing_tail(lease.search, index)
@@ -242,12 +197,15 @@ class PrefixMatcher:
             return True
         return self._reader.should_wait(search, index)
 
+    def _partial_page(self, lease: Lease) -> bytes:
+        """The packed tokens after its matched pages that the start of a cached page may supply."""
+        start = len(lease.pages) * self._page_size
+        return lease.pack(start, min(start + self._page_size, lease.max_cached))
+
     def _finish(self, lease: Lease) -> bool:
         """Gives the lease its first private page, and claims the pages left to compute. False if there is no room."""
         index = len(lease.pages)
-        end = min((index + 1) * self._page_size, lease.max_cached)
-        rest = b"" if lease.checkpoints else lease.pack(index * self._page_size, end)
-        closest = partial(self._tiers.tree.closest_child, lease.path[index], rest)
+        closest = partial(self._tiers.tree.closest_child, lease.path[index], self._partial_page(lease))
         with self._tiers.sparing(closest()[0]):
             pages = self._tiers.allocate(1)
         if pages is None:
@@ -268,3 +226,72 @@ class PrefixMatcher:
                 lease.span_tails.claim(lease.cached.total)
         lease.is_matched = True
         return True
+
+
+class ResumingMatcher(PrefixMatcher):
+    """After the pages, it gets the last checkpoint within them in the same way, and gives back the pages after that.
+
+    So a hit ends at a page boundary, and the first private page starts empty.
+    """
+
+    def _take_cached(self, lease: Lease) -> MatchStatus:
+        checkpoints = lease.checkpoints
+        assert checkpoints is not None
+        if checkpoints.num_paged is None and (status := super()._take_cached(lease)) is not MatchStatus.DONE:
+            return status
+        return MatchStatus.DONE if checkpoints.is_resumed else self._match_checkpoint(lease, checkpoints)
+
+    def _should_wait(self, lease: Lease) -> bool:
+        return len(lease.pages) != lease.max_cached // self._page_size and super()._should_wait(lease)
+
+    def _partial_page(self, lease: Lease) -> bytes:
+        return b""
+
+    def _match_checkpoint(self, lease: Lease, checkpoints: Checkpoints) -> MatchStatus:
+        end, finder = len(lease.pages), checkpoints.finder
+        if checkpoints.num_paged is None:
+            checkpoints.num_paged = end
+            self._reader.end(lease.search)
+
+        def awaits_peer() -> bool:
+            """Another request is computing these pages again, and will keep a checkpoint at the fork."""
+            return lease.path[end].computed_by is not None and finder.falls_short(end)
+
+        # Choosing an attempt walks the prompt, which is too slow to repeat on every turn of a wait.
+        while not awaits_peer() and (attempt := finder.attempt(end)) and not awaits_peer():
+            search, take = attempt.search, partial(self._take_part, attempt)
+            rest = [node for node in search.nodes if node not in attempt.pages]
+            if not rest:
+                self._resume(lease, checkpoints, attempt)
+                return MatchStatus.DONE
+            if nodes := [node for node in rest if node.device is not None]:
+                self._share(lease, nodes, take)
+            elif nodes := [node for node in rest if node.is_readable]:
+                if not self._load(lease, nodes, take):
+                    return MatchStatus.NO_ROOM
+            elif self._is_coming(search, search.nodes.index(rest[0])):
+                break
+            else:
+                finder.give_up()
+        return MatchStatus.WAITING
+
+    def _resume(self, lease: Lease, checkpoints: Checkpoints, attempt: Attempt) -> None:
+        """Ends the hit at the checkpoint. The lease will keep one wherever it found pages or a store without one."""
+        entries, boundary = checkpoints.entries, attempt.boundary
+        entries.resume(boundary, attempt.pages, lease.publishes)
+        entries.wanted |= {len(lease.pages), *checkpoints.finder.failed} - {boundary}
+        checkpoints.finder.finish()
+        checkpoints.is_resumed = True
+        while len(lease.pages) > boundary:
+            self._tiers.device.release(lease.pages.pop())
+        lease.num_published = boundary
+        lease.cached = lease.cached.first(boundary * self._page_size)
+        if attempt.tier != "device" and not getattr(lease.cached, attempt.tier):  # It counts as the last page.
+            lease.cached = lease.cached.after(CachedTokens(**{attempt.tier: self._page_size}))
+
+    def _take_part(self, attempt: Attempt, node: Node, page: Page, from_host: bool) -> None:
+        attempt.pages[node] = page
+        if from_host and node.host is not None:
+            attempt.tier = "storage" if node.host.is_fetched or attempt.tier == "storage" else "host"
+            node.host.is_fetched = False
+        self._reader.release(attempt.search, node)

@@ -6,7 +6,7 @@ from spillover.hicache.cache import Cache
 from spillover.hicache.checkpoints.entries import Entries
 from spillover.hicache.checkpoints.finder import Finder
 from spillover.hicache.groups import Window
-from spillover.hicache.lease import MatchStatus, PrefixMatcher
+from spillover.hicache.lease import MatchStatus, ResumingMatcher
 from spillover.hicache.pools import tiers
 from tests.simulation.groups import LAYOUTS
 from tests.simulation.model import WrongKVError
@@ -56,7 +56,7 @@ def test_a_hit_without_its_checkpoint_is_noticed(monkeypatch, kind):
         checkpoints.is_resumed = True
         return MatchStatus.DONE
 
-    monkeypatch.setattr(PrefixMatcher, "_match_checkpoint", resume_from_new_pages)
+    monkeypatch.setattr(ResumingMatcher, "_match_checkpoint", resume_from_new_pages)
     monkeypatch.setattr(Finder, "expect", lambda finder, end: None)
     assert_wrong_kv_is_noticed(kind)
 
