@@ -273,8 +273,9 @@ class CheckedKernels(CheckedLayers):
 
 def _differing_pages(first: Tensor, second: Tensor) -> list[Tensor]:
     """Only these need comparing. With the step's states, all the pages would take gigabytes in float32."""
-    differs = (as_words(first) != as_words(second)).flatten(1).any(1)
-    return [as_words(each)[differs].view(each.dtype) for each in (first, second)]
+    pages = (as_words(first) != as_words(second)).flatten(1).any(1).nonzero().flatten()
+    # Indexing would give an empty result strides that `view` can refuse.
+    return [as_words(each).index_select(0, pages).view(each.dtype) for each in (first, second)]
 
 
 def _stand_in(scales: KVScales | None, is_latent: bool) -> KVScales | None:
