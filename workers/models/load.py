@@ -116,13 +116,15 @@ def _spec_of(raw: dict[str, Any], folder: Path) -> ModelSpec:
         raise ConfigError(f"{folder / 'config.json'} is not a valid {family} config: {error}") from None
     if length < 1:
         raise ConfigError(f"the model's context has {length} tokens; check its max_position_embeddings")
-    eos_token_ids = _end_tokens(_end_token_of(config, text), folder / "config.json")
-    if (path := folder / "generation_config.json").exists():
-        eos_token_ids |= _end_tokens(read_json(path).get("eos_token_id"), path)
+    eos_token_ids = _token_ids(_end_token_of(config, text), folder / "config.json", "eos_token_id")
+    generation = read_json(path) if (path := folder / "generation_config.json").exists() else {}
+    eos_token_ids |= _token_ids(generation.get("eos_token_id"), path, "eos_token_id")
+    listed = _token_ids(generation.get("suppress_tokens"), path, "suppress_tokens")
+    suppressed = tuple(sorted(token for token in listed if 0 <= token < architecture.vocab_size))
     if (dtype := config.dtype or text.dtype or torch.float32) not in (torch.float32, torch.float16, torch.bfloat16):
         name = str(dtype).removeprefix("torch.")
         raise ConfigError(f"the model's dtype {name} is not supported; supported: float32, float16, bfloat16")
-    return ModelSpec(architecture, length, dtype, eos_token_ids, image_format)
+    return ModelSpec(architecture, length, dtype, eos_token_ids, image_format, suppressed)
 
 
 def build_model(shard: Shard, context_length: int, image_format: ImageFormat | None = None) -> Decoder:
@@ -168,9 +170,9 @@ def _end_token_of(config: Any, text: Any) -> object:
     return getattr(text, "eos_token_id", None) if stated is None else stated
 
 
-def _end_tokens(value: object, source: Path) -> frozenset[int]:
+def _token_ids(value: object, source: Path, key: str) -> frozenset[int]:
     listed = value if isinstance(value, list) else [] if value is None else [value]
     try:
         return msgspec.convert(listed, frozenset[int], strict=False)
     except msgspec.ValidationError:
-        raise ConfigError(f"{source}: eos_token_id must be a token id or a list of them, not {value!r}") from None
+        raise ConfigError(f"{source}: {key} must be a token id or a list of them, not {value!r}") from None

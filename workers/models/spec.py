@@ -244,6 +244,7 @@ class ModelSpec:
     dtype: torch.dtype
     eos_token_ids: frozenset[int]
     image_format: ImageFormat | None = None
+    suppressed_token_ids: tuple[int, ...] = ()  # They are never drawn.
 
 
 def describe_decoder(

@@ -7,7 +7,7 @@ Those numbers are copied to the host with the sampled tokens, so the check adds 
 """
 
 import queue
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain, islice
 
 import numpy as np
@@ -30,16 +30,19 @@ from spillover.workers.sampling.logits import LogitsProcessor, apply_masks
 from spillover.workers.sampling.sampler import Sampler, read_logprobs
 
 _SCORED_AT_ONCE = 128  # prompt tokens; the logits of a whole step would take gigabytes
+_SUPPRESSED_LOGIT = -6e4  # Every dtype holds it, and no bias or temperature brings it back.
 
 
 class Runner:
-    def __init__(self, model: Decoder, metadata: StepMetadata, group: TPGroup) -> None:
+    def __init__(self, model: Decoder, metadata: StepMetadata, group: TPGroup, suppressed: Sequence[int] = ()) -> None:
+        """`suppressed` are the tokens that are never drawn."""
         self.model = model
         self.graphs: StepGraphs | None = None
         self.masks: queue.SimpleQueue[StepMasks] = queue.SimpleQueue()  # Any thread may put; only rank 0 reads.
         self._processor = LogitsProcessor(metadata.limits.running_requests)
         self._pooler = Pooler()
         self._sampler = Sampler(model.kernels)
+        self._suppressed = torch.tensor(suppressed, device=model.kernels.device) if suppressed else None
         self._metadata = metadata
         self._group = group
 
@@ -106,6 +109,8 @@ class Runner:
     def _sample(self, logits: Tensor, chunks: list[Chunk], params: list[Sampling]) -> tuple[Tensor, set[int]]:
         """Also returns the indexes of the chunks whose masks did not come. Their tokens must not be committed."""
         positions = [chunk.start + len(chunk.tokens) for chunk in chunks]
+        if self._suppressed is not None:
+            logits = logits.index_fill(1, self._suppressed, _SUPPRESSED_LOGIT)
         if all(chunk.processing is None for chunk in chunks):
             return self._sampler.sample(logits, params, positions), set()
         processed = self._processor.apply(logits, chunks)

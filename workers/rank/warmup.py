@@ -26,7 +26,8 @@ _COSTLIEST = Sampling(max_tokens=1, seed=0, top_p=0.5, min_p=0.1, repetition_pen
 def start_runner(setup: Setup, model: Decoder, device_kv: Tensor, group: TPGroup, is_rehearsal: bool = False) -> Runner:
     """A warm runner, with graphs if they are wanted and possible. `device_kv` ends with a page that no plan names."""
     pool = device_kv, setup.cache_map, setup.kv_heads(group.rank)
-    runner = Runner(model, StepMetadata(setup.limits, setup.context_length, model.kernels, *pool), group)
+    metadata = StepMetadata(setup.limits, setup.context_length, model.kernels, *pool)
+    runner = Runner(model, metadata, group, setup.spec.suppressed_token_ids)
     # The start-up check has run all of a CPU's kernels, and they are not specialised by size.
     if setup.device.type == "cuda" or setup.config.torch_compile:
         for num_tokens in (3, 1):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -267,6 +268,21 @@ def test_quantised_experts_answer_as_their_dequantised_model(tmp_path):
             weight.copy_(torch.cat([plain[f"{layer}.moe.experts.{expert}.{each}.weight"] for each in matrices]))
     with start(pair.quantized, tp_size=2) as engine:
         assert ask(engine, reference, TOKENS) == {}
+
+
+def test_the_tokens_that_its_generation_config_suppresses_are_never_drawn(sharing, tmp_path):
+    """The 12B often ranks the ends of an image and of audio first, in the middle of its text."""
+    (favourite,), (top_logprob,) = Reference(sharing).greedy(TOKENS, 1)
+    folder = shutil.copytree(sharing, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [favourite, 258883]}))
+    expected = Reference(folder).model.generate(torch.tensor([TOKENS]), max_new_tokens=6)[0, len(TOKENS) :].tolist()
+    with start(folder) as engine:
+        plain = engine.generate(TOKENS, greedy())
+        biased = engine.generate(TOKENS, replace(greedy(), logit_bias={favourite: 100}))
+        scored = engine.generate([*TOKENS, favourite], replace(greedy(0), prompt_logprobs=0))
+    assert favourite not in expected
+    assert plain.token_ids == biased.token_ids == expected
+    assert scored.prompt_logprobs[-1].chosen == pytest.approx(top_logprob, abs=1e-3)
 
 
 def test_gemma_4_cannot_draft(sharing):
