@@ -20,6 +20,7 @@ GATED_DELTA = {
 NEXT = config("Qwen3Next", (48, 2048, 5120, 16, 2), 151936, 262144, **GATED_DELTA) | {
     "linear_num_value_heads": 32,
     "decoder_sparse_step": 1,
+    "eos_token_id": 151645,
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
     "num_experts": 512,
@@ -44,6 +45,7 @@ def qwen3_5(architecture, kind, layers, hidden_size, heads, kv_heads, value_head
         "linear_num_value_heads": value_heads,
         "attn_output_gate": True,
         "dtype": "bfloat16",
+        "eos_token_id": 248044,
         "max_position_embeddings": 262144,
         "mtp_num_hidden_layers": 1,
         "rope_parameters": MROPE | {"rope_theta": 10000000, "rope_type": "default"},

@@ -32,8 +32,10 @@ GLM_AIR = json.loads("""{
 }""")
 GLM = GLM_AIR | json.loads("""{
     "num_hidden_layers": 92, "hidden_size": 5120, "intermediate_size": 12288, "use_qk_norm": true,
-    "n_routed_experts": 160, "moe_intermediate_size": 1536, "routed_scaling_factor": 2.5, "first_k_dense_replace": 3
+    "n_routed_experts": 160, "moe_intermediate_size": 1536, "routed_scaling_factor": 2.5, "first_k_dense_replace": 3,
+    "eos_token_id": [151329, 151336]
 }""")
+GLM_47 = GLM | {"max_position_embeddings": 202752, "eos_token_id": GLM_AIR["eos_token_id"]}
 GLM_FLASH = json.loads("""{
     "architectures": ["Glm4MoeLiteForCausalLM"], "model_type": "glm4_moe_lite", "dtype": "bfloat16",
     "num_hidden_layers": 47, "hidden_size": 2048, "intermediate_size": 10240, "vocab_size": 154880,
@@ -64,6 +66,7 @@ MINIMAX = {"attn_type_list": [1] * 62} | json.loads("""{
 }""")
 KIMI = json.loads("""{
     "architectures": ["DeepseekV3ForCausalLM"], "model_type": "kimi_k2", "torch_dtype": "bfloat16",
+    "eos_token_id": 163585,
     "num_hidden_layers": 61, "hidden_size": 7168, "intermediate_size": 18432, "vocab_size": 163840,
     "num_attention_heads": 64, "num_key_value_heads": 64, "q_lora_rank": 1536, "kv_lora_rank": 512,
     "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
@@ -117,6 +120,7 @@ GPT_OSS_120B = GPT_OSS | {
 PUBLISHED = {
     "GLM-4.5-Air": (GLM_AIR, (106.8, 213.7, 131072, 64, 0)),
     "GLM-4.5": (GLM, (352.7, 705.4, 131072, 64, 0)),
+    "GLM-4.7": (GLM_47, (352.7, 705.4, 202752, 64, 0)),
     "GLM-4.5V": (GLM_VISION, (106.8, 213.7, 65536, 64, 0)),
     "GLM-4.7-Flash": (GLM_FLASH, (29.9, 59.9, 202752, 64, 0)),
     "MiniMax-M2.5": (MINIMAX, (228.7, 236.9, 196608, 64, 0)),
