@@ -144,5 +144,5 @@ def test_bfloat16_is_refused_rather_than_computed_wrongly(interpret):
 
 
 def test_a_head_dim_with_no_tiling_is_named(interpret):
-    with pytest.raises(ValueError, match="head dim of 320"):
-        interpret(cases.check_step, torch.float32, cases.Step(decodes=(1,), dim=320))
+    with pytest.raises(ValueError, match="head dim of 640"):
+        interpret(cases.check_step, torch.float32, cases.Step(decodes=(1,), dim=640))
