@@ -164,7 +164,6 @@ class Cache:
 
     def confirm(self, lease: Lease, num_tokens: int) -> None:
         """Records that every rank has written the KV of the first `num_tokens`, and publishes their whole pages."""
-        has_filled_page = num_tokens // self.page_size > lease.num_confirmed // self.page_size
         lease.num_confirmed = num_tokens
         if lease.num_to_prefill:
             self._expect_prefill(lease, num_tokens)
@@ -179,7 +178,7 @@ class Cache:
             lease.num_published += 1
         if lease.span_tails and lease.publishes:
             lease.span_tails.publish(lease.pages, lease.cached.total, num_tokens, lease.replaces)
-        if lease.checkpoints and has_filled_page:
+        if lease.checkpoints:
             lease.checkpoints.entries.confirm(num_tokens // self.page_size, lease.publishes, lease.replaces)
 
     def close(self, lease: Lease, will_resume: bool = False) -> None:

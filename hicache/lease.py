@@ -94,9 +94,9 @@ class Lease:
     def num_bounded_pages(self) -> int:
         return self.checkpoints.entries.num_pages if self.checkpoints else 0
 
-    def take_entries(self, start: int, end: int) -> list[Entry]:
+    def take_entries(self, start: int, end: int) -> tuple[Entry, ...]:
         """The entries that the ranks must be told of for a chunk."""
-        return self.checkpoints.entries.take_unsent(start, end) if self.checkpoints else []
+        return self.checkpoints.entries.take_unsent(start, end) if self.checkpoints else ()
 
     def page_ids(self, first: int) -> list[int]:
         return [page.id for page in self.pages[first:]]

@@ -55,7 +55,7 @@ class Chunk(Struct, array_like=True):
     rope_shift: int = 0  # the sum over the images that end before the chunk; RoPE's positions lag by this much
     adapter_slot: int = NO_ADAPTER
     draft: list[int] = []  # proposed to follow `tokens`, in a step of decodes
-    entries: list[Entry] = []  # of windows that the row lacks, and of states other than the one that it last wrote
+    entries: tuple[Entry, ...] = ()  # of windows that the row lacks, and of states but the one that it last wrote
 
     @property
     def is_masked(self) -> bool:

@@ -79,7 +79,7 @@ class Entries:
             self.num_pages += self._groups[group].num_parts
         self._num_grown = max(self._num_grown, -(-num_tokens // self._page_size))
 
-    def take_unsent(self, start: int, end: int) -> list[Entry]:
+    def take_unsent(self, start: int, end: int) -> tuple[Entry, ...]:
         """The entries that the ranks must be told of for this chunk."""
         unsent = []
         for group, entries in enumerate(self._pages):
@@ -91,12 +91,14 @@ class Entries:
                 indexes = [index for index in entries if index > self._sent[group]]
             unsent += [Entry(group, index, [page.id for page in entries[index]]) for index in indexes]
             self._sent[group] = indexes[-1] if indexes else self._sent[group]
-        return unsent
+        return tuple(unsent)
 
     # After a step
 
     def confirm(self, boundary: int, publishes: bool, replaces: bool) -> None:
         """Publishes the entries that have become whole, and releases those that it no longer needs."""
+        if boundary <= self._boundary:
+            return
         for passed in range(self._boundary + 1, boundary + 1) if publishes else ():
             for group, each in enumerate(self._groups):
                 if not isinstance(each, State):

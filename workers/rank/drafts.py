@@ -52,4 +52,4 @@ def _split(chunk: Chunk) -> Iterator[Chunk]:
     for depth, token in enumerate(chunk.draft, 1):
         processing = chunk.processing and replace(chunk.processing, setup=None, uncounted=[], after=chunk.draft[:depth])
         start = chunk.start + len(chunk.tokens) + depth - 1
-        yield replace(chunk, start=start, tokens=[token], new_pages=[], processing=processing, draft=[], entries=[])
+        yield replace(chunk, start=start, tokens=[token], new_pages=[], processing=processing, draft=[], entries=())

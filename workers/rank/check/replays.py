@@ -104,7 +104,7 @@ class _ReplayCheck:
         if self._states:
             indexes = start // self._page_size - 1, (start + len(tokens) - 1) // self._page_size
             entries += [Entry(len(self._map.windows), index, self._states[row]) for index in indexes]
-        return Chunk(row, start, tokens, 0, self._runs[0], None, entries=entries)
+        return Chunk(row, start, tokens, 0, self._runs[0], None, entries=tuple(entries))
 
     def _as_states(self, used: Tensor) -> Tensor:
         return used[:, self._num_kv_pages :].flatten(4).view(torch.float32)

@@ -103,7 +103,7 @@ def _step(
     for row, ((cached, new), num_pages) in enumerate(zip(spans, counts, strict=True)):
         pages = [free.pop() for _ in range(num_pages)]
         is_cached[pages] = torch.arange(num_pages * page_size).view(num_pages, page_size) < cached
-        entries = _entries(cache_map, cached, pages, len(is_cached), state_pages)
+        entries = tuple(_entries(cache_map, cached, pages, len(is_cached), state_pages))
         chunks.append(Chunk(len(spans) - 1 - row, cached, [0] * new, 0, pages, None, images=[*images], entries=entries))
     pool = torch.empty(
         1, *setup.pool_shape(rank, next(state_pages))[1:], dtype=setup.kv_shape.dtype, device=setup.device
