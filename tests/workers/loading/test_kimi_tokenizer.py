@@ -42,14 +42,7 @@ def save_as_kimi(folder, tokens, **config):
 
 def test_any_text_gets_the_tokens_that_tiktoken_gives_it(tmp_path):
     real = Tokenizer(real_model())
-    # Only the pattern cuts these.
-    across_scripts = [
-        "文t".encode(),
-        "中文".encode(),
-        "中".encode(),
-        "文".encode(),
-        b"lC",
-    ]
+    across_scripts = [text.encode() for text in ("文t", "中文", "中", "文", "lC")]  # Only the pattern cuts these.
     tokens = list(dict.fromkeys([*BYTES, *map(real.token_bytes, range(17, 12000)), *across_scripts]))
     ours, rng = Tokenizer(save_as_kimi(tmp_path, tokens)), random.Random(0)
     special = {text: len(tokens) + offset for offset, (text, _) in NAMED.items()}
